@@ -1,0 +1,1 @@
+//! Settings, and a rank's wire-up through its launcher.

@@ -1,0 +1,1 @@
+//! The MPI engine and the runtime that drives it.

@@ -1,0 +1,1 @@
+//! Datatypes, packing, reductions and access to user memory.

@@ -1,0 +1,1 @@
+//! Transports: shared memory, TCP and RDMA verbs.

@@ -1,0 +1,19 @@
+//! Frames, channels, matching and collective plans, with no I/O, clock, thread or pointer.
+#![forbid(unsafe_code)]
+
+pub mod error;
+
+pub use error::{Error, ErrorClass, Result};
+
+/// A process that this one can talk to: an index into the peer table.
+///
+/// The ranks of the launched job come first, in order, so the table can grow for processes met later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Peer(pub u32);
+
+impl Peer {
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
