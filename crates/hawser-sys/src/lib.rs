@@ -1,1 +1,3 @@
 //! Safe wrappers around the operating system and the libraries that Hawser loads.
+
+pub mod process;

@@ -1,0 +1,190 @@
+//! A rank's view of whatever started it.
+//!
+//! Each kind of launcher is a [`Service`]. One task of many never becomes a job of its own by accident.
+
+use std::os::fd::BorrowedFd;
+
+use hawser_sys::process;
+
+use crate::BootError;
+use crate::alone::Alone;
+use crate::native::{Joined, Native};
+use crate::wire::Place;
+
+pub const MAX_KEY_BYTES: usize = 256;
+pub const MAX_VALUE_BYTES: usize = 64 << 10;
+
+/// The variables by which launchers that we cannot join give the number of tasks in their step.
+const FOREIGN_LAUNCHERS: [(&str, &str); 3] = [
+    ("OMPI_COMM_WORLD_SIZE", "Open MPI's mpirun"),
+    ("PMI_SIZE", "a PMI launcher (srun or hydra)"),
+    ("SLURM_STEP_NUM_TASKS", "srun"),
+];
+
+/// All that a rank may ask of a launcher.
+pub(crate) trait Service: Send + Sync {
+    fn put(&self, key: &str, value: &[u8]) -> Result<(), BootError>;
+    fn fence(&self) -> Result<(), BootError>;
+    fn get(&self, rank: u32, key: &str) -> Result<Option<Vec<u8>>, BootError>;
+    /// Asks for the job's end, and returns whether the launcher has taken over telling the user.
+    fn abort(&self, status: i32, cause: &str) -> bool;
+    fn finalize(&self) -> Result<(), BootError>;
+    fn hangup_fd(&self) -> Option<BorrowedFd<'_>>;
+}
+
+/// Calls block. Any of them may be made while another thread is inside one.
+pub struct Launcher {
+    place: Place,
+    local_ranks: Vec<u32>,
+    service: Box<dyn Service>,
+}
+
+impl Launcher {
+    /// Joins the job that this process is a rank of. With no launcher, and in a process that a rank
+    /// started after joining, that is a new job of one rank.
+    pub fn connect() -> Result<Launcher, BootError> {
+        match Native::join()? {
+            Joined::Rank(place, native) => return Ok(Launcher::new(place, native)),
+            Joined::ChildOfRank => {}
+            Joined::NoDaemon => refuse_foreign_step(|name| std::env::var(name).ok())?,
+        }
+        Ok(Launcher::new(Alone::place(), Alone::default()))
+    }
+
+    fn new(place: Place, service: impl Service + 'static) -> Launcher {
+        let here = place.nodes[place.rank as usize];
+        let local_ranks = (0..).zip(&place.nodes).filter(|(_, node)| **node == here).map(|(rank, _)| rank);
+        Launcher { local_ranks: local_ranks.collect(), place, service: Box::new(service) }
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.place.rank
+    }
+
+    pub fn size(&self) -> u32 {
+        self.place.nodes.len() as u32
+    }
+
+    pub fn universe_size(&self) -> u32 {
+        self.place.universe_size
+    }
+
+    pub fn app_number(&self) -> u32 {
+        self.place.app_number
+    }
+
+    /// Nodes are numbered from 0 without gaps, in the order of their lowest ranks.
+    pub fn node_of(&self, rank: u32) -> u32 {
+        self.place.nodes[rank as usize]
+    }
+
+    /// The ranks on this node in ascending order, this one included.
+    pub fn local_ranks(&self) -> &[u32] {
+        &self.local_ranks
+    }
+
+    pub fn host_name(&self) -> &str {
+        &self.place.host_name
+    }
+
+    /// Whether the ranks on this node outnumber the CPUs that they may use.
+    pub fn crowded(&self) -> bool {
+        self.place.crowded
+    }
+
+    /// Publishes `value`, for every rank to read after the next fence.
+    pub fn put(&self, key: &str, value: &[u8]) -> Result<(), BootError> {
+        within("key", key.len(), MAX_KEY_BYTES)?;
+        within("value", value.len(), MAX_VALUE_BYTES)?;
+        self.service.put(key, value)
+    }
+
+    /// Returns once every rank has called it.
+    pub fn fence(&self) -> Result<(), BootError> {
+        self.service.fence()
+    }
+
+    /// What `rank` put under `key` before an earlier fence.
+    pub fn get(&self, rank: u32, key: &str) -> Result<Vec<u8>, BootError> {
+        within("key", key.len(), MAX_KEY_BYTES)?;
+        self.service.get(rank, key)?.ok_or_else(|| BootError::NoSuchKey { rank, key: key.into() })
+    }
+
+    /// Ends the job with `status`. However many ranks call it, the user sees one cause.
+    pub fn abort(&self, status: i32, cause: &str) -> ! {
+        process::flush_c_streams();
+        if !self.service.abort(status, cause) {
+            eprintln!("hawser: {}", abort_message(self.rank(), self.host_name(), cause));
+        }
+        process::exit_at_once(exit_status(status))
+    }
+
+    /// Tells the launcher that this rank may now exit.
+    pub fn finalize(&self) -> Result<(), BootError> {
+        self.service.finalize()
+    }
+
+    /// Reports `HUP` or `RDHUP` once the launcher is gone. Replies arrive on it too: do not poll for `IN`.
+    pub fn hangup_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.service.hangup_fd()
+    }
+}
+
+/// How a rank's failure is worded, whether by the rank or by `mpirun`.
+pub fn abort_message(rank: u32, host_name: &str, cause: &str) -> String {
+    format!("rank {rank} on {host_name}: {cause}")
+}
+
+/// An abort code as an exit status. Only eight bits survive, and a code of 256 must not read as success.
+pub fn exit_status(code: i32) -> u8 {
+    match code as u8 {
+        0 if code != 0 => 1,
+        low_bits => low_bits,
+    }
+}
+
+fn within(what: &'static str, bytes: usize, limit: usize) -> Result<(), BootError> {
+    if bytes > limit { Err(BootError::TooLarge { what, bytes, limit }) } else { Ok(()) }
+}
+
+fn refuse_foreign_step(variable: impl Fn(&str) -> Option<String>) -> Result<(), BootError> {
+    for (name, launcher) in FOREIGN_LAUNCHERS {
+        if let Some(tasks @ 2..) = variable(name).and_then(|tasks| tasks.parse().ok()) {
+            return Err(BootError::ForeignLauncher { launcher, tasks });
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_of_one_reads_back_what_it_put() {
+        let launcher = Launcher::new(Alone::place(), Alone::default());
+        assert_eq!((launcher.rank(), launcher.size(), launcher.local_ranks()), (0, 1, &[0][..]));
+        launcher.put("address", b"here").unwrap();
+        launcher.fence().unwrap();
+        assert_eq!(launcher.get(0, "address").unwrap(), b"here");
+        assert!(matches!(launcher.get(0, "other"), Err(BootError::NoSuchKey { .. })));
+        assert!(matches!(launcher.put("big", &[0; MAX_VALUE_BYTES + 1]), Err(BootError::TooLarge { .. })));
+    }
+
+    #[test]
+    fn only_a_foreign_step_of_several_tasks_is_refused() {
+        let with =
+            |name: &str, tasks: &str| refuse_foreign_step(|asked| (asked == name).then(|| tasks.into()));
+        assert!(
+            with("SLURM_STEP_NUM_TASKS", "4").unwrap_err().to_string().contains("4 tasks started by srun")
+        );
+        assert!(with("SLURM_STEP_NUM_TASKS", "1").is_ok());
+        // A batch script has this, but is no step.
+        assert!(with("SLURM_NTASKS", "4").is_ok());
+    }
+
+    #[test]
+    fn a_nonzero_abort_code_never_becomes_success() {
+        assert_eq!([0, 7, -1, 256, 300].map(exit_status), [0, 7, 255, 1, 44]);
+    }
+}

@@ -1,0 +1,125 @@
+//! What a rank and the daemon on its node say to each other, over an abstract Unix socket.
+//!
+//! A frame is a little-endian `u32` length and that many bytes of one `postcard` message. The rank
+//! finds the socket by name rather than inheriting it, because wrapper scripts close descriptors.
+
+use std::fmt;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Raised with every change to the messages below. [`Request::Hello`] and [`Reply::Refused`] stay as they are.
+pub const VERSION: u32 = 1;
+pub const HEADER_BYTES: usize = size_of::<u32>();
+
+/// The variable that holds a rank's [`Ticket`].
+pub const TICKET_VARIABLE: &str = "HAWSER_TICKET";
+/// A daemon's socket and its process share a name that starts with this, so that a rank whose
+/// environment was cleared still finds the socket among its ancestors.
+pub const DAEMON_PREFIX: &str = "hawserd-";
+
+/// Where a rank's daemon listens, and the proof that it is that rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub socket: String,
+    pub rank: u32,
+    pub secret: u128,
+}
+
+impl Ticket {
+    pub fn parse(text: &str) -> Option<Ticket> {
+        let (socket, rest) = text.split_once(':')?;
+        let (rank, secret) = rest.split_once(':')?;
+        let secret = u128::from_str_radix(secret, 16).ok()?;
+        Some(Ticket { socket: socket.into(), rank: rank.parse().ok()?, secret })
+    }
+}
+
+impl fmt::Display for Ticket {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}:{:x}", self.socket, self.rank, self.secret)
+    }
+}
+
+/// A rank's place in its job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Place {
+    pub rank: u32,
+    /// The node of every rank.
+    pub nodes: Vec<u32>,
+    pub universe_size: u32,
+    pub app_number: u32,
+    pub host_name: String,
+    pub crowded: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Without a ticket, the daemon goes by the ancestry of the process.
+    Hello {
+        version: u32,
+        ticket: Option<Ticket>,
+    },
+    /// Sent by the guard in place of `Hello`, as the single byte 1: another MPI is about to start here.
+    ForeignMpi,
+    Put {
+        key: String,
+        value: Vec<u8>,
+    },
+    Fence,
+    Get {
+        rank: u32,
+        key: String,
+    },
+    Abort {
+        status: i32,
+        cause: String,
+    },
+    Finalize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Refused(String),
+    Welcome(Place),
+    /// The rank has joined already, so the caller is a process that it started.
+    Taken,
+    Fenced,
+    Value {
+        rank: u32,
+        key: String,
+        value: Option<Vec<u8>>,
+    },
+}
+
+pub fn frame(message: &impl Serialize) -> Vec<u8> {
+    let mut frame = postcard::to_extend(message, vec![0; HEADER_BYTES]).expect("messages have known lengths");
+    let length = (frame.len() - HEADER_BYTES) as u32;
+    frame[..HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
+    frame
+}
+
+pub fn body_length(header: [u8; HEADER_BYTES]) -> usize {
+    u32::from_le_bytes(header) as usize
+}
+
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> std::io::Result<T> {
+    postcard::from_bytes(body).map_err(|error| std::io::Error::other(format!("malformed message: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_guards_fixed_bytes_are_a_foreign_mpi_request() {
+        assert_eq!(frame(&Request::ForeignMpi), [1, 0, 0, 0, 1]);
+    }
+
+    #[test]
+    fn a_ticket_survives_the_environment() {
+        let ticket = Ticket { socket: "hawserd-00c0ffe".into(), rank: 12, secret: u128::MAX - 5 };
+        assert_eq!(Ticket::parse(&ticket.to_string()), Some(ticket));
+        assert_eq!(Ticket::parse("hawserd-00c0ffe:12"), None);
+    }
+}
