@@ -1,1 +1,35 @@
-//! The table of MPI procedures and constants, and its emitters.
+//! The table of MPI procedures, constants and predefined handles, and what is generated from it.
+//!
+//! The facts live in `table/*.txt`. [`procedure`] and [`constant`] read them, [`kind`] says what each kind
+//! of parameter is in C and in Rust, and [`emit`] writes the entry points, `mpi.h` and the link scripts.
+//! The table is part of the source, so a malformed row is a panic that quotes it.
+#![forbid(unsafe_code)]
+
+pub mod constant;
+pub mod emit;
+pub mod kind;
+pub mod procedure;
+
+/// A binary interface. Its position here is its column in the tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Abi {
+    Standard,
+    OpenMpi,
+}
+
+impl Abi {
+    pub const ALL: [Abi; 2] = [Abi::Standard, Abi::OpenMpi];
+
+    /// The name in symbols and file names.
+    pub fn name(self) -> &'static str {
+        match self {
+            Abi::Standard => "standard",
+            Abi::OpenMpi => "openmpi",
+        }
+    }
+}
+
+/// The lines of a table that are neither blank nor comments.
+fn lines(table: &'static str) -> impl Iterator<Item = &'static str> {
+    table.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+}

@@ -1,0 +1,85 @@
+//! Reads the tables of integer constants, error classes and predefined handles.
+
+use crate::kind::{HANDLES, HandleKind};
+use crate::{Abi, lines};
+
+/// An integer constant. Names here and below leave out the `MPI_` prefix.
+pub struct Constant {
+    pub name: &'static str,
+    values: [Option<i32>; Abi::ALL.len()],
+}
+
+impl Constant {
+    pub fn value(&self, abi: Abi) -> Option<i32> {
+        self.values[abi as usize]
+    }
+}
+
+pub struct ErrorClass {
+    pub constant: Constant,
+    pub text: String,
+}
+
+pub struct Predefined {
+    pub kind: &'static HandleKind,
+    /// Open MPI exports a few objects that its header does not name.
+    pub name: Option<&'static str>,
+    pub standard: Option<i32>,
+    pub openmpi_object: Option<&'static str>,
+    pub openmpi_fortran: Option<i32>,
+    /// The engine's name for it. The null handles have none, and nor do those that Hawser does not support.
+    pub meaning: Option<&'static str>,
+}
+
+pub fn constants() -> Vec<Constant> {
+    lines(include_str!("../table/constants.txt")).map(|line| constant(&mut line.split_whitespace())).collect()
+}
+
+pub fn error_classes() -> Vec<ErrorClass> {
+    let class = |line: &'static str| {
+        let mut words = line.split_whitespace();
+        ErrorClass { constant: constant(&mut words), text: words.collect::<Vec<_>>().join(" ") }
+    };
+    lines(include_str!("../table/errors.txt")).map(class).collect()
+}
+
+pub fn predefined() -> Vec<Predefined> {
+    let handle = |line: &'static str| {
+        let [kind, name, standard, object, fortran, meaning] =
+            line.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            panic!("a handle has six columns: {line}");
+        };
+        Predefined {
+            kind: HANDLES
+                .iter()
+                .find(|known| known.name == kind)
+                .unwrap_or_else(|| panic!("unknown kind: {line}")),
+            name: present(name),
+            standard: number(standard),
+            openmpi_object: present(object),
+            openmpi_fortran: number(fortran),
+            meaning: present(meaning),
+        }
+    };
+    lines(include_str!("../table/handles.txt")).map(handle).collect()
+}
+
+fn constant(words: &mut impl Iterator<Item = &'static str>) -> Constant {
+    let name = words.next().expect("lines are not blank");
+    let values =
+        Abi::ALL.map(|abi| number(words.next().unwrap_or_else(|| panic!("{name} has no {abi:?} column"))));
+    Constant { name, values }
+}
+
+fn present(word: &str) -> Option<&str> {
+    (word != "-").then_some(word)
+}
+
+fn number(word: &str) -> Option<i32> {
+    let parsed = match present(word)?.strip_prefix("0x") {
+        Some(digits) => i32::from_str_radix(digits, 16),
+        None => word.parse(),
+    };
+    Some(parsed.unwrap_or_else(|_| panic!("{word} is not a number")))
+}

@@ -1,0 +1,184 @@
+//! The `extern "C"` entry points. Each checks and converts its arguments, calls the body that all ABIs
+//! share, stores the results, and gives a failure to the error handler.
+//!
+//! The text is compiled inside a module of hawser-abi that names the ABI `A`.
+
+use crate::Abi;
+use crate::kind::{HandleKind, Kind};
+use crate::procedure::{Direction, Parameter, Procedure, Returns, Shape, procedures};
+
+pub fn entries(abi: Abi) -> String {
+    procedures(abi).iter().map(|procedure| entry(procedure, abi)).collect()
+}
+
+/// The pieces of an entry point, gathered a parameter at a time.
+#[derive(Default)]
+struct Call {
+    scalar_checks: String,
+    /// These come second, because they use lengths that have been checked.
+    array_checks: String,
+    arguments: Vec<String>,
+    results: Vec<String>,
+    stores: String,
+}
+
+fn entry(procedure: &Procedure, abi: Abi) -> String {
+    let mut call = Call::default();
+    for parameter in &procedure.parameters {
+        call.add(parameter, procedure.large);
+    }
+    if procedure.is("form") {
+        call.arguments.push(format!("Form::{}", if procedure.large { "Large" } else { "Small" }));
+    }
+    call.arguments.extend(procedure.mode.map(|mode| format!("crate::body::collective::{mode:?}")));
+
+    let Call { scalar_checks, array_checks, arguments, results, stores } = call;
+    let generic = if procedure.is("generic") { "::<A>" } else { "" };
+    let body =
+        format!("crate::body::{}::{}{generic}({})", procedure.module, procedure.body, arguments.join(", "));
+    let (result, code) = match procedure.returns {
+        Returns::Double => ("f64".to_owned(), body),
+        Returns::Value(kind) => {
+            let names: Vec<_> = procedure.parameters.iter().map(|parameter| parameter.name).collect();
+            (
+                rust_type(kind, false),
+                format!("crate::body::{}::{}({})", procedure.module, procedure.body, names.join(", ")),
+            )
+        }
+        Returns::ErrorCode => {
+            let started =
+                if procedure.is("anytime") || procedure.is("hot") { "" } else { "require_running()?;\n" };
+            let code = format!(
+                "let outcome = (|| -> Outcome<()> {{\n{started}{scalar_checks}{array_checks}let ({}) = {body}?;\n\
+                 {stores}Ok(())\n}})();\n\
+                 match outcome {{\nOk(()) => 0,\nErr(failure) => raise::<A>(\"MPI_{}\", {}, failure),\n}}",
+                results.join(", "),
+                procedure.name,
+                owner(procedure),
+            );
+            ("c_int".to_owned(), code)
+        }
+    };
+    let signature: Vec<_> =
+        procedure.parameters.iter().map(|each| declaration(each, procedure.large)).collect();
+    format!(
+        "#[unsafe(no_mangle)]\npub unsafe extern \"C\" fn {}({}) -> {result} {{\n{code}\n}}\n\n",
+        procedure.symbol(abi),
+        signature.join(", ")
+    )
+}
+
+/// The object whose error handler hears of a failure (MPI 5.0, sections 9.3 and 14.7).
+fn owner(procedure: &Procedure) -> String {
+    let given = |kind: &str| {
+        let parameter = procedure.parameters.iter().find(|parameter| {
+            parameter.direction != Direction::Out
+                && matches!(parameter.kind, Kind::Handle(handle) if handle.name == kind)
+        })?;
+        let name = parameter.name;
+        Some(if parameter.direction == Direction::In {
+            format!("{name}.id()")
+        } else {
+            format!("{name}.as_ref().and_then(|handle| handle.id())")
+        })
+    };
+    match (given("file"), given("comm")) {
+        (Some(file), _) => format!("Owner::File({file})"),
+        (None, _) if procedure.module == "file" => "Owner::File(None)".to_owned(),
+        (None, comm) => format!("Owner::Comm({})", comm.as_deref().unwrap_or("None")),
+    }
+}
+
+impl Call {
+    fn add(&mut self, parameter: &Parameter, large: bool) {
+        use Direction::{In, InOut, Out};
+        let Parameter { name, kind, direction, shape, .. } = *parameter;
+        let label = format!("{name:?}");
+        let checked = match (kind, direction, shape) {
+            (Kind::Unused { .. }, ..) => return,
+            (Kind::Buffer, ..) => format!("Buffer::new({name}, {label})"),
+            (Kind::Callback { .. }, ..) | (Kind::Pointer, In, _) => name.to_owned(),
+            (Kind::String, In, _) => format!("arg::string({name}, {label})?"),
+            (Kind::String, ..) => format!("Text::new({name}, {label})"),
+            (Kind::Status, Out, Shape::Scalar) => format!("CStatus::wanted({name})"),
+            (Kind::Status, Out, Shape::Array(length)) => format!("CStatus::wanted_array({name}, {length}_)"),
+            (Kind::Status, In, _) => format!("arg::pointer({name}, {label})?.as_ref()"),
+
+            (_, In, Shape::Scalar) if parameter.raw => name.to_owned(),
+            (_, In, Shape::Scalar) if parameter.lazy => format!("&|| {}", read(parameter, name, &label)),
+            (_, In, Shape::Scalar) => format!("{}?", read(parameter, name, &label)),
+            (_, In, _) => {
+                let element = format!("array.cast::<{}>().add(index).read()", rust_type(kind, large));
+                let array = format!(
+                    "Array::new({name}.cast(), {label}, |array, index| {})",
+                    read(parameter, &element, "\"it\"")
+                );
+                if let Shape::Array(length) = shape { format!("{array}.read({length}_)?") } else { array }
+            }
+            (_, _, Shape::Array(length)) => format!("arg::slice({name}, {length}_, {label})?"),
+            (_, _, Shape::OpenArray) => format!("arg::pointer({name}, {label})?"),
+
+            (Kind::Integer { .. }, InOut, _) => {
+                let value = read(parameter, &format!("arg::pointer({name}, {label})?.read()"), &label);
+                self.stores += &format!("{name}.write(arg::narrow::<A, _>(*{name}_));\n");
+                format!("&mut {value}?")
+            }
+            (_, Out, _) if !parameter.lazy => {
+                let value = match kind {
+                    Kind::Handle(_) => format!("Handle::new({name}_)"),
+                    Kind::Pointer => format!("{name}_"),
+                    _ => format!("arg::narrow::<A, _>({name}_)"),
+                };
+                self.scalar_checks += &format!("arg::pointer({name}, {label})?;\n");
+                self.results.push(format!("{name}_"));
+                self.stores += &format!("{name}.write({value});\n");
+                return;
+            }
+            _ => format!("arg::pointer({name}, {label})?.as_mut()"),
+        };
+        let checks = if shape == Shape::Scalar { &mut self.scalar_checks } else { &mut self.array_checks };
+        *checks += &format!("let {name}_ = {checked};\n");
+        let lent = direction == In && matches!(shape, Shape::Array(_));
+        self.arguments.push(format!("{}{name}_", if lent { "&" } else { "" }));
+    }
+}
+
+/// An expression for the checked form of the C value `value`, as a `Result`.
+fn read(parameter: &Parameter, value: &str, label: &str) -> String {
+    match parameter.kind {
+        Kind::Integer { check, .. } => format!("arg::{check}({value} as i64, {label})"),
+        Kind::Handle(_) if parameter.nullable => format!("{value}.optional({label})"),
+        Kind::Handle(_) => format!("{value}.get({label})"),
+        _ => format!("Ok({value})"),
+    }
+}
+
+fn declaration(parameter: &Parameter, large: bool) -> String {
+    let rust = rust_type(parameter.kind, large);
+    let by_value = match parameter.kind {
+        Kind::Buffer | Kind::Callback { .. } | Kind::Unused { .. } => true,
+        Kind::String | Kind::Status => false,
+        _ => parameter.direction == Direction::In && parameter.shape == Shape::Scalar,
+    };
+    let unused = if matches!(parameter.kind, Kind::Unused { .. }) { "_" } else { "" };
+    format!("{unused}{}: {}{rust}", parameter.name, if by_value { "" } else { "*mut " })
+}
+
+fn rust_type(kind: Kind, large: bool) -> String {
+    let name = match kind {
+        Kind::Integer { c, .. } => match c[usize::from(large)] {
+            "int" | "MPI_Fint" => "c_int",
+            "MPI_Aint" => "isize",
+            _ => "i64",
+        },
+        Kind::Handle(HandleKind { id, name, .. }) => {
+            return format!("Handle<A, {}>", id.unwrap_or_else(|| panic!("no id stands for a {name}")));
+        }
+        Kind::Buffer | Kind::Pointer | Kind::Callback { .. } => "*mut c_void",
+        Kind::String => "c_char",
+        Kind::Status => "CStatus<A>",
+        Kind::Range => "[c_int; 3]",
+        Kind::Unused { rust, .. } => rust,
+    };
+    name.to_owned()
+}

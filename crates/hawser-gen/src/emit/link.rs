@@ -1,0 +1,51 @@
+//! The link scripts that turn the one archive into one ABI's shared library.
+
+use crate::Abi;
+use crate::constant::predefined;
+use crate::procedure::procedures;
+
+/// Open MPI's predefined attribute callbacks are functions, exported after `OMPI_C_MPI_` and an object's prefix.
+const OPENMPI_CALLBACKS: [&str; 3] = ["NULL_COPY_FN", "DUP_FN", "NULL_DELETE_FN"];
+
+/// Each exported function, with the symbol that it has in the archive.
+fn functions(abi: Abi) -> Vec<(String, String)> {
+    let mut functions = Vec::new();
+    for procedure in procedures(abi) {
+        functions.extend(
+            ["MPI", "PMPI"].map(|prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi))),
+        );
+    }
+    if abi == Abi::OpenMpi {
+        for callback in OPENMPI_CALLBACKS {
+            let symbol = format!("hawser_openmpi_{}", callback.to_lowercase());
+            functions.extend(
+                ["", "COMM_", "TYPE_", "WIN_"]
+                    .map(|object| (format!("OMPI_C_MPI_{object}{callback}"), symbol.clone())),
+            );
+        }
+    }
+    functions
+}
+
+fn objects(abi: Abi) -> Vec<String> {
+    let mut objects = vec!["MPI_F_STATUS_IGNORE".to_owned(), "MPI_F_STATUSES_IGNORE".to_owned()];
+    if abi == Abi::OpenMpi {
+        objects.extend(predefined().iter().filter_map(|handle| handle.openmpi_object).map(String::from));
+        objects.dedup();
+    }
+    objects
+}
+
+/// Pulls the entry points out of the archive, and gives each its `MPI_` and `PMPI_` names.
+pub fn aliases(abi: Abi) -> String {
+    let aliases =
+        functions(abi).into_iter().map(|(name, symbol)| format!("EXTERN({symbol})\n{name} = {symbol};\n"));
+    aliases.chain(objects(abi).iter().map(|object| format!("EXTERN({object})\n"))).collect()
+}
+
+/// An unnamed version script: neither ABI versions its symbols.
+pub fn exports(abi: Abi) -> String {
+    let names = functions(abi).into_iter().map(|(name, _)| name).chain(objects(abi));
+    let globals: String = names.map(|name| format!("    {name};\n")).collect();
+    format!("{{\n  global:\n{globals}  local: *;\n}};\n")
+}

@@ -1,0 +1,6 @@
+//! The emitters. Each turns the tables into the text of one kind of file.
+
+pub mod entries;
+pub mod facts;
+pub mod header;
+pub mod link;

@@ -1,0 +1,184 @@
+//! Reads the table of procedures, and expands each row into its large-count and nonblocking forms.
+
+use crate::kind::Kind;
+use crate::{Abi, lines};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    In,
+    Out,
+    InOut,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Scalar,
+    /// As long as the named parameter says.
+    Array(&'static str),
+    /// Of a length that only the body can work out.
+    OpenArray,
+}
+
+#[derive(Clone, Copy)]
+pub struct Parameter {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub direction: Direction,
+    pub shape: Shape,
+    pub nullable: bool,
+    pub lazy: bool,
+    pub raw: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Returns {
+    ErrorCode,
+    Double,
+    Value(Kind),
+}
+
+/// Which twin of a collective a procedure is.
+#[derive(Clone, Copy, Debug)]
+pub enum Mode {
+    Blocking,
+    Nonblocking,
+}
+
+/// One exported function, with its `PMPI_` twin.
+#[derive(Clone)]
+pub struct Procedure {
+    /// The name after `MPI_`.
+    pub name: String,
+    pub module: &'static str,
+    pub body: String,
+    pub parameters: Vec<Parameter>,
+    pub returns: Returns,
+    /// Whether this is the large-count form.
+    pub large: bool,
+    pub mode: Option<Mode>,
+    flags: Vec<&'static str>,
+}
+
+const FLAGS: [&str; 8] = ["large", "nonblocking", "generic", "form", "anytime", "hot", "standard", "removed"];
+
+impl Procedure {
+    pub fn is(&self, flag: &str) -> bool {
+        assert!(FLAGS.contains(&flag), "no flag is called {flag}");
+        self.flags.contains(&flag)
+    }
+
+    /// The name of the entry point in the archive that all ABIs share.
+    pub fn symbol(&self, abi: Abi) -> String {
+        format!("hawser_{}_{}", abi.name(), self.name.to_lowercase())
+    }
+
+    fn belongs_to(&self, abi: Abi) -> bool {
+        match abi {
+            Abi::Standard => !self.is("removed"),
+            Abi::OpenMpi => !self.is("standard") && !self.large,
+        }
+    }
+
+    fn forms(self) -> Vec<Procedure> {
+        let mut forms = vec![self.clone()];
+        if self.is("nonblocking") {
+            forms[0].mode = Some(Mode::Blocking);
+            let mut twin = self.clone();
+            twin.name = format!("I{}", self.name.to_lowercase());
+            twin.mode = Some(Mode::Nonblocking);
+            twin.parameters.push(parameter("out request"));
+            forms.push(twin);
+        }
+        if self.is("large") {
+            let large = |form: Procedure| Procedure { name: format!("{}_c", form.name), large: true, ..form };
+            forms.extend(forms.clone().into_iter().map(large));
+        }
+        forms
+    }
+}
+
+/// Every procedure that the library of `abi` exports.
+pub fn procedures(abi: Abi) -> Vec<Procedure> {
+    let mut module = "";
+    let mut all = Vec::new();
+    let mut rows = lines(include_str!("../table/procedures.txt")).peekable();
+    while let Some(line) = rows.next() {
+        if line.starts_with('[') {
+            module = line.trim_matches(['[', ']']);
+            continue;
+        }
+        let mut text = line.to_owned();
+        while let Some(rest) = rows.next_if(|next| next.starts_with(' ')) {
+            text.push_str(rest);
+        }
+        // Leaked so that a joined row can lend its words as the other tables do; a generator lives briefly.
+        all.extend(row(module, text.leak()).forms());
+    }
+    all.retain(|procedure| procedure.belongs_to(abi));
+    all
+}
+
+fn row(module: &'static str, text: &'static str) -> Procedure {
+    let [name, list, words] = text.split(['(', ')']).collect::<Vec<_>>()[..] else {
+        panic!("a row is Name(parameters) flags: {text}");
+    };
+    let mut procedure = Procedure {
+        name: name.to_owned(),
+        module,
+        body: name.to_lowercase(),
+        parameters: list.split_terminator(',').map(parameter).collect(),
+        returns: Returns::ErrorCode,
+        large: false,
+        mode: None,
+        flags: Vec::new(),
+    };
+    for word in words.split_whitespace() {
+        if let Some(body) = word.strip_prefix('=') {
+            procedure.body = body.to_owned();
+        } else if let Some(result) = word.strip_prefix("->") {
+            procedure.returns =
+                if result == "double" { Returns::Double } else { Returns::Value(kind(result)) };
+        } else {
+            assert!(FLAGS.contains(&word), "unknown flag {word}: {text}");
+            procedure.flags.push(word);
+        }
+    }
+    procedure
+}
+
+fn parameter(text: &'static str) -> Parameter {
+    let (head, described) =
+        text.split_once(':').map_or((text, None), |(head, rest)| (head, Some(rest.trim())));
+    let mut modifiers: Vec<_> = head.split_whitespace().collect();
+    let name = modifiers.pop().unwrap_or_else(|| panic!("a parameter has no name: {text}"));
+    let described = described.unwrap_or(name);
+    let (kind_name, shape) = match described.split_once('[') {
+        None => (described, Shape::Scalar),
+        Some((kind_name, "]")) => (kind_name, Shape::OpenArray),
+        Some((kind_name, length)) => (kind_name, Shape::Array(length.trim_end_matches(']'))),
+    };
+    let mut parameter = Parameter {
+        name,
+        kind: kind(kind_name),
+        direction: Direction::In,
+        shape,
+        nullable: false,
+        lazy: false,
+        raw: false,
+    };
+    for modifier in modifiers {
+        match modifier {
+            "out" => parameter.direction = Direction::Out,
+            "inout" => parameter.direction = Direction::InOut,
+            "nullable" => parameter.nullable = true,
+            "lazy" => parameter.lazy = true,
+            "raw" => parameter.raw = true,
+            _ => panic!("unknown modifier {modifier}: {text}"),
+        }
+    }
+    parameter
+}
+
+fn kind(name: &str) -> Kind {
+    Kind::named(name).unwrap_or_else(|| panic!("no kind of parameter is called {name}"))
+}
