@@ -1,1 +1,18 @@
 //! Datatypes, packing, reductions and access to user memory.
+//!
+//! Everything above this crate sees a message as a row of *packed* bytes. A [`Datatype`] says where those
+//! bytes lie in memory, a [`UserBuf`] copies any range of them, and a [`Kernel`] reduces them.
+
+mod array;
+mod bounds;
+mod datatype;
+mod layout;
+mod primitive;
+mod reduce;
+mod user_buf;
+
+pub use array::{Darray, Distribution, Order, Subarray};
+pub use datatype::{Constructor, Datatype, MAX_NESTING};
+pub use primitive::Primitive;
+pub use reduce::{BuiltinOp, Kernel};
+pub use user_buf::{Scratch, UserBuf, copy_bytes};
