@@ -39,3 +39,40 @@ impl Process {
 pub fn lineage(pid: u32) -> impl Iterator<Item = Process> {
     std::iter::successors(Process::read(pid), |process| Process::read(process.parent))
 }
+
+/// The children of this process, their children, and so on. A process that forks meanwhile can be missed.
+pub fn descendants() -> Vec<u32> {
+    let me = std::process::id();
+    // Kernels built without the `children` files make us read every process on the host.
+    let everyone: Option<Vec<Process>> = fs::metadata(format!("/proc/{me}/task/{me}/children"))
+        .is_err()
+        .then(|| numbered_entries("/proc").filter_map(Process::read).collect());
+    let children = |pid: u32| -> Vec<u32> {
+        match &everyone {
+            Some(everyone) => {
+                everyone.iter().filter(|other| other.parent == pid).map(|child| child.pid).collect()
+            }
+            None => listed_children(pid),
+        }
+    };
+    let mut found = children(me);
+    let mut visited = 0;
+    while let Some(&pid) = found.get(visited) {
+        found.extend(children(pid));
+        visited += 1;
+    }
+    found
+}
+
+fn listed_children(pid: u32) -> Vec<u32> {
+    let lists = numbered_entries(&format!("/proc/{pid}/task"))
+        .filter_map(|thread| fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok());
+    lists.collect::<String>().split_whitespace().filter_map(|child| child.parse().ok()).collect()
+}
+
+fn numbered_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}

@@ -1,0 +1,150 @@
+//! What `mpirun` and a node's daemon say to each other.
+//!
+//! The daemon writes [`GREETING`] and [`protocol_version`], and says [`Up::Ready`]. It is then sent
+//! [`Down::Launch`] if it has ranks, and always [`Down::End`], which it answers with [`Up::Done`].
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Ends whatever a remote login prints before the daemon starts.
+pub const GREETING: &[u8] = b"\n\0hawser daemon\0\n";
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+/// A daemon stops reading a rank's stream while this much of it has yet to be printed.
+pub const OUTPUT_WINDOW_BYTES: usize = 64 << 10;
+
+pub fn protocol_version() -> String {
+    format!("{} ({})", crate::VERSION, hawser_boot::wire::VERSION)
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Down {
+    Launch(Launch),
+    /// For rank 0's standard input. Empty at its end.
+    Input(#[serde(with = "serde_bytes")] Vec<u8>),
+    Printed {
+        source: Source,
+        bytes: usize,
+    },
+    Fenced,
+    Value {
+        asker: u32,
+        rank: u32,
+        key: String,
+        value: Option<Vec<u8>>,
+    },
+    /// Signal the program of each rank, sparing its wrapper scripts.
+    SignalRanks(i32),
+    SignalAll(i32),
+    /// Kill whatever is left after `grace`, and send the last output.
+    End {
+        grace: Duration,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Up {
+    Ready {
+        cores: u32,
+        cpus: u32,
+    },
+    /// Empty at the stream's end.
+    Output {
+        source: Source,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    InputTaken,
+    Put {
+        rank: u32,
+        key: String,
+        value: Vec<u8>,
+    },
+    Fence {
+        rank: u32,
+    },
+    Get {
+        asker: u32,
+        rank: u32,
+        key: String,
+    },
+    Abort {
+        rank: u32,
+        status: i32,
+        cause: String,
+    },
+    Ended {
+        rank: u32,
+        exit: Exit,
+        phase: Phase,
+    },
+    NoDirectory(OsString),
+    Terminated,
+    Done,
+}
+
+/// One node's part of a job.
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub apps: Vec<App>,
+    /// Each rank to start, with the number of its app.
+    pub ranks: Vec<(u32, u32)>,
+    /// The node of every rank of the job.
+    pub nodes: Vec<u32>,
+    pub universe_size: u32,
+    pub host_name: String,
+    pub directory: OsString,
+    pub environment: Vec<(OsString, OsString)>,
+    pub binding: Binding,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct App {
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    /// Over those of [`Launch::environment`].
+    pub environment: Vec<(OsString, OsString)>,
+    /// Relative to [`Launch::directory`].
+    pub directory: Option<OsString>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Binding {
+    /// An equal share of the node's cores.
+    #[default]
+    Share,
+    None,
+    HwThread,
+    Core,
+    Socket,
+    Numa,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Source {
+    pub rank: u32,
+    pub stream: Stream,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    Status(i32),
+    Signal(i32),
+    /// The MPI program is gone, while the script that started it runs on.
+    Unseen,
+}
+
+/// How far a rank has come.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    BeforeInit,
+    Initialized,
+    Finalized,
+}

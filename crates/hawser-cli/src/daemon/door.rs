@@ -1,0 +1,88 @@
+//! The socket at which ranks join. Callers are strangers until they have proved to be a rank, and
+//! whatever a stranger sends costs only its own connection.
+
+use std::collections::VecDeque;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+
+use hawser_boot::MAX_VALUE_BYTES;
+use hawser_boot::wire::{DAEMON_PREFIX, Request, Ticket};
+use rustix::net::sockopt::socket_peercred;
+
+use crate::framed::Framed;
+use crate::poller::Poller;
+
+const MAX_REQUEST_BYTES: usize = 2 * MAX_VALUE_BYTES;
+/// Beyond one for each rank, this many callers may wait in silence. Then the oldest is dropped.
+const SPARE_CALLERS: usize = 64;
+
+pub struct Caller {
+    pub pid: u32,
+    pub socket: Framed,
+}
+
+pub struct Door {
+    listener: UnixListener,
+    name: String,
+    secret: u128,
+    silent: VecDeque<Caller>,
+}
+
+impl Door {
+    /// Also gives this process the socket's name.
+    pub fn open() -> io::Result<Door> {
+        loop {
+            // A process's name holds 15 bytes.
+            let name = format!("{DAEMON_PREFIX}{:07x}", random()? % (1 << 28));
+            let listener = match UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => continue,
+                bound => bound?,
+            };
+            listener.set_nonblocking(true)?;
+            rustix::thread::set_name(&CString::new(name.as_str())?)?;
+            return Ok(Door { listener, name, secret: random()?, silent: VecDeque::new() });
+        }
+    }
+
+    pub fn ticket(&self, rank: u32) -> Ticket {
+        Ticket { socket: self.name.clone(), rank, secret: self.secret }
+    }
+
+    pub fn watch<'fd, Label: Copy>(&'fd self, poller: &mut Poller<'fd, Label>, label: Label) {
+        poller.readable(self.listener.as_fd(), label);
+        self.silent.iter().for_each(|caller| caller.socket.watch(poller, label));
+    }
+
+    /// The callers that have now made their first request.
+    pub fn answer(&mut self, ranks: usize) -> Vec<(Caller, Request)> {
+        for (socket, _) in (0..SPARE_CALLERS).map_while(|_| self.listener.accept().ok()) {
+            if let Ok(peer) = socket_peercred(&socket)
+                && peer.uid == rustix::process::geteuid()
+                && let Ok(socket) = Framed::new(socket.into(), None, MAX_REQUEST_BYTES)
+            {
+                self.silent.push_back(Caller { pid: peer.pid.as_raw_pid() as u32, socket });
+            }
+        }
+        let mut spoken = Vec::new();
+        for mut caller in std::mem::take(&mut self.silent) {
+            caller.socket.fill();
+            match caller.socket.take() {
+                Ok(Some(request)) => spoken.push((caller, request)),
+                Ok(None) if caller.socket.is_open() => self.silent.push_back(caller),
+                Ok(None) | Err(_) => {}
+            }
+        }
+        self.silent.drain(..self.silent.len().saturating_sub(ranks + SPARE_CALLERS));
+        spoken
+    }
+}
+
+fn random() -> io::Result<u128> {
+    let mut bytes = [0; 16];
+    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    Ok(u128::from_ne_bytes(bytes))
+}

@@ -1,0 +1,343 @@
+//! The daemon on each node of a job: it starts the ranks, relays for them, and reports how they end.
+//!
+//! It decides nothing about the job; `mpirun` does. When it loses `mpirun`, it kills every process below it.
+
+mod binding;
+mod door;
+mod keeper;
+mod rank;
+mod start;
+mod streams;
+mod swap;
+
+use std::io::{Write, stdin, stdout};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use hawser_boot::wire::{self, Place, Reply, Request};
+use hawser_sys::process::{descendants, lineage};
+use hawser_sys::signals::Signals;
+use rustix::process::{Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit, wait};
+
+use self::binding::Topology;
+use self::door::{Caller, Door};
+use self::rank::{Cache, Rank};
+use self::start::Starter;
+use self::streams::{Inlet, Outlet};
+use self::swap::Swap;
+use crate::control::{self, Down, Exit, Launch, Phase, Up};
+use crate::framed::Framed;
+use crate::poller::{Poller, is_due};
+use crate::tree::Tree;
+
+/// Until all ranks have joined, we look for another MPI in them: often at first, and then rarely.
+const SHORTEST_INSPECTION_GAP: Duration = Duration::from_millis(20);
+const LONGEST_INSPECTION_GAP: Duration = Duration::from_secs(1);
+/// A process that forks while we kill can be missed, so killing is repeated.
+const KILL_GAP: Duration = Duration::from_millis(50);
+
+pub fn main() -> Result<ExitCode> {
+    // Batch systems send the user's signals to every process of a job.
+    let signals =
+        Signals::catch(&[Signal::CHILD, Signal::TERM, Signal::USR1, Signal::USR2, keeper::KEEPER_DIED])?;
+    if let Some(daemon) = keeper::split().context("cannot start the daemon")? {
+        return Ok(keeper::keep(daemon)?.into());
+    }
+    let outcome = Daemon::new(signals).and_then(|mut daemon| daemon.run());
+    keeper::kill_and_reap_all();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+#[derive(Clone, Copy)]
+enum Event {
+    Link,
+    Door,
+    Signal,
+    Input,
+    Request(usize),
+    Output(usize, usize),
+}
+
+struct Daemon {
+    link: Framed,
+    signals: Signals,
+    door: Door,
+    starter: Starter,
+    cpus: usize,
+    launch: Option<Launch>,
+    /// In ascending order, and so in the order of `launch.ranks`.
+    ranks: Vec<Rank>,
+    inlet: Inlet,
+    cache: Cache,
+    has_children: bool,
+    started: Instant,
+    next_inspection: Option<Instant>,
+    /// Set once the job is ending.
+    next_kill: Option<Instant>,
+}
+
+impl Daemon {
+    fn new(signals: Signals) -> Result<Daemon> {
+        let open_files = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files })?;
+        let starter =
+            Starter { topology: Topology::of_this_host(), swap: Swap::new(&Tree::locate()?)?, open_files };
+        let door = Door::open().context("cannot open a socket for ranks")?;
+        // This heeds the affinity mask and the cgroup's quota.
+        let cpus = std::thread::available_parallelism()?.get();
+
+        stdout().write_all(control::GREETING)?;
+        let (input, output) = (stdin().as_fd().try_clone_to_owned()?, stdout().as_fd().try_clone_to_owned()?);
+        let mut link = Framed::new(input, Some(output), control::MAX_MESSAGE_BYTES)?;
+        link.send(&control::protocol_version());
+        link.send(&Up::Ready {
+            cores: starter.topology.core_count().clamp(1, cpus) as u32,
+            cpus: cpus as u32,
+        });
+        Ok(Daemon {
+            link,
+            signals,
+            door,
+            starter,
+            cpus,
+            launch: None,
+            ranks: Vec::new(),
+            inlet: Inlet::default(),
+            cache: Cache::new(),
+            has_children: false,
+            started: Instant::now(),
+            next_inspection: None,
+            next_kill: None,
+        })
+    }
+
+    fn run(&mut self) -> Result<()> {
+        while !self.try_to_finish() {
+            self.link.flush();
+            for event in self.wait()? {
+                match event {
+                    Event::Link => self.obey_mpirun()?,
+                    Event::Door => self.answer_door(),
+                    Event::Signal => self.take_signals()?,
+                    Event::Input => self.inlet.forward(&mut self.link),
+                    Event::Request(index) => self.ranks[index].serve(&mut self.link, &self.cache),
+                    Event::Output(index, stream) => {
+                        self.ranks[index].outlets[stream].forward(&mut self.link, false)
+                    }
+                }
+            }
+            self.meet_deadlines();
+        }
+        self.link.send(&Up::Done);
+        Ok(self.link.finish()?)
+    }
+
+    fn wait(&self) -> std::io::Result<Vec<Event>> {
+        let mut poller = Poller::new();
+        self.link.watch(&mut poller, Event::Link);
+        self.door.watch(&mut poller, Event::Door);
+        poller.readable(self.signals.as_fd(), Event::Signal);
+        if let Some(fd) = self.inlet.pending() {
+            poller.writable(fd, Event::Input);
+        }
+        for (index, rank) in self.ranks.iter().enumerate() {
+            for (stream, outlet) in rank.outlets.iter().enumerate() {
+                if let Some(fd) = outlet.wanted() {
+                    poller.readable(fd, Event::Output(index, stream));
+                }
+            }
+            if let Some(program) = &rank.program {
+                program.socket.watch(&mut poller, Event::Request(index));
+            }
+            poller.until(rank.deadline);
+        }
+        poller.until(self.next_inspection);
+        poller.until(self.next_kill.filter(|_| self.has_children));
+        poller.wait()
+    }
+
+    /// Whether the job is over, with every process gone and all output sent.
+    fn try_to_finish(&mut self) -> bool {
+        if self.next_kill.is_none() || self.has_children {
+            return false;
+        }
+        for outlet in self.ranks.iter_mut().flat_map(|rank| &mut rank.outlets) {
+            outlet.forward(&mut self.link, true);
+        }
+        self.ranks.iter().flat_map(|rank| &rank.outlets).all(Outlet::is_closed)
+    }
+
+    fn obey_mpirun(&mut self) -> Result<()> {
+        self.link.fill();
+        while let Some(order) = self.link.take()? {
+            match order {
+                Down::Launch(launch) => self.start_ranks(launch)?,
+                Down::Input(piece) => self.inlet.accept(piece),
+                Down::Printed { source, bytes } => {
+                    self.rank(source.rank)?.outlets[source.stream as usize].printed(bytes)
+                }
+                Down::Fenced => {
+                    self.cache.clear();
+                    self.ranks.iter_mut().for_each(|rank| rank.reply(&Reply::Fenced));
+                }
+                Down::Value { asker, rank, key, value } => {
+                    self.cache.insert((rank, key.clone()), value.clone());
+                    self.rank(asker)?.reply(&Reply::Value { rank, key, value });
+                }
+                Down::SignalRanks(number) => {
+                    let signal = Signal::from_named_raw(number).context("unknown signal")?;
+                    let target = |rank: &Rank| rank.program.as_ref().map(|program| program.pid).or(rank.pid);
+                    self.ranks.iter().filter_map(target).for_each(|pid| keeper::signal(pid, signal));
+                }
+                Down::SignalAll(number) => {
+                    keeper::signal_all(Signal::from_named_raw(number).context("unknown signal")?)
+                }
+                Down::End { grace } => self.next_kill = Some(Instant::now() + grace),
+            }
+        }
+        ensure!(self.link.is_open(), "the daemon lost mpirun, and killed its ranks");
+        Ok(())
+    }
+
+    fn index_of(&self, number: u32) -> Option<usize> {
+        self.ranks.binary_search_by_key(&number, |rank| rank.number).ok()
+    }
+
+    fn rank(&mut self, number: u32) -> Result<&mut Rank> {
+        let index = self.index_of(number).with_context(|| format!("rank {number} is not on this node"))?;
+        Ok(&mut self.ranks[index])
+    }
+
+    /// The index of the rank that started `pid`, directly or not.
+    fn index_by_ancestry(&self, pid: u32) -> Option<usize> {
+        lineage(pid).find_map(|process| self.ranks.iter().position(|rank| rank.pid == Some(process.pid)))
+    }
+
+    fn start_ranks(&mut self, mut launch: Launch) -> Result<()> {
+        if !Path::new(&launch.directory).is_dir() {
+            launch.directory = std::env::current_dir()?.into();
+            self.link.send(&Up::NoDirectory(launch.directory.clone()));
+        }
+        for (index, &(rank, _)) in launch.ranks.iter().enumerate() {
+            match self.starter.start(&launch, index, &self.door.ticket(rank), &mut self.inlet) {
+                Ok(started) => self.ranks.push(started),
+                Err(error) => {
+                    let status = start::failure_status(&error);
+                    self.link.send(&Up::Abort { rank, status, cause: format!("{error:#}") });
+                    break;
+                }
+            }
+        }
+        self.has_children = !self.ranks.is_empty();
+        self.launch = Some(launch);
+        self.next_inspection = Some(Instant::now() + SHORTEST_INSPECTION_GAP);
+        Ok(())
+    }
+
+    fn answer_door(&mut self) {
+        for (caller, request) in self.door.answer(self.ranks.len()) {
+            match request {
+                Request::Hello { version: wire::VERSION, ticket } => {
+                    let index = match ticket {
+                        Some(ticket) => {
+                            self.index_of(ticket.rank).filter(|_| ticket == self.door.ticket(ticket.rank))
+                        }
+                        None => self.index_by_ancestry(caller.pid),
+                    };
+                    match index {
+                        Some(index) => self.admit(index, caller),
+                        None => refuse(caller, "it is not a rank of this job"),
+                    }
+                }
+                Request::Hello { .. } => refuse(caller, "its library is from another version of Hawser"),
+                Request::ForeignMpi => self.report_miss(caller.pid),
+                _ => {}
+            }
+        }
+    }
+
+    fn admit(&mut self, index: usize, caller: Caller) {
+        let launch = self.launch.as_ref().expect("ranks come from a launch");
+        let (rank, app_number) = launch.ranks[index];
+        let place = Place {
+            rank,
+            nodes: launch.nodes.clone(),
+            universe_size: launch.universe_size,
+            app_number,
+            host_name: launch.host_name.clone(),
+            crowded: launch.ranks.len() > self.cpus,
+        };
+        // The rank's previous program may have ended since we last looked.
+        self.ranks[index].serve(&mut self.link, &self.cache);
+        self.ranks[index].admit(caller, place);
+    }
+
+    fn report_miss(&mut self, pid: u32) {
+        if let Some(index) = self.index_by_ancestry(pid) {
+            self.link.send(&Up::Abort { rank: self.ranks[index].number, status: 1, cause: swap::miss(pid) });
+            // It must not run on, and its script must not report on it, before the job is ended.
+            keeper::signal(pid, Signal::STOP);
+        }
+    }
+
+    fn take_signals(&mut self) -> Result<()> {
+        while let Some(signal) = self.signals.take() {
+            match signal {
+                Signal::CHILD => self.reap(),
+                Signal::TERM => self.link.send(&Up::Terminated),
+                keeper::KEEPER_DIED => bail!("the daemon's keeper was killed"),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn reap(&mut self) {
+        loop {
+            let reaped = wait(WaitOptions::NOHANG);
+            self.has_children = reaped.is_ok();
+            let Ok(Some((pid, status))) = reaped else { return };
+            if let Some(rank) = self.ranks.iter_mut().find(|rank| rank.pid == Some(pid.as_raw_pid() as u32)) {
+                // Its last words decide what its exit means.
+                rank.serve(&mut self.link, &self.cache);
+                let killed = status.terminating_signal().map(Exit::Signal);
+                rank.end(
+                    killed.or(status.exit_status().map(Exit::Status)).unwrap_or(Exit::Unseen),
+                    &mut self.link,
+                );
+            }
+        }
+    }
+
+    fn meet_deadlines(&mut self) {
+        for rank in self.ranks.iter_mut().filter(|rank| is_due(rank.deadline)) {
+            rank.end(Exit::Unseen, &mut self.link);
+        }
+        if is_due(self.next_inspection) {
+            self.inspect();
+        }
+        if is_due(self.next_kill) && self.has_children {
+            keeper::signal_all(Signal::KILL);
+            self.next_kill = Some(Instant::now() + KILL_GAP);
+        }
+    }
+
+    fn inspect(&mut self) {
+        self.next_inspection = None;
+        if self.next_kill.is_none() && self.ranks.iter().any(|rank| rank.phase == Phase::BeforeInit) {
+            for pid in descendants().into_iter().filter(|pid| swap::has_escaped(*pid)) {
+                self.report_miss(pid);
+            }
+            let gap = (self.started.elapsed() / 20).clamp(SHORTEST_INSPECTION_GAP, LONGEST_INSPECTION_GAP);
+            self.next_inspection = Some(Instant::now() + gap);
+        }
+    }
+}
+
+fn refuse(mut caller: Caller, reason: &str) {
+    caller.socket.send(&Reply::Refused(reason.into()));
+    caller.socket.flush();
+}

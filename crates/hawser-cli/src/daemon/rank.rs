@@ -1,0 +1,100 @@
+//! One rank as its daemon sees it: the process that was started, which may be a wrapper script, and the
+//! MPI program that joined. `mpirun` is told of its end exactly once.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use hawser_boot::wire::{Place, Reply, Request};
+use hawser_sys::process::lineage;
+
+use super::door::Caller;
+use super::streams::Outlet;
+use crate::control::{Exit, Phase, Up};
+use crate::framed::Framed;
+
+/// When a program vanishes, its wrapper script has this long to exit with a status that tells more.
+const WRAPPER_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The values that this node has fetched since the last fence, by owner and key.
+pub type Cache = HashMap<(u32, String), Option<Vec<u8>>>;
+
+pub struct Rank {
+    pub number: u32,
+    /// The process that was started, until its end is reported.
+    pub pid: Option<u32>,
+    pub outlets: [Outlet; 2],
+    pub phase: Phase,
+    pub program: Option<Caller>,
+    /// When to stop waiting for the wrapper of a program that has vanished.
+    pub deadline: Option<Instant>,
+}
+
+impl Rank {
+    pub fn new(number: u32, pid: u32, outlets: [Outlet; 2]) -> Rank {
+        Rank { number, pid: Some(pid), outlets, phase: Phase::BeforeInit, program: None, deadline: None }
+    }
+
+    /// Answers a process of this rank that calls `MPI_Init`.
+    pub fn admit(&mut self, mut caller: Caller, place: Place) {
+        let still_under_wrapper = || lineage(caller.pid).any(|process| Some(process.pid) == self.pid);
+        let reply = match self.phase {
+            _ if self.program.is_some() => Reply::Taken,
+            Phase::BeforeInit if self.pid.is_some() => Reply::Welcome(place),
+            // A script may run one MPI program after another.
+            Phase::Finalized if still_under_wrapper() => Reply::Welcome(place),
+            Phase::Finalized => Reply::Taken,
+            _ => Reply::Refused(format!("rank {} has already ended", self.number)),
+        };
+        caller.socket.send(&reply);
+        caller.socket.flush();
+        if let Reply::Welcome(_) = reply {
+            (self.phase, self.program) = (Phase::Initialized, Some(caller));
+        }
+    }
+
+    pub fn reply(&mut self, reply: &Reply) {
+        if let Some(program) = &mut self.program {
+            program.socket.send(reply);
+            program.socket.flush();
+        }
+    }
+
+    /// Handles all that the program has sent.
+    pub fn serve(&mut self, link: &mut Framed, cache: &Cache) {
+        while let Some(program) = &mut self.program {
+            program.socket.flush();
+            match program.socket.take() {
+                Ok(Some(request)) => self.handle(request, link, cache),
+                Ok(None) if program.socket.fill() => {}
+                Ok(None) if program.socket.is_open() => return,
+                Ok(None) | Err(_) => {
+                    self.program = None;
+                    self.deadline =
+                        (self.phase == Phase::Initialized).then(|| Instant::now() + WRAPPER_PATIENCE);
+                }
+            }
+        }
+    }
+
+    fn handle(&mut self, request: Request, link: &mut Framed, cache: &Cache) {
+        let me = self.number;
+        match request {
+            Request::Put { key, value } => link.send(&Up::Put { rank: me, key, value }),
+            Request::Fence => link.send(&Up::Fence { rank: me }),
+            Request::Get { rank, key } => match cache.get(&(rank, key.clone())) {
+                Some(value) => self.reply(&Reply::Value { rank, key, value: value.clone() }),
+                None => link.send(&Up::Get { asker: me, rank, key }),
+            },
+            Request::Abort { status, cause } => link.send(&Up::Abort { rank: me, status, cause }),
+            Request::Finalize => self.phase = Phase::Finalized,
+            Request::Hello { .. } | Request::ForeignMpi => {}
+        }
+    }
+
+    pub fn end(&mut self, exit: Exit, link: &mut Framed) {
+        self.deadline = None;
+        if self.pid.take().is_some() {
+            link.send(&Up::Ended { rank: self.number, exit, phase: self.phase });
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Puts binaries that were linked to another MPI on Hawser, and notices those that got away.
+//!
+//! The library path handles most binaries and the preloaded guard (`guard/guard.c`) the rest. A script
+//! can strip both; then all that is left is to see the other library in a process's memory map.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::tree::Tree;
+
+const GUARD: &str = "libhawser-guard.so";
+
+pub struct Swap {
+    /// The tree's `lib/hawser`, in a spelling that the loader takes.
+    folder: PathBuf,
+    _held_open: File,
+}
+
+impl Swap {
+    pub fn new(tree: &Tree) -> Result<Swap> {
+        let mut folder = tree.lib().join("hawser");
+        let held_open = File::open(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
+        // The loader splits or expands its variables at these characters, and has no way to escape them.
+        if folder.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte)) {
+            folder = format!("/proc/{}/fd/{}", std::process::id(), held_open.as_raw_fd()).into();
+        }
+        Ok(Swap { folder, _held_open: held_open })
+    }
+
+    /// Call this last: it builds on the variables that `command` has.
+    pub fn apply(&self, command: &mut Command) {
+        let ours = |name| Some(self.folder.join(name).into_os_string());
+        let libraries = join([ours("openmpi"), ours("standard"), variable(command, "LD_LIBRARY_PATH")]);
+        let preloads = join([variable(command, "LD_PRELOAD"), ours(GUARD)]);
+        command.env("LD_LIBRARY_PATH", libraries).env("LD_PRELOAD", preloads);
+        // Open MPI refuses to start when this names none of its components.
+        command.env("OMPI_MCA_pml", "this_job_was_started_by_hawser");
+    }
+}
+
+/// The value that `command` would see.
+fn variable(command: &Command, name: &str) -> Option<OsString> {
+    match command.get_envs().find(|(other, _)| *other == name) {
+        Some((_, value)) => value.map(Into::into),
+        None => std::env::var_os(name),
+    }
+}
+
+fn join<const N: usize>(parts: [Option<OsString>; N]) -> OsString {
+    parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(":".as_ref())
+}
+
+fn mapped_files(pid: u32) -> Vec<String> {
+    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
+}
+
+fn is_foreign_mpi(file: &str) -> bool {
+    file.rsplit_once('/').is_some_and(|(folder, name)| {
+        (name.starts_with("libmpi.so") || name.starts_with("libmpich.so"))
+            && !folder.ends_with("/hawser/openmpi")
+    })
+}
+
+/// Whether `pid` has loaded another MPI, with no guard to correct that.
+pub fn has_escaped(pid: u32) -> bool {
+    let look = || {
+        let files = mapped_files(pid);
+        files.iter().any(|file| is_foreign_mpi(file)) && !files.iter().any(|file| file.contains(GUARD))
+    };
+    // The guard's re-execution can cut one reading short, just before the guard's own line.
+    look() && look()
+}
+
+/// What to tell the user about `pid`, which has loaded another MPI.
+pub fn miss(pid: u32) -> String {
+    let library = mapped_files(pid).into_iter().find(|file| is_foreign_mpi(file));
+    let library = library.unwrap_or_else(|| "a library of another name".into());
+    if library.contains("libmpich") || library.contains("libmpi.so.12") {
+        return format!(
+            "it loaded MPICH ({library}), whose ABI Hawser does not provide yet; rebuild it with mpicc"
+        );
+    }
+    format!(
+        "it loaded Open MPI ({library}) in place of Hawser, and would have run alone; \
+         let LD_PRELOAD and LD_LIBRARY_PATH reach the program, or rebuild it with Hawser's mpicc"
+    )
+}

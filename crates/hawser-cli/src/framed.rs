@@ -1,0 +1,113 @@
+//! Messages over a socket or a pair of pipes, in the frames of [`hawser_boot::wire`]. Nothing here blocks
+//! except [`Framed::finish`].
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use hawser_boot::wire::{self, HEADER_BYTES};
+use rustix::buffer::spare_capacity;
+use rustix::io::{Errno, ioctl_fionbio, read, write};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::poller::Poller;
+
+const READ_BYTES: usize = 32 << 10;
+
+pub struct Framed {
+    input: OwnedFd,
+    /// Absent when `input` is a socket that goes both ways.
+    output: Option<OwnedFd>,
+    received: Vec<u8>,
+    /// How much of `received` has been handed out.
+    consumed: usize,
+    unsent: VecDeque<u8>,
+    max_frame_bytes: usize,
+    open: bool,
+}
+
+impl Framed {
+    pub fn new(input: OwnedFd, output: Option<OwnedFd>, max_frame_bytes: usize) -> io::Result<Framed> {
+        for fd in output.iter().chain([&input]) {
+            ioctl_fionbio(fd, true)?;
+        }
+        let (received, unsent) = Default::default();
+        Ok(Framed { input, output, received, consumed: 0, unsent, max_frame_bytes, open: true })
+    }
+
+    fn output(&self) -> BorrowedFd<'_> {
+        self.output.as_ref().unwrap_or(&self.input).as_fd()
+    }
+
+    /// False once the other end has closed. Messages that came before that can still be taken.
+    pub fn is_open(&self) -> bool {
+        self.open
+    }
+
+    pub fn watch<'fd, Label: Copy>(&'fd self, poller: &mut Poller<'fd, Label>, label: Label) {
+        if self.open {
+            poller.readable(self.input.as_fd(), label);
+            if !self.unsent.is_empty() {
+                poller.writable(self.output(), label);
+            }
+        }
+    }
+
+    /// Queues `message` for the next [`Framed::flush`].
+    pub fn send(&mut self, message: &impl Serialize) {
+        self.unsent.extend(wire::frame(message));
+    }
+
+    pub fn flush(&mut self) {
+        while !self.unsent.is_empty() {
+            match write(self.output(), self.unsent.as_slices().0) {
+                Ok(written) => drop(self.unsent.drain(..written)),
+                Err(Errno::AGAIN) => return,
+                // The other end is gone, which reading will report once its last words are in.
+                Err(_) => self.unsent.clear(),
+            }
+        }
+    }
+
+    /// Waits until everything queued is written.
+    pub fn finish(&mut self) -> io::Result<()> {
+        ioctl_fionbio(self.output(), false)?;
+        self.flush();
+        Ok(())
+    }
+
+    /// Reads once, and says whether anything came.
+    pub fn fill(&mut self) -> bool {
+        self.received.drain(..std::mem::take(&mut self.consumed));
+        self.received.reserve(READ_BYTES);
+        match read(&self.input, spare_capacity(&mut self.received)) {
+            Ok(1..) => return true,
+            Err(Errno::AGAIN) => {}
+            Ok(0) | Err(_) => self.open = false,
+        }
+        false
+    }
+
+    /// Discards input up to and including `marker`, if that has arrived.
+    pub fn skip_past(&mut self, marker: &[u8]) -> bool {
+        let unread = &self.received[self.consumed..];
+        let found = unread.windows(marker.len()).position(|window| window == marker);
+        self.consumed += found.map_or(unread.len().saturating_sub(marker.len()), |at| at + marker.len());
+        found.is_some()
+    }
+
+    /// The next message, if all of it has been read.
+    pub fn take<Message: DeserializeOwned>(&mut self) -> io::Result<Option<Message>> {
+        let Some((header, rest)) = self.received[self.consumed..].split_first_chunk() else {
+            return Ok(None);
+        };
+        let length = wire::body_length(*header);
+        if length > self.max_frame_bytes {
+            return Err(io::Error::other(format!("a message of {length} bytes is over the limit")));
+        }
+        let Some(body) = rest.get(..length) else { return Ok(None) };
+        self.consumed += HEADER_BYTES + length;
+        wire::decode(body).map(Some)
+    }
+}

@@ -1,0 +1,371 @@
+//! A running job: `mpirun`'s event loop.
+//!
+//! The first failure decides the exit status and is the only one that the user hears of. It is printed
+//! last, after all that the ranks wrote.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use hawser_boot::abort_message;
+use hawser_sys::signals::{Signals, is_ignored};
+use rustix::process::{Signal, getpid, kill_process};
+
+use super::exchange::Exchange;
+use super::input::Input;
+use super::link::Link;
+use super::placement::Seat;
+use super::plan::Plan;
+use super::printer::{Printer, Progress};
+use super::verdict;
+use crate::control::{Down, Up};
+use crate::poller::{Poller, is_due};
+
+/// How long processes may outlast the last rank, or a mishap, before they are killed.
+const GRACE: Duration = Duration::from_secs(1);
+/// How long ranks have to act on a signal that ends the job.
+const SIGNAL_GRACE: Duration = Duration::from_secs(3);
+/// How much longer we wait for a daemon that says nothing, or for the exit of an agent that has hung up.
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Copy)]
+enum Event {
+    Node(usize),
+    Signal,
+    Printer,
+    Input,
+}
+
+#[derive(Default)]
+struct Node {
+    /// Absent for a host that is not needed, and once its daemon is gone.
+    link: Option<Link>,
+    /// Known once its daemon has answered.
+    cores: Option<u32>,
+    cpus: u32,
+    done: bool,
+    /// When to stop waiting for it.
+    deadline: Option<Instant>,
+}
+
+struct Job {
+    plan: Plan,
+    nodes: Vec<Node>,
+    /// By rank. Empty until every daemon has answered.
+    seats: Vec<Seat>,
+    exchange: Exchange,
+    signals: Signals,
+    printer: Printer,
+    unprinted_bytes: usize,
+    input: Input,
+    /// The exit status and the message.
+    failure: Option<(i32, Option<String>)>,
+    /// Once the job is ending, how long a daemon may stay silent.
+    ending: Option<Duration>,
+    /// Once the user has asked us to stop, when we leave even if nobody reads our output.
+    leave_at: Option<Instant>,
+    output_lost: bool,
+    printed_all: bool,
+}
+
+/// Returns the exit status.
+pub fn run(plan: Plan) -> Result<i32> {
+    use Signal as S;
+    let mut caught = vec![S::CHILD, S::INT, S::TERM, S::QUIT, S::USR1, S::USR2, S::TSTP, S::CONT];
+    // Under nohup the job outlives its terminal.
+    caught.extend((!is_ignored(S::HUP)).then_some(S::HUP));
+    let signals = Signals::catch(&caught)?;
+    let mut nodes = Vec::new();
+    for (host, needed) in plan.demand.needed_hosts()?.into_iter().enumerate() {
+        nodes.push(Node { link: needed.then(|| plan.connect(host)).transpose()?, ..Node::default() });
+    }
+    let mut job = Job {
+        plan,
+        nodes,
+        seats: Vec::new(),
+        exchange: Exchange::default(),
+        signals,
+        printer: Printer::start()?,
+        unprinted_bytes: 0,
+        input: Input::default(),
+        failure: None,
+        ending: None,
+        leave_at: None,
+        output_lost: false,
+        printed_all: false,
+    };
+    while job.nodes.iter().any(|node| node.link.is_some()) && !is_due(job.leave_at) {
+        job.turn()?;
+    }
+    job.printer.finish(job.failure.as_mut().and_then(|(_, message)| message.take()));
+    job.leave_at = job.leave_at.map(|_| Instant::now() + GRACE / 4);
+    while !job.printed_all && !is_due(job.leave_at) {
+        job.turn()?;
+    }
+    Ok(job.failure.map_or(job.output_lost.into(), |(status, _)| status))
+}
+
+impl Job {
+    fn turn(&mut self) -> Result<()> {
+        self.flush();
+        let mut poller = Poller::new();
+        // A signal to the whole process tree also kills ranks, and is then the cause to report.
+        poller.readable(self.signals.as_fd(), Event::Signal);
+        poller.readable(self.printer.bell(), Event::Printer);
+        for (host, node) in self.nodes.iter().enumerate() {
+            if let Some(link) = &node.link {
+                link.watch(&mut poller, Event::Node(host));
+                poller.until(node.deadline);
+            }
+        }
+        if self.ending.is_none() {
+            self.input.watch(&mut poller, Event::Input);
+        }
+        poller.until(self.leave_at);
+        for event in poller.wait()? {
+            match event {
+                Event::Node(host) => self.listen(host),
+                Event::Signal => self.take_signals()?,
+                Event::Printer => self.follow_printer(),
+                Event::Input => {
+                    if let Some(piece) = self.input.read() {
+                        self.send_to_rank(0, &Down::Input(piece));
+                    }
+                }
+            }
+        }
+        (0..self.nodes.len()).for_each(|host| self.retire_if_gone(host));
+        Ok(())
+    }
+
+    fn links(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.nodes.iter_mut().filter(|node| node.cores.is_some()).filter_map(|node| node.link.as_mut())
+    }
+
+    fn flush(&mut self) {
+        self.links().for_each(Link::flush);
+    }
+
+    fn broadcast(&mut self, message: &Down) {
+        self.links().for_each(|link| link.send(message));
+    }
+
+    fn send(&mut self, host: usize, message: &Down) {
+        if let Some(link) = &mut self.nodes[host].link {
+            link.send(message);
+        }
+    }
+
+    fn send_to_rank(&mut self, rank: u32, message: &Down) {
+        self.send(self.seats[rank as usize].host, message);
+    }
+
+    fn listen(&mut self, host: usize) {
+        let Some(link) = &mut self.nodes[host].link else { return };
+        match link.receive() {
+            Ok(messages) => messages.into_iter().for_each(|message| self.handle(host, message)),
+            Err(error) => self.lose(host, &format!("{error:#}")),
+        }
+    }
+
+    fn handle(&mut self, host: usize, message: Up) {
+        if let Some(silence) = self.ending {
+            self.nodes[host].deadline = Some(Instant::now() + silence);
+        }
+        match message {
+            Up::Ready { cores, cpus } => {
+                (self.nodes[host].cores, self.nodes[host].cpus) = (Some(cores), cpus);
+                if self.nodes.iter().all(|node| node.link.is_none() || node.cores.is_some()) {
+                    self.launch();
+                }
+            }
+            Up::Output { source, bytes } => {
+                self.unprinted_bytes += bytes.len();
+                self.printer.print(source, bytes);
+            }
+            Up::InputTaken => self.input.want_more(),
+            Up::Put { rank, key, value } => self.exchange.put(rank, key, value),
+            Up::Get { asker, rank, key } => {
+                let value = self.exchange.get(rank, &key);
+                self.send(host, &Down::Value { asker, rank, key, value });
+            }
+            Up::Fence { rank } => {
+                if self.exchange.arrive(rank, self.seats.len()) {
+                    self.broadcast(&Down::Fenced);
+                }
+                self.check_fence();
+            }
+            Up::Abort { rank, status, cause } => {
+                self.blame(rank, status, &cause);
+                self.end(Some(Signal::TERM), GRACE);
+            }
+            Up::Ended { rank, exit, phase } => {
+                if let Some(mishap) = verdict::judge(exit, phase) {
+                    self.blame(rank, mishap.status, &mishap.cause);
+                    if mishap.ends_job {
+                        self.end(Some(Signal::TERM), GRACE);
+                    }
+                }
+                self.exchange.end(rank);
+                self.check_fence();
+                if self.exchange.ended() == self.seats.len() {
+                    self.end(None, GRACE);
+                }
+            }
+            Up::NoDirectory(instead) => {
+                let (name, directory) = (&self.plan.demand.names[host], &self.plan.directory);
+                self.printer
+                    .say(format!("{name} has no directory {directory:?}, so its ranks run in {instead:?}"));
+            }
+            Up::Terminated => {
+                let name = &self.plan.demand.names[host];
+                self.fail(
+                    128 + Signal::TERM.as_raw(),
+                    Some(format!("the daemon on {name} got SIGTERM, which ends the job")),
+                );
+                self.end(Some(Signal::TERM), SIGNAL_GRACE);
+            }
+            Up::Done => self.nodes[host].done = true,
+        }
+    }
+
+    fn launch(&mut self) {
+        let cores: Vec<_> = self.nodes.iter().map(|node| node.cores).collect();
+        match self.plan.demand.place(&cores) {
+            Ok(seats) => self.seats = seats,
+            Err(error) => {
+                self.fail(1, Some(format!("{error:#}")));
+                return self.end(None, GRACE);
+            }
+        }
+        let mut quiet = self.plan.options.oversubscribe;
+        for (host, launch) in self.plan.launches(&self.seats, self.plan.demand.slots(&cores)) {
+            let (ranks, node) = (launch.ranks.len(), &mut self.nodes[host]);
+            if ranks > node.cpus as usize && !std::mem::replace(&mut quiet, true) {
+                let (cpus, name) = (node.cpus, &launch.host_name);
+                let plural = if cpus == 1 { "" } else { "s" };
+                self.printer.say(format!(
+                    "{ranks} ranks share {cpus} CPU{plural} on {name}, and will take turns; --oversubscribe hides this notice"
+                ));
+            }
+            node.link.as_mut().expect("a lost daemon ends the job").send(&Down::Launch(launch));
+        }
+        self.input.want_more();
+    }
+
+    fn check_fence(&mut self) {
+        if let Some(rank) = self.exchange.missing() {
+            self.blame(rank, 1, "exited without calling MPI_Init, while other ranks wait for it there");
+            self.end(Some(Signal::TERM), GRACE);
+        }
+    }
+
+    fn blame(&mut self, rank: u32, status: i32, cause: &str) {
+        let host = &self.plan.demand.names[self.seats[rank as usize].host];
+        self.fail(status, Some(abort_message(rank, host, cause)));
+    }
+
+    fn fail(&mut self, status: i32, message: Option<String>) {
+        self.failure.get_or_insert((status, message));
+    }
+
+    /// Sends `signal` to every process of the job, and has the survivors killed after `grace`.
+    fn end(&mut self, signal: Option<Signal>, grace: Duration) {
+        if self.ending.is_some() {
+            return;
+        }
+        self.ending = Some(grace + PATIENCE);
+        if let Some(signal) = signal {
+            self.broadcast(&Down::SignalAll(signal.as_raw()));
+        }
+        self.broadcast(&Down::End { grace });
+        for node in &mut self.nodes {
+            node.deadline = Some(Instant::now() + grace + PATIENCE);
+            node.link.take_if(|_| node.cores.is_none());
+        }
+    }
+
+    fn retire_if_gone(&mut self, host: usize) {
+        let node = &mut self.nodes[host];
+        let Some(link) = &mut node.link else { return };
+        let hung_up = node.done || !link.is_open();
+        // What a login leaves in the background can hold the link open when the agent is long gone.
+        let exited = (hung_up || node.cores.is_none()) && link.has_exited();
+        if hung_up || exited {
+            node.deadline.get_or_insert(Instant::now() + PATIENCE);
+        }
+        if !(hung_up && exited || is_due(node.deadline)) {
+            return;
+        }
+        if node.done {
+            node.link = None;
+        } else if hung_up || exited {
+            let explanation = link.explain();
+            self.lose(host, &explanation);
+        } else if self.unprinted_bytes > 0 {
+            // It may be silent only because our reader is.
+            node.deadline = Some(Instant::now() + PATIENCE);
+        } else {
+            self.lose(host, "it does not answer");
+        }
+    }
+
+    fn lose(&mut self, host: usize, reason: &str) {
+        let what = match self.nodes[host].cores {
+            None => self.plan.cannot_start(host),
+            Some(_) => format!("lost the daemon on {}, which ends the job", self.plan.demand.names[host]),
+        };
+        self.nodes[host].link = None;
+        self.fail(1, Some(format!("{what}: {reason}")));
+        self.end(Some(Signal::TERM), GRACE);
+    }
+
+    fn take_signals(&mut self) -> Result<()> {
+        while let Some(signal) = self.signals.take() {
+            let number = signal.as_raw();
+            match signal {
+                // Each turn ends with a look at the agents.
+                Signal::CHILD => {}
+                Signal::USR1 | Signal::USR2 => self.broadcast(&Down::SignalRanks(number)),
+                Signal::CONT => self.broadcast(&Down::SignalAll(number)),
+                Signal::TSTP => {
+                    self.broadcast(&Down::SignalAll(Signal::STOP.as_raw()));
+                    self.flush();
+                    kill_process(getpid(), Signal::STOP)?;
+                }
+                // A second Ctrl-C does not wait. `timeout` sends its signal twice, and means it once.
+                Signal::INT if self.leave_at.is_some() => {
+                    self.broadcast(&Down::End { grace: Duration::ZERO })
+                }
+                _ => {
+                    let message = format!("mpirun got {}, and ended the job", verdict::describe(number));
+                    self.fail(128 + number, Some(message));
+                    self.end(Some(signal), SIGNAL_GRACE);
+                    self.leave_at.get_or_insert(Instant::now() + SIGNAL_GRACE + PATIENCE);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_printer(&mut self) {
+        for progress in self.printer.progress() {
+            match progress {
+                Progress::Printed(source, bytes) => {
+                    self.unprinted_bytes -= bytes;
+                    let host = self.seats[source.rank as usize].host;
+                    self.send(host, &Down::Printed { source, bytes });
+                    self.nodes[host].deadline = self.ending.map(|silence| Instant::now() + silence);
+                }
+                // As for any program in a pipeline whose reader has seen enough.
+                Progress::ReaderGone => {
+                    self.fail(128 + Signal::PIPE.as_raw(), None);
+                    self.end(Some(Signal::TERM), GRACE);
+                }
+                // A full disk under the log is no reason to lose the run.
+                Progress::OutputLost => self.output_lost = true,
+                Progress::Finished => self.printed_all = true,
+            }
+        }
+    }
+}

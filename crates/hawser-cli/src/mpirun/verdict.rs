@@ -1,0 +1,60 @@
+//! What a rank's end means for its job, and how to say so.
+
+use rustix::process::Signal;
+
+use crate::control::{Exit, Phase};
+
+#[derive(Debug, PartialEq)]
+pub struct Mishap {
+    pub status: i32,
+    pub cause: String,
+    /// Whether the other ranks must be stopped.
+    pub ends_job: bool,
+}
+
+pub fn judge(exit: Exit, phase: Phase) -> Option<Mishap> {
+    let unfinalized = if phase == Phase::Initialized { " without calling MPI_Finalize" } else { "" };
+    let (status, cause) = match exit {
+        Exit::Status(0) if phase != Phase::Initialized => return None,
+        Exit::Signal(signal) if signal == Signal::KILL.as_raw() => (
+            128 + signal,
+            format!("killed by {}; if nobody sent it, the host may be out of memory", describe(signal)),
+        ),
+        Exit::Signal(signal) => (128 + signal, format!("killed by {}", describe(signal))),
+        Exit::Status(status @ 129..160) => (
+            status,
+            format!(
+                "exited with status {status}{unfinalized}, as a script does after {}",
+                describe(status - 128)
+            ),
+        ),
+        Exit::Status(status) => (status.max(1), format!("exited with status {status}{unfinalized}")),
+        Exit::Unseen => (1, format!("its MPI program ended{unfinalized}, while the script around it ran on")),
+    };
+    // Nobody waits for a rank that has finalized, and the others may be writing their results.
+    Some(Mishap { status, cause, ends_job: phase != Phase::Finalized || matches!(exit, Exit::Signal(_)) })
+}
+
+pub fn describe(signal: i32) -> String {
+    let name = match Signal::from_named_raw(signal) {
+        Some(Signal::HUP) => "SIGHUP",
+        Some(Signal::INT) => "SIGINT",
+        Some(Signal::QUIT) => "SIGQUIT",
+        Some(Signal::ILL) => "SIGILL, illegal instruction",
+        Some(Signal::TRAP) => "SIGTRAP",
+        Some(Signal::ABORT) => "SIGABRT, aborted",
+        Some(Signal::BUS) => "SIGBUS, bus error",
+        Some(Signal::FPE) => "SIGFPE, arithmetic error",
+        Some(Signal::KILL) => "SIGKILL",
+        Some(Signal::USR1) => "SIGUSR1",
+        Some(Signal::SEGV) => "SIGSEGV, segmentation fault",
+        Some(Signal::USR2) => "SIGUSR2",
+        Some(Signal::PIPE) => "SIGPIPE, broken pipe",
+        Some(Signal::ALARM) => "SIGALRM",
+        Some(Signal::TERM) => "SIGTERM",
+        Some(Signal::XCPU) => "SIGXCPU, limit on CPU time",
+        Some(Signal::XFSZ) => "SIGXFSZ, limit on file size",
+        _ => return format!("signal {signal}"),
+    };
+    format!("signal {signal} ({name})")
+}

@@ -1,0 +1,46 @@
+//! One round of waiting on descriptors, each labelled with what to do when it is ready.
+
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+pub struct Poller<'fd, Label> {
+    fds: Vec<PollFd<'fd>>,
+    labels: Vec<Label>,
+    deadline: Option<Instant>,
+}
+
+impl<'fd, Label> Poller<'fd, Label> {
+    pub fn new() -> Self {
+        Poller { fds: Vec::new(), labels: Vec::new(), deadline: None }
+    }
+
+    pub fn readable(&mut self, fd: BorrowedFd<'fd>, label: Label) {
+        self.fds.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        self.labels.push(label);
+    }
+
+    pub fn writable(&mut self, fd: BorrowedFd<'fd>, label: Label) {
+        self.fds.push(PollFd::from_borrowed_fd(fd, PollFlags::OUT));
+        self.labels.push(label);
+    }
+
+    /// Ends the wait at `deadline` at the latest.
+    pub fn until(&mut self, deadline: Option<Instant>) {
+        self.deadline = self.deadline.into_iter().chain(deadline).min();
+    }
+
+    /// The labels of the descriptors that are ready or closed, in the order in which they were added.
+    pub fn wait(mut self) -> std::io::Result<Vec<Label>> {
+        let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+        rustix::io::retry_on_intr(|| poll(&mut self.fds, timeout.as_ref()))?;
+        let labelled = self.fds.iter().zip(self.labels);
+        Ok(labelled.filter(|(fd, _)| !fd.revents().is_empty()).map(|(_, label)| label).collect())
+    }
+}
+
+pub fn is_due(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| deadline <= Instant::now())
+}

@@ -1,0 +1,33 @@
+//! The layout of an installed tree. It is found from the running binary, so the tree can be moved.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+pub struct Tree(PathBuf);
+
+impl Tree {
+    pub fn locate() -> Result<Tree> {
+        let binary = std::env::current_exe().context("cannot find this program's own path")?;
+        let root =
+            binary.ancestors().nth(2).context("this program is not in the bin folder of a Hawser tree")?;
+        Ok(Tree(root.into()))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn include(&self) -> PathBuf {
+        self.0.join("include")
+    }
+
+    pub fn lib(&self) -> PathBuf {
+        self.0.join("lib")
+    }
+
+    /// A link to this binary, so that the command for a remote shell is one word.
+    pub fn daemon(&self) -> PathBuf {
+        self.lib().join("hawser/hawserd")
+    }
+}

@@ -1,0 +1,72 @@
+//! Signals as data: the launcher blocks them and reads them from a descriptor in its event loop.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use rustix::process::Signal;
+
+pub struct Signals(OwnedFd);
+
+impl Signals {
+    /// Blocks `signals` in this thread, and so in every thread that it starts afterwards.
+    pub fn catch(signals: &[Signal]) -> io::Result<Signals> {
+        // With SIGCHLD ignored, as our parent may have left it, the kernel would discard exit statuses.
+        set_ignored(Signal::CHILD.as_raw(), false);
+        let set = signal_set(signals);
+        // SAFETY: `set` is initialised, and both calls only read it.
+        let fd = unsafe {
+            libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+            libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK)
+        };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new, and nobody else owns it.
+        Ok(Signals(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    pub fn take(&self) -> Option<Signal> {
+        let mut record = [0; size_of::<libc::signalfd_siginfo>()];
+        rustix::io::read(&self.0, &mut record).ok()?;
+        Signal::from_named_raw(i32::from_ne_bytes(*record.first_chunk()?))
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only fills in the old one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal.as_raw(), std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Safe to call between `fork` and `exec`.
+pub(crate) fn set_ignored(signal: i32, ignored: bool) {
+    // SAFETY: neither disposition runs any code.
+    unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
+}
+
+/// Safe to call between `fork` and `exec`.
+pub(crate) fn unblock_all() {
+    // SAFETY: the set is initialised, and the call only reads it.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &signal_set(&[]), std::ptr::null_mut()) };
+}
+
+fn signal_set(signals: &[Signal]) -> libc::sigset_t {
+    // SAFETY: zeroes are a valid `sigset_t`, and the calls write only to it.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        for signal in signals {
+            libc::sigaddset(&mut set, signal.as_raw());
+        }
+        set
+    }
+}
