@@ -1,0 +1,77 @@
+# make                      stage a complete tree in build/prefix (PROFILE=dev builds faster)
+# make run                  build, and run an example job on this machine
+# make test                 install what the tests need, check the sources, and run every test
+# make install PREFIX=DIR   copy the tree to DIR, from where it can be moved anywhere
+# make bench                time Hawser against its peers
+
+PROFILE ?= release
+PREFIX ?= /usr/local
+CARGO ?= cargo
+
+STAGE := build/prefix
+CARGO_OUT := $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+C_WARNINGS := -Wall -Wextra -Werror
+GUARD := $(STAGE)/lib/hawser/libhawser-guard.so
+SKIPPED := build/tests/skipped
+
+# What one profile staged can be newer than another's output, so a change of profile starts afresh.
+ifneq ($(shell cat build/profile 2>/dev/null),$(PROFILE))
+$(shell rm -rf $(STAGE) && mkdir -p build && echo $(PROFILE) >build/profile)
+endif
+
+.PHONY: all launcher launcher-cargo libraries run install test test-packages lint bench clean
+.DELETE_ON_ERROR:
+
+all: launcher libraries
+
+-include mk/libraries.mk
+
+launcher: $(STAGE)/bin/hawser $(GUARD)
+
+launcher-cargo:
+	$(CARGO) build --locked --profile $(PROFILE) -p hawser-cli
+
+$(CARGO_OUT)/hawser: launcher-cargo ;
+
+# lib/hawser/standard goes on the ranks' library path in place of lib, which may hold anything.
+$(STAGE)/bin/hawser: $(CARGO_OUT)/hawser
+	install -D $< $@
+	for name in mpirun mpiexec mpicc mpicxx; do ln -sf hawser $(@D)/$$name; done
+	mkdir -p $(STAGE)/lib/hawser/standard
+	ln -sf ../../bin/hawser $(STAGE)/lib/hawser/hawserd
+	ln -sf ../../libmpi_abi.so.1 $(STAGE)/lib/hawser/standard/
+
+# The guard's dlopen relies on -O2 for its tail call, so CFLAGS has no say.
+$(GUARD): guard/guard.c
+	mkdir -p $(@D)
+	$(CC) -std=gnu11 -O2 $(C_WARNINGS) -fPIC -shared -o $@ $< $(LDFLAGS) -ldl
+
+run: all
+	$(STAGE)/bin/mpicc -O2 $(C_WARNINGS) -o build/pi examples/pi.c
+	$(STAGE)/bin/mpirun -n 4 --oversubscribe build/pi
+
+# Files are replaced, not overwritten, so that running jobs keep the ones that they have mapped.
+install: all
+	prefix="$(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))" && mkdir -p "$$prefix" && \
+		cp -RP --remove-destination $(STAGE)/. "$$prefix"
+
+test-packages:
+	scripts/install-packages scripts/test-packages.txt
+
+lint:
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	find . \( -name target -o -name build -o -name .git \) -prune -o -type f \
+		-exec awk '/^#!.*[ \/](ba)?sh/ { print FILENAME } { nextfile }' {} + | xargs shellcheck
+
+test: test-packages all lint
+	rm -f $(SKIPPED)
+	$(CARGO) test --locked --workspace --no-fail-fast
+	@if [ -s $(SKIPPED) ]; then echo 'These tests could not run on this machine:'; sort -u $(SKIPPED); fi
+
+bench: all
+	bench/run
+
+clean:
+	rm -rf build
+	$(CARGO) clean
