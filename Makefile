@@ -14,17 +14,18 @@ C_WARNINGS := -Wall -Wextra -Werror
 GUARD := $(STAGE)/lib/hawser/libhawser-guard.so
 SKIPPED := build/tests/skipped
 
-# What one profile staged can be newer than another's output, so a change of profile starts afresh.
-ifneq ($(shell cat build/profile 2>/dev/null),$(PROFILE))
-$(shell rm -rf $(STAGE) && mkdir -p build && echo $(PROFILE) >build/profile)
-endif
-
-.PHONY: all launcher launcher-cargo libraries run install test test-packages lint bench clean
+.PHONY: all launcher launcher-cargo libraries run install test test-packages lint bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries
 
 -include mk/libraries.mk
+
+# What one profile staged can be newer than another's output, so a change of profile stages it again.
+$(STAGE)/bin/hawser $(STAGE)/lib/libmpi_abi.so.1 $(STAGE)/lib/hawser/libhawser-openmpi.so: build/profile
+
+build/profile: FORCE
+	@mkdir -p build && echo $(PROFILE) | cmp -s - $@ || echo $(PROFILE) >$@
 
 launcher: $(STAGE)/bin/hawser $(GUARD)
 
