@@ -133,6 +133,7 @@ struct Compiled {
     dense_at: Option<isize>,
     sole_primitive: Option<Primitive>,
     nesting: usize,
+    large_counts: bool,
     constructor: Constructor,
 }
 
@@ -144,6 +145,11 @@ impl From<Primitive> for Datatype {
 
 impl Datatype {
     pub fn new(constructor: Constructor) -> Result<Self> {
+        Self::with_counts(constructor, false)
+    }
+
+    /// `large_counts` records a call to a `_c` constructor, whose contents are reported differently.
+    pub fn with_counts(constructor: Constructor, large_counts: bool) -> Result<Self> {
         let inner_types = constructor.inner_types();
         let nesting = inner_types.iter().map(|inner| inner.0.nesting + 1).max().unwrap_or(0);
         if nesting > MAX_NESTING {
@@ -164,11 +170,23 @@ impl Datatype {
         let extent = bounds.upper() - bounds.lower();
         let dense_at = layout.single_run().filter(|_| bounds.size == 0 || extent == bounds.size as isize);
         let map = TypeMap { bounds, layout };
-        Ok(Self(Arc::new(Compiled { map, extent, dense_at, sole_primitive, nesting, constructor })))
+        Ok(Self(Arc::new(Compiled {
+            map,
+            extent,
+            dense_at,
+            sole_primitive,
+            nesting,
+            large_counts,
+            constructor,
+        })))
     }
 
     pub fn constructor(&self) -> &Constructor {
         &self.0.constructor
+    }
+
+    pub fn has_large_counts(&self) -> bool {
+        self.0.large_counts
     }
 
     /// Packed bytes of one instance.
