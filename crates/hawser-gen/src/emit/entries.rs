@@ -96,7 +96,7 @@ impl Call {
         let label = format!("{name:?}");
         let checked = match (kind, direction, shape) {
             (Kind::Unused { .. }, ..) => return,
-            (Kind::Buffer, ..) => format!("Buffer::new({name}, {label})"),
+            (Kind::Buffer, ..) => format!("Buffer::new::<A>({name}, {label})"),
             (Kind::Callback { .. }, ..) | (Kind::Pointer, In, _) => name.to_owned(),
             (Kind::String, In, _) => format!("arg::string({name}, {label})?"),
             (Kind::String, ..) => format!("Text::new({name}, {label})"),
@@ -138,8 +138,7 @@ impl Call {
         };
         let checks = if shape == Shape::Scalar { &mut self.scalar_checks } else { &mut self.array_checks };
         *checks += &format!("let {name}_ = {checked};\n");
-        let lent = direction == In && matches!(shape, Shape::Array(_));
-        self.arguments.push(format!("{}{name}_", if lent { "&" } else { "" }));
+        self.arguments.push(format!("{name}_"));
     }
 }
 
