@@ -1,1 +1,3 @@
 //! Transports: shared memory, TCP and RDMA verbs.
+
+pub mod shm;

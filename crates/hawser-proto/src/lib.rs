@@ -1,7 +1,10 @@
 //! Frames, channels, matching and collective plans, with no I/O, clock, thread or pointer.
 #![forbid(unsafe_code)]
 
+pub mod envelope;
 pub mod error;
+pub mod matching;
+pub mod plan;
 
 pub use error::{Error, ErrorClass, Result};
 

@@ -1,5 +1,9 @@
 //! Safe wrappers around the operating system and the libraries that Hawser loads.
 
+pub mod biased_lock;
 pub mod process;
+pub mod random;
+pub mod shared_memory;
 pub mod signals;
 pub mod spawn;
+pub mod thread;

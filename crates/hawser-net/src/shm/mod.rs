@@ -1,0 +1,164 @@
+//! Shared memory between the ranks of one node.
+//!
+//! The node has one sparse segment, with a [`Presence`] per rank and a ring per ordered pair of ranks.
+//! Rings shrink as the node fills, so a rank that talks to everyone touches about 4 MiB. A rank polls only
+//! its busiest senders; the others mark a bit in its presence after each frame.
+
+mod doorbell;
+mod presence;
+mod ring;
+mod segment;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use hawser_proto::envelope::{Envelope, FrameKind};
+
+pub use doorbell::Doorbell;
+pub use presence::Presence;
+pub use ring::{Frame, INLINE_BYTES};
+use ring::{Receiver, Sender};
+pub use segment::{MAX_LOCAL_RANKS, Segment};
+
+/// Senders that a rank polls directly. Each costs a load in every poll.
+const MAX_POLLED: usize = 32;
+/// Frames after which a sender counts as busy.
+const BUSY_AFTER: u32 = 64;
+/// Frames taken from one ring in one poll, so that a fast sender cannot hold the receiver.
+const BURST: u32 = 64;
+
+/// One rank's ends of its rings. Ranks are numbered within the node.
+pub struct Rings {
+    senders: Box<[Sender]>,
+    receivers: Box<[Receiver]>,
+    polled: Vec<u32>,
+    /// Words of the presence's bitmap that unpolled senders use.
+    marked_words: usize,
+    segment: Arc<Segment>,
+}
+
+impl Rings {
+    /// Panics if called twice for one segment: a ring has one reader and one writer.
+    pub fn new(segment: Arc<Segment>) -> Self {
+        segment.claim_rings();
+        let (me, ranks) = (segment.me(), segment.ranks());
+        let poll_all = ranks <= MAX_POLLED / 2;
+        // SAFETY: `self.segment` keeps the memory mapped, and the claim makes these our only ends.
+        let (senders, receivers) = (0..ranks)
+            .map(|other| unsafe { (Sender::new(&segment, other, poll_all), Receiver::new(&segment, other)) })
+            .unzip::<_, _, Vec<_>, Vec<_>>();
+        Self {
+            senders: senders.into(),
+            receivers: receivers.into(),
+            polled: (0..ranks).filter(|&other| poll_all && other != me).map(|other| other as u32).collect(),
+            marked_words: if poll_all { 0 } else { ranks.div_ceil(64) },
+            segment,
+        }
+    }
+
+    pub fn segment(&self) -> &Segment {
+        &self.segment
+    }
+
+    /// The longest payload of a frame.
+    #[inline]
+    pub fn max_payload(&self) -> usize {
+        self.segment.ring_bytes() / 4
+    }
+
+    /// Whether rank `to` wants no more payloads that it has not asked for.
+    #[inline]
+    pub fn is_congested(&self, to: usize) -> bool {
+        self.senders[to].receiver().is_congested()
+    }
+
+    /// Sends a frame whose `len` bytes `fill` writes, or returns false if the ring is full.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        to: usize,
+        kind: FrameKind,
+        envelope: Envelope,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.senders[to].try_send(kind, envelope, len, fill)
+    }
+
+    /// Says whether frames for rank `to` are waiting for room, so that it can wake us if we stay away.
+    pub fn set_backlogged(&mut self, to: usize, backlogged: bool) {
+        self.senders[to].set_backlogged(backlogged);
+    }
+
+    /// The ranks that have frames for us waiting for room.
+    pub fn backlogged_senders(&self) -> impl Iterator<Item = usize> {
+        (0..self.receivers.len()).filter(|&from| self.receivers[from].sender_is_backlogged())
+    }
+
+    /// Shows `take` the next frame from one rank, which is consumed if it returns `Some`.
+    /// The outer `None` means that there is no frame.
+    #[inline(always)]
+    pub fn peek<R>(&mut self, from: usize, take: impl FnOnce(Frame<'_>) -> Option<R>) -> Option<Option<R>> {
+        self.receivers[from].peek(take)
+    }
+
+    /// Delivers frames that have arrived, and says whether there were any. A ring is left for the next
+    /// poll once `deliver` returns false.
+    #[inline]
+    pub fn poll(&mut self, mut deliver: impl FnMut(usize, Frame<'_>) -> bool) -> bool {
+        let mut any = false;
+        for &from in &self.polled {
+            any |= drain(&mut self.receivers[from as usize], |frame| deliver(from as usize, frame)).is_some();
+        }
+        for word in 0..self.marked_words {
+            let marks = &self.segment.presence(self.segment.me()).marks[word];
+            if marks.load(Ordering::Relaxed) == 0 {
+                continue;
+            }
+            // Acquire pairs with the release in `Presence::mark`.
+            let mut bits = marks.swap(0, Ordering::Acquire);
+            while bits != 0 {
+                let bit = bits.trailing_zeros();
+                bits &= bits - 1;
+                let from = word * 64 + bit as usize;
+                let receiver = &mut self.receivers[from];
+                let drained = drain(receiver, |frame| deliver(from, frame));
+                any |= drained.is_some();
+                if drained == Some(Drained::Partly) {
+                    marks.fetch_or(1 << bit, Ordering::Relaxed);
+                }
+                if self.polled.len() < MAX_POLLED
+                    && receiver.frames_taken() >= BUSY_AFTER
+                    && receiver.start_polling()
+                {
+                    self.polled.push(from as u32);
+                }
+            }
+        }
+        any
+    }
+
+    /// Payload bytes sent so far.
+    pub fn bytes_sent(&self) -> u64 {
+        self.senders.iter().map(Sender::bytes_sent).sum()
+    }
+}
+
+#[derive(PartialEq)]
+enum Drained {
+    Wholly,
+    Partly,
+}
+
+/// `None` if the ring was empty.
+#[inline(always)]
+fn drain(receiver: &mut Receiver, mut deliver: impl FnMut(Frame<'_>) -> bool) -> Option<Drained> {
+    for taken in 0..BURST {
+        match receiver.peek(|frame| Some(deliver(frame))) {
+            None => return (taken > 0).then_some(Drained::Wholly),
+            Some(Some(true)) => {}
+            Some(_) => break,
+        }
+    }
+    Some(Drained::Partly)
+}

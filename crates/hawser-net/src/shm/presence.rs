@@ -1,0 +1,84 @@
+//! What a rank shows its neighbours: whether it sleeps, whether it is congested, and its doorbell.
+
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
+use std::time::Duration;
+
+use rustix::thread::futex;
+
+use super::doorbell::NAME_BYTES;
+use super::segment::MAX_LOCAL_RANKS;
+
+/// Keeps a value on cache lines of its own, also where lines are 128 bytes or are fetched in pairs.
+#[repr(C, align(128))]
+pub(super) struct Apart<T>(pub T);
+
+impl<T> std::ops::Deref for Apart<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// All zeroes at first. The first line is read on every send and seldom written.
+#[repr(C)]
+pub struct Presence {
+    /// Odd while a thread sleeps on it. Each waking counts it up, so a late sleeper notices.
+    sleep: AtomicU32,
+    congested: AtomicBool,
+    pub(super) doorbell: [AtomicU8; NAME_BYTES],
+    /// A bit per unpolled sender that has written to its ring.
+    pub(super) marks: Apart<[AtomicU64; MAX_LOCAL_RANKS / 64]>,
+}
+
+impl Presence {
+    /// Announces a sleep. Look for work once more, then pass the ticket to [`Self::sleep`].
+    ///
+    /// Senders look at the flag without a fence, so a frame sent at this very moment may wake nobody:
+    /// the first sleep on a ticket must be short.
+    pub fn prepare_to_sleep(&self) -> u32 {
+        let ticket = self.sleep.fetch_or(1, Ordering::Relaxed) | 1;
+        fence(Ordering::SeqCst);
+        ticket
+    }
+
+    pub fn sleep(&self, ticket: u32, limit: Duration) {
+        // A time-out, a signal and a stale ticket all mean the same: look again.
+        let _ = futex::wait(&self.sleep, futex::Flags::empty(), ticket, limit.try_into().ok().as_ref());
+    }
+
+    #[inline(always)]
+    pub fn wake(&self) {
+        let ticket = self.sleep.load(Ordering::Relaxed);
+        if ticket & 1 == 1 {
+            self.wake_sleepers(ticket);
+        }
+    }
+
+    #[cold]
+    fn wake_sleepers(&self, ticket: u32) {
+        // Release pairs with the kernel's check in `sleep`; whoever loses the race leaves the call to the winner.
+        if self
+            .sleep
+            .compare_exchange(ticket, ticket.wrapping_add(1), Ordering::Release, Ordering::Relaxed)
+            .is_ok()
+        {
+            let _ = futex::wake(&self.sleep, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    pub fn set_congested(&self, congested: bool) {
+        self.congested.store(congested, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_congested(&self) -> bool {
+        self.congested.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn mark(&self, sender: usize) {
+        // Release pairs with the swap in `Rings::poll`.
+        self.marks[sender / 64].fetch_or(1 << (sender % 64), Ordering::Release);
+    }
+}

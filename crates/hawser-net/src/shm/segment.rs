@@ -1,0 +1,117 @@
+//! The node's segment: its layout, and how the first rank of the node hands it to the others.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hawser_sys::shared_memory::{self, Mapping};
+
+use super::doorbell::{Doorbell, NAME_BYTES};
+use super::presence::Presence;
+use super::ring::RingHead;
+
+pub const MAX_LOCAL_RANKS: usize = 2048;
+/// The byte rings that lead to one rank add up to about this.
+const BYTES_PER_RANK: usize = 4 << 20;
+const MIN_RING_BYTES: usize = 32 << 10;
+const MAX_RING_BYTES: usize = 256 << 10;
+
+pub struct Segment {
+    mapping: Mapping,
+    doorbell: Doorbell,
+    me: usize,
+    ranks: usize,
+    ring_bytes: usize,
+    rings_claimed: AtomicBool,
+}
+
+fn ring_bytes(ranks: usize) -> usize {
+    1 << (BYTES_PER_RANK / ranks).clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2()
+}
+
+/// The presences come first, then the rings.
+fn ring_offset(ranks: usize, index: usize) -> usize {
+    ranks * size_of::<Presence>() + index * (size_of::<RingHead>() + ring_bytes(ranks))
+}
+
+fn total_bytes(ranks: usize) -> usize {
+    ring_offset(ranks, ranks * ranks)
+}
+
+impl Segment {
+    /// Makes the segment as the node's first rank, and sends it to the doorbells of `others`, in rank order.
+    pub fn create(doorbell: Doorbell, others: &[Vec<u8>], secret: &[u8]) -> io::Result<Self> {
+        let ranks = others.len() + 1;
+        if ranks > MAX_LOCAL_RANKS {
+            return Err(io::Error::other(format!(
+                "{ranks} ranks on one host are more than the limit of {MAX_LOCAL_RANKS}"
+            )));
+        }
+        let file = shared_memory::create(total_bytes(ranks))?;
+        let segment = Self::map(&file, doorbell, 0, ranks)?;
+        for name in others {
+            segment.doorbell.deliver(name, file.as_fd(), secret)?;
+        }
+        Ok(segment)
+    }
+
+    /// Waits for the segment that the node's first rank sends.
+    pub fn join(doorbell: Doorbell, me: usize, ranks: usize, secret: &[u8]) -> io::Result<Self> {
+        Self::map(&doorbell.await_delivery(secret)?, doorbell, me, ranks)
+    }
+
+    fn map(file: &OwnedFd, doorbell: Doorbell, me: usize, ranks: usize) -> io::Result<Self> {
+        let mapping = Mapping::new(file, total_bytes(ranks))?;
+        let segment =
+            Self { mapping, doorbell, me, ranks, ring_bytes: ring_bytes(ranks), rings_claimed: false.into() };
+        for (shown, byte) in segment.presence(me).doorbell.iter().zip(segment.doorbell.name()) {
+            shown.store(*byte, Ordering::Relaxed);
+        }
+        Ok(segment)
+    }
+
+    #[inline]
+    pub fn me(&self) -> usize {
+        self.me
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    pub fn doorbell(&self) -> &Doorbell {
+        &self.doorbell
+    }
+
+    #[inline]
+    pub fn presence(&self, rank: usize) -> &Presence {
+        assert!(rank < self.ranks);
+        // SAFETY: the mapping starts with `ranks` presences, which are all atomics and valid as zeroes.
+        unsafe { self.mapping.base().cast::<Presence>().add(rank).as_ref() }
+    }
+
+    /// Wakes a rank's service thread. A rank that has not joined yet has none, and is passed over.
+    pub fn ring_doorbell(&self, rank: usize) {
+        let name: [u8; NAME_BYTES] =
+            std::array::from_fn(|i| self.presence(rank).doorbell[i].load(Ordering::Relaxed));
+        if !name.contains(&0) {
+            self.doorbell.ring(&name);
+        }
+    }
+
+    #[inline]
+    pub(super) fn ring_bytes(&self) -> usize {
+        self.ring_bytes
+    }
+
+    pub(super) fn ring(&self, from: usize, to: usize) -> NonNull<RingHead> {
+        assert!(from < self.ranks && to < self.ranks);
+        // SAFETY: the index is below `ranks * ranks`, so the offset lies within the mapping.
+        unsafe { self.mapping.base().add(ring_offset(self.ranks, to * self.ranks + from)).cast() }
+    }
+
+    pub(super) fn claim_rings(&self) {
+        assert!(!self.rings_claimed.swap(true, Ordering::Relaxed), "a rank has one end of each ring");
+    }
+}

@@ -1,0 +1,62 @@
+//! What one engine says to another, on any transport.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
+
+/// What a message is matched by. Frames that are not messages give `context` their own meaning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Envelope {
+    pub context: u64,
+    /// The sender's rank in the communicator.
+    pub source: i32,
+    pub tag: i32,
+}
+
+/// As the source or tag of a receive's envelope, matches anything.
+pub const ANY: i32 = -1;
+
+impl Envelope {
+    /// Whether a receive with this envelope takes `message`.
+    #[inline(always)]
+    pub fn accepts(&self, message: &Envelope) -> bool {
+        self.context == message.context
+            && (self.source == message.source || self.source == ANY)
+            && (self.tag == message.tag || self.tag == ANY)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, Immutable, KnownLayout)]
+#[repr(u8)]
+pub enum FrameKind {
+    /// A whole message.
+    Eager,
+    /// A message without its data. The payload is an [`Announcement`], and over a network an offer too.
+    Announce,
+    /// Asks for an announced message's data. The payload is a [`Fetch`].
+    Fetch,
+    /// The next bytes for the receive that `context` names.
+    Chunk,
+    /// Asks to drop an announced message if it is still unmatched. The payload is the send's id.
+    Cancel,
+    /// The message was dropped. The payload is that of its `Announce`.
+    Cancelled,
+    /// Unmatched messages fill the receiver's pool: announce, until `Resume`.
+    Pause,
+    Resume,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Announcement {
+    pub send: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Fetch {
+    pub send: u64,
+    pub receive: u64,
+    /// Fewer than announced, if the receive is too short.
+    pub bytes: u64,
+}

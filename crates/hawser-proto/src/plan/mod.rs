@@ -1,0 +1,178 @@
+//! Collective algorithms, as pure functions from a rank, a size and a shape to a list of steps.
+//!
+//! An algorithm is chosen only by values that are equal at every rank, and the order of a reduction's
+//! operands never depends on arrival, so results repeat bit for bit. Messages between two ranks of one
+//! collective match in the order in which they are planned.
+
+mod movement;
+mod reduction;
+#[cfg(test)]
+mod tests;
+
+pub use reduction::Operands;
+
+/// A range of packed bytes in one of the collective's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub buffer: usize,
+    pub offset: usize,
+    pub len: usize,
+}
+
+/// The buffer that holds a plan's working memory. The caller numbers its own from 1.
+pub const SCRATCH: usize = 0;
+
+impl Span {
+    #[inline]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        debug_assert!(offset + len <= self.len);
+        Self { buffer: self.buffer, offset: self.offset + offset, len }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Send {
+        to: usize,
+        data: Span,
+    },
+    Receive {
+        from: usize,
+        into: Span,
+    },
+    /// Waits for every send and receive started so far.
+    Wait,
+    Copy {
+        from: Span,
+        into: Span,
+    },
+    /// `into = left op right`, where `into` is one of the operands or overlaps neither.
+    Reduce {
+        left: Span,
+        right: Span,
+        into: Span,
+    },
+}
+
+/// One rank's part in a collective. It ends with an implied [`Step::Wait`].
+#[derive(Debug, Default)]
+pub struct Plan {
+    rank: usize,
+    size: usize,
+    steps: Vec<Step>,
+    scratch_bytes: usize,
+}
+
+impl Plan {
+    /// Starts again, keeping the allocation.
+    #[inline]
+    pub fn reset(&mut self, rank: usize, size: usize) {
+        (self.rank, self.size, self.scratch_bytes) = (rank, size, 0);
+        self.steps.clear();
+    }
+
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    #[inline]
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+
+    /// Sets working memory aside.
+    #[inline]
+    pub fn scratch(&mut self, len: usize) -> Span {
+        let offset = self.scratch_bytes;
+        self.scratch_bytes = offset.saturating_add(len.next_multiple_of(64));
+        Span { buffer: SCRATCH, offset, len }
+    }
+
+    /// Turns a plan made for a subgroup into one in the ranks of its parent.
+    pub fn rename_ranks(&mut self, rename: impl Fn(usize) -> usize) {
+        for step in &mut self.steps {
+            if let Step::Send { to: rank, .. } | Step::Receive { from: rank, .. } = step {
+                *rank = rename(*rank);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn copy(&mut self, from: Span, into: Span) {
+        if from != into {
+            self.steps.push(Step::Copy { from, into });
+        }
+    }
+
+    #[inline]
+    pub fn wait(&mut self) {
+        self.steps.push(Step::Wait);
+    }
+
+    #[inline]
+    fn send(&mut self, to: usize, data: Span) {
+        self.steps.push(Step::Send { to, data });
+    }
+
+    #[inline]
+    fn receive(&mut self, from: usize, into: Span) {
+        self.steps.push(Step::Receive { from, into });
+    }
+
+    /// Sends first, so that the message is under way while the receive is set up.
+    #[inline]
+    fn exchange(&mut self, to: usize, data: Span, from: usize, into: Span) {
+        self.send(to, data);
+        self.receive(from, into);
+        self.wait();
+    }
+
+    /// The rank `distance` places up the ring, for a distance of at most the size.
+    #[inline]
+    fn above(&self, distance: usize) -> usize {
+        let rank = self.rank + distance;
+        if rank >= self.size { rank - self.size } else { rank }
+    }
+
+    #[inline]
+    fn below(&self, distance: usize) -> usize {
+        self.above(self.size - distance)
+    }
+}
+
+/// 1, 2, 4, … below `limit`.
+#[inline]
+fn doublings(limit: usize) -> impl DoubleEndedIterator<Item = usize> {
+    (0..limit.next_power_of_two().trailing_zeros()).map(|shift| 1 << shift)
+}
+
+/// A rank's place in a binomial tree. Its subtree is the `span` ranks from itself up the ring.
+struct Tree {
+    /// How far below the parent is, except at the root.
+    parent: Option<usize>,
+    span: usize,
+}
+
+impl Tree {
+    fn new(plan: &Plan, root: usize) -> Self {
+        let relative = plan.below(root);
+        let parent = (relative != 0).then(|| 1 << relative.trailing_zeros());
+        Self { parent, span: parent.unwrap_or(plan.size).min(plan.size - relative) }
+    }
+
+    /// How far above each child is, and the span of its subtree; nearest first.
+    fn children(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+        doublings(self.span).map(|distance| (distance, distance.min(self.span - distance)))
+    }
+}

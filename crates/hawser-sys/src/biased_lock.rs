@@ -1,0 +1,219 @@
+//! A lock that one thread takes with plain stores, while every other thread pays a `membarrier`.
+//!
+//! The owner raises `inside` and then looks at `open_to`; anyone else clears `open_to` and then looks at
+//! `inside`. The barrier that this needs on both sides is forced on the owner by the other thread.
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, compiler_fence};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+const NOBODY: usize = 0;
+
+pub struct BiasedLock<T> {
+    /// The thread that may enter without the mutex. Written only with the mutex held.
+    open_to: AtomicUsize,
+    /// Written only by the owner.
+    inside: AtomicBool,
+    mutex: Mutex<()>,
+    /// The mutex's guard and the bias to restore, kept here so that a [`Locked`] fits in registers.
+    slow_entry: UnsafeCell<Option<(MutexGuard<'static, ()>, usize)>>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the cells are reached only by the thread that holds the lock.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
+
+pub struct Locked<T: 'static> {
+    lock: &'static BiasedLock<T>,
+    biased: bool,
+    stays_on_thread: PhantomData<*const ()>,
+}
+
+/// Tells live threads apart without the call that a shared library's thread-local would cost.
+#[inline(always)]
+fn this_thread() -> usize {
+    let pointer;
+    // SAFETY: reads the thread pointer, which the platform's TLS ABI defines.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, preserves_flags, pure, readonly));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, preserves_flags, pure, nomem));
+    }
+    pointer
+}
+
+impl<T> BiasedLock<T> {
+    /// An ordinary lock, until a holder calls [`Locked::bias_to_this_thread`].
+    pub const fn new(value: T) -> Self {
+        Self {
+            open_to: AtomicUsize::new(NOBODY),
+            inside: AtomicBool::new(false),
+            mutex: Mutex::new(()),
+            slow_entry: UnsafeCell::new(None),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    /// Locks. A thread other than the owner ends the bias for good.
+    ///
+    /// # Safety
+    /// This thread does not hold the lock already.
+    #[inline(always)]
+    pub unsafe fn lock(&'static self) -> Locked<T> {
+        let me = this_thread();
+        if self.open_to.load(Ordering::Relaxed) == me {
+            self.inside.store(true, Ordering::Relaxed);
+            // Becomes a full fence when `enter_slowly` calls `membarrier`.
+            compiler_fence(Ordering::SeqCst);
+            // Acquire pairs with the release in `leave_slowly`.
+            if self.open_to.load(Ordering::Acquire) == me {
+                return Locked { lock: self, biased: true, stays_on_thread: PhantomData };
+            }
+            self.inside.store(false, Ordering::Relaxed);
+        }
+        self.enter_slowly(false)
+    }
+
+    /// Locks, and gives the owner its bias back afterwards.
+    ///
+    /// # Safety
+    /// As for [`Self::lock`].
+    pub unsafe fn visit(&'static self) -> Locked<T> {
+        self.enter_slowly(true)
+    }
+
+    #[cold]
+    fn enter_slowly(&'static self, visiting: bool) -> Locked<T> {
+        let held = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        let owner = self.open_to.load(Ordering::Relaxed);
+        let foreign = owner != NOBODY && owner != this_thread();
+        if foreign {
+            self.open_to.store(NOBODY, Ordering::Relaxed);
+            membarrier(MembarrierCommand::PrivateExpedited).expect("membarrier worked when the bias was set");
+            // Acquire pairs with the release in `drop`.
+            while self.inside.load(Ordering::Acquire) {
+                std::thread::yield_now();
+            }
+        }
+        let restore = if foreign && !visiting { NOBODY } else { owner };
+        // SAFETY: the mutex is held.
+        unsafe { *self.slow_entry.get() = Some((held, restore)) };
+        Locked { lock: self, biased: false, stays_on_thread: PhantomData }
+    }
+
+    #[cold]
+    fn leave_slowly(&self) {
+        // SAFETY: called once by the thread that filled the cell, which still holds the mutex.
+        if let Some((_held, owner)) = unsafe { (*self.slow_entry.get()).take() } {
+            self.open_to.store(owner, Ordering::Release);
+        }
+    }
+}
+
+impl<T> Locked<T> {
+    /// False when other threads may be using the lock too.
+    #[inline(always)]
+    pub fn is_biased(&self) -> bool {
+        self.biased
+    }
+
+    /// Takes effect on release. Where `membarrier` is refused (before Linux 4.14, say), the lock stays ordinary.
+    ///
+    /// Registration takes milliseconds once the process has a second thread, so call this early.
+    pub fn bias_to_this_thread(&mut self) {
+        if !self.biased && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok() {
+            // SAFETY: this guard holds the mutex.
+            if let Some((_, owner)) = unsafe { &mut *self.lock.slow_entry.get() } {
+                *owner = this_thread();
+            }
+        }
+    }
+
+    /// Runs `work` with the lock released.
+    #[inline(always)]
+    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        /// Locks again even if `work` unwinds, so that the guard is never dropped while released.
+        struct Relock<'a, T: 'static>(&'a mut Locked<T>);
+        impl<T> Drop for Relock<'_, T> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                // SAFETY: the lock was released below.
+                let again = unsafe { self.0.lock.lock() };
+                self.0.biased = again.biased;
+                std::mem::forget(again);
+            }
+        }
+        self.release();
+        let _relock = Relock(self);
+        work()
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        if self.biased {
+            self.lock.inside.store(false, Ordering::Release);
+        } else {
+            self.lock.leave_slowly();
+        }
+    }
+}
+
+impl<T> Drop for Locked<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl<T> Deref for Locked<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this guard is the only holder.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Locked<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this guard is the only holder.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+
+    use super::*;
+
+    fn add_slowly(mut counter: Locked<u64>) {
+        let seen = black_box(*counter);
+        (0..20).for_each(|step| _ = black_box(step));
+        *counter = seen + 1;
+    }
+
+    #[test]
+    fn no_update_is_lost_to_a_visitor_or_when_the_bias_ends() {
+        static COUNTER: BiasedLock<u64> = BiasedLock::new(0);
+        // SAFETY: here and below, each guard is dropped before its thread takes the next.
+        let lock = || unsafe { COUNTER.lock() };
+        lock().bias_to_this_thread();
+        let other = std::thread::spawn(move || {
+            // SAFETY: as above.
+            (0..2000).for_each(|_| add_slowly(unsafe { COUNTER.visit() }));
+            (0..2000).for_each(|_| add_slowly(lock()));
+        });
+        (0..1_000_000).for_each(|_| add_slowly(lock()));
+        other.join().unwrap();
+        let counter = lock();
+        assert_eq!((*counter, counter.is_biased()), (1_004_000, false));
+    }
+}
