@@ -7,7 +7,7 @@
 //! use hawser_tests::{Abi, compile, mpirun};
 //!
 //! for abi in Abi::available() {
-//!     let outcome = mpirun(2).arg(compile("hello", abi)).env("HAWSER_TRANSPORTS", "tcp").run();
+//!     let outcome = mpirun(2).arg(compile("launch/hello", abi)).env("HAWSER_TRANSPORTS", "tcp").run();
 //!     assert_eq!(outcome.healthy().lines().count(), 2);
 //! }
 //! ```

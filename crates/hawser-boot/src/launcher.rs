@@ -2,6 +2,7 @@
 //!
 //! Each kind of launcher is a [`Service`]. One task of many never becomes a job of its own by accident.
 
+use std::io::Write;
 use std::os::fd::BorrowedFd;
 
 use hawser_sys::process;
@@ -114,7 +115,11 @@ impl Launcher {
     pub fn abort(&self, status: i32, cause: &str) -> ! {
         process::flush_c_streams();
         if !self.service.abort(status, cause) {
-            eprintln!("hawser: {}", abort_message(self.rank(), self.host_name(), cause));
+            _ = writeln!(
+                std::io::stderr(),
+                "hawser: {}",
+                abort_message(self.rank(), self.host_name(), cause)
+            );
         }
         process::exit_at_once(exit_status(status))
     }

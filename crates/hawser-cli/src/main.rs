@@ -11,7 +11,7 @@ mod poller;
 mod tree;
 
 use std::ffi::OsString;
-use std::io::{Write, stdout};
+use std::io::{Write, stderr, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -44,7 +44,8 @@ fn main() -> ExitCode {
         _ => hawser(&arguments),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("hawser: {error:#}");
+        // A daemon that has lost mpirun has no standard error either.
+        _ = writeln!(stderr(), "hawser: {error:#}");
         ExitCode::FAILURE
     })
 }

@@ -1,0 +1,59 @@
+/* Every rank says "ready". Then rank 1 has the mishap that the argument names, while the others wait for it. */
+
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+static const char *mishap;
+
+static int is(const char *name) { return strcmp(mishap, name) == 0; }
+
+int main(int argc, char **argv) {
+    int rank, size, data[10] = {0};
+    mishap = argv[1];
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    printf("ready\n");
+    MPI_Barrier(MPI_COMM_WORLD);
+
+    if (is("truncate") && rank == 0)
+        MPI_Send(data, 10, MPI_INT, 1, 77, MPI_COMM_WORLD);
+    if (is("all-abort"))
+        MPI_Abort(MPI_COMM_WORLD, 9);
+    if (rank == 1 || size == 1) {
+        if (is("crash"))
+            raise(SIGSEGV);
+        if (is("kill"))
+            raise(SIGKILL);
+        if (is("abort")) {
+            printf("last words");
+            MPI_Abort(MPI_COMM_WORLD, 7);
+        }
+        if (is("exit-0"))
+            exit(0);
+        if (is("exit-5"))
+            exit(5);
+        if (is("bad-rank"))
+            MPI_Send(data, 1, MPI_INT, 4321, 0, MPI_COMM_WORLD);
+        if (is("truncate"))
+            MPI_Recv(data, 3, MPI_INT, 0, 77, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (is("hang"))
+            pause();
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Finalize();
+
+    if (is("late-failure")) {
+        if (rank == 1)
+            return 4;
+        usleep(300000);
+        printf("results written\n");
+    }
+    return 0;
+}

@@ -1,0 +1,94 @@
+//! Debian's MPI applications, unmodified, print the figures that they print on Open MPI.
+
+use std::fs;
+use std::sync::Mutex;
+
+use hawser_tests::{Outcome, Scratch, have, mpirun};
+
+const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
+
+/// Runs `command` in `scratch`, and checks that Hawser alone carried it, over `transport` alone.
+fn run(ranks: u32, transport: &str, scratch: &Scratch, command: &[&str]) -> Outcome {
+    // Each of these keeps every core busy.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    let mut job = mpirun(ranks).args(["-x", "LD_DEBUG=libs", "-x", "LD_DEBUG_OUTPUT=loaded"]).args(command);
+    if transport != "shm" {
+        job = job.env("HAWSER_TRANSPORTS", transport);
+    }
+    let job = job.env("HAWSER_REPORT", "1").env("OMP_NUM_THREADS", "1").env("OPENBLAS_NUM_THREADS", "1");
+    let outcome = job.directory(scratch.path()).deadline(300).run();
+    outcome.succeeded();
+
+    let files = fs::read_dir(scratch.path()).unwrap().map(|entry| entry.unwrap().path());
+    let logs: String = files
+        .filter(|file| file.file_stem().unwrap() == "loaded")
+        .map(|log| fs::read_to_string(log).unwrap())
+        .collect();
+    let loaded: Vec<&str> =
+        logs.lines().filter_map(|line| Some(line.split_once("calling init: ")?.1)).collect();
+    assert_eq!(loaded.iter().filter(|file| file.ends_with("/libhawser-openmpi.so")).count(), ranks as usize);
+    let is_open_mpi = |file: &&&str| {
+        file.contains("/libopen-") || file.contains("/libmpi") && !file.contains("/lib/hawser/")
+    };
+    assert_eq!(loaded.iter().find(is_open_mpi), None);
+
+    let (_, report) = outcome.stderr.split_once("hawser: ").expect("a report");
+    assert_eq!(
+        TRANSPORTS.map(|name| report.contains(name)),
+        TRANSPORTS.map(|name| name == transport),
+        "{report}"
+    );
+    outcome
+}
+
+#[test]
+fn lammps_melts_to_the_known_energy() {
+    const INPUT: &str = "/usr/share/lammps/examples/melt/in.melt";
+    if have("LAMMPS", &["lmp", INPUT]) {
+        for transport in TRANSPORTS {
+            let outcome = run(2, transport, &Scratch::default(), &["lmp", "-in", INPUT, "-log", "none"]);
+            let words = outcome.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+            assert!(
+                words.contains(" 250 1.6645597 -4.7774327 0 -2.2812174 5.7526089 "),
+                "{}",
+                outcome.transcript
+            );
+            assert!(words.contains("on 2 procs for 250 steps"), "{}", outcome.transcript);
+        }
+    }
+}
+
+#[test]
+fn hpcc_passes_with_the_known_residuals() {
+    const INPUT: &str = "/usr/share/doc/hpcc/examples/_hpccinf.txt";
+    if have("HPC Challenge", &["hpcc", INPUT]) {
+        for transport in TRANSPORTS {
+            let scratch = Scratch::default();
+            scratch.file("hpccinf.txt", fs::read(INPUT).unwrap());
+            run(4, transport, &scratch, &["hpcc"]);
+            let results = fs::read_to_string(scratch.path().join("hpccoutf.txt")).unwrap();
+            for figure in [
+                "\nSuccess=1\n",
+                "\nCommWorldProcs=4\n",
+                " 0.0072510 ...... PASSED\n",
+                "\nPTRANS_residual=0\n",
+                "\nMPIRandomAccess_Errors=0\n",
+                "\nMPIFFT_maxErr=1.29948e-15\n",
+            ] {
+                assert!(results.contains(figure), "over {transport}, {figure:?} is not in {results}");
+            }
+        }
+    }
+}
+
+#[test]
+fn netpipe_finds_every_message_intact() {
+    if have("NetPIPE", &["NPopenmpi"]) {
+        for transport in TRANSPORTS {
+            let outcome = run(2, transport, &Scratch::default(), &["NPopenmpi", "-i", "-u", "65536"]);
+            let passes = (outcome.stdout + &outcome.stderr).matches("Integrity check passed").count();
+            assert_eq!(passes, 28, "{}", outcome.transcript);
+        }
+    }
+}

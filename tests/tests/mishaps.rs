@@ -1,0 +1,152 @@
+//! Each mishap ends the whole job within five seconds, with the usual status, one message and nothing left.
+
+use std::time::{Duration, Instant};
+
+use hawser_tests::{Abi, Job, Outcome, Running, Scratch, compile, mpirun, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
+
+const PROMISED: Duration = Duration::from_secs(5);
+
+fn program() -> std::path::PathBuf {
+    compile("launch/mishap", Abi::Standard)
+}
+
+fn rank_1() -> String {
+    format!("rank 1 on {}:", Job::new("hostname").run().healthy().trim())
+}
+
+/// Times a job from when its ranks are about to have the mishap.
+#[track_caller]
+fn in_time(job: Job) -> Outcome {
+    let mut job = job.start();
+    job.expect("ready", 1);
+    let since = Instant::now();
+    let outcome = job.wait();
+    assert!(since.elapsed() < PROMISED, "it took {:?} to end {}", since.elapsed(), outcome.transcript);
+    outcome
+}
+
+#[track_caller]
+fn check(mishap: &str, status: i32, words: &[&str]) {
+    for (abi, transports) in Abi::available().into_iter().flat_map(|abi| [(abi, "shm"), (abi, "tcp")]) {
+        let outcome = in_time(
+            mpirun(3).arg(compile("launch/mishap", abi)).arg(mishap).env("HAWSER_TRANSPORTS", transports),
+        );
+        outcome.failed(status, &[words, &[&rank_1()]].concat());
+        assert_eq!(outcome.stdout.matches("ready\n").count(), 3, "output was lost by {}", outcome.transcript);
+    }
+}
+
+#[test]
+fn a_crash_gives_139() {
+    check("crash", 139, &["SIGSEGV"]);
+}
+
+#[test]
+fn a_killed_rank_gives_137() {
+    check("kill", 137, &["SIGKILL"]);
+}
+
+#[test]
+fn an_abort_gives_its_code() {
+    check("abort", 7, &["MPI_Abort", "7"]);
+}
+
+#[test]
+fn an_exit_without_finalize_is_a_failure_whatever_its_status() {
+    check("exit-0", 1, &["without calling MPI_Finalize"]);
+    check("exit-5", 5, &["status 5", "without calling MPI_Finalize"]);
+}
+
+#[test]
+fn a_bad_argument_names_the_procedure_and_the_value() {
+    const MPI_ERR_RANK: i32 = 6;
+    check("bad-rank", MPI_ERR_RANK, &["MPI_Send", "4321"]);
+}
+
+#[test]
+fn a_truncated_message_names_both_ranks_both_sizes_and_the_tag() {
+    const MPI_ERR_TRUNCATE: i32 = 15;
+    check("truncate", MPI_ERR_TRUNCATE, &["rank 0", "40 bytes", "12 bytes", "77"]);
+}
+
+#[test]
+fn many_aborts_give_one_message() {
+    in_time(mpirun(4).arg(program()).arg("all-abort")).failed(9, &["MPI_Abort"]);
+}
+
+#[test]
+fn an_abort_keeps_the_ranks_unflushed_output_with_or_without_a_launcher() {
+    for job in [mpirun(2).arg(program()), Job::new(program())] {
+        let outcome = in_time(job.arg("abort"));
+        outcome.failed(7, &["MPI_Abort"]);
+        assert!(outcome.stdout.contains("last words"), "{}", outcome.transcript);
+    }
+}
+
+#[test]
+fn a_rank_that_never_calls_init_does_not_leave_the_others_waiting() {
+    for delays in [["0", "0.3"], ["0.3", "0"]] {
+        let script =
+            r#"echo ready; [ $OMPI_COMM_WORLD_RANK = 1 ] && exec sleep $1; sleep $2; exec "$0" none"#;
+        in_time(mpirun(3).args(["sh", "-c", script]).arg(program()).args(delays))
+            .failed(1, &[&rank_1(), "MPI_Init"]);
+    }
+}
+
+#[test]
+fn a_crash_behind_a_script_ends_the_job_whatever_the_script_does_next() {
+    for (next, status) in [("exit $?", 139), ("exit 0", 1), ("sleep 60", 1)] {
+        let job = mpirun(3).args(["sh", "-c", &format!("\"$0\" crash; {next}")]).arg(program());
+        in_time(job).failed(status, &[&rank_1(), "MPI_Finalize"]);
+    }
+}
+
+#[test]
+fn a_failure_after_finalize_lets_the_other_ranks_finish() {
+    let outcome = mpirun(3).arg(program()).arg("late-failure").run();
+    outcome.failed(4, &[&rank_1(), "status 4"]);
+    assert_eq!(outcome.stdout.matches("results written").count(), 2);
+}
+
+/// A job on this host and another, whose ranks each have a detached grandchild that ignores `SIGTERM`.
+fn stubborn_job(scratch: &Scratch) -> Running {
+    let script = r#"trap '' TERM; (setsid sleep 600 &); echo "daemon $PPID"; "$0" hang; true"#;
+    let job = mpirun(2).args(["-H", "localhost,a", "--agent"]).arg(scratch.agent());
+    let job = job.args(["bash", "-c", script]).arg(program()).start();
+    job.expect("ready", 2);
+    job
+}
+
+fn daemons(job: &Running) -> Vec<Pid> {
+    job.stdout()
+        .lines()
+        .filter_map(|line| Pid::from_raw(line.strip_prefix("daemon ")?.parse().ok()?))
+        .collect()
+}
+
+fn parent(pid: Pid) -> Pid {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap();
+    Pid::from_raw(parent.trim().parse().unwrap()).unwrap()
+}
+
+#[test]
+fn nothing_outlives_a_killed_mpirun() {
+    let scratch = Scratch::default();
+    let job = stubborn_job(&scratch);
+    job.signal(Signal::KILL);
+    assert!(wait_until(PROMISED, || job.processes().is_empty()), "{:?} are left", job.processes());
+}
+
+#[test]
+fn nothing_outlives_a_killed_daemon_or_its_keeper() {
+    let scratch = Scratch::default();
+    for (node, kill_keeper) in [(0, false), (1, false), (0, true), (1, true)] {
+        let mut job = stubborn_job(&scratch);
+        let daemon = daemons(&job)[node];
+        kill_process(if kill_keeper { parent(daemon) } else { daemon }, Signal::KILL).unwrap();
+        assert!(wait_until(PROMISED, || job.processes().is_empty()), "{:?} are left", job.processes());
+        job.wait().failed(1, &["lost the daemon on"]);
+    }
+}

@@ -1,0 +1,118 @@
+//! A binary that is linked to Open MPI runs on Hawser however it finds its library, or else not at all.
+
+use std::path::PathBuf;
+
+use hawser_tests::{Abi, Job, Scratch, compile, compile_with, have, mpirun, repository};
+
+/// The folder of Open MPI's `libmpi.so.40`, if it is installed.
+fn open_mpi() -> Option<String> {
+    Abi::OpenMpi.is_available().then(|| {
+        let listing = Job::new("ldd").arg(hello()).run();
+        listing
+            .healthy()
+            .split_whitespace()
+            .find_map(|word| word.strip_suffix("/libmpi.so.40"))
+            .unwrap()
+            .into()
+    })
+}
+
+fn hello() -> PathBuf {
+    compile("launch/hello", Abi::OpenMpi)
+}
+
+/// Unlike a RUNPATH, an RPATH comes before `LD_LIBRARY_PATH`.
+fn hello_with_rpath(folder: &str, flags: &[&str]) -> PathBuf {
+    compile_with(
+        "launch/hello",
+        Abi::OpenMpi,
+        &[&[&*format!("-Wl,--disable-new-dtags,-rpath,{folder}")], flags].concat(),
+    )
+}
+
+/// Builds with a compiler that knows nothing of Hawser.
+fn build(scratch: &Scratch, compiler: &str, name: &str, flags: &[&str]) -> PathBuf {
+    let (source, program) =
+        (repository().join(format!("tests/programs/launch/{name}.c")), scratch.path().join(name));
+    Job::new(compiler).args(["-Wall", "-Werror", "-o"]).arg(&program).arg(source).args(flags).run().healthy();
+    program
+}
+
+#[track_caller]
+fn runs_on_hawser(job: Job) {
+    assert_eq!(job.run().sorted_lines(), ["0 of 2, sum 1, on Hawser", "1 of 2, sum 1, on Hawser"]);
+}
+
+#[test]
+fn with_nothing_set_or_with_open_mpis_folder_on_the_library_path() {
+    let Some(folder) = open_mpi() else { return };
+    runs_on_hawser(mpirun(2).arg(hello()));
+    runs_on_hawser(mpirun(2).env("LD_LIBRARY_PATH", &folder).args(["-x", "LD_LIBRARY_PATH"]).arg(hello()));
+    runs_on_hawser(mpirun(2).args(["-x", "LD_PRELOAD=:libm.so.6", "--mca", "pml", "ucx"]).arg(hello()));
+}
+
+#[test]
+fn with_an_rpath() {
+    let Some(folder) = open_mpi() else { return };
+    runs_on_hawser(mpirun(2).arg(hello_with_rpath(&folder, &[])));
+}
+
+#[test]
+fn with_an_rpath_and_address_sanitizer() {
+    let Some(folder) = open_mpi() else { return };
+    runs_on_hawser(mpirun(2).arg(hello_with_rpath(&folder, &["-fsanitize=address"])));
+}
+
+#[test]
+fn behind_a_script_that_resets_the_library_path() {
+    let Some(folder) = open_mpi() else { return };
+    for reset in ["unset LD_LIBRARY_PATH".into(), format!("export LD_LIBRARY_PATH={folder}")] {
+        runs_on_hawser(mpirun(2).args(["bash", "-c", &format!("{reset}; \"$0\"; exit")]).arg(hello()));
+    }
+}
+
+#[test]
+fn the_child_of_a_swapped_rank_can_use_the_other_abi() {
+    let Some(folder) = open_mpi() else { return };
+    let child = format!("{:?}", compile("launch/hello", Abi::Standard));
+    let outcome = mpirun(1).arg(hello_with_rpath(&folder, &[])).arg(child).run();
+    assert_eq!(outcome.sorted_lines(), ["0 of 1, sum 0, on Hawser"; 2]);
+}
+
+#[test]
+fn through_dlopen_of_open_mpi_or_of_a_library_that_needs_it() {
+    let Some(folder) = open_mpi() else { return };
+    let scratch = Scratch::default();
+    let plugin = hello_with_rpath(&folder, &["-shared", "-fPIC"]);
+    let runpath = format!("-Wl,--enable-new-dtags,-rpath,{}", plugin.parent().unwrap().display());
+    let loader = build(&scratch, "cc", "loader", &[&runpath, "-ldl"]);
+    runs_on_hawser(mpirun(2).arg(&loader).arg(format!("{folder}/libmpi.so.40")).arg(&plugin));
+    runs_on_hawser(mpirun(2).arg(&loader).arg("libmpi.so").arg(&plugin));
+    // By its bare name, the plug-in is found only if the guard's dlopen keeps the caller's RUNPATH.
+    runs_on_hawser(mpirun(2).arg(&loader).arg("hello"));
+}
+
+#[test]
+fn a_rank_that_still_loads_open_mpi_ends_the_job() {
+    let Some(folder) = open_mpi() else { return };
+    let scratch = Scratch::default();
+    // The guard knows Open MPI by its file name, and must then catch it in MPI_Init.
+    let renamed = scratch.path().join("librenamed.so");
+    std::os::unix::fs::symlink(format!("{folder}/libmpi.so.40"), &renamed).unwrap();
+    let preload = format!("LD_PRELOAD=$LD_PRELOAD:{:?} exec \"$0\"", renamed);
+    for script in
+        ["exec env -i PATH=/usr/bin:/bin \"$0\"", "unset LD_PRELOAD LD_LIBRARY_PATH; \"$0\"; true", &preload]
+    {
+        let outcome = mpirun(2).args(["bash", "-c", script]).arg(hello()).run();
+        outcome.failed(1, &["rank ", "loaded Open MPI"]);
+        assert_eq!(outcome.stdout, "", "{script}");
+    }
+}
+
+#[test]
+fn an_mpich_binary_ends_the_job_rather_than_run_alone() {
+    if have("programs built by MPICH", &["mpicc.mpich"]) {
+        let scratch = Scratch::default();
+        mpirun(2).arg(build(&scratch, "mpicc.mpich", "hello", &[])).run().failed(1, &["MPICH", "rebuild"]);
+    }
+}
