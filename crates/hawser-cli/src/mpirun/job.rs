@@ -27,6 +27,8 @@ const GRACE: Duration = Duration::from_secs(1);
 const SIGNAL_GRACE: Duration = Duration::from_secs(3);
 /// How much longer we wait for a daemon that says nothing, or for the exit of an agent that has hung up.
 const PATIENCE: Duration = Duration::from_millis(1500);
+/// `timeout` sends its signal twice within this time, and means it once.
+const ECHO: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 enum Event {
@@ -64,6 +66,8 @@ struct Job {
     ending: Option<Duration>,
     /// Once the user has asked us to stop, when we leave even if nobody reads our output.
     leave_at: Option<Instant>,
+    /// From when another interrupt means that the user will not wait.
+    impatient_from: Option<Instant>,
     output_lost: bool,
     printed_all: bool,
 }
@@ -91,6 +95,7 @@ pub fn run(plan: Plan) -> Result<i32> {
         failure: None,
         ending: None,
         leave_at: None,
+        impatient_from: None,
         output_lost: false,
         printed_all: false,
     };
@@ -175,7 +180,9 @@ impl Job {
         match message {
             Up::Ready { cores, cpus } => {
                 (self.nodes[host].cores, self.nodes[host].cpus) = (Some(cores), cpus);
-                if self.nodes.iter().all(|node| node.link.is_none() || node.cores.is_some()) {
+                if self.ending.is_some() {
+                    self.send(host, &Down::End { grace: Duration::ZERO });
+                } else if self.nodes.iter().all(|node| node.link.is_none() || node.cores.is_some()) {
                     self.launch();
                 }
             }
@@ -281,7 +288,8 @@ impl Job {
         self.broadcast(&Down::End { grace });
         for node in &mut self.nodes {
             node.deadline = Some(Instant::now() + grace + PATIENCE);
-            node.link.take_if(|_| node.cores.is_none());
+            // A login can take minutes to give up by itself.
+            node.link.iter_mut().filter(|_| node.cores.is_none()).for_each(Link::kill_agent);
         }
     }
 
@@ -333,11 +341,12 @@ impl Job {
                     self.flush();
                     kill_process(getpid(), Signal::STOP)?;
                 }
-                // A second Ctrl-C does not wait. `timeout` sends its signal twice, and means it once.
-                Signal::INT if self.leave_at.is_some() => {
+                // A second Ctrl-C does not wait.
+                Signal::INT if is_due(self.impatient_from) => {
                     self.broadcast(&Down::End { grace: Duration::ZERO })
                 }
                 _ => {
+                    self.impatient_from.get_or_insert(Instant::now() + ECHO);
                     let message = format!("mpirun got {}, and ended the job", verdict::describe(number));
                     self.fail(128 + number, Some(message));
                     self.end(Some(signal), SIGNAL_GRACE);

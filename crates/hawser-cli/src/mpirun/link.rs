@@ -126,6 +126,10 @@ impl Link {
         self.messages.is_open()
     }
 
+    pub fn kill_agent(&mut self) {
+        _ = self.process.kill();
+    }
+
     pub fn has_exited(&mut self) -> bool {
         self.exit_status().is_some()
     }
@@ -157,7 +161,7 @@ impl Link {
 impl Drop for Link {
     /// A daemon that is still there sees its input end, and kills its ranks.
     fn drop(&mut self) {
-        _ = self.process.kill();
+        self.kill_agent();
         _ = self.process.wait();
     }
 }
