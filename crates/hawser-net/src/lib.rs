@@ -1,3 +1,12 @@
 //! Transports: shared memory, TCP and RDMA verbs.
 
+mod bell;
+mod connect;
+mod network;
+mod rail;
 pub mod shm;
+mod tcp;
+mod verbs;
+
+pub use connect::{Directory, Endpoint, EndpointConfig};
+pub use network::{Full, NetError, Network, Offer, Sink, Usage};

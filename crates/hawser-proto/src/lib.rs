@@ -1,8 +1,10 @@
 //! Frames, channels, matching and collective plans, with no I/O, clock, thread or pointer.
 #![forbid(unsafe_code)]
 
+pub mod channel;
 pub mod envelope;
 pub mod error;
+pub mod frame;
 pub mod matching;
 pub mod plan;
 

@@ -1,0 +1,154 @@
+//! The three messages that open every path: hello, reply and confirmation.
+//!
+//! Each is a block of fixed size, sealed with an HMAC of the job's secret over itself and the seal
+//! before it. So both ends prove that they hold the secret without showing it, a recorded handshake
+//! cannot be played again, and a listener says nothing to a stranger. What follows is not encrypted.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use hmac_sha256::HMAC;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::verbs::{Identity, Pairing};
+
+const BODY_BYTES: usize = 160;
+pub(super) const BLOCK_BYTES: usize = BODY_BYTES + 32;
+/// Starts every chain of seals, so that ends with another protocol or byte order are strangers.
+const PROTOCOL: u32 = 1;
+/// How long either end waits for the other's next message.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) type Secret = [u8; 32];
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub from: u32,
+    pub to: u32,
+    pub incarnation: u32,
+    pub nonce: u128,
+    /// Without this, the TCP connection itself becomes the path.
+    pub rdma: Option<(Pairing, Identity)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Reply {
+    pub nonce: u128,
+    /// The listener's queue pair if one was asked for, or why there will be no path.
+    pub answer: Result<Option<Identity>, String>,
+}
+
+impl Reply {
+    /// The longest reason that fits in a block.
+    pub const REASON_BYTES: usize = 120;
+}
+
+/// One end's view of the chain of seals.
+pub(super) struct Transcript {
+    secret: Secret,
+    last_seal: [u8; 32],
+}
+
+impl Transcript {
+    pub fn new(secret: Secret) -> Self {
+        Self { secret, last_seal: HMAC::mac(PROTOCOL.to_ne_bytes(), secret) }
+    }
+
+    pub fn send(&mut self, mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
+        stream.write_all(&self.seal(message))
+    }
+
+    pub fn receive<M: DeserializeOwned>(&mut self, mut stream: &TcpStream) -> io::Result<M> {
+        let mut block = [0; BLOCK_BYTES];
+        stream.read_exact(&mut block).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => io::Error::other(format!("no answer in {} s", TIMEOUT.as_secs())),
+            io::ErrorKind::UnexpectedEof => io::Error::other("the other end hung up during the handshake"),
+            _ => error,
+        })?;
+        self.open(&block).ok_or_else(|| io::Error::other("the other end is not part of this job"))
+    }
+
+    fn seal(&mut self, message: &impl Serialize) -> [u8; BLOCK_BYTES] {
+        let mut block = [0; BLOCK_BYTES];
+        let (body, seal) = block.split_at_mut(BODY_BYTES);
+        postcard::to_slice(message, body).expect("every message fits in a block");
+        self.last_seal = self.chain(body).finalize();
+        seal.copy_from_slice(&self.last_seal);
+        block
+    }
+
+    /// Nothing is parsed before its seal has been checked.
+    pub fn open<M: DeserializeOwned>(&mut self, block: &[u8; BLOCK_BYTES]) -> Option<M> {
+        let (body, seal) = block.split_last_chunk()?;
+        self.chain(body).finalize_verify(seal).then_some(())?;
+        self.last_seal = *seal;
+        postcard::from_bytes(body).ok()
+    }
+
+    fn chain(&self, body: &[u8]) -> HMAC {
+        let mut mac = HMAC::new(self.secret);
+        mac.update(self.last_seal);
+        mac.update(body);
+        mac
+    }
+}
+
+pub(super) fn nonce() -> io::Result<u128> {
+    let mut bytes = [0; 16];
+    std::fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    Ok(u128::from_ne_bytes(bytes))
+}
+
+/// Readies a new connection for the handshake. Its rail later asks not to wait, call by call.
+pub(super) fn prepare(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nonblocking(false)?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(TIMEOUT))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hello(nonce: u128) -> Hello {
+        Hello { from: 1, to: 0, incarnation: 2, nonce, rdma: None }
+    }
+
+    #[test]
+    fn a_block_opens_only_unchanged_and_with_the_same_secret() {
+        let block = Transcript::new([1; 32]).seal(&hello(5));
+        assert_eq!(Transcript::new([1; 32]).open::<Hello>(&block).map(|hello| hello.nonce), Some(5));
+        assert!(Transcript::new([2; 32]).open::<Hello>(&block).is_none());
+        for at in 0..BLOCK_BYTES {
+            let mut changed = block;
+            changed[at] ^= 1;
+            assert!(Transcript::new([1; 32]).open::<Hello>(&changed).is_none(), "byte {at}");
+        }
+    }
+
+    #[test]
+    fn a_recorded_confirmation_does_not_answer_a_new_reply() {
+        let confirms = |recorded_nonce, fresh_nonce| {
+            let (mut dialler, mut listener) = (Transcript::new([1; 32]), Transcript::new([1; 32]));
+            listener.open::<Hello>(&dialler.seal(&hello(5))).unwrap();
+            dialler.seal(&Reply { nonce: recorded_nonce, answer: Ok(None) });
+            listener.seal(&Reply { nonce: fresh_nonce, answer: Ok(None) });
+            listener.open::<()>(&dialler.seal(&())).is_some()
+        };
+        assert!(confirms(7, 7) && !confirms(7, 8));
+    }
+
+    #[test]
+    fn the_longest_messages_fit_in_a_block() {
+        // Every field at its widest, by way of the encoding: 0xff bytes continue a varint.
+        let (short, long) = (&[0xff, 0xff, 3][..], &[0xff, 0xff, 0xff, 0xff, 15][..]);
+        let end = [&[255], short, short, &[255; 17]].concat();
+        let rdma = postcard::from_bytes(&[&end, &end, short, &[255, 1], long, long].concat()).unwrap();
+        let mut transcript = Transcript::new([1; 32]);
+        let (from, to, incarnation) = (u32::MAX, u32::MAX, u32::MAX);
+        transcript.seal(&Hello { from, to, incarnation, nonce: u128::MAX, rdma: Some(rdma) });
+        transcript.seal(&Reply { nonce: u128::MAX, answer: Err("x".repeat(Reply::REASON_BYTES)) });
+    }
+}

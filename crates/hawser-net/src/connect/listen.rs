@@ -1,0 +1,151 @@
+//! The listening thread, and the answering end of the handshake.
+//!
+//! Until a connection has shown a sealed hello it costs one descriptor, for a limited time, among a
+//! limited number, and no thread ever waits for it.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hawser_proto::Peer;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::Local;
+use super::handshake::{self, BLOCK_BYTES, Hello, Reply, Transcript};
+use super::workers::Workers;
+use crate::bell::Bell;
+use crate::rail::{NewPath, Outcome};
+use crate::verbs::{Connection, Identity, Pairing};
+
+/// Beyond this the oldest is dropped. If that was a rank, it dials again.
+const MAX_STRANGERS: usize = 64;
+/// Every rank of a large job may dial at once. The kernel lowers this to its own limit.
+const BACKLOG: i32 = 1 << 16;
+
+pub(super) fn bind(loopback_only: bool) -> io::Result<TcpListener> {
+    let listener = if loopback_only {
+        TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+    } else {
+        bind_both_families().or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)))?
+    };
+    rustix::net::listen(&listener, BACKLOG)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+fn bind_both_families() -> io::Result<TcpListener> {
+    let socket =
+        rustix::net::socket_with(AddressFamily::INET6, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    sockopt::set_ipv6_v6only(&socket, false)?;
+    rustix::net::bind(&socket, &std::net::SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)))?;
+    Ok(socket.into())
+}
+
+struct Stranger {
+    stream: TcpStream,
+    block: [u8; BLOCK_BYTES],
+    filled: usize,
+    arrived: Instant,
+}
+
+impl Stranger {
+    /// Reads what has come, and returns whether more is worth waiting for.
+    fn listen(&mut self) -> bool {
+        match self.stream.read(&mut self.block[self.filled..]) {
+            Ok(0) => return false,
+            Ok(bytes) => self.filled += bytes,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(_) => return false,
+        }
+        self.filled < BLOCK_BYTES && self.arrived.elapsed() < handshake::TIMEOUT
+    }
+}
+
+/// Answers dials until `stop` rings.
+pub(super) fn serve(listener: &TcpListener, local: &Arc<Local>, stop: &Bell) {
+    let workers = Workers::default();
+    let mut strangers = VecDeque::<Stranger>::new();
+    loop {
+        let mut watched = vec![PollFd::new(stop, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
+        watched.extend(strangers.iter().map(|stranger| PollFd::new(&stranger.stream, PollFlags::IN)));
+        let second = Timespec { tv_sec: 1, tv_nsec: 0 };
+        if poll(&mut watched, (!strangers.is_empty()).then_some(&second)).is_ok()
+            && !watched[0].revents().is_empty()
+        {
+            return;
+        }
+        match listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream)) {
+            Ok(stream) => strangers.push_back(Stranger {
+                stream,
+                block: [0; BLOCK_BYTES],
+                filled: 0,
+                arrived: Instant::now(),
+            }),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            // Out of descriptors, most likely. The listener stays readable, so do not spin on it.
+            Err(_) => std::thread::sleep(Duration::from_millis(10)),
+        }
+        for mut stranger in std::mem::take(&mut strangers) {
+            if stranger.listen() {
+                strangers.push_back(stranger);
+            } else if stranger.filled == BLOCK_BYTES {
+                admit(stranger, local, &workers);
+            }
+        }
+        if strangers.len() > MAX_STRANGERS {
+            strangers.pop_front();
+        }
+    }
+}
+
+/// Whatever goes wrong from here on, the dialler sees it too, and it is the dialler who tries again.
+fn admit(stranger: Stranger, local: &Arc<Local>, workers: &Workers) {
+    let mut transcript = Transcript::new(local.secret);
+    let Some(hello) = transcript.open::<Hello>(&stranger.block).filter(|hello| hello.to == local.me.0) else {
+        return;
+    };
+    let local = Arc::clone(local);
+    let _ = workers.run(move || {
+        if let Ok(path) = local.answer(stranger.stream, transcript, &hello) {
+            local.report(Outcome::Accepted(path));
+        }
+    });
+}
+
+impl Local {
+    fn answer(&self, stream: TcpStream, mut transcript: Transcript, hello: &Hello) -> io::Result<NewPath> {
+        handshake::prepare(&stream)?;
+        let rdma = match hello.rdma {
+            Some((pairing, far)) => self.answer_rdma(&pairing.reversed(), far, hello.nonce).map(Some),
+            None if self.address.tcp => Ok(None),
+            None => Err(io::Error::other("TCP is turned off there")),
+        };
+        let answer = match &rdma {
+            Ok(rdma) => Ok(rdma.as_ref().map(|(_, connection)| connection.identity)),
+            Err(error) => {
+                let reason = error.to_string();
+                Err(reason[..reason.floor_char_boundary(Reply::REASON_BYTES)].into())
+            }
+        };
+        transcript.send(&stream, &Reply { nonce: handshake::nonce()?, answer })?;
+        let rdma = rdma?;
+        transcript.receive::<()>(&stream)?;
+        match rdma {
+            Some((port, connection)) => {
+                Ok(self.rdma_path(Peer(hello.from), hello.incarnation, port, connection))
+            }
+            None => self.tcp_path(Peer(hello.from), hello.incarnation, stream),
+        }
+    }
+
+    fn answer_rdma(&self, pairing: &Pairing, far: Identity, nonce: u128) -> io::Result<(usize, Connection)> {
+        let index = usize::from(pairing.near.port);
+        let port = self.ports.get(index).ok_or_else(|| io::Error::other("it has no such RDMA port"))?;
+        let mut connection = port.begin_connection()?;
+        connection.connect(pairing, far, nonce as u32)?;
+        Ok((index, connection))
+    }
+}

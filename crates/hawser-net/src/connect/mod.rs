@@ -1,0 +1,218 @@
+//! Opening this rank's ports, and making connections to its peers.
+//!
+//! Everything here may block, so it runs on threads of its own, and [`Network`] learns of the results
+//! through a mailbox. The rails are the RDMA ports in their published order, and then TCP.
+
+mod address;
+mod dial;
+mod handshake;
+mod listen;
+mod workers;
+
+use std::io;
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use hawser_proto::Peer;
+use hawser_sys::interfaces::{Interface, live_interfaces};
+use rustc_hash::FxHashSet;
+
+use self::address::Address;
+pub(crate) use self::address::share_prefix;
+use self::handshake::Secret;
+use self::workers::Workers;
+use crate::Network;
+use crate::bell::{Bell, Waker};
+use crate::rail::{Connector, Failure, NewPath, Outcome, Rail};
+use crate::tcp::TcpRail;
+use crate::verbs::{self, Connection, Port, VerbsRail};
+
+/// Where peers' addresses come from. It may block: only connecting threads call it.
+pub trait Directory: Send + Sync {
+    /// What that peer's [`Endpoint::address`] returned.
+    fn address(&self, peer: Peer) -> io::Result<Vec<u8>>;
+    /// If so, TCP goes over the loopback interface.
+    fn same_node(&self, peer: Peer) -> bool;
+}
+
+pub struct EndpointConfig {
+    pub me: Peer,
+    pub host: String,
+    /// Whether TCP may carry data. It carries handshakes regardless.
+    pub tcp: bool,
+    pub rdma: bool,
+    /// Listen on the loopback interface only.
+    pub single_node: bool,
+}
+
+/// A rank's open ports, before it knows its peers. Dials that come early wait for [`Self::start`].
+pub struct Endpoint {
+    me: Peer,
+    address: Address,
+    interfaces: Vec<Interface>,
+    listener: TcpListener,
+    rdma: Vec<VerbsRail>,
+}
+
+impl Endpoint {
+    pub fn open(config: EndpointConfig) -> io::Result<Self> {
+        let interfaces = live_interfaces()?;
+        let listener = listen::bind(config.single_node)?;
+        let bound = listener.local_addr()?;
+        let rdma = if config.rdma { verbs::open_rails(&interfaces) } else { Vec::new() };
+        let address = Address {
+            host: config.host,
+            port: bound.port(),
+            ips: if config.single_node {
+                Vec::new()
+            } else {
+                address::to_publish(&interfaces, bound.is_ipv6())
+            },
+            tcp: config.tcp,
+            rdma: rdma.iter().map(|rail| rail.port().info.clone()).collect(),
+        };
+        Ok(Self { me: config.me, address, interfaces, listener, rdma })
+    }
+
+    pub fn address(&self) -> Vec<u8> {
+        self.address.encode()
+    }
+
+    /// The TCP port that peers dial.
+    pub fn port(&self) -> u16 {
+        self.address.port
+    }
+
+    /// Starts to answer dials from those who hold `secret`.
+    pub fn start(self, secret: [u8; 32], directory: Arc<dyn Directory>) -> io::Result<Network> {
+        let Self { me, address, interfaces, listener, rdma } = self;
+        let ports = rdma.iter().map(VerbsRail::port).collect();
+        let mut rails = Vec::from_iter(rdma.into_iter().map(|rail| Box::new(rail) as Box<dyn Rail>));
+        rails.push(Box::new(TcpRail::new()?));
+        let (bell, stop) = (Bell::new()?, Bell::new()?);
+        let waker = Waker::new(bell.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
+        let local = Arc::new(Local {
+            me,
+            secret,
+            address,
+            interfaces,
+            ports,
+            directory,
+            unreachable: Mutex::default(),
+            outcomes: Mutex::default(),
+            has_outcome: AtomicBool::new(false),
+            bell,
+        });
+        let serve = {
+            let (local, stop) = (Arc::clone(&local), stop.clone());
+            move || listen::serve(&listener, &local, &stop)
+        };
+        let listening = Some(hawser_sys::thread::spawn_without_signals("hawser-listen", serve)?);
+        let connector = Box::new(Threads { local, diallers: Workers::default(), listening, stop });
+        let epoch = Instant::now();
+        Ok(Network::new(me, rails, connector, Box::new(move || epoch.elapsed()), Some(waker)))
+    }
+}
+
+/// What the connecting threads share.
+struct Local {
+    me: Peer,
+    secret: Secret,
+    address: Address,
+    interfaces: Vec<Interface>,
+    ports: Vec<Arc<Port>>,
+    directory: Arc<dyn Directory>,
+    /// Addresses whose last connection failed. The other ranks of that host are dialled there last.
+    unreachable: Mutex<FxHashSet<IpAddr>>,
+    outcomes: Mutex<Vec<Outcome>>,
+    /// Changed only with `outcomes` locked, which orders the mail itself, so every access is relaxed.
+    has_outcome: AtomicBool,
+    bell: Bell,
+}
+
+fn tcp_route(ip: IpAddr) -> String {
+    format!("tcp to {ip}")
+}
+
+impl Local {
+    fn unreachable(&self) -> MutexGuard<'_, FxHashSet<IpAddr>> {
+        self.unreachable.lock().expect("no thread panics with the lock")
+    }
+
+    fn outcomes(&self) -> MutexGuard<'_, Vec<Outcome>> {
+        self.outcomes.lock().expect("no thread panics with the lock")
+    }
+
+    fn report(&self, outcome: Outcome) {
+        let mut outcomes = self.outcomes();
+        outcomes.push(outcome);
+        self.has_outcome.store(true, Ordering::Relaxed);
+        drop(outcomes);
+        self.bell.ring();
+    }
+
+    fn rdma_route(&self, port: usize) -> String {
+        format!("rdma from {}", self.ports[port].name)
+    }
+
+    fn rdma_path(&self, peer: Peer, incarnation: u32, port: usize, connection: Connection) -> NewPath {
+        let (route, device) = (self.rdma_route(port), self.ports[port].name.clone());
+        NewPath {
+            peer,
+            incarnation,
+            rail: port,
+            connection: Box::new(connection),
+            route,
+            transport: "rdma",
+            device,
+        }
+    }
+
+    fn tcp_path(&self, peer: Peer, incarnation: u32, stream: TcpStream) -> io::Result<NewPath> {
+        let near = stream.local_addr()?.ip().to_canonical();
+        let route = tcp_route(stream.peer_addr()?.ip().to_canonical());
+        let interface = self.interfaces.iter().find(|interface| interface.address == near);
+        let device = interface.map_or_else(|| near.to_string(), |interface| interface.name.clone());
+        let rail = self.ports.len();
+        Ok(NewPath { peer, incarnation, rail, connection: Box::new(stream), route, transport: "tcp", device })
+    }
+}
+
+/// Dials and answers have separate workers: two ranks whose threads were all dialling could not answer.
+struct Threads {
+    local: Arc<Local>,
+    diallers: Workers,
+    listening: Option<JoinHandle<()>>,
+    stop: Bell,
+}
+
+impl Connector for Threads {
+    fn dial(&mut self, peer: Peer, incarnation: u32, history: Vec<Failure>) {
+        let local = Arc::clone(&self.local);
+        if let Err(error) = self.diallers.run(move || local.report(local.dial(peer, incarnation, &history))) {
+            self.local.report(dial::failed(peer, "starting a thread to connect", &error));
+        }
+    }
+
+    fn has_outcome(&self) -> bool {
+        self.local.has_outcome.load(Ordering::Relaxed)
+    }
+
+    fn take_outcomes(&mut self) -> Vec<Outcome> {
+        let mut outcomes = self.local.outcomes();
+        self.local.has_outcome.store(false, Ordering::Relaxed);
+        std::mem::take(&mut outcomes)
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.stop.ring();
+        if let Some(listening) = self.listening.take() {
+            listening.join().expect("the listening thread does not panic");
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Turns a rail's events into deliveries, and into work for the next flush.
+//!
+//! Bytes that make no sense as frames condemn the path, and the channel replays. A well-formed frame
+//! that names no transfer, or a range outside it, would be replayed for ever, so it ends the job.
+
+use std::io;
+
+use hawser_proto::Peer;
+use hawser_proto::channel::Admit;
+use hawser_proto::frame::{Chunk, Decoder, Done, Grant, Header, Item, Kind, Request, Violation};
+use zerocopy::FromBytes;
+
+use super::link::{Arriving, Path, Wanted};
+use super::{Sink, State};
+use crate::rail::{Events, Span};
+
+pub(super) struct Inbound<'a, S> {
+    pub state: &'a mut State,
+    pub sink: &'a mut S,
+}
+
+impl<S: Sink> Inbound<'_, S> {
+    fn decode(&mut self, peer: Peer, decoder: &mut Decoder, mut bytes: &[u8]) -> Result<(), Violation> {
+        while let Some(item) = decoder.next(&mut bytes)? {
+            match item {
+                Item::Frame(header, inline) => self.frame(peer, header, inline)?,
+                Item::Bulk(bulk) => self.state.copy_bulk(peer, bulk),
+            }
+        }
+        Ok(())
+    }
+
+    fn frame(&mut self, peer: Peer, header: Header, inline: &[u8]) -> Result<(), Violation> {
+        let state = &mut *self.state;
+        let channel = &mut state.links.touch(peer).channel;
+        if channel.admit(&header)? == Admit::Drop {
+            return Ok(());
+        }
+        if header.kind != Kind::Chunk {
+            channel.accept(&header);
+        }
+        let understood = match header.kind {
+            Kind::Ack => unreachable!("a bare acknowledgement is never delivered"),
+            Kind::Message => {
+                self.sink.frame(peer, inline);
+                Some(())
+            }
+            Kind::Request => state.requested(peer, fields(inline)),
+            Kind::Grant => state.granted(peer, fields(inline)),
+            Kind::Chunk => state.chunk_begins(peer, header, fields(inline)),
+            Kind::Done => state.peer_is_done(peer, fields(inline)),
+        };
+        if understood.is_none() {
+            state.give_up(peer, format!("it sent a {:?} frame that fits no transfer", header.kind));
+        }
+        Ok(())
+    }
+}
+
+fn fields<T: FromBytes>(inline: &[u8]) -> T {
+    T::read_from_bytes(inline).expect("the decoder has checked the length")
+}
+
+impl<S: Sink> Events for Inbound<'_, S> {
+    fn received(&mut self, peer: Peer, bytes: &[u8]) {
+        let Some(path) = self.state.live_path(peer) else { return };
+        let mut decoder = std::mem::take(&mut path.decoder);
+        if let Err(violation) = self.decode(peer, &mut decoder, bytes) {
+            self.failed(peer, io::Error::other(violation.to_string()));
+        }
+        if let Some(path) = self.state.live_path(peer) {
+            path.decoder = decoder;
+        }
+        self.state.release_frames(peer);
+        self.state.links.enqueue(peer);
+    }
+
+    fn landing(&mut self, peer: Peer) -> Option<Span> {
+        let arriving = self.state.live_path(peer)?.arriving.as_ref()?;
+        let (offer, left) = (arriving.offer, arriving.left.clone());
+        let base = self.state.transfers.pull(peer, offer).into.contiguous()?;
+        Some(Span { start: base.wrapping_add(left.start), length: left.len() })
+    }
+
+    fn landed(&mut self, peer: Peer, bytes: usize) {
+        self.state.live_path(peer).expect("a landing has a path").decoder.skip_bulk(bytes);
+        self.state.bulk_arrived(peer, bytes);
+        self.state.links.enqueue(peer);
+    }
+
+    fn read_finished(&mut self, peer: Peer, bytes: usize) {
+        let state = &mut *self.state;
+        if state.live_path(peer).is_none() {
+            return;
+        }
+        let reading = &mut state.links.touch(peer).reading;
+        let offer = *reading.front().expect("a read belongs to a pull");
+        let pull = state.transfers.pull(peer, offer);
+        pull.received += bytes;
+        pull.bytes_read += bytes;
+        if pull.received == pull.bytes {
+            reading.pop_front();
+            state.finish_pull(peer, offer);
+        }
+        state.links.enqueue(peer);
+    }
+
+    fn failed(&mut self, peer: Peer, cause: io::Error) {
+        if let Some(path) = self.state.live_path(peer) {
+            path.condemned = true;
+            self.state.failed.push((peer, cause));
+        }
+    }
+}
+
+impl State {
+    fn live_path(&mut self, peer: Peer) -> Option<&mut Path> {
+        self.links.touch(peer).path.as_mut().filter(|path| !path.condemned)
+    }
+
+    fn requested(&mut self, peer: Peer, request: Request) -> Option<()> {
+        let offered = self.transfers.offers.get_mut(&request.offer).filter(|offered| offered.to == peer)?;
+        let range = request.start as usize..request.end as usize;
+        if range.is_empty() || range.end > offered.data.len() {
+            return None;
+        }
+        // A second request means that the peer has stopped reading.
+        let lent = offered.lent.take();
+        self.fence(peer, lent);
+        let wanted = Wanted { offer: request.offer, range, may_read: request.may_read != 0 };
+        self.links.touch(peer).wanted.push_back(wanted);
+        Some(())
+    }
+
+    fn granted(&mut self, peer: Peer, grant: Grant) -> Option<()> {
+        self.transfers.pulls.get(&(peer, grant.offer))?.into.contiguous()?;
+        self.links.touch(peer).granted.push_back(grant);
+        Some(())
+    }
+
+    fn chunk_begins(&mut self, peer: Peer, header: Header, chunk: Chunk) -> Option<()> {
+        let pull = self.transfers.pulls.get(&(peer, chunk.offer))?;
+        let left = pull.received..pull.received + header.bulk as usize;
+        if chunk.start != left.start as u64 || left.end > pull.bytes || pull.reads.is_some() {
+            return None;
+        }
+        self.live_path(peer)?.arriving = Some(Arriving { header, offer: chunk.offer, left });
+        Some(())
+    }
+
+    fn copy_bulk(&mut self, peer: Peer, bulk: &[u8]) {
+        // The bulk of a replayed chunk has nowhere to go.
+        let Some(arriving) = self.live_path(peer).and_then(|path| path.arriving.as_ref()) else { return };
+        let (offer, start) = (arriving.offer, arriving.left.start);
+        self.transfers.pull(peer, offer).into.write_at(start, bulk);
+        self.bulk_arrived(peer, bulk.len());
+    }
+
+    fn bulk_arrived(&mut self, peer: Peer, bytes: usize) {
+        let link = self.links.touch(peer);
+        let slot = &mut link.path.as_mut().expect("bulk arrives on a path").arriving;
+        let whole = slot.take_if(|arriving| {
+            arriving.left.start += bytes;
+            arriving.left.is_empty()
+        });
+        let Some(Arriving { header, offer, left }) = whole else { return };
+        link.channel.accept(&header);
+        let pull = self.transfers.pull(peer, offer);
+        pull.received = left.end;
+        if pull.received == pull.bytes {
+            self.finish_pull(peer, offer);
+        }
+    }
+
+    fn peer_is_done(&mut self, peer: Peer, done: Done) -> Option<()> {
+        let offered = self.transfers.offers.get_mut(&done.offer).filter(|offered| offered.to == peer)?;
+        offered.peer_is_done = true;
+        if let Some(usage) = offered.usage {
+            self.usage[usage as usize].bytes += done.bytes_read.min(offered.data.len() as u64);
+        }
+        let lent = offered.lent.take();
+        self.fence(peer, lent);
+        self.transfers.finish_offer_if_idle(done.offer);
+        Some(())
+    }
+}

@@ -1,0 +1,199 @@
+//! What is kept per peer, and the buffers that retained frames live in.
+//!
+//! A peer that was never talked to costs at most one `u32`.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use hawser_proto::Peer;
+use hawser_proto::channel::Channel;
+use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_INLINE};
+
+use crate::rail::Failure;
+
+/// The place in an offer where a chunk's bulk starts.
+pub(super) struct Source {
+    pub offer: u64,
+    pub start: usize,
+}
+
+/// A peer's request that has not been answered in full.
+pub(super) struct Wanted {
+    pub offer: u64,
+    pub range: Range<usize>,
+    pub may_read: bool,
+}
+
+/// An admitted chunk whose bulk is still coming.
+pub(super) struct Arriving {
+    pub header: Header,
+    pub offer: u64,
+    pub left: Range<usize>,
+}
+
+pub(super) struct Path {
+    pub rail: usize,
+    pub incarnation: u32,
+    pub route: String,
+    /// Which of the network's counters this path adds to.
+    pub usage: usize,
+    pub decoder: Decoder,
+    pub arriving: Option<Arriving>,
+    /// The path has failed and is about to be closed: its events mean nothing.
+    pub condemned: bool,
+    /// The rail had no room at the last attempt, and will raise an event when it has.
+    pub blocked: bool,
+}
+
+pub(super) struct Link {
+    pub peer: Peer,
+    pub channel: Channel<Source>,
+    pub path: Option<Path>,
+    pub wanted: VecDeque<Wanted>,
+    /// Grants that wait for their first read.
+    pub granted: VecDeque<Grant>,
+    /// Pulls with reads under way on the path, oldest first. Only the last can have more to start.
+    pub reading: VecDeque<u64>,
+    /// When to dial, or with a path, when to ask for an acknowledgement.
+    pub timer: Option<Duration>,
+    pub dialling: bool,
+    /// The highest incarnation seen or tried.
+    pub incarnation: u32,
+    pub failures: Vec<Failure>,
+    /// When the peer went out of reach, if it has acknowledged nothing since.
+    pub trouble_since: Option<Duration>,
+    pub host: Option<String>,
+    queued: bool,
+}
+
+impl Link {
+    fn new(peer: Peer) -> Self {
+        Self {
+            peer,
+            channel: Channel::default(),
+            path: None,
+            wanted: VecDeque::new(),
+            granted: VecDeque::new(),
+            reading: VecDeque::new(),
+            timer: None,
+            dialling: false,
+            incarnation: 0,
+            failures: Vec::new(),
+            trouble_since: None,
+            host: None,
+            queued: false,
+        }
+    }
+
+    /// Whether this side needs a path. A side that only waits can leave the dialling to its peer.
+    pub fn has_work(&self) -> bool {
+        !(self.channel.is_drained()
+            && self.wanted.is_empty()
+            && self.granted.is_empty()
+            && self.reading.is_empty())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Links {
+    /// By peer: one more than its place in `links`, or zero.
+    places: Vec<u32>,
+    links: Vec<Link>,
+    /// Peers with something to flush.
+    queue: VecDeque<Peer>,
+}
+
+impl Links {
+    #[inline]
+    pub fn touch(&mut self, peer: Peer) -> &mut Link {
+        let place = match self.places.get(peer.index()) {
+            Some(&place) if place > 0 => place,
+            _ => self.add(peer),
+        };
+        &mut self.links[place as usize - 1]
+    }
+
+    #[cold]
+    fn add(&mut self, peer: Peer) -> u32 {
+        self.places.resize(self.places.len().max(peer.index() + 1), 0);
+        self.links.push(Link::new(peer));
+        self.places[peer.index()] = self.links.len() as u32;
+        self.links.len() as u32
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+        self.links.iter()
+    }
+
+    pub fn peers_where(&self, test: impl Fn(&Link) -> bool) -> Vec<Peer> {
+        self.iter().filter(|link| test(link)).map(|link| link.peer).collect()
+    }
+
+    pub fn enqueue(&mut self, peer: Peer) {
+        if !std::mem::replace(&mut self.touch(peer).queued, true) {
+            self.queue.push_back(peer);
+        }
+    }
+
+    pub fn dequeue(&mut self) -> Option<Peer> {
+        let peer = self.queue.pop_front()?;
+        self.touch(peer).queued = false;
+        Some(peer)
+    }
+
+    pub fn queue_length(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Whether a flush would get anywhere without a new event from a rail.
+    pub fn any_can_write(&self) -> bool {
+        let link = |peer: &Peer| &self.links[self.places[peer.index()] as usize - 1];
+        self.queue.iter().any(|peer| link(peer).path.as_ref().is_none_or(|path| !path.blocked))
+    }
+}
+
+/// Frame buffers of a few sizes, reused so that sending allocates nothing.
+#[derive(Default)]
+pub(super) struct Pool {
+    free: [Vec<Vec<u8>>; Pool::SIZES.len()],
+    lent_bytes: usize,
+}
+
+impl Pool {
+    const SIZES: [usize; 3] = [192, 2048, HEADER_BYTES + MAX_INLINE];
+    /// What all peers' unacknowledged messages may hold together.
+    const LENT_BYTES: usize = 8 << 20;
+    /// What is kept of each size for reuse.
+    const SPARE_BYTES: usize = 2 << 20;
+
+    /// A buffer with room for a header, then `head`, and the capacity for `more` bytes.
+    pub fn take(&mut self, head: &[u8], more: usize) -> Vec<u8> {
+        let class = Self::class(HEADER_BYTES + head.len() + more);
+        let mut bytes = self.free[class].pop().unwrap_or_else(|| Vec::with_capacity(Self::SIZES[class]));
+        self.lent_bytes += Self::SIZES[class];
+        bytes.resize(HEADER_BYTES, 0);
+        bytes.extend_from_slice(head);
+        bytes
+    }
+
+    pub fn give_back(&mut self, bytes: Vec<u8>) {
+        let class = Self::class(bytes.len());
+        self.lent_bytes -= Self::SIZES[class];
+        if self.free[class].len() * Self::SIZES[class] < Self::SPARE_BYTES {
+            self.free[class].push(bytes);
+        }
+    }
+
+    pub fn is_exhausted(&self) -> bool {
+        self.lent_bytes >= Self::LENT_BYTES
+    }
+
+    fn class(length: usize) -> usize {
+        Self::SIZES.iter().filter(|&&size| size < length).count()
+    }
+}

@@ -1,0 +1,279 @@
+//! Reliable frames and bulk transfers to every peer that is reached over a network.
+//!
+//! Each peer that has been talked to has a [`Link`]: a channel, and at most one path under it.
+//! `outbound` feeds the path, `inbound` empties it, `transfer` keeps the books of offers and pulls,
+//! and `recovery` finds the first path and every later one. No call blocks, and no buffer goes back
+//! to its owner while a frame or a device can still touch it.
+
+mod inbound;
+mod link;
+mod outbound;
+mod recovery;
+mod transfer;
+
+use std::fmt;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hawser_data::UserBuf;
+use hawser_proto::Peer;
+use hawser_proto::channel::Frame;
+use hawser_proto::frame::{self, Kind};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use self::inbound::Inbound;
+use self::link::{Links, Pool};
+use self::transfer::{Finished, Transfers};
+use crate::bell::Waker;
+use crate::rail::{Connector, Rail};
+
+/// Names a buffer that one peer may pull.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(transparent)]
+pub struct Offer(u64);
+
+/// Too much is unacknowledged: poll, then send again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Full;
+
+pub trait Sink {
+    /// A head followed by its body: whole, in order, exactly once.
+    fn frame(&mut self, from: Peer, bytes: &[u8]);
+    /// The peer has pulled all that it wanted, and nothing touches the buffer any more.
+    fn offer_done(&mut self, token: u64);
+    /// All bytes are there, and nothing touches the buffer any more.
+    fn pull_done(&mut self, token: u64);
+}
+
+/// What one device has carried away from this process, framing and replays included.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub transport: &'static str,
+    pub device: String,
+    pub bytes: u64,
+}
+
+/// A failure that ends the job.
+#[derive(Clone, Debug)]
+pub struct NetError {
+    pub peer: Peer,
+    host: Option<String>,
+    problem: String,
+}
+
+impl fmt::Display for NetError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "cannot talk to rank {}", self.peer.0)?;
+        if let Some(host) = &self.host {
+            write!(out, " on {host}")?;
+        }
+        write!(out, ": {}", self.problem)
+    }
+}
+
+impl std::error::Error for NetError {}
+
+/// The time since some fixed moment.
+pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
+
+pub struct Network {
+    // Dropped in this order: nothing may read into a buffer once its registration is gone.
+    rails: Vec<Box<dyn Rail>>,
+    connector: Box<dyn Connector>,
+    state: State,
+    clock: Clock,
+    waker: Option<Waker>,
+    /// The next poll must look at the rails, even with no links: whatever woke a sleeper has to be cleared.
+    just_armed: bool,
+    /// Where non-contiguous bulk is packed on its way to a rail.
+    scratch: Vec<u8>,
+}
+
+/// All that an event from a rail can change.
+struct State {
+    me: Peer,
+    links: Links,
+    pool: Pool,
+    transfers: Transfers,
+    usage: Vec<Usage>,
+    /// Paths that failed while their rail was being polled.
+    failed: Vec<(Peer, io::Error)>,
+    /// No link's timer is due before this.
+    next_timer: Option<Duration>,
+    fatal: Option<NetError>,
+}
+
+impl Network {
+    pub const MAX_HEAD: usize = frame::MAX_HEAD;
+    pub const MAX_BODY: usize = frame::MAX_BODY;
+    /// How long a peer may stay out of reach. The launcher reports a dead one long before.
+    pub const PATIENCE: Duration = Duration::from_secs(120);
+
+    pub(crate) fn new(
+        me: Peer,
+        rails: Vec<Box<dyn Rail>>,
+        connector: Box<dyn Connector>,
+        clock: Clock,
+        waker: Option<Waker>,
+    ) -> Self {
+        let state = State {
+            me,
+            links: Links::default(),
+            pool: Pool::default(),
+            transfers: Transfers::default(),
+            usage: Vec::new(),
+            failed: Vec::new(),
+            next_timer: None,
+            fatal: None,
+        };
+        Self { rails, connector, state, clock, waker, just_armed: false, scratch: Vec::new() }
+    }
+
+    /// Sends `head` and `body` as one frame, connecting first if need be. Both are copied.
+    pub fn send(&mut self, to: Peer, head: &[u8], body: Option<&UserBuf>) -> Result<(), Full> {
+        let body_bytes = body.map_or(0, UserBuf::len);
+        assert!(head.len() <= Self::MAX_HEAD && body_bytes <= Self::MAX_BODY, "frame too long");
+        let State { links, pool, .. } = &mut self.state;
+        let channel = &mut links.touch(to).channel;
+        // A peer that owes nothing is always served, so that stopped peers cannot starve it.
+        if pool.is_exhausted() && !channel.is_drained() {
+            self.ask_for_acks();
+            return Err(Full);
+        }
+        if !channel.has_room() {
+            return Err(Full);
+        }
+        let mut bytes = pool.take(head, body_bytes);
+        if let Some(body) = body {
+            bytes.reserve(body_bytes);
+            // SAFETY: the spare capacity has room for the body, and is initialised by this copy.
+            unsafe {
+                body.read_raw(0, bytes.as_mut_ptr().add(bytes.len()), body_bytes);
+                bytes.set_len(bytes.len() + body_bytes);
+            }
+        }
+        channel.push(Kind::Message, Frame { bytes, bulk: None });
+        self.attend(to);
+        Ok(())
+    }
+
+    /// Lets `to` pull `data`, once. Nothing is sent or registered until it does.
+    pub fn offer(&mut self, to: Peer, data: UserBuf, token: u64) -> Offer {
+        Offer(self.state.transfers.add_offer(to, data, token))
+    }
+
+    /// Forgets an offer that the peer will never pull.
+    pub fn withdraw(&mut self, offer: &Offer) {
+        self.state.transfers.offers.remove(&offer.0);
+    }
+
+    /// Fetches the first `bytes` of an offer that `from` made.
+    pub fn pull(&mut self, from: Peer, offer: &Offer, into: UserBuf, bytes: usize, token: u64) {
+        assert!(bytes <= into.len(), "pull beyond the end of its buffer");
+        self.state.start_pull(from, offer.0, into, bytes, token);
+        self.attend(from);
+    }
+
+    /// Makes progress, and returns whether anything happened.
+    pub fn poll(&mut self, sink: &mut impl Sink) -> Result<bool, NetError> {
+        let mut happened = self.connector.has_outcome();
+        if happened {
+            self.take_outcomes();
+        }
+        if !std::mem::take(&mut self.just_armed) && self.state.links.is_empty() {
+            return Ok(false);
+        }
+        let now = (self.clock)();
+        let mut inbound = Inbound { state: &mut self.state, sink };
+        for rail in &mut self.rails {
+            happened |= rail.poll(now, &mut inbound);
+        }
+        while let Some((peer, cause)) = self.state.failed.pop() {
+            self.path_failed(peer, &cause);
+        }
+        if self.state.next_timer.is_some_and(|due| due <= now) {
+            self.run_timers(now);
+        }
+        happened |= self.flush_queued();
+        if let Some(error) = &self.state.fatal {
+            return Err(error.clone());
+        }
+        for finished in self.state.transfers.finished.drain(..) {
+            happened = true;
+            match finished {
+                Finished::Offer(token) => sink.offer_done(token),
+                Finished::Pull(token) => sink.pull_done(token),
+            }
+        }
+        if happened {
+            self.wake_sleepers();
+        }
+        Ok(happened)
+    }
+
+    /// Whether everything sent has been acknowledged.
+    pub fn is_drained(&self) -> bool {
+        self.state.links.iter().all(|link| !link.has_work())
+    }
+
+    /// Hurries [`Self::is_drained`] along. Asking again sends nothing more.
+    pub fn ask_for_acks(&mut self) {
+        for peer in self.state.links.peers_where(|link| !link.channel.is_drained()) {
+            let channel = &mut self.state.links.touch(peer).channel;
+            channel.ask_for_ack();
+            if channel.has_unwritten() {
+                self.attend(peer);
+            }
+        }
+    }
+
+    /// After [`Self::arm`], readable when there is work, or when a call has made `arm`'s answer stale.
+    pub fn wait_fd(&self) -> Option<Arc<OwnedFd>> {
+        self.waker.as_ref().map(Waker::fd)
+    }
+
+    /// Prepares for a sleep on [`Self::wait_fd`], and returns the longest one allowed.
+    pub fn arm(&mut self) -> Option<Duration> {
+        if let Some(waker) = &mut self.waker {
+            waker.arm();
+        }
+        self.just_armed = true;
+        let state = &self.state;
+        let idle = self.rails.iter_mut().all(|rail| rail.arm())
+            && !self.connector.has_outcome()
+            && !state.links.any_can_write()
+            && state.transfers.finished.is_empty()
+            && state.fatal.is_none();
+        if idle {
+            state.next_timer.map(|due| due.saturating_sub((self.clock)()))
+        } else {
+            Some(Duration::ZERO)
+        }
+    }
+
+    pub fn usage(&self) -> Vec<Usage> {
+        self.state.usage.iter().filter(|usage| usage.bytes > 0).cloned().collect()
+    }
+
+    /// Acts on work that the caller has just given to `peer`'s link.
+    fn attend(&mut self, peer: Peer) {
+        self.flush(peer);
+        self.wake_sleepers();
+    }
+
+    fn wake_sleepers(&mut self) {
+        if let Some(waker) = &mut self.waker {
+            waker.disturb();
+        }
+    }
+}
+
+impl State {
+    #[cold]
+    fn give_up(&mut self, peer: Peer, problem: String) {
+        let host = self.links.touch(peer).host.clone();
+        self.fatal.get_or_insert(NetError { peer, host, problem });
+    }
+}

@@ -1,0 +1,199 @@
+//! Feeds a link's path: frames, answers to requests, and reads.
+//!
+//! A chunk is made only when the path has taken all earlier frames, so a message never waits behind
+//! more than one, however large the transfer. Contiguous bulk goes from user memory to the rail.
+
+use std::io;
+
+use hawser_proto::Peer;
+use hawser_proto::channel::{Frame, Piece};
+use hawser_proto::frame::{Chunk, Grant, Kind, MAX_BULK};
+use hawser_sys::verbs::Rights;
+use zerocopy::IntoBytes;
+
+use super::link::Source;
+use super::transfer::Reads;
+use super::{Network, State};
+use crate::rail::{Rail, Rdma, Remote, Span};
+
+/// One flush makes this many writes at most, so that a fast reader cannot keep us from other work.
+const WRITES_PER_FLUSH: usize = 4;
+const SPANS_PER_WRITE: usize = 32;
+/// Packing more at once would waste work whenever the rail takes only a part.
+const PACK_BYTES: usize = 128 << 10;
+/// A lost packet repeats the rest of its read, so long reads stall on a lossy link.
+const READ_BYTES: usize = 64 << 10;
+
+impl Network {
+    /// Flushes each queued link once, and returns whether any wrote something.
+    pub(super) fn flush_queued(&mut self) -> bool {
+        let mut wrote = false;
+        for _ in 0..self.state.links.queue_length() {
+            if let Some(peer) = self.state.links.dequeue() {
+                wrote |= self.flush(peer);
+            }
+        }
+        wrote
+    }
+
+    /// Gives the path what it will take, or sets about finding one. Returns whether it took any.
+    pub(super) fn flush(&mut self, peer: Peer) -> bool {
+        let wrote = self.feed_path(peer).unwrap_or_else(|cause| {
+            self.path_failed(peer, &cause);
+            true
+        });
+        self.keep_watch(peer);
+        wrote
+    }
+
+    fn feed_path(&mut self, peer: Peer) -> io::Result<bool> {
+        let state = &mut self.state;
+        let link = state.links.touch(peer);
+        let Some(path) = &link.path else { return Ok(false) };
+        let (rail, incarnation, usage) = (&mut *self.rails[path.rail], path.incarnation, path.usage);
+        let mut reads_blocked = false;
+        if !(link.granted.is_empty() && link.reading.is_empty()) {
+            reads_blocked = !state.start_reads(peer, incarnation, rail.rdma())?;
+        }
+        let (mut total, mut blocked) = (0, false);
+        for _ in 0..WRITES_PER_FLUSH {
+            if state.links.touch(peer).channel.all_frames_written() {
+                state.answer_request(peer, incarnation, usage, rail);
+            }
+            if !state.links.touch(peer).channel.has_unwritten() {
+                break;
+            }
+            let (offered, taken) = state.write(peer, rail, &mut self.scratch)?;
+            state.usage[usage].bytes += taken as u64;
+            total += taken;
+            blocked = taken < offered;
+            if blocked {
+                break;
+            }
+        }
+        state.release_frames(peer);
+        let link = state.links.touch(peer);
+        let more = link.channel.has_unwritten() || !link.wanted.is_empty();
+        link.path.as_mut().expect("writing keeps the path").blocked = blocked || !more;
+        if more || reads_blocked {
+            state.links.enqueue(peer);
+        }
+        Ok(total > 0)
+    }
+}
+
+impl State {
+    /// Makes one write. Returns how much the rail was offered and how much it took.
+    fn write(
+        &mut self,
+        peer: Peer,
+        rail: &mut dyn Rail,
+        scratch: &mut Vec<u8>,
+    ) -> io::Result<(usize, usize)> {
+        let channel = &mut self.links.touch(peer).channel;
+        let mut spans = [Span::EMPTY; SPANS_PER_WRITE];
+        let (mut count, mut offered) = (0, 0);
+        for piece in channel.unwritten().take(SPANS_PER_WRITE) {
+            let (span, packed) = match piece {
+                Piece::Bytes(bytes) => (Span::of(bytes), false),
+                Piece::Bulk { source, skip, length } => {
+                    let (data, start) = (&self.transfers.offered(source.offer).data, source.start + skip);
+                    if let Some(base) = data.contiguous() {
+                        (Span { start: base.wrapping_add(start), length }, false)
+                    } else {
+                        scratch.resize(PACK_BYTES, 0);
+                        let part = &mut scratch[..length.min(PACK_BYTES)];
+                        data.read_at(start, part);
+                        (Span::of(part), true)
+                    }
+                }
+            };
+            spans[count] = span;
+            count += 1;
+            offered += span.length;
+            if packed {
+                break;
+            }
+        }
+        // SAFETY: each span lies in a retained frame, in `scratch`, or within an offer that stays in the
+        // books while a chunk refers to it. None of them has changed since the span was taken.
+        let taken = unsafe { rail.write(peer, &spans[..count]) }?;
+        channel.wrote(taken);
+        Ok((offered, taken))
+    }
+
+    /// Answers the oldest open request with a grant, or with its next chunk.
+    fn answer_request(&mut self, peer: Peer, incarnation: u32, usage: usize, rail: &mut dyn Rail) {
+        let link = self.links.touch(peer);
+        let Some(wanted) = link.wanted.front_mut() else { return };
+        let (offer, start) = (wanted.offer, wanted.range.start);
+        let offered = self.transfers.offered(offer);
+        if std::mem::take(&mut wanted.may_read)
+            && let (Some(rdma), Some(base)) = (rail.rdma(), offered.data.contiguous())
+            && let memory = (Span { start: base.wrapping_add(start), length: wanted.range.len() })
+            // SAFETY: the range was checked against the offer, which is fenced before it is returned.
+            && let Some(lent) = unsafe { rdma.register(memory, Rights::PeerReads) }
+        {
+            let grant =
+                Grant { offer, address: base.expose_provenance() as u64, key: lent.key(), incarnation };
+            (offered.lent, offered.usage) = (Some(lent), Some(usage as u32));
+            link.wanted.pop_front();
+            return self.push_control(peer, Kind::Grant, &grant);
+        }
+        let length = wanted.range.len().min(MAX_BULK);
+        wanted.range.start += length;
+        if wanted.range.is_empty() {
+            link.wanted.pop_front();
+        }
+        offered.chunks += 1;
+        let bytes = self.pool.take(Chunk { offer, start: start as u64 }.as_bytes(), 0);
+        link.channel.push(Kind::Chunk, Frame { bytes, bulk: Some((Source { offer, start }, length)) });
+    }
+
+    /// Starts reads for as long as the rail has room. Returns whether all have been started.
+    fn start_reads(
+        &mut self,
+        peer: Peer,
+        incarnation: u32,
+        mut rdma: Option<&mut dyn Rdma>,
+    ) -> io::Result<bool> {
+        loop {
+            let link = self.links.touch(peer);
+            if let (Some(&offer), Some(rdma)) = (link.reading.back(), &mut rdma) {
+                let pull = self.transfers.pull(peer, offer);
+                let base = pull.into.contiguous().expect("only contiguous buffers are read into");
+                let reads = pull.reads.as_mut().expect("a pull that is reading is registered");
+                while reads.started < pull.bytes {
+                    let length = READ_BYTES.min(pull.bytes - reads.started);
+                    let into = Span { start: base.wrapping_add(reads.started), length };
+                    let address = reads.from.address.wrapping_add(reads.started as u64);
+                    // SAFETY: the registration covers the pull from where reading began to its end.
+                    if !unsafe {
+                        rdma.read(peer, Remote { address, ..reads.from }, into, reads.target.key())
+                    }? {
+                        return Ok(false);
+                    }
+                    reads.started += length;
+                }
+            }
+            let Some(grant) = link.granted.pop_front() else { return Ok(true) };
+            let Some(rdma) = rdma.as_mut().filter(|_| grant.incarnation == incarnation) else {
+                // The key was for an earlier path.
+                self.request_rest(peer, grant.offer, true);
+                continue;
+            };
+            let pull = self.transfers.pull(peer, grant.offer);
+            let base = pull.into.contiguous().expect("a grant was checked on arrival");
+            let rest = Span { start: base.wrapping_add(pull.received), length: pull.bytes - pull.received };
+            // SAFETY: this is within the pull's buffer, which is fenced before it is returned.
+            match unsafe { rdma.register(rest, Rights::DeviceWrites) } {
+                Some(target) => {
+                    let from = Remote { address: grant.address, key: grant.key };
+                    pull.reads = Some(Reads { target, from, started: pull.received });
+                    link.reading.push_back(grant.offer);
+                }
+                None => self.request_rest(peer, grant.offer, false),
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The books of bulk transfers: offers made here, and pulls of offers made elsewhere.
+//!
+//! The receiver drives. It requests a range; the sender answers with numbered chunks, or with a grant
+//! to read it; the receiver ends with `Done`. Whatever interrupts a read, the receiver fences its
+//! buffer and requests the rest, so chunks are the form that always works.
+
+use hawser_data::UserBuf;
+use hawser_proto::Peer;
+use hawser_proto::channel::Frame;
+use hawser_proto::frame::{Done, Kind, Request};
+use rustc_hash::FxHashMap;
+use zerocopy::{Immutable, IntoBytes};
+
+use super::State;
+use crate::rail::{Registration, Remote};
+
+/// Below this, two registrations cost more than two copies.
+const MIN_READ_BYTES: usize = 64 << 10;
+
+pub(super) struct Offered {
+    pub to: Peer,
+    pub data: UserBuf,
+    token: u64,
+    /// Retained frames that refer to `data`.
+    pub chunks: u32,
+    pub peer_is_done: bool,
+    /// The registration behind the latest grant.
+    pub lent: Option<Box<dyn Registration>>,
+    /// The usage counter of the path that the latest grant was for.
+    pub usage: Option<u32>,
+}
+
+pub(super) struct Pull {
+    pub into: UserBuf,
+    pub bytes: usize,
+    token: u64,
+    /// Everything before this is in place.
+    pub received: usize,
+    pub bytes_read: usize,
+    pub reads: Option<Reads>,
+}
+
+pub(super) struct Reads {
+    pub target: Box<dyn Registration>,
+    /// Byte 0 of the offer.
+    pub from: Remote,
+    /// Reads have been started for everything before this.
+    pub started: usize,
+}
+
+pub(super) enum Finished {
+    Offer(u64),
+    Pull(u64),
+}
+
+#[derive(Default)]
+pub(super) struct Transfers {
+    pub offers: FxHashMap<u64, Offered>,
+    pub pulls: FxHashMap<(Peer, u64), Pull>,
+    pub finished: Vec<Finished>,
+    /// Ids are never reused.
+    last_offer: u64,
+}
+
+impl Transfers {
+    pub fn add_offer(&mut self, to: Peer, data: UserBuf, token: u64) -> u64 {
+        self.last_offer += 1;
+        let offered = Offered { to, data, token, chunks: 0, peer_is_done: false, lent: None, usage: None };
+        self.offers.insert(self.last_offer, offered);
+        self.last_offer
+    }
+
+    pub fn offered(&mut self, offer: u64) -> &mut Offered {
+        self.offers.get_mut(&offer).expect("an offer outlives its transfer")
+    }
+
+    pub fn pull(&mut self, from: Peer, offer: u64) -> &mut Pull {
+        self.pulls.get_mut(&(from, offer)).expect("a pull outlives its transfer")
+    }
+
+    /// Returns the buffer to its owner once the peer is done and no replay is reading it.
+    pub fn finish_offer_if_idle(&mut self, offer: u64) {
+        let &mut Offered { peer_is_done, chunks, token, .. } = self.offered(offer);
+        if peer_is_done && chunks == 0 {
+            self.offers.remove(&offer);
+            self.finished.push(Finished::Offer(token));
+        }
+    }
+}
+
+impl State {
+    pub(super) fn start_pull(&mut self, from: Peer, offer: u64, into: UserBuf, bytes: usize, token: u64) {
+        let pull = Pull { into, bytes, token, received: 0, bytes_read: 0, reads: None };
+        self.transfers.pulls.insert((from, offer), pull);
+        if bytes == 0 { self.finish_pull(from, offer) } else { self.request_rest(from, offer, true) }
+    }
+
+    /// Stops any reads for the pull, and asks the sender for what is missing.
+    pub(super) fn request_rest(&mut self, from: Peer, offer: u64, may_read: bool) {
+        let pull = self.transfers.pull(from, offer);
+        let suits_reads = pull.bytes - pull.received >= MIN_READ_BYTES && pull.into.contiguous().is_some();
+        let may_read = u64::from(may_read && suits_reads);
+        let request = Request { offer, start: pull.received as u64, end: pull.bytes as u64, may_read };
+        let target = pull.reads.take().map(|reads| reads.target);
+        self.fence(from, target);
+        self.push_control(from, Kind::Request, &request);
+    }
+
+    pub(super) fn finish_pull(&mut self, from: Peer, offer: u64) {
+        let pull = self.transfers.pulls.remove(&(from, offer)).expect("a pull finishes once");
+        self.fence(from, pull.reads.map(|reads| reads.target));
+        self.push_control(from, Kind::Done, &Done { offer, bytes_read: pull.bytes_read as u64 });
+        self.transfers.finished.push(Finished::Pull(pull.token));
+    }
+
+    /// Takes memory back from a device. If that fails the job ends, before any completion is reported.
+    pub(super) fn fence(&mut self, peer: Peer, registration: Option<Box<dyn Registration>>) {
+        if let Some(Err(error)) = registration.map(Registration::release) {
+            self.give_up(peer, format!("the RDMA device did not give a buffer back ({error})"));
+        }
+    }
+
+    /// Queues a frame of the transfer protocol. These ignore the window: accepting never waits on sending.
+    pub(super) fn push_control(&mut self, to: Peer, kind: Kind, fields: &(impl IntoBytes + Immutable)) {
+        let bytes = self.pool.take(fields.as_bytes(), 0);
+        self.links.touch(to).channel.push(kind, Frame { bytes, bulk: None });
+    }
+
+    /// Recycles the frames that `peer`'s channel no longer needs.
+    pub(super) fn release_frames(&mut self, peer: Peer) {
+        let link = self.links.touch(peer);
+        while let Some(frame) = link.channel.release() {
+            link.trouble_since = None;
+            self.pool.give_back(frame.bytes);
+            if let Some((source, _)) = frame.bulk {
+                self.transfers.offered(source.offer).chunks -= 1;
+                self.transfers.finish_offer_if_idle(source.offer);
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The seam between [`Network`](crate::Network) and whatever moves bytes: TCP, verbs or the simulator.
+//!
+//! A rail is a local port. It holds at most one path to each peer: a byte stream each way, in order
+//! and without holes until it fails, which it may do at any byte. Nothing that a rail says proves
+//! delivery or loss; only the channel's acknowledgements do. No call blocks.
+
+use std::any::Any;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use hawser_proto::Peer;
+use hawser_sys::verbs::Rights;
+
+/// Memory that may be the user's, and so is never a Rust slice. It has the layout of an `iovec`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Span {
+    pub start: *mut u8,
+    pub length: usize,
+}
+
+impl Span {
+    pub const EMPTY: Self = Self { start: std::ptr::null_mut(), length: 0 };
+
+    /// A span that may only be read.
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { start: bytes.as_ptr().cast_mut(), length: bytes.len() }
+    }
+}
+
+/// Memory on the far side of a path.
+#[derive(Clone, Copy)]
+pub(crate) struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+/// Memory that a device may touch until it is released.
+pub(crate) trait Registration: Send {
+    /// The remote key for [`Rights::PeerReads`], the local one for [`Rights::DeviceWrites`].
+    fn key(&self) -> u32;
+
+    /// The fence: once this succeeds, the device never touches the memory again.
+    fn release(self: Box<Self>) -> io::Result<()>;
+}
+
+pub(crate) trait Rail: Send {
+    /// Starts to use a connection that the [`Connector`] made for this rail.
+    fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()>;
+
+    /// Ends the path. Nothing more is reported about it.
+    fn close(&mut self, peer: Peer);
+
+    /// Copies as much of `spans` as there is room for, and returns how much that was.
+    ///
+    /// # Safety
+    /// The spans must be readable during the call.
+    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize>;
+
+    /// Reports what has happened, and returns whether anything has.
+    fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool;
+
+    /// Makes [`Self::wait_fd`] readable on the next event. False if there is work already.
+    fn arm(&mut self) -> bool;
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>>;
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        None
+    }
+}
+
+/// What a rail that can read a peer's memory adds.
+pub(crate) trait Rdma {
+    /// `None` if the memory cannot be registered now, for whatever reason.
+    ///
+    /// # Safety
+    /// The memory must stay valid until the registration is released or dropped.
+    unsafe fn register(&mut self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>>;
+
+    /// Starts a read, or returns false for want of room. A path's reads finish in order.
+    ///
+    /// # Safety
+    /// `into` must lie within a live registration whose key is `key`.
+    unsafe fn read(&mut self, peer: Peer, from: Remote, into: Span, key: u32) -> io::Result<bool>;
+}
+
+pub(crate) trait Events {
+    fn received(&mut self, peer: Peer, bytes: &[u8]);
+
+    /// Where the path's next bytes belong, if they can go straight there. Valid until the next event.
+    fn landing(&mut self, peer: Peer) -> Option<Span>;
+
+    /// The first `bytes` of the landing have been filled.
+    fn landed(&mut self, peer: Peer, bytes: usize);
+
+    fn read_finished(&mut self, peer: Peer, bytes: usize);
+
+    /// The path is useless. [`Rail::close`] follows.
+    fn failed(&mut self, peer: Peer, cause: io::Error);
+}
+
+/// A way of reaching one peer that has let us down.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub route: String,
+    pub cause: String,
+    pub count: u32,
+}
+
+/// A connection that either side dialled.
+pub(crate) struct NewPath {
+    pub peer: Peer,
+    /// Of two paths to one peer, both ends keep the one with the higher incarnation.
+    pub incarnation: u32,
+    pub rail: usize,
+    pub connection: Box<dyn Any + Send>,
+    pub route: String,
+    pub transport: &'static str,
+    pub device: String,
+}
+
+pub(crate) enum Outcome {
+    Accepted(NewPath),
+    Dialled {
+        peer: Peer,
+        host: Option<String>,
+        failures: Vec<Failure>,
+        path: Option<NewPath>,
+    },
+    /// Trying again cannot help.
+    Impossible {
+        peer: Peer,
+        host: String,
+        reason: String,
+    },
+}
+
+/// Makes connections, away from the caller's thread.
+pub(crate) trait Connector: Send {
+    /// Tries each route to `peer`, those that have failed least first. One outcome follows.
+    fn dial(&mut self, peer: Peer, incarnation: u32, history: Vec<Failure>);
+
+    /// Cheap enough to ask on every poll.
+    fn has_outcome(&self) -> bool;
+
+    fn take_outcomes(&mut self) -> Vec<Outcome>;
+}
+
+/// How often `route` appears to have failed.
+pub(crate) fn failures_of(history: &[Failure], route: &str) -> u32 {
+    history.iter().find(|failure| failure.route == route).map_or(0, |failure| failure.count)
+}

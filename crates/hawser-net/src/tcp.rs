@@ -1,0 +1,238 @@
+//! The rail that all TCP connections share.
+//!
+//! A few busy sockets are *hot*: they are read directly on every poll and taken out of the epoll set,
+//! which spares both the reader and the kernel's receive path. All others are in the set, and so is
+//! every socket once the rail is armed.
+
+use std::any::Any;
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use hawser_proto::Peer;
+use rustc_hash::FxHashMap;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use crate::rail::{Events, Rail, Span};
+
+const HOT_SOCKETS: usize = 3;
+const HOT_FOR: Duration = Duration::from_millis(5);
+/// A thread that sleeps between polls gains nothing from hot sockets.
+const POLLS_BEFORE_HEATING: u32 = 32;
+/// A tight polling loop, which may be waiting for shared memory, asks epoll only this often.
+const EPOLL_EVERY: Duration = Duration::from_micros(3);
+const STAGING_BYTES: usize = 32 << 10;
+/// What is read beyond a landing: enough for the next header, and too little to matter if copied.
+const LOOKAHEAD_BYTES: usize = 256;
+const READS_PER_POLL: usize = 8;
+
+struct Socket {
+    stream: TcpStream,
+    /// The last write was cut short, so room to write is an event.
+    blocked: bool,
+    /// What the epoll set watches it for; `None` while it is hot.
+    watched: Option<EventFlags>,
+}
+
+pub(crate) struct TcpRail {
+    epoll: OwnedFd,
+    sockets: FxHashMap<Peer, Socket>,
+    /// Each with the last time that it had data.
+    hot: Vec<(Peer, Duration)>,
+    polls_since_arm: u32,
+    next_epoll: Duration,
+    staging: Box<[u8]>,
+}
+
+impl Socket {
+    /// Brings the epoll set up to date with this socket.
+    fn watch(&mut self, epoll: &OwnedFd, peer: Peer) -> io::Result<()> {
+        let flags = if self.blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        let data = EventData::new_u64(peer.0.into());
+        match self.watched {
+            None => epoll::add(epoll, &self.stream, data, flags)?,
+            Some(watched) if watched != flags => epoll::modify(epoll, &self.stream, data, flags)?,
+            Some(_) => {}
+        }
+        self.watched = Some(flags);
+        Ok(())
+    }
+}
+
+impl TcpRail {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            sockets: FxHashMap::default(),
+            hot: Vec::with_capacity(HOT_SOCKETS),
+            polls_since_arm: 0,
+            next_epoll: Duration::ZERO,
+            staging: vec![0; STAGING_BYTES].into(),
+        })
+    }
+
+    /// Reads what `peer` has sent, and returns whether there was any news.
+    fn receive(&mut self, peer: Peer, events: &mut dyn Events) -> bool {
+        let stream = &self.sockets[&peer].stream;
+        for round in 0..READS_PER_POLL {
+            let landing = events.landing(peer).unwrap_or(Span::EMPTY);
+            let length = if landing.length > 0 { LOOKAHEAD_BYTES } else { STAGING_BYTES };
+            let spans = [landing, Span { start: self.staging.as_mut_ptr(), length }];
+            // SAFETY: a landing is writable until the next event, and the staging buffer is ours.
+            let bytes = match unsafe { receive(stream, &spans[usize::from(landing.length == 0)..]) } {
+                Ok(None) => return round > 0,
+                Ok(Some(0)) => {
+                    Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection"))
+                }
+                Ok(Some(bytes)) => Ok(bytes),
+                Err(error) => Err(error),
+            };
+            let Ok(bytes) = bytes.map_err(|error| events.failed(peer, error)) else { break };
+            if landing.length > 0 {
+                events.landed(peer, bytes.min(landing.length));
+            }
+            if bytes > landing.length {
+                events.received(peer, &self.staging[..bytes - landing.length]);
+            }
+            if bytes < landing.length + length {
+                break;
+            }
+        }
+        true
+    }
+
+    fn poll_cold(&mut self, now: Duration, events: &mut dyn Events) -> bool {
+        let mut space = [MaybeUninit::uninit(); 64];
+        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) else {
+            return false;
+        };
+        let mut happened = false;
+        for event in ready.iter().filter(|event| { event.flags } != EventFlags::OUT) {
+            let peer = Peer(event.data.u64() as u32);
+            happened |= self.receive(peer, events);
+            if self.hot.len() < HOT_SOCKETS && self.polls_since_arm >= POLLS_BEFORE_HEATING {
+                let socket = self.sockets.get_mut(&peer).expect("a watched socket is open");
+                if epoll::delete(&self.epoll, &socket.stream).is_ok() {
+                    socket.watched = None;
+                    self.hot.push((peer, now));
+                }
+            }
+        }
+        happened
+    }
+
+    /// Puts sockets that have been quiet since `before` back in the epoll set, if it will take them.
+    fn cool(&mut self, before: Duration) {
+        self.hot.retain(|&(peer, last_data)| {
+            last_data >= before
+                || self.sockets.get_mut(&peer).is_some_and(|socket| socket.watch(&self.epoll, peer).is_err())
+        });
+    }
+}
+
+impl Rail for TcpRail {
+    fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()> {
+        let stream = *connection.downcast().expect("the TCP rail is given streams");
+        let mut socket = Socket { stream, blocked: false, watched: None };
+        socket.watch(&self.epoll, peer)?;
+        self.sockets.insert(peer, socket);
+        Ok(())
+    }
+
+    fn close(&mut self, peer: Peer) {
+        self.hot.retain(|hot| hot.0 != peer);
+        if let Some(Socket { stream, watched: Some(_), .. }) = self.sockets.remove(&peer) {
+            // Closing is not enough while a forked child holds a copy of the descriptor.
+            epoll::delete(&self.epoll, &stream).expect("a watched socket is in the set");
+        }
+    }
+
+    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
+        let socket = self.sockets.get_mut(&peer).expect("only open paths are written to");
+        // SAFETY: the caller vouches for the spans.
+        let taken = unsafe { send(&socket.stream, spans) }?.unwrap_or(0);
+        socket.blocked = taken < spans.iter().map(|span| span.length).sum();
+        if socket.watched.is_some() {
+            socket.watch(&self.epoll, peer)?;
+        }
+        Ok(taken)
+    }
+
+    fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool {
+        let mut happened = false;
+        for index in 0..self.hot.len() {
+            if self.receive(self.hot[index].0, events) {
+                self.hot[index].1 = now;
+                happened = true;
+            }
+        }
+        if now >= self.next_epoll {
+            self.cool(now.saturating_sub(HOT_FOR));
+            if self.sockets.len() > self.hot.len() {
+                happened |= self.poll_cold(now, events);
+            }
+            self.next_epoll = now + EPOLL_EVERY;
+        }
+        self.polls_since_arm = self.polls_since_arm.saturating_add(1);
+        happened
+    }
+
+    fn arm(&mut self) -> bool {
+        (self.polls_since_arm, self.next_epoll) = (0, Duration::ZERO);
+        self.cool(Duration::MAX);
+        self.hot.is_empty()
+    }
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+}
+
+/// # Safety
+/// The spans must be readable.
+unsafe fn send(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> {
+    let (fd, flags) = (stream.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+    // SAFETY: the kernel only reads the spans, and only during the call.
+    outcome(unsafe {
+        match spans {
+            [span] => libc::send(fd, span.start.cast(), span.length, flags),
+            _ => libc::sendmsg(fd, &message(spans), flags),
+        }
+    })
+}
+
+/// # Safety
+/// The spans must be writable.
+unsafe fn receive(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> {
+    let (fd, flags) = (stream.as_raw_fd(), libc::MSG_DONTWAIT);
+    // SAFETY: the kernel writes only within the spans, and only during the call.
+    outcome(unsafe {
+        match spans {
+            [span] => libc::recv(fd, span.start.cast(), span.length, flags),
+            _ => libc::recvmsg(fd, &mut message(spans), flags),
+        }
+    })
+}
+
+fn message(spans: &[Span]) -> libc::msghdr {
+    // SAFETY: a `msghdr` of zeroes is an empty message.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = spans.as_ptr().cast_mut().cast();
+    message.msg_iovlen = spans.len() as _;
+    message
+}
+
+/// `None` means "not now".
+fn outcome(returned: isize) -> io::Result<Option<usize>> {
+    if let Ok(bytes) = usize::try_from(returned) {
+        return Ok(Some(bytes));
+    }
+    let error = io::Error::last_os_error();
+    match error.kind() {
+        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Ok(None),
+        _ => Err(error),
+    }
+}

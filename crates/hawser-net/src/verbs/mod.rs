@@ -1,0 +1,396 @@
+//! The rail over one RDMA port: reliable connections that share one completion and one receive queue.
+//!
+//! - Each message starts with the serial number that its receiver gave the path; nothing is keyed on a
+//!   queue pair's number, which gets reused.
+//! - Sends are copied, inline or into the rail's own slots, so the device never holds a retained frame.
+//!   A slot is reused only after its completion, or after its queue pair is destroyed.
+//! - A closed queue pair lingers, because destroying it would discard completions that name our slots.
+
+mod pairing;
+mod port;
+mod slots;
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hawser_proto::Peer;
+use hawser_sys::interfaces::Interface;
+use hawser_sys::verbs::{
+    self, Completion, Device, PortFacts, QueuePair, Queues, Region, Rights, Segment, Work,
+};
+use rustc_hash::FxHashMap;
+use rustix::process::{Resource, getrlimit};
+
+pub(crate) use self::pairing::{Pairing, PortInfo, pairings};
+pub(crate) use self::port::{Connection, Identity, Port};
+use self::slots::{SLOT_BYTES, Slots};
+use crate::rail::{Events, Rail, Rdma, Registration, Remote, Span};
+
+const MAX_PORTS: usize = 4;
+/// Receive slots over all ports, and the fewest with which one port is of any use.
+const RECEIVE_SLOTS: usize = 256;
+const MIN_RECEIVE_SLOTS: usize = 8;
+const QUEUE_DEPTH: usize = 64;
+const READS_PER_PATH: usize = 16;
+const INLINE_BYTES: usize = 188;
+const SERIAL_BYTES: usize = size_of::<u32>();
+const SIGNAL_EVERY: u32 = 8;
+const LINGER: Duration = Duration::from_millis(500);
+/// In a work request's id: a receive, with its slot. Other ids are a serial and a count of operations.
+const RECEIVE: u64 = 1 << 63;
+
+#[derive(Clone, Copy)]
+enum Operation {
+    Inline { signalled: bool },
+    Send { slot: u16 },
+    Read { bytes: u32 },
+}
+
+struct Path {
+    pair: QueuePair,
+    far_serial: u32,
+    /// `None` once closed.
+    peer: Option<Peer>,
+    /// Oldest first; the first is operation number `retired`.
+    in_flight: VecDeque<Operation>,
+    retired: u32,
+    slots_held: usize,
+    reads: usize,
+}
+
+pub(crate) struct VerbsRail {
+    // Queue pairs come first, to be destroyed before the slots that they use.
+    paths: FxHashMap<u32, Path>,
+    abandoned: Vec<QueuePair>,
+    serials: FxHashMap<Peer, u32>,
+    /// Paths closed since the last sweep, and before it.
+    closed: [Vec<u32>; 2],
+    next_sweep: Duration,
+    early_bytes: Vec<(Peer, Vec<u8>)>,
+    completions: Vec<Completion>,
+    slots: Slots,
+    free_slots: Vec<u16>,
+    /// One stalled peer must not hold all the send slots.
+    slots_per_path: usize,
+    /// How many more operations may ask for a completion.
+    signals_left: usize,
+    device: Arc<Device>,
+    port: Arc<Port>,
+}
+
+/// A rail for each usable port. Whatever is wrong with the others, they are passed over.
+pub(crate) fn open_rails(interfaces: &[Interface]) -> Vec<VerbsRail> {
+    let devices = verbs::open_devices();
+    let ports = devices.iter().flat_map(|device| device.active_ports().map(move |facts| (device, facts)));
+    let mut ports = Vec::from_iter(ports);
+    ports.sort_by_key(|(device, facts)| (facts.ethernet, device.name()));
+    ports.truncate(MAX_PORTS);
+    // Leave most of a low limit on locked memory to queue pairs and to the user's buffers.
+    let lockable =
+        getrlimit(Resource::Memlock).current.map_or(usize::MAX, |bytes| bytes as usize / SLOT_BYTES / 4);
+    let share = (RECEIVE_SLOTS.min(lockable) / ports.len().max(1)).max(MIN_RECEIVE_SLOTS);
+    let sizes =
+        std::iter::successors(Some(share), |slots| (slots / 2 >= MIN_RECEIVE_SLOTS).then_some(slots / 2));
+    let open = |(device, facts): &(&Arc<Device>, PortFacts)| {
+        sizes.clone().find_map(|size| VerbsRail::open(device, facts, interfaces, size).ok())
+    };
+    ports.iter().filter_map(open).collect()
+}
+
+impl VerbsRail {
+    fn open(
+        device: &Arc<Device>,
+        facts: &PortFacts,
+        interfaces: &[Interface],
+        receives: usize,
+    ) -> io::Result<Self> {
+        let (sends, signals) = (receives / 2, receives * 8);
+        let slots = Slots::new(device, receives + sends)?;
+        // The surplus is for unsignalled sends, which complete too when their queue pair fails.
+        let queues = Arc::new(Queues::new(Arc::clone(device), receives + 2 * signals, receives)?);
+        let info = PortInfo::new(facts, device.max_reads().min(READS_PER_PATH as u8), interfaces);
+        let name = format!("{}:{}", device.name(), facts.number);
+        let rail = Self {
+            paths: FxHashMap::default(),
+            abandoned: Vec::new(),
+            serials: FxHashMap::default(),
+            closed: Default::default(),
+            next_sweep: Duration::ZERO,
+            early_bytes: Vec::new(),
+            completions: Vec::with_capacity(32),
+            slots,
+            free_slots: (receives as u16..(receives + sends) as u16).collect(),
+            slots_per_path: sends / 2,
+            signals_left: signals,
+            device: Arc::clone(device),
+            port: Arc::new(Port::new(name, facts.number, info, queues)),
+        };
+        (0..receives as u16).try_for_each(|slot| rail.post_receive(slot))?;
+        Ok(rail)
+    }
+
+    pub fn port(&self) -> Arc<Port> {
+        Arc::clone(&self.port)
+    }
+
+    fn post_receive(&self, slot: u16) -> io::Result<()> {
+        // SAFETY: the slot is not looked at again before its completion.
+        unsafe { self.port.queues.post_receive(RECEIVE | u64::from(slot), self.slots.segment(slot)) }
+    }
+
+    fn received(&mut self, completion: &Completion, events: &mut dyn Events) -> io::Result<()> {
+        let slot = completion.id() as u16;
+        // A failed receive stops its queue pair, so no bytes follow the hole, and the sender finds out.
+        let length = if completion.succeeded() { completion.received_bytes().min(SLOT_BYTES) } else { 0 };
+        // SAFETY: the device has finished with the slot, and gets it back only after this borrow ends.
+        let message = unsafe { std::slice::from_raw_parts(self.slots.segment(slot).start, length) };
+        if let Some((serial, bytes)) = message.split_first_chunk() {
+            let serial = u32::from_ne_bytes(*serial);
+            if let Some(path) = self.paths.get(&serial) {
+                path.peer.inspect(|&peer| events.received(peer, bytes));
+            } else if let Some(early_bytes) = self.port.unadopted().early_bytes.get_mut(&serial) {
+                early_bytes.extend(bytes);
+            }
+        }
+        self.post_receive(slot)
+    }
+
+    /// A completion also speaks for the unsignalled sends before it.
+    fn completed(&mut self, completion: &Completion, events: &mut dyn Events) {
+        let (serial, number) = ((completion.id() >> 32) as u32, completion.id() as u32);
+        let Some(path) = self.paths.get_mut(&serial) else { return };
+        let (peer, count) = (path.peer, number.wrapping_sub(path.retired) as usize + 1);
+        if count > path.in_flight.len() {
+            return;
+        }
+        match (peer, path.in_flight[count - 1]) {
+            (Some(peer), _) if !completion.succeeded() => {
+                events.failed(peer, self.port.queues.explain(completion))
+            }
+            (Some(peer), Operation::Read { bytes }) => events.read_finished(peer, bytes as usize),
+            _ => {}
+        }
+        self.signals_left += path.retire(count, &mut self.free_slots);
+    }
+
+    /// Destroys queue pairs that were stopped at least [`LINGER`] ago. The completion queue must be empty.
+    #[cold]
+    fn sweep(&mut self, now: Duration) {
+        self.next_sweep = now + LINGER;
+        self.abandoned = std::mem::take(&mut self.port.unadopted().abandoned);
+        self.closed.swap(0, 1);
+        for serial in self.closed[0].drain(..) {
+            let mut path = self.paths.remove(&serial).expect("a closed path is swept once");
+            self.signals_left += path.retire(path.in_flight.len(), &mut self.free_slots);
+        }
+    }
+
+    fn drain(&mut self, events: &mut dyn Events) -> io::Result<bool> {
+        self.port.queues.poll(&mut self.completions)?;
+        let mut outcome = Ok(!self.completions.is_empty());
+        for index in 0..self.completions.len() {
+            let completion = self.completions[index];
+            if completion.id() & RECEIVE == 0 {
+                self.completed(&completion, events);
+            } else if let Err(error) = self.received(&completion, events) {
+                outcome = Err(error);
+            }
+        }
+        self.completions.clear();
+        outcome
+    }
+}
+
+impl Path {
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    unsafe fn post(
+        &mut self,
+        serial: u32,
+        operation: Operation,
+        work: Work,
+        segment: Segment,
+    ) -> io::Result<()> {
+        let id = u64::from(serial) << 32 | u64::from(self.next_number());
+        // Recorded first, so that a sweep reclaims the slot even if the post fails.
+        self.in_flight.push_back(operation);
+        // SAFETY: as the caller promises.
+        unsafe { self.pair.post(id, work, segment) }
+    }
+
+    fn next_number(&self) -> u32 {
+        self.retired.wrapping_add(self.in_flight.len() as u32)
+    }
+
+    /// Forgets the oldest operations, and returns how many of them were signalled.
+    fn retire(&mut self, count: usize, free_slots: &mut Vec<u16>) -> usize {
+        self.retired = self.retired.wrapping_add(count as u32);
+        let mut signalled = count;
+        for operation in self.in_flight.drain(..count) {
+            match operation {
+                Operation::Inline { signalled: false } => signalled -= 1,
+                Operation::Inline { signalled: true } => {}
+                Operation::Send { slot } => {
+                    free_slots.push(slot);
+                    self.slots_held -= 1;
+                }
+                Operation::Read { .. } => self.reads -= 1,
+            }
+        }
+        signalled
+    }
+}
+
+/// Fills `into` with `serial` and then the bytes of `spans` from `skip` on.
+///
+/// # Safety
+/// The spans must be readable and long enough, and `into` writable and apart from them.
+unsafe fn gather(serial: u32, spans: &[Span], mut skip: usize, into: Segment) {
+    let mut filled = SERIAL_BYTES;
+    // SAFETY: no copy goes beyond its span or beyond `into`.
+    unsafe {
+        into.start.cast::<u32>().write_unaligned(serial);
+        for span in spans {
+            let skipped = skip.min(span.length);
+            let length = (span.length - skipped).min(into.length as usize - filled);
+            into.start.add(filled).copy_from_nonoverlapping(span.start.add(skipped), length);
+            skip -= skipped;
+            filled += length;
+        }
+    }
+}
+
+impl Rail for VerbsRail {
+    fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()> {
+        let connection: Box<Connection> = connection.downcast().expect("a verbs rail is given queue pairs");
+        let port::Adopted { pair, serial, far_serial, early_bytes } = connection.adopt();
+        let in_flight = VecDeque::new();
+        self.paths.insert(
+            serial,
+            Path { pair, far_serial, peer: Some(peer), in_flight, retired: 0, slots_held: 0, reads: 0 },
+        );
+        self.serials.insert(peer, serial);
+        self.early_bytes.push((peer, early_bytes));
+        Ok(())
+    }
+
+    fn close(&mut self, peer: Peer) {
+        let serial = self.serials.remove(&peer).expect("only open paths are closed");
+        let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
+        path.peer = None;
+        path.pair.stop();
+        self.closed[0].push(serial);
+        self.early_bytes.retain(|early| early.0 != peer);
+    }
+
+    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
+        let serial = self.serials[&peer];
+        let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
+        let total: usize = spans.iter().map(|span| span.length).sum();
+        let mut inline = [0; INLINE_BYTES];
+        let mut taken = 0;
+        while taken < total && path.in_flight.len() < QUEUE_DEPTH && self.signals_left > 0 {
+            let length = (SERIAL_BYTES + total - taken).min(SLOT_BYTES);
+            let (operation, work, mut segment) = if length <= path.pair.max_inline() {
+                let signalled = path.next_number().is_multiple_of(SIGNAL_EVERY);
+                self.signals_left -= usize::from(signalled);
+                let segment = Segment { start: inline.as_mut_ptr(), length: 0, key: 0 };
+                (Operation::Inline { signalled }, Work::SendInline { signalled }, segment)
+            } else if path.slots_held < self.slots_per_path
+                && let Some(slot) = self.free_slots.pop()
+            {
+                self.signals_left -= 1;
+                path.slots_held += 1;
+                (Operation::Send { slot }, Work::Send, self.slots.segment(slot))
+            } else {
+                break;
+            };
+            segment.length = length as u32;
+            // SAFETY: the caller vouches for the spans. The segment is on our stack and sent inline, or
+            // is a slot that is ours until this operation is retired.
+            unsafe {
+                gather(path.far_serial, spans, taken, segment);
+                path.post(serial, operation, work, segment)?;
+            }
+            taken += length - SERIAL_BYTES;
+        }
+        Ok(taken)
+    }
+
+    fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool {
+        let adopted = !self.early_bytes.is_empty();
+        for (peer, bytes) in self.early_bytes.drain(..) {
+            events.received(peer, &bytes);
+        }
+        let drained = self.drain(events).unwrap_or_else(|error| {
+            self.serials.keys().for_each(|&peer| events.failed(peer, io::Error::other(error.to_string())));
+            !self.serials.is_empty()
+        });
+        if !drained && now >= self.next_sweep {
+            self.sweep(now);
+        }
+        adopted || drained
+    }
+
+    fn arm(&mut self) -> bool {
+        let queues = &self.port.queues;
+        let armed = queues.arm().and_then(|()| queues.poll(&mut self.completions));
+        // A broken queue is work only while a path has yet to learn of it.
+        (armed.is_ok() || self.serials.is_empty())
+            && self.completions.is_empty()
+            && self.early_bytes.is_empty()
+    }
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.port.queues.as_fd())
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(self)
+    }
+}
+
+impl Rdma for VerbsRail {
+    unsafe fn register(&mut self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>> {
+        // SAFETY: as the caller promises.
+        let region = unsafe { self.device.register(memory.start, memory.length, rights) }.ok()?;
+        Some(Box::new(Pinned { region, rights }))
+    }
+
+    unsafe fn read(&mut self, peer: Peer, from: Remote, into: Span, key: u32) -> io::Result<bool> {
+        let serial = self.serials[&peer];
+        let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
+        if path.reads == READS_PER_PATH || path.in_flight.len() == QUEUE_DEPTH || self.signals_left == 0 {
+            return Ok(false);
+        }
+        self.signals_left -= 1;
+        path.reads += 1;
+        let segment = Segment { start: into.start, length: into.length as u32, key };
+        let work = Work::Read { address: from.address, key: from.key };
+        // SAFETY: the caller keeps the memory registered, and ending the registration stops the device.
+        unsafe { path.post(serial, Operation::Read { bytes: segment.length }, work, segment) }?;
+        Ok(true)
+    }
+}
+
+struct Pinned {
+    region: Region,
+    rights: Rights,
+}
+
+impl Registration for Pinned {
+    fn key(&self) -> u32 {
+        match self.rights {
+            Rights::PeerReads => self.region.remote_key,
+            Rights::DeviceWrites => self.region.local_key,
+        }
+    }
+
+    fn release(mut self: Box<Self>) -> io::Result<()> {
+        self.region.deregister()
+    }
+}

@@ -1,0 +1,309 @@
+//! Which two ports can reach each other, and with which keys and addresses. No I/O.
+//!
+//! The dialler decides for both ends from what the peer published, so they cannot disagree.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use hawser_sys::interfaces::Interface;
+use hawser_sys::verbs::PortFacts;
+use serde::{Deserialize, Serialize};
+
+use crate::connect::share_prefix;
+
+/// Launchers limit the size of what a rank publishes.
+const MAX_GIDS: usize = 4;
+const MAX_PARTITIONS: usize = 4;
+/// The bit of a partition key that makes its holder a full member.
+const FULL_MEMBER: u16 = 0x8000;
+
+/// What a rank publishes about one port.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PortInfo {
+    ethernet: bool,
+    lid: u16,
+    mtu_bytes: u16,
+    max_reads: u8,
+    needs_grh: bool,
+    /// Index and key.
+    partitions: Vec<(u16, u16)>,
+    gids: Vec<Gid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Gid {
+    index: u8,
+    value: Ipv6Addr,
+    roce_v2: bool,
+    /// The length of the subnet's prefix, if the GID is an address of one of the host's interfaces.
+    prefix_bits: Option<u8>,
+}
+
+impl Gid {
+    fn address(&self) -> IpAddr {
+        self.value.to_canonical()
+    }
+
+    fn is_link_local(&self) -> bool {
+        self.value.is_unicast_link_local()
+    }
+}
+
+/// How sure it is that packets will arrive, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reach {
+    InfiniBand,
+    SubnetV2,
+    SubnetV1,
+    /// RoCE v2 between subnets, which works if there is a router.
+    Routed,
+    /// These work if the ports are on one Ethernet segment, and nothing tells whether they are.
+    LinkLocalV2,
+    LinkLocalV1,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct End {
+    /// The port's place in the list that its rank published.
+    pub port: u8,
+    pub partition_index: u16,
+    pub lid: u16,
+    pub gid_index: u8,
+    pub gid: Ipv6Addr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Pairing {
+    pub near: End,
+    pub far: End,
+    pub mtu_bytes: u16,
+    pub max_reads: u8,
+    /// Packets carry a global route header.
+    pub global: bool,
+}
+
+impl Pairing {
+    /// The same pairing, as the peer sees it.
+    pub fn reversed(self) -> Self {
+        Self { near: self.far, far: self.near, ..self }
+    }
+}
+
+impl PortInfo {
+    pub fn new(facts: &PortFacts, max_reads: u8, interfaces: &[Interface]) -> Self {
+        let mut gids = Vec::from_iter(facts.gids.iter().map(|entry| {
+            let value = Ipv6Addr::from(entry.gid);
+            let interface = interfaces.iter().find(|interface| interface.address == value.to_canonical());
+            let prefix_bits = interface.map(|interface| interface.prefix_bits);
+            Gid { index: entry.index, value, roce_v2: entry.roce_v2, prefix_bits }
+        }));
+        gids.sort_by_key(|gid| (gid.is_link_local(), !gid.roce_v2, gid.address().is_ipv6()));
+        gids.truncate(MAX_GIDS);
+        Self {
+            ethernet: facts.ethernet,
+            lid: facts.lid,
+            mtu_bytes: facts.mtu_bytes,
+            max_reads,
+            needs_grh: facts.needs_grh,
+            partitions: facts.partition_keys.iter().copied().take(MAX_PARTITIONS).collect(),
+            gids,
+        }
+    }
+}
+
+/// For each local port that can reach one of the peer's, the best way to do so; the surest first.
+pub(crate) fn pairings(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<Pairing> {
+    let mut found = Vec::from_iter((0..=u8::MAX).zip(ours).filter_map(|near| {
+        let candidates = (0..=u8::MAX).zip(theirs).filter_map(|far| pair(near, far));
+        // Hosts of one cluster are cabled alike, so among equals a port belongs with its twin.
+        candidates.min_by_key(|(reach, pairing)| (*reach, pairing.far.port != pairing.near.port))
+    }));
+    found.sort_by_key(|(reach, _)| *reach);
+    found.into_iter().map(|(_, pairing)| pairing).collect()
+}
+
+fn pair((near_port, near): (u8, &PortInfo), (far_port, far): (u8, &PortInfo)) -> Option<(Reach, Pairing)> {
+    if near.ethernet != far.ethernet {
+        return None;
+    }
+    let (near_partition, far_partition) = shared_partition(near, far)?;
+    let gid_pairs = near.gids.iter().flat_map(|ours| far.gids.iter().map(move |theirs| (ours, theirs)));
+    let reach = if near.ethernet { roce_reach } else { infiniband_reach };
+    let (reach, near_gid, far_gid) = gid_pairs
+        .filter_map(|(ours, theirs)| Some((reach(ours, theirs)?, ours, theirs)))
+        .min_by_key(|found| found.0)?;
+    let end = |port, info: &PortInfo, partition_index, gid: &Gid| End {
+        port,
+        partition_index,
+        lid: info.lid,
+        gid_index: gid.index,
+        gid: gid.value,
+    };
+    let pairing = Pairing {
+        near: end(near_port, near, near_partition, near_gid),
+        far: end(far_port, far, far_partition, far_gid),
+        mtu_bytes: near.mtu_bytes.min(far.mtu_bytes),
+        max_reads: near.max_reads.min(far.max_reads),
+        global: near.ethernet || near.needs_grh || far.needs_grh,
+    };
+    Some((reach, pairing))
+}
+
+/// The indices of the first partition that both ports are in. Two limited members cannot talk.
+fn shared_partition(near: &PortInfo, far: &PortInfo) -> Option<(u16, u16)> {
+    near.partitions.iter().find_map(|&(near_index, ours)| {
+        let talks = |theirs: u16| (ours ^ theirs) & !FULL_MEMBER == 0 && (ours | theirs) & FULL_MEMBER != 0;
+        far.partitions.iter().find(|entry| talks(entry.1)).map(|entry| (near_index, entry.0))
+    })
+}
+
+/// A LID means something only within its subnet.
+fn infiniband_reach(ours: &Gid, theirs: &Gid) -> Option<Reach> {
+    share_prefix(ours.value.into(), theirs.value.into(), 64).then_some(Reach::InfiniBand)
+}
+
+fn roce_reach(ours: &Gid, theirs: &Gid) -> Option<Reach> {
+    let kind = |gid: &Gid| (gid.roce_v2, gid.address().is_ipv4(), gid.is_link_local());
+    if kind(ours) != kind(theirs) {
+        return None;
+    }
+    let same_subnet =
+        ours.prefix_bits.is_some_and(|bits| share_prefix(ours.address(), theirs.address(), bits));
+    match (ours.is_link_local(), same_subnet, ours.roce_v2) {
+        (true, _, true) => Some(Reach::LinkLocalV2),
+        (true, _, false) => Some(Reach::LinkLocalV1),
+        (false, true, true) => Some(Reach::SubnetV2),
+        (false, true, false) => Some(Reach::SubnetV1),
+        (false, false, true) => Some(Reach::Routed),
+        (false, false, false) => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hawser_sys::verbs::GidEntry;
+
+    use super::*;
+
+    fn entry(index: usize, gid: &str, roce_v2: bool) -> GidEntry {
+        GidEntry { index: index as u8, gid: gid.parse::<Ipv6Addr>().unwrap().octets(), roce_v2 }
+    }
+
+    fn infiniband(lid: u16, prefix: &str, keys: &[u16]) -> PortInfo {
+        let facts = PortFacts {
+            number: 1,
+            ethernet: false,
+            lid,
+            mtu_bytes: 4096,
+            needs_grh: false,
+            partition_keys: (0..).zip(keys.iter().copied()).collect(),
+            gids: vec![entry(0, &format!("{prefix}::2:c903:0:{lid:x}"), false)],
+        };
+        PortInfo::new(&facts, 16, &[])
+    }
+
+    /// A RoCE port with one GID for each address and version, after the link-local ones, as the kernel
+    /// lays them out. Every subnet is a /24.
+    fn roce(versions: &[bool], addresses: &[&str]) -> PortInfo {
+        let mapped = addresses.iter().map(|address| format!("::ffff:{address}"));
+        let gids = Vec::from_iter(std::iter::once("fe80::ba59:9fff:fe1a:1".to_string()).chain(mapped));
+        let gids = gids.iter().flat_map(|gid| versions.iter().map(move |&v2| (gid, v2)));
+        let facts = PortFacts {
+            number: 1,
+            ethernet: true,
+            lid: 0,
+            mtu_bytes: 1024,
+            needs_grh: true,
+            partition_keys: vec![(0, 0xffff)],
+            gids: gids.enumerate().map(|(index, (gid, v2))| entry(index, gid, v2)).collect(),
+        };
+        let interface = |address: &&str| Interface {
+            name: "eth".into(),
+            address: address.parse().unwrap(),
+            prefix_bits: 24,
+        };
+        PortInfo::new(&facts, 16, &Vec::from_iter(addresses.iter().map(interface)))
+    }
+
+    fn mlx5(addresses: &[&str]) -> PortInfo {
+        roce(&[false, true], addresses)
+    }
+
+    fn mlx4(addresses: &[&str]) -> PortInfo {
+        roce(&[false], addresses)
+    }
+
+    fn gid_indices(ours: PortInfo, theirs: PortInfo) -> (u8, u8) {
+        let pairing = pairings(&[ours], &[theirs])[0];
+        assert!(pairing.global);
+        (pairing.near.gid_index, pairing.far.gid_index)
+    }
+
+    fn ports(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<(u8, u8)> {
+        pairings(ours, theirs).iter().map(|pairing| (pairing.near.port, pairing.far.port)).collect()
+    }
+
+    #[test]
+    fn infiniband_routes_by_lid_with_the_smaller_mtu_and_read_depth() {
+        let old = PortInfo { mtu_bytes: 2048, max_reads: 4, ..infiniband(9, "fe80", &[0xffff]) };
+        let pairing = pairings(&[infiniband(3, "fe80", &[0xffff])], &[old])[0];
+        assert_eq!(
+            (pairing.far.lid, pairing.mtu_bytes, pairing.max_reads, pairing.global),
+            (9, 2048, 4, false)
+        );
+        assert_eq!(pairing.reversed().far.lid, 3);
+    }
+
+    #[test]
+    fn a_virtual_function_at_either_end_brings_the_global_header() {
+        let plain = [infiniband(3, "fe80", &[0xffff])];
+        let function = [PortInfo { needs_grh: true, ..infiniband(9, "fe80", &[0xffff]) }];
+        assert!(pairings(&plain, &function)[0].global && pairings(&function, &plain)[0].global);
+    }
+
+    #[test]
+    fn the_partition_is_one_that_both_hold_and_one_holds_fully() {
+        let ours = [infiniband(3, "fe80", &[0x7fff, 0x8002, 0x0005])];
+        let pairing = pairings(&ours, &[infiniband(9, "fe80", &[0x8005, 0x7fff])])[0];
+        assert_eq!((pairing.near.partition_index, pairing.far.partition_index), (2, 0));
+        assert_eq!(ports(&ours, &[infiniband(9, "fe80", &[0x7fff, 0x0005])]), []);
+    }
+
+    #[test]
+    fn ports_pair_within_their_own_fabric_and_link_layer() {
+        let ours = [mlx5(&["10.0.0.1"]), infiniband(1, "fec1", &[0xffff]), infiniband(2, "fec2", &[0xffff])];
+        let theirs =
+            [infiniband(3, "fec2", &[0xffff]), mlx5(&["10.0.0.2"]), infiniband(4, "fec3", &[0xffff])];
+        assert_eq!(ports(&ours, &theirs), [(2, 0), (0, 1)]);
+    }
+
+    #[test]
+    fn ports_that_look_alike_pair_with_their_twins() {
+        let host = |lid| [infiniband(lid, "fe80", &[0xffff]), infiniband(lid + 1, "fe80", &[0xffff])];
+        assert_eq!(ports(&host(1), &host(5)), [(0, 0), (1, 1)]);
+    }
+
+    #[test]
+    fn roce_takes_version_2_on_the_shared_subnet_wherever_it_is_in_the_table() {
+        assert_eq!(gid_indices(mlx5(&["10.0.0.1"]), mlx5(&["10.0.0.2"])), (3, 3));
+        assert_eq!(gid_indices(mlx5(&["10.9.0.1", "10.0.0.1"]), mlx5(&["10.0.0.2", "10.8.0.2"])), (5, 3));
+    }
+
+    #[test]
+    fn roce_takes_version_1_when_one_end_has_no_other() {
+        assert_eq!(gid_indices(mlx5(&["10.0.0.1"]), mlx4(&["10.0.0.2"])), (2, 1));
+    }
+
+    #[test]
+    fn roce_without_a_shared_subnet_is_routed_or_else_link_local() {
+        assert_eq!(gid_indices(mlx5(&["10.0.1.1"]), mlx5(&["10.0.2.1"])), (3, 3));
+        assert_eq!(gid_indices(mlx5(&[]), mlx5(&["10.0.2.1"])), (1, 1));
+        assert_eq!(gid_indices(mlx4(&["10.0.1.1"]), mlx4(&["10.0.2.1"])), (0, 0));
+    }
+
+    #[test]
+    fn roce_rails_pair_by_subnet_before_position() {
+        let ours = [mlx5(&["10.0.1.1"]), mlx5(&["10.0.2.1"])];
+        assert_eq!(ports(&ours, &[mlx5(&["10.0.2.2"]), mlx5(&["10.0.1.2"])]), [(0, 1), (1, 0)]);
+        assert_eq!(ports(&ours, &[mlx5(&["10.0.2.2"])]), [(1, 0), (0, 0)]);
+    }
+}

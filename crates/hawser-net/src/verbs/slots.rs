@@ -1,0 +1,57 @@
+//! A rail's registered buffers for sends and receives.
+
+use std::io;
+use std::sync::Arc;
+
+use hawser_proto::frame::{HEADER_BYTES, MAX_INLINE};
+use hawser_sys::verbs::{Device, Region, Rights, Segment};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use super::SERIAL_BYTES;
+
+/// The longest frame fits in one slot, even behind a bare acknowledgement.
+pub(super) const SLOT_BYTES: usize = (SERIAL_BYTES + 2 * HEADER_BYTES + MAX_INLINE).next_multiple_of(64);
+
+/// Pages of their own, because on old kernels a forked child does not get registered pages.
+struct Pages {
+    start: *mut u8,
+    length: usize,
+}
+
+// SAFETY: the mapping belongs to this value alone.
+unsafe impl Send for Pages {}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and the region over it was dropped first.
+        unsafe { munmap(self.start.cast(), self.length) }.expect("a mapping can be unmapped");
+    }
+}
+
+pub(super) struct Slots {
+    region: Region,
+    pages: Pages,
+}
+
+impl Slots {
+    pub fn new(device: &Arc<Device>, count: usize) -> io::Result<Self> {
+        let (length, rights) = (count * SLOT_BYTES, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: a new anonymous mapping overlaps nothing.
+        let start =
+            unsafe { mmap_anonymous(std::ptr::null_mut(), length, rights, MapFlags::PRIVATE) }?.cast();
+        let pages = Pages { start, length };
+        // SAFETY: the pages outlive the region, which is declared before them.
+        let region = unsafe { device.register(start, length, Rights::DeviceWrites) }?;
+        Ok(Self { region, pages })
+    }
+
+    pub fn segment(&self, slot: u16) -> Segment {
+        let offset = usize::from(slot) * SLOT_BYTES;
+        assert!(offset < self.pages.length);
+        Segment {
+            start: self.pages.start.wrapping_add(offset),
+            length: SLOT_BYTES as u32,
+            key: self.region.local_key,
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The ordered, exactly-once stream of frames to and from one peer, whatever becomes of its paths.
+//!
+//! - Frames are numbered. Only the next number is accepted; lower ones are dropped and acknowledged
+//!   again, and a higher one condemns the path.
+//! - A frame is kept until the peer's software has acknowledged it and no path is halfway through it.
+//! - A new path starts at the oldest unacknowledged frame, so moving needs no agreement.
+//! - Acknowledgements ride on traffic. A bare one is sent only on request, so the receiver needs no timer.
+
+use std::cmp::Ordering;
+use std::collections::VecDeque;
+
+use zerocopy::IntoBytes;
+
+use crate::frame::{HEADER_BYTES, Header, Kind, Seq, Violation};
+
+/// The memory that one peer's unacknowledged messages may hold.
+pub const WINDOW_BYTES: usize = 1 << 20;
+/// Asking this early lets the answer come back before the window fills.
+const ASK_AFTER_BYTES: usize = WINDOW_BYTES / 4;
+
+/// A retained frame. `B` tells the owner where the bulk is: the channel never sees that memory.
+pub struct Frame<B> {
+    /// The header and the inline bytes.
+    pub bytes: Vec<u8>,
+    /// The source of the bulk, and its length.
+    pub bulk: Option<(B, usize)>,
+}
+
+impl<B> Frame<B> {
+    fn length(&self) -> usize {
+        self.bytes.len() + self.bulk.as_ref().map_or(0, |bulk| bulk.1)
+    }
+}
+
+/// A stretch of what the path is to carry next.
+pub enum Piece<'a, B> {
+    Bytes(&'a [u8]),
+    Bulk { source: &'a B, skip: usize, length: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admit {
+    /// The next frame: act on it, and call [`Channel::accept`] once it is whole.
+    Deliver,
+    /// A replay, or a bare acknowledgement.
+    Drop,
+}
+
+pub struct Channel<B> {
+    retained: VecDeque<Frame<B>>,
+    /// The number of `retained[0]`.
+    oldest: Seq,
+    acknowledged: Seq,
+    retained_bytes: usize,
+    /// How much was retained since an acknowledgement was last asked for.
+    unasked_bytes: usize,
+    /// The path has taken all frames before this index, and `offset` bytes of this one.
+    cursor: usize,
+    offset: usize,
+    /// A bare acknowledgement between two frames; the path has yet to take its last `bare_left` bytes.
+    bare: [u8; HEADER_BYTES],
+    bare_left: usize,
+    expected: Seq,
+    owes_ack: bool,
+    wants_ack: bool,
+    /// The newest request for an acknowledgement covers the frames before this one.
+    asked_until: Seq,
+}
+
+impl<B> Default for Channel<B> {
+    fn default() -> Self {
+        Self {
+            retained: VecDeque::new(),
+            oldest: Seq(0),
+            acknowledged: Seq(0),
+            retained_bytes: 0,
+            unasked_bytes: 0,
+            cursor: 0,
+            offset: 0,
+            bare: [0; HEADER_BYTES],
+            bare_left: 0,
+            expected: Seq(0),
+            owes_ack: false,
+            wants_ack: false,
+            asked_until: Seq(0),
+        }
+    }
+}
+
+impl<B> Channel<B> {
+    /// Numbers and retains a frame whose `bytes` begin with room for the header.
+    pub fn push(&mut self, kind: Kind, mut frame: Frame<B>) {
+        self.unasked_bytes = self.unasked_bytes.min(self.retained_bytes) + frame.bytes.capacity();
+        self.retained_bytes += frame.bytes.capacity();
+        let header = Header {
+            kind,
+            ack_now: self.unasked_bytes >= ASK_AFTER_BYTES,
+            inline: (frame.bytes.len() - HEADER_BYTES) as u16,
+            bulk: (frame.length() - frame.bytes.len()) as u32,
+            seq: self.next_seq(),
+            ack: self.expected,
+        };
+        frame.bytes[..HEADER_BYTES].copy_from_slice(header.as_bytes());
+        // Behind a backlog this frame would bring the acknowledgement late.
+        self.owes_ack &= !self.all_frames_written();
+        self.retained.push_back(frame);
+        if header.ack_now {
+            self.unasked_bytes = 0;
+            self.asked_until = self.next_seq();
+        }
+    }
+
+    /// What the path should carry next, in order. Report how much it took to [`Self::wrote`].
+    pub fn unwritten(&mut self) -> impl Iterator<Item = Piece<'_, B>> {
+        // A request must follow the frames that it asks about.
+        let ack_now = self.wants_ack && self.all_frames_written();
+        if (self.owes_ack || ack_now) && self.offset == 0 && self.bare_left == 0 {
+            let header =
+                Header { kind: Kind::Ack, ack_now, inline: 0, bulk: 0, seq: Seq(0), ack: self.expected };
+            self.bare.copy_from_slice(header.as_bytes());
+            self.bare_left = HEADER_BYTES;
+            self.owes_ack = false;
+            self.wants_ack &= !ack_now;
+        }
+        let bare = (self.bare_left > 0).then(|| Piece::Bytes(&self.bare[HEADER_BYTES - self.bare_left..]));
+        let mut written = self.offset;
+        let frames = self.retained.range(self.cursor..).flat_map(move |frame| {
+            let written = std::mem::take(&mut written);
+            let bytes = (written < frame.bytes.len()).then(|| Piece::Bytes(&frame.bytes[written..]));
+            let skip = written.saturating_sub(frame.bytes.len());
+            let bulk = frame.bulk.as_ref();
+            bytes.into_iter().chain(bulk.map(|(source, all)| Piece::Bulk {
+                source,
+                skip,
+                length: all - skip,
+            }))
+        });
+        bare.into_iter().chain(frames)
+    }
+
+    pub fn wrote(&mut self, bytes: usize) {
+        let bare = bytes.min(self.bare_left);
+        self.bare_left -= bare;
+        self.offset += bytes - bare;
+        while self.offset > 0 && self.offset >= self.retained[self.cursor].length() {
+            self.offset -= self.retained[self.cursor].length();
+            self.cursor += 1;
+        }
+    }
+
+    /// Takes in the acknowledgement of an arriving frame, and says what to do with the rest of it.
+    pub fn admit(&mut self, header: &Header) -> Result<Admit, Violation> {
+        if header.ack > self.next_seq() {
+            return Err(Violation::AcknowledgedUnsent(header.ack));
+        }
+        self.acknowledged = self.acknowledged.max(header.ack);
+        if header.kind == Kind::Ack {
+            self.owes_ack |= header.ack_now;
+            return Ok(Admit::Drop);
+        }
+        match header.seq.cmp(&self.expected) {
+            Ordering::Equal => Ok(Admit::Deliver),
+            // A replay: our acknowledgement may have died with the old path, so send another.
+            Ordering::Less => {
+                self.owes_ack = true;
+                Ok(Admit::Drop)
+            }
+            Ordering::Greater => Err(Violation::Skipped { expected: self.expected, got: header.seq }),
+        }
+    }
+
+    /// The admitted frame has arrived whole.
+    pub fn accept(&mut self, header: &Header) {
+        debug_assert_eq!(header.seq, self.expected);
+        self.expected = self.expected.plus(1);
+        self.owes_ack |= header.ack_now;
+    }
+
+    /// Hands back the oldest frame if it will never be needed again.
+    pub fn release(&mut self) -> Option<Frame<B>> {
+        let half_written = self.cursor == 0 && self.offset > 0;
+        if self.oldest == self.acknowledged || half_written {
+            return None;
+        }
+        let frame = self.retained.pop_front()?;
+        self.oldest = self.oldest.plus(1);
+        self.cursor = self.cursor.saturating_sub(1);
+        self.retained_bytes -= frame.bytes.capacity();
+        Some(frame)
+    }
+
+    /// Forgets what the last path took. Any acknowledgement, or request for one, may have died with it.
+    pub fn restart(&mut self) {
+        (self.cursor, self.offset, self.bare_left) = (0, 0, 0);
+        self.owes_ack = self.expected > Seq(0);
+        self.wants_ack = self.asked_until > self.acknowledged;
+    }
+
+    /// Asks the peer to acknowledge everything so far, unless that has been asked already.
+    pub fn ask_for_ack(&mut self) {
+        if self.asked_until < self.next_seq() {
+            self.nudge();
+        }
+    }
+
+    /// Asks again regardless. A path whose far end is gone reports that only when it is used.
+    pub fn nudge(&mut self) {
+        self.wants_ack = !self.is_drained();
+        self.asked_until = self.next_seq();
+    }
+
+    pub fn has_unwritten(&self) -> bool {
+        !self.all_frames_written() || self.bare_left > 0 || self.owes_ack || self.wants_ack
+    }
+
+    pub fn all_frames_written(&self) -> bool {
+        self.cursor == self.retained.len()
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.retained.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.retained_bytes < WINDOW_BYTES
+    }
+
+    fn next_seq(&self) -> Seq {
+        self.oldest.plus(self.retained.len())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,279 @@
+//! What travels on a network path, and the decoder that cuts a path's bytes back into frames.
+//!
+//! A frame is a [`Header`], then `inline` bytes that are handled only once they are all there, then
+//! `bulk` bytes that stream into user memory. Every length is checked before it is used. Integers
+//! are in the host's order: the handshake admits only peers that share it.
+
+use std::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
+
+pub const HEADER_BYTES: usize = size_of::<Header>();
+/// The longest head and body of a message from the layer above.
+pub const MAX_HEAD: usize = 96;
+pub const MAX_BODY: usize = 16 << 10;
+pub const MAX_INLINE: usize = MAX_HEAD + MAX_BODY;
+/// Other frames wait behind at most this much bulk data, and a replay repeats no smaller unit.
+pub const MAX_BULK: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(u8)]
+pub enum Kind {
+    /// Only the header's acknowledgement. The one kind without a number.
+    Ack = 1,
+    /// Bytes for the layer above.
+    Message,
+    Request,
+    Grant,
+    Chunk,
+    Done,
+}
+
+/// A frame's position in one direction of a channel.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
+#[repr(transparent)]
+pub struct Seq(pub u64);
+
+impl Seq {
+    pub fn plus(self, frames: usize) -> Self {
+        Self(self.0 + frames as u64)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Header {
+    pub kind: Kind,
+    /// The sender wants an acknowledgement now, even with no traffic for it to ride on.
+    pub ack_now: bool,
+    pub inline: u16,
+    pub bulk: u32,
+    pub seq: Seq,
+    /// Every frame before this one has been accepted.
+    pub ack: Seq,
+}
+
+/// The receiver asks for bytes `start..end` of an offer.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Request {
+    pub offer: u64,
+    pub start: u64,
+    pub end: u64,
+    /// Non-zero if a [`Grant`] would do instead of chunks.
+    pub may_read: u64,
+}
+
+/// The sender lets the receiver read the requested range, while that incarnation of the path lasts.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Grant {
+    pub offer: u64,
+    /// Where byte 0 of the offer lies in the sender's memory.
+    pub address: u64,
+    pub key: u32,
+    pub incarnation: u32,
+}
+
+/// The frame's bulk is the offer's bytes from `start` on.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Chunk {
+    pub offer: u64,
+    pub start: u64,
+}
+
+/// The receiver has all that it wants of an offer.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Done {
+    pub offer: u64,
+    /// How much of it was read directly, which only the receiver can count.
+    pub bytes_read: u64,
+}
+
+/// Why a path's bytes cannot be trusted any further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Violation {
+    Malformed,
+    Skipped { expected: Seq, got: Seq },
+    AcknowledgedUnsent(Seq),
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Malformed => out.write_str("a malformed frame arrived"),
+            Self::Skipped { expected, got } => write!(out, "frame {} arrived before {}", got.0, expected.0),
+            Self::AcknowledgedUnsent(ack) => write!(out, "{} frames were acknowledged but not sent", ack.0),
+        }
+    }
+}
+
+impl Header {
+    fn parse(bytes: &[u8]) -> Result<Self, Violation> {
+        let header = Self::try_read_from_bytes(&bytes[..HEADER_BYTES]).map_err(|_| Violation::Malformed)?;
+        let (inline, bulk) = (usize::from(header.inline), header.bulk as usize);
+        let fits = match header.kind {
+            Kind::Ack => (inline, bulk) == (0, 0),
+            Kind::Message => inline <= MAX_INLINE && bulk == 0,
+            Kind::Request => (inline, bulk) == (size_of::<Request>(), 0),
+            Kind::Grant => (inline, bulk) == (size_of::<Grant>(), 0),
+            Kind::Chunk => inline == size_of::<Chunk>() && (1..=MAX_BULK).contains(&bulk),
+            Kind::Done => (inline, bulk) == (size_of::<Done>(), 0),
+        };
+        if fits { Ok(header) } else { Err(Violation::Malformed) }
+    }
+
+    fn length_without_bulk(&self) -> usize {
+        HEADER_BYTES + usize::from(self.inline)
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Item<'a> {
+    /// A header and its inline bytes, whose length suits the kind.
+    Frame(Header, &'a [u8]),
+    /// Some of the bulk of the last frame.
+    Bulk(&'a [u8]),
+}
+
+/// One direction of one path. It copies only frames that arrive in pieces.
+#[derive(Default)]
+pub struct Decoder {
+    partial: Vec<u8>,
+    /// `partial` holds a frame that has been handed out.
+    spent: bool,
+    bulk_left: usize,
+}
+
+impl Decoder {
+    /// Takes the next item from the front of `input`. `None` means that all input is used up.
+    #[inline]
+    pub fn next<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Result<Option<Item<'a>>, Violation> {
+        if std::mem::take(&mut self.spent) {
+            self.partial.clear();
+        }
+        if input.is_empty() {
+            return Ok(None);
+        }
+        if self.bulk_left > 0 {
+            let bulk = take(input, self.bulk_left);
+            self.bulk_left -= bulk.len();
+            return Ok(Some(Item::Bulk(bulk)));
+        }
+        if self.partial.is_empty() && input.len() >= HEADER_BYTES {
+            let header = Header::parse(input)?;
+            if input.len() >= header.length_without_bulk() {
+                self.bulk_left = header.bulk as usize;
+                let frame = take(input, header.length_without_bulk());
+                return Ok(Some(Item::Frame(header, &frame[HEADER_BYTES..])));
+            }
+        }
+        if !self.collect(input, HEADER_BYTES) {
+            return Ok(None);
+        }
+        let header = Header::parse(&self.partial)?;
+        if !self.collect(input, header.length_without_bulk()) {
+            return Ok(None);
+        }
+        self.bulk_left = header.bulk as usize;
+        self.spent = true;
+        Ok(Some(Item::Frame(header, &self.partial[HEADER_BYTES..])))
+    }
+
+    /// Notes that the next `bytes` of bulk went straight to their place.
+    pub fn skip_bulk(&mut self, bytes: usize) {
+        self.bulk_left -= bytes;
+    }
+
+    fn collect(&mut self, input: &mut &[u8], length: usize) -> bool {
+        self.partial.extend_from_slice(take(input, length.saturating_sub(self.partial.len())));
+        self.partial.len() >= length
+    }
+}
+
+fn take<'i>(input: &mut &'i [u8], at_most: usize) -> &'i [u8] {
+    let (front, rest) = input.split_at(at_most.min(input.len()));
+    *input = rest;
+    front
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn frame(kind: Kind, inline: &[u8], bulk: &[u8]) -> Vec<u8> {
+        let (seq, ack) = (Seq(3), Seq(4));
+        let header =
+            Header { kind, ack_now: false, inline: inline.len() as u16, bulk: bulk.len() as u32, seq, ack };
+        [header.as_bytes(), inline, bulk].concat()
+    }
+
+    /// Decodes `stream` in pieces of `step` bytes and writes it out again.
+    fn reencode(stream: &[u8], step: usize) -> Result<Vec<u8>, Violation> {
+        let (mut decoder, mut out) = (Decoder::default(), Vec::new());
+        for mut piece in stream.chunks(step) {
+            while let Some(item) = decoder.next(&mut piece)? {
+                match item {
+                    Item::Frame(header, inline) => out.extend([header.as_bytes(), inline].concat()),
+                    Item::Bulk(bulk) => out.extend(bulk),
+                }
+            }
+        }
+        Ok(out)
+    }
+
+    fn sample() -> Vec<u8> {
+        let frames = [
+            frame(Kind::Message, b"hello", &[]),
+            frame(Kind::Ack, &[], &[]),
+            frame(Kind::Chunk, &[7; 16], &[9; 50]),
+            frame(Kind::Message, &[], &[]),
+        ];
+        frames.concat()
+    }
+
+    #[test]
+    fn frames_come_out_whole_however_the_stream_is_cut() {
+        let stream = sample();
+        for step in 1..=stream.len() {
+            assert_eq!(reencode(&stream, step), Ok(stream.clone()), "pieces of {step}");
+        }
+    }
+
+    #[test]
+    fn lengths_that_do_not_suit_the_kind_are_refused() {
+        for stream in [
+            frame(Kind::Ack, &[0], &[]),
+            frame(Kind::Message, &[0; MAX_INLINE + 1], &[]),
+            frame(Kind::Message, &[], &[0]),
+            frame(Kind::Request, &[0; 31], &[]),
+            frame(Kind::Grant, &[0; 25], &[]),
+            frame(Kind::Chunk, &[0; 16], &[]),
+            frame(Kind::Chunk, &[0; 16], &vec![0; MAX_BULK + 1]),
+            frame(Kind::Done, &[], &[]),
+            vec![0; HEADER_BYTES],
+        ] {
+            assert_eq!(reencode(&stream, usize::MAX), Err(Violation::Malformed));
+            assert_eq!(reencode(&stream, 5), Err(Violation::Malformed));
+        }
+    }
+
+    #[test]
+    fn a_damaged_stream_is_refused_or_decoded_as_it_stands() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let mut stream = sample();
+            for _ in 0..rng.usize(1..4) {
+                let at = rng.usize(..stream.len());
+                stream[at] = rng.u8(..);
+            }
+            if let Ok(decoded) = reencode(&stream, rng.usize(1..200)) {
+                assert!(stream.starts_with(&decoded));
+            }
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The parts of `<infiniband/verbs.h>` that Hawser uses, with the header's own names.
+//!
+//! A test has the C compiler check every offset, size and constant here. A struct marked `prefix` is
+//! allocated by the library, and only its start is declared.
+#![allow(non_camel_case_types)]
+
+use std::ffi::{c_char, c_int, c_void};
+
+macro_rules! structs {
+    ($($extent:ident $name:ident { $($field:ident $(as $path:literal)?: $type:ty),* $(,)? })*) => {
+        $(#[repr(C)] #[derive(Clone, Copy)] pub struct $name { $(pub $field: $type),* })*
+
+        /// C expressions that must all be true.
+        #[cfg(test)]
+        fn layout_claims() -> Vec<String> {
+            let mut claims = Vec::new();
+            $(
+                let name = stringify!($name);
+                let relation = if stringify!($extent) == "whole" { "==" } else { ">=" };
+                claims.push(format!("sizeof(struct {name}) {relation} {}", size_of::<$name>()));
+                $(
+                    let field = [$($path,)? stringify!($field)][0];
+                    if !field.starts_with("unused") {
+                        let (offset, size) = (std::mem::offset_of!($name, $field), size_of::<$type>());
+                        claims.push(format!("offsetof(struct {name}, {field}) == {offset}"));
+                        claims.push(format!("sizeof(((struct {name} *)0)->{field}) == {size}"));
+                    }
+                )*
+            )*
+            claims
+        }
+    };
+}
+
+macro_rules! constants {
+    ($($name:ident: $type:ty = $value:expr;)*) => {
+        $(pub const $name: $type = $value;)*
+
+        #[cfg(test)]
+        fn constant_claims() -> Vec<String> {
+            vec![$(format!("{} == {}", stringify!($name), $name)),*]
+        }
+    };
+}
+
+pub type Opaque = *mut c_void;
+
+structs! {
+    prefix ibv_device { unused: [usize; 2], node_type: c_int, transport_type: c_int, name: [c_char; 64] }
+    prefix ibv_context {
+        device: *mut ibv_device,
+        unused_a: [usize; 11],
+        poll_cq as "ops.poll_cq": unsafe extern "C" fn(Opaque, c_int, *mut ibv_wc) -> c_int,
+        req_notify_cq as "ops.req_notify_cq": unsafe extern "C" fn(Opaque, c_int) -> c_int,
+        unused_b: [usize; 7],
+        post_srq_recv as "ops.post_srq_recv":
+            unsafe extern "C" fn(Opaque, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
+        unused_c: [usize; 4],
+        post_send as "ops.post_send":
+            unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
+    }
+    prefix ibv_comp_channel { context: Opaque, fd: c_int }
+    prefix ibv_mr { unused_a: [usize; 4], handle: u32, lkey: u32, rkey: u32 }
+    prefix ibv_qp { unused: [usize; 6], handle: u32, qp_num: u32 }
+    whole ibv_device_attr {
+        unused_a: [u64; 13], unused_b: [u32; 2], max_qp_wr: c_int, unused_c: [u32; 4], max_cqe: c_int,
+        unused_d: [u32; 2], max_qp_rd_atom: c_int, unused_e: [u32; 2], max_qp_init_rd_atom: c_int,
+        unused_f: [u32; 13], max_srq: c_int, max_srq_wr: c_int, max_srq_sge: c_int, unused_g: [u8; 3],
+        phys_port_cnt: u8,
+    }
+    prefix ibv_port_attr {
+        state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: c_int, unused_a: [u32; 4], pkey_tbl_len: u16,
+        lid: u16, unused_b: [u8; 10], link_layer: u8, flags: u8, port_cap_flags2: u16,
+    }
+    whole ibv_wc {
+        wr_id: u64, status: u32, opcode: u32, vendor_err: u32, byte_len: u32, unused: [u32; 6],
+    }
+    whole ibv_sge { addr: u64, length: u32, lkey: u32 }
+    whole ibv_recv_wr { wr_id: u64, next: *mut ibv_recv_wr, sg_list: *mut ibv_sge, num_sge: c_int }
+    whole ibv_send_wr {
+        wr_id: u64, next: *mut ibv_send_wr, sg_list: *mut ibv_sge, num_sge: c_int, opcode: u32,
+        send_flags: u32, imm_data: u32, remote_addr as "wr.rdma.remote_addr": u64, rkey as "wr.rdma.rkey": u32,
+        unused: [u64; 9],
+    }
+    whole ibv_srq_init_attr {
+        srq_context: Opaque, max_wr as "attr.max_wr": u32, max_sge as "attr.max_sge": u32,
+        srq_limit as "attr.srq_limit": u32,
+    }
+    whole ibv_qp_cap {
+        max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32, max_inline_data: u32,
+    }
+    whole ibv_qp_init_attr {
+        qp_context: Opaque, send_cq: Opaque, recv_cq: Opaque, srq: Opaque, cap: ibv_qp_cap, qp_type: u32,
+        sq_sig_all: c_int,
+    }
+    whole ibv_global_route { dgid: [u64; 2], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8 }
+    whole ibv_ah_attr {
+        grh: ibv_global_route, dlid: u16, sl: u8, src_path_bits: u8, static_rate: u8, is_global: u8, port_num: u8,
+    }
+    whole ibv_qp_attr {
+        qp_state: u32, cur_qp_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32, rq_psn: u32,
+        sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32, cap: ibv_qp_cap, ah_attr: ibv_ah_attr,
+        alt_ah_attr: ibv_ah_attr, pkey_index: u16, unused_a: [u8; 4], max_rd_atomic: u8,
+        max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8,
+        unused_b: [u32; 1],
+    }
+}
+
+constants! {
+    IBV_TRANSPORT_IB: c_int = 0;
+    IBV_PORT_ACTIVE: u32 = 4;
+    IBV_LINK_LAYER_ETHERNET: u8 = 2;
+    IBV_QPF_GRH_REQUIRED: u8 = 1;
+    IBV_FORK_UNNEEDED: c_int = 2;
+    IBV_ACCESS_LOCAL_WRITE: c_int = 1;
+    IBV_ACCESS_REMOTE_READ: c_int = 4;
+    IBV_QPT_RC: u32 = 2;
+    IBV_QPS_INIT: u32 = 1;
+    IBV_QPS_RTR: u32 = 2;
+    IBV_QPS_RTS: u32 = 3;
+    IBV_QPS_ERR: u32 = 6;
+    IBV_QP_STATE: c_int = 1;
+    IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
+    IBV_QP_PKEY_INDEX: c_int = 1 << 4;
+    IBV_QP_PORT: c_int = 1 << 5;
+    IBV_QP_AV: c_int = 1 << 7;
+    IBV_QP_PATH_MTU: c_int = 1 << 8;
+    IBV_QP_TIMEOUT: c_int = 1 << 9;
+    IBV_QP_RETRY_CNT: c_int = 1 << 10;
+    IBV_QP_RNR_RETRY: c_int = 1 << 11;
+    IBV_QP_RQ_PSN: c_int = 1 << 12;
+    IBV_QP_MAX_QP_RD_ATOMIC: c_int = 1 << 13;
+    IBV_QP_MIN_RNR_TIMER: c_int = 1 << 15;
+    IBV_QP_SQ_PSN: c_int = 1 << 16;
+    IBV_QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
+    IBV_QP_DEST_QPN: c_int = 1 << 20;
+    IBV_WR_SEND: u32 = 2;
+    IBV_WR_RDMA_READ: u32 = 4;
+    IBV_SEND_SIGNALED: u32 = 2;
+    IBV_SEND_INLINE: u32 = 8;
+    IBV_WC_SUCCESS: u32 = 0;
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::process::{Command, Stdio};
+
+    #[test]
+    fn layouts_and_constants_agree_with_the_c_header() {
+        let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
+        for claim in super::layout_claims().into_iter().chain(super::constant_claims()) {
+            source += &format!("_Static_assert({claim}, \"{claim}\");\n");
+        }
+        let mut compiler =
+            Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+        compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+        assert!(
+            compiler.wait().unwrap().success(),
+            "see the compiler's messages; the header is in libibverbs-dev"
+        );
+    }
+}

@@ -1,0 +1,137 @@
+//! Loading libibverbs, once, without a word on stderr and without making `fork` unsafe.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::fs;
+use std::sync::OnceLock;
+
+use super::ffi::*;
+
+macro_rules! library {
+    ($($name:ident $version:literal: fn($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        pub struct Library {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl Library {
+            fn resolve(handle: Opaque) -> Option<Self> {
+                Some(Self {
+                    $($name: {
+                        let name = CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()).ok()?;
+                        let symbol = symbol(handle, name, $version)?;
+                        // SAFETY: that version of the symbol has this signature.
+                        unsafe { std::mem::transmute::<Opaque, unsafe extern "C" fn($($argument),*) $(-> $result)?>(symbol) }
+                    },)*
+                })
+            }
+        }
+    };
+}
+
+library! {
+    ibv_fork_init c"IBVERBS_1.1": fn() -> c_int;
+    ibv_get_device_list c"IBVERBS_1.1": fn(*mut c_int) -> *mut *mut ibv_device;
+    ibv_free_device_list c"IBVERBS_1.1": fn(*mut *mut ibv_device);
+    ibv_open_device c"IBVERBS_1.1": fn(*mut ibv_device) -> *mut ibv_context;
+    ibv_close_device c"IBVERBS_1.1": fn(*mut ibv_context) -> c_int;
+    ibv_query_device c"IBVERBS_1.1": fn(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+    ibv_query_port c"IBVERBS_1.1": fn(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    ibv_query_gid c"IBVERBS_1.1": fn(*mut ibv_context, u8, c_int, *mut [u64; 2]) -> c_int;
+    ibv_query_pkey c"IBVERBS_1.1": fn(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+    ibv_alloc_pd c"IBVERBS_1.1": fn(*mut ibv_context) -> Opaque;
+    ibv_dealloc_pd c"IBVERBS_1.1": fn(Opaque) -> c_int;
+    ibv_reg_mr c"IBVERBS_1.1": fn(Opaque, *mut c_void, usize, c_int) -> *mut ibv_mr;
+    ibv_dereg_mr c"IBVERBS_1.1": fn(*mut ibv_mr) -> c_int;
+    ibv_create_comp_channel c"IBVERBS_1.0": fn(*mut ibv_context) -> *mut ibv_comp_channel;
+    ibv_destroy_comp_channel c"IBVERBS_1.0": fn(*mut ibv_comp_channel) -> c_int;
+    ibv_create_cq c"IBVERBS_1.1": fn(*mut ibv_context, c_int, Opaque, *mut ibv_comp_channel, c_int) -> Opaque;
+    ibv_destroy_cq c"IBVERBS_1.1": fn(Opaque) -> c_int;
+    ibv_get_cq_event c"IBVERBS_1.1": fn(*mut ibv_comp_channel, *mut Opaque, *mut Opaque) -> c_int;
+    ibv_ack_cq_events c"IBVERBS_1.1": fn(Opaque, c_uint);
+    ibv_create_srq c"IBVERBS_1.1": fn(Opaque, *mut ibv_srq_init_attr) -> Opaque;
+    ibv_destroy_srq c"IBVERBS_1.1": fn(Opaque) -> c_int;
+    ibv_create_qp c"IBVERBS_1.1": fn(Opaque, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+    ibv_modify_qp c"IBVERBS_1.1": fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    ibv_destroy_qp c"IBVERBS_1.1": fn(*mut ibv_qp) -> c_int;
+    ibv_wc_status_str c"IBVERBS_1.1": fn(u32) -> *const c_char;
+}
+
+fn symbol(handle: Opaque, name: &CStr, version: &CStr) -> Option<Opaque> {
+    // SAFETY: the handle is open for good, and both strings are terminated.
+    let symbol = unsafe { libc::dlvsym(handle, name.as_ptr(), version.as_ptr()) };
+    (!symbol.is_null()).then_some(symbol)
+}
+
+impl Library {
+    /// `None` on a host without an RDMA device or without the library.
+    pub fn get() -> Option<&'static Self> {
+        static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
+        LIBRARY.get_or_init(Self::load).as_ref()
+    }
+
+    fn load() -> Option<Self> {
+        fs::read_dir("/sys/class/infiniband").ok()?.next()?.ok()?;
+        // SAFETY: the library's initialisers have no requirements, and it is never closed.
+        let handle = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+        if handle.is_null() {
+            return None;
+        }
+        let library = Self::resolve(handle)?;
+        library.prepare_for_fork(handle);
+        // The first listing loads the drivers, and complains of memlock and of devices that have none.
+        without_stderr(|| {
+            // SAFETY: the count is optional, and a list is freed once.
+            unsafe {
+                let list = (library.ibv_get_device_list)(std::ptr::null_mut());
+                if !list.is_null() {
+                    (library.ibv_free_device_list)(list);
+                }
+            }
+        })?;
+        Some(library)
+    }
+
+    /// Before Linux 5.12, a write after `fork` would move a registered page from under the device.
+    /// The library's remedy hides such pages from the child, so it is used only where needed.
+    fn prepare_for_fork(&self, handle: Opaque) {
+        let unneeded = symbol(handle, c"ibv_is_fork_initialized", c"IBVERBS_1.13").is_some_and(|symbol| {
+            // SAFETY: that version of the symbol has this signature.
+            unsafe {
+                std::mem::transmute::<Opaque, unsafe extern "C" fn() -> c_int>(symbol)() == IBV_FORK_UNNEEDED
+            }
+        });
+        if !unneeded {
+            // SAFETY: no requirements. It fails only if the application has registered memory itself.
+            unsafe { (self.ibv_fork_init)() };
+        }
+    }
+}
+
+/// Runs `work` in a thread that has its own descriptor table, so that other threads keep their stderr.
+fn without_stderr(work: impl FnOnce() + Send) -> Option<()> {
+    std::thread::scope(|scope| {
+        let quiet = std::thread::Builder::new().spawn_scoped(scope, || {
+            // SAFETY: `work` keeps no descriptor and uses none that is opened elsewhere meanwhile.
+            if unsafe { libc::unshare(libc::CLONE_FILES) } == 0
+                && let Ok(null) = fs::File::options().write(true).open("/dev/null")
+            {
+                // SAFETY: this replaces descriptor 2 in this thread's table only.
+                unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&null), libc::STDERR_FILENO) };
+            }
+            work();
+        });
+        quiet.ok()?.join().ok()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_symbol_exists_in_the_version_that_is_asked_for() {
+        // SAFETY: as in `load`.
+        let handle = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
+        assert!(!handle.is_null(), "libibverbs is not installed");
+        assert!(Library::resolve(handle).is_some());
+    }
+}

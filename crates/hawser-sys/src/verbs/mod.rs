@@ -1,0 +1,230 @@
+//! RDMA devices, through a libibverbs that is loaded at run time.
+//!
+//! Each object keeps alive what it was made from, so they are destroyed in a legal order. The library
+//! is thread-safe, and so is everything here.
+
+mod ffi;
+mod library;
+mod queues;
+
+use std::ffi::CStr;
+use std::sync::Arc;
+use std::{fs, io, mem};
+
+use zerocopy::transmute;
+
+use self::ffi::*;
+use self::library::Library;
+pub use self::queues::{Completion, Destination, QueuePair, Queues, Segment, Work};
+
+/// An open device and its protection domain.
+pub struct Device {
+    library: &'static Library,
+    context: *mut ibv_context,
+    domain: Opaque,
+    attributes: ibv_device_attr,
+    name: String,
+}
+
+// SAFETY: libibverbs objects may be used from any thread, and from several at once.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+/// A port that is up.
+pub struct PortFacts {
+    pub number: u8,
+    pub ethernet: bool,
+    pub lid: u16,
+    pub mtu_bytes: u16,
+    pub needs_grh: bool,
+    /// The table's entries that are in use, each with its index.
+    pub partition_keys: Vec<(u16, u16)>,
+    pub gids: Vec<GidEntry>,
+}
+
+pub struct GidEntry {
+    pub index: u8,
+    pub gid: [u8; 16],
+    pub roce_v2: bool,
+}
+
+/// Every InfiniBand or RoCE device that can be opened and has shared receive queues.
+pub fn open_devices() -> Vec<Arc<Device>> {
+    let Some(library) = Library::get() else { return Vec::new() };
+    let mut count = 0;
+    // SAFETY: the list has `count` devices, and open ones outlive it.
+    unsafe {
+        let list = (library.ibv_get_device_list)(&mut count);
+        if list.is_null() {
+            return Vec::new();
+        }
+        let devices = (0..count as usize).filter_map(|index| Device::open(library, *list.add(index)));
+        let devices = devices.map(Arc::new).collect();
+        (library.ibv_free_device_list)(list);
+        devices
+    }
+}
+
+impl Device {
+    /// # Safety
+    /// `device` must be an entry of a list that has not been freed.
+    unsafe fn open(library: &'static Library, device: *mut ibv_device) -> Option<Self> {
+        // SAFETY: the entry is valid, its name is terminated, and the attributes are plain integers.
+        unsafe {
+            // iWARP connects only through librdmacm.
+            if (*device).transport_type != IBV_TRANSPORT_IB {
+                return None;
+            }
+            let name = CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned();
+            let context = created((library.ibv_open_device)(device)).ok()?;
+            let domain = (library.ibv_alloc_pd)(context);
+            let mut device = Self { library, context, domain, attributes: mem::zeroed(), name };
+            check((library.ibv_query_device)(context, &mut device.attributes)).ok()?;
+            (!domain.is_null() && device.attributes.max_srq > 0).then_some(device)
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How many reads one queue pair can have in flight, in either role.
+    pub fn max_reads(&self) -> u8 {
+        self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom).clamp(0, 255) as u8
+    }
+
+    pub fn active_ports(&self) -> impl Iterator<Item = PortFacts> {
+        (1..=self.attributes.phys_port_cnt).filter_map(|number| self.port(number))
+    }
+
+    fn port(&self, number: u8) -> Option<PortFacts> {
+        // SAFETY: the attributes are plain integers, and this version of the call fills no more of them.
+        let port = unsafe {
+            let mut port: ibv_port_attr = mem::zeroed();
+            check((self.library.ibv_query_port)(self.context, number, &mut port)).ok()?;
+            port
+        };
+        if port.state != IBV_PORT_ACTIVE {
+            return None;
+        }
+        let ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+        // InfiniBand uses only its first GID; RoCE has one for each address and version.
+        let gids = (0..=u8::MAX).take(if ethernet { port.gid_tbl_len as usize } else { 1 });
+        Some(PortFacts {
+            number,
+            ethernet,
+            lid: port.lid,
+            mtu_bytes: 128 << port.active_mtu.clamp(1, 5),
+            needs_grh: port.flags & IBV_QPF_GRH_REQUIRED != 0,
+            partition_keys: (0..port.pkey_tbl_len)
+                .filter_map(|index| self.partition_key(number, index))
+                .collect(),
+            gids: gids.filter_map(|index| self.gid(number, index)).collect(),
+        })
+    }
+
+    fn partition_key(&self, port: u8, index: u16) -> Option<(u16, u16)> {
+        let mut key = 0;
+        // SAFETY: the call writes one key.
+        check(unsafe { (self.library.ibv_query_pkey)(self.context, port, index.into(), &mut key) }).ok()?;
+        let key = u16::from_be(key);
+        (key & 0x7fff != 0).then_some((index, key))
+    }
+
+    fn gid(&self, port: u8, index: u8) -> Option<GidEntry> {
+        let mut gid = [0; 2];
+        // SAFETY: the call writes one GID.
+        check(unsafe { (self.library.ibv_query_gid)(self.context, port, index.into(), &mut gid) }).ok()?;
+        let gid: [u8; 16] = transmute!(gid);
+        // mlx4 fills unused entries with a bare link-local prefix.
+        if gid[8..] == [0; 8] {
+            return None;
+        }
+        // Kernels that lack this file have only RoCE v1.
+        let path = format!("/sys/class/infiniband/{}/ports/{port}/gid_attrs/types/{index}", self.name);
+        let roce_v2 = fs::read_to_string(path).is_ok_and(|kind| kind.trim() == "RoCE v2");
+        Some(GidEntry { index, gid, roce_v2 })
+    }
+
+    /// Pins memory and lets the device use it.
+    ///
+    /// # Safety
+    /// The memory must stay valid for as long as the region lives.
+    pub unsafe fn register(
+        self: &Arc<Self>,
+        start: *mut u8,
+        length: usize,
+        rights: Rights,
+    ) -> io::Result<Region> {
+        let access = match rights {
+            Rights::DeviceWrites => IBV_ACCESS_LOCAL_WRITE,
+            Rights::PeerReads => IBV_ACCESS_REMOTE_READ,
+        };
+        // SAFETY: as the caller promises.
+        let region =
+            created(unsafe { (self.library.ibv_reg_mr)(self.domain, start.cast(), length, access) })?;
+        // SAFETY: the region has just been made.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *region };
+        Ok(Region { device: Arc::clone(self), region: Some(region), local_key: lkey, remote_key: rkey })
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: everything made from the device holds it, and so is gone.
+        unsafe {
+            if !self.domain.is_null() {
+                (self.library.ibv_dealloc_pd)(self.domain);
+            }
+            (self.library.ibv_close_device)(self.context);
+        }
+    }
+}
+
+/// What may be done to registered memory, beyond the device reading it for a send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rights {
+    DeviceWrites,
+    PeerReads,
+}
+
+pub struct Region {
+    device: Arc<Device>,
+    region: Option<*mut ibv_mr>,
+    pub local_key: u32,
+    pub remote_key: u32,
+}
+
+// SAFETY: libibverbs objects may be used from any thread.
+unsafe impl Send for Region {}
+
+impl Region {
+    /// Once this succeeds, the device can no longer touch the memory.
+    pub fn deregister(&mut self) -> io::Result<()> {
+        // SAFETY: the region is live, and is forgotten here.
+        self.region
+            .take()
+            .map_or(Ok(()), |region| check(unsafe { (self.device.library.ibv_dereg_mr)(region) }))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // Whoever needs to know has called it already.
+        let _ = self.deregister();
+    }
+}
+
+/// Calls return an error number, or in older drivers -1 with `errno` set.
+fn check(status: i32) -> io::Result<()> {
+    match status {
+        0 => Ok(()),
+        1.. => Err(io::Error::from_raw_os_error(status)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn created<T>(object: *mut T) -> io::Result<*mut T> {
+    if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
+}

@@ -1,0 +1,295 @@
+//! A completion queue with a shared receive queue, and the reliable queue pairs that feed them.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::{io, mem};
+
+use zerocopy::transmute;
+
+use super::ffi::*;
+use super::{Device, check, created};
+
+pub struct Queues {
+    device: Arc<Device>,
+    channel: *mut ibv_comp_channel,
+    completions: Opaque,
+    receives: Opaque,
+}
+
+// SAFETY: libibverbs objects may be used from any thread, and from several at once.
+unsafe impl Send for Queues {}
+// SAFETY: as above.
+unsafe impl Sync for Queues {}
+
+/// Registered memory, or for an inline send any memory.
+#[derive(Clone, Copy)]
+pub struct Segment {
+    pub start: *mut u8,
+    pub length: u32,
+    pub key: u32,
+}
+
+impl Segment {
+    fn raw(self) -> ibv_sge {
+        ibv_sge { addr: self.start.expose_provenance() as u64, length: self.length, lkey: self.key }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Completion(ibv_wc);
+
+impl Completion {
+    pub fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.0.status == IBV_WC_SUCCESS
+    }
+
+    pub fn received_bytes(&self) -> usize {
+        self.0.byte_len as usize
+    }
+}
+
+impl Queues {
+    /// Fails if the device cannot hold that many completions or receives.
+    pub fn new(device: Arc<Device>, completions: usize, receives: usize) -> io::Result<Self> {
+        let (library, context, domain) = (device.library, device.context, device.domain);
+        // SAFETY: each object is made from live ones, and `drop` copes with those not made.
+        unsafe {
+            let channel = created((library.ibv_create_comp_channel)(context))?;
+            let mut queues = Self { device, channel, completions: null_mut(), receives: null_mut() };
+            rustix::io::ioctl_fionbio(&queues, true)?;
+            queues.completions =
+                created((library.ibv_create_cq)(context, completions as i32, null_mut(), channel, 0))?;
+            let mut wanted = ibv_srq_init_attr { max_wr: receives as u32, max_sge: 1, ..mem::zeroed() };
+            queues.receives = created((library.ibv_create_srq)(domain, &mut wanted))?;
+            Ok(queues)
+        }
+    }
+
+    /// # Safety
+    /// The device may write to the segment until the completion with this `id` has been polled.
+    pub unsafe fn post_receive(&self, id: u64, into: Segment) -> io::Result<()> {
+        let mut segment = into.raw();
+        let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut segment, num_sge: 1 };
+        // SAFETY: the request is read during the call, and the caller vouches for the segment.
+        check(unsafe { ((*self.device.context).post_srq_recv)(self.receives, &mut request, &mut null_mut()) })
+    }
+
+    /// Appends completions until `into` is at its capacity.
+    #[inline]
+    pub fn poll(&self, into: &mut Vec<Completion>) -> io::Result<()> {
+        let room = into.spare_capacity_mut();
+        // SAFETY: the call fills as many entries as it returns, within the room that it is given.
+        unsafe {
+            let found = ((*self.device.context).poll_cq)(
+                self.completions,
+                room.len() as i32,
+                room.as_mut_ptr().cast(),
+            );
+            let found =
+                usize::try_from(found).map_err(|_| io::Error::other("the completion queue has failed"))?;
+            into.set_len(into.len() + found);
+        }
+        Ok(())
+    }
+
+    /// Makes the descriptor unreadable until the next completion. Those already queued raise no event.
+    pub fn arm(&self) -> io::Result<()> {
+        let library = self.device.library;
+        // SAFETY: the channel does not block, and its only events are this queue's.
+        unsafe {
+            while (library.ibv_get_cq_event)(self.channel, &mut null_mut(), &mut null_mut()) == 0 {
+                (library.ibv_ack_cq_events)(self.completions, 1);
+            }
+            check(((*self.device.context).req_notify_cq)(self.completions, 0))
+        }
+    }
+
+    /// Why a completion failed, in the library's words.
+    pub fn explain(&self, completion: &Completion) -> io::Error {
+        // SAFETY: the call returns a static string for any status.
+        let text = unsafe { CStr::from_ptr((self.device.library.ibv_wc_status_str)(completion.0.status)) };
+        io::Error::other(text.to_string_lossy())
+    }
+}
+
+impl AsFd for Queues {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel and its descriptor live as long as `self`.
+        unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
+    }
+}
+
+impl Drop for Queues {
+    fn drop(&mut self) {
+        let library = self.device.library;
+        // SAFETY: every queue pair holds these queues, and so is gone. All events were acknowledged.
+        unsafe {
+            if !self.receives.is_null() {
+                (library.ibv_destroy_srq)(self.receives);
+            }
+            if !self.completions.is_null() {
+                (library.ibv_destroy_cq)(self.completions);
+            }
+            (library.ibv_destroy_comp_channel)(self.channel);
+        }
+    }
+}
+
+/// All that a queue pair must know to reach its other end.
+pub struct Destination {
+    pub port: u8,
+    pub partition_index: u16,
+    pub mtu_bytes: u16,
+    pub max_reads: u8,
+    pub lid: u16,
+    /// The local GID's index and the remote GID, if packets need a global route header.
+    pub global: Option<(u8, [u8; 16])>,
+    pub queue_pair: u32,
+    /// The first packet number, in both directions.
+    pub packet_number: u32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Work {
+    Send,
+    /// The bytes are copied during the call. It reports a success only if `signalled`.
+    SendInline {
+        signalled: bool,
+    },
+    Read {
+        address: u64,
+        key: u32,
+    },
+}
+
+pub struct QueuePair {
+    queues: Arc<Queues>,
+    pair: *mut ibv_qp,
+    max_inline: usize,
+}
+
+// SAFETY: libibverbs objects may be used from any thread.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// 4.096 µs × 2^16 a try: a dead path is reported after about 2 s.
+    const TIMEOUT: u8 = 16;
+    /// Soft-RoCE takes 7 to mean for ever.
+    const RETRIES: u8 = 6;
+    /// For ever: a receiver that is slow to post buffers is not at fault.
+    const RETRIES_WHEN_NOT_READY: u8 = 7;
+    /// 0.16 ms.
+    const PAUSE_WHEN_NOT_READY: u8 = 8;
+
+    pub fn new(queues: Arc<Queues>, depth: usize, inline_bytes: usize) -> io::Result<Self> {
+        let device = &queues.device;
+        // The limit on inline data cannot be queried, so it is found by trying.
+        let mut max_inline = inline_bytes;
+        loop {
+            // SAFETY: the attributes are plain data, and the queues outlive the pair.
+            let pair = unsafe {
+                let mut wanted: ibv_qp_init_attr = mem::zeroed();
+                (wanted.send_cq, wanted.recv_cq, wanted.srq) =
+                    (queues.completions, queues.completions, queues.receives);
+                (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (depth as u32, 1);
+                (wanted.cap.max_inline_data, wanted.qp_type) = (max_inline as u32, IBV_QPT_RC);
+                created((device.library.ibv_create_qp)(device.domain, &mut wanted))
+            };
+            match pair {
+                Ok(pair) => return Ok(Self { queues, pair, max_inline }),
+                Err(error) if max_inline == 0 => return Err(error),
+                Err(_) => max_inline /= 2,
+            }
+        }
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the pair is live.
+        unsafe { (*self.pair).qp_num }
+    }
+
+    pub fn max_inline(&self) -> usize {
+        self.max_inline
+    }
+
+    /// Makes the pair ready to send. On RoCE this resolves a neighbour, and may block for a second.
+    pub fn connect(&self, to: &Destination) -> io::Result<()> {
+        self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, |set| {
+            (set.pkey_index, set.port_num) = (to.partition_index, to.port);
+            set.qp_access_flags = IBV_ACCESS_REMOTE_READ as u32;
+        })?;
+        let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        self.modify(
+            IBV_QPS_RTR,
+            route | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+            |set| {
+                set.path_mtu = (to.mtu_bytes / 128).trailing_zeros();
+                (set.dest_qp_num, set.rq_psn) = (to.queue_pair, to.packet_number);
+                (set.max_dest_rd_atomic, set.min_rnr_timer) = (to.max_reads, Self::PAUSE_WHEN_NOT_READY);
+                (set.ah_attr.dlid, set.ah_attr.port_num) = (to.lid, to.port);
+                if let Some((index, gid)) = to.global {
+                    let header = &mut set.ah_attr.grh;
+                    (header.sgid_index, header.dgid, header.hop_limit) = (index, transmute!(gid), 64);
+                    set.ah_attr.is_global = 1;
+                }
+            },
+        )?;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.modify(IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, |set| {
+            (set.timeout, set.retry_cnt, set.rnr_retry) =
+                (Self::TIMEOUT, Self::RETRIES, Self::RETRIES_WHEN_NOT_READY);
+            (set.sq_psn, set.max_rd_atomic) = (to.packet_number, to.max_reads);
+        })
+    }
+
+    /// Stops the pair, and has its outstanding work complete with errors.
+    pub fn stop(&self) {
+        // This fails only on a device that is gone, which has stopped already.
+        let _ = self.modify(IBV_QPS_ERR, 0, |_| {});
+    }
+
+    fn modify(&self, state: u32, mask: i32, fill: impl FnOnce(&mut ibv_qp_attr)) -> io::Result<()> {
+        // SAFETY: the attributes are plain integers.
+        let mut attributes = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
+        fill(&mut attributes);
+        // SAFETY: the pair is live.
+        check(unsafe {
+            (self.queues.device.library.ibv_modify_qp)(self.pair, &mut attributes, mask | IBV_QP_STATE)
+        })
+    }
+
+    /// # Safety
+    /// The segment must be valid during the call and, unless it is sent inline, until the work completes.
+    #[inline]
+    pub unsafe fn post(&self, id: u64, work: Work, segment: Segment) -> io::Result<()> {
+        let mut segment = segment.raw();
+        // SAFETY: a request of zeroes has null pointers and no flags.
+        let mut request =
+            ibv_send_wr { wr_id: id, sg_list: &mut segment, num_sge: 1, ..unsafe { mem::zeroed() } };
+        (request.opcode, request.send_flags) = match work {
+            Work::Send => (IBV_WR_SEND, IBV_SEND_SIGNALED),
+            Work::SendInline { signalled: true } => (IBV_WR_SEND, IBV_SEND_INLINE | IBV_SEND_SIGNALED),
+            Work::SendInline { signalled: false } => (IBV_WR_SEND, IBV_SEND_INLINE),
+            Work::Read { address, key } => {
+                (request.remote_addr, request.rkey) = (address, key);
+                (IBV_WR_RDMA_READ, IBV_SEND_SIGNALED)
+            }
+        };
+        // SAFETY: the request is read during the call, and the caller vouches for the segment.
+        check(unsafe { ((*self.queues.device.context).post_send)(self.pair, &mut request, &mut null_mut()) })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the pair is live, and is not used again.
+        unsafe { (self.queues.device.library.ibv_destroy_qp)(self.pair) };
+    }
+}
