@@ -1,1 +1,14 @@
 //! The MPI engine and the runtime that drives it.
+//!
+//! An [`Engine`] is a plain value: its calls start work or poll, and never block, so a test can hold many
+//! in one thread. [`runtime`] owns the process's one engine, and adds the lock, waiting and the service thread.
+
+mod engine;
+mod objects;
+pub mod runtime;
+
+pub use engine::{
+    Collective, Completion, Engine, EngineConfig, MAX_TAG, Mode, Pattern, Reduction, Source, Status,
+    UserReduction,
+};
+pub use objects::{CommId, Comparison, Group, GroupId, MessageId, OpId, RequestId, TypeId, UserFunction};

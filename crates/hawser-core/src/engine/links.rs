@@ -1,0 +1,160 @@
+//! Which transport reaches each peer, and putting one frame on it.
+
+use hawser_data::UserBuf;
+use hawser_net::Network;
+use hawser_net::shm::{INLINE_BYTES, Rings};
+use hawser_proto::Peer;
+use hawser_proto::envelope::{Envelope, FrameKind};
+use rustc_hash::FxHashSet;
+use zerocopy::IntoBytes;
+
+/// The longest message that goes through a ring unasked. Above it, chunks let both ends copy at once.
+const RING_EAGER_BYTES: usize = 16 << 10;
+/// A message to oneself has no second core to gain from, so it is copied up to a larger size.
+const OWN_EAGER_BYTES: usize = 64 << 10;
+/// A network frame starts with the kind and the envelope.
+const NETWORK_HEAD: usize = 1 + size_of::<Envelope>();
+pub(super) const MAX_CONTROL_BYTES: usize = 48;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Route {
+    /// By the peer's rank within the node.
+    Ring(u16),
+    Network,
+    Own,
+}
+
+/// A frame that carries no user data.
+#[derive(Clone, Copy)]
+pub(super) struct Control {
+    kind: FrameKind,
+    len: u8,
+    envelope: Envelope,
+    payload: [u8; MAX_CONTROL_BYTES],
+}
+
+impl Control {
+    #[inline]
+    pub fn new(kind: FrameKind, envelope: Envelope, parts: &[&[u8]]) -> Self {
+        let (mut payload, mut len) = ([0; MAX_CONTROL_BYTES], 0);
+        for part in parts {
+            payload[len..len + part.len()].copy_from_slice(part);
+            len += part.len();
+        }
+        Self { kind, len: len as u8, envelope, payload }
+    }
+}
+
+pub(super) struct Links {
+    pub me: Peer,
+    routes: Vec<Route>,
+    pub rings: Option<Rings>,
+    pub local_peers: Vec<Peer>,
+    pub network: Option<Network>,
+    paused_by: FxHashSet<Peer>,
+}
+
+impl Links {
+    pub fn new(me: Peer, peers: u32, shared: Option<(Rings, Vec<Peer>)>, network: Option<Network>) -> Self {
+        let (rings, local_peers) = shared.unzip();
+        let local_peers = local_peers.unwrap_or_default();
+        let mut routes = vec![Route::Network; peers as usize];
+        for (peer, local) in local_peers.iter().zip(0..) {
+            routes[peer.index()] = Route::Ring(local);
+        }
+        routes[me.index()] = Route::Own;
+        Self { me, routes, rings, local_peers, network, paused_by: FxHashSet::default() }
+    }
+
+    #[inline(always)]
+    pub fn route(&self, peer: Peer) -> Route {
+        self.routes[peer.index()]
+    }
+
+    #[inline(always)]
+    pub fn rings(&mut self) -> &mut Rings {
+        self.rings.as_mut().expect("a ring route has rings")
+    }
+
+    pub fn network(&mut self) -> &mut Network {
+        self.network.as_mut().expect("a network route has a network")
+    }
+
+    /// The longest message that is sent before its receive is known.
+    #[inline(always)]
+    pub fn eager_limit(&mut self, route: Route) -> usize {
+        match route {
+            Route::Ring(_) => self.rings().max_payload().min(RING_EAGER_BYTES),
+            Route::Network => Network::MAX_BODY,
+            Route::Own => OWN_EAGER_BYTES,
+        }
+    }
+
+    /// Whether `to` has room for an unmatched message of this length. Inline ones take none from its pool.
+    #[inline(always)]
+    pub fn welcomes(&mut self, to: Peer, route: Route, len: usize) -> bool {
+        len <= INLINE_BYTES
+            || len <= self.eager_limit(route)
+                && match route {
+                    Route::Ring(local) => !self.rings().is_congested(local.into()),
+                    Route::Network | Route::Own => !self.paused_by.contains(&to),
+                }
+    }
+
+    pub fn set_paused(&mut self, by: Peer, paused: bool) {
+        if paused {
+            self.paused_by.insert(by)
+        } else {
+            self.paused_by.remove(&by)
+        };
+    }
+
+    pub fn show_congestion(&mut self, congested: bool) {
+        self.set_paused(self.me, congested);
+        if let Some(segment) = self.rings.as_ref().map(Rings::segment) {
+            segment.presence(segment.me()).set_congested(congested);
+        }
+    }
+
+    #[inline(always)]
+    pub fn try_ring(&mut self, local: u16, envelope: Envelope, data: &UserBuf) -> bool {
+        self.rings()
+            .try_send(local.into(), FrameKind::Eager, envelope, data.len(), |into| data.read_at(0, into))
+    }
+
+    /// False if the transport is full.
+    pub fn try_eager(&mut self, to: Peer, envelope: Envelope, data: &UserBuf) -> bool {
+        match self.route(to) {
+            Route::Ring(local) => self.try_ring(local, envelope, data),
+            _ => self.try_network(to, FrameKind::Eager, envelope, &[], Some(data)),
+        }
+    }
+
+    /// False if the transport is full.
+    pub fn try_control(&mut self, to: Peer, &Control { kind, len, envelope, ref payload }: &Control) -> bool {
+        let payload = &payload[..len.into()];
+        match self.route(to) {
+            Route::Ring(local) => {
+                self.rings().try_send(local.into(), kind, envelope, payload.len(), |into| {
+                    into.copy_from_slice(payload)
+                })
+            }
+            _ => self.try_network(to, kind, envelope, payload, None),
+        }
+    }
+
+    fn try_network(
+        &mut self,
+        to: Peer,
+        kind: FrameKind,
+        envelope: Envelope,
+        payload: &[u8],
+        body: Option<&UserBuf>,
+    ) -> bool {
+        let mut head = [kind as u8; NETWORK_HEAD + MAX_CONTROL_BYTES];
+        let head = &mut head[..NETWORK_HEAD + payload.len()];
+        head[1..NETWORK_HEAD].copy_from_slice(envelope.as_bytes());
+        head[NETWORK_HEAD..].copy_from_slice(payload);
+        self.network().send(to, head, body).is_ok()
+    }
+}

@@ -1,0 +1,156 @@
+//! The engine: everything that MPI does, short of waiting.
+//!
+//! Transports hand frames to the [`Inbox`], which matches and copies but cannot send. What it wants sent
+//! it leaves as a [`Chore`], and the engine does those before any call returns.
+
+mod collective;
+mod inbox;
+mod links;
+mod outbox;
+mod point_to_point;
+mod request;
+mod schedule;
+
+use std::collections::VecDeque;
+
+pub use collective::{Collective, Reduction};
+use hawser_data::{BuiltinOp, Primitive};
+use hawser_net::shm::Rings;
+use hawser_net::{Network, Usage};
+use hawser_proto::{Peer, Result, error};
+use inbox::{Chore, Inbox, Message};
+use links::Links;
+use outbox::Outbox;
+pub(crate) use point_to_point::Direct;
+pub use point_to_point::{MAX_TAG, Mode, Pattern, Source};
+pub use request::{Completion, Status};
+use schedule::Schedule;
+pub use schedule::UserReduction;
+
+use crate::objects::{Comm, CommId, Context, Group, Op, Slab, TypeEntry};
+
+pub struct EngineConfig {
+    pub me: Peer,
+    /// The ranks of `MPI_COMM_WORLD` are peers `0..world_size`.
+    pub world_size: u32,
+    /// Differs between all processes that may ever meet.
+    pub seed: u64,
+    /// The node's rings, and the peer that each of its ranks is.
+    pub shared: Option<(Rings, Vec<Peer>)>,
+    /// Reaches every other peer.
+    pub network: Option<Network>,
+}
+
+pub struct Engine {
+    links: Links,
+    pub(crate) inbox: Inbox,
+    outbox: Outbox,
+    pub(crate) comms: Slab<Comm>,
+    pub(crate) groups: Slab<Group>,
+    pub(crate) types: Slab<TypeEntry>,
+    pub(crate) ops: Slab<Op>,
+    probed: Slab<Option<(CommId, hawser_proto::envelope::Envelope, Message)>>,
+    /// Finished schedules, kept for their allocations.
+    #[allow(clippy::vec_box, reason = "a request takes the box as it is")]
+    spare_schedules: Vec<Box<Schedule>>,
+    user_reductions: VecDeque<UserReduction>,
+    attached_bytes: Option<usize>,
+    rng: fastrand::Rng,
+}
+
+impl Engine {
+    pub fn new(EngineConfig { me, world_size, seed, shared, network }: EngineConfig) -> Self {
+        let links = Links::new(me, world_size, shared, network);
+        let mut engine = Self {
+            inbox: Inbox::new(links.local_peers.len()),
+            links,
+            outbox: Outbox::default(),
+            comms: Slab::from_iter([]),
+            groups: Slab::from_iter([Group::default()]),
+            types: Primitive::ALL.iter().map(|&primitive| TypeEntry::new(primitive.into(), true)).collect(),
+            ops: BuiltinOp::ALL.iter().copied().map(Op::Builtin).collect(),
+            probed: Slab::from_iter([None]),
+            spare_schedules: Vec::new(),
+            user_reductions: VecDeque::new(),
+            attached_bytes: None,
+            rng: fastrand::Rng::with_seed(seed),
+        };
+        engine.add_comm((0..world_size).map(Peer).collect(), Context::WORLD);
+        engine.add_comm(Group::from_iter([me]), Context::SELF);
+        engine
+    }
+
+    #[inline]
+    pub fn me(&self) -> Peer {
+        self.links.me
+    }
+
+    /// Moves everything along once, and says whether anything happened. An error ends the job.
+    #[inline]
+    pub fn poll(&mut self) -> Result<bool> {
+        let Self { links: Links { rings, local_peers, network, .. }, inbox, .. } = self;
+        let mut any = false;
+        if let Some(rings) = rings {
+            any = rings.poll(|from, frame| {
+                inbox.accept(local_peers[from], frame.kind, frame.envelope, frame.payload)
+            });
+        }
+        if let Some(network) = network {
+            any |= network.poll(inbox).map_err(|failure| error!(Other, "{failure}"))?;
+        }
+        self.do_chores();
+        if !self.outbox.is_empty() {
+            any |= self.flush();
+            self.do_chores();
+        }
+        Ok(any)
+    }
+
+    #[inline(always)]
+    fn do_chores(&mut self) {
+        if !self.inbox.chores.is_empty() {
+            self.do_each_chore();
+        }
+    }
+
+    #[inline(never)]
+    fn do_each_chore(&mut self) {
+        while let Some(chore) = self.inbox.chores.pop_front() {
+            match chore {
+                Chore::Advance(collective) => self.advance(collective),
+                Chore::Fetch { receive, send, offer } => self.fetch(receive, send, &offer),
+                Chore::Stream(fetch) => self.outbox.start_stream(fetch),
+                Chore::Send(to, frame) => self.send_control(to, frame),
+                Chore::Withdrawn { send, offer } => self.finish_cancelled_send(send, &offer),
+                Chore::Paused { by, paused } => self.links.set_paused(by, paused),
+                Chore::ShowCongestion => self.links.show_congestion(self.inbox.is_congested()),
+            }
+        }
+    }
+
+    /// Wakes the service threads of the node's ranks that we are stuck on, in case they are outside MPI.
+    pub(crate) fn nudge_neighbours(&self) {
+        let Some(rings) = &self.links.rings else { return };
+        let awaited = |&local: &usize| {
+            self.inbox.awaited[local] > 0 || self.outbox.has_backlog(self.links.local_peers[local])
+        };
+        for local in (0..self.links.local_peers.len()).filter(awaited).chain(rings.backlogged_senders()) {
+            rings.segment().ring_doorbell(local);
+        }
+    }
+
+    /// For the calls that sleep on the network or drain it.
+    pub fn network(&mut self) -> Option<&mut Network> {
+        self.links.network.as_mut()
+    }
+
+    /// The bytes that each transport and device has carried from this rank.
+    pub fn usage(&self) -> Vec<Usage> {
+        let shared = self.links.rings.iter().map(|rings| Usage {
+            transport: "shm",
+            device: String::new(),
+            bytes: rings.bytes_sent(),
+        });
+        shared.chain(self.links.network.iter().flat_map(Network::usage)).collect()
+    }
+}

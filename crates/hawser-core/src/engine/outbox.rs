@@ -1,0 +1,280 @@
+//! Getting sends out: eagerly, by announcement, or from a backlog when the transport is full.
+//!
+//! Frames to one peer leave in the order in which they were made, so once one waits, all later ones do.
+//! Chunks belong to messages that have matched already, and need no place in that order.
+
+use std::collections::VecDeque;
+
+use hawser_data::Scratch;
+use hawser_net::Offer;
+use hawser_proto::envelope::{Announcement, Envelope, Fetch, FrameKind};
+use hawser_proto::{Peer, Result, error};
+use rustc_hash::FxHashMap;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::links::{Control, Route};
+use super::request::{Held, Owner, Request, Work};
+use crate::{Engine, Mode, RequestId};
+
+/// Programs count on short sends returning before their receives are posted. While the receiver's pool is
+/// full, the sender keeps up that appearance with copies of its own, up to this many bytes.
+const MAX_COPIED_BYTES: usize = 256 << 20;
+/// A stream is cut into about this many chunks, so that both ends copy at once.
+const CHUNKS_PER_STREAM: usize = 8;
+const MIN_CHUNK_BYTES: usize = 8 << 10;
+const MAX_CHUNK_BYTES: usize = 32 << 10;
+
+enum Waiting {
+    /// Eager or announced, as the receiver's pool allows when its turn comes.
+    Send(RequestId),
+    Control(Box<Control>),
+}
+
+/// A matched message on its way through a ring.
+struct Stream {
+    fetch: Fetch,
+    sent: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    backlogs: FxHashMap<Peer, VecDeque<Waiting>>,
+    streams: Vec<Stream>,
+}
+
+impl Outbox {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.backlogs.is_empty() && self.streams.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_backlog(&self, peer: Peer) -> bool {
+        !self.backlogs.is_empty() && self.backlogs.contains_key(&peer)
+    }
+
+    pub fn start_stream(&mut self, fetch: Fetch) {
+        self.streams.push(Stream { fetch, sent: 0 });
+    }
+}
+
+impl Engine {
+    pub(super) fn begin_send(&mut self, id: RequestId) -> Result<()> {
+        let request = &self.inbox.requests[id.0];
+        let (to, len) = (request.peer, request.buffer.len());
+        let mut send = id;
+        if request.work == Work::Send(Mode::Buffered) {
+            // The attached buffer only sets the limit: copies live on the heap, where they cannot fragment it.
+            let attached = self.attached_bytes.unwrap_or(0);
+            if len > attached || self.inbox.copied_bytes + len > attached.saturating_add(MAX_COPIED_BYTES) {
+                return Err(error!(
+                    Buffer,
+                    "{len} more bytes do not fit in the attached buffer of {attached} bytes"
+                ));
+            }
+            send = self.continue_from_copy(id)?;
+        }
+        self.send_in_order(to, Waiting::Send(send));
+        Ok(())
+    }
+
+    pub(super) fn send_control(&mut self, to: Peer, frame: Control) {
+        if self.outbox.has_backlog(to) || !self.links.try_control(to, &frame) {
+            self.queue(to, Waiting::Control(Box::new(frame)));
+        }
+    }
+
+    fn send_in_order(&mut self, to: Peer, item: Waiting) {
+        let left = if self.outbox.has_backlog(to) { Some(item) } else { self.transmit(to, item) };
+        if let Some(item) = left {
+            self.queue(to, item);
+        }
+    }
+
+    fn queue(&mut self, to: Peer, item: Waiting) {
+        if !self.outbox.has_backlog(to) {
+            self.show_backlog(to, true);
+        }
+        self.outbox.backlogs.entry(to).or_default().push_back(item);
+    }
+
+    fn show_backlog(&mut self, to: Peer, backlogged: bool) {
+        if let Route::Ring(local) = self.links.route(to) {
+            self.links.rings().set_backlogged(local.into(), backlogged);
+        }
+    }
+
+    /// Returns what is left to send if the transport is full.
+    fn transmit(&mut self, to: Peer, item: Waiting) -> Option<Waiting> {
+        let id = match item {
+            Waiting::Send(id) => id,
+            Waiting::Control(ref frame) => return (!self.links.try_control(to, frame)).then_some(item),
+        };
+        let route = self.links.route(to);
+        let Request { work, envelope, ref buffer, ref held, .. } = self.inbox.requests[id.0];
+        let len = buffer.len();
+        let may_return_early = work != Work::Send(Mode::Synchronous) && len <= self.links.eager_limit(route);
+        if may_return_early && self.links.welcomes(to, route, len) {
+            if route == Route::Own {
+                let packed = buffer.to_vec();
+                self.inbox.accept_eager(to, &envelope, &packed);
+            } else if !self.links.try_eager(to, envelope, buffer) {
+                return Some(item);
+            }
+            self.inbox.complete(id);
+            return None;
+        }
+        let copies = may_return_early && held.is_none() && self.inbox.copied_bytes + len <= MAX_COPIED_BYTES;
+        // With no memory for a copy, the send simply waits for its receive.
+        let send = if copies { self.continue_from_copy(id).unwrap_or(id) } else { id };
+        let frame = self.announce(send, route)?;
+        (!self.links.try_control(to, &frame)).then(|| Waiting::Control(Box::new(frame)))
+    }
+
+    /// Completes a send, and returns the request that carries on with a copy of its data.
+    fn continue_from_copy(&mut self, id: RequestId) -> Result<RequestId> {
+        let Request { comm, peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
+        let memory = Box::new(Scratch::new(buffer.len())?);
+        // SAFETY: the new request holds the memory for as long as it holds the buffer.
+        let copy = unsafe { memory.lend(buffer.len()) };
+        copy.copy_from(buffer);
+        self.inbox.copied_bytes += copy.len();
+        self.inbox.complete(id);
+        let request = Request::new(Work::Send(Mode::Standard), Owner::Nobody, comm, peer, envelope, copy);
+        Ok(self.inbox.add(|| Request { held: Some(Held::Copy { _memory: memory }), ..request }))
+    }
+
+    /// The frame that announces a send, unless the send is to this rank itself.
+    fn announce(&mut self, id: RequestId, route: Route) -> Option<Control> {
+        let Request { peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
+        let announcement = Announcement { send: id.0.into(), bytes: buffer.len() as u64 };
+        match route {
+            Route::Ring(local) => {
+                self.inbox.await_neighbour(id, local);
+                Some(Control::new(FrameKind::Announce, envelope, &[announcement.as_bytes()]))
+            }
+            Route::Network => {
+                let offer = self.links.network().offer(peer, buffer.clone(), announcement.send);
+                Some(Control::new(
+                    FrameKind::Announce,
+                    envelope,
+                    &[announcement.as_bytes(), offer.as_bytes()],
+                ))
+            }
+            Route::Own => {
+                self.inbox.accept_announcement(peer, &envelope, announcement, Offer::new_zeroed());
+                None
+            }
+        }
+    }
+
+    /// Asks for the data of an announced message that `receive` has matched.
+    pub(super) fn fetch(&mut self, receive: RequestId, send: u64, offer: &Offer) {
+        let Request { peer, remaining: bytes, ref buffer, .. } = self.inbox.requests[receive.0];
+        match self.links.route(peer) {
+            Route::Ring(local) => {
+                self.inbox.await_neighbour(receive, local);
+                let fetch = Fetch { send, receive: receive.0.into(), bytes: bytes as u64 };
+                self.send_control(
+                    peer,
+                    Control::new(FrameKind::Fetch, Envelope::default(), &[fetch.as_bytes()]),
+                );
+                if bytes == 0 {
+                    self.inbox.complete(receive);
+                }
+            }
+            Route::Network => self.links.network().pull(peer, offer, buffer.clone(), bytes, receive.0.into()),
+            Route::Own => {
+                buffer.copy_from(&self.inbox.requests[send as u32].buffer.part(0, bytes));
+                self.inbox.complete(RequestId(send as u32));
+                self.inbox.complete(receive);
+            }
+        }
+    }
+
+    /// Sends what has been waiting for room, and says whether anything left.
+    #[inline(never)]
+    pub(super) fn flush(&mut self) -> bool {
+        let mut any = false;
+        if !self.outbox.backlogs.is_empty() {
+            let mut backlogs = std::mem::take(&mut self.outbox.backlogs);
+            backlogs.retain(|&to, backlog| {
+                while let Some(item) = backlog.pop_front() {
+                    if let Some(left) = self.transmit(to, item) {
+                        backlog.push_front(left);
+                        return true;
+                    }
+                    any = true;
+                }
+                self.show_backlog(to, false);
+                false
+            });
+            self.outbox.backlogs = backlogs;
+        }
+        let mut streams = std::mem::take(&mut self.outbox.streams);
+        let mut full = None;
+        streams.retain_mut(|stream| {
+            let send = RequestId(stream.fetch.send as u32);
+            let to = self.inbox.requests[send.0].awaits;
+            if to == full {
+                return true;
+            }
+            any |= self.push_chunks(stream);
+            let unfinished = stream.sent < stream.fetch.bytes as usize;
+            if unfinished {
+                full = to;
+            } else {
+                self.inbox.complete(send);
+                any = true;
+            }
+            unfinished
+        });
+        self.outbox.streams = streams;
+        any
+    }
+
+    /// Sends at most a ring's worth, so that data coming the other way is read in between.
+    fn push_chunks(&mut self, Stream { fetch, sent }: &mut Stream) -> bool {
+        let request = &self.inbox.requests[fetch.send as u32];
+        let (rings, total, before) = (self.links.rings(), fetch.bytes as usize, *sent);
+        let to = request.awaits.expect("a streamed send waits for its receiver").into();
+        let chunk = (total / CHUNKS_PER_STREAM)
+            .next_multiple_of(4096)
+            .clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
+            .min(rings.max_payload());
+        let envelope = Envelope { context: fetch.receive, source: 0, tag: 0 };
+        while *sent < total && *sent - before < 4 * rings.max_payload() {
+            let len = chunk.min(total - *sent);
+            if !rings
+                .try_send(to, FrameKind::Chunk, envelope, len, |into| request.buffer.read_at(*sent, into))
+            {
+                break;
+            }
+            *sent += len;
+        }
+        *sent > before
+    }
+
+    pub(super) fn cancel_send(&mut self, id: RequestId) {
+        let Request { peer, envelope, .. } = self.inbox.requests[id.0];
+        let send = u64::from(id.0);
+        if let Some(backlog) = self.outbox.backlogs.get_mut(&peer)
+            && let Some(at) =
+                backlog.iter().position(|item| matches!(item, Waiting::Send(waiting) if *waiting == id))
+        {
+            backlog.remove(at);
+            self.inbox.complete_cancelled(id);
+        } else if peer != self.me() {
+            self.send_control(peer, Control::new(FrameKind::Cancel, envelope, &[send.as_bytes()]));
+        } else if self.inbox.drop_announcement(peer, &envelope, send).is_some() {
+            self.inbox.complete_cancelled(id);
+        }
+    }
+
+    pub(super) fn finish_cancelled_send(&mut self, id: RequestId, offer: &Offer) {
+        if self.links.route(self.inbox.requests[id.0].peer) == Route::Network {
+            self.links.network().withdraw(offer);
+        }
+        self.inbox.complete_cancelled(id);
+    }
+}

@@ -1,0 +1,304 @@
+//! The point-to-point calls: checking their arguments, and starting, probing and cancelling.
+
+use hawser_data::UserBuf;
+use hawser_proto::envelope::{ANY, Envelope, FrameKind};
+use hawser_proto::{Error, Peer, Result, error};
+
+use super::links::Route;
+use super::request::{Owner, Phase, Request, Status, Work};
+use crate::{CommId, Engine, MessageId, RequestId};
+
+pub const MAX_TAG: i32 = i32::MAX;
+
+/// A ready send is a standard one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Standard,
+    Synchronous,
+    Buffered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Rank(i32),
+    Any,
+    Null,
+}
+
+/// What a receive or a probe asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern {
+    pub comm: CommId,
+    pub source: Source,
+    /// `None` is `MPI_ANY_TAG`.
+    pub tag: Option<i32>,
+}
+
+/// A receive that may take its message straight out of a ring, with no request.
+#[derive(Clone, Copy)]
+pub(crate) struct Direct {
+    local: u16,
+    pattern: Envelope,
+}
+
+#[inline(always)]
+fn checked_tag(tag: i32) -> Result<i32> {
+    #[cold]
+    #[inline(never)]
+    fn invalid(tag: i32) -> Error {
+        error!(Tag, "invalid tag {tag}: tags run from 0 to {MAX_TAG}")
+    }
+    if tag < 0 { Err(invalid(tag)) } else { Ok(tag) }
+}
+
+impl Engine {
+    /// `None` for a send to `MPI_PROC_NULL`.
+    #[inline(always)]
+    fn address(&self, comm: CommId, to: Option<i32>, tag: i32) -> Result<Option<(Peer, Envelope)>> {
+        let comm = self.comm(comm)?;
+        let envelope = Envelope {
+            context: comm.context.point_to_point(),
+            source: comm.rank as i32,
+            tag: checked_tag(tag)?,
+        };
+        to.map(|rank| Ok((comm.group.peer(rank)?, envelope))).transpose()
+    }
+
+    /// The pattern as an envelope, with its peer if it names one; `None` for `MPI_PROC_NULL`.
+    #[inline(always)]
+    pub(crate) fn resolve(
+        &self,
+        Pattern { comm, source, tag }: Pattern,
+    ) -> Result<Option<(Option<Peer>, Envelope)>> {
+        let comm = self.comm(comm)?;
+        let (context, tag) = (comm.context.point_to_point(), tag.map_or(Ok(ANY), checked_tag)?);
+        Ok(match source {
+            Source::Rank(source) => Some((Some(comm.group.peer(source)?), Envelope { context, source, tag })),
+            Source::Any => Some((None, Envelope { context, source: ANY, tag })),
+            Source::Null => None,
+        })
+    }
+
+    /// Starts a send; `to` is `None` for `MPI_PROC_NULL`. One that finishes at once gives [`RequestId::SENT`].
+    #[inline(always)]
+    pub fn start_send(
+        &mut self,
+        comm: CommId,
+        to: Option<i32>,
+        tag: i32,
+        data: UserBuf,
+        mode: Mode,
+    ) -> Result<RequestId> {
+        match self.address(comm, to, tag)? {
+            Some((peer, envelope)) if mode != Mode::Standard || !self.send_at_once(peer, envelope, &data) => {
+                self.start_send_request(comm, peer, envelope, data, mode)
+            }
+            _ => Ok(RequestId::SENT),
+        }
+    }
+
+    /// The short path: no request, no allocation.
+    #[inline(always)]
+    pub(super) fn send_at_once(&mut self, to: Peer, envelope: Envelope, data: &UserBuf) -> bool {
+        let route = self.links.route(to);
+        if self.outbox.has_backlog(to) || !self.links.welcomes(to, route, data.len()) {
+            return false;
+        }
+        match route {
+            Route::Ring(local) => self.links.try_ring(local, envelope, data),
+            Route::Network => self.links.try_eager(to, envelope, data),
+            Route::Own => false,
+        }
+    }
+
+    #[inline(never)]
+    fn start_send_request(
+        &mut self,
+        comm: CommId,
+        to: Peer,
+        envelope: Envelope,
+        data: UserBuf,
+        mode: Mode,
+    ) -> Result<RequestId> {
+        let id = self.inbox.add(|| Request::new(Work::Send(mode), Owner::User, comm, to, envelope, data));
+        self.begin_send(id).inspect_err(|_| self.inbox.requests.remove(id.0))?;
+        self.do_chores();
+        Ok(id)
+    }
+
+    #[inline(always)]
+    pub fn start_receive(&mut self, pattern: Pattern, into: UserBuf) -> Result<RequestId> {
+        let Some((_, envelope)) = self.resolve(pattern)? else {
+            return Ok(self.no_proc_request(pattern.comm));
+        };
+        let id = self
+            .inbox
+            .add(|| Request::new(Work::Receive, Owner::User, pattern.comm, Peer(0), envelope, into));
+        self.begin_receive(id, &envelope);
+        self.do_chores();
+        Ok(id)
+    }
+
+    #[cold]
+    fn no_proc_request(&mut self, comm: CommId) -> RequestId {
+        self.inbox.add(|| Request {
+            phase: Phase::Done,
+            status: Status::NO_PROC,
+            ..Request::without_data(Work::Nothing, comm)
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_receive(&mut self, id: RequestId, pattern: &Envelope) {
+        match self.inbox.matcher.take_message(pattern) {
+            Some((envelope, message)) => self.inbox.deliver(id, &envelope, message),
+            None => self.inbox.matcher.post(pattern, id),
+        }
+    }
+
+    /// `Some` if the source is on this node and nothing is queued that would have to match first.
+    /// It holds only until the engine is next polled or unlocked.
+    #[inline(always)]
+    pub(crate) fn direct(&mut self, from: Peer, pattern: Envelope) -> Option<Direct> {
+        let Route::Ring(local) = self.links.route(from) else { return None };
+        (self.outbox.is_empty() && self.inbox.matcher.is_clear(pattern.context))
+            .then_some(Direct { local, pattern })
+    }
+
+    /// `None` while the ring is empty; `Some(None)` if its next frame has to go the ordinary way.
+    #[inline(always)]
+    pub(crate) fn receive_directly(
+        &mut self,
+        Direct { local, pattern }: Direct,
+        into: &UserBuf,
+    ) -> Option<Option<Status>> {
+        self.links.rings().peek(local.into(), |frame| {
+            let fits = frame.kind == FrameKind::Eager as u8
+                && pattern.accepts(&frame.envelope)
+                && frame.payload.len() <= into.len();
+            fits.then(|| {
+                into.write_at(0, frame.payload);
+                Status::of(&frame.envelope, frame.payload.len())
+            })
+        })
+    }
+
+    /// Makes an inactive persistent send.
+    pub fn init_send(
+        &mut self,
+        comm: CommId,
+        to: Option<i32>,
+        tag: i32,
+        data: UserBuf,
+        mode: Mode,
+    ) -> Result<RequestId> {
+        let address = self.address(comm, to, tag)?;
+        Ok(self.add_persistent(Work::Send(mode), comm, address, data))
+    }
+
+    /// Makes an inactive persistent receive.
+    pub fn init_receive(&mut self, pattern: Pattern, into: UserBuf) -> Result<RequestId> {
+        let address = self.resolve(pattern)?.map(|(_, envelope)| (Peer(0), envelope));
+        Ok(self.add_persistent(Work::Receive, pattern.comm, address, into))
+    }
+
+    fn add_persistent(
+        &mut self,
+        work: Work,
+        comm: CommId,
+        address: Option<(Peer, Envelope)>,
+        buffer: UserBuf,
+    ) -> RequestId {
+        let request = match address {
+            Some((peer, envelope)) => Request::new(work, Owner::User, comm, peer, envelope, buffer),
+            None => Request::without_data(Work::Nothing, comm),
+        };
+        self.inbox.add(|| Request { phase: Phase::Inactive, persistent: true, ..request })
+    }
+
+    /// Starts a persistent request.
+    pub fn start(&mut self, id: RequestId) -> Result<()> {
+        let &Request { phase, work, envelope, .. } = self.request(id)?;
+        if phase != Phase::Inactive {
+            return Err(error!(Request, "request {} is active already, or is not persistent", id.0));
+        }
+        self.inbox.requests[id.0].phase = Phase::Active;
+        match work {
+            Work::Send(_) => {
+                self.begin_send(id).inspect_err(|_| self.inbox.requests[id.0].phase = Phase::Inactive)?
+            }
+            Work::Receive => self.begin_receive(id, &envelope),
+            Work::Nothing | Work::Collective => {
+                self.inbox.requests[id.0].status = Status::NO_PROC;
+                self.inbox.complete(id);
+            }
+        }
+        self.do_chores();
+        Ok(())
+    }
+
+    /// The request must still be finished; its status tells whether this came in time.
+    pub fn cancel(&mut self, id: RequestId) -> Result<()> {
+        let &Request { phase, work, envelope, .. } = self.request(id)?;
+        match (phase, work) {
+            (_, Work::Collective) => return Err(error!(Request, "a collective cannot be cancelled")),
+            (Phase::Active, Work::Send(_)) => self.cancel_send(id),
+            (Phase::Active, Work::Receive) => {
+                if let Some(id) = self.inbox.matcher.cancel_receive(&envelope, |&posted| posted == id) {
+                    self.inbox.complete_cancelled(id);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Looks among the messages that have arrived; it does not poll.
+    pub fn peek_message(&mut self, pattern: Pattern) -> Result<Option<Status>> {
+        let Some((_, pattern)) = self.resolve(pattern)? else { return Ok(Some(Status::NO_PROC)) };
+        Ok(self
+            .inbox
+            .matcher
+            .peek_message(&pattern)
+            .map(|(envelope, message)| Status::of(&envelope, message.bytes)))
+    }
+
+    /// Like [`Self::peek_message`], but sets the message aside for [`Self::start_matched_receive`].
+    pub fn claim_message(&mut self, pattern: Pattern) -> Result<Option<(MessageId, Status)>> {
+        let Some((_, wanted)) = self.resolve(pattern)? else {
+            return Ok(Some((MessageId::NO_PROC, Status::NO_PROC)));
+        };
+        Ok(self.inbox.matcher.take_message(&wanted).map(|(envelope, message)| {
+            let status = Status::of(&envelope, message.bytes);
+            (MessageId(self.probed.insert(Some((pattern.comm, envelope, message)))), status)
+        }))
+    }
+
+    pub fn start_matched_receive(&mut self, id: MessageId, into: UserBuf) -> Result<RequestId> {
+        if id == MessageId::NO_PROC {
+            return Ok(self.no_proc_request(CommId::SELF));
+        }
+        let claimed = self.probed.take(id.0).flatten();
+        let (comm, envelope, message) =
+            claimed.ok_or_else(|| error!(Request, "message {} was received or never probed", id.0))?;
+        let receive =
+            self.inbox.add(|| Request::new(Work::Receive, Owner::User, comm, Peer(0), envelope, into));
+        self.inbox.deliver(receive, &envelope, message);
+        self.do_chores();
+        Ok(receive)
+    }
+
+    /// Allows buffered sends of up to `bytes`. They never use the program's memory.
+    pub fn attach_buffer(&mut self, bytes: usize) -> Result<()> {
+        if let Some(attached) = self.attached_bytes {
+            return Err(error!(Buffer, "a buffer of {attached} bytes is attached already"));
+        }
+        self.attached_bytes = Some(bytes);
+        Ok(())
+    }
+
+    /// Returns the size that was attached. Pending buffered sends carry on from their own copies.
+    pub fn detach_buffer(&mut self) -> Option<usize> {
+        self.attached_bytes.take()
+    }
+}

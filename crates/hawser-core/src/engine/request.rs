@@ -1,0 +1,252 @@
+//! Requests: their life from start to finish, and what the user learns at the end.
+
+use hawser_data::{Scratch, UserBuf};
+use hawser_proto::envelope::Envelope;
+use hawser_proto::{Error, Peer, Result, error};
+
+use super::inbox::{Chore, Inbox};
+use super::point_to_point::{Mode, Source};
+use super::schedule::Schedule;
+use crate::{CommId, Engine, RequestId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub source: Source,
+    /// `None` is `MPI_ANY_TAG`.
+    pub tag: Option<i32>,
+    pub bytes: usize,
+    pub cancelled: bool,
+}
+
+impl Status {
+    pub const EMPTY: Self = Self { source: Source::Any, tag: None, bytes: 0, cancelled: false };
+    pub const NO_PROC: Self = Self { source: Source::Null, ..Self::EMPTY };
+
+    #[inline(always)]
+    pub(crate) fn of(envelope: &Envelope, bytes: usize) -> Self {
+        Self { source: Source::Rank(envelope.source), tag: Some(envelope.tag), bytes, cancelled: false }
+    }
+}
+
+#[derive(Debug)]
+pub struct Completion {
+    pub status: Status,
+    pub error: Option<Error>,
+    /// Whose error handler applies. It may have been freed since.
+    pub comm: CommId,
+    /// The request is persistent, and so is now inactive instead of gone.
+    pub persists: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Phase {
+    Inactive,
+    Active,
+    Done,
+}
+
+/// Who learns that a request is done.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Owner {
+    User,
+    Nobody,
+    Collective(RequestId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Work {
+    Send(Mode),
+    Receive,
+    Collective,
+    /// To or from `MPI_PROC_NULL`.
+    Nothing,
+}
+
+/// Memory that a request keeps alive.
+pub(super) enum Held {
+    /// The data of a send that has returned.
+    Copy {
+        _memory: Box<Scratch>,
+    },
+    Schedule(Box<Schedule>),
+}
+
+pub(super) struct Request {
+    pub work: Work,
+    pub phase: Phase,
+    pub owner: Owner,
+    pub persistent: bool,
+    pub comm: CommId,
+    /// The destination; or the source, once a receive has matched an announcement.
+    pub peer: Peer,
+    /// The rank of this node that has to act before the request can finish.
+    pub awaits: Option<u16>,
+    /// A send's envelope, or a receive's pattern.
+    pub envelope: Envelope,
+    pub buffer: UserBuf,
+    /// Bytes still to arrive; or for a collective, transfers still open.
+    pub remaining: usize,
+    pub status: Status,
+    pub error: Option<Error>,
+    pub held: Option<Held>,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn new(
+        work: Work,
+        owner: Owner,
+        comm: CommId,
+        peer: Peer,
+        envelope: Envelope,
+        buffer: UserBuf,
+    ) -> Self {
+        let (phase, status) = (Phase::Active, Status::EMPTY);
+        Self {
+            work,
+            phase,
+            owner,
+            persistent: false,
+            comm,
+            peer,
+            awaits: None,
+            envelope,
+            buffer,
+            remaining: 0,
+            status,
+            error: None,
+            held: None,
+        }
+    }
+
+    pub fn without_data(work: Work, comm: CommId) -> Self {
+        Self::new(work, Owner::User, comm, Peer(0), Envelope::default(), UserBuf::EMPTY)
+    }
+}
+
+impl Inbox {
+    #[inline(always)]
+    pub(super) fn add(&mut self, make: impl FnOnce() -> Request) -> RequestId {
+        RequestId(self.requests.insert_with(make))
+    }
+
+    #[inline(always)]
+    pub(super) fn complete(&mut self, id: RequestId) {
+        let request = &mut self.requests[id.0];
+        request.phase = Phase::Done;
+        if request.owner != Owner::User || request.awaits.is_some() {
+            self.hand_over(id);
+        }
+    }
+
+    fn hand_over(&mut self, id: RequestId) {
+        let request = &mut self.requests[id.0];
+        if let Some(local) = request.awaits.take() {
+            self.awaited[usize::from(local)] -= 1;
+        }
+        match request.owner {
+            Owner::User => return,
+            Owner::Nobody if request.held.is_some() => self.copied_bytes -= request.buffer.len(),
+            Owner::Nobody => {}
+            Owner::Collective(parent) => {
+                let error = request.error.take();
+                self.close_transfer(parent, error);
+            }
+        }
+        self.requests.remove(id.0);
+    }
+
+    /// One thing less for a collective to wait for. It keeps its first error, and carries on for the others' sake.
+    pub(super) fn close_transfer(&mut self, id: RequestId, error: Option<Error>) {
+        let collective = &mut self.requests[id.0];
+        collective.error = collective.error.take().or(error);
+        collective.remaining -= 1;
+        if collective.remaining == 0 {
+            self.chores.push_back(Chore::Advance(id));
+        }
+    }
+
+    pub(super) fn complete_cancelled(&mut self, id: RequestId) {
+        self.requests[id.0].status.cancelled = true;
+        self.complete(id);
+    }
+
+    pub(super) fn await_neighbour(&mut self, id: RequestId, local: u16) {
+        self.requests[id.0].awaits = Some(local);
+        self.awaited[usize::from(local)] += 1;
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn no_such_request(id: RequestId) -> Error {
+    error!(Request, "request {} was completed, freed or never made", id.0)
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(super) fn request(&self, id: RequestId) -> Result<&Request> {
+        self.inbox
+            .requests
+            .get(id.0)
+            .filter(|request| request.owner == Owner::User)
+            .ok_or_else(|| no_such_request(id))
+    }
+
+    /// False for a persistent request that has not been started, which waits and tests pass over.
+    #[inline(always)]
+    pub fn is_active(&self, id: RequestId) -> Result<bool> {
+        Ok(self.request(id)?.phase != Phase::Inactive)
+    }
+
+    /// Whether [`Self::finish`] would give a completion.
+    #[inline(always)]
+    pub fn is_done(&self, id: RequestId) -> Result<bool> {
+        Ok(self.request(id)?.phase != Phase::Active)
+    }
+
+    /// The status of a request that is done, leaving the request as it is.
+    pub fn peek_status(&self, id: RequestId) -> Result<Option<Status>> {
+        let request = self.request(id)?;
+        Ok((request.phase != Phase::Active).then_some(request.status))
+    }
+
+    /// Ends a request if it is done. An inactive one gives an empty status.
+    #[inline(always)]
+    pub fn finish(&mut self, id: RequestId) -> Result<Option<Completion>> {
+        if id == RequestId::SENT {
+            return Ok(Some(Completion {
+                status: Status::EMPTY,
+                error: None,
+                comm: CommId::SELF,
+                persists: false,
+            }));
+        }
+        if !self.is_done(id)? {
+            return Ok(None);
+        }
+        let request = &mut self.inbox.requests[id.0];
+        let (status, error, comm, persists) =
+            (request.status, request.error.take(), request.comm, request.persistent);
+        if persists {
+            (request.phase, request.status) = (Phase::Inactive, Status::EMPTY);
+        } else {
+            self.inbox.requests.remove(id.0);
+        }
+        Ok(Some(Completion { status, error, comm, persists }))
+    }
+
+    /// An active request carries on, and goes away when it is done.
+    pub fn free_request(&mut self, id: RequestId) -> Result<()> {
+        let request = self.request(id)?;
+        match (request.phase, request.work) {
+            _ if id == RequestId::SENT => {}
+            (Phase::Active, Work::Collective) => {
+                return Err(error!(Request, "a pending collective's request cannot be freed"));
+            }
+            (Phase::Active, _) => self.inbox.requests[id.0].owner = Owner::Nobody,
+            _ => self.inbox.requests.remove(id.0),
+        }
+        Ok(())
+    }
+}

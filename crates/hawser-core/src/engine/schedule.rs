@@ -1,0 +1,206 @@
+//! Runs a collective's plan. Blocking and nonblocking collectives differ only in who waits.
+
+use std::sync::Arc;
+
+use hawser_data::{Scratch, UserBuf};
+use hawser_proto::envelope::Envelope;
+use hawser_proto::plan::{Plan, SCRATCH, Span, Step};
+use hawser_proto::{Peer, Result, error};
+
+use super::request::{Held, Owner, Request, Work};
+use crate::objects::{Context, Reducer, UserReducer};
+use crate::{CommId, Engine, Group, Mode, RequestId};
+
+const SPARE_SCHEDULES: usize = 4;
+/// Working memory up to this size is kept for the next collective, which spares it the page faults.
+const KEPT_SCRATCH_BYTES: usize = 16 << 20;
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    pub plan: Plan,
+    pub reducer: Option<Reducer>,
+    /// A communicator that gets the context which this collective leaves at the start of its scratch.
+    pub names: Option<CommId>,
+    /// The communicator's group, which outlives its handle here.
+    group: Group,
+    buffers: Vec<UserBuf>,
+    scratch: Option<Scratch>,
+    next: usize,
+}
+
+impl Schedule {
+    #[inline]
+    pub fn span(&mut self, buffer: UserBuf) -> Span {
+        let span = Span { buffer: self.buffers.len(), offset: 0, len: buffer.len() };
+        self.buffers.push(buffer);
+        span
+    }
+
+    pub fn spans(&mut self, buffers: Vec<UserBuf>) -> Vec<Span> {
+        buffers.into_iter().map(|buffer| self.span(buffer)).collect()
+    }
+
+    #[inline(always)]
+    pub fn buffer(&self, span: Span) -> UserBuf {
+        self.buffers[span.buffer].part(span.offset, span.len)
+    }
+
+    /// Provides the working memory that the plan has set aside.
+    #[inline]
+    pub fn allocate(&mut self) -> Result<()> {
+        let bytes = self.plan.scratch_bytes();
+        let scratch = match &mut self.scratch {
+            Some(scratch) if scratch.capacity() >= bytes => scratch,
+            other => other.insert(Scratch::new(bytes)?),
+        };
+        // SAFETY: the schedule keeps the memory until every transfer of its plan has ended.
+        self.buffers[SCRATCH] = unsafe { scratch.lend(bytes) };
+        Ok(())
+    }
+}
+
+/// A step that calls the user's function, and so has to run outside the lock.
+pub struct UserReduction {
+    collective: RequestId,
+    reducer: Arc<UserReducer>,
+    operands: [UserBuf; 3],
+}
+
+impl UserReduction {
+    pub fn run(&self) -> Result<()> {
+        let [left, right, into] = &self.operands;
+        self.reducer.apply(left, right, into)
+    }
+}
+
+impl Engine {
+    #[inline]
+    pub(super) fn new_schedule(&mut self, rank: usize, size: usize) -> Box<Schedule> {
+        let mut schedule = self.spare_schedules.pop().unwrap_or_default();
+        schedule.plan.reset(rank, size);
+        schedule.buffers.push(UserBuf::EMPTY);
+        schedule
+    }
+
+    /// Starts a schedule whose memory has been allocated. Its messages carry `envelope`.
+    #[inline]
+    pub(super) fn launch(
+        &mut self,
+        comm: CommId,
+        envelope: Envelope,
+        mut schedule: Box<Schedule>,
+    ) -> RequestId {
+        schedule.plan.wait();
+        let group = &self.comms[comm.0].group;
+        // Mostly it is the last collective's group, and then no locked instruction is needed.
+        if !std::ptr::eq(group.peers(), schedule.group.peers()) {
+            schedule.group = group.clone();
+        }
+        if let Some(Reducer::User(reducer)) = &schedule.reducer {
+            self.hold_type(reducer.id);
+        }
+        let held = Some(Held::Schedule(schedule));
+        let id =
+            self.inbox.add(|| Request { envelope, held, ..Request::without_data(Work::Collective, comm) });
+        self.advance(id);
+        self.do_chores();
+        id
+    }
+
+    /// Runs steps until one has to wait.
+    pub(super) fn advance(&mut self, id: RequestId) {
+        let request = &mut self.inbox.requests[id.0];
+        let Some(Held::Schedule(mut schedule)) = request.held.take() else {
+            unreachable!("a collective has a schedule")
+        };
+        let (comm, envelope, owner) = (request.comm, request.envelope, Owner::Collective(id));
+        // Counts as an open transfer, so that one which ends at once does not queue a second advance.
+        request.remaining = 1;
+        let mut stopped = false;
+        while !stopped && let Some(&step) = schedule.plan.steps().get(schedule.next) {
+            schedule.next += 1;
+            match step {
+                Step::Send { to, data } => {
+                    let (peer, data) = (schedule.group.peers()[to], schedule.buffer(data));
+                    if !self.send_at_once(peer, envelope, &data) {
+                        self.inbox.requests[id.0].remaining += 1;
+                        let send = self.inbox.add(|| {
+                            Request::new(Work::Send(Mode::Standard), owner, comm, peer, envelope, data)
+                        });
+                        self.begin_send(send).expect("only a buffered send can be refused");
+                    }
+                }
+                Step::Receive { from, into } => {
+                    let (pattern, into) =
+                        (Envelope { source: from as i32, ..envelope }, schedule.buffer(into));
+                    self.inbox.requests[id.0].remaining += 1;
+                    let receive =
+                        self.inbox.add(|| Request::new(Work::Receive, owner, comm, Peer(0), pattern, into));
+                    self.begin_receive(receive, &pattern);
+                }
+                Step::Wait => stopped = self.inbox.requests[id.0].remaining > 1,
+                Step::Copy { from, into } if from.len > into.len => {
+                    let error = error!(
+                        Truncate,
+                        "message truncated: this rank sends itself {} bytes in a collective, but the receive buffer holds {} bytes",
+                        from.len,
+                        into.len
+                    );
+                    self.inbox.requests[id.0].error.get_or_insert(error);
+                }
+                Step::Copy { from, into } => schedule.buffer(into).copy_from(&schedule.buffer(from)),
+                Step::Reduce { into: Span { len: 0, .. }, .. } => {}
+                Step::Reduce { left, right, into } => {
+                    let operands = [schedule.buffer(left), schedule.buffer(right), schedule.buffer(into)];
+                    match schedule.reducer.as_ref().expect("a plan that reduces has an operation") {
+                        Reducer::Builtin(kernel) => kernel.apply(&operands[0], &operands[1], &operands[2]),
+                        Reducer::User(reducer) => {
+                            self.user_reductions.push_back(UserReduction {
+                                collective: id,
+                                reducer: reducer.clone(),
+                                operands,
+                            });
+                            self.inbox.requests[id.0].remaining += 1;
+                            stopped = true;
+                        }
+                    }
+                }
+            }
+        }
+        if stopped {
+            let request = &mut self.inbox.requests[id.0];
+            (request.remaining, request.held) = (request.remaining - 1, Some(Held::Schedule(schedule)));
+        } else {
+            self.retire(schedule);
+            self.inbox.complete(id);
+        }
+    }
+
+    fn retire(&mut self, mut schedule: Box<Schedule>) {
+        if let Some(comm) = schedule.names.take().and_then(|comm| self.comms.get_mut(comm.0)) {
+            let mut context = [0; 8];
+            schedule.buffers[SCRATCH].read_at(0, &mut context);
+            comm.context = Context(u64::from_ne_bytes(context));
+        }
+        if let Some(Reducer::User(reducer)) = schedule.reducer.take() {
+            self.release_type(reducer.id);
+        }
+        if self.spare_schedules.len() < SPARE_SCHEDULES {
+            schedule.buffers.clear();
+            schedule.next = 0;
+            schedule.scratch.take_if(|scratch| scratch.capacity() > KEPT_SCRATCH_BYTES);
+            self.spare_schedules.push(schedule);
+        }
+    }
+
+    /// A reduction for an application thread to run, outside the lock, and then to hand back.
+    #[inline(always)]
+    pub fn take_user_reduction(&mut self) -> Option<UserReduction> {
+        self.user_reductions.pop_front()
+    }
+
+    pub fn finish_user_reduction(&mut self, reduction: UserReduction, outcome: Result<()>) {
+        self.inbox.close_transfer(reduction.collective, outcome.err());
+        self.do_chores();
+    }
+}

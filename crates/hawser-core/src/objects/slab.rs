@@ -1,0 +1,74 @@
+//! A table that hands out small indexes and reuses them.
+
+use std::ops::{Index, IndexMut};
+
+pub(crate) struct Slab<T> {
+    entries: Vec<Option<T>>,
+    free: Vec<u32>,
+}
+
+impl<T> FromIterator<T> for Slab<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(first: I) -> Self {
+        Self { entries: first.into_iter().map(Some).collect(), free: Vec::new() }
+    }
+}
+
+impl<T> Slab<T> {
+    /// Takes a closure so that a large value is built in place.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> u32 {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        // The entry is `None`: forgetting it spares the check for something to drop.
+        std::mem::forget(self.entries[index as usize].replace(make()));
+        index
+    }
+
+    pub fn insert(&mut self, value: T) -> u32 {
+        self.insert_with(|| value)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.entries.push(None);
+        // Fortran holds a handle in a signed integer.
+        i32::try_from(self.entries.len() - 1).expect("fewer than 2^31 objects of one kind") as u32
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: u32) -> Option<&T> {
+        self.entries.get(index as usize)?.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, index: u32) -> Option<&mut T> {
+        self.entries.get_mut(index as usize)?.as_mut()
+    }
+
+    pub fn take(&mut self, index: u32) -> Option<T> {
+        self.entries.get_mut(index as usize)?.take().inspect(|_| self.free.push(index))
+    }
+
+    /// Drops an entry that is there.
+    #[inline(always)]
+    pub fn remove(&mut self, index: u32) {
+        debug_assert!(self.get(index).is_some());
+        self.entries[index as usize] = None;
+        self.free.push(index);
+    }
+}
+
+impl<T> Index<u32> for Slab<T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, index: u32) -> &T {
+        self.get(index).expect("the object is alive")
+    }
+}
+
+impl<T> IndexMut<u32> for Slab<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, index: u32) -> &mut T {
+        self.get_mut(index).expect("the object is alive")
+    }
+}

@@ -1,0 +1,126 @@
+//! The process's one engine: its lock, its life from `MPI_Init` to `MPI_Finalize`, and ending the job.
+
+mod blocking;
+mod report;
+mod service;
+mod startup;
+mod wait;
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use hawser_boot::Launcher;
+use hawser_net::shm::{Presence, Segment};
+use hawser_proto::{Error, Result, error};
+use hawser_sys::biased_lock::{BiasedLock, Locked};
+pub use startup::{finalize, init};
+use wait::Idleness;
+
+use crate::Engine;
+
+static STATE: BiasedLock<Option<State>> = BiasedLock::new(None);
+static STAGE: AtomicU8 = AtomicU8::new(Stage::Fresh as u8);
+static LAUNCHER: OnceLock<Launcher> = OnceLock::new();
+
+enum Stage {
+    Fresh,
+    Running,
+    Finalized,
+}
+
+struct State {
+    engine: Engine,
+    /// Also without shared memory: a segment of one holds the rank's doorbell and the word it sleeps on.
+    segment: Arc<Segment>,
+    crowded: bool,
+    /// How long tests and probes have found nothing.
+    idleness: Idleness,
+    service: Option<service::Service>,
+    report: bool,
+}
+
+impl State {
+    fn presence(&self) -> &Presence {
+        self.segment.presence(self.segment.me())
+    }
+}
+
+/// The locked engine, with the calls that wait. Those release the lock between polls.
+///
+/// Never call [`lock`] or user code while holding one.
+pub struct Mpi(Locked<Option<State>>);
+
+#[inline(always)]
+pub fn lock() -> Result<Mpi> {
+    // SAFETY: no holder of an `Mpi` locks again, and user code runs only while it is unlocked.
+    let state = unsafe { STATE.lock() };
+    if state.is_some() { Ok(Mpi(state)) } else { Err(not_running()) }
+}
+
+#[cold]
+#[inline(never)]
+fn not_running() -> Error {
+    error!(Other, "called {}", if is_finalized() { "after MPI_Finalize" } else { "before MPI_Init" })
+}
+
+impl Mpi {
+    #[inline(always)]
+    fn state(&mut self) -> &mut State {
+        self.0.as_mut().expect("no thread is inside MPI during MPI_Finalize")
+    }
+}
+
+impl Deref for Mpi {
+    type Target = Engine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Engine {
+        &self.0.as_ref().expect("no thread is inside MPI during MPI_Finalize").engine
+    }
+}
+
+impl DerefMut for Mpi {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.state().engine
+    }
+}
+
+impl Drop for Mpi {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // This call may have completed what another thread sleeps on.
+        if !self.0.is_biased()
+            && let Some(state) = &*self.0
+        {
+            state.presence().wake();
+        }
+    }
+}
+
+/// Stays true after [`finalize`].
+pub fn is_initialized() -> bool {
+    // Acquire pairs with the releases in `init` and `finalize`.
+    STAGE.load(Ordering::Acquire) != Stage::Fresh as u8
+}
+
+pub fn is_finalized() -> bool {
+    STAGE.load(Ordering::Acquire) == Stage::Finalized as u8
+}
+
+/// The rank's launcher, connected on first use. Without one there is no job to be part of, so the process ends.
+pub fn launcher() -> &'static Launcher {
+    LAUNCHER.get_or_init(|| {
+        Launcher::connect().unwrap_or_else(|failure| {
+            eprintln!("hawser: {failure}");
+            std::process::exit(1)
+        })
+    })
+}
+
+/// Ends the whole job with one message, which the launcher heads with this rank and its host.
+/// It takes no lock, so it is safe to call from anywhere.
+pub fn abort(status: i32, cause: &str) -> ! {
+    launcher().abort(status, cause)
+}

@@ -1,0 +1,43 @@
+//! `HAWSER_REPORT`: which paths carried the job's bytes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+
+use hawser_boot::{BootError, Launcher};
+use hawser_net::Usage;
+
+const USAGE_KEY: &str = "usage";
+
+/// Every rank does this, so that the setting only has to reach rank 0.
+pub(super) fn publish(launcher: &Launcher, usage: &[Usage]) -> Result<(), BootError> {
+    let lines =
+        usage.iter().map(|Usage { transport, device, bytes }| format!("{bytes} {transport} {device}\n"));
+    launcher.put(USAGE_KEY, lines.collect::<String>().as_bytes())
+}
+
+/// Adds up what all ranks published before the last fence.
+pub(super) fn collect(launcher: &Launcher) -> Result<String, BootError> {
+    let mut totals = BTreeMap::<String, (u64, u32)>::new();
+    for rank in 0..launcher.size() {
+        for line in String::from_utf8_lossy(&launcher.get(rank, USAGE_KEY)?).lines() {
+            if let Some((bytes, path)) = line.split_once(' ')
+                && let Ok(bytes @ 1..) = bytes.parse::<u64>()
+            {
+                let total = totals.entry(path.trim_end().into()).or_default();
+                *total = (total.0 + bytes, total.1 + 1);
+            }
+        }
+    }
+    let hosts = (0..launcher.size()).map(|rank| launcher.node_of(rank)).collect::<BTreeSet<_>>().len();
+    let mut text =
+        format!("hawser: {} on {}", counted(launcher.size() as usize, "rank"), counted(hosts, "host"));
+    text += if totals.is_empty() { " sent no data between ranks\n" } else { " used these paths:\n" };
+    for (path, (bytes, ranks)) in totals {
+        let _ = writeln!(text, "hawser:   {path}: {bytes} bytes from {}", counted(ranks as usize, "rank"));
+    }
+    Ok(text)
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

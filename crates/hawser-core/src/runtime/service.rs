@@ -1,0 +1,143 @@
+//! The service thread, which keeps transfers moving while the application is outside MPI.
+//!
+//! It never runs user code, and takes no signals. On one node it sleeps until a neighbour rings. With a
+//! network it also checks now and then whether the application still polls, and watches the network only
+//! once that has stopped: watching always would double the latency of TCP.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use hawser_net::shm::Segment;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Signal, getpid, kill_process};
+
+use super::{STATE, abort, launcher};
+
+const SHORTEST_CHECK: Duration = Duration::from_millis(1);
+/// Checks grow this far apart while the application keeps polling, so that they add little noise.
+const LONGEST_CHECK: Duration = Duration::from_millis(16);
+/// The application may start a timer of the network's without our knowing.
+const LONGEST_WATCH: Duration = Duration::from_millis(100);
+/// How long the application may have to wait for the lock.
+const LONGEST_VISIT: Duration = Duration::from_micros(300);
+/// After a ring, the neighbour's next frame is about to come.
+const LINGER: Duration = Duration::from_micros(50);
+
+static ACTIVITY: AtomicU32 = AtomicU32::new(0);
+static STOPPING: AtomicBool = AtomicBool::new(false);
+/// Set once peers may close their connections.
+static FINISHING: AtomicBool = AtomicBool::new(false);
+
+/// Called with the lock held, so this needs no atomic increment.
+#[inline(always)]
+pub(super) fn note_activity() {
+    ACTIVITY.store(ACTIVITY.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
+}
+
+pub(super) struct Service {
+    thread: JoinHandle<()>,
+    segment: Arc<Segment>,
+}
+
+impl Service {
+    pub fn start(segment: Arc<Segment>, network: Option<Arc<OwnedFd>>) -> io::Result<Self> {
+        let own = segment.clone();
+        let thread = hawser_sys::thread::spawn_without_signals("hawser-service", move || {
+            serve(&own, network.as_deref())
+        })?;
+        Ok(Self { thread, segment })
+    }
+
+    /// From now on the thread only answers; a path that fails is no longer an error.
+    pub fn finish(&self) {
+        FINISHING.store(true, Ordering::Relaxed);
+        self.segment.ring_doorbell(self.segment.me());
+    }
+
+    pub fn stop(self) {
+        // The doorbell's system calls order this store before the thread's load.
+        STOPPING.store(true, Ordering::Relaxed);
+        self.segment.ring_doorbell(self.segment.me());
+        self.thread.join().expect("a panic ends the job");
+    }
+}
+
+fn serve(segment: &Segment, network: Option<&OwnedFd>) {
+    let mut seen = ACTIVITY.load(Ordering::Relaxed);
+    let (mut watching, mut check) = (false, SHORTEST_CHECK);
+    let mut pause = network.map(|_| check);
+    loop {
+        let rung = sleep(segment, network.filter(|_| watching), pause);
+        if STOPPING.load(Ordering::Relaxed) {
+            return;
+        }
+        let before = std::mem::replace(&mut seen, ACTIVITY.load(Ordering::Relaxed));
+        watching = rung || before == seen;
+        if watching {
+            check = SHORTEST_CHECK;
+            pause = visit(if rung && segment.ranks() > 1 { LINGER } else { Duration::ZERO });
+        } else {
+            pause = network.map(|_| check);
+            check = LONGEST_CHECK.min(2 * check);
+        }
+    }
+}
+
+/// Returns whether the doorbell rang. A rank must not outlive its launcher, so this ends one that has.
+fn sleep(segment: &Segment, network: Option<&OwnedFd>, limit: Option<Duration>) -> bool {
+    let doorbell = segment.doorbell().as_fd();
+    let watch = |fd: Option<_>, events| {
+        PollFd::from_borrowed_fd(
+            fd.unwrap_or(doorbell),
+            if fd.is_some() { events } else { PollFlags::empty() },
+        )
+    };
+    let mut watched = [
+        watch(Some(doorbell), PollFlags::IN),
+        watch(launcher().hangup_fd(), PollFlags::RDHUP),
+        watch(network.map(AsFd::as_fd), PollFlags::IN),
+    ];
+    // An interruption just makes the caller look again.
+    let _ = poll(&mut watched, limit.and_then(|limit| limit.try_into().ok()).as_ref());
+    if !watched[1].revents().is_empty() {
+        let _ = kill_process(getpid(), Signal::KILL);
+    }
+    let rung = !watched[0].revents().is_empty();
+    if rung {
+        segment.doorbell().clear();
+    }
+    rung
+}
+
+/// Polls until nothing has happened for `linger`, and returns how long to sleep then.
+fn visit(linger: Duration) -> Option<Duration> {
+    // SAFETY: this thread takes the lock nowhere else.
+    let mut state = unsafe { STATE.visit() };
+    let state = state.as_mut()?;
+    let start = Instant::now();
+    let mut last_event = start;
+    loop {
+        let any = match state.engine.poll() {
+            Ok(any) => any,
+            Err(_) if FINISHING.load(Ordering::Relaxed) => return Some(LONGEST_WATCH),
+            Err(failure) => abort(1, &failure.to_string()),
+        };
+        let now = Instant::now();
+        if any {
+            state.presence().wake();
+            last_event = now;
+        } else if now - last_event >= linger {
+            return state
+                .engine
+                .network()
+                .map(|network| network.arm().map_or(LONGEST_WATCH, |limit| limit.min(LONGEST_WATCH)));
+        }
+        if now - start >= LONGEST_VISIT {
+            return Some(Duration::ZERO);
+        }
+    }
+}

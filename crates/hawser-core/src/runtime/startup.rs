@@ -1,0 +1,144 @@
+//! `MPI_Init` and `MPI_Finalize`: finding the other ranks, and leaving them.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use hawser_boot::{Launcher, Settings, Transports};
+use hawser_net::shm::{Doorbell, Rings, Segment};
+use hawser_net::{Directory, Endpoint, EndpointConfig};
+use hawser_proto::{Peer, Result, error};
+use hawser_sys::random::random_bytes;
+
+use super::service::Service;
+use super::{STAGE, STATE, Stage, State, abort, is_initialized, launcher, lock, report};
+use crate::{Collective, CommId, Engine, EngineConfig};
+
+const SECRET_KEY: &str = "secret";
+const DOORBELL_KEY: &str = "doorbell";
+const ADDRESS_KEY: &str = "address";
+
+type Failure = Box<dyn std::error::Error>;
+
+struct LauncherDirectory(&'static Launcher);
+
+impl Directory for LauncherDirectory {
+    fn address(&self, peer: Peer) -> io::Result<Vec<u8>> {
+        self.0.get(peer.0, ADDRESS_KEY).map_err(|failure| io::Error::other(failure.to_string()))
+    }
+
+    fn same_node(&self, peer: Peer) -> bool {
+        self.0.node_of(peer.0) == self.0.node_of(self.0.rank())
+    }
+}
+
+/// Joins the job. The calling thread gets the cheap way into the lock.
+pub fn init() -> Result<()> {
+    // SAFETY: no holder of the lock calls this.
+    let mut state = unsafe { STATE.lock() };
+    if is_initialized() {
+        return Err(error!(Other, "MPI has been initialized already"));
+    }
+    state.bias_to_this_thread();
+    std::panic::set_hook(Box::new(|panic| abort(1, &format!("internal error; please report it: {panic}"))));
+    *state = Some(join_job().map_err(|failure| error!(Other, "{failure}"))?);
+    STAGE.store(Stage::Running as u8, Ordering::Release);
+    Ok(())
+}
+
+fn join_job() -> std::result::Result<State, Failure> {
+    let (settings, launcher) = (Settings::from_env()?, launcher());
+    let Transports { shm, rdma, tcp } = settings.transports;
+    let (me, size) = (launcher.rank(), launcher.size());
+    let neighbours = if shm { launcher.local_ranks() } else { std::slice::from_ref(&me) };
+    let single_node = launcher.local_ranks().len() == size as usize;
+
+    let doorbell = Doorbell::open(u64::from_ne_bytes(random_bytes()?))?;
+    launcher.put(DOORBELL_KEY, doorbell.name())?;
+    let endpoint = (neighbours.len() < size as usize)
+        .then(|| {
+            Endpoint::open(EndpointConfig {
+                me: Peer(me),
+                host: launcher.host_name().into(),
+                tcp,
+                rdma,
+                single_node,
+            })
+        })
+        .transpose()?;
+    if let Some(endpoint) = &endpoint {
+        launcher.put(ADDRESS_KEY, &endpoint.address())?;
+    }
+    if me == 0 {
+        launcher.put(SECRET_KEY, &random_bytes::<32>()?)?;
+    }
+    launcher.fence()?;
+
+    let secret: [u8; 32] = launcher.get(0, SECRET_KEY)?.as_slice().try_into()?;
+    let segment = share_memory(launcher, neighbours, doorbell, &secret).map_err(|failure| {
+        format!("cannot set up shared memory: {failure}. HAWSER_TRANSPORTS=rdma,tcp runs without it")
+    })?;
+    let segment = Arc::new(segment);
+    let network =
+        endpoint.map(|endpoint| endpoint.start(secret, Arc::new(LauncherDirectory(launcher)))).transpose()?;
+    let service = Service::start(segment.clone(), network.as_ref().and_then(|network| network.wait_fd()))?;
+    let shared = (neighbours.len() > 1)
+        .then(|| (Rings::new(segment.clone()), neighbours.iter().copied().map(Peer).collect()));
+    let seed = u64::from_ne_bytes(random_bytes()?);
+    Ok(State {
+        engine: Engine::new(EngineConfig { me: Peer(me), world_size: size, seed, shared, network }),
+        segment,
+        crowded: launcher.crowded(),
+        idleness: Default::default(),
+        service: Some(service),
+        report: settings.report,
+    })
+}
+
+fn share_memory(
+    launcher: &Launcher,
+    ranks: &[u32],
+    doorbell: Doorbell,
+    secret: &[u8],
+) -> std::result::Result<Segment, Failure> {
+    Ok(match ranks.partition_point(|&rank| rank < launcher.rank()) {
+        0 => {
+            let others = ranks[1..]
+                .iter()
+                .map(|&rank| launcher.get(rank, DOORBELL_KEY))
+                .collect::<std::result::Result<Vec<_>, _>>()?;
+            Segment::create(doorbell, &others, secret)?
+        }
+        me => Segment::join(doorbell, me, ranks.len(), secret)?,
+    })
+}
+
+/// Leaves the job, once every rank has come this far. Messages that nobody received are dropped.
+pub fn finalize() -> Result<()> {
+    let mut mpi = lock()?;
+    mpi.collective(CommId::WORLD, Collective::Barrier)?;
+    if let Some(network) = mpi.network() {
+        network.ask_for_acks();
+        mpi.wait_for(|engine| Ok(engine.network().is_none_or(|network| network.is_drained()).then_some(())))?;
+    }
+    let (usage, state) = (mpi.usage(), mpi.state());
+    let (service, reports) = (state.service.take().expect("MPI is finalized once"), state.report);
+    drop(mpi);
+
+    service.finish();
+    let leave = || -> std::result::Result<(), Failure> {
+        let launcher = launcher();
+        report::publish(launcher, &usage)?;
+        // The service thread answers slower ranks until all are drained.
+        launcher.fence()?;
+        service.stop();
+        if reports && launcher.rank() == 0 {
+            eprint!("{}", report::collect(launcher)?);
+        }
+        Ok(launcher.finalize()?)
+    };
+    let outcome = leave().map_err(|failure| error!(Other, "{failure}"));
+    STAGE.store(Stage::Finalized as u8, Ordering::Release);
+    *lock()?.0 = None;
+    outcome
+}

@@ -1,0 +1,130 @@
+//! Waiting: poll, then yield between polls, then sleep.
+
+use std::hint::spin_loop;
+use std::time::{Duration, Instant};
+
+use hawser_proto::Result;
+
+use super::{Mpi, abort, service};
+use crate::Engine;
+
+/// Idle polls between two looks at the clock.
+const POLLS_PER_LOOK: u32 = 64;
+/// From here a waiter offers its CPU, in case something else needs it after all.
+const YIELD_AFTER: Duration = Duration::from_micros(30);
+/// From here a neighbour that owes us an answer is taken to be outside MPI.
+const NUDGE_AFTER: Duration = Duration::from_micros(500);
+/// Waking takes about 50 µs, which is nothing beside a wait this long.
+const SLEEP_AFTER: Duration = Duration::from_millis(20);
+const SLEEP_AFTER_WHEN_CROWDED: Duration = Duration::from_millis(2);
+/// Covers the frame that crosses with the announcement of a sleep.
+const FIRST_SLEEP: Duration = Duration::from_micros(200);
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// A stretch of polls in which nothing happened.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Idleness {
+    polls: u32,
+    since: Option<Instant>,
+    nudged_at: Duration,
+    ticket: u32,
+}
+
+impl Mpi {
+    /// Polls once, and runs a user reduction if one is due.
+    #[inline(always)]
+    fn step(&mut self) -> bool {
+        service::note_activity();
+        let mut any = self.poll().unwrap_or_else(|failure| abort(1, &failure.to_string()));
+        if let Some(reduction) = self.take_user_reduction() {
+            let outcome = self.0.unlocked(|| reduction.run());
+            self.finish_user_reduction(reduction, outcome);
+            any = true;
+        }
+        if any && !self.0.is_biased() {
+            self.state().presence().wake();
+        }
+        any
+    }
+
+    /// Makes progress once, for tests and nonblocking probes.
+    #[inline]
+    pub fn progress(&mut self) {
+        let mut idleness = Idleness::default();
+        if !self.step() {
+            idleness = self.state().idleness;
+            idleness.polls = idleness.polls.wrapping_add(1);
+            if self.state().crowded {
+                self.0.unlocked(std::thread::yield_now);
+            }
+            if idleness.polls.is_multiple_of(POLLS_PER_LOOK) {
+                self.nudge_if_stuck(&mut idleness);
+            }
+        }
+        self.state().idleness = idleness;
+    }
+
+    /// Makes progress until `outcome` gives a value or an error.
+    #[inline(always)]
+    pub fn wait_for<T>(&mut self, mut outcome: impl FnMut(&mut Engine) -> Result<Option<T>>) -> Result<T> {
+        let mut idleness = Idleness::default();
+        loop {
+            if let Some(value) = outcome(self)? {
+                return Ok(value);
+            }
+            self.wait_a_little(&mut idleness);
+        }
+    }
+
+    #[inline(never)]
+    fn wait_a_little(&mut self, idleness: &mut Idleness) {
+        if self.step() {
+            *idleness = Idleness::default();
+            return;
+        }
+        idleness.polls = idleness.polls.wrapping_add(1);
+        if self.state().crowded || idleness.ticket != 0 || idleness.polls.is_multiple_of(POLLS_PER_LOOK) {
+            self.give_way(idleness);
+        } else {
+            self.0.unlocked(spin_loop);
+        }
+    }
+
+    /// Returns how long nothing has happened.
+    fn nudge_if_stuck(&mut self, idleness: &mut Idleness) -> Duration {
+        let now = Instant::now();
+        let idle = now - *idleness.since.get_or_insert(now);
+        if idle > NUDGE_AFTER + 4 * idleness.nudged_at {
+            idleness.nudged_at = idle;
+            self.nudge_neighbours();
+        }
+        idle
+    }
+
+    #[inline(never)]
+    fn give_way(&mut self, idleness: &mut Idleness) {
+        let (idle, crowded) = (self.nudge_if_stuck(idleness), self.state().crowded);
+        if idle >= if crowded { SLEEP_AFTER_WHEN_CROWDED } else { SLEEP_AFTER } {
+            self.sleep(idleness);
+        } else if crowded || idle >= YIELD_AFTER || !self.0.is_biased() {
+            self.0.unlocked(std::thread::yield_now);
+        }
+    }
+
+    fn sleep(&mut self, idleness: &mut Idleness) {
+        let segment = self.state().segment.clone();
+        let presence = segment.presence(segment.me());
+        let ticket = presence.prepare_to_sleep();
+        if self.step() {
+            *idleness = Idleness::default();
+            return;
+        }
+        if self.network().is_some() {
+            // The service thread watches the network meanwhile, and wakes us.
+            segment.ring_doorbell(segment.me());
+        }
+        let limit = if ticket == idleness.ticket { LONGEST_SLEEP } else { FIRST_SLEEP };
+        idleness.ticket = ticket;
+        self.0.unlocked(|| presence.sleep(ticket, limit));
+    }
+}

@@ -1,0 +1,166 @@
+//! Many engines in one thread, over real rings, polled in a seeded order.
+
+use std::sync::Arc;
+
+use hawser_core::{CommId, Completion, Engine, EngineConfig, Mode, Pattern, RequestId, Source};
+use hawser_data::UserBuf;
+use hawser_net::shm::{Doorbell, Rings, Segment};
+use hawser_proto::{ErrorClass, Peer};
+
+const WORLD: CommId = CommId::WORLD;
+const MAX_POLLS: usize = 3_000_000;
+
+struct Node {
+    engines: Vec<Engine>,
+    memory: Vec<Vec<u8>>,
+    rng: fastrand::Rng,
+}
+
+impl Node {
+    fn new(ranks: u32, seed: u64) -> Self {
+        let mut doorbells: Vec<_> = (0..ranks).map(|_| Doorbell::open(fastrand::u64(..)).unwrap()).collect();
+        let others: Vec<_> = doorbells[1..].iter().map(|doorbell| doorbell.name().to_vec()).collect();
+        let first = Segment::create(doorbells.remove(0), &others, b"secret").unwrap();
+        let rest = doorbells
+            .into_iter()
+            .zip(1..)
+            .map(|(doorbell, me)| Segment::join(doorbell, me, ranks as usize, b"secret").unwrap());
+        let engine = |(segment, me): (Segment, u32)| {
+            let shared = Some((Rings::new(Arc::new(segment)), (0..ranks).map(Peer).collect()));
+            Engine::new(EngineConfig {
+                me: Peer(me),
+                world_size: ranks,
+                seed: me.into(),
+                shared,
+                network: None,
+            })
+        };
+        let engines = [first].into_iter().chain(rest).zip(0..).map(engine).collect();
+        Self { engines, memory: Vec::new(), rng: fastrand::Rng::with_seed(seed) }
+    }
+
+    fn buffer(&mut self, mut bytes: Vec<u8>) -> UserBuf {
+        // SAFETY: the node keeps the allocation, and only buffers read it from here on.
+        let buffer = unsafe { UserBuf::from_raw(bytes.as_mut_ptr(), bytes.len()) };
+        self.memory.push(bytes);
+        buffer
+    }
+
+    fn send(&mut self, from: usize, to: usize, tag: i32, data: &UserBuf, mode: Mode) -> RequestId {
+        self.engines[from].start_send(WORLD, Some(to as i32), tag, data.clone(), mode).unwrap()
+    }
+
+    fn receive(&mut self, at: usize, from: usize, tag: Option<i32>, len: usize) -> (RequestId, UserBuf) {
+        let (pattern, into) =
+            (Pattern { comm: WORLD, source: Source::Rank(from as i32), tag }, self.buffer(vec![0; len]));
+        (self.engines[at].start_receive(pattern, into.clone()).unwrap(), into)
+    }
+
+    fn poll_someone(&mut self) {
+        let rank = self.rng.usize(..self.engines.len());
+        self.engines[rank].poll().unwrap();
+    }
+
+    fn wait(&mut self, rank: usize, request: RequestId) -> Completion {
+        for _ in 0..MAX_POLLS {
+            if let Some(completion) = self.engines[rank].finish(request).unwrap() {
+                return completion;
+            }
+            self.poll_someone();
+        }
+        panic!("rank {rank} is stuck");
+    }
+
+    fn settle(&mut self) {
+        while self.engines.iter_mut().map(|engine| engine.poll().unwrap()).filter(|&any| any).count() > 0 {}
+    }
+}
+
+#[test]
+fn messages_of_all_sizes_and_modes_arrive_whole_and_in_order() {
+    // The largest node has more senders than a rank polls, and rings of less than the full size.
+    for (seed, ranks) in [1, 2, 2, 3, 5, 17, 70].into_iter().enumerate() {
+        let mut node = Node::new(ranks, seed as u64);
+        let mut rng = fastrand::Rng::with_seed(seed as u64);
+        let (mut sends, mut receives, mut unposted) = (Vec::new(), Vec::new(), Vec::new());
+        for serial in 0..6000 {
+            let (from, to) =
+                (rng.usize(..ranks as usize), rng.usize(..ranks as usize) * usize::from(rng.u8(..8) == 0));
+            let longest =
+                if serial % 100 == 0 { 700_000 } else { [1, 41, 100, 3000, 20_000][rng.usize(..5)] };
+            let mut bytes = vec![0; rng.usize(..longest)];
+            rng.fill(&mut bytes);
+            let (data, mode) =
+                (node.buffer(bytes), if serial % 7 == 0 { Mode::Synchronous } else { Mode::Standard });
+            unposted.push((from, to, serial, data.clone()));
+            if rng.u16(..400) < [1, 300][serial as usize / 1000 % 2] || serial == 5999 {
+                for (from, to, tag, data) in unposted.drain(..) {
+                    receives.push((to, node.receive(to, from, None, data.len() + 3), tag, data));
+                }
+            }
+            sends.push((from, node.send(from, to, serial, &data, mode)));
+            if seed % 2 == 0 {
+                node.poll_someone();
+            }
+        }
+        for (rank, (request, into), tag, data) in receives {
+            let status = node.wait(rank, request).status;
+            assert_eq!((status.tag, status.bytes), (Some(tag), data.len()), "seed {seed}");
+            assert!(into.to_vec() == [data.to_vec(), vec![0; 3]].concat(), "seed {seed}, message {tag}");
+        }
+        for (rank, request) in sends {
+            assert!(node.wait(rank, request).error.is_none());
+        }
+    }
+}
+
+#[test]
+fn short_sends_still_return_while_the_receivers_pool_is_full() {
+    let mut node = Node::new(2, 1);
+    let data = node.buffer(vec![0; 8192]);
+    for serial in 0..4000u32 {
+        data.write_at(8188, &serial.to_ne_bytes());
+        let request = node.send(0, 1, 0, &data, Mode::Standard);
+        node.wait(0, request);
+    }
+    for serial in 0..4000u32 {
+        let (request, into) = node.receive(1, 0, Some(0), 8192);
+        node.wait(1, request);
+        assert_eq!(into.part(8188, 4).to_vec(), serial.to_ne_bytes());
+    }
+}
+
+#[test]
+fn a_synchronous_send_waits_for_its_receive_and_can_be_cancelled_until_then() {
+    for to in [0, 1] {
+        let mut node = Node::new(2, 1);
+        let data = node.buffer(vec![7; 4]);
+        let [first, second] = [1, 2].map(|tag| node.send(0, to, tag, &data, Mode::Synchronous));
+        node.settle();
+        assert!(!node.engines[0].is_done(first).unwrap());
+        node.engines[0].cancel(first).unwrap();
+        assert!(node.wait(0, first).status.cancelled);
+
+        let (receive, _) = node.receive(to, 0, None, 4);
+        node.engines[0].cancel(second).unwrap();
+        assert!(!node.wait(0, second).status.cancelled);
+        assert_eq!(node.wait(to, receive).status.tag, Some(2));
+    }
+}
+
+#[test]
+fn a_truncated_message_fills_the_buffer_and_names_the_sender_the_tag_and_both_sizes() {
+    for (sent, room) in [(8, 4), (1000, 0), (100_000, 0), (100_000, 70_000)] {
+        let mut node = Node::new(2, 1);
+        let data = node.buffer(vec![9; sent]);
+        let send = node.send(0, 1, 5, &data, Mode::Standard);
+        let (receive, into) = node.receive(1, 0, None, room);
+        let error = node.wait(1, receive).error.unwrap();
+        assert_eq!(error.class(), ErrorClass::Truncate);
+        let expected = format!(
+            "message truncated: rank 0 sent {sent} bytes with tag 5, but the receive buffer holds {room} bytes"
+        );
+        assert_eq!((error.to_string(), into.to_vec()), (expected, vec![9; room]));
+        assert!(node.wait(0, send).error.is_none());
+    }
+}
