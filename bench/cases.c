@@ -1,0 +1,155 @@
+/* Times MPI operations in batches; builds with any MPI.
+ *
+ *   cases PAGE BATCHES [CASE...]     prints "CASE LABEL MICROSECONDS" for each batch
+ *
+ * A hypervisor may move two CPUs together or apart at any moment, which changes shared-memory times
+ * threefold. So around each batch two ranks bounce a cache line of the file PAGE, outside MPI, and label
+ * the batch near or far; it is dropped if the label changed. With more than two ranks the label is "any". */
+#include <fcntl.h>
+#include <mpi.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+enum { KIB = 1 << 10, MIB = 1 << 20, POOL = 32 * MIB, MATCHED = 4096, STRIDED = 16384, BOUNCES = 2000 };
+static const double BATCH_SECONDS = 0.025, NEAR_SECONDS = 150e-9;
+
+static int rank, size;
+static double *out, *in;
+static MPI_Datatype strided;
+static MPI_Request requests[MATCHED];
+static MPI_Status statuses[MATCHED];
+static _Atomic long *line;
+
+static double now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec + t.tv_nsec * 1e-9;
+}
+
+/* Each of these does one round and returns the operations in it. */
+
+static int ping_pong(int count, MPI_Datatype type) {
+    if (rank == 0) MPI_Send(out, count, type, 1, 0, MPI_COMM_WORLD);
+    MPI_Recv(in, count, type, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    if (rank == 1) MPI_Send(out, count, type, 0, 0, MPI_COMM_WORLD);
+    return 2;
+}
+
+static int latency(int bytes) { return ping_pong(bytes, MPI_BYTE); }
+
+static int vector(int bytes) { return ping_pong(bytes / (STRIDED * 8), strided); }
+
+static void signal_rank_0(void) {
+    if (rank == 0) MPI_Recv(NULL, 0, MPI_BYTE, 1, MATCHED, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    else MPI_Send(NULL, 0, MPI_BYTE, 0, MATCHED, MPI_COMM_WORLD);
+}
+
+static int stream(int bytes) {
+    int window = bytes < MIB ? 64 : 8;
+    for (int i = 0; i < window; i++)
+        if (rank == 0) MPI_Isend((char *)out + i * bytes, bytes, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &requests[i]);
+        else MPI_Irecv((char *)in + i * bytes, bytes, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &requests[i]);
+    MPI_Waitall(window, requests, statuses);
+    signal_rank_0();
+    return window;
+}
+
+static int match(int bytes) {
+    for (int tag = 0; rank == 1 && tag < MATCHED; tag++)
+        MPI_Irecv(in + tag, bytes, MPI_BYTE, 0, tag, MPI_COMM_WORLD, &requests[tag]);
+    signal_rank_0();
+    for (int tag = MATCHED - 1; rank == 0 && tag >= 0; tag--) MPI_Send(out + tag, bytes, MPI_BYTE, 1, tag, MPI_COMM_WORLD);
+    if (rank == 1) MPI_Waitall(MATCHED, requests, statuses);
+    return MATCHED;
+}
+
+static int allreduce(int bytes) {
+    MPI_Allreduce(out, in, bytes / 8, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    return 1;
+}
+
+static int alltoall(int bytes) {
+    MPI_Alltoall(out, bytes, MPI_BYTE, in, bytes, MPI_BYTE, MPI_COMM_WORLD);
+    return 1;
+}
+
+static const struct pattern {
+    const char *name;
+    int (*round)(int bytes);
+} PATTERNS[] = {{"latency", latency}, {"stream", stream},       {"vector", vector},
+                {"match", match},     {"allreduce", allreduce}, {"alltoall", alltoall}};
+
+static const char *distance(void) {
+    static long turn;
+    if (size != 2) return "any";
+    double start = 0;
+    for (int i = -10; i < BOUNCES; i++, turn += 2) {
+        if (i == 0) start = now();
+        while (atomic_load_explicit(line, memory_order_acquire) != turn + rank) {}
+        atomic_store_explicit(line, turn + rank + 1, memory_order_release);
+    }
+    return (now() - start) / BOUNCES / 2 < NEAR_SECONDS ? "near" : "far";
+}
+
+static double timed(const struct pattern *pattern, int bytes, int rounds, long *operations) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    double start = now();
+    *operations = 0;
+    for (int i = 0; i < rounds; i++) *operations += pattern->round(bytes);
+    MPI_Barrier(MPI_COMM_WORLD);
+    double seconds = now() - start;
+    MPI_Bcast(&seconds, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
+    return seconds;
+}
+
+static void fail(const char *what, const char *detail) {
+    fprintf(stderr, "cases: %s %s\n", what, detail);
+    MPI_Abort(MPI_COMM_WORLD, 2);
+}
+
+/* A case is PATTERN:BYTES, with the bytes a multiple of 8. */
+static void measure(const char *name, int batches) {
+    const struct pattern *pattern = NULL;
+    char wanted[16] = "";
+    int bytes = 0, rounds = 1;
+    sscanf(name, "%15[a-z]:%d", wanted, &bytes);
+    for (size_t i = 0; i < sizeof PATTERNS / sizeof *PATTERNS; i++)
+        if (strcmp(PATTERNS[i].name, wanted) == 0) pattern = &PATTERNS[i];
+    if (!pattern || bytes < 8 || bytes % 8 || bytes > POOL / 8) fail("no such case:", name);
+
+    long operations;
+    double seconds;
+    memset(in, 0, POOL);
+    timed(pattern, bytes, 1, &operations);
+    while ((seconds = timed(pattern, bytes, rounds, &operations)) < BATCH_SECONDS / 3) rounds *= 2;
+    rounds = 1 + rounds * BATCH_SECONDS / seconds;
+    for (int batch = 0; batch < batches; batch++) {
+        const char *before = distance();
+        seconds = timed(pattern, bytes, rounds, &operations);
+        if (strcmp(before, distance()) == 0 && rank == 0) printf("%s %s %.4f\n", name, before, seconds / operations * 1e6);
+    }
+    int last = bytes / 8 - 1 - (pattern->round == vector ? 3 : 0);
+    if (rank == 1 && in[last] != out[last] * (pattern->round == allreduce ? size : 1)) fail("wrong data in", name);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    if (argc < 3 || size < 2) fail("usage, on two or more ranks:", "cases PAGE BATCHES [CASE...]");
+    if (argc > 3) {
+        line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
+        out = aligned_alloc(4 * KIB, POOL), in = aligned_alloc(4 * KIB, POOL);
+        if (line == MAP_FAILED || !out || !in) fail("cannot allocate memory or map", argv[1]);
+        for (size_t i = 0; i < POOL / sizeof *out; i++) out[i] = i + 1;
+        MPI_Type_vector(STRIDED, 1, 4, MPI_DOUBLE, &strided);
+        MPI_Type_commit(&strided);
+        for (int i = 3; i < argc; i++) measure(argv[i], atoi(argv[2]));
+        MPI_Type_free(&strided);
+    }
+    return MPI_Finalize();
+}

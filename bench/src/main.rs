@@ -1,0 +1,108 @@
+//! Runs the benchmark on Hawser and its peers in turns, and prints the ratios.
+
+mod runtimes;
+mod table;
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+use runtimes::{Runtime, Suite};
+use table::Samples;
+
+const TWO_RANK_CASES: [&str; 9] = [
+    "latency:8",
+    "latency:1024",
+    "latency:65536",
+    "stream:8",
+    "stream:4194304",
+    "allreduce:8",
+    "allreduce:1048576",
+    "vector:131072",
+    "match:8",
+];
+const START_CASE: &str = "start to finish";
+/// Few batches a turn and many turns, so that every runtime meets the machine in each of its moods.
+const BATCHES_PER_TURN: &str = "4";
+
+#[derive(Parser)]
+#[command(about)]
+struct Options {
+    /// Hawser's installed tree
+    #[arg(long)]
+    hawser: PathBuf,
+    /// A tree with Open MPI 5 and UCX
+    #[arg(long)]
+    open_mpi_5: Option<PathBuf>,
+    /// Where to build the programs
+    #[arg(long)]
+    out: PathBuf,
+    /// Turns that each runtime gets
+    #[arg(long, default_value_t = 6)]
+    turns: u32,
+    /// Measure this PATTERN:BYTES instead of the usual cases; may be repeated
+    #[arg(long = "case")]
+    cases: Vec<String>,
+    /// All of them by default
+    suites: Vec<Suite>,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    fs::create_dir_all(&options.out)?;
+    let source = options.out.join("cases.c");
+    fs::write(&source, include_str!("../cases.c"))?;
+    let runtimes = runtimes::build(&options.hawser, options.open_mpi_5.as_deref(), &source, &options.out)?;
+    for &suite in if options.suites.is_empty() { Suite::value_variants() } else { &options.suites } {
+        print!("{}", run(suite, &runtimes, &options)?);
+    }
+    Ok(())
+}
+
+fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> {
+    let (title, usual) = match suite {
+        Suite::Shm => ("Shared memory", &TWO_RANK_CASES[..]),
+        Suite::Tcp => ("TCP on loopback", &TWO_RANK_CASES[..7]),
+        Suite::Crowded => ("8 ranks on 2 cores", &["allreduce:8", "alltoall:1024"][..]),
+        Suite::Start => ("An empty job", &[START_CASE][..]),
+    };
+    let custom = !options.cases.is_empty() && suite != Suite::Start;
+    let cases = if custom { options.cases.clone() } else { usual.iter().map(|&case| case.into()).collect() };
+    let (names, mut commands): (Vec<_>, Vec<_>) =
+        runtimes.iter().filter_map(|runtime| Some((runtime.name, runtime.command(suite)?))).unzip();
+    let page = options.out.join("page");
+    for command in &mut commands {
+        command
+            .arg(&page)
+            .arg(BATCHES_PER_TURN)
+            .args(cases.iter().filter(|&case| case != START_CASE))
+            .stdin(Stdio::null());
+    }
+    let mut samples = Samples::default();
+    for turn in 1..=options.turns {
+        eprintln!("{title}: turn {turn} of {}", options.turns);
+        for (runtime, command) in commands.iter_mut().enumerate() {
+            fs::write(&page, [0; 8])?;
+            let start = Instant::now();
+            let output = command.output().with_context(|| format!("cannot start {}", names[runtime]))?;
+            ensure!(
+                output.status.success(),
+                "{} failed:\n{}",
+                names[runtime],
+                String::from_utf8_lossy(&output.stderr)
+            );
+            if suite == Suite::Start {
+                samples.add("any", START_CASE, runtime, start.elapsed().as_secs_f64() * 1e6);
+            }
+            for line in String::from_utf8_lossy(&output.stdout).lines() {
+                if let [case, label, time] = line.split(' ').collect::<Vec<_>>()[..] {
+                    samples.add(label, case, runtime, time.parse()?);
+                }
+            }
+        }
+    }
+    Ok(samples.tables(title, &cases, &names))
+}

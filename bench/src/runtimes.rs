@@ -1,0 +1,97 @@
+//! The MPIs that take part, and the best-known way to start each on each transport.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Suite {
+    /// Two ranks over shared memory.
+    Shm,
+    /// Two ranks over TCP on loopback.
+    Tcp,
+    /// Eight ranks on two cores.
+    Crowded,
+    /// A job of two ranks that does nothing, from start to finish.
+    Start,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Family {
+    Hawser,
+    /// With the options that choose its messaging layer.
+    OpenMpi(&'static str),
+    Mpich,
+}
+
+const OB1: Family = Family::OpenMpi("--mca pml ob1");
+const OB1_NO_CMA: Family = Family::OpenMpi("--mca pml ob1 --mca smsc ^cma");
+const UCX: Family = Family::OpenMpi("--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any");
+
+pub struct Runtime {
+    pub name: &'static str,
+    family: Family,
+    launcher: PathBuf,
+    program: PathBuf,
+}
+
+/// Builds the cases for Hawser, which comes first, and for each peer.
+pub fn build(hawser: &Path, open_mpi_5: Option<&Path>, source: &Path, out: &Path) -> Result<Vec<Runtime>> {
+    let in_tree = |tree: &Path| (tree.join("bin/mpicc"), tree.join("bin/mpirun"));
+    let debian = |name: &str| (format!("mpicc.{name}").into(), format!("mpirun.{name}").into());
+    let mut wanted =
+        vec![("Hawser", Family::Hawser, in_tree(hawser)), ("Open MPI 4", OB1, debian("openmpi"))];
+    if let Some(tree) = open_mpi_5 {
+        wanted.extend(
+            [("Open MPI 5", OB1), ("5, no CMA", OB1_NO_CMA), ("5 + UCX", UCX)]
+                .map(|(name, family)| (name, family, in_tree(tree))),
+        );
+    }
+    wanted.push(("MPICH 4", Family::Mpich, debian("mpich")));
+    let compile = |(index, (name, family, (compiler, launcher))): (usize, (_, _, (PathBuf, _)))| {
+        let program = out.join(format!("cases-{index}"));
+        let mut command = Command::new(&compiler);
+        command.env("OMPI_CC", "cc").args(["-O2", "-Wall", "-Werror", "-o"]).arg(&program).arg(source);
+        let status = command.status().with_context(|| format!("cannot run {}", compiler.display()))?;
+        ensure!(status.success(), "the benchmark does not build with {name}");
+        Ok(Runtime { name, family, launcher, program })
+    };
+    wanted.into_iter().enumerate().map(compile).collect()
+}
+
+impl Runtime {
+    /// `None` where this runtime has nothing to add.
+    pub fn command(&self, suite: Suite) -> Option<Command> {
+        let options = match (self.family, suite) {
+            // It only spins, which makes it hundreds of times slower with more ranks than cores.
+            (Family::Mpich, Suite::Crowded) => return None,
+            (OB1_NO_CMA, Suite::Tcp | Suite::Start) => return None,
+            (Family::Hawser, Suite::Tcp) => "-x HAWSER_TRANSPORTS=tcp",
+            (Family::Hawser, Suite::Crowded) => "--oversubscribe",
+            (UCX, Suite::Tcp) => "-x UCX_TLS=tcp,self -x UCX_NET_DEVICES=lo",
+            (Family::OpenMpi(_), Suite::Tcp) => "--mca btl self,tcp --mca btl_tcp_if_include lo",
+            (Family::OpenMpi(_), Suite::Crowded) => "--oversubscribe --mca mpi_yield_when_idle 1",
+            (Family::Mpich, Suite::Tcp) => {
+                "-bind-to core -genv MPIR_CVAR_NOLOCAL 1 -genv UCX_TLS tcp,self -genv UCX_NET_DEVICES lo"
+            }
+            (Family::Mpich, _) => "-bind-to core",
+            _ => "",
+        };
+        let mut command = Command::new("timeout");
+        command.arg("300");
+        if suite == Suite::Crowded {
+            command.args(["taskset", "--cpu-list", "0,1"]);
+        }
+        command.arg(&self.launcher);
+        if let Family::OpenMpi(layer) = self.family {
+            command.arg("--allow-run-as-root").args(layer.split_whitespace());
+        }
+        command
+            .args(options.split_whitespace())
+            .args(["-n", if suite == Suite::Crowded { "8" } else { "2" }]);
+        command.arg(&self.program);
+        Some(command)
+    }
+}

@@ -1,0 +1,94 @@
+//! Samples, and the table of their medians and ratios.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+/// A median of fewer batches than this is not shown.
+const MIN_SAMPLES: usize = 3;
+
+/// Microseconds, by label, case and runtime. Runtime 0 is Hawser.
+#[derive(Default)]
+pub struct Samples(BTreeMap<String, BTreeMap<(String, usize), Vec<f64>>>);
+
+impl Samples {
+    pub fn add(&mut self, label: &str, case: &str, runtime: usize, microseconds: f64) {
+        self.0.entry(label.into()).or_default().entry((case.into(), runtime)).or_default().push(microseconds);
+    }
+
+    /// A Markdown table per label. A case gets a ratio only if every runtime has enough batches under that
+    /// label, since the one that is missing could have been the best.
+    pub fn tables(&self, title: &str, cases: &[String], runtimes: &[&str]) -> String {
+        let mut text = String::new();
+        for (label, samples) in &self.0 {
+            let _ = writeln!(
+                text,
+                "\n{title}{}, in microseconds\n",
+                if label == "any" { String::new() } else { format!(", CPUs {label}") }
+            );
+            let _ = writeln!(
+                text,
+                "| {:<18} |{} {:>10} |",
+                "case",
+                runtimes.iter().map(|name| format!(" {name:>10} |")).collect::<String>(),
+                "ratio"
+            );
+            let _ = writeln!(text, "|{}|{}", "-".repeat(20), "-----------:|".repeat(runtimes.len() + 1));
+            let mut ratios = Vec::new();
+            for case in cases {
+                let medians: Vec<_> = (0..runtimes.len())
+                    .map(|runtime| median(samples.get(&(case.clone(), runtime))?))
+                    .collect();
+                let ratio = ratio_to_best(&medians);
+                ratios.extend(ratio);
+                let cells: String = medians
+                    .into_iter()
+                    .chain([ratio])
+                    .map(|value| format!(" {:>10} |", value.map_or("-".into(), three_digits)))
+                    .collect();
+                let _ = writeln!(text, "| {case:<18} |{cells}");
+            }
+            if let Some(worst) = ratios.iter().copied().reduce(f64::max) {
+                let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+                let _ = writeln!(
+                    text,
+                    "\nHawser over the best peer, in {} of {} cases: geometric mean {mean:.2}, worst {worst:.2}",
+                    ratios.len(),
+                    cases.len()
+                );
+            }
+        }
+        text
+    }
+}
+
+fn median(samples: &[f64]) -> Option<f64> {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    (sorted.len() >= MIN_SAMPLES).then(|| (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0)
+}
+
+fn ratio_to_best(medians: &[Option<f64>]) -> Option<f64> {
+    let medians: Vec<f64> = medians.iter().copied().collect::<Option<_>>()?;
+    Some(medians[0] / medians[1..].iter().copied().reduce(f64::min)?)
+}
+
+fn three_digits(value: f64) -> String {
+    format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ratios_compare_medians_within_one_label_and_need_every_peer() {
+        let mut samples = Samples::default();
+        for (runtime, times) in [[1.0, 2.0, 90.0], [8.0, 8.0, 8.0], [0.1, 4.0, 5.0]].into_iter().enumerate() {
+            times.into_iter().for_each(|time| samples.add("near", "a", runtime, time));
+        }
+        (0..6).for_each(|i| samples.add("far", "a", i % 2, 7.0));
+        let text = samples.tables("t", &["a".into()], &["us", "slow", "fast"]);
+        assert_eq!(text.matches("geometric mean").count(), 1);
+        assert!(text.ends_with("geometric mean 0.50, worst 0.50\n"), "{text}");
+    }
+}
