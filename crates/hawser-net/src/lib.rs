@@ -5,6 +5,8 @@ mod connect;
 mod network;
 mod rail;
 pub mod shm;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod tcp;
 mod verbs;
 

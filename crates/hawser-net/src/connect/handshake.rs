@@ -96,9 +96,7 @@ impl Transcript {
 }
 
 pub(super) fn nonce() -> io::Result<u128> {
-    let mut bytes = [0; 16];
-    std::fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;
-    Ok(u128::from_ne_bytes(bytes))
+    hawser_sys::random::random_bytes().map(u128::from_ne_bytes)
 }
 
 /// Readies a new connection for the handshake. Its rail later asks not to wait, call by call.

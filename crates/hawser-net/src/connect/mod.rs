@@ -59,8 +59,10 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn open(config: EndpointConfig) -> io::Result<Self> {
-        let interfaces = live_interfaces()?;
-        let listener = listen::bind(config.single_node)?;
+        let cannot =
+            |what| move |error: io::Error| io::Error::new(error.kind(), format!("cannot {what}: {error}"));
+        let interfaces = live_interfaces().map_err(cannot("list the network interfaces"))?;
+        let listener = listen::bind(config.single_node).map_err(cannot("listen for other ranks"))?;
         let bound = listener.local_addr()?;
         let rdma = if config.rdma { verbs::open_rails(&interfaces) } else { Vec::new() };
         let address = Address {

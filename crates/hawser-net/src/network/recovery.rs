@@ -139,7 +139,7 @@ impl Network {
         let troubled_for =
             if link.has_work() { now - *link.trouble_since.get_or_insert(now) } else { Duration::ZERO };
         if troubled_for < Self::PATIENCE {
-            return self.state.set_timer(peer, now + (troubled_for / 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+            return self.state.set_timer(peer, now + (troubled_for / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         }
         let tried: Vec<_> =
             link.failures.iter().map(|tried| format!("{}: {}", tried.route, tried.cause)).collect();

@@ -1,0 +1,222 @@
+//! Real engines over the simulated network: whatever befalls the links, no result changes by a bit.
+//!
+//! Each seed runs with faults for a while, and must then finish on a healthy network.
+
+use std::time::Duration;
+
+use hawser_core::{
+    Collective, CommId, Completion, Engine, EngineConfig, Mode, OpId, Pattern, Reduction, RequestId, Source,
+    TypeId,
+};
+use hawser_data::{BuiltinOp, Primitive, UserBuf};
+use hawser_net::sim::{Simulator, for_each_seed};
+use hawser_proto::Peer;
+
+const WORLD: CommId = CommId::WORLD;
+const FAULTS_END: Duration = Duration::from_secs(10);
+const DEADLINE: Duration = Duration::from_secs(60);
+const POISON: u8 = 0xee;
+
+struct Cluster {
+    engines: Vec<Engine>,
+    sim: Simulator,
+    memory: Vec<Vec<u8>>,
+    /// Decides who is polled when, and nothing about the data.
+    timing: fastrand::Rng,
+}
+
+/// A request, and the buffers that are the application's again once it is complete.
+struct Pending {
+    rank: usize,
+    request: RequestId,
+    buffers: Vec<UserBuf>,
+}
+
+impl Cluster {
+    fn new(seed: u64, faults: bool) -> Self {
+        let ranks = 2 + seed as u32 % 4;
+        let sim = Simulator::new(seed, ranks as usize, seed as usize % 3);
+        sim.set_faults(faults);
+        let engine = |me| {
+            let network = Some(sim.network(Peer(me)));
+            Engine::new(EngineConfig {
+                me: Peer(me),
+                world_size: ranks,
+                seed: me.into(),
+                shared: None,
+                network,
+            })
+        };
+        let timing = fastrand::Rng::with_seed(seed + u64::from(faults));
+        Self { engines: (0..ranks).map(engine).collect(), sim, memory: Vec::new(), timing }
+    }
+
+    fn buffer(&mut self, mut bytes: Vec<u8>) -> UserBuf {
+        // SAFETY: the cluster keeps the allocation, and reads it directly only when all is over.
+        let buffer = unsafe { UserBuf::from_raw(bytes.as_mut_ptr(), bytes.len()) };
+        self.memory.push(bytes);
+        buffer
+    }
+
+    fn step(&mut self) {
+        self.sim.step();
+        assert!(self.sim.now() < DEADLINE, "the job hangs on a healthy network");
+        if self.sim.now() > FAULTS_END {
+            self.sim.set_faults(false);
+        }
+        for engine in self.engines.iter_mut().filter(|_| self.timing.bool()) {
+            engine.poll().unwrap();
+        }
+    }
+
+    /// Returns each request's outcome with what its last buffer held, and poisons its buffers at once.
+    fn wait_all(&mut self, pending: &[Pending]) -> Vec<(Completion, Vec<u8>)> {
+        let mut results = Vec::from_iter(pending.iter().map(|_| None));
+        while results.iter().any(Option::is_none) {
+            for (Pending { rank, request, buffers }, result) in pending.iter().zip(&mut results) {
+                if result.is_none()
+                    && let Some(completion) = self.engines[*rank].finish(*request).unwrap()
+                {
+                    assert_eq!(completion.error, None);
+                    *result = Some((completion, buffers.last().map_or(Vec::new(), UserBuf::to_vec)));
+                    buffers.iter().for_each(|buffer| buffer.write_at(0, &vec![POISON; buffer.len()]));
+                }
+            }
+            self.step();
+        }
+        results.into_iter().flatten().collect()
+    }
+
+    /// Runs one collective. Each rank's last buffer is its result.
+    fn collective(
+        &mut self,
+        inputs: &[Vec<u8>],
+        result_bytes: usize,
+        call: impl Fn(usize, UserBuf, UserBuf) -> Collective,
+    ) -> Vec<Vec<u8>> {
+        let start = |(rank, input): (usize, &Vec<u8>)| {
+            let (send, receive) = (self.buffer(input.clone()), self.buffer(vec![0; result_bytes]));
+            let request =
+                self.engines[rank].start_collective(WORLD, call(rank, send.clone(), receive.clone()));
+            Pending { rank, request: request.unwrap(), buffers: vec![send, receive] }
+        };
+        let pending = Vec::from_iter(inputs.iter().enumerate().map(start));
+        self.wait_all(&pending).into_iter().map(|(_, result)| result).collect()
+    }
+
+    /// Drains the network as `MPI_Finalize` does, and checks that no returned buffer was written to.
+    fn finish(mut self) -> Simulator {
+        while !self.engines.iter_mut().all(|engine| engine.network().unwrap().is_drained()) {
+            self.engines.iter_mut().for_each(|engine| engine.network().unwrap().ask_for_acks());
+            self.step();
+        }
+        (0..50).for_each(|_| self.step());
+        assert!(self.memory.iter().all(|bytes| *bytes == vec![POISON; bytes.len()]), "a late write");
+        self.sim
+    }
+}
+
+fn random_bytes(rng: &mut fastrand::Rng, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    rng.fill(&mut bytes);
+    bytes
+}
+
+fn random_length(rng: &mut fastrand::Rng) -> usize {
+    let longest = [1, 100, 3000, 20_000, 300_000][rng.usize(..5)];
+    rng.usize(..longest)
+}
+
+#[test]
+fn messages_match_in_order_and_arrive_whole() {
+    for_each_seed(200, |seed| {
+        let (mut cluster, mut rng) = (Cluster::new(seed, true), fastrand::Rng::with_seed(seed));
+        let (mut sends, mut receives, mut unposted, mut sent) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (ranks, messages) = (cluster.engines.len(), 80);
+        for tag in 0..messages {
+            let (from, to, length) = (rng.usize(..ranks), rng.usize(..ranks), random_length(&mut rng));
+            sent.push(random_bytes(&mut rng, length));
+            unposted.push((from, to, length));
+            // Some receives are posted before their message is sent, and some long after.
+            if rng.u8(..8) == 0 || tag == messages - 1 {
+                for (from, rank, length) in unposted.drain(..) {
+                    let into = cluster.buffer(vec![0; length]);
+                    let pattern = Pattern { comm: WORLD, source: Source::Rank(from as i32), tag: None };
+                    let request = cluster.engines[rank].start_receive(pattern, into.clone()).unwrap();
+                    receives.push(Pending { rank, request, buffers: vec![into] });
+                }
+            }
+            let data = cluster.buffer(sent[tag as usize].clone());
+            let mode = if rng.u8(..5) == 0 { Mode::Synchronous } else { Mode::Standard };
+            let request =
+                cluster.engines[from].start_send(WORLD, Some(to as i32), tag, data.clone(), mode).unwrap();
+            sends.push(Pending { rank: from, request, buffers: vec![data] });
+            (0..rng.u8(..6)).for_each(|_| cluster.step());
+        }
+        receives.append(&mut sends);
+        for (((completion, received), sent), tag) in cluster.wait_all(&receives).iter().zip(&sent).zip(0..) {
+            assert_eq!((completion.status.tag, completion.status.bytes), (Some(tag), sent.len()));
+            assert!(received == sent, "message {tag} was damaged");
+        }
+        cluster.finish()
+    });
+}
+
+/// Checks the collectives that only move data, and returns the sums, whose rounding depends on order.
+fn run_collectives(seed: u64, faults: bool) -> (Vec<Vec<u8>>, Simulator) {
+    let (mut cluster, mut rng) = (Cluster::new(seed, faults), fastrand::Rng::with_seed(seed));
+    let (ranks, mut sums) = (cluster.engines.len(), Vec::new());
+    for _ in 0..3 {
+        let block = random_length(&mut rng) / 2;
+        let inputs = Vec::from_iter((0..ranks).map(|_| random_bytes(&mut rng, block * ranks)));
+        let results = cluster.collective(&inputs, block * ranks, |_, send, receive| Collective::Alltoall {
+            send: Some(send),
+            receive,
+        });
+        for (rank, result) in results.iter().enumerate() {
+            assert!(
+                *result
+                    == Vec::from_iter(inputs.iter().map(|input| &input[rank * block..][..block])).concat()
+            );
+        }
+
+        let root = rng.usize(..ranks);
+        let results = cluster.collective(&inputs, block * ranks, |rank, send, data| {
+            if rank == root {
+                data.copy_from(&send);
+            }
+            Collective::Broadcast { data, root: root as i32 }
+        });
+        assert!(results.iter().all(|result| *result == inputs[root]));
+
+        let count = 1 + random_length(&mut rng) / 8;
+        let terms = Vec::from_iter((0..ranks).map(|_| Vec::from_iter((0..count).map(|_| rng.f64() * 3.7))));
+        let inputs = Vec::from_iter(
+            terms.iter().map(|terms| terms.iter().flat_map(|term| term.to_ne_bytes()).collect()),
+        );
+        let (datatype, op) = (TypeId::of(Primitive::Double), OpId::of(BuiltinOp::Sum));
+        let mut results = cluster.collective(&inputs, count * 8, |_, send, receive| {
+            Collective::Allreduce(Reduction { send: Some(send), receive, datatype, op })
+        });
+        assert!(results.iter().all(|result| *result == results[0]));
+        for (index, sum) in results[0].as_chunks().0.iter().enumerate() {
+            assert!(
+                (f64::from_ne_bytes(*sum) - terms.iter().map(|terms| terms[index]).sum::<f64>()).abs()
+                    < 1e-12
+            );
+        }
+        sums.push(results.remove(0));
+        cluster.collective(&vec![Vec::new(); ranks], 0, |_, _, _| Collective::Barrier);
+    }
+    (sums, cluster.finish())
+}
+
+#[test]
+fn collectives_give_the_same_bits_as_on_a_healthy_network() {
+    for_each_seed(100, |seed| {
+        let (sums, sim) = run_collectives(seed, true);
+        assert!(sums == run_collectives(seed, false).0, "a fault changed a sum");
+        sim
+    });
+}

@@ -1,0 +1,211 @@
+//! A rank's view of the simulated world: its rails, its connector and its registrations.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use hawser_proto::Peer;
+use hawser_sys::verbs::Rights;
+
+use super::Simulator;
+use super::world::{Dial, End, Mail, Read, Registered};
+use crate::rail::{Connector, Events, Failure, NewPath, Outcome, Rail, Rdma, Registration, Remote, Span};
+
+const READS_PER_PATH: usize = 3;
+
+/// Dropping it closes its end of the wire.
+struct FakeConnection {
+    sim: Simulator,
+    end: usize,
+}
+
+impl Drop for FakeConnection {
+    fn drop(&mut self) {
+        self.sim.world().close(self.end);
+    }
+}
+
+pub(super) struct FakeRail {
+    sim: Simulator,
+    me: Peer,
+    index: usize,
+    paths: BTreeMap<Peer, FakeConnection>,
+}
+
+impl FakeRail {
+    pub fn new(sim: Simulator, me: Peer, index: usize) -> Self {
+        Self { sim, me, index, paths: BTreeMap::new() }
+    }
+
+    /// Hands over `bytes` in arbitrary pieces, some of them straight into their landing.
+    fn deliver(&self, peer: Peer, mut bytes: &[u8], events: &mut dyn Events) {
+        while !bytes.is_empty() {
+            let mut length = self.sim.world().some_of(bytes.len());
+            let direct = self.sim.world().one_in(2);
+            if let Some(landing) = events.landing(peer).filter(|_| direct) {
+                length = length.min(landing.length);
+                // SAFETY: a landing is writable until the next event.
+                unsafe { landing.start.copy_from(bytes.as_ptr(), length) };
+                events.landed(peer, length);
+            } else {
+                events.received(peer, &bytes[..length]);
+            }
+            bytes = &bytes[length..];
+        }
+    }
+}
+
+impl Rail for FakeRail {
+    fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()> {
+        let connection: FakeConnection =
+            *connection.downcast().expect("a fake rail is given fake connections");
+        self.sim.world().ends[connection.end].adopted = true;
+        assert!(self.paths.insert(peer, connection).is_none(), "a rail has one path to a peer");
+        Ok(())
+    }
+
+    fn close(&mut self, peer: Peer) {
+        self.paths.remove(&peer).expect("only open paths are closed");
+    }
+
+    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
+        let end = &mut self.sim.world().ends[self.paths[&peer].end];
+        if let Some(kind) = end.error {
+            return Err(kind.into());
+        }
+        let before = end.outgoing.len();
+        for span in spans {
+            let length = span.length.min(end.capacity - end.outgoing.len());
+            // SAFETY: the caller vouches for the span, and nothing else runs while it is borrowed.
+            end.outgoing.extend(unsafe { std::slice::from_raw_parts(span.start, length) });
+            end.blocked = length < span.length;
+        }
+        Ok(end.outgoing.len() - before)
+    }
+
+    fn poll(&mut self, _: Duration, events: &mut dyn Events) -> bool {
+        let mut happened = false;
+        for (&peer, path) in &self.paths {
+            let (bytes, reads, error) = {
+                let End { arrived, finished_reads, error, .. } = &mut self.sim.world().ends[path.end];
+                (Vec::from(std::mem::take(arrived)), std::mem::take(finished_reads), *error)
+            };
+            happened |= !bytes.is_empty() || !reads.is_empty() || error.is_some();
+            self.deliver(peer, &bytes, events);
+            reads.into_iter().for_each(|bytes| events.read_finished(peer, bytes));
+            if let Some(kind) = error {
+                events.failed(peer, kind.into());
+            }
+        }
+        happened
+    }
+
+    fn arm(&mut self) -> bool {
+        let world = self.sim.world();
+        !self.paths.values().any(|path| world.ends[path.end].has_event())
+    }
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        let can_read = self.index < self.sim.world().rdma_rails;
+        can_read.then_some(self)
+    }
+}
+
+impl Rdma for FakeRail {
+    unsafe fn register(&mut self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>> {
+        let mut world = self.sim.world();
+        if world.fault_one_in(8) {
+            return None;
+        }
+        world.last_key += 1;
+        let (key, start) = (world.last_key, memory.start.expose_provenance());
+        let addresses = start..start + memory.length;
+        world.registered.insert(key, Registered { owner: self.me, rail: self.index, addresses, rights });
+        Some(Box::new(FakeRegistration { sim: self.sim.clone(), key }))
+    }
+
+    unsafe fn read(&mut self, peer: Peer, from: Remote, into: Span, key: u32) -> io::Result<bool> {
+        let reads = &mut self.sim.world().ends[self.paths[&peer].end].reads;
+        let has_room = reads.len() < READS_PER_PATH;
+        if has_room {
+            reads.push_back(Read {
+                from,
+                into: into.start.expose_provenance(),
+                key,
+                length: into.length,
+                done: 0,
+            });
+        }
+        Ok(has_room)
+    }
+}
+
+struct FakeRegistration {
+    sim: Simulator,
+    key: u32,
+}
+
+impl Registration for FakeRegistration {
+    fn key(&self) -> u32 {
+        self.key
+    }
+
+    fn release(self: Box<Self>) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for FakeRegistration {
+    fn drop(&mut self) {
+        self.sim.world().registered.remove(&self.key);
+    }
+}
+
+pub(super) struct FakeConnector {
+    pub sim: Simulator,
+    pub me: Peer,
+}
+
+impl FakeConnector {
+    fn path(&self, end: usize) -> NewPath {
+        let world = self.sim.world();
+        let End { rail, incarnation, .. } = world.ends[end];
+        NewPath {
+            peer: world.ends[end ^ 1].owner,
+            incarnation,
+            rail,
+            connection: Box::new(FakeConnection { sim: self.sim.clone(), end }),
+            route: world.route(rail),
+            transport: world.transport(rail),
+            device: format!("sim{rail}"),
+        }
+    }
+}
+
+impl Connector for FakeConnector {
+    fn dial(&mut self, peer: Peer, incarnation: u32, history: Vec<Failure>) {
+        self.sim.world().dials.push(Dial { from: self.me, to: peer, incarnation, history });
+    }
+
+    fn has_outcome(&self) -> bool {
+        !self.sim.world().mailboxes[self.me.index()].is_empty()
+    }
+
+    fn take_outcomes(&mut self) -> Vec<Outcome> {
+        let mail = std::mem::take(&mut self.sim.world().mailboxes[self.me.index()]);
+        let outcome = |mail| match mail {
+            Mail::Accepted { end } => Outcome::Accepted(self.path(end)),
+            Mail::Dialled { peer, failures, end } => {
+                let (host, path) = (Some(format!("host{}", peer.0)), end.map(|end| self.path(end)));
+                Outcome::Dialled { peer, host, failures, path }
+            }
+        };
+        mail.into_iter().map(outcome).collect()
+    }
+}

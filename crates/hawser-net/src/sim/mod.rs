@@ -1,0 +1,94 @@
+//! A seeded network and clock for tests: real [`Network`]s over fake rails, in one thread.
+//!
+//! Nothing moves except in [`Simulator::step`], and everything random comes from the seed, so a
+//! failure replays exactly. While faults are on, a step may:
+//!
+//! - cut a connection one way or both, losing bytes that were reported as sent, or delivering bytes
+//!   whose sender sees an error; an end learns of it late, and often only if it writes again;
+//! - take a whole rail out for a while, fail a dial, or complete a dial at one end only;
+//! - leave a read half done, and go on with it after its path has closed, until it is fenced;
+//! - refuse a registration.
+//!
+//! Queues are short and deliveries come in arbitrary pieces at all times.
+
+mod fake;
+mod world;
+
+use std::panic::{RefUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use hawser_proto::Peer;
+
+use self::fake::{FakeConnector, FakeRail};
+use self::world::World;
+use crate::Network;
+use crate::rail::Rail;
+
+/// Runs `schedule` for the first `usual` seeds, or for the range in the variable `SEEDS`, like `7..8`.
+/// A failure names its seed.
+pub fn for_each_seed(usual: u64, schedule: impl Fn(u64) -> Simulator + RefUnwindSafe) {
+    let range = |text: String| {
+        let (first, end) = text.split_once("..")?;
+        Some(first.parse().ok()?..end.parse().ok()?)
+    };
+    let seeds = std::env::var("SEEDS").map_or(Some(0..usual), range).expect("SEEDS is a range, like 7..8");
+    let mut cuts = 0;
+    for seed in seeds {
+        let run = catch_unwind(|| schedule(seed).cuts());
+        cuts += run.unwrap_or_else(|_| panic!("to replay this failure, set SEEDS={seed}..{}", seed + 1));
+    }
+    assert!(cuts > 0, "no connection was ever cut");
+}
+
+#[derive(Clone)]
+pub struct Simulator(Arc<Mutex<World>>);
+
+impl Simulator {
+    /// Each rank gets `rdma_rails` rails that can read, and then one that behaves like TCP.
+    pub fn new(seed: u64, ranks: usize, rdma_rails: usize) -> Self {
+        Self(Arc::new(Mutex::new(World::new(seed, ranks, rdma_rails))))
+    }
+
+    /// Call it once for each rank.
+    pub fn network(&self, me: Peer) -> Network {
+        let rail = |index| Box::new(FakeRail::new(self.clone(), me, index)) as Box<dyn Rail>;
+        let rails = (0..=self.world().rdma_rails).map(rail).collect();
+        let (connector, clock) = (Box::new(FakeConnector { sim: self.clone(), me }), self.clone());
+        Network::new(me, rails, connector, Box::new(move || clock.now()), None)
+    }
+
+    /// Lets about a millisecond pass.
+    pub fn step(&self) {
+        self.world().step();
+    }
+
+    pub fn now(&self) -> Duration {
+        self.world().now
+    }
+
+    /// Faults are off at first. Turning them off again brings back every rail, but no connection.
+    pub fn set_faults(&self, on: bool) {
+        self.world().faulty = on;
+    }
+
+    /// How many connections faults have cut so far.
+    pub fn cuts(&self) -> usize {
+        self.world().cuts
+    }
+
+    /// Takes a rail out for good, or puts it back. The TCP-like rail is the last.
+    pub fn set_rail_down(&self, rail: usize, down: bool) {
+        self.world().set_rail_down(rail, down);
+    }
+
+    /// Whether the rank's [`Network::wait_fd`] would be readable, had it one.
+    pub fn is_woken(&self, rank: Peer) -> bool {
+        self.world().is_woken(rank)
+    }
+
+    fn world(&self) -> MutexGuard<'_, World> {
+        // A test that has failed still drops its networks.
+        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+}

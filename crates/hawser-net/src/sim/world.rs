@@ -1,0 +1,303 @@
+//! The simulated wires, dials and devices, and the faults that befall them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::time::Duration;
+
+use fastrand::Rng;
+use hawser_proto::Peer;
+use hawser_sys::verbs::Rights;
+
+use crate::rail::{Failure, Remote, failures_of};
+
+/// One end of a wire. The other has the same index with the lowest bit flipped.
+pub(super) struct End {
+    pub owner: Peer,
+    pub rail: usize,
+    pub incarnation: u32,
+    pub adopted: bool,
+    pub closed: bool,
+    /// Written here and still on the wire, of which there is room for `capacity`.
+    pub outgoing: VecDeque<u8>,
+    pub capacity: usize,
+    pub blocked: bool,
+    pub arrived: VecDeque<u8>,
+    pub reads: VecDeque<Read>,
+    pub finished_reads: Vec<usize>,
+    /// Nothing more gets from here to the other end.
+    cut: bool,
+    pub error: Option<io::ErrorKind>,
+}
+
+pub(super) struct Read {
+    pub from: Remote,
+    pub into: usize,
+    pub key: u32,
+    pub length: usize,
+    pub done: usize,
+}
+
+pub(super) struct Registered {
+    pub owner: Peer,
+    pub rail: usize,
+    pub addresses: std::ops::Range<usize>,
+    pub rights: Rights,
+}
+
+pub(super) struct Dial {
+    pub from: Peer,
+    pub to: Peer,
+    pub incarnation: u32,
+    pub history: Vec<Failure>,
+}
+
+pub(super) enum Mail {
+    Accepted { end: usize },
+    Dialled { peer: Peer, failures: Vec<Failure>, end: Option<usize> },
+}
+
+pub(super) struct World {
+    pub rng: Rng,
+    pub now: Duration,
+    pub rdma_rails: usize,
+    pub faulty: bool,
+    pub cuts: usize,
+    pub ends: Vec<End>,
+    pub dials: Vec<Dial>,
+    pub mailboxes: Vec<Vec<Mail>>,
+    pub registered: BTreeMap<u32, Registered>,
+    pub last_key: u32,
+    /// Ends that may still have something to do.
+    active: Vec<usize>,
+    in_transit: Vec<(Peer, Mail)>,
+    /// One step in this many has a fault.
+    fault_period: u32,
+    rail_down: Vec<bool>,
+    /// A rail that a fault has taken out, and until when.
+    outage: (usize, Duration),
+}
+
+impl End {
+    pub fn has_event(&self) -> bool {
+        let news = !self.arrived.is_empty() || !self.finished_reads.is_empty() || self.error.is_some();
+        self.adopted && !self.closed && (news || self.blocked && self.outgoing.len() < self.capacity)
+    }
+}
+
+impl World {
+    pub fn new(seed: u64, ranks: usize, rdma_rails: usize) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        Self {
+            fault_period: 1 << rng.u32(2..7),
+            rng,
+            now: Duration::ZERO,
+            rdma_rails,
+            faulty: false,
+            cuts: 0,
+            ends: Vec::new(),
+            dials: Vec::new(),
+            mailboxes: (0..ranks).map(|_| Vec::new()).collect(),
+            registered: BTreeMap::new(),
+            last_key: 0,
+            active: Vec::new(),
+            in_transit: Vec::new(),
+            rail_down: vec![false; rdma_rails + 1],
+            outage: (0, Duration::ZERO),
+        }
+    }
+
+    pub fn transport(&self, rail: usize) -> &'static str {
+        if rail < self.rdma_rails { "rdma" } else { "tcp" }
+    }
+
+    pub fn route(&self, rail: usize) -> String {
+        format!("{} from sim{rail}", self.transport(rail))
+    }
+
+    pub fn one_in(&mut self, chances: u32) -> bool {
+        self.rng.u32(..chances) == 0
+    }
+
+    pub fn fault_one_in(&mut self, chances: u32) -> bool {
+        self.faulty && self.one_in(chances)
+    }
+
+    /// Up to `limit`: all of it half the time, and otherwise as often a few bytes as many.
+    pub fn some_of(&mut self, limit: usize) -> usize {
+        let scale = 2 << self.rng.u32(..20);
+        if self.rng.bool() { limit } else { self.rng.usize(1..scale).min(limit) }
+    }
+
+    pub fn is_woken(&self, rank: Peer) -> bool {
+        let mut ends = self.active.iter().map(|&end| &self.ends[end]);
+        !self.mailboxes[rank.index()].is_empty() || ends.any(|end| end.owner == rank && end.has_event())
+    }
+
+    pub fn set_rail_down(&mut self, rail: usize, down: bool) {
+        self.rail_down[rail] = down;
+    }
+
+    fn is_down(&self, rail: usize) -> bool {
+        self.rail_down[rail] || self.faulty && self.outage.0 == rail && self.now < self.outage.1
+    }
+
+    pub fn step(&mut self) {
+        self.now += Duration::from_micros(self.rng.u64(..2000));
+        if self.fault_one_in(self.fault_period) {
+            self.inject();
+        }
+        for dial in std::mem::take(&mut self.dials) {
+            if self.one_in(3) { self.connect(&dial) } else { self.dials.push(dial) }
+        }
+        for (rank, mail) in std::mem::take(&mut self.in_transit) {
+            if self.one_in(3) {
+                self.mailboxes[rank.index()].push(mail)
+            } else {
+                self.in_transit.push((rank, mail))
+            }
+        }
+        for end in self.active.clone() {
+            self.ends[end].cut |= self.is_down(self.ends[end].rail);
+            if !self.one_in(4) {
+                self.carry(end);
+                self.read(end);
+            }
+        }
+        self.active.retain(|&end| !(self.ends[end].closed && self.ends[end].reads.is_empty()));
+    }
+
+    fn inject(&mut self) {
+        if self.one_in(16) {
+            self.outage =
+                (self.rng.usize(..=self.rdma_rails), self.now + Duration::from_millis(self.rng.u64(..300)));
+        }
+        let Some(&index) = self.rng.choice(&self.active) else { return };
+        self.cuts += 1;
+        self.ends[index ^ 1].cut |= self.rng.bool();
+        let end = &mut self.ends[index];
+        match self.rng.u8(..3) {
+            // Completed but lost: only a later write will tell.
+            0 => {
+                end.outgoing.clear();
+                end.cut = true;
+            }
+            // Failed, though all or part of it is delivered.
+            1 => end.error = Some(io::ErrorKind::TimedOut),
+            _ => end.cut = true,
+        }
+    }
+
+    fn connect(&mut self, dial: &Dial) {
+        let mut rails = Vec::from_iter(0..=self.rdma_rails);
+        rails.sort_by_key(|&rail| failures_of(&dial.history, &self.route(rail)));
+        let (mut failures, mut end) = (Vec::new(), None);
+        for rail in rails {
+            if self.is_down(rail) || self.fault_one_in(6) {
+                failures.push(Failure { route: self.route(rail), cause: "no answer".into(), count: 1 });
+                continue;
+            }
+            let (near, far) = (
+                self.add_end(dial.from, rail, dial.incarnation),
+                self.add_end(dial.to, rail, dial.incarnation),
+            );
+            if self.fault_one_in(12) {
+                self.close(far);
+            } else {
+                self.in_transit.push((dial.to, Mail::Accepted { end: far }));
+            }
+            if self.fault_one_in(12) {
+                self.close(near);
+            } else {
+                end = Some(near);
+            }
+            break;
+        }
+        self.in_transit.push((dial.from, Mail::Dialled { peer: dial.to, failures, end }));
+    }
+
+    fn add_end(&mut self, owner: Peer, rail: usize, incarnation: u32) -> usize {
+        self.active.push(self.ends.len());
+        self.ends.push(End {
+            owner,
+            rail,
+            incarnation,
+            adopted: false,
+            closed: false,
+            outgoing: VecDeque::new(),
+            capacity: 1 << self.rng.u32(12..21),
+            blocked: false,
+            arrived: VecDeque::new(),
+            reads: VecDeque::new(),
+            finished_reads: Vec::new(),
+            cut: false,
+            error: None,
+        });
+        self.ends.len() - 1
+    }
+
+    /// Only TCP tells the other end, and only over a working wire.
+    pub fn close(&mut self, index: usize) {
+        let end = &mut self.ends[index];
+        (end.closed, end.outgoing, end.arrived) = (true, VecDeque::new(), VecDeque::new());
+        if end.rail == self.rdma_rails && !end.cut {
+            self.ends[index ^ 1].error.get_or_insert(io::ErrorKind::UnexpectedEof);
+        }
+    }
+
+    /// Whether what `index` sends can arrive. If it cannot, its retries run out at some point.
+    fn gets_through(&mut self, index: usize, needs_answer: bool) -> bool {
+        let far = &self.ends[index ^ 1];
+        let lost = self.ends[index].cut || far.closed || needs_answer && far.cut;
+        if lost && self.one_in(16) {
+            self.ends[index].error.get_or_insert(io::ErrorKind::TimedOut);
+        }
+        !lost
+    }
+
+    fn carry(&mut self, index: usize) {
+        if self.ends[index].outgoing.is_empty() || !self.gets_through(index, false) {
+            return;
+        }
+        let length = self.some_of(self.ends[index].outgoing.len());
+        let [near, far] = self.ends.get_disjoint_mut([index, index ^ 1]).expect("a wire has two ends");
+        far.arrived.extend(&near.outgoing.make_contiguous()[..length]);
+        near.outgoing.drain(..length);
+    }
+
+    /// Advances the oldest read. Closing its path does not stop it; only ending a registration does.
+    fn read(&mut self, index: usize) {
+        let Some(&Read { from, into, key, length, done }) = self.ends[index].reads.front() else { return };
+        let source = from.address as usize;
+        let allowed = self.covers(index, key, Rights::DeviceWrites, into, length)
+            && self.covers(index ^ 1, from.key, Rights::PeerReads, source, length);
+        if !allowed {
+            self.ends[index].reads.clear();
+            self.ends[index].error.get_or_insert(io::ErrorKind::PermissionDenied);
+            return;
+        }
+        let late = self.ends[index].closed;
+        if late && !self.one_in(8) || !late && !self.gets_through(index, true) {
+            return;
+        }
+        let bytes = self.some_of(length - done);
+        // SAFETY: both ranges lie in live registrations, whose owners keep the memory valid.
+        unsafe {
+            let source = std::ptr::with_exposed_provenance::<u8>(source + done);
+            source.copy_to(std::ptr::with_exposed_provenance_mut(into + done), bytes);
+        }
+        let end = &mut self.ends[index];
+        end.reads[0].done += bytes;
+        if done + bytes == length {
+            end.reads.pop_front();
+            end.finished_reads.push(length);
+        }
+    }
+
+    fn covers(&self, end: usize, key: u32, rights: Rights, start: usize, length: usize) -> bool {
+        self.registered.get(&key).is_some_and(|memory| {
+            (memory.owner, memory.rail, memory.rights) == (self.ends[end].owner, self.ends[end].rail, rights)
+                && memory.addresses.start <= start
+                && start + length <= memory.addresses.end
+        })
+    }
+}

@@ -1,0 +1,5 @@
+//! One contract for `Network`, held against the simulator and against real sockets.
+
+mod loopback;
+mod simulated;
+mod traffic;
