@@ -1,0 +1,67 @@
+/* Checked traffic for experiments with links. `soak SECONDS` passes short, long and strided messages
+ * round a ring and reduces over all ranks, until the time is up. It forks while transfers are under way. */
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MOST_WORDS = 1 << 18 };
+
+static const struct {
+    int words, stride;
+} shapes[] = {{2, 1}, {1024, 1}, {6000, 1}, {20000, 2}, {MOST_WORDS, 1}};
+
+static unsigned out[MOST_WORDS], in[MOST_WORDS];
+static int rank, size;
+
+static unsigned word(int from, long round, int index) { return (from + 1) * 2654435761u + round * 40503u + index; }
+
+static void require(int holds, const char *what, long round) {
+    if (holds) return;
+    fprintf(stderr, "rank %d, round %ld: %s\n", rank, round, what);
+    MPI_Abort(MPI_COMM_WORLD, 3);
+}
+
+static void exchange(long round, int words, int stride) {
+    int left = (rank + size - 1) % size, right = (rank + 1) % size;
+    MPI_Datatype layout;
+    MPI_Type_vector(words, 1, stride, MPI_UNSIGNED, &layout);
+    MPI_Type_commit(&layout);
+    for (int i = 0; i < words; i++) out[i * stride] = word(rank, round, words + i);
+    MPI_Request requests[2];
+    MPI_Irecv(in, 1, layout, left, 0, MPI_COMM_WORLD, &requests[0]);
+    MPI_Isend(out, 1, layout, right, 0, MPI_COMM_WORLD, &requests[1]);
+    if (round % 16 == 1) {
+        int status = -1;
+        pid_t child = fork();
+        if (child == 0) _exit(0);
+        require(child > 0 && waitpid(child, &status, 0) == child && status == 0, "a child failed", round);
+    }
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    MPI_Type_free(&layout);
+    for (int i = 0; i < words; i++) require(in[i * stride] == word(left, round, words + i), "a damaged message", round);
+}
+
+int main(int argc, char **argv) {
+    if (argc != 2) return fputs("usage: soak SECONDS\n", stderr), 2;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    double start = MPI_Wtime(), last = start, longest = 0;
+    long round = 0;
+    for (long ranks_out_of_time = 0; round < 2 || !ranks_out_of_time; round++) {
+        for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) exchange(round, shapes[i].words, shapes[i].stride);
+        long mine[2] = {round, MPI_Wtime() - start > atof(argv[1])}, sums[2];
+        MPI_Allreduce(mine, sums, 2, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
+        require(sums[0] == round * size, "a wrong sum", round);
+        ranks_out_of_time = sums[1];
+        double now = MPI_Wtime();
+        if (round > 0 && now - last > longest) longest = now - last;
+        last = now;
+        if (rank == 0 && round == 0) puts("connected");
+    }
+    if (rank == 0) printf("checked %ld rounds; the longest took %.2f s\n", round, longest);
+    return MPI_Finalize();
+}
