@@ -65,6 +65,8 @@ pub(crate) struct Inbox {
     pub(super) awaited: Vec<u32>,
     /// Bytes held for sends that have returned.
     pub(super) copied_bytes: usize,
+    /// How many of those copies are of buffered sends.
+    pub(super) buffered_sends: usize,
     pooled_bytes: usize,
     congested: bool,
     paused: FxHashSet<Peer>,
@@ -91,6 +93,7 @@ impl Inbox {
             chores: VecDeque::new(),
             awaited: vec![0; local_ranks],
             copied_bytes: 0,
+            buffered_sends: 0,
             pooled_bytes: 0,
             congested: false,
             paused: FxHashSet::default(),

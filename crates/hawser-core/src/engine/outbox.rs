@@ -133,15 +133,17 @@ impl Engine {
 
     /// Completes a send, and returns the request that carries on with a copy of its data.
     fn continue_from_copy(&mut self, id: RequestId) -> Result<RequestId> {
-        let Request { comm, peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
+        let Request { work, comm, peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
+        let buffered = work == Work::Send(Mode::Buffered);
         let memory = Box::new(Scratch::new(buffer.len())?);
         // SAFETY: the new request holds the memory for as long as it holds the buffer.
         let copy = unsafe { memory.lend(buffer.len()) };
         copy.copy_from(buffer);
         self.inbox.copied_bytes += copy.len();
+        self.inbox.buffered_sends += usize::from(buffered);
         self.inbox.complete(id);
         let request = Request::new(Work::Send(Mode::Standard), Owner::Nobody, comm, peer, envelope, copy);
-        Ok(self.inbox.add(|| Request { held: Some(Held::Copy { _memory: memory }), ..request }))
+        Ok(self.inbox.add(|| Request { held: Some(Held::Copy { _memory: memory, buffered }), ..request }))
     }
 
     /// The frame that announces a send, unless the send is to this rank itself.

@@ -297,6 +297,11 @@ impl Engine {
         Ok(())
     }
 
+    /// Whether every buffered send has left, so that the whole of the attached size is free again.
+    pub fn is_buffer_flushed(&self) -> bool {
+        self.inbox.buffered_sends == 0
+    }
+
     /// Returns the size that was attached. Pending buffered sends carry on from their own copies.
     pub fn detach_buffer(&mut self) -> Option<usize> {
         self.attached_bytes.take()

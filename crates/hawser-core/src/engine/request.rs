@@ -67,6 +67,7 @@ pub(super) enum Held {
     /// The data of a send that has returned.
     Copy {
         _memory: Box<Scratch>,
+        buffered: bool,
     },
     Schedule(Box<Schedule>),
 }
@@ -146,8 +147,12 @@ impl Inbox {
         }
         match request.owner {
             Owner::User => return,
-            Owner::Nobody if request.held.is_some() => self.copied_bytes -= request.buffer.len(),
-            Owner::Nobody => {}
+            Owner::Nobody => {
+                if let Some(Held::Copy { buffered, .. }) = request.held {
+                    self.copied_bytes -= request.buffer.len();
+                    self.buffered_sends -= usize::from(buffered);
+                }
+            }
             Owner::Collective(parent) => {
                 let error = request.error.take();
                 self.close_transfer(parent, error);
