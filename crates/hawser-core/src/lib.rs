@@ -4,8 +4,10 @@
 //! in one thread. [`runtime`] owns the process's one engine, and adds the lock, waiting and the service thread.
 
 mod engine;
+pub mod io;
 mod objects;
 pub mod runtime;
+pub mod topology;
 
 pub use engine::{
     Collective, Completion, Engine, EngineConfig, MAX_TAG, Mode, Pattern, Reduction, Source, Status,

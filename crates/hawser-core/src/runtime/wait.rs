@@ -64,6 +64,19 @@ impl Mpi {
         self.state().idleness = idleness;
     }
 
+    /// Gives `outcome` a second try after making progress once.
+    #[inline(always)]
+    pub fn test_for<T>(
+        &mut self,
+        mut outcome: impl FnMut(&mut Engine) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        if let Some(value) = outcome(self)? {
+            return Ok(Some(value));
+        }
+        self.progress();
+        outcome(self)
+    }
+
     /// Makes progress until `outcome` gives a value or an error.
     #[inline(always)]
     pub fn wait_for<T>(&mut self, mut outcome: impl FnMut(&mut Engine) -> Result<Option<T>>) -> Result<T> {

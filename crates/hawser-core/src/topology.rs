@@ -1,0 +1,170 @@
+//! The arithmetic of Cartesian topologies (MPI 5.0, section 8.5). Ranks are in row-major order.
+
+use hawser_proto::{Result, error};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Axis {
+    pub length: u32,
+    pub periodic: bool,
+}
+
+impl Axis {
+    /// `None` beyond the end of an axis that does not wrap.
+    fn place(self, coordinate: i64) -> Option<u32> {
+        let wrapped = coordinate.rem_euclid(self.length.into());
+        (self.periodic || wrapped == coordinate).then_some(wrapped as u32)
+    }
+}
+
+/// A grid whose size is that of a communicator. With no axes it is a single point.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cartesian {
+    axes: Vec<Axis>,
+}
+
+impl Cartesian {
+    /// A grid that `available` ranks can fill.
+    pub fn new(lengths: &[i32], periodic: &[bool], available: u32) -> Result<Self> {
+        if lengths.iter().any(|&length| length < 1) {
+            return Err(error!(Dims, "the dimensions {lengths:?} are not all positive"));
+        }
+        if lengths.iter().fold(1u64, |size, &length| size.saturating_mul(length as u64)) > available.into() {
+            return Err(error!(Arg, "a grid of {lengths:?} has more points than the {available} ranks"));
+        }
+        let axes =
+            lengths.iter().zip(periodic).map(|(&length, &periodic)| Axis { length: length as u32, periodic });
+        Ok(Self { axes: axes.collect() })
+    }
+
+    pub fn axes(&self) -> &[Axis] {
+        &self.axes
+    }
+
+    pub fn size(&self) -> u32 {
+        self.axes.iter().map(|axis| axis.length).product()
+    }
+
+    pub fn coordinates(&self, rank: i32) -> Result<Vec<i32>> {
+        let mut stride = self.size() as i32;
+        if !(0..stride).contains(&rank) {
+            return Err(error!(Rank, "rank {rank} is not in a grid of {stride} ranks"));
+        }
+        let coordinate = |axis: &Axis| {
+            stride /= axis.length as i32;
+            rank / stride % axis.length as i32
+        };
+        Ok(self.axes.iter().map(coordinate).collect())
+    }
+
+    pub fn rank(&self, coordinates: &[i32]) -> Result<i32> {
+        self.axes.iter().zip(coordinates).enumerate().try_fold(0, |rank, (index, (axis, &coordinate))| {
+            let place = axis.place(coordinate.into()).ok_or_else(|| {
+                error!(Arg, "coordinate {coordinate} is outside dimension {index}, which has length {} and is not periodic", axis.length)
+            })?;
+            Ok(rank * axis.length as i32 + place as i32)
+        })
+    }
+
+    /// The rank that lies `distance` along an axis, if there is one.
+    pub fn neighbour(&self, rank: i32, direction: i32, distance: i64) -> Result<Option<i32>> {
+        let Some(axis) = usize::try_from(direction).ok().and_then(|index| self.axes.get(index)) else {
+            return Err(error!(
+                Dims,
+                "direction is {direction}, but the grid has {} dimensions",
+                self.axes.len()
+            ));
+        };
+        let mut coordinates = self.coordinates(rank)?;
+        let coordinate = &mut coordinates[direction as usize];
+        let Some(place) = axis.place(i64::from(*coordinate) + distance) else { return Ok(None) };
+        *coordinate = place as i32;
+        self.rank(&coordinates).map(Some)
+    }
+
+    /// The grid of the axes that are kept, and a number that the ranks in the same copy of it share.
+    pub fn slice(&self, rank: i32, keep: &[bool]) -> Result<(Self, i32)> {
+        let mut origin = self.coordinates(rank)?;
+        let mut axes = Vec::new();
+        for index in (0..self.axes.len()).filter(|&index| keep[index]) {
+            axes.push(self.axes[index]);
+            origin[index] = 0;
+        }
+        Ok((Self { axes }, self.rank(&origin)?))
+    }
+}
+
+/// `MPI_Dims_create`: replaces each zero so that the product is `ranks` and the new lengths are as even as can be.
+pub fn fill_dimensions(ranks: i32, lengths: &mut [i32]) -> Result<()> {
+    if ranks < 1 || lengths.iter().any(|&length| length < 0) {
+        return Err(error!(Dims, "{ranks} ranks and dimensions {lengths:?} cannot make a grid"));
+    }
+    let fixed = lengths.iter().fold(1i64, |product, &length| product.saturating_mul(length.max(1).into()));
+    let (rest, open) =
+        (ranks / fixed.min(ranks.into()) as i32, lengths.iter().filter(|&&length| length == 0).count());
+    let mut divisors: Vec<_> =
+        (1..=rest.isqrt()).filter(|low| rest % low == 0).flat_map(|low| [low, rest / low]).collect();
+    divisors.sort_unstable();
+    divisors.dedup();
+    let factors = evenest_factors(rest, open, &divisors).filter(|_| i64::from(ranks) % fixed == 0);
+    let mut factors =
+        factors.ok_or_else(|| error!(Dims, "{ranks} ranks do not fill dimensions {lengths:?}"))?;
+    for length in lengths.iter_mut().filter(|length| **length == 0) {
+        *length = factors.pop().unwrap_or(1);
+    }
+    Ok(())
+}
+
+/// At most `count` factors of `product` from `allowed`, ascending, with the largest as small as possible,
+/// then the next largest, and so on. Ones are left out.
+fn evenest_factors(product: i32, count: usize, allowed: &[i32]) -> Option<Vec<i32>> {
+    if product == 1 {
+        return Some(Vec::new());
+    }
+    let reaches = |largest: i32| largest.saturating_pow(count.min(31) as u32) >= product;
+    allowed.iter().enumerate().filter(|&(_, &largest)| product % largest == 0 && reaches(largest)).find_map(
+        |(index, &largest)| {
+            let mut factors = evenest_factors(product / largest, count - 1, &allowed[..=index])?;
+            factors.push(largest);
+            Some(factors)
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn filled<const N: usize>(ranks: i32, mut lengths: [i32; N]) -> Option<[i32; N]> {
+        fill_dimensions(ranks, &mut lengths).ok().map(|()| lengths)
+    }
+
+    #[test]
+    fn dimensions_are_as_even_as_possible_and_descend() {
+        assert_eq!(filled(72, [0, 0]), Some([9, 8]));
+        assert_eq!(filled(7, [0, 0]), Some([7, 1]));
+        assert_eq!(filled(6, [0, 3, 0]), Some([2, 3, 1]));
+        assert_eq!(filled(1 << 30, [0; 3]), Some([1024; 3]));
+        assert_eq!(filled(i32::MAX, [0; 2]), Some([i32::MAX, 1]));
+        assert_eq!(filled(2_095_133_040, [0; 40]).map(|lengths| lengths[0]), Some(19));
+        assert_eq!(filled(1, []), Some([]));
+    }
+
+    #[test]
+    fn dimensions_that_cannot_multiply_to_the_ranks_are_refused() {
+        assert_eq!(filled(7, [0, 3, 0]), None);
+        assert_eq!(filled(6, [3, 1]), None);
+        assert_eq!(filled(6, [12, 0]), None);
+        assert_eq!(filled(6, [-1, 0]), None);
+        assert_eq!(filled(0, [0]), None);
+    }
+
+    #[test]
+    fn only_periodic_axes_wrap() {
+        let grid = Cartesian::new(&[2, 3], &[false, true], 7).unwrap();
+        assert_eq!(grid.coordinates(5).unwrap(), [1, 2]);
+        assert_eq!(grid.rank(&[1, -1]).unwrap(), 5);
+        assert!(grid.rank(&[2, 0]).is_err());
+        assert_eq!(grid.neighbour(5, 1, 1).unwrap(), Some(3));
+        assert_eq!(grid.neighbour(5, 0, 1).unwrap(), None);
+    }
+}
