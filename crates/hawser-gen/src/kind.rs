@@ -68,13 +68,11 @@ impl Kind {
         let int = |check| integer("int", "int", check);
         let callback = |typedef| Kind::Callback { typedef, large: false };
         Some(match name {
-            "int" => int("int"),
+            "int" | "root" | "tag" => int("int"),
             "flag" => int("flag"),
             "length" => int("length"),
-            "rank" => int("rank::<A>"),
+            "rank" => int("destination::<A>"),
             "source" => int("source::<A>"),
-            "root" => int("root"),
-            "tag" => int("tag"),
             "recvtag" => int("recvtag::<A>"),
             "fint" => integer("MPI_Fint", "MPI_Fint", "int"),
             "count" => integer("int", "MPI_Count", "count"),

@@ -80,8 +80,8 @@ fn row(handle: &Predefined, abi: Abi) -> Option<String> {
         .map_or_else(|| handle.openmpi_object.unwrap_or_default().to_owned(), |name| format!("MPI_{name}"));
     let id = match (handle.kind.name, handle.meaning) {
         (_, None) => "None".to_owned(),
-        ("datatype", Some(meaning)) => format!("Some(TypeId::primitive(Primitive::{meaning}).0)"),
-        ("op", Some(meaning)) => format!("Some(OpId::builtin(BuiltinOp::{meaning}).0)"),
+        ("datatype", Some(meaning)) => format!("Some(TypeId::of(Primitive::{meaning}).0)"),
+        ("op", Some(meaning)) => format!("Some(OpId::of(BuiltinOp::{meaning}).0)"),
         (_, Some(meaning)) => format!("Some({}::{meaning}.0)", handle.kind.id?),
     };
     Some(format!("Predefined {{ value: {value}, int: {int}, name: {name:?}, id: {id} }},\n"))

@@ -1,0 +1,72 @@
+//! What differs between binary interfaces. Constants come from the table, as [`Facts`]; layouts are here.
+
+pub mod openmpi;
+pub mod standard;
+
+use std::ffi::{CStr, c_int};
+use std::ops::RangeInclusive;
+
+use crate::generated::Facts;
+use crate::status::Fields;
+
+pub trait Abi: Facts + Copy + Send + Sync + 'static {
+    const LIBRARY: Library;
+    /// What `MPI_Abi_get_version` reports. mpi4py takes any positive version for the standard ABI.
+    const ABI_VERSION: (c_int, c_int);
+    const IN_PLACE: usize;
+    const BUFFER_AUTOMATIC: Option<usize>;
+    const STATUS_IGNORE: usize;
+    /// The values of `split_type`. The guided ones are the highest.
+    const SPLIT_TYPES: RangeInclusive<c_int>;
+    /// How many low bits of a predefined handle do not help to tell it from the others.
+    const HANDLE_SHIFT: u32;
+
+    type Status: StatusLayout;
+}
+
+pub trait StatusLayout: Copy {
+    fn load(&self) -> Fields;
+    fn store(&mut self, fields: Fields);
+}
+
+/// The shared library that serves an ABI.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Library {
+    pub soname: &'static CStr,
+    pub description: &'static str,
+}
+
+const LIBRARIES: [Library; 2] = [standard::Standard::LIBRARY, openmpi::OpenMpi::LIBRARY];
+
+/// Hawser's library for another ABI, found in this process. Each library holds an engine of its own, and
+/// all of them export the same names, so they cannot work side by side.
+pub struct Rival {
+    pub library: Library,
+    pub initialized: bool,
+}
+
+pub fn rival<A: Abi>() -> Option<Rival> {
+    LIBRARIES.into_iter().filter(|&library| library != A::LIBRARY).find_map(|library| {
+        // SAFETY: RTLD_NOLOAD runs no code. Our libraries are never unloaded, and each exports this
+        // function with this signature, callable at any time.
+        unsafe {
+            let loaded =
+                libc::dlopen(library.soname.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
+            let query: Option<unsafe extern "C" fn(*mut c_int) -> c_int> =
+                std::mem::transmute(libc::dlsym(loaded, c"PMPI_Initialized".as_ptr()));
+            let mut initialized = 0;
+            query?(&mut initialized);
+            Some(Rival { library, initialized: initialized != 0 })
+        }
+    })
+}
+
+impl Rival {
+    pub fn explain<A: Abi>(&self) -> String {
+        format!(
+            "this process mixes code built for {} with code built for {}; build all of it with one MPI",
+            A::LIBRARY.description,
+            self.library.description
+        )
+    }
+}

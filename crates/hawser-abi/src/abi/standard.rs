@@ -1,0 +1,42 @@
+//! The standard ABI (MPI 5.0, chapter 20). Its predefined handles are small integers.
+
+use std::ffi::c_int;
+use std::ops::RangeInclusive;
+
+use super::{Abi, Library, StatusLayout};
+use crate::status::Fields;
+
+#[derive(Clone, Copy)]
+pub struct Standard;
+
+impl Abi for Standard {
+    const LIBRARY: Library = Library { soname: c"libmpi_abi.so.1", description: "the MPI standard ABI" };
+    const ABI_VERSION: (c_int, c_int) = (1, 0);
+    const IN_PLACE: usize = 1;
+    const BUFFER_AUTOMATIC: Option<usize> = Some(2);
+    const STATUS_IGNORE: usize = 0;
+    const SPLIT_TYPES: RangeInclusive<c_int> = 221..=224;
+    const HANDLE_SHIFT: u32 = 0;
+
+    type Status = Status;
+}
+
+/// Packed because C sees only ints, and aligns the struct as it would one of them.
+#[derive(Clone, Copy)]
+#[repr(C, packed(4))]
+pub struct Status {
+    fields: Fields,
+    spare: [c_int; 2],
+}
+
+impl StatusLayout for Status {
+    #[inline(always)]
+    fn load(&self) -> Fields {
+        self.fields
+    }
+
+    #[inline(always)]
+    fn store(&mut self, fields: Fields) {
+        self.fields = fields;
+    }
+}

@@ -1,0 +1,200 @@
+//! Attributes of communicators and datatypes, and their keys.
+//!
+//! An attribute keeps its key's callbacks alive, so freeing a key that is in use is harmless.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use hawser_core::runtime::launcher;
+use hawser_core::{CommId, MAX_TAG, TypeId};
+use hawser_proto::{Result, error};
+
+use crate::abi::Abi;
+use crate::body::error_codes;
+use crate::body::name::Object;
+use crate::failure::{Failure, Outcome};
+use crate::handle::Handle;
+use crate::registry::{Global, Registry};
+
+type Address = *mut c_void;
+type CopyCallback<H> = unsafe extern "C" fn(H, c_int, Address, Address, &mut Address, &mut c_int) -> c_int;
+type DeleteCallback<H> = unsafe extern "C" fn(H, c_int, Address, Address) -> c_int;
+
+/// Where the predefined callbacks are not functions, these addresses stand for them.
+const NULL_FN: usize = 0;
+const DUP_FN: usize = 1;
+
+/// The user's pointers are kept as addresses, because any thread may come to use them.
+#[derive(Clone, Copy)]
+struct Keyval {
+    kind: u8,
+    copy: usize,
+    delete: usize,
+    extra_state: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Attribute {
+    key: c_int,
+    keyval: Keyval,
+    value: usize,
+}
+
+static KEYVALS: Global<Registry<Keyval>> = Global::new(Registry::new());
+/// Each object's attributes, oldest first.
+static ATTRIBUTES: Global<BTreeMap<(u8, u32), Vec<Attribute>>> = Global::new(BTreeMap::new());
+
+impl Attribute {
+    fn attach(self, object: impl Object) {
+        ATTRIBUTES.lock().entry(object.key()).or_default().push(self);
+    }
+
+    /// The attribute stays if its callback fails.
+    fn delete<A: Abi, K: Object>(self, object: K) -> Outcome<()> {
+        if self.keyval.delete != NULL_FN {
+            let [callback, value, extra_state] =
+                [self.keyval.delete, self.value, self.keyval.extra_state].map(with_exposed_provenance_mut);
+            // SAFETY: the user gave this function as a delete callback for this kind of object.
+            let code = unsafe {
+                let callback = std::mem::transmute::<Address, DeleteCallback<Handle<A, K>>>(callback);
+                callback(Handle::new(object), self.key, value, extra_state)
+            };
+            Failure::check_callback(code, "an attribute's delete callback")?;
+        }
+        let mut all = ATTRIBUTES.lock();
+        if let Some(attributes) = all.get_mut(&object.key()) {
+            attributes.retain(|attribute| attribute.key != self.key);
+            if attributes.is_empty() {
+                all.remove(&object.key());
+            }
+        }
+        Ok(())
+    }
+
+    /// What a duplicate of `object` gets.
+    fn copy<A: Abi, K: Object>(self, object: K) -> Outcome<Option<Self>> {
+        if matches!(self.keyval.copy, NULL_FN | DUP_FN) {
+            return Ok((self.keyval.copy == DUP_FN).then_some(self));
+        }
+        let [callback, value, extra_state] =
+            [self.keyval.copy, self.value, self.keyval.extra_state].map(with_exposed_provenance_mut);
+        let (mut copy, mut keep) = (std::ptr::null_mut(), 0);
+        // SAFETY: the user gave this function as a copy callback for this kind of object.
+        let code = unsafe {
+            let callback = std::mem::transmute::<Address, CopyCallback<Handle<A, K>>>(callback);
+            callback(Handle::new(object), self.key, extra_state, value, &mut copy, &mut keep)
+        };
+        Failure::check_callback(code, "an attribute's copy callback")?;
+        Ok((keep != 0).then(|| Self { value: copy.expose_provenance(), ..self }))
+    }
+}
+
+fn all_of(object: impl Object) -> Vec<Attribute> {
+    ATTRIBUTES.lock().get(&object.key()).cloned().unwrap_or_default()
+}
+
+/// If a callback fails, the copies made so far are deleted again.
+pub fn copy_all<A: Abi, K: Object>(from: K, to: K) -> Outcome<()> {
+    let copied = all_of(from).into_iter().try_for_each(|attribute| {
+        if let Some(copy) = attribute.copy::<A, K>(from)? {
+            copy.attach(to);
+        }
+        Ok(())
+    });
+    if copied.is_err() && delete_all::<A, K>(to).is_err() {
+        ATTRIBUTES.lock().remove(&to.key());
+    }
+    copied
+}
+
+/// Newest first, as `MPI_Finalize` requires of `MPI_COMM_SELF`. A callback may add or delete others.
+pub fn delete_all<A: Abi, K: Object>(object: K) -> Outcome<()> {
+    let newest = || ATTRIBUTES.lock().get(&object.key())?.last().copied();
+    while let Some(attribute) = newest() {
+        attribute.delete::<A, K>(object)?;
+    }
+    Ok(())
+}
+
+fn keyval<K: Object>(key: c_int) -> Result<Keyval> {
+    let keyval = KEYVALS.lock().get(key as u32).copied().filter(|keyval| keyval.kind == K::NUMBER);
+    keyval.ok_or_else(|| error!(Keyval, "{key} is not a key that was created for a {}'s attributes", K::NOUN))
+}
+
+/// The callbacks of `key`, and the attribute that `object` has under it.
+fn find<K: Object>(object: K, key: c_int) -> Result<(Keyval, Option<Attribute>)> {
+    object.check()?;
+    let found =
+        ATTRIBUTES.lock().get(&object.key()).and_then(|all| all.iter().find(|each| each.key == key).copied());
+    Ok((found.map_or_else(|| keyval::<K>(key), |attribute| Ok(attribute.keyval))?, found))
+}
+
+fn create_keyval<K: Object>(copy: Address, delete: Address, extra_state: Address) -> Result<u32> {
+    let [copy, delete, extra_state] = [copy, delete, extra_state].map(Address::expose_provenance);
+    Ok(KEYVALS.lock().insert(Keyval { kind: K::NUMBER, copy, delete, extra_state }))
+}
+
+fn free_keyval<A: Abi, K: Object>(key: &mut c_int) -> Result<()> {
+    keyval::<K>(*key)?;
+    KEYVALS.lock().remove(*key as u32);
+    *key = A::KEYVAL_INVALID;
+    Ok(())
+}
+
+pub fn comm_create_keyval(copy: Address, delete: Address, extra_state: Address) -> Result<u32> {
+    create_keyval::<CommId>(copy, delete, extra_state)
+}
+
+pub fn type_create_keyval(copy: Address, delete: Address, extra_state: Address) -> Result<u32> {
+    create_keyval::<TypeId>(copy, delete, extra_state)
+}
+
+pub fn comm_free_keyval<A: Abi>(key: &mut c_int) -> Result<()> {
+    free_keyval::<A, CommId>(key)
+}
+
+pub fn type_free_keyval<A: Abi>(key: &mut c_int) -> Result<()> {
+    free_keyval::<A, TypeId>(key)
+}
+
+pub fn set_attr<A: Abi>(object: impl Object, key: c_int, value: Address) -> Outcome<()> {
+    let (keyval, old) = find(object, key)?;
+    old.map_or(Ok(()), |old| old.delete::<A, _>(object))?;
+    Attribute { key, keyval, value: value.expose_provenance() }.attach(object);
+    Ok(())
+}
+
+pub fn delete_attr<A: Abi>(object: impl Object, key: c_int) -> Outcome<()> {
+    find(object, key)?.1.map_or(Ok(()), |old| old.delete::<A, _>(object))
+}
+
+pub fn get_attr(object: impl Object, key: c_int, value: &mut Address) -> Result<bool> {
+    let Some(attribute) = find(object, key)?.1 else { return Ok(false) };
+    *value = with_exposed_provenance_mut(attribute.value);
+    Ok(true)
+}
+
+/// The predefined attributes are on every communicator, since libraries ask their own for `MPI_TAG_UB`.
+pub fn comm_get_attr<A: Abi>(comm: CommId, key: c_int, value: &mut Address) -> Result<bool> {
+    /// C gets the address of an int. Each stands alone, so none needs an ordering.
+    static CELLS: [AtomicI32; 7] = [const { AtomicI32::new(0) }; 7];
+    let predefined: [(c_int, c_int); 7] = [
+        (A::TAG_UB, MAX_TAG),
+        (A::HOST, A::PROC_NULL),
+        (A::IO, A::ANY_SOURCE),
+        (A::WTIME_IS_GLOBAL, 0),
+        (A::APPNUM, launcher().app_number() as c_int),
+        (A::UNIVERSE_SIZE, launcher().universe_size() as c_int),
+        (A::LASTUSEDCODE, error_codes::last_used_code::<A>()),
+    ];
+    let Some(((_, current), cell)) = predefined.iter().zip(&CELLS).find(|((known, _), _)| *known == key)
+    else {
+        return get_attr(comm, key, value);
+    };
+    comm.check()?;
+    cell.store(*current, Ordering::Relaxed);
+    *value = cell.as_ptr().cast();
+    Ok(true)
+}

@@ -1,0 +1,409 @@
+//! Collectives. Each body describes its buffers to the engine, and serves every [`Manner`] of calling it.
+//!
+//! An argument that the standard calls insignificant at this rank is never looked at.
+
+use std::ffi::c_int;
+
+use hawser_core::runtime::{Mpi, lock};
+use hawser_core::{Collective, CommId, Engine, OpId, Reduction, RequestId, TypeId};
+use hawser_data::UserBuf;
+use hawser_proto::{Result, error};
+
+use crate::arg::{Array, Buffer, Lazy};
+
+pub trait Manner {
+    type Output;
+
+    fn run(mpi: &mut Mpi, comm: CommId, call: Collective) -> Result<Self::Output>;
+}
+
+pub struct Blocking;
+pub struct Nonblocking;
+
+impl Manner for Blocking {
+    type Output = ();
+
+    #[inline(always)]
+    fn run(mpi: &mut Mpi, comm: CommId, call: Collective) -> Result<()> {
+        mpi.collective(comm, call)
+    }
+}
+
+impl Manner for Nonblocking {
+    type Output = RequestId;
+
+    #[inline(always)]
+    fn run(mpi: &mut Mpi, comm: CommId, call: Collective) -> Result<RequestId> {
+        mpi.start_collective(comm, call)
+    }
+}
+
+/// A call being described, under the engine's lock.
+struct Call<'a> {
+    engine: &'a Engine,
+    rank: usize,
+    size: usize,
+}
+
+#[inline(always)]
+fn run<M: Manner>(
+    comm: CommId,
+    _: M,
+    describe: impl FnOnce(Call) -> Result<Collective>,
+) -> Result<M::Output> {
+    let mut mpi = lock()?;
+    let call = describe(Call { engine: &mpi, rank: mpi.comm_rank(comm)?, size: mpi.comm_size(comm)? })?;
+    M::run(&mut mpi, comm, call)
+}
+
+#[inline(always)]
+fn unless_in_place<T>(buffer: Buffer, describe: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+    (!buffer.is_in_place()).then(describe).transpose()
+}
+
+fn total(mut counts: impl Iterator<Item = usize>) -> Result<usize> {
+    counts
+        .try_fold(0, usize::checked_add)
+        .ok_or_else(|| error!(Count, "the counts add up to more than 64 bits"))
+}
+
+impl Call<'_> {
+    #[inline(always)]
+    fn is(&self, root: c_int) -> bool {
+        self.rank == root as usize
+    }
+
+    #[inline(always)]
+    fn data(&self, buffer: Buffer, count: usize, datatype: TypeId) -> Result<UserBuf> {
+        buffer.data(count, self.engine.committed_type(datatype)?)
+    }
+
+    /// This rank's own block.
+    fn own(&self, buffer: Buffer, count: Lazy<usize>, datatype: Lazy<TypeId>) -> Result<Option<UserBuf>> {
+        unless_in_place(buffer, || self.data(buffer, count()?, datatype()?))
+    }
+
+    /// An equal block for each rank. A count that overflows is still too large when it is capped.
+    fn all(&self, buffer: Buffer, count: usize, datatype: TypeId) -> Result<UserBuf> {
+        self.data(buffer, count.saturating_mul(self.size), datatype)
+    }
+
+    /// A block for each rank, placed in extents of `datatype`.
+    fn blocks(
+        &self,
+        buffer: Buffer,
+        counts: Array<usize>,
+        places: Array<isize>,
+        datatype: TypeId,
+    ) -> Result<Vec<UserBuf>> {
+        let datatype = self.engine.committed_type(datatype)?;
+        let block = |(count, place): (usize, isize)| {
+            buffer.data_at(place.wrapping_mul(datatype.extent()), count, datatype)
+        };
+        counts.read(self.size)?.into_iter().zip(places.read(self.size)?).map(block).collect()
+    }
+
+    /// A block for each rank, of its own type and placed in bytes. An empty block need not have a type.
+    fn typed_blocks(
+        &self,
+        buffer: Buffer,
+        counts: Array<usize>,
+        places: Array<isize>,
+        types: Array<TypeId>,
+    ) -> Result<Vec<UserBuf>> {
+        let block = |(rank, (count, place))| match count {
+            0 => Ok(UserBuf::EMPTY),
+            _ => buffer.data_at(place, count, self.engine.committed_type(types.get(rank)?)?),
+        };
+        counts.read(self.size)?.into_iter().zip(places.read(self.size)?).enumerate().map(block).collect()
+    }
+
+    /// In place, the receive buffer holds the whole input.
+    #[inline(always)]
+    fn reduction(
+        &self,
+        send: Buffer,
+        inputs: usize,
+        receive: Buffer,
+        outputs: usize,
+        datatype: TypeId,
+        op: OpId,
+    ) -> Result<Reduction> {
+        let layout = self.engine.committed_type(datatype)?;
+        let send = unless_in_place(send, || send.data(inputs, layout))?;
+        let receive = receive.data(if send.is_some() { outputs } else { inputs }, layout)?;
+        Ok(Reduction { send, receive, datatype, op })
+    }
+
+    fn reduce_scatter(
+        &self,
+        send: Buffer,
+        receive: Buffer,
+        counts: Vec<usize>,
+        datatype: TypeId,
+        op: OpId,
+    ) -> Result<Collective> {
+        let reduction =
+            self.reduction(send, total(counts.iter().copied())?, receive, counts[self.rank], datatype, op)?;
+        Ok(Collective::ReduceScatter { reduction, counts })
+    }
+}
+
+#[inline(always)]
+pub fn barrier<M: Manner>(comm: CommId, manner: M) -> Result<M::Output> {
+    run(comm, manner, |_| Ok(Collective::Barrier))
+}
+
+#[inline(always)]
+pub fn bcast<M: Manner>(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    root: c_int,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| Ok(Collective::Broadcast { data: call.data(buffer, count, datatype)?, root }))
+}
+
+pub fn gather<M: Manner>(
+    send: Buffer,
+    send_count: Lazy<usize>,
+    send_type: Lazy<TypeId>,
+    receive: Buffer,
+    count: Lazy<usize>,
+    datatype: Lazy<TypeId>,
+    root: c_int,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let receive = if call.is(root) { call.all(receive, count()?, datatype()?)? } else { UserBuf::EMPTY };
+        Ok(Collective::Gather { send: call.own(send, send_count, send_type)?, receive, root })
+    })
+}
+
+pub fn gatherv<M: Manner>(
+    send: Buffer,
+    send_count: Lazy<usize>,
+    send_type: Lazy<TypeId>,
+    receive: Buffer,
+    counts: Array<usize>,
+    places: Array<isize>,
+    datatype: Lazy<TypeId>,
+    root: c_int,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let receive =
+            if call.is(root) { call.blocks(receive, counts, places, datatype()?)? } else { Vec::new() };
+        Ok(Collective::Gatherv { send: call.own(send, send_count, send_type)?, receive, root })
+    })
+}
+
+pub fn scatter<M: Manner>(
+    send: Buffer,
+    count: Lazy<usize>,
+    datatype: Lazy<TypeId>,
+    receive: Buffer,
+    receive_count: Lazy<usize>,
+    receive_type: Lazy<TypeId>,
+    root: c_int,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let send = if call.is(root) { call.all(send, count()?, datatype()?)? } else { UserBuf::EMPTY };
+        Ok(Collective::Scatter { send, receive: call.own(receive, receive_count, receive_type)?, root })
+    })
+}
+
+pub fn scatterv<M: Manner>(
+    send: Buffer,
+    counts: Array<usize>,
+    places: Array<isize>,
+    datatype: Lazy<TypeId>,
+    receive: Buffer,
+    receive_count: Lazy<usize>,
+    receive_type: Lazy<TypeId>,
+    root: c_int,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let send = if call.is(root) { call.blocks(send, counts, places, datatype()?)? } else { Vec::new() };
+        Ok(Collective::Scatterv { send, receive: call.own(receive, receive_count, receive_type)?, root })
+    })
+}
+
+pub fn allgather<M: Manner>(
+    send: Buffer,
+    send_count: Lazy<usize>,
+    send_type: Lazy<TypeId>,
+    receive: Buffer,
+    count: usize,
+    datatype: TypeId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        Ok(Collective::Allgather {
+            send: call.own(send, send_count, send_type)?,
+            receive: call.all(receive, count, datatype)?,
+        })
+    })
+}
+
+pub fn allgatherv<M: Manner>(
+    send: Buffer,
+    send_count: Lazy<usize>,
+    send_type: Lazy<TypeId>,
+    receive: Buffer,
+    counts: Array<usize>,
+    places: Array<isize>,
+    datatype: TypeId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let receive = call.blocks(receive, counts, places, datatype)?;
+        Ok(Collective::Allgatherv { send: call.own(send, send_count, send_type)?, receive })
+    })
+}
+
+pub fn alltoall<M: Manner>(
+    send: Buffer,
+    send_count: Lazy<usize>,
+    send_type: Lazy<TypeId>,
+    receive: Buffer,
+    count: usize,
+    datatype: TypeId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let send = unless_in_place(send, || call.all(send, send_count()?, send_type()?))?;
+        Ok(Collective::Alltoall { send, receive: call.all(receive, count, datatype)? })
+    })
+}
+
+pub fn alltoallv<M: Manner>(
+    send: Buffer,
+    send_counts: Array<usize>,
+    send_places: Array<isize>,
+    send_type: Lazy<TypeId>,
+    receive: Buffer,
+    counts: Array<usize>,
+    places: Array<isize>,
+    datatype: TypeId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let send = unless_in_place(send, || call.blocks(send, send_counts, send_places, send_type()?))?;
+        Ok(Collective::Alltoallv { send, receive: call.blocks(receive, counts, places, datatype)? })
+    })
+}
+
+pub fn alltoallw<M: Manner>(
+    send: Buffer,
+    send_counts: Array<usize>,
+    send_places: Array<isize>,
+    send_types: Array<TypeId>,
+    receive: Buffer,
+    counts: Array<usize>,
+    places: Array<isize>,
+    types: Array<TypeId>,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let send = unless_in_place(send, || call.typed_blocks(send, send_counts, send_places, send_types))?;
+        Ok(Collective::Alltoallv { send, receive: call.typed_blocks(receive, counts, places, types)? })
+    })
+}
+
+#[inline(always)]
+pub fn reduce<M: Manner>(
+    send: Buffer,
+    receive: Buffer,
+    count: usize,
+    datatype: TypeId,
+    op: OpId,
+    root: c_int,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let reduction =
+            call.reduction(send, count, receive, if call.is(root) { count } else { 0 }, datatype, op)?;
+        Ok(Collective::Reduce { reduction, root })
+    })
+}
+
+#[inline(always)]
+pub fn allreduce<M: Manner>(
+    send: Buffer,
+    receive: Buffer,
+    count: usize,
+    datatype: TypeId,
+    op: OpId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        call.reduction(send, count, receive, count, datatype, op).map(Collective::Allreduce)
+    })
+}
+
+pub fn reduce_scatter<M: Manner>(
+    send: Buffer,
+    receive: Buffer,
+    counts: Array<usize>,
+    datatype: TypeId,
+    op: OpId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| call.reduce_scatter(send, receive, counts.read(call.size)?, datatype, op))
+}
+
+pub fn reduce_scatter_block<M: Manner>(
+    send: Buffer,
+    receive: Buffer,
+    count: usize,
+    datatype: TypeId,
+    op: OpId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| call.reduce_scatter(send, receive, vec![count; call.size], datatype, op))
+}
+
+pub fn scan<M: Manner>(
+    send: Buffer,
+    receive: Buffer,
+    count: usize,
+    datatype: TypeId,
+    op: OpId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| call.reduction(send, count, receive, count, datatype, op).map(Collective::Scan))
+}
+
+pub fn exscan<M: Manner>(
+    send: Buffer,
+    receive: Buffer,
+    count: usize,
+    datatype: TypeId,
+    op: OpId,
+    comm: CommId,
+    manner: M,
+) -> Result<M::Output> {
+    run(comm, manner, |call| {
+        let outputs = if call.rank == 0 { 0 } else { count };
+        call.reduction(send, count, receive, outputs, datatype, op).map(Collective::Exscan)
+    })
+}

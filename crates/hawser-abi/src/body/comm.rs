@@ -1,0 +1,159 @@
+//! Communicators: making and freeing them, with everything that this crate keeps under their ids.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+
+use hawser_core::runtime::lock;
+use hawser_core::{CommId, GroupId};
+use hawser_proto::{Result, error};
+
+use crate::abi::Abi;
+use crate::body::errhandler::{self, Owner};
+use crate::body::info::{Info, InfoId};
+use crate::body::name::{self, Object};
+use crate::body::{attribute, group, topology};
+use crate::failure::Outcome;
+use crate::handle::Handle;
+use crate::registry::Global;
+
+/// The standard's hints for communicators. They permit shortcuts, and so can be accepted without taking any.
+const ASSERTIONS: [&str; 4] = [
+    "mpi_assert_no_any_tag",
+    "mpi_assert_no_any_source",
+    "mpi_assert_exact_length",
+    "mpi_assert_allow_overtaking",
+];
+
+static ASSERTED: Global<BTreeMap<u32, [bool; ASSERTIONS.len()]>> = Global::new(BTreeMap::new());
+
+fn accept_hints(comm: CommId, hints: &Info) {
+    for (index, key) in ASSERTIONS.iter().enumerate() {
+        if let Some(value) = hints.get(key.as_bytes()) {
+            ASSERTED.lock().entry(comm.0).or_default()[index] =
+                value.trim_ascii().eq_ignore_ascii_case(b"true");
+        }
+    }
+}
+
+/// Finishes a communicator that the engine has made from `parent`.
+pub fn adopt(parent: CommId, child: Option<CommId>) -> Option<CommId> {
+    child.inspect(|_| errhandler::inherit(Owner::Comm(Some(parent)), Owner::Comm(child)))
+}
+
+/// Our tables go first: once the engine lets go of the id, another thread may be given it.
+fn release(comm: CommId) -> Result<()> {
+    errhandler::forget(Owner::Comm(Some(comm)));
+    name::forget(comm);
+    topology::forget(comm);
+    ASSERTED.lock().remove(&comm.0);
+    lock()?.free_comm(comm)
+}
+
+#[inline(always)]
+pub fn comm_size(comm: CommId) -> Result<usize> {
+    lock()?.comm_size(comm)
+}
+
+#[inline(always)]
+pub fn comm_rank(comm: CommId) -> Result<usize> {
+    lock()?.comm_rank(comm)
+}
+
+pub fn comm_group(comm: CommId) -> Result<GroupId> {
+    let mut mpi = lock()?;
+    let group = mpi.comm_group(comm)?.clone();
+    Ok(mpi.add_group(group))
+}
+
+pub fn comm_compare<A: Abi>(first: CommId, second: CommId) -> Result<c_int> {
+    lock()?.compare_comms(first, second).map(group::comparison_code::<A>)
+}
+
+/// No procedure makes an intercommunicator.
+pub fn comm_test_inter(comm: CommId) -> Result<bool> {
+    comm.check().map(|()| false)
+}
+
+/// No procedure spawns a process.
+pub fn comm_get_parent() -> Result<Option<CommId>> {
+    Ok(None)
+}
+
+pub fn comm_dup<A: Abi>(comm: CommId) -> Outcome<CommId> {
+    comm_dup_with_info::<A>(comm, None)
+}
+
+pub fn comm_dup_with_info<A: Abi>(comm: CommId, info: Option<InfoId>) -> Outcome<CommId> {
+    let hints = Info::of(info)?;
+    let copy = lock()?.duplicate_comm(comm)?;
+    adopt(comm, Some(copy));
+    accept_hints(copy, &hints);
+    topology::copy(comm, copy);
+    if let Err(failure) = attribute::copy_all::<A, _>(comm, copy) {
+        release(copy)?;
+        return Err(failure);
+    }
+    Ok(copy)
+}
+
+pub fn comm_split<A: Abi>(comm: CommId, color: c_int, key: c_int) -> Result<Option<CommId>> {
+    let child = lock()?.split_comm(comm, (color != A::UNDEFINED).then_some(color), key)?;
+    Ok(adopt(comm, child))
+}
+
+/// The host is the only hardware that Hawser splits by. For any other the standard allows `MPI_COMM_NULL`.
+pub fn comm_split_type<A: Abi>(
+    comm: CommId,
+    kind: c_int,
+    key: c_int,
+    info: Option<InfoId>,
+) -> Result<Option<CommId>> {
+    let hints = Info::of(info)?;
+    if kind != A::UNDEFINED && !A::SPLIT_TYPES.contains(&kind) {
+        return Err(error!(Arg, "split_type is {kind}, which is not an MPI_COMM_TYPE_ constant"));
+    }
+    let guided =
+        kind >= A::COMM_TYPE_HW_GUIDED && hints.get(b"mpi_hw_resource_type") == Some(b"mpi_shared_memory");
+    let child = lock()?.split_comm_by_node(comm, kind == A::COMM_TYPE_SHARED || guided, key)?;
+    Ok(adopt(comm, child).inspect(|&child| accept_hints(child, &hints)))
+}
+
+fn create(comm: CommId, members: GroupId, tag: Option<c_int>) -> Result<Option<CommId>> {
+    let members = group::find(members)?;
+    let child = lock()?.create_comm(comm, members, tag)?;
+    Ok(adopt(comm, child))
+}
+
+pub fn comm_create(comm: CommId, members: GroupId) -> Result<Option<CommId>> {
+    create(comm, members, None)
+}
+
+pub fn comm_create_group(comm: CommId, members: GroupId, tag: c_int) -> Result<Option<CommId>> {
+    create(comm, members, Some(tag))
+}
+
+pub fn comm_set_info(comm: CommId, info: Option<InfoId>) -> Result<()> {
+    comm.check()?;
+    Info::of(info).map(|hints| accept_hints(comm, &hints))
+}
+
+pub fn comm_get_info(comm: CommId) -> Result<InfoId> {
+    comm.check()?;
+    let (mut hints, asserted) = (Info::default(), ASSERTED.lock().get(&comm.0).copied().unwrap_or_default());
+    for (key, value) in ASSERTIONS.into_iter().zip(asserted) {
+        hints.set(key, value.to_string());
+    }
+    Ok(hints.publish())
+}
+
+pub fn comm_free<A: Abi>(handle: &mut Handle<A, CommId>) -> Outcome<()> {
+    let comm = handle.get("comm")?;
+    if matches!(comm, CommId::WORLD | CommId::SELF) {
+        // The engine refuses, and they must then keep their attributes and handlers.
+        return Ok(lock()?.free_comm(comm)?);
+    }
+    attribute::delete_all::<A, _>(comm)?;
+    release(comm)?;
+    handle.clear();
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! A datatype's life and measurements, addresses, and packing.
+
+use std::ffi::c_int;
+
+use hawser_core::runtime::lock;
+use hawser_core::{CommId, TypeId};
+use hawser_data::{Datatype, Primitive, UserBuf};
+use hawser_proto::{Result, error};
+
+use crate::abi::Abi;
+use crate::arg::{self, Buffer};
+use crate::body::attribute;
+use crate::body::name::{self, Object};
+use crate::failure::Outcome;
+use crate::handle::Handle;
+
+pub fn find(id: TypeId) -> Result<Datatype> {
+    lock()?.datatype(id).cloned()
+}
+
+/// For work that is done with the engine unlocked.
+pub fn user_data(buffer: Buffer, count: usize, id: TypeId) -> Result<UserBuf> {
+    buffer.data(count, lock()?.committed_type(id)?)
+}
+
+pub fn type_commit<A: Abi>(handle: &mut Handle<A, TypeId>) -> Result<()> {
+    lock()?.commit_type(handle.get("datatype")?)
+}
+
+pub fn type_free<A: Abi>(handle: &mut Handle<A, TypeId>) -> Outcome<()> {
+    let id = handle.get("datatype")?;
+    // The engine refuses to free a predefined type, which must then keep its name and attributes.
+    if id.primitive().is_none() {
+        attribute::delete_all::<A, _>(id)?;
+        name::forget(id);
+    }
+    lock()?.free_type(id)?;
+    handle.clear();
+    Ok(())
+}
+
+pub fn type_size(id: TypeId) -> Result<usize> {
+    Ok(lock()?.datatype(id)?.size())
+}
+
+pub fn type_get_extent(id: TypeId) -> Result<(isize, isize)> {
+    lock()?.datatype(id).map(|datatype| (datatype.lower_bound(), datatype.extent()))
+}
+
+pub fn type_get_true_extent(id: TypeId) -> Result<(isize, isize)> {
+    lock()?.datatype(id).map(|datatype| (datatype.true_lower_bound(), datatype.true_extent()))
+}
+
+pub fn type_extent(id: TypeId) -> Result<isize> {
+    type_get_extent(id).map(|(_, extent)| extent)
+}
+
+pub fn type_lb(id: TypeId) -> Result<isize> {
+    type_get_extent(id).map(|(lower, _)| lower)
+}
+
+pub fn type_ub(id: TypeId) -> Result<isize> {
+    type_get_extent(id).map(|(lower, extent)| lower + extent)
+}
+
+pub fn type_match_size<A: Abi>(class: c_int, size: c_int) -> Result<TypeId> {
+    use Primitive::*;
+    let classes: [(c_int, &[Primitive]); 3] = [
+        (A::TYPECLASS_INTEGER, &[Integer1, Integer2, Integer4, Integer8, Integer16]),
+        (A::TYPECLASS_REAL, &[Real2, Real4, Real8, Real16]),
+        (A::TYPECLASS_COMPLEX, &[Complex4, Complex8, Complex16, Complex32]),
+    ];
+    let candidates = arg::choice(class, classes, "typeclass", "an MPI_TYPECLASS_ constant")?;
+    let found = candidates.iter().find(|primitive| primitive.size() == size as usize);
+    found
+        .map(|&primitive| TypeId::of(primitive))
+        .ok_or_else(|| error!(Arg, "no type of that class has {size} bytes"))
+}
+
+pub fn get_address(location: Buffer) -> Result<usize> {
+    Ok(location.address().expose_provenance())
+}
+
+pub fn aint_add(base: isize, displacement: isize) -> isize {
+    base.wrapping_add(displacement)
+}
+
+pub fn aint_diff(first: isize, second: isize) -> isize {
+    first.wrapping_sub(second)
+}
+
+/// The next `length` bytes of a buffer of packed data.
+fn packed_part(packed: Buffer, size: usize, position: &mut usize, length: usize) -> Result<UserBuf> {
+    let start = *position;
+    if size.checked_sub(start).is_none_or(|room| room < length) {
+        return Err(error!(
+            Truncate,
+            "{length} bytes at position {start} overrun the packed buffer of {size} bytes"
+        ));
+    }
+    let part = user_data(packed, start + length, TypeId::of(Primitive::Packed))?.part(start, length);
+    *position += length;
+    Ok(part)
+}
+
+pub fn pack(
+    buffer: Buffer,
+    count: usize,
+    id: TypeId,
+    packed: Buffer,
+    size: usize,
+    position: &mut usize,
+    comm: CommId,
+) -> Result<()> {
+    comm.check()?;
+    let data = user_data(buffer, count, id)?;
+    packed_part(packed, size, position, data.len())?.copy_from(&data);
+    Ok(())
+}
+
+pub fn unpack(
+    packed: Buffer,
+    size: usize,
+    position: &mut usize,
+    buffer: Buffer,
+    count: usize,
+    id: TypeId,
+    comm: CommId,
+) -> Result<()> {
+    comm.check()?;
+    let data = user_data(buffer, count, id)?;
+    data.copy_from(&packed_part(packed, size, position, data.len())?);
+    Ok(())
+}
+
+pub fn pack_size(count: usize, id: TypeId, comm: CommId) -> Result<Option<isize>> {
+    comm.check()?;
+    Ok((count as isize).checked_mul(type_size(id)? as isize))
+}

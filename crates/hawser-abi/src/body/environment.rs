@@ -1,0 +1,132 @@
+//! Start-up and shutdown, and what a program can ask about the library and the machine.
+
+use std::ffi::{c_int, c_void};
+use std::sync::{LazyLock, OnceLock};
+use std::thread::{self, ThreadId};
+use std::time::Instant;
+
+use hawser_core::{CommId, runtime};
+use hawser_proto::{Result, error};
+
+use crate::abi::{Abi, rival};
+use crate::arg::{self, Text};
+use crate::body::attribute;
+use crate::body::info::{Info, InfoId};
+use crate::failure::Outcome;
+use crate::handle::Handle;
+
+/// The thread that started MPI, and the thread level that it was given.
+static STARTED: OnceLock<(ThreadId, c_int)> = OnceLock::new();
+
+pub fn require_running() -> Result<()> {
+    runtime::lock().map(drop)
+}
+
+pub fn init<A: Abi>() -> Result<()> {
+    init_thread::<A>(A::THREAD_SINGLE).map(drop)
+}
+
+/// Hawser is always thread-safe, so the level changes only what is reported.
+pub fn init_thread<A: Abi>(required: c_int) -> Result<c_int> {
+    if let Some(rival) = rival::<A>().filter(|rival| rival.initialized) {
+        return Err(error!(Other, "{}", rival.explain::<A>()));
+    }
+    runtime::init()?;
+    let lower_levels = [A::THREAD_SINGLE, A::THREAD_FUNNELED, A::THREAD_SERIALIZED];
+    let provided = lower_levels.into_iter().find(|&level| level >= required).unwrap_or(A::THREAD_MULTIPLE);
+    Ok(STARTED.get_or_init(|| (thread::current().id(), provided)).1)
+}
+
+/// Libraries clean up through attributes, so those go while all of MPI still works (MPI 5.0, section 11.2.4).
+pub fn finalize<A: Abi>() -> Outcome<()> {
+    attribute::delete_all::<A, _>(CommId::SELF)?;
+    attribute::delete_all::<A, _>(CommId::WORLD)?;
+    Ok(runtime::finalize()?)
+}
+
+pub fn initialized() -> Result<bool> {
+    Ok(runtime::is_initialized())
+}
+
+pub fn finalized() -> Result<bool> {
+    Ok(runtime::is_finalized())
+}
+
+/// The whole job ends, whichever communicator is named.
+pub fn abort<A: Abi>(_comm: Handle<A, CommId>, code: c_int) -> Result<()> {
+    runtime::abort(code, &format!("MPI_Abort was called with error code {code}"))
+}
+
+pub fn query_thread() -> Result<c_int> {
+    Ok(STARTED.wait().1)
+}
+
+pub fn is_thread_main() -> Result<bool> {
+    Ok(STARTED.wait().0 == thread::current().id())
+}
+
+pub fn get_version<A: Abi>() -> Result<(c_int, c_int)> {
+    Ok((A::VERSION, A::SUBVERSION))
+}
+
+pub fn get_library_version<A: Abi>(out: Text) -> Result<usize> {
+    let version = format!("Hawser {}, through {}", env!("CARGO_PKG_VERSION"), A::LIBRARY.description);
+    out.write(version.as_bytes(), A::MAX_LIBRARY_VERSION_STRING as usize)
+}
+
+pub fn abi_get_version<A: Abi>() -> Result<(c_int, c_int)> {
+    Ok(A::ABI_VERSION)
+}
+
+pub fn abi_get_info() -> Result<InfoId> {
+    let mut info = Info::default();
+    for (key, bytes) in [
+        ("mpi_aint_size", size_of::<isize>()),
+        ("mpi_count_size", size_of::<i64>()),
+        ("mpi_offset_size", size_of::<i64>()),
+    ] {
+        info.set(key, bytes.to_string());
+    }
+    Ok(info.publish())
+}
+
+pub fn get_processor_name<A: Abi>(out: Text) -> Result<usize> {
+    out.write(hawser_sys::process::host_name().as_bytes(), A::MAX_PROCESSOR_NAME as usize)
+}
+
+/// Counts from the first call, so that a double keeps every nanosecond for months.
+pub fn wtime() -> f64 {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    ORIGIN.elapsed().as_secs_f64()
+}
+
+pub fn wtick() -> f64 {
+    let tick = rustix::time::clock_getres(rustix::time::ClockId::Monotonic);
+    tick.tv_sec as f64 + tick.tv_nsec as f64 * 1e-9
+}
+
+pub fn alloc_mem(size: isize, info: Option<InfoId>) -> Result<*mut c_void> {
+    const CACHE_LINE_BYTES: usize = 64;
+    let size = arg::length(size as i64, "size")?;
+    let hint = |text: &[u8]| {
+        str::from_utf8(text).ok()?.trim().parse().ok().filter(|bytes: &usize| bytes.is_power_of_two())
+    };
+    let alignment = Info::of(info)?.get(b"mpi_minimum_memory_alignment").and_then(hint).unwrap_or(0);
+    let mut memory = std::ptr::null_mut();
+    // SAFETY: `memory` is a place for the result.
+    match unsafe { libc::posix_memalign(&mut memory, alignment.max(CACHE_LINE_BYTES), size.max(1)) } {
+        0 => Ok(memory),
+        _ => Err(error!(NoMem, "cannot allocate {size} bytes")),
+    }
+}
+
+pub fn free_mem(memory: *mut c_void) -> Result<()> {
+    // SAFETY: the standard requires an address that `alloc_mem` gave.
+    unsafe { libc::free(memory) };
+    Ok(())
+}
+
+/// The standard gives this no effect: it is there for profiling tools to intercept.
+pub fn pcontrol() -> Result<()> {
+    Ok(())
+}

@@ -1,0 +1,238 @@
+//! Error handlers, and [`raise`], through which every failure reaches one.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+
+use hawser_core::{CommId, runtime};
+use hawser_proto::{Result, error};
+
+use crate::abi::Abi;
+use crate::arg;
+use crate::body::error_codes::{describe, row_of};
+use crate::body::file::{self, FileId};
+use crate::body::name::Object;
+use crate::failure::Failure;
+use crate::handle::{Handle, Kind, freed};
+use crate::registry::{Global, Registry};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ErrhandlerId(pub u32);
+
+impl ErrhandlerId {
+    pub const FATAL: Self = Self(0);
+    pub const ABORT: Self = Self(1);
+    pub const RETURN: Self = Self(2);
+
+    fn is_predefined(self) -> bool {
+        self.0 <= Self::RETURN.0
+    }
+}
+
+/// What an error handler is set on. `None` is an error with no communicator, or `MPI_FILE_NULL`.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    Comm(Option<CommId>),
+    File(Option<FileId>),
+}
+
+impl Owner {
+    fn key(self) -> (u8, Option<u32>) {
+        match self {
+            Self::Comm(comm) => (CommId::NUMBER, comm.map(Kind::raw)),
+            Self::File(file) => (FileId::NUMBER, file.map(Kind::raw)),
+        }
+    }
+}
+
+type Callback = unsafe extern "C" fn(object: *mut c_void, code: *mut c_int, ...);
+
+struct UserHandler {
+    callback: Callback,
+    /// The kind of handle that the callback takes.
+    kind: u8,
+    /// One for each handle that the user holds, and one for each owner.
+    references: usize,
+}
+
+struct Handlers {
+    created: Registry<UserHandler>,
+    /// An owner that is absent has its default.
+    set: BTreeMap<(u8, Option<u32>), ErrhandlerId>,
+}
+
+static HANDLERS: Global<Handlers> = Global::new(Handlers { created: Registry::new(), set: BTreeMap::new() });
+
+impl Handlers {
+    fn of(&self, owner: Owner) -> ErrhandlerId {
+        let default =
+            if matches!(owner, Owner::File(_)) { ErrhandlerId::RETURN } else { ErrhandlerId::FATAL };
+        self.set.get(&owner.key()).copied().unwrap_or(default)
+    }
+
+    fn retain(&mut self, handler: ErrhandlerId) -> ErrhandlerId {
+        if let Some(user) = self.created.get(handler.0) {
+            user.references += 1;
+        }
+        handler
+    }
+
+    fn release(&mut self, handler: ErrhandlerId) {
+        if let Some(user) = self.created.get(handler.0) {
+            user.references -= 1;
+            if user.references == 0 {
+                self.created.remove(handler.0);
+            }
+        }
+    }
+
+    fn assign(&mut self, owner: Owner, handler: ErrhandlerId) {
+        self.retain(handler);
+        if let Some(old) = self.set.insert(owner.key(), handler) {
+            self.release(old);
+        }
+    }
+
+    /// Who hears of an error that belongs to no live object. Since MPI 4 that is `MPI_COMM_SELF`, but
+    /// older programs set their handler on `MPI_COMM_WORLD` alone.
+    fn resolve(&self, owner: Owner) -> Owner {
+        let own = Owner::Comm(Some(CommId::SELF));
+        match owner {
+            _ if self.set.contains_key(&owner.key()) => owner,
+            Owner::File(_) => Owner::File(None),
+            Owner::Comm(Some(CommId::WORLD | CommId::SELF)) => owner,
+            Owner::Comm(_) if self.set.contains_key(&own.key()) => own,
+            Owner::Comm(_) => Owner::Comm(Some(CommId::WORLD)),
+        }
+    }
+}
+
+/// Gives a new object the handler of the one that it came from.
+pub fn inherit(parent: Owner, child: Owner) {
+    let mut handlers = HANDLERS.lock();
+    let handler = handlers.of(parent);
+    handlers.assign(child, handler);
+}
+
+pub fn forget(owner: Owner) {
+    let mut handlers = HANDLERS.lock();
+    if let Some(old) = handlers.set.remove(&owner.key()) {
+        handlers.release(old);
+    }
+}
+
+/// Reports that `procedure` failed, and gives the code for it to return.
+#[cold]
+#[inline(never)]
+pub fn raise<A: Abi>(procedure: &str, owner: Owner, Failure(failure): Failure) -> c_int {
+    let row = row_of::<A>(failure.error.class());
+    let code = failure.code.unwrap_or(row.code);
+    let owner = if failure.comm.is_some() { Owner::Comm(failure.comm) } else { owner };
+    invoke::<A>(owner, code, &|| format!("{procedure}: {} ({})", failure.error, row.name));
+    code
+}
+
+fn invoke<A: Abi>(owner: Owner, mut code: c_int, message: &dyn Fn() -> String) {
+    let mut handlers = HANDLERS.lock();
+    let owner = handlers.resolve(owner);
+    let handler = handlers.of(owner);
+    let callback = handlers.created.get(handler.0).map(|user| user.callback);
+    drop(handlers);
+    match (callback, owner) {
+        // SAFETY: the user gave this function for this kind of handle.
+        (Some(callback), Owner::Comm(comm)) => unsafe {
+            callback(std::ptr::from_mut(&mut Handle::<A, CommId>::new(comm)).cast(), &mut code);
+        },
+        // SAFETY: as above.
+        (Some(callback), Owner::File(file)) => unsafe {
+            callback(std::ptr::from_mut(&mut Handle::<A, FileId>::new(file)).cast(), &mut code);
+        },
+        (None, _) if handler == ErrhandlerId::RETURN => {}
+        (None, _) => runtime::abort(code, &message()),
+    }
+}
+
+fn create<K: Kind>(function: *mut c_void) -> Result<ErrhandlerId> {
+    // SAFETY: the argument's C type is a function of this shape, and it is not null.
+    let callback = unsafe {
+        std::mem::transmute::<*mut c_void, Callback>(arg::pointer(function, "the function")?.as_ptr())
+    };
+    Ok(ErrhandlerId(HANDLERS.lock().created.insert(UserHandler { callback, kind: K::NUMBER, references: 1 })))
+}
+
+fn set<K: Kind>(owner: Owner, handler: ErrhandlerId) -> Result<()> {
+    let mut handlers = HANDLERS.lock();
+    if !handler.is_predefined()
+        && handlers.created.get(handler.0).ok_or_else(freed::<ErrhandlerId>)?.kind != K::NUMBER
+    {
+        return Err(error!(Errhandler, "the error handler was not created for a {}", K::NOUN));
+    }
+    handlers.assign(owner, handler);
+    Ok(())
+}
+
+fn get(owner: Owner) -> ErrhandlerId {
+    let mut handlers = HANDLERS.lock();
+    let handler = handlers.of(owner);
+    handlers.retain(handler)
+}
+
+fn call<A: Abi>(procedure: &str, owner: Owner, code: c_int) {
+    let text = || describe::<A>(code).map(|(_, text)| text).unwrap_or_default();
+    invoke::<A>(owner, code, &|| {
+        format!(
+            "{procedure}: the program raised error code {code} \"{}\"",
+            String::from_utf8_lossy(&text()).escape_debug()
+        )
+    });
+}
+
+fn comm_owner(comm: CommId) -> Result<Owner> {
+    comm.check().map(|()| Owner::Comm(Some(comm)))
+}
+
+fn file_owner(file: Option<FileId>) -> Result<Owner> {
+    file.map(file::find).transpose().map(|_| Owner::File(file))
+}
+
+pub fn comm_create_errhandler(function: *mut c_void) -> Result<ErrhandlerId> {
+    create::<CommId>(function)
+}
+
+pub fn comm_set_errhandler(comm: CommId, handler: ErrhandlerId) -> Result<()> {
+    set::<CommId>(comm_owner(comm)?, handler)
+}
+
+pub fn comm_get_errhandler(comm: CommId) -> Result<ErrhandlerId> {
+    comm_owner(comm).map(get)
+}
+
+pub fn comm_call_errhandler<A: Abi>(comm: CommId, code: c_int) -> Result<()> {
+    comm_owner(comm).map(|owner| call::<A>("MPI_Comm_call_errhandler", owner, code))
+}
+
+pub fn file_create_errhandler(function: *mut c_void) -> Result<ErrhandlerId> {
+    create::<FileId>(function)
+}
+
+pub fn file_set_errhandler(file: Option<FileId>, handler: ErrhandlerId) -> Result<()> {
+    set::<FileId>(file_owner(file)?, handler)
+}
+
+pub fn file_get_errhandler(file: Option<FileId>) -> Result<ErrhandlerId> {
+    file_owner(file).map(get)
+}
+
+pub fn file_call_errhandler<A: Abi>(file: Option<FileId>, code: c_int) -> Result<()> {
+    file_owner(file).map(|owner| call::<A>("MPI_File_call_errhandler", owner, code))
+}
+
+pub fn errhandler_free<A: Abi>(handle: &mut Handle<A, ErrhandlerId>) -> Result<()> {
+    let handler = handle.get("errhandler")?;
+    let mut handlers = HANDLERS.lock();
+    if !handler.is_predefined() && handlers.created.get(handler.0).is_none() {
+        return Err(freed::<ErrhandlerId>());
+    }
+    handlers.release(handler);
+    handle.clear();
+    Ok(())
+}

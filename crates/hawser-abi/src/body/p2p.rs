@@ -1,0 +1,193 @@
+//! Sends, receives and probes. The common ones lock the engine once and allocate nothing.
+
+use std::ffi::{c_int, c_void};
+
+use hawser_core::runtime::lock;
+use hawser_core::{CommId, MessageId, Mode, Pattern, RequestId, Source, TypeId};
+use hawser_proto::Result;
+
+use crate::abi::Abi;
+use crate::arg::Buffer;
+use crate::failure::Outcome;
+use crate::handle::Handle;
+use crate::registry::Global;
+use crate::status::{Wanted, conclude, report};
+
+/// One body for each send mode, around a method of the engine.
+macro_rules! sends {
+    ($($method:ident -> $result:ty { $($name:ident $mode:ident),+ })+) => {$($(
+        #[inline(always)]
+        pub fn $name(
+            buffer: Buffer, count: usize, datatype: TypeId, to: Option<c_int>, tag: c_int, comm: CommId,
+        ) -> Result<$result> {
+            let mut mpi = lock()?;
+            let data = buffer.data(count, mpi.committed_type(datatype)?)?;
+            mpi.$method(comm, to, tag, data, Mode::$mode)
+        }
+    )+)+};
+}
+
+sends! {
+    send -> () { send Standard, ssend Synchronous, bsend Buffered }
+    start_send -> RequestId { isend Standard, issend Synchronous, ibsend Buffered }
+    init_send -> RequestId { send_init Standard, ssend_init Synchronous, bsend_init Buffered }
+}
+
+#[inline(always)]
+pub fn recv<A: Abi>(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+    status: Wanted<A>,
+) -> Outcome<()> {
+    let mut mpi = lock()?;
+    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
+    conclude(status, mpi.receive(Pattern { comm, source, tag }, into)?)
+}
+
+#[inline(always)]
+pub fn irecv(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+) -> Result<RequestId> {
+    let mut mpi = lock()?;
+    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
+    mpi.start_receive(Pattern { comm, source, tag }, into)
+}
+
+pub fn recv_init(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+) -> Result<RequestId> {
+    let mut mpi = lock()?;
+    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
+    mpi.init_receive(Pattern { comm, source, tag }, into)
+}
+
+#[inline(always)]
+pub fn sendrecv<A: Abi>(
+    send_buffer: Buffer,
+    send_count: usize,
+    send_type: TypeId,
+    to: Option<c_int>,
+    send_tag: c_int,
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+    status: Wanted<A>,
+) -> Outcome<()> {
+    let mut mpi = lock()?;
+    let data = send_buffer.data(send_count, mpi.committed_type(send_type)?)?;
+    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
+    conclude(status, mpi.send_receive(to, send_tag, data, Pattern { comm, source, tag }, Some(into))?)
+}
+
+pub fn sendrecv_replace<A: Abi>(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    to: Option<c_int>,
+    send_tag: c_int,
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+    status: Wanted<A>,
+) -> Outcome<()> {
+    let mut mpi = lock()?;
+    let data = buffer.data(count, mpi.committed_type(datatype)?)?;
+    conclude(status, mpi.send_receive(to, send_tag, data, Pattern { comm, source, tag }, None)?)
+}
+
+pub fn probe<A: Abi>(source: Source, tag: Option<c_int>, comm: CommId, status: Wanted<A>) -> Result<()> {
+    report(status, lock()?.wait_for(|engine| engine.peek_message(Pattern { comm, source, tag }))?);
+    Ok(())
+}
+
+pub fn iprobe<A: Abi>(source: Source, tag: Option<c_int>, comm: CommId, status: Wanted<A>) -> Result<bool> {
+    let found = lock()?.test_for(|engine| engine.peek_message(Pattern { comm, source, tag }))?;
+    Ok(found.map(|found| report(status, found)).is_some())
+}
+
+pub fn mprobe<A: Abi>(
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+    status: Wanted<A>,
+) -> Result<MessageId> {
+    let (message, found) = lock()?.wait_for(|engine| engine.claim_message(Pattern { comm, source, tag }))?;
+    report(status, found);
+    Ok(message)
+}
+
+pub fn improbe<A: Abi>(
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+    status: Wanted<A>,
+) -> Result<(bool, Option<MessageId>)> {
+    let claimed = lock()?.test_for(|engine| engine.claim_message(Pattern { comm, source, tag }))?;
+    let Some((message, found)) = claimed else { return Ok((false, None)) };
+    report(status, found);
+    Ok((true, Some(message)))
+}
+
+pub fn imrecv<A: Abi>(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    message: &mut Handle<A, MessageId>,
+) -> Result<RequestId> {
+    let mut mpi = lock()?;
+    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
+    let request = mpi.start_matched_receive(message.get("message")?, into)?;
+    message.clear();
+    Ok(request)
+}
+
+pub fn mrecv<A: Abi>(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    message: &mut Handle<A, MessageId>,
+    status: Wanted<A>,
+) -> Outcome<()> {
+    let request = imrecv(buffer, count, datatype, message)?;
+    conclude(status, lock()?.wait(request)?)
+}
+
+/// The address and size that `MPI_Buffer_detach` gives back. The engine uses only the size.
+static ATTACHED: Global<(usize, usize)> = Global::new((0, 0));
+
+pub fn buffer_attach<A: Abi>(buffer: Buffer, size: usize) -> Result<()> {
+    let address = buffer.address().expose_provenance();
+    let automatic = Some(address) == A::BUFFER_AUTOMATIC;
+    lock()?.attach_buffer(if automatic { isize::MAX as usize } else { size })?;
+    *ATTACHED.lock() = (address, if automatic { 0 } else { size });
+    Ok(())
+}
+
+/// With nothing attached this gives a null buffer, so that a library can detach whatever there is.
+pub fn buffer_detach() -> Result<(*mut c_void, usize)> {
+    buffer_flush()?;
+    lock()?.detach_buffer();
+    let (address, size) = std::mem::take(&mut *ATTACHED.lock());
+    Ok((std::ptr::with_exposed_provenance_mut(address), size))
+}
+
+pub fn buffer_flush() -> Result<()> {
+    lock()?.wait_for(|engine| Ok(engine.is_buffer_flushed().then_some(())))
+}

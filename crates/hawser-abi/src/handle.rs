@@ -1,0 +1,196 @@
+//! Handles: what C holds in place of an id.
+//!
+//! A handle that Hawser creates is the id above a tag that names its kind. A predefined one is whatever its
+//! ABI says, and is recognised by value. No handle is ever dereferenced, so garbage is an error, not a crash.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use hawser_core::{CommId, GroupId, MessageId, OpId, RequestId, TypeId};
+use hawser_proto::{Error, ErrorClass, Result};
+
+use crate::abi::{Abi, rival};
+use crate::body::errhandler::ErrhandlerId;
+use crate::body::file::FileId;
+use crate::body::info::InfoId;
+
+/// A row of the table of predefined handles.
+pub struct Predefined {
+    pub value: *const u8,
+    /// What Fortran and `MPI_Comm_toint` call it.
+    pub int: c_int,
+    pub name: &'static str,
+    /// `None` for the null handle, and for one that Hawser does not support.
+    pub id: Option<u32>,
+}
+
+/// A type of id that C has handles for.
+pub trait Kind: Copy + PartialEq {
+    const NUMBER: u8;
+    const NOUN: &str;
+    const CLASS: ErrorClass;
+
+    /// The null handle comes first.
+    fn predefined<A: Abi>() -> &'static [Predefined];
+    fn from_raw(id: u32) -> Self;
+    fn raw(self) -> u32;
+
+    #[inline(always)]
+    fn predefined_row<A: Abi>(self) -> Option<&'static Predefined> {
+        Self::predefined::<A>().iter().find(|row| row.id == Some(self.raw()))
+    }
+}
+
+macro_rules! kinds {
+    ($($number:literal $id:ident $noun:literal $class:ident $rows:ident,)+) => {$(
+        impl Kind for $id {
+            const NUMBER: u8 = $number;
+            const NOUN: &str = $noun;
+            const CLASS: ErrorClass = ErrorClass::$class;
+
+            #[inline(always)]
+            fn predefined<A: Abi>() -> &'static [Predefined] { A::$rows }
+            #[inline(always)]
+            fn from_raw(id: u32) -> Self { Self(id) }
+            #[inline(always)]
+            fn raw(self) -> u32 { self.0 }
+        }
+    )+};
+}
+
+kinds! {
+    1 CommId "communicator" Comm COMM_HANDLES,
+    2 TypeId "datatype" Type DATATYPE_HANDLES,
+    3 ErrhandlerId "error handler" Errhandler ERRHANDLER_HANDLES,
+    4 FileId "file" File FILE_HANDLES,
+    5 GroupId "group" Group GROUP_HANDLES,
+    6 InfoId "info object" Info INFO_HANDLES,
+    7 MessageId "message" Request MESSAGE_HANDLES,
+    8 OpId "operation" Op OP_HANDLES,
+    9 RequestId "request" Request REQUEST_HANDLES,
+}
+
+const ID_SHIFT: u32 = 16;
+/// The standard ABI keeps the integers below this for predefined handles.
+const FIRST_USER_INT: u32 = 4096;
+
+/// Predefined handles that have been looked up: the value, then a byte each of kind and id.
+///
+/// Open MPI's addresses are known only at run time, and some lie in the program and some in this library,
+/// so no table can be built ahead. Each entry stands alone, so it needs no ordering.
+static RECOGNISED: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Handle<A, K>(usize, PhantomData<(A, K)>);
+
+impl<A: Abi, K: Kind> Handle<A, K> {
+    /// Odd and large, unlike the predefined handles of any ABI.
+    const TAG: usize = 0xA501 | (K::NUMBER as usize) << 4;
+
+    #[inline(always)]
+    pub fn new(id: impl Into<Option<K>>) -> Self {
+        let value = match id.into() {
+            None => K::predefined::<A>()[0].value.addr(),
+            Some(id) => match id.predefined_row::<A>() {
+                Some(row) => row.value.addr(),
+                None => (id.raw() as usize) << ID_SHIFT | Self::TAG,
+            },
+        };
+        Self(value, PhantomData)
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        *self = Self::new(None);
+    }
+
+    /// The id, unless the handle is null or garbage. Whether the object still exists is for its owner to say.
+    #[inline(always)]
+    pub fn id(self) -> Option<K> {
+        if self.0 & !((u32::MAX as usize) << ID_SHIFT) == Self::TAG {
+            return Some(K::from_raw((self.0 >> ID_SHIFT) as u32));
+        }
+        let entry = self.slot().load(Ordering::Relaxed);
+        if entry >> 8 == self.key() { Some(K::from_raw(u32::from(entry as u8))) } else { self.recognise() }
+    }
+
+    /// The id of an argument called `name`.
+    #[inline(always)]
+    pub fn get(self, name: &str) -> Result<K> {
+        self.id().ok_or_else(|| self.invalid(name))
+    }
+
+    /// The same, for an argument that may be the null handle.
+    #[inline(always)]
+    pub fn optional(self, name: &str) -> Result<Option<K>> {
+        if self.0 == Self::new(None).0 { Ok(None) } else { self.get(name).map(Some) }
+    }
+
+    /// Garbage becomes -1, which [`Self::from_int`] turns into garbage again.
+    pub fn to_int(self) -> c_int {
+        match (self.row(), self.id()) {
+            (Some(row), _) => row.int,
+            (None, Some(id)) => id.raw().wrapping_add(FIRST_USER_INT) as c_int,
+            (None, None) => -1,
+        }
+    }
+
+    pub fn from_int(int: c_int) -> Self {
+        if int == -1 {
+            return Self(0, PhantomData);
+        }
+        if let Some(id) = (int as u32).checked_sub(FIRST_USER_INT) {
+            return Self::new(K::from_raw(id));
+        }
+        Self(
+            K::predefined::<A>().iter().find(|row| row.int == int).map_or(0, |row| row.value.addr()),
+            PhantomData,
+        )
+    }
+
+    #[inline(always)]
+    fn slot(self) -> &'static AtomicU64 {
+        &RECOGNISED[(self.0 >> A::HANDLE_SHIFT) % RECOGNISED.len()]
+    }
+
+    #[inline(always)]
+    fn key(self) -> u64 {
+        (self.0 as u64) << 8 | u64::from(K::NUMBER)
+    }
+
+    fn row(self) -> Option<&'static Predefined> {
+        K::predefined::<A>().iter().find(|row| row.value.addr() == self.0)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn recognise(self) -> Option<K> {
+        let id = self.row()?.id?;
+        if let Ok(small) = u8::try_from(id) {
+            self.slot().store(self.key() << 8 | u64::from(small), Ordering::Relaxed);
+        }
+        Some(K::from_raw(id))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn invalid(self, name: &str) -> Error {
+        let cause = match self.row() {
+            Some(row) if self.0 == Self::new(None).0 => format!("{name} is {}", row.name),
+            Some(row) => format!("{name} is {}, which Hawser does not support", row.name),
+            None => {
+                let reason =
+                    rival::<A>().map(|rival| format!(": {}", rival.explain::<A>())).unwrap_or_default();
+                format!("{name} is {:#x}, which is no {} handle{reason}", self.0, K::NOUN)
+            }
+        };
+        Error::new(K::CLASS, cause)
+    }
+}
+
+/// The error for a handle that was once valid.
+pub fn freed<K: Kind>() -> Error {
+    Error::new(K::CLASS, format_args!("the {} has been freed", K::NOUN))
+}
