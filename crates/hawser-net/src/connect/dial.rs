@@ -131,7 +131,6 @@ impl Dial<'_> {
 
     fn shake_hands(&self, ip: IpAddr, route: Route) -> Result<NewPath, Fault> {
         let Self { local, peer, incarnation, .. } = *self;
-        let stream = self.connect(ip).map_err(Fault::Address)?;
         let nonce = handshake::nonce().map_err(Fault::Address)?;
         let mut rdma = match route {
             Route::Rdma(pairing) => {
@@ -143,6 +142,8 @@ impl Dial<'_> {
         let proposal = rdma.as_ref().map(|(pairing, connection)| (*pairing, connection.identity));
         let hello = Hello { from: local.me.0, to: peer.0, incarnation, nonce, rdma: proposal };
         let mut transcript = Transcript::new(local.secret);
+        // The hello is ready first, because a busy listener does not wait long for it.
+        let stream = self.connect(ip).map_err(Fault::Address)?;
         transcript.send(&stream, &hello).map_err(Fault::Address)?;
         let reply: Reply = transcript.receive(&stream).map_err(Fault::Address)?;
         let far =

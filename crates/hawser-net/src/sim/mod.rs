@@ -6,7 +6,7 @@
 //! - cut a connection one way or both, losing bytes that were reported as sent, or delivering bytes
 //!   whose sender sees an error; an end learns of it late, and often only if it writes again;
 //! - take a whole rail out for a while, fail a dial, or complete a dial at one end only;
-//! - leave a read half done, and go on with it after its path has closed, until it is fenced;
+//! - leave a read half done, and land its data long after its path has closed, unless it is fenced;
 //! - refuse a registration.
 //!
 //! Queues are short and deliveries come in arbitrary pieces at all times.

@@ -37,6 +37,13 @@ pub(super) struct Read {
     pub done: usize,
 }
 
+/// The answer to a read whose path has closed, still on its way to memory.
+struct LateWrite {
+    key: u32,
+    into: usize,
+    bytes: Vec<u8>,
+}
+
 pub(super) struct Registered {
     pub owner: Peer,
     pub rail: usize,
@@ -70,6 +77,7 @@ pub(super) struct World {
     /// Ends that may still have something to do.
     active: Vec<usize>,
     in_transit: Vec<(Peer, Mail)>,
+    late_writes: Vec<LateWrite>,
     /// One step in this many has a fault.
     fault_period: u32,
     rail_down: Vec<bool>,
@@ -101,6 +109,7 @@ impl World {
             last_key: 0,
             active: Vec::new(),
             in_transit: Vec::new(),
+            late_writes: Vec::new(),
             rail_down: vec![false; rdma_rails + 1],
             outage: (0, Duration::ZERO),
         }
@@ -163,7 +172,14 @@ impl World {
                 self.read(end);
             }
         }
-        self.active.retain(|&end| !(self.ends[end].closed && self.ends[end].reads.is_empty()));
+        self.active.retain(|&end| !self.ends[end].closed);
+        if self.one_in(100)
+            && let Some(LateWrite { key, into, bytes }) = self.late_writes.pop()
+            && self.registered.contains_key(&key)
+        {
+            // SAFETY: the range lies in a registration that is still live.
+            unsafe { bytes.as_ptr().copy_to(std::ptr::with_exposed_provenance_mut(into), bytes.len()) };
+        }
     }
 
     fn inject(&mut self) {
@@ -237,6 +253,13 @@ impl World {
 
     /// Only TCP tells the other end, and only over a working wire.
     pub fn close(&mut self, index: usize) {
+        if let Some(read) = self.ends[index].reads.pop_front().filter(|read| self.allows(index, read)) {
+            let source = std::ptr::with_exposed_provenance(read.from.address as usize);
+            // SAFETY: the range lies in a live registration, and nothing else runs while it is borrowed.
+            let bytes = unsafe { std::slice::from_raw_parts(source, read.length) }.to_vec();
+            self.late_writes.push(LateWrite { key: read.key, into: read.into, bytes });
+        }
+        self.ends[index].reads.clear();
         let end = &mut self.ends[index];
         (end.closed, end.outgoing, end.arrived) = (true, VecDeque::new(), VecDeque::new());
         if end.rail == self.rdma_rails && !end.cut {
@@ -264,19 +287,18 @@ impl World {
         near.outgoing.drain(..length);
     }
 
-    /// Advances the oldest read. Closing its path does not stop it; only ending a registration does.
+    /// Advances the oldest read.
     fn read(&mut self, index: usize) {
-        let Some(&Read { from, into, key, length, done }) = self.ends[index].reads.front() else { return };
+        let Some(read @ &Read { from, into, length, done, .. }) = self.ends[index].reads.front() else {
+            return;
+        };
         let source = from.address as usize;
-        let allowed = self.covers(index, key, Rights::DeviceWrites, into, length)
-            && self.covers(index ^ 1, from.key, Rights::PeerReads, source, length);
-        if !allowed {
+        if !self.allows(index, read) {
             self.ends[index].reads.clear();
             self.ends[index].error.get_or_insert(io::ErrorKind::PermissionDenied);
             return;
         }
-        let late = self.ends[index].closed;
-        if late && !self.one_in(8) || !late && !self.gets_through(index, true) {
+        if !self.gets_through(index, true) {
             return;
         }
         let bytes = self.some_of(length - done);
@@ -293,9 +315,16 @@ impl World {
         }
     }
 
+    fn allows(&self, end: usize, read: &Read) -> bool {
+        self.covers(end, read.key, Rights::DeviceWrites, read.into, read.length)
+            && self.covers(end ^ 1, read.from.key, Rights::PeerReads, read.from.address as usize, read.length)
+    }
+
     fn covers(&self, end: usize, key: u32, rights: Rights, start: usize, length: usize) -> bool {
         self.registered.get(&key).is_some_and(|memory| {
-            (memory.owner, memory.rail, memory.rights) == (self.ends[end].owner, self.ends[end].rail, rights)
+            // On another device the same key could open other memory.
+            assert_eq!(memory.rail, self.ends[end].rail, "a key was used on the wrong rail");
+            (memory.owner, memory.rights) == (self.ends[end].owner, rights)
                 && memory.addresses.start <= start
                 && start + length <= memory.addresses.end
         })
