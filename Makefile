@@ -58,6 +58,7 @@ install: all
 
 test-packages:
 	scripts/install-packages scripts/test-packages.txt
+	scripts/fetch-reference-header build/reference
 
 lint:
 	$(CARGO) fmt --all --check

@@ -1,0 +1,277 @@
+//! Our two binary interfaces, against the headers and the library that define them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use hawser_gen::Abi::{OpenMpi, Standard};
+use hawser_gen::constant::{constants, error_classes, predefined};
+use hawser_gen::emit::header::prototype;
+use hawser_gen::procedure::procedures;
+use hawser_tests::{
+    Abi, Job, Scratch, cannot_run, compile, compile_with, have, mpirun, prefix, repository, tool,
+};
+
+fn our_header() -> PathBuf {
+    prefix().join("include/mpi.h")
+}
+
+/// The standard ABI's header as MPICH ships it, which `make test` installs.
+fn reference_header() -> Option<PathBuf> {
+    let header = repository().join("build/reference/include/mpi_abi.h");
+    if !header.exists() {
+        cannot_run(
+            "the standard ABI's reference header",
+            "it comes from PyPI's mpich, and pip did not install that",
+        );
+    }
+    header.exists().then_some(header)
+}
+
+fn open_mpi(what: &str, file: &str) -> PathBuf {
+    let folders = Job::new("mpicc.openmpi").arg(format!("--showme:{what}")).run();
+    let found = folders
+        .healthy()
+        .split_whitespace()
+        .map(|folder| Path::new(folder).join(file))
+        .find(|path| path.exists());
+    found.unwrap_or_else(|| panic!("Open MPI has no {file}"))
+}
+
+fn library(abi: hawser_gen::Abi) -> PathBuf {
+    prefix().join(if abi == Standard { "lib/libmpi_abi.so.1" } else { "lib/hawser/libhawser-openmpi.so" })
+}
+
+/// The words of a header that start with `MPI_`, macros included.
+fn names_in(header: &Path) -> BTreeSet<String> {
+    let text = Job::new("cc").args(["-E", "-P", "-dD"]).arg(header).run();
+    let words = text.healthy().split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
+    words.filter(|word| word.starts_with("MPI_")).map(String::from).collect()
+}
+
+/// Builds and runs a C program of `declarations` and `statements` that includes `header`.
+fn run_c(header: &Path, declarations: &str, statements: &str, flags: &[&Path]) -> String {
+    let scratch = Scratch::default();
+    let includes = format!("#include <stddef.h>\n#include <stdio.h>\n#include {header:?}");
+    let source =
+        scratch.file("check.c", format!("{includes}\n{declarations}\nint main(void) {{\n{statements}}}\n"));
+    let program = scratch.path().join("check");
+    Job::new("cc")
+        .args(["-Werror", "-Wno-deprecated-declarations", "-o"])
+        .arg(&program)
+        .arg(source)
+        .args(flags)
+        .run()
+        .healthy();
+    Job::new(program).run().healthy().to_owned()
+}
+
+fn print(expression: &str) -> String {
+    format!("printf(\"%s %lld\\n\", {expression:?}, (long long)({expression}));\n")
+}
+
+/// The exported symbols of a library, with their sizes.
+fn exports(library: &Path) -> BTreeMap<String, u64> {
+    let listing = Job::new("nm").args(["-D", "--defined-only", "-P", "-t", "d"]).arg(library).run();
+    let symbol = |line: &str| {
+        let columns: Vec<_> = line.split_whitespace().collect();
+        (columns[0].to_owned(), columns.get(3).map_or(0, |size| size.parse().unwrap()))
+    };
+    listing.succeeded().lines().map(symbol).collect()
+}
+
+#[test]
+fn mpi_h_has_every_constant_and_layout_of_the_standard_abi() {
+    let Some(reference) = reference_header() else { return };
+    let fields = ["MPI_SOURCE", "MPI_TAG", "MPI_ERROR"];
+    let mut expressions: Vec<_> =
+        names_in(&reference).into_iter().filter(|name| *name == name.to_uppercase()).collect();
+    expressions.retain(|name| name != "MPI_H_ABI" && !fields.contains(&name.as_str()));
+    assert!(expressions.len() > 300);
+    // Pointers are as wide as the cast, and the size tells an int from a handle or an offset.
+    expressions.extend(expressions.clone().iter().map(|name| format!("sizeof({name})")));
+    expressions.extend(fields.map(|field| format!("offsetof(MPI_Status, {field})")));
+    expressions.extend(["sizeof(MPI_Status)", "_Alignof(MPI_Status)"].map(String::from));
+    let statements: String = expressions.iter().map(|expression| print(expression)).collect();
+    let (ours, theirs) =
+        (run_c(&our_header(), "", &statements, &[]), run_c(&reference, "", &statements, &[]));
+    for (ours, theirs) in ours.lines().zip(theirs.lines()) {
+        assert_eq!(ours, theirs);
+    }
+}
+
+/// C lets a declaration be repeated only with the same type.
+#[test]
+fn mpi_h_declares_types_and_procedures_as_the_standard_abi_does() {
+    let Some(reference) = reference_header() else { return };
+    let ours = fs::read_to_string(our_header()).unwrap();
+    let repeated = ours
+        .lines()
+        .filter(|line| line.ends_with(';') && !line.starts_with([' ', '}']) && !line.contains('{'));
+    run_c(&reference, &repeated.collect::<Vec<_>>().join("\n"), "", &[]);
+
+    let (ours, theirs) = (names_in(&our_header()), names_in(&reference));
+    for procedure in procedures(Standard) {
+        let name = format!("MPI_{}", procedure.name);
+        assert!(
+            theirs.contains(&name) || name.ends_with("_c2f") || name.ends_with("_f2c"),
+            "{name} is not standard"
+        );
+    }
+    let text = fs::read_to_string(&reference).unwrap();
+    for line in text.lines().filter(|line| {
+        line.starts_with("typedef") && !line.contains("MPIX_") && !line.contains("typedef MPI_ABI_")
+    }) {
+        let words = line.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
+        assert!(
+            words.filter(|word| word.starts_with("MPI_")).all(|word| ours.contains(word)),
+            "mpi.h lacks {line}"
+        );
+    }
+}
+
+#[test]
+fn mpi_h_is_clean_in_every_dialect() {
+    let scratch = Scratch::default();
+    let body = "int f(MPI_Request *r) { return MPI_Waitall(2, r, MPI_STATUSES_IGNORE) + MPI_Barrier(MPI_COMM_WORLD); }";
+    let source = scratch.file("dialect.c", format!("#include <mpi.h>\n#include <mpi.h>\n{body}\n"));
+    let cxx = if have("mpi.h in C++", &["g++"]) { &["c++98", "c++11", "c++20"][..] } else { &[] };
+    for dialect in ["c89", "c99", "c11", "c17", "c2x"].iter().chain(cxx) {
+        let language = if dialect.contains('+') { "-xc++" } else { "-xc" };
+        let flags =
+            [language, &format!("-std={dialect}"), "-pedantic", "-Wall", "-Wextra", "-Werror", "-O2", "-c"];
+        tool("mpicc").args(flags).arg(&source).directory(scratch.path()).run().healthy();
+    }
+}
+
+#[test]
+fn the_table_agrees_with_open_mpis_header() {
+    if !Abi::OpenMpi.is_available() {
+        return;
+    }
+    // Only in Open MPI 5, or named by neither version.
+    let newer = [
+        "MAX_STRINGTAG_LEN",
+        "MAX_PSET_NAME_LEN",
+        "COMM_TYPE_HW_UNGUIDED",
+        "COMM_TYPE_HW_GUIDED",
+        "ERR_PROC_ABORTED",
+        "ERR_VALUE_TOO_LARGE",
+        "ERR_SESSION",
+        "SESSION_NULL",
+        "ERRORS_ABORT",
+        "COMPLEX4",
+        "REAL2",
+        "INTEGER16",
+        "LB",
+        "UB",
+    ];
+    let header = open_mpi("incdirs", "mpi.h");
+    let (mut statements, mut expected) = (String::new(), String::new());
+    let mut expect = |name: &str, expression: String, value: i64| {
+        if !newer.contains(&name) {
+            statements += &print(&expression);
+            expected += &format!("{expression} {value}\n");
+        }
+    };
+    for constant in constants().into_iter().chain(error_classes().into_iter().map(|class| class.constant)) {
+        if let Some(value) = constant.value(OpenMpi) {
+            expect(constant.name, format!("MPI_{}", constant.name), value.into());
+        }
+    }
+    let fortran = ["mpif-handles.h", "mpif-io-handles.h"]
+        .map(|file| fs::read_to_string(open_mpi("incdirs", file)).unwrap())
+        .concat();
+    for handle in predefined() {
+        let (Some(name), Some(object)) = (handle.name, handle.openmpi_object) else { continue };
+        expect(name, format!("(void *)MPI_{name} == (void *)&{object}"), 1);
+        let definition = format!("(MPI_{name}={})", handle.openmpi_fortran.unwrap());
+        assert!(fortran.contains(&definition) || newer.contains(&name), "Fortran does not have {definition}");
+    }
+    for (expression, value) in [
+        ("MPI_IN_PLACE", 1),
+        ("MPI_STATUS_IGNORE", 0),
+        ("sizeof(MPI_Status)", 24),
+        ("offsetof(MPI_Status, MPI_ERROR)", 8),
+        ("offsetof(MPI_Status, _cancelled)", 12),
+        ("offsetof(MPI_Status, _ucount)", 16),
+    ] {
+        expect("", expression.to_owned(), value);
+    }
+    let current = procedures(OpenMpi).into_iter().filter(|procedure| !procedure.is("removed"));
+    let prototypes: String = current
+        .map(|procedure| prototype(&procedure, "PMPI"))
+        .filter(|line| !line.contains("_Aint_"))
+        .collect();
+    let printed = run_c(&header, &prototypes, &statements, &[&open_mpi("libdirs", "libmpi.so")]);
+    for (printed, expected) in printed.lines().zip(expected.lines()) {
+        assert_eq!(printed, expected);
+    }
+}
+
+#[test]
+fn every_predefined_object_of_open_mpi_is_exported_at_its_size() {
+    if !Abi::OpenMpi.is_available() {
+        return;
+    }
+    let (ours, theirs) = (exports(&library(OpenMpi)), exports(&open_mpi("libdirs", "libmpi.so")));
+    let header = fs::read_to_string(open_mpi("incdirs", "mpi.h")).unwrap();
+    let declared = |name: &str| header.contains(&format!("_t {name};"));
+    let objects: Vec<_> = theirs.iter().filter(|(name, _)| declared(name)).collect();
+    assert!(objects.len() > 90);
+    for (name, size) in objects {
+        assert_eq!(ours.get(name), Some(size), "{name}");
+    }
+    for callback in theirs.keys().filter(|name| name.starts_with("OMPI_C_")) {
+        assert!(ours.contains_key(callback), "{callback}");
+    }
+}
+
+#[test]
+fn the_libraries_export_each_procedure_twice_and_nothing_of_their_own() {
+    for abi in hawser_gen::Abi::ALL {
+        let mut exported = exports(&library(abi));
+        for procedure in procedures(abi) {
+            for prefix in ["MPI", "PMPI"] {
+                assert!(
+                    exported.remove(&format!("{prefix}_{}", procedure.name)).is_some(),
+                    "{}",
+                    procedure.name
+                );
+            }
+        }
+        let open_mpis = |name: &str| abi == OpenMpi && name.to_lowercase().starts_with("ompi_");
+        exported.retain(|name, _| !open_mpis(name) && !name.starts_with("MPI_F_STATUS"));
+        assert_eq!(exported, BTreeMap::new());
+    }
+    assert_eq!(exports(&prefix().join("lib/hawser/openmpi/libmpi.so.40")), BTreeMap::new());
+}
+
+#[test]
+fn a_profiler_sees_the_programs_calls_and_none_of_ours() {
+    for abi in Abi::available() {
+        let source = repository().join("tests/programs/mpi/profiler.c");
+        let linked_in = compile_with("mpi/profiled", abi, &[source.to_str().unwrap()]);
+        let preloaded =
+            format!("LD_PRELOAD={}", compile_with("mpi/profiler", abi, &["-shared", "-fPIC"]).display());
+        for job in
+            [mpirun(2).arg(linked_in), mpirun(2).args(["-x", &preloaded]).arg(compile("mpi/profiled", abi))]
+        {
+            assert_eq!(job.run().sorted_lines(), ["0 sends, 1 barriers", "1 sends, 1 barriers", "passed"]);
+        }
+    }
+}
+
+#[test]
+fn a_process_that_starts_two_abis_is_refused() {
+    let program = compile_with("mpi/two_abis", Abi::Standard, &["-ldl"]);
+    let outcome = mpirun(1).arg(program).arg(library(OpenMpi)).run();
+    // The second library has no line to mpirun, which therefore adds that the rank exited.
+    let refusal = "MPI_Init: this process mixes code built for the Open MPI ABI with code built for the MPI standard ABI";
+    assert!(
+        outcome.stderr.lines().next().is_some_and(|line| line.contains(refusal)),
+        "{}",
+        outcome.transcript
+    );
+    assert_eq!((outcome.status, outcome.survivors), (16, 0));
+}

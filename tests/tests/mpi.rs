@@ -1,0 +1,109 @@
+//! The self-checking programs of `tests/programs/mpi/`, on each ABI and transport.
+
+use hawser_tests::{Abi, Job, Scratch, compile_with, mpirun};
+
+const RANKS: [u32; 5] = [1, 2, 3, 4, 7];
+
+fn program(name: &str, abi: Abi) -> std::path::PathBuf {
+    compile_with(&format!("mpi/{name}"), abi, &["-Wno-deprecated-declarations"])
+}
+
+fn passes_on(abis: &[Abi], name: &str, rank_counts: &[u32], finish: impl Fn(Job) -> Job) {
+    for &abi in abis.iter().filter(|abi| abi.is_available()) {
+        let program = program(name, abi);
+        for (&ranks, transports) in rank_counts.iter().flat_map(|ranks| [(ranks, "shm"), (ranks, "tcp")]) {
+            let outcome = finish(mpirun(ranks).env("HAWSER_TRANSPORTS", transports).arg(&program)).run();
+            assert_eq!(outcome.healthy(), "passed\n", "{}", outcome.transcript);
+        }
+    }
+}
+
+const BOTH: &[Abi] = &[Abi::Standard, Abi::OpenMpi];
+
+fn passes(name: &str) {
+    passes_on(BOTH, name, &RANKS, |job| job);
+}
+
+#[test]
+fn every_send_mode_delivers_in_order() {
+    passes("p2p");
+}
+
+#[test]
+fn requests_complete_once_however_they_are_awaited() {
+    passes("requests");
+}
+
+#[test]
+fn datatypes_select_what_their_constructors_say() {
+    passes("datatypes");
+}
+
+#[test]
+fn collectives_move_exactly_their_data() {
+    passes("collectives");
+}
+
+#[test]
+fn reductions_combine_in_rank_order() {
+    passes("reductions");
+}
+
+#[test]
+fn communicators_have_the_members_and_shape_asked_for() {
+    passes("communicators");
+}
+
+#[test]
+fn attributes_and_info_last_from_start_up_to_shutdown() {
+    passes("environment");
+}
+
+#[test]
+fn errors_reach_their_handlers_and_the_job_goes_on() {
+    passes("errors");
+}
+
+#[test]
+fn threads_communicate_at_once() {
+    passes("threads");
+}
+
+#[test]
+fn ranks_share_a_file() {
+    let scratch = Scratch::default();
+    passes_on(BOTH, "files", &[1, 3], |job| job.arg(scratch.path()));
+}
+
+#[test]
+fn the_standard_abi_takes_large_counts() {
+    passes_on(&[Abi::Standard], "standard_abi", &[1, 3], |job| job);
+}
+
+#[test]
+fn open_mpi_binaries_keep_the_removed_procedures() {
+    passes_on(&[Abi::OpenMpi], "openmpi_abi", &[2], |job| job);
+}
+
+#[test]
+fn garbage_and_stale_handles_are_errors_and_not_crashes() {
+    passes_on(BOTH, "misuse", &[2], |job| job);
+}
+
+#[test]
+fn a_fatal_error_names_the_procedure_and_the_value() {
+    for abi in Abi::available() {
+        let in_status = if abi == Abi::Standard { 19 } else { 18 };
+        let mistakes: [(&str, i32, &[&str]); 6] = [
+            ("count", 2, &["rank 0", "MPI_Send: count is -3", "(MPI_ERR_COUNT)"]),
+            ("handle", 5, &["MPI_Barrier: comm is 0xbad0", "(MPI_ERR_COMM)"]),
+            ("element", 2, &["MPI_Allgatherv: recvcounts[0]", "-2"]),
+            ("waitall", in_status, &["MPI_Waitall", "12 bytes", "tag 6", "MPI_ERR_TRUNCATE"]),
+            ("early", 16, &["MPI_Barrier", "MPI_Init"]),
+            ("late", 16, &["MPI_Comm_rank", "MPI_Finalize"]),
+        ];
+        for (mistake, status, words) in mistakes {
+            mpirun(1).arg(program("misuse", abi)).arg(mistake).run().failed(status, words);
+        }
+    }
+}
