@@ -28,6 +28,8 @@ static struct replacement {
     {"libmpi_abi.so.1", "libmpi_abi.so", "standard", ""},
 };
 enum { OPEN_MPI = 0, REPLACEMENTS = sizeof replacements / sizeof *replacements };
+/* The library that the Open MPI stub depends on. */
+static char behind_stub[PATH_MAX];
 
 /* What the loader has brought in. */
 struct survey {
@@ -48,12 +50,13 @@ static int starts_with(const char *text, const char *prefix) {
 /* Another library's constructor can call dlopen before ours has run, so this is done on demand. */
 static void locate_replacements(void) {
     Dl_info guard;
-    if (*replacements[REPLACEMENTS - 1].path || !dladdr(replacements, &guard))
+    if (*behind_stub || !dladdr(replacements, &guard))
         return;
     int folder_length = (int)(file_name(guard.dli_fname) - guard.dli_fname);
     for (struct replacement *each = replacements; each < replacements + REPLACEMENTS; each++)
         snprintf(each->path, sizeof each->path, "%.*s%s/%s", folder_length, guard.dli_fname, each->folder,
                  each->soname);
+    snprintf(behind_stub, sizeof behind_stub, "%.*slibhawser-openmpi.so", folder_length, guard.dli_fname);
 }
 
 static const struct replacement *replacement_for(const char *path) {
@@ -158,8 +161,10 @@ __attribute__((noinline)) static const char *redirect(dlopen_function *real_dlop
     /* The file may depend on Open MPI through an RPATH of its own, as Python extensions do. A library of
      * that soname that is already loaded wins over any path, and a local one shadows nobody's symbols. */
     dl_iterate_phdr(survey_library, &survey);
-    if (!survey.has_ours) {
+    if (!survey.has_ours && !survey.missed) {
         locate_replacements();
+        /* Spares the loader the stub's $ORIGIN, whose expansion draws a false report from valgrind. */
+        real_dlopen(behind_stub, RTLD_LAZY | RTLD_LOCAL);
         real_dlopen(replacements[OPEN_MPI].path, RTLD_LAZY | RTLD_LOCAL);
     }
     return file;
