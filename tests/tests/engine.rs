@@ -1,0 +1,51 @@
+//! The engine's limits, its progress behind the application's back, and the report of paths.
+
+use hawser_tests::{Abi, Job, Scratch, compile, mpirun};
+
+const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
+
+fn job(ranks: u32, program: &str, transport: &str) -> Job {
+    mpirun(ranks).env("HAWSER_TRANSPORTS", transport).arg(compile(program, Abi::Standard))
+}
+
+#[test]
+fn a_million_unreceived_sends_cost_the_receiver_at_most_256_bytes_each() {
+    for transport in TRANSPORTS {
+        for bytes in ["8", "300", "8000", "1000000"] {
+            let outcome = job(2, "engine/flood", transport).arg(bytes).deadline(180).run();
+            let cost: u32 = outcome.healthy().trim().parse().unwrap();
+            assert!((1..=256).contains(&cost), "{cost} bytes for each send of {bytes} over {transport}");
+        }
+    }
+}
+
+#[test]
+fn a_message_over_4_gib_arrives_whole() {
+    for transport in TRANSPORTS {
+        assert_eq!(job(2, "engine/huge", transport).deadline(240).run().healthy(), "4311744512\n");
+    }
+}
+
+#[test]
+fn transfers_finish_while_the_other_rank_is_outside_mpi() {
+    for transport in TRANSPORTS {
+        let scratch = Scratch::default();
+        job(2, "engine/absent", transport).arg(scratch.path().join("come back")).run().healthy();
+    }
+}
+
+#[test]
+fn the_report_names_each_path_once_with_its_bytes() {
+    for (transports, path) in [("shm,rdma,tcp", "shm"), ("tcp", "tcp lo")] {
+        let outcome = job(3, "engine/ring", transports).env("HAWSER_REPORT", "1").run();
+        assert_eq!(outcome.succeeded(), "");
+        let [head, line] = outcome.stderr.lines().collect::<Vec<_>>()[..] else {
+            panic!("{}", outcome.stderr)
+        };
+        assert_eq!(head, "hawser: 3 ranks on 1 host used these paths:");
+        let bytes = line
+            .strip_prefix(&format!("hawser:   {path}: "))
+            .and_then(|rest| rest.strip_suffix(" bytes from 3 ranks"));
+        assert!((3_000_000..3_030_000).contains(&bytes.expect(line).parse::<u32>().unwrap()), "{line}");
+    }
+}
