@@ -1,0 +1,172 @@
+//! Real verbs code on two emulated nodes with Soft-RoCE. The lab boots once, so this is one test.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use hawser_tests::{Abi, Job, Outcome, Running, cannot_run, compile, have, prefix, repository};
+use tempfile::TempDir;
+
+const GROUP: &str = "the RDMA lab";
+const MELT: &str = "/usr/share/lammps/examples/melt/in.melt";
+/// No send of ours is longer.
+const SEND_BYTES: u64 = 17_000;
+
+struct Lab {
+    /// Holds the lab's state, and `share`, which the guests see.
+    folder: TempDir,
+    /// Dropping it would end the guests.
+    boot: Option<Running>,
+}
+
+impl Lab {
+    fn boot() -> Lab {
+        let mut lab = Lab { folder: TempDir::new().unwrap(), boot: None };
+        let share = lab.folder.path().join("share");
+        fs::create_dir(&share).unwrap();
+        fs::set_permissions(&share, Permissions::from_mode(0o755)).unwrap();
+        Job::new("cp").arg("-R").args([&prefix(), &compile("soak", Abi::Standard), &share]).run().healthy();
+        // The first boot on a machine installs QEMU and fetches a kernel.
+        let mut boot = lab.command(&["up", "--ttl", "900", "--share"]).arg(&share).deadline(600).start();
+        let booted = boot.wait();
+        assert_eq!(booted.status, 0, "{}", booted.transcript);
+        lab.boot = Some(boot);
+        lab
+    }
+
+    fn command(&self, arguments: &[&str]) -> Job {
+        let state = format!("RDMA_LAB_STATE={}/state", self.folder.path().display());
+        as_root().arg(state).arg(repository().join("lab/rdma-lab")).args(arguments)
+    }
+
+    fn run(&self, arguments: &[&str]) -> String {
+        self.command(arguments).run().healthy().into()
+    }
+
+    /// Starts a job on both nodes, as a user whose limits count.
+    fn mpirun(&self, arguments: &str) -> Running {
+        let share = self.folder.path().join("share");
+        let line = format!("cd '{}' && prefix/bin/mpirun -x HAWSER_REPORT=1 {arguments}", share.display());
+        self.command(&["exec", "lab@node0", &line]).deadline(240).start()
+    }
+
+    fn soak(&self, options: &str, before: &str) -> Outcome {
+        self.mpirun(&format!("{options} sh -c '{before} exec ./soak 1'")).wait()
+    }
+
+    /// The sum over both nodes of one of `rxe0`'s counters.
+    fn counter(&self, name: &str) -> u64 {
+        let read = format!("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/{name}");
+        ["node0", "node1"]
+            .iter()
+            .map(|node| self.run(&["exec", node, &read]).trim().parse::<u64>().unwrap())
+            .sum()
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        self.command(&["down"]).run();
+        as_root().args(["rm", "-rf", "--one-file-system"]).arg(self.folder.path()).run();
+    }
+}
+
+fn as_root() -> Job {
+    if rustix::process::geteuid().is_root() { Job::new("env") } else { Job::new("sudo").args(["-n", "env"]) }
+}
+
+/// Asserts that the job said nothing but its report, and that exactly `paths` carried its bytes.
+#[track_caller]
+fn carried_by(outcome: &Outcome, paths: &[&str]) -> Vec<u64> {
+    outcome.succeeded();
+    let parse = |line: &'_ str| {
+        let (path, rest) = line.strip_prefix("hawser:   ")?.split_once(": ")?;
+        Some((path.to_owned(), rest.split_once(' ')?.0.parse::<u64>().ok()?))
+    };
+    let report: Option<(Vec<_>, Vec<_>)> = outcome.stderr.lines().skip(1).map(parse).collect();
+    let (used, bytes) =
+        report.unwrap_or_else(|| panic!("more than a report came from {}", outcome.transcript));
+    assert_eq!(used, paths, "{}", outcome.transcript);
+    bytes
+}
+
+const TWO_NODES: &str = "-H node0,node1";
+
+fn rdma_is_chosen_and_long_messages_are_read_not_sent(lab: &Lab) {
+    let bytes = carried_by(&lab.soak(TWO_NODES, ""), &["rdma rxe0:1"])[0];
+    assert!(lab.counter("rcvd_pkts") >= bytes / 4096);
+    assert!(lab.counter("rdma_sends") * SEND_BYTES < bytes);
+}
+
+fn lammps_gives_its_usual_figures_over_rdma(lab: &Lab) {
+    let before = lab.counter("rcvd_pkts");
+    let outcome = lab.mpirun(&format!("{TWO_NODES} lmp -in {MELT} -log none")).wait();
+    let bytes = carried_by(&outcome, &["rdma rxe0:1"])[0];
+    let last_row = ["250", "1.6645597", "-4.7774327", "0", "-2.2812174", "5.7526089"];
+    assert!(
+        outcome.stdout.lines().any(|line| line.split_whitespace().eq(last_row)),
+        "{}",
+        outcome.transcript
+    );
+    assert!(bytes > 10_000_000 && lab.counter("rcvd_pkts") - before >= bytes / 4096);
+}
+
+fn the_choice_of_transports_is_obeyed(lab: &Lab) {
+    let four_ranks = "--oversubscribe -H node0:2,node1:2";
+    carried_by(&lab.soak(four_ranks, ""), &["rdma rxe0:1", "shm"]);
+    carried_by(&lab.soak(&format!("{four_ranks} -x HAWSER_TRANSPORTS=rdma"), ""), &["rdma rxe0:1"]);
+    carried_by(&lab.soak(&format!("{TWO_NODES} -x HAWSER_TRANSPORTS=tcp"), ""), &["tcp mgmt"]);
+}
+
+fn a_low_memlock_means_copies_and_then_tcp_without_a_word(lab: &Lab) {
+    let before = lab.counter("rdma_sends");
+    let bytes = carried_by(&lab.soak(TWO_NODES, "ulimit -l 1024;"), &["rdma rxe0:1"])[0];
+    assert!((lab.counter("rdma_sends") - before) * SEND_BYTES > bytes);
+    carried_by(&lab.soak(TWO_NODES, "ulimit -l 16;"), &["tcp mgmt"]);
+}
+
+fn ports_with_different_mtus_use_the_smaller(lab: &Lab) {
+    lab.run(&["exec", "node1", "ip link set rail0 mtu 1500"]);
+    let before = lab.counter("rcvd_pkts");
+    let bytes = carried_by(&lab.soak(TWO_NODES, ""), &["rdma rxe0:1"])[0];
+    assert!(lab.counter("rcvd_pkts") - before >= bytes / 1024);
+}
+
+fn a_cut_rail_gives_way_to_the_other(lab: &Lab) {
+    let mut job = lab.mpirun(&format!("{TWO_NODES} ./soak 8"));
+    job.expect("connected", 1);
+    lab.run(&["cut", "node1", "0"]);
+    carried_by(&job.wait(), &["rdma rxe0:1", "rdma rxe1:1"]);
+    lab.run(&["heal", "node1", "0"]);
+}
+
+fn ports_that_are_down_are_passed_over(lab: &Lab) {
+    lab.run(&["exec", "node1", "ip link set rail0 down"]);
+    carried_by(&lab.soak(TWO_NODES, ""), &["rdma rxe1:1"]);
+    lab.run(&["exec", "node1", "ip link set rail1 down"]);
+    carried_by(&lab.soak(TWO_NODES, ""), &["tcp mgmt"]);
+    let only_rdma = lab.soak(&format!("{TWO_NODES} -x HAWSER_TRANSPORTS=rdma"), "");
+    only_rdma.failed(1, &["no usable transport", "node1 has no usable RDMA port"]);
+}
+
+#[test]
+fn jobs_run_over_soft_roce() {
+    if !cfg!(target_arch = "x86_64") || !Path::new("/etc/debian_version").exists() {
+        return cannot_run(GROUP, "it needs Debian on x86-64");
+    }
+    let may_use_sudo = rustix::process::geteuid().is_root() || have(GROUP, &["sudo"]);
+    if !may_use_sudo || !have(GROUP, &["lmp", MELT, "unshare", "/dev/net/tun"]) {
+        return;
+    }
+    if as_root().args(["unshare", "--net", "--mount", "true"]).run().status != 0 {
+        return cannot_run(GROUP, "it needs root, with the right to make namespaces");
+    }
+    let lab = Lab::boot();
+    rdma_is_chosen_and_long_messages_are_read_not_sent(&lab);
+    lammps_gives_its_usual_figures_over_rdma(&lab);
+    the_choice_of_transports_is_obeyed(&lab);
+    a_low_memlock_means_copies_and_then_tcp_without_a_word(&lab);
+    ports_with_different_mtus_use_the_smaller(&lab);
+    a_cut_rail_gives_way_to_the_other(&lab);
+    ports_that_are_down_are_passed_over(&lab);
+}
