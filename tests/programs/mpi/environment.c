@@ -61,6 +61,19 @@ static void attributes_follow_their_callbacks(void) {
     MPI_Comm_free_keyval(&shared), MPI_Keyval_free(&private);
 }
 
+static int free_own_key(MPI_Comm comm, int key, void *value, void *extra) {
+    (void)comm, (void)value, (void)extra;
+    return MPI_Comm_free_keyval(&key);
+}
+
+static void a_key_can_be_freed_for_as_long_as_it_is_in_use(void) {
+    int key;
+    MPI_Comm comms[2];
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, free_own_key, &key, NULL);
+    EACH(i, 2) MPI_Comm_dup(WORLD, &comms[i]), MPI_Comm_set_attr(comms[i], key, NULL);
+    EACH(i, 2) EQUAL(MPI_Comm_free(&comms[i]), MPI_SUCCESS);
+}
+
 static void datatypes_have_attributes_too(void) {
     int key, flag;
     void *value;
@@ -169,6 +182,7 @@ int main(void) {
     start();
     check_phase(1, 0);
     attributes_follow_their_callbacks();
+    a_key_can_be_freed_for_as_long_as_it_is_in_use();
     datatypes_have_attributes_too();
     the_world_has_the_predefined_attributes();
     info_keeps_its_pairs_in_order();

@@ -137,7 +137,13 @@ fn create_keyval<K: Object>(copy: Address, delete: Address, extra_state: Address
 }
 
 fn free_keyval<A: Abi, K: Object>(key: &mut c_int) -> Result<()> {
-    keyval::<K>(*key)?;
+    // A key lasts while attributes use it, and libraries free it again from each one's delete callback.
+    let has_it = |(&(kind, _), all): (&(u8, u32), &Vec<Attribute>)| {
+        kind == K::NUMBER && all.iter().any(|each| each.key == *key)
+    };
+    if !ATTRIBUTES.lock().iter().any(has_it) {
+        keyval::<K>(*key)?;
+    }
     KEYVALS.lock().remove(*key as u32);
     *key = A::KEYVAL_INVALID;
     Ok(())
