@@ -250,7 +250,7 @@ impl Buffer {
     #[inline(always)]
     pub fn data_at(self, offset: isize, count: usize, datatype: &Datatype) -> Result<UserBuf> {
         if self.address.addr() <= IN_PLACE {
-            self.check_special(offset, count, datatype)?;
+            Self::check_special(self.is_in_place(), self.name, offset, count, datatype)?;
         }
         // SAFETY: the promise made to `new`.
         unsafe { UserBuf::new(self.address.wrapping_offset(offset), count, datatype) }
@@ -259,14 +259,20 @@ impl Buffer {
     /// Null is also `MPI_BOTTOM`, and is a mistake only if the data would then lie in the first page.
     #[cold]
     #[inline(never)]
-    fn check_special(self, offset: isize, count: usize, datatype: &Datatype) -> Result<()> {
+    fn check_special(
+        in_place: bool,
+        name: &str,
+        offset: isize,
+        count: usize,
+        datatype: &Datatype,
+    ) -> Result<()> {
         const PAGE_BYTES: isize = 4096;
         if count == 0 || datatype.size() == 0 {
             Ok(())
-        } else if self.is_in_place() {
-            Err(error!(Buffer, "{} is MPI_IN_PLACE, which is not allowed here", self.name))
+        } else if in_place {
+            Err(error!(Buffer, "{name} is MPI_IN_PLACE, which is not allowed here"))
         } else if datatype.true_lower_bound().saturating_add(offset) < PAGE_BYTES {
-            Err(error!(Buffer, "{} is a null pointer, but its count is {count}", self.name))
+            Err(error!(Buffer, "{name} is a null pointer, but its count is {count}"))
         } else {
             Ok(())
         }

@@ -109,17 +109,13 @@ impl<A: Abi, K: Kind> Handle<A, K> {
     /// The id, unless the handle is null or garbage. Whether the object still exists is for its owner to say.
     #[inline(always)]
     pub fn id(self) -> Option<K> {
-        if self.0 & !((u32::MAX as usize) << ID_SHIFT) == Self::TAG {
-            return Some(K::from_raw((self.0 >> ID_SHIFT) as u32));
-        }
-        let entry = self.slot().load(Ordering::Relaxed);
-        if entry >> 8 == self.key() { Some(K::from_raw(u32::from(entry as u8))) } else { self.recognise() }
+        self.decode(|| self.recognise().ok_or(())).ok()
     }
 
     /// The id of an argument called `name`.
     #[inline(always)]
     pub fn get(self, name: &str) -> Result<K> {
-        self.id().ok_or_else(|| self.invalid(name))
+        self.decode(|| self.recognise().ok_or_else(|| self.invalid(name)))
     }
 
     /// The same, for an argument that may be the null handle.
@@ -151,13 +147,26 @@ impl<A: Abi, K: Kind> Handle<A, K> {
     }
 
     #[inline(always)]
+    fn decode<E>(self, unknown: impl FnOnce() -> std::result::Result<u32, E>) -> std::result::Result<K, E> {
+        let id = if self.0 & !((u32::MAX as usize) << ID_SHIFT) == Self::TAG {
+            (self.0 >> ID_SHIFT) as u32
+        } else {
+            match self.slot().load(Ordering::Relaxed) ^ self.key() {
+                id @ 0..=0xff => id as u32,
+                _ => unknown()?,
+            }
+        };
+        Ok(K::from_raw(id))
+    }
+
+    #[inline(always)]
     fn slot(self) -> &'static AtomicU64 {
         &RECOGNISED[(self.0 >> A::HANDLE_SHIFT) % RECOGNISED.len()]
     }
 
     #[inline(always)]
     fn key(self) -> u64 {
-        (self.0 as u64) << 8 | u64::from(K::NUMBER)
+        (self.0 as u64) << 16 | u64::from(K::NUMBER) << 8
     }
 
     fn row(self) -> Option<&'static Predefined> {
@@ -166,12 +175,12 @@ impl<A: Abi, K: Kind> Handle<A, K> {
 
     #[cold]
     #[inline(never)]
-    fn recognise(self) -> Option<K> {
+    fn recognise(self) -> Option<u32> {
         let id = self.row()?.id?;
         if let Ok(small) = u8::try_from(id) {
-            self.slot().store(self.key() << 8 | u64::from(small), Ordering::Relaxed);
+            self.slot().store(self.key() | u64::from(small), Ordering::Relaxed);
         }
-        Some(K::from_raw(id))
+        Some(id)
     }
 
     #[cold]
