@@ -115,7 +115,7 @@ impl<A: Abi, K: Kind> Handle<A, K> {
     /// The id of an argument called `name`.
     #[inline(always)]
     pub fn get(self, name: &str) -> Result<K> {
-        self.decode(|| self.recognise().ok_or_else(|| self.invalid(name)))
+        self.decode(move || self.recognise_or_explain(name))
     }
 
     /// The same, for an argument that may be the null handle.
@@ -185,6 +185,10 @@ impl<A: Abi, K: Kind> Handle<A, K> {
 
     #[cold]
     #[inline(never)]
+    fn recognise_or_explain(self, name: &str) -> Result<u32> {
+        self.recognise().ok_or_else(|| self.invalid(name))
+    }
+
     fn invalid(self, name: &str) -> Error {
         let cause = match self.row() {
             Some(row) if self.0 == Self::new(None).0 => format!("{name} is {}", row.name),
