@@ -5,7 +5,7 @@ use hawser_tests::{Abi, Job, Scratch, compile_with, mpirun};
 const RANKS: [u32; 5] = [1, 2, 3, 4, 7];
 
 fn program(name: &str, abi: Abi) -> std::path::PathBuf {
-    compile_with(&format!("mpi/{name}"), abi, &["-Wno-deprecated-declarations"])
+    compile_with(&format!("mpi/{name}"), abi, &["-Wno-deprecated-declarations", "-ldl"])
 }
 
 fn passes_on(abis: &[Abi], name: &str, rank_counts: &[u32], finish: impl Fn(Job) -> Job) {

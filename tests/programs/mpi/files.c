@@ -66,6 +66,39 @@ static void errors_are_returned_with_their_classes(void) {
     if (rank == 0) EQUAL(MPI_File_delete(path, MPI_INFO_NULL), MPI_SUCCESS);
 }
 
+static MPI_File heard_on;
+static int heard_class;
+
+static void hear(MPI_File *file, int *code, ...) { heard_on = *file, heard_class = class_of(*code); }
+
+static void a_file_has_a_position_a_group_and_the_default_handler(void) {
+    MPI_Errhandler handler;
+    MPI_File file;
+    MPI_Group group;
+    MPI_Offset position;
+    int members;
+    MPI_File_create_errhandler(hear, &handler);
+    MPI_File_set_errhandler(MPI_FILE_NULL, handler);
+    MPI_Errhandler_free(&handler);
+    FAILS(open_as(MPI_MODE_RDONLY, &file), MPI_ERR_NO_SUCH_FILE);
+    CHECK(heard_on == MPI_FILE_NULL && heard_class == MPI_ERR_NO_SUCH_FILE);
+    open_as(MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE, &file);
+    MPI_File_call_errhandler(file, MPI_ERR_IO);
+    CHECK(heard_on == file && heard_class == MPI_ERR_IO);
+    MPI_File_get_group(file, &group);
+    MPI_Group_size(group, &members);
+    EQUAL(members, size);
+    MPI_File_seek(file, 4 * rank, MPI_SEEK_SET);
+    MPI_File_write_all(file, &rank, 1, MPI_INT, MPI_STATUS_IGNORE);
+    MPI_File_get_position(file, &position);
+    EQUAL(position, 4 * rank + 4);
+    MPI_File_sync(file), MPI_Barrier(WORLD), MPI_File_sync(file);
+    MPI_File_seek(file, -4, MPI_SEEK_END);
+    MPI_File_read_all(file, &members, 1, MPI_INT, MPI_STATUS_IGNORE);
+    EQUAL(members, size - 1);
+    MPI_Group_free(&group), MPI_File_close(&file);
+}
+
 int main(int argc, char **argv) {
     start();
     CHECK(argc == 2);
@@ -73,5 +106,6 @@ int main(int argc, char **argv) {
     RUN(ranks_read_what_others_wrote(3));
     RUN(ranks_read_what_others_wrote(400009));
     RUN(errors_are_returned_with_their_classes());
+    RUN(a_file_has_a_position_a_group_and_the_default_handler());
     return finish();
 }

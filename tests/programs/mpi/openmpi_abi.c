@@ -1,5 +1,8 @@
 /* What only binaries built for Open MPI use: its Fortran integers, and the names that MPI 3 removed. */
+#define _GNU_SOURCE
 #define OMPI_OMIT_MPI1_COMPAT_DECLS 0
+#include <dlfcn.h>
+
 #include "check.h"
 
 /* The library still exports these, though Debian's header no longer names them. */
@@ -44,7 +47,15 @@ static void the_world_hears_of_errors_that_have_no_communicator(void) {
     MPI_Errhandler_free(&got), MPI_Errhandler_free(&handler);
 }
 
+/* mpi4py asks this to tell the ABIs apart. Open MPI itself does not have it. */
+static void the_library_does_not_claim_the_standard_abi(void) {
+    int major = 0, minor = 0;
+    int (*query)(int *, int *) = (int (*)(int *, int *))dlsym(RTLD_DEFAULT, "MPI_Abi_get_version");
+    CHECK(query && query(&major, &minor) == MPI_SUCCESS && major == -1 && minor == -1);
+}
+
 int main(void) {
+    the_library_does_not_claim_the_standard_abi();
     start();
     fortran_integers_are_open_mpis();
     markers_set_the_bounds_of_a_struct();
