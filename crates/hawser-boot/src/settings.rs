@@ -1,6 +1,7 @@
 //! The one table of `HAWSER_*` settings. It feeds the parser, `mpirun`'s check and `hawser info`.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use crate::BootError;
 
@@ -34,6 +35,8 @@ settings! {
         "Print, once per job, the transports and devices used and the bytes that each carried.";
     transports: Transports = "HAWSER_TRANSPORTS", "shm,rdma,tcp",
         "The transports that ranks may use, within one host too: any list of shm, rdma and tcp.";
+    patience: Duration = "HAWSER_PATIENCE", "120",
+        "For how many seconds to keep trying when no path leads to a host, before the job is ended.";
 }
 
 impl Settings {
@@ -65,6 +68,17 @@ impl Value for bool {
             "1" | "y" | "yes" | "on" | "true" => Ok(true),
             "0" | "n" | "no" | "off" | "false" => Ok(false),
             _ => Err("use 1 or 0".into()),
+        }
+    }
+}
+
+impl Value for Duration {
+    fn parse(text: &str) -> Result<Duration, String> {
+        /// Over eleven days, and far from overflowing a deadline.
+        const MAX_SECONDS: f64 = 1e6;
+        match text.trim_end_matches(['s', 'S', ' ']).parse() {
+            Ok(seconds @ 1.0..=MAX_SECONDS) => Ok(Duration::from_secs_f64(seconds)),
+            _ => Err(format!("give a number of seconds from 1 to {MAX_SECONDS}")),
         }
     }
 }
@@ -115,6 +129,15 @@ mod tests {
         let transports = with("HAWSER_TRANSPORTS", " TCP , Shm,\r").unwrap().transports;
         assert_eq!(transports, Transports { shm: true, rdma: false, tcp: true });
         assert!(with("HAWSER_REPORT", "Yes ").unwrap().report);
+    }
+
+    #[test]
+    fn patience_is_a_bounded_number_of_seconds() {
+        assert_eq!(Settings::default().patience, Duration::from_secs(120));
+        assert_eq!(with("HAWSER_PATIENCE", "2.5 s").unwrap().patience, Duration::from_millis(2500));
+        for bad in ["0", "-1", "nan", "inf", "1e9", "2m", "500ms"] {
+            assert!(with("HAWSER_PATIENCE", bad).is_err(), "{bad}");
+        }
     }
 
     #[test]
