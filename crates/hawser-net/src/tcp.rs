@@ -24,7 +24,8 @@ const HOT_FOR: Duration = Duration::from_millis(5);
 const POLLS_BEFORE_HEATING: u32 = 32;
 /// A tight polling loop, which may be waiting for shared memory, asks epoll only this often.
 const EPOLL_EVERY: Duration = Duration::from_micros(3);
-const STAGING_BYTES: usize = 32 << 10;
+/// Holds the longest message whole.
+const STAGING_BYTES: usize = 64 << 10;
 /// What is read beyond a landing: enough for the next header, and too little to matter if copied.
 const LOOKAHEAD_BYTES: usize = 256;
 const READS_PER_POLL: usize = 8;

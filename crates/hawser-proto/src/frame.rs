@@ -9,9 +9,10 @@ use std::fmt;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
-/// The longest head and body of a message from the layer above.
+/// The longest head of a message from the layer above.
 pub const MAX_HEAD: usize = 96;
-pub const MAX_BODY: usize = 16 << 10;
+/// Up to about here, copying a message costs less than the round trip of a transfer over TCP.
+pub const MAX_BODY: usize = 60 << 10;
 pub const MAX_INLINE: usize = MAX_HEAD + MAX_BODY;
 /// Other frames wait behind at most this much bulk data, and a replay repeats no smaller unit.
 pub const MAX_BULK: usize = 1 << 20;
@@ -155,6 +156,8 @@ impl Decoder {
     pub fn next<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Result<Option<Item<'a>>, Violation> {
         if std::mem::take(&mut self.spent) {
             self.partial.clear();
+            // Thousands of idle paths must not each keep room for the longest frame.
+            self.partial.shrink_to(256);
         }
         if input.is_empty() {
             return Ok(None);
@@ -190,7 +193,9 @@ impl Decoder {
     }
 
     fn collect(&mut self, input: &mut &[u8], length: usize) -> bool {
-        self.partial.extend_from_slice(take(input, length.saturating_sub(self.partial.len())));
+        let missing = length.saturating_sub(self.partial.len());
+        self.partial.reserve(missing);
+        self.partial.extend_from_slice(take(input, missing));
         self.partial.len() >= length
     }
 }

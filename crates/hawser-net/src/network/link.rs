@@ -165,11 +165,11 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    const SIZES: [usize; 3] = [192, 2048, HEADER_BYTES + MAX_INLINE];
+    const SIZES: [usize; 4] = [192, 2048, 17 << 10, HEADER_BYTES + MAX_INLINE];
     /// What all peers' unacknowledged messages may hold together.
     const LENT_BYTES: usize = 8 << 20;
     /// What is kept of each size for reuse.
-    const SPARE_BYTES: usize = 2 << 20;
+    const SPARE_BYTES: usize = 1 << 20;
 
     /// A buffer with room for a header, then `head`, and the capacity for `more` bytes.
     pub fn take(&mut self, head: &[u8], more: usize) -> Vec<u8> {
@@ -189,8 +189,12 @@ impl Pool {
         }
     }
 
-    pub fn is_exhausted(&self) -> bool {
-        self.lent_bytes >= Self::LENT_BYTES
+    /// Whether a message may be retained. A peer that owes nothing gets a reserve, and for a short message
+    /// is always served, so that stopped peers cannot starve it.
+    pub fn admits(&self, length: usize, owes_nothing: bool) -> bool {
+        self.lent_bytes < Self::LENT_BYTES
+            || owes_nothing
+                && (self.lent_bytes < 2 * Self::LENT_BYTES || Self::class(HEADER_BYTES + length) == 0)
     }
 
     fn class(length: usize) -> usize {

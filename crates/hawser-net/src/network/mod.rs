@@ -137,8 +137,7 @@ impl Network {
         assert!(head.len() <= Self::MAX_HEAD && body_bytes <= Self::MAX_BODY, "frame too long");
         let State { links, pool, .. } = &mut self.state;
         let channel = &mut links.touch(to).channel;
-        // A peer that owes nothing is always served, so that stopped peers cannot starve it.
-        if pool.is_exhausted() && !channel.is_drained() {
+        if !pool.admits(head.len() + body_bytes, channel.is_drained()) {
             self.ask_for_acks();
             return Err(Full);
         }

@@ -3,14 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use hawser_proto::frame::{HEADER_BYTES, MAX_INLINE};
 use hawser_sys::verbs::{Device, Region, Rights, Segment};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use super::SERIAL_BYTES;
-
-/// The longest frame fits in one slot, even behind a bare acknowledgement.
-pub(super) const SLOT_BYTES: usize = (SERIAL_BYTES + 2 * HEADER_BYTES + MAX_INLINE).next_multiple_of(64);
+/// A body of 16 KiB fits in one slot with all its headers. Longer frames span several.
+pub(super) const SLOT_BYTES: usize = (16 << 10) + 192;
 
 /// Pages of their own, because on old kernels a forked child does not get registered pages.
 struct Pages {

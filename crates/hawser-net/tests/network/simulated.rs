@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hawser_data::UserBuf;
 use hawser_net::sim::{Simulator, for_each_seed};
 use hawser_net::{Full, NetError, Network};
 use hawser_proto::Peer;
@@ -138,9 +139,16 @@ fn with_no_path_left_the_error_names_the_peer_its_host_and_each_route() {
 
 #[test]
 fn silent_peers_hold_bounded_memory_and_do_not_starve_a_fresh_one() {
-    let mut network = Simulator::new(0, 100, 0).network(Peer(0));
+    let mut network = Simulator::new(0, 1001, 0).network(Peer(0));
     let mut fill = |to| (0..).take_while(|_| network.send(Peer(to), &[0; 96], None) != Err(Full)).count();
     let accepted = Vec::from_iter((1..100).map(&mut fill));
     assert!(accepted[0] * 96 <= 1 << 20 && accepted.iter().sum::<usize>() * 96 <= 8 << 20, "{accepted:?}");
     assert!(accepted[0] > 1000 && accepted[98] == 1, "{accepted:?}");
+
+    let mut body = vec![0; Network::MAX_BODY];
+    // SAFETY: the body outlives the sends, which copy it.
+    let body = unsafe { UserBuf::from_raw(body.as_mut_ptr(), body.len()) };
+    let long = (100..1000).take_while(|&to| network.send(Peer(to), &[], Some(&body)).is_ok()).count();
+    assert!(long > 0 && long * Network::MAX_BODY < 9 << 20, "{long}");
+    assert_eq!(network.send(Peer(1000), &[0; 96], None), Ok(()));
 }
