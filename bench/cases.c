@@ -133,7 +133,8 @@ static void measure(const char *name, int batches) {
         if (strcmp(before, distance()) == 0 && rank == 0) printf("%s %s %.4f\n", name, before, seconds / operations * 1e6);
     }
     int last = bytes / 8 - 1 - (pattern->round == vector ? 3 : 0);
-    if (rank == 1 && in[last] != out[last] * (pattern->round == allreduce ? size : 1)) fail("wrong data in", name);
+    double expected = out[last + (pattern->round == alltoall ? bytes / 8 : 0)] * (pattern->round == allreduce ? size : 1);
+    if (rank == 1 && in[last] != expected) fail("wrong data in", name);
 }
 
 int main(int argc, char **argv) {

@@ -76,9 +76,20 @@ pub struct Reduction {
 }
 
 impl Engine {
-    #[inline]
     pub fn start_collective(&mut self, comm: CommId, call: Collective) -> Result<RequestId> {
+        self.start_collective_and_look(comm, call, 1)
+    }
+
+    /// For a caller that will wait anyway, and so can spare `looks` at a ring for each message.
+    #[inline]
+    pub(crate) fn start_collective_and_look(
+        &mut self,
+        comm: CommId,
+        call: Collective,
+        looks: u32,
+    ) -> Result<RequestId> {
         let mut schedule = self.new_schedule(self.comm_rank(comm)?, self.comm_size(comm)?);
+        schedule.looks = looks;
         self.plan(&mut schedule, call)?;
         schedule.allocate()?;
         let envelope = self.next_collective(comm);

@@ -14,7 +14,7 @@ use rustc_hash::FxHashSet;
 use zerocopy::{FromBytes, FromZeros, IntoBytes, TryFromBytes};
 
 use super::links::Control;
-use super::request::{Owner, Phase, Request, Status, Work};
+use super::request::{Held, Owner, Phase, Request, Status, Work};
 use crate::objects::Slab;
 use crate::{CommId, RequestId};
 
@@ -155,7 +155,11 @@ impl Inbox {
             FrameKind::Chunk => {
                 let id = RequestId(envelope.context as u32);
                 let request = &mut self.requests[id.0];
-                request.buffer.write_at(request.status.bytes - request.remaining, payload);
+                let offset = request.status.bytes - request.remaining;
+                match &request.held {
+                    Some(Held::Fold(fold)) => fold.apply(offset, payload, &request.buffer),
+                    _ => request.buffer.write_at(offset, payload),
+                }
                 request.remaining -= payload.len();
                 if request.remaining == 0 {
                     self.complete(id);

@@ -21,7 +21,6 @@ use hawser_proto::{Peer, Result, error};
 use inbox::{Chore, Inbox, Message};
 use links::Links;
 use outbox::Outbox;
-pub(crate) use point_to_point::Direct;
 pub use point_to_point::{MAX_TAG, Mode, Pattern, Source};
 pub use request::{Completion, Status};
 use schedule::Schedule;

@@ -34,13 +34,6 @@ pub struct Pattern {
     pub tag: Option<i32>,
 }
 
-/// A receive that may take its message straight out of a ring, with no request.
-#[derive(Clone, Copy)]
-pub(crate) struct Direct {
-    local: u16,
-    pattern: Envelope,
-}
-
 #[inline(always)]
 fn checked_tag(tag: i32) -> Result<i32> {
     #[cold]
@@ -156,23 +149,21 @@ impl Engine {
         }
     }
 
-    /// `Some` if the source is on this node and nothing is queued that would have to match first.
-    /// It holds only until the engine is next polled or unlocked.
-    #[inline(always)]
-    pub(crate) fn direct(&mut self, from: Peer, pattern: Envelope) -> Option<Direct> {
-        let Route::Ring(local) = self.links.route(from) else { return None };
-        (self.outbox.is_empty() && self.inbox.matcher.is_clear(pattern.context))
-            .then_some(Direct { local, pattern })
-    }
-
-    /// `None` while the ring is empty; `Some(None)` if its next frame has to go the ordinary way.
+    /// Takes a message straight out of a neighbour's ring, with no request, looking up to `looks` times.
+    /// `None` if it is not there by then, or if anything else has to come first.
     #[inline(always)]
     pub(crate) fn receive_directly(
         &mut self,
-        Direct { local, pattern }: Direct,
+        from: Peer,
+        pattern: &Envelope,
         into: &UserBuf,
-    ) -> Option<Option<Status>> {
-        self.links.rings().peek(local.into(), |frame| {
+        looks: u32,
+    ) -> Option<Status> {
+        let Route::Ring(local) = self.links.route(from) else { return None };
+        if !self.outbox.is_empty() || !self.inbox.matcher.is_clear(pattern.context) {
+            return None;
+        }
+        self.links.rings().peek(local.into(), looks, |frame| {
             let fits = frame.kind == FrameKind::Eager as u8
                 && pattern.accepts(&frame.envelope)
                 && frame.payload.len() <= into.len();

@@ -1,6 +1,6 @@
 //! Requests: their life from start to finish, and what the user learns at the end.
 
-use hawser_data::{Scratch, UserBuf};
+use hawser_data::{Kernel, Scratch, UserBuf};
 use hawser_proto::envelope::Envelope;
 use hawser_proto::{Error, Peer, Result, error};
 
@@ -70,6 +70,24 @@ pub(super) enum Held {
         buffered: bool,
     },
     Schedule(Box<Schedule>),
+    Fold(Box<Fold>),
+}
+
+/// Makes a receive reduce each chunk straight out of the ring, which saves a pass over memory.
+pub(super) struct Fold {
+    pub kernel: Kernel,
+    pub mine: UserBuf,
+    pub mine_is_left: bool,
+}
+
+impl Fold {
+    pub fn apply(&self, offset: usize, chunk: &[u8], result: &UserBuf) {
+        // SAFETY: the kernel only reads this operand, and only during this call.
+        let theirs = unsafe { UserBuf::from_raw(chunk.as_ptr().cast_mut(), chunk.len()) };
+        let mine = self.mine.part(offset, chunk.len());
+        let (left, right) = if self.mine_is_left { (&mine, &theirs) } else { (&theirs, &mine) };
+        self.kernel.apply(left, right, &result.part(offset, chunk.len()));
+    }
 }
 
 pub(super) struct Request {

@@ -7,7 +7,8 @@ use hawser_proto::envelope::Envelope;
 use hawser_proto::plan::{Plan, SCRATCH, Span, Step};
 use hawser_proto::{Peer, Result, error};
 
-use super::request::{Held, Owner, Request, Work};
+use super::links::Route;
+use super::request::{Fold, Held, Owner, Request, Work};
 use crate::objects::{Context, Reducer, UserReducer};
 use crate::{CommId, Engine, Group, Mode, RequestId};
 
@@ -26,6 +27,8 @@ pub(super) struct Schedule {
     buffers: Vec<UserBuf>,
     scratch: Option<Scratch>,
     next: usize,
+    /// See [`Engine::receive_directly`].
+    pub looks: u32,
 }
 
 impl Schedule {
@@ -78,6 +81,7 @@ impl Engine {
     pub(super) fn new_schedule(&mut self, rank: usize, size: usize) -> Box<Schedule> {
         let mut schedule = self.spare_schedules.pop().unwrap_or_default();
         schedule.plan.reset(rank, size);
+        schedule.looks = 1;
         schedule.buffers.push(UserBuf::EMPTY);
         schedule
     }
@@ -133,10 +137,15 @@ impl Engine {
                 Step::Receive { from, into } => {
                     let (pattern, into) =
                         (Envelope { source: from as i32, ..envelope }, schedule.buffer(into));
-                    self.inbox.requests[id.0].remaining += 1;
-                    let receive =
-                        self.inbox.add(|| Request::new(Work::Receive, owner, comm, Peer(0), pattern, into));
-                    self.begin_receive(receive, &pattern);
+                    let waits = schedule.plan.steps()[schedule.next] == Step::Wait;
+                    let looks = if waits { schedule.looks } else { 1 };
+                    if self.receive_directly(schedule.group.peers()[from], &pattern, &into, looks).is_none() {
+                        self.receive_for(id, pattern, into, None);
+                    }
+                }
+                Step::MayFold => {
+                    stopped =
+                        self.fold(id, envelope, &mut schedule) && self.inbox.requests[id.0].remaining > 1
                 }
                 Step::Wait => stopped = self.inbox.requests[id.0].remaining > 1,
                 Step::Copy { from, into } if from.len > into.len => {
@@ -173,6 +182,41 @@ impl Engine {
         } else {
             self.retire(schedule);
             self.inbox.complete(id);
+        }
+    }
+
+    fn receive_for(&mut self, id: RequestId, pattern: Envelope, into: UserBuf, held: Option<Held>) {
+        let collective = &mut self.inbox.requests[id.0];
+        collective.remaining += 1;
+        let request =
+            Request::new(Work::Receive, Owner::Collective(id), collective.comm, Peer(0), pattern, into);
+        let receive = self.inbox.add(|| Request { held, ..request });
+        self.begin_receive(receive, &pattern);
+    }
+
+    /// Starts the next three steps as one if their data will come in chunks that hold whole operands.
+    fn fold(&mut self, id: RequestId, envelope: Envelope, schedule: &mut Schedule) -> bool {
+        let [Step::Receive { from, into: theirs }, Step::Wait, Step::Reduce { left, right, into }, ..] =
+            schedule.plan.steps()[schedule.next..]
+        else {
+            unreachable!("the plan has promised these steps")
+        };
+        let route = self.links.route(schedule.group.peers()[from]);
+        let chunked = matches!(route, Route::Ring(_)) && theirs.len > self.links.eager_limit(route);
+        match schedule.reducer {
+            Some(Reducer::Builtin(kernel)) if chunked && kernel.unit().is_power_of_two() => {
+                let mine_is_left = right == theirs;
+                let fold = Fold {
+                    kernel,
+                    mine: schedule.buffer(if mine_is_left { left } else { right }),
+                    mine_is_left,
+                };
+                let pattern = Envelope { source: from as i32, ..envelope };
+                self.receive_for(id, pattern, schedule.buffer(into), Some(Held::Fold(Box::new(fold))));
+                schedule.next += 3;
+                true
+            }
+            _ => false,
         }
     }
 

@@ -1,13 +1,10 @@
 //! The calls that wait for other ranks.
 
-use std::hint::spin_loop;
-
 use hawser_data::{Scratch, UserBuf};
 use hawser_proto::{Result, error};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{Mpi, launcher};
-use crate::engine::Direct;
 use crate::objects::Reducer;
 use crate::{Collective, CommId, Completion, Group, Mode, OpId, Pattern, RequestId, TypeId};
 
@@ -36,26 +33,19 @@ impl Mpi {
 
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, into: UserBuf) -> Result<Completion> {
+        let looks = self.looks();
         if let Some((Some(from), envelope)) = self.resolve(pattern)?
-            && let Some(direct) = self.direct(from, envelope)
-            && let Some(status) = self.look_directly(direct, &into)
+            && let Some(status) = self.receive_directly(from, &envelope, &into, looks)
         {
             return Ok(Completion { status, error: None, comm: pattern.comm, persists: false });
         }
         self.receive_by_request(pattern, into)
     }
 
+    /// Spinning is only worth it with the CPU and the lock to ourselves.
     #[inline(always)]
-    fn look_directly(&mut self, direct: Direct, into: &UserBuf) -> Option<crate::Status> {
-        let looks = if self.0.is_biased() && !self.state().crowded { DIRECT_LOOKS } else { 1 };
-        let engine = &mut **self;
-        for _ in 0..looks {
-            match engine.receive_directly(direct, into) {
-                Some(outcome) => return outcome,
-                None => spin_loop(),
-            }
-        }
-        None
+    fn looks(&mut self) -> u32 {
+        if self.0.is_biased() && !self.state().crowded { DIRECT_LOOKS } else { 1 }
     }
 
     #[inline(never)]
@@ -97,7 +87,8 @@ impl Mpi {
 
     #[inline]
     pub fn collective(&mut self, comm: CommId, call: Collective) -> Result<()> {
-        let request = self.start_collective(comm, call)?;
+        let looks = self.looks();
+        let request = self.start_collective_and_look(comm, call, looks)?;
         self.wait_for_success(request)
     }
 

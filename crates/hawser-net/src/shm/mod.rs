@@ -95,11 +95,22 @@ impl Rings {
         (0..self.receivers.len()).filter(|&from| self.receivers[from].sender_is_backlogged())
     }
 
-    /// Shows `take` the next frame from one rank, which is consumed if it returns `Some`.
-    /// The outer `None` means that there is no frame.
+    /// Shows `take` the next frame from one rank, if it comes within `looks`. It is consumed if `take` gives `Some`.
     #[inline(always)]
-    pub fn peek<R>(&mut self, from: usize, take: impl FnOnce(Frame<'_>) -> Option<R>) -> Option<Option<R>> {
-        self.receivers[from].peek(take)
+    pub fn peek<R>(
+        &mut self,
+        from: usize,
+        looks: u32,
+        take: impl FnOnce(Frame<'_>) -> Option<R>,
+    ) -> Option<R> {
+        let receiver = &mut self.receivers[from];
+        for _ in 1..looks {
+            if receiver.has_frame() {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+        receiver.peek(take).flatten()
     }
 
     /// Delivers frames that have arrived, and says whether there were any. A ring is left for the next

@@ -174,7 +174,7 @@ impl Sender {
             slot.envelope.get().write(envelope);
             slot.kind_and_len.get().write((len as u32) << 8 | kind as u32);
         }
-        // Release pairs with the acquire in `Receiver::peek`.
+        // Release pairs with the acquire in `Receiver::has_frame`.
         slot.stamp.store(number, Ordering::Release);
         self.end.frames = number;
         self.bytes_sent += len as u64;
@@ -218,11 +218,17 @@ impl Receiver {
     }
 
     #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.end.slot().stamp.load(Ordering::Acquire) == self.end.frames.wrapping_add(1)
+    }
+
+    /// `None` if there is no frame. Otherwise what `take` gave, which consumed the frame if that is `Some`.
+    #[inline(always)]
     pub fn peek<R>(&mut self, take: impl FnOnce(Frame<'_>) -> Option<R>) -> Option<Option<R>> {
-        let (slot, number) = (self.end.slot(), self.end.frames.wrapping_add(1));
-        if slot.stamp.load(Ordering::Acquire) != number {
+        if !self.has_frame() {
             return None;
         }
+        let (slot, number) = (self.end.slot(), self.end.frames.wrapping_add(1));
         // SAFETY: the stamp shows that the writer is done with the slot until we return its credit.
         let (kind_and_len, envelope) =
             unsafe { (slot.kind_and_len.get().read(), slot.envelope.get().read()) };

@@ -40,6 +40,9 @@ pub enum Step {
         from: usize,
         into: Span,
     },
+    /// Says that the next three steps are a receive, a wait and a reduction of what was received, and that
+    /// nothing else uses the result's bytes meanwhile. So the data may be reduced as it arrives.
+    MayFold,
     /// Waits for every send and receive started so far.
     Wait,
     Copy {

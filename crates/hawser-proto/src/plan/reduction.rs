@@ -74,6 +74,7 @@ impl Plan {
             let (theirs, sum) =
                 (self.scratch(input.len), if self.rank == root { output } else { self.scratch(input.len) });
             for (distance, _) in tree.children() {
+                self.steps.push(Step::MayFold);
                 self.receive(self.above(distance), theirs);
                 self.wait();
                 self.merge(self.above(distance), theirs, mine, sum);
@@ -133,7 +134,12 @@ impl Plan {
             let other = core.rank(me ^ distance);
             let (kept, into) = (share(mine, me, distance), share(output, me, distance));
             let theirs = landing(kept, into);
-            self.exchange(other, share(mine, me ^ distance, distance), other, theirs);
+            self.send(other, share(mine, me ^ distance, distance));
+            if splits {
+                self.steps.push(Step::MayFold);
+            }
+            self.receive(other, theirs);
+            self.wait();
             self.merge(other, theirs, kept, into);
             mine = output;
         }

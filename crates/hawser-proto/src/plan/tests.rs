@@ -63,7 +63,7 @@ fn run(size: usize, len: usize, commutes: bool, build: impl Fn(&mut Plan)) -> Ve
         let written = match plans[rank].steps[next[rank]] {
             Step::Send { to, data } => transfer((rank, to), 0, data),
             Step::Receive { from, into } => transfer((from, rank), 1, into),
-            Step::Wait => None,
+            Step::Wait | Step::MayFold => None,
             Step::Copy { from, into } => Some((rank, into, read(from))),
             Step::Reduce { left, right, into } => {
                 let join = |(a, b): (Cell, Cell)| {
