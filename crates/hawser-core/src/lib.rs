@@ -10,7 +10,7 @@ pub mod runtime;
 pub mod topology;
 
 pub use engine::{
-    Collective, Completion, Engine, EngineConfig, MAX_TAG, Mode, Pattern, Reduction, Source, Status,
+    Collective, Completion, Engine, EngineConfig, MAX_TAG, Mode, News, Pattern, Reduction, Source, Status,
     UserReduction,
 };
 pub use objects::{CommId, Comparison, Group, GroupId, MessageId, OpId, RequestId, TypeId, UserFunction};

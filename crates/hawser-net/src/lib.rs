@@ -3,6 +3,7 @@
 mod bell;
 mod connect;
 mod network;
+mod notice;
 mod rail;
 pub mod shm;
 #[cfg(feature = "sim")]
@@ -12,3 +13,4 @@ mod verbs;
 
 pub use connect::{Directory, Endpoint, EndpointConfig};
 pub use network::{Full, NetError, Network, Offer, Sink, Usage};
+pub use notice::{Change, Notice};

@@ -43,6 +43,8 @@ pub enum FrameKind {
     /// Unmatched messages fill the receiver's pool: announce, until `Resume`.
     Pause,
     Resume,
+    /// Something to tell the user, on its way to rank 0.
+    Notice,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -76,3 +76,8 @@ fn numbered_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
         .flatten()
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
+
+/// Writes to standard error. Unlike `eprint!`, it does not panic if the application has closed that.
+pub fn tell_user(text: &str) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+}

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use hawser_net::shm::INLINE_BYTES;
-use hawser_net::{Offer, Sink};
+use hawser_net::{Notice, Offer, Sink};
 use hawser_proto::envelope::{Announcement, Envelope, Fetch, FrameKind};
 use hawser_proto::matching::Matcher;
 use hawser_proto::{Error, Peer, error};
@@ -57,7 +57,15 @@ pub(super) enum Chore {
     ShowCongestion,
 }
 
+pub enum News {
+    /// From this rank's network.
+    Own(Notice),
+    /// What another rank passed to [`crate::Engine::relay`].
+    Relayed(Vec<u8>),
+}
+
 pub(crate) struct Inbox {
+    pub(super) news: Vec<News>,
     pub matcher: Matcher<RequestId, Message>,
     pub(super) requests: Slab<Request>,
     pub(super) chores: VecDeque<Chore>,
@@ -85,6 +93,7 @@ fn parse_announcement(payload: &[u8]) -> (Announcement, Offer) {
 impl Inbox {
     pub(super) fn new(local_ranks: usize) -> Self {
         Self {
+            news: Vec::new(),
             matcher: Matcher::default(),
             requests: Slab::from_iter([Request {
                 phase: Phase::Done,
@@ -178,6 +187,7 @@ impl Inbox {
                 let (Announcement { send, .. }, offer) = parse_announcement(payload);
                 self.chores.push_back(Chore::Withdrawn { send: RequestId(send as u32), offer });
             }
+            FrameKind::Notice => self.news.push(News::Relayed(payload.into())),
             FrameKind::Pause => self.chores.push_back(Chore::Paused { by: from, paused: true }),
             FrameKind::Resume => self.chores.push_back(Chore::Paused { by: from, paused: false }),
         }
@@ -277,6 +287,10 @@ fn truncated(request: &Request, Peer(sender): Peer, envelope: &Envelope, bytes: 
 }
 
 impl Sink for Inbox {
+    fn notice(&mut self, notice: Notice) {
+        self.news.push(News::Own(notice));
+    }
+
     fn frame(&mut self, from: Peer, bytes: &[u8]) {
         let (kind, rest) = parse(bytes);
         let (envelope, payload) = parse(rest);

@@ -143,6 +143,19 @@ impl Links {
         }
     }
 
+    /// False if the transport is full.
+    pub fn try_notice(&mut self, to: Peer, bytes: &[u8]) -> bool {
+        let (kind, envelope) = (FrameKind::Notice, Envelope::default());
+        // SAFETY: both transports only read it, and only during this call.
+        let body = unsafe { UserBuf::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) };
+        match self.route(to) {
+            Route::Ring(local) => {
+                self.rings().try_send(local.into(), kind, envelope, body.len(), |into| body.read_at(0, into))
+            }
+            _ => self.try_network(to, kind, envelope, &[], Some(&body)),
+        }
+    }
+
     fn try_network(
         &mut self,
         to: Peer,

@@ -18,6 +18,7 @@ use hawser_data::{BuiltinOp, Primitive};
 use hawser_net::shm::Rings;
 use hawser_net::{Network, Usage};
 use hawser_proto::{Peer, Result, error};
+pub use inbox::News;
 use inbox::{Chore, Inbox, Message};
 use links::Links;
 use outbox::Outbox;
@@ -136,6 +137,12 @@ impl Engine {
         for local in (0..self.links.local_peers.len()).filter(awaited).chain(rings.backlogged_senders()) {
             rings.segment().ring_doorbell(local);
         }
+    }
+
+    /// What has come up for the user since the last call.
+    #[inline(always)]
+    pub fn take_news(&mut self) -> Option<Vec<News>> {
+        (!self.inbox.news.is_empty()).then(|| std::mem::take(&mut self.inbox.news))
     }
 
     /// For the calls that sleep on the network or drain it.

@@ -28,6 +28,7 @@ enum Waiting {
     /// Eager or announced, as the receiver's pool allows when its turn comes.
     Send(RequestId),
     Control(Box<Control>),
+    Notice(Box<[u8]>),
 }
 
 /// A matched message on its way through a ring.
@@ -84,6 +85,11 @@ impl Engine {
         }
     }
 
+    /// Makes a few kilobytes at most turn up as news at another rank.
+    pub fn relay(&mut self, to: Peer, notice: Vec<u8>) {
+        self.send_in_order(to, Waiting::Notice(notice.into()));
+    }
+
     fn send_in_order(&mut self, to: Peer, item: Waiting) {
         let left = if self.outbox.has_backlog(to) { Some(item) } else { self.transmit(to, item) };
         if let Some(item) = left {
@@ -108,6 +114,7 @@ impl Engine {
     fn transmit(&mut self, to: Peer, item: Waiting) -> Option<Waiting> {
         let id = match item {
             Waiting::Send(id) => id,
+            Waiting::Notice(ref bytes) => return (!self.links.try_notice(to, bytes)).then_some(item),
             Waiting::Control(ref frame) => return (!self.links.try_control(to, frame)).then_some(item),
         };
         let route = self.links.route(to);

@@ -1,6 +1,7 @@
 //! The process's one engine: its lock, its life from `MPI_Init` to `MPI_Finalize`, and ending the job.
 
 mod blocking;
+mod bulletin;
 mod report;
 mod service;
 mod startup;
@@ -38,9 +39,20 @@ struct State {
     idleness: Idleness,
     service: Option<service::Service>,
     report: bool,
+    bulletin: bulletin::Bulletin,
 }
 
 impl State {
+    /// Polls the engine, and passes on what the user should hear.
+    #[inline(always)]
+    fn poll(&mut self) -> Result<bool> {
+        let outcome = self.engine.poll();
+        if let Some(news) = self.engine.take_news() {
+            self.bulletin.pass_on(news, &mut self.engine);
+        }
+        outcome
+    }
+
     fn presence(&self) -> &Presence {
         self.segment.presence(self.segment.me())
     }

@@ -38,6 +38,6 @@ pub(super) fn collect(launcher: &Launcher) -> Result<String, BootError> {
     Ok(text)
 }
 
-fn counted(count: usize, noun: &str) -> String {
+pub(super) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

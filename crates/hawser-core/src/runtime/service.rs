@@ -121,7 +121,7 @@ fn visit(linger: Duration) -> Option<Duration> {
     let start = Instant::now();
     let mut last_event = start;
     loop {
-        let any = match state.engine.poll() {
+        let any = match state.poll() {
             Ok(any) => any,
             Err(_) if FINISHING.load(Ordering::Relaxed) => return Some(LONGEST_WATCH),
             Err(failure) => abort(1, &failure.to_string()),

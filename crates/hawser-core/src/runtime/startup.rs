@@ -8,8 +8,10 @@ use hawser_boot::{Launcher, Settings, Transports};
 use hawser_net::shm::{Doorbell, Rings, Segment};
 use hawser_net::{Directory, Endpoint, EndpointConfig};
 use hawser_proto::{Peer, Result, error};
+use hawser_sys::process::tell_user;
 use hawser_sys::random::random_bytes;
 
+use super::bulletin::Bulletin;
 use super::service::Service;
 use super::{STAGE, STATE, Stage, State, abort, is_initialized, launcher, lock, report};
 use crate::{Collective, CommId, Engine, EngineConfig};
@@ -92,6 +94,7 @@ fn join_job() -> std::result::Result<State, Failure> {
         idleness: Default::default(),
         service: Some(service),
         report: settings.report,
+        bulletin: Bulletin::new(launcher, settings.patience),
     })
 }
 
@@ -132,8 +135,9 @@ pub fn finalize() -> Result<()> {
         // The service thread answers slower ranks until all are drained.
         launcher.fence()?;
         service.stop();
+        tell_user(&lock()?.state().bulletin.summary());
         if reports && launcher.rank() == 0 {
-            eprint!("{}", report::collect(launcher)?);
+            tell_user(&report::collect(launcher)?);
         }
         Ok(launcher.finalize()?)
     };

@@ -35,7 +35,7 @@ impl Mpi {
     #[inline(always)]
     fn step(&mut self) -> bool {
         service::note_activity();
-        let mut any = self.poll().unwrap_or_else(|failure| abort(1, &failure.to_string()));
+        let mut any = self.state().poll().unwrap_or_else(|failure| abort(1, &failure.to_string()));
         if let Some(reduction) = self.take_user_reduction() {
             let outcome = self.0.unlocked(|| reduction.run());
             self.finish_user_reduction(reduction, outcome);

@@ -26,6 +26,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use self::inbound::Inbound;
 use self::link::{Links, Pool};
 use self::transfer::{Finished, Transfers};
+use crate::Notice;
 use crate::bell::Waker;
 use crate::rail::{Connector, Rail};
 
@@ -45,6 +46,7 @@ pub trait Sink {
     fn offer_done(&mut self, token: u64);
     /// All bytes are there, and nothing touches the buffer any more.
     fn pull_done(&mut self, token: u64);
+    fn notice(&mut self, notice: Notice);
 }
 
 /// What one device has carried away from this process, framing and replays included.

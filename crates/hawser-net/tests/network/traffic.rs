@@ -104,6 +104,8 @@ impl Books {
 }
 
 impl Sink for Books {
+    fn notice(&mut self, _: hawser_net::Notice) {}
+
     fn frame(&mut self, from: Peer, bytes: &[u8]) {
         let (index, rest) = usize::read_from_prefix(bytes).unwrap();
         assert_eq!(index, self.next_to_receive[from.index()], "a frame came out of order");

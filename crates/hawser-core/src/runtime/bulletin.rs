@@ -1,0 +1,232 @@
+//! Tells the user about each event once per pair of hosts, however many ranks noticed it.
+//!
+//! A notice climbs from its rank to the node's first rank and on to rank 0, which prints it. Each of them
+//! drops what it has heard before. Notices travel on the ranks' own channels, so they fail over like
+//! everything else and need no launcher.
+
+use std::fmt::Write;
+use std::time::{Duration, Instant};
+
+use hawser_boot::Launcher;
+use hawser_net::{Change, Notice};
+use hawser_proto::Peer;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::{Engine, News};
+
+/// Ranks notice one event within this time of each other, if they are talking at all.
+const ECHO: Duration = Duration::from_secs(5);
+/// A link that flaps for a week must not fill memory, or the summary.
+const MAX_SUMMARY_LINES: usize = 1000;
+
+/// What is known of the links between two hosts.
+#[derive(Default)]
+struct Pair {
+    /// Devices that traffic has left, by name: hosts of one cluster are cabled alike.
+    down: FxHashSet<String>,
+    stranded: bool,
+    /// The last event told: when, by which host, and what.
+    last: Option<(Duration, String, Change)>,
+}
+
+impl Pair {
+    fn is_news(&mut self, now: Duration, host: &str, change: &Change) -> bool {
+        let echoes = self.last.as_ref().is_some_and(|(at, teller, told)| {
+            now - *at < ECHO
+                && match (told, change) {
+                    // The other end may have other names for the same two links.
+                    (Change::Moved { from: a, to, .. }, Change::Moved { from: b, .. }) => {
+                        a == b || (teller != host && to != b)
+                    }
+                    (Change::Returned { to: a }, Change::Returned { to: b }) => a == b || teller != host,
+                    (Change::Moved { from: a, .. }, Change::Stranded { from: b, .. }) => a == b,
+                    _ => false,
+                }
+        });
+        let changed = match change {
+            Change::Moved { from, to, .. } => {
+                let fresh = self.down.insert(from.clone());
+                self.down.remove(to);
+                std::mem::take(&mut self.stranded) || fresh
+            }
+            Change::Returned { to } => std::mem::take(&mut self.stranded) | self.down.remove(to),
+            Change::Stranded { .. } if echoes => false,
+            Change::Stranded { .. } => !std::mem::replace(&mut self.stranded, true),
+        };
+        if changed && !echoes {
+            self.last = Some((now, host.into(), change.clone()));
+        }
+        changed && !echoes
+    }
+}
+
+pub(super) struct Bulletin {
+    host: String,
+    /// `None` at rank 0.
+    upstream: Option<Peer>,
+    patience: Duration,
+    start: Instant,
+    pairs: FxHashMap<[String; 2], Pair>,
+    limits: FxHashSet<String>,
+    events: Vec<String>,
+    event_count: usize,
+}
+
+impl Bulletin {
+    pub fn new(launcher: &Launcher, patience: Duration) -> Self {
+        let (me, first) = (launcher.rank(), launcher.local_ranks()[0]);
+        Self::with(
+            launcher.host_name(),
+            (me != 0).then_some(Peer(if me == first { 0 } else { first })),
+            patience,
+        )
+    }
+
+    fn with(host: &str, upstream: Option<Peer>, patience: Duration) -> Self {
+        Self {
+            host: host.into(),
+            upstream,
+            patience,
+            start: Instant::now(),
+            pairs: FxHashMap::default(),
+            limits: FxHashSet::default(),
+            events: Vec::new(),
+            event_count: 0,
+        }
+    }
+
+    #[cold]
+    pub fn pass_on(&mut self, news: Vec<News>, engine: &mut Engine) {
+        for item in news {
+            let (host, notice) = match item {
+                News::Own(notice) => (self.host.clone(), notice),
+                News::Relayed(bytes) => {
+                    postcard::from_bytes(&bytes).expect("the peer's notice is well formed")
+                }
+            };
+            let Some(line) = self.hear(self.start.elapsed(), &host, &notice) else { continue };
+            match self.upstream {
+                Some(peer) => engine
+                    .relay(peer, postcard::to_allocvec(&(host, notice)).expect("a notice can be encoded")),
+                None => hawser_sys::process::tell_user(&line),
+            }
+        }
+    }
+
+    /// The message for the user, unless it has been told.
+    fn hear(&mut self, now: Duration, host: &str, notice: &Notice) -> Option<String> {
+        let (far_host, change) = match notice {
+            Notice::Limit(text) => {
+                return self.limits.insert(text.clone()).then(|| format!("hawser: on {host}, {text}\n"));
+            }
+            Notice::Link { far_host, change } => (far_host, change),
+        };
+        let key = [host.min(far_host), host.max(far_host)].map(String::from);
+        if !self.pairs.entry(key).or_default().is_news(now, host, change) {
+            return None;
+        }
+        let (event, outlook) = match change {
+            Change::Moved { from, cause, to } => (
+                format!("{host} cannot reach {far_host} over {from} ({cause}); traffic moved to {to}."),
+                " Nothing was lost. The link is retried in the background.".into(),
+            ),
+            Change::Returned { to } => {
+                (format!("{host} reaches {far_host} over {to} again; traffic moved back."), String::new())
+            }
+            Change::Stranded { from, cause } => (
+                format!("{host} cannot reach {far_host} over {from} ({cause}), nor over any other path."),
+                format!(
+                    " Nothing was lost. Trying them all for {} s (HAWSER_PATIENCE).",
+                    self.patience.as_secs_f64()
+                ),
+            ),
+        };
+        self.event_count += 1;
+        if self.upstream.is_none() && self.events.len() < MAX_SUMMARY_LINES {
+            self.events.push(format!("at {:.1} s: {event}", now.as_secs_f64()));
+        }
+        Some(format!("hawser: {event}{outlook}\n"))
+    }
+
+    /// Empty for a healthy job, and at every rank but 0.
+    pub fn summary(&self) -> String {
+        let mut text = String::new();
+        if !self.events.is_empty() {
+            let events = super::report::counted(self.event_count, "link event");
+            let _ = writeln!(text, "hawser: the job outlived {events}, and no message was lost or changed:");
+            self.events.iter().for_each(|event| _ = writeln!(text, "hawser:   {event}"));
+            if self.event_count > self.events.len() {
+                let _ = writeln!(text, "hawser:   and {} more", self.event_count - self.events.len());
+            }
+        }
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn moved(from: &str, to: &str) -> Change {
+        Change::Moved { from: from.into(), cause: "silence".into(), to: to.into() }
+    }
+
+    fn returned(to: &str) -> Change {
+        Change::Returned { to: to.into() }
+    }
+
+    /// Plays (second, near host, far host, change), and returns the indexes of those that were told.
+    fn told(script: &[(u64, &str, &str, Change)]) -> (Vec<usize>, String) {
+        let mut bulletin = Bulletin::with("a", None, Duration::from_secs(120));
+        let told = (0..script.len()).filter(|&index| {
+            let (second, near, far, change) = script[index].clone();
+            bulletin
+                .hear(Duration::from_secs(second), near, &Notice::Link { far_host: far.into(), change })
+                .is_some()
+        });
+        (told.collect(), bulletin.summary())
+    }
+
+    #[test]
+    fn an_event_is_told_once_per_pair_of_hosts_however_late_a_rank_notices() {
+        let (told, summary) = told(&[
+            (1, "a", "b", moved("x", "y")),
+            (1, "a", "b", moved("x", "y")),
+            (2, "b", "a", moved("p", "q")),
+            (2, "a", "c", moved("x", "y")),
+            (60, "b", "a", moved("x", "y")),
+            (70, "b", "a", returned("x")),
+            (71, "a", "b", returned("x")),
+            (72, "a", "b", moved("x", "y")),
+        ]);
+        assert_eq!(told, [0, 3, 5, 7]);
+        assert!(summary.starts_with("hawser: the job outlived 4 link events"), "{summary}");
+        assert!(
+            summary
+                .contains("\nhawser:   at 2.0 s: a cannot reach c over x (silence); traffic moved to y.\n")
+        );
+    }
+
+    #[test]
+    fn a_second_failure_right_after_the_first_is_news_from_either_end() {
+        let script = [
+            (1, "a", "b", moved("x", "y")),
+            (2, "b", "a", moved("y", "tcp")),
+            (2, "a", "b", moved("y", "tcp")),
+        ];
+        assert_eq!(told(&script).0, [0, 1]);
+    }
+
+    #[test]
+    fn losing_every_path_and_getting_one_back_are_each_told_once() {
+        let stranded = Change::Stranded { from: "x".into(), cause: "silence".into() };
+        let script = [
+            (1, "a", "b", stranded.clone()),
+            (9, "b", "a", stranded),
+            (20, "b", "a", returned("x")),
+            (20, "a", "b", returned("x")),
+        ];
+        assert_eq!(told(&script).0, [0, 2]);
+        assert_eq!(told(&[]).1, "");
+    }
+}
