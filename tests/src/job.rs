@@ -127,6 +127,10 @@ impl Running {
         contents(&self.stdout)
     }
 
+    pub fn stderr(&self) -> String {
+        contents(&self.stderr)
+    }
+
     /// Waits until `text` has been printed `times` times.
     #[track_caller]
     pub fn expect(&self, text: &str, times: usize) {

@@ -15,6 +15,7 @@
 mod compile;
 mod job;
 mod machine;
+mod namespaces;
 mod scratch;
 
 use std::path::{Path, PathBuf};
@@ -22,6 +23,7 @@ use std::path::{Path, PathBuf};
 pub use compile::{Abi, compile, compile_with};
 pub use job::{Job, Outcome, Running, mpirun, tool, wait_until};
 pub use machine::{cannot_run, have};
+pub use namespaces::{Cluster, Cut, NETWORKS};
 pub use scratch::Scratch;
 
 pub fn repository() -> &'static Path {

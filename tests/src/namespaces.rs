@@ -1,0 +1,185 @@
+//! A small cluster on this machine: each host is a network namespace, and one more holds the switches.
+//! No route leads out, and all of it is removed when the [`Cluster`] is dropped.
+//!
+//! Host `i` is called `node<i>`, and has the address `10.77.<n>.<10 + i>` on the `n`th of [`NETWORKS`].
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use rustix::process::Pid;
+
+use crate::{Abi, Job, Scratch, cannot_run, compile, have, prefix, wait_until};
+
+/// The interfaces of every host. The agent's connections run over the first.
+pub const NETWORKS: [&str; 3] = ["mgmt", "data0", "data1"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cut {
+    /// The host's interface goes down.
+    Down,
+    /// The switch drops the host's packets both ways, and the interface stays up.
+    Silent,
+}
+
+pub struct Cluster {
+    /// Starts the name of each namespace.
+    stem: String,
+    hosts: usize,
+    scratch: Scratch,
+}
+
+impl Cluster {
+    /// Where namespaces cannot be made, `group` [`cannot_run`].
+    pub fn new(group: &str, hosts: usize) -> Option<Cluster> {
+        static CLUSTERS: AtomicU32 = AtomicU32::new(0);
+        if !rustix::process::geteuid().is_root() {
+            cannot_run(group, "network namespaces need root");
+            return None;
+        }
+        have(group, &["ip", "unshare"]).then_some(())?;
+        // Relaxed: the number only has to be unique.
+        let stem = format!("hawser-{}-{}", std::process::id(), CLUSTERS.fetch_add(1, Ordering::Relaxed));
+        let cluster = Cluster { stem, hosts, scratch: Scratch::default() };
+        let made = Job::new("ip").args(["netns", "add", &cluster.switch()]).run();
+        if made.status != 0 {
+            cannot_run(group, made.stderr.trim());
+            return None;
+        }
+        cluster.wire();
+        cluster.write_scripts();
+        Some(cluster)
+    }
+
+    fn wire(&self) {
+        let mut switch = String::new();
+        for network in NETWORKS {
+            switch += &format!("link add {network} up type bridge\n");
+        }
+        for host in 0..self.hosts {
+            let namespace = self.namespace(host);
+            Job::new("ip").args(["netns", "add", &namespace]).run().healthy();
+            for network in NETWORKS {
+                let peer = format!("peer name {network} netns {namespace}");
+                switch += &format!("link add {network}-{host} up master {network} type veth {peer}\n");
+            }
+        }
+        ip(&self.switch(), &switch);
+        for host in 0..self.hosts {
+            let mut commands = String::from("link set lo up\n");
+            for network in NETWORKS {
+                let address = Cluster::address(host, network);
+                commands += &format!("address add {address}/24 dev {network}\nlink set {network} up\n");
+            }
+            ip(&self.namespace(host), &commands);
+        }
+        // The kernel reports a carrier up to a second late.
+        for namespace in self.namespaces() {
+            let all_up = || ip(&namespace, "link show type veth").lines().all(is_not_a_down_link);
+            assert!(wait_until(Duration::from_secs(10), all_up), "links stay down in {namespace}");
+        }
+    }
+
+    fn write_scripts(&self) {
+        let (stem, folder) = (&self.stem, self.scratch.path());
+        let named = r#"unshare --uts sh -c 'hostname "$0" && exec "$@"' "$@""#;
+        let enter = self.scratch.script("enter", &format!("exec ip netns exec \"{stem}-$1\" {named}"));
+        let rsh = compile("launch/rsh", Abi::Standard);
+        let login = r#"env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin TEST_JOB_MARK="$TEST_JOB_MARK""#;
+        let far_end = format!("\"/run/netns/{stem}-$1\" \"10.77.0.$((10 + ${{1#node}}))\"");
+        let run = format!("exec {rsh:?} {far_end} {login} {enter:?} \"$1\" sh -c \"$2\"");
+        self.scratch.script("agent", &format!("echo $$ >{folder:?}/\"$1.pid\"; cd /\n{run}"));
+    }
+
+    /// Gives every host a `docker0` that leads nowhere, with the same address everywhere.
+    pub fn with_docker0(self) -> Cluster {
+        let commands = "link add docker0 up type bridge\naddress add 172.17.0.1/16 dev docker0\n\
+                        link add container up master docker0 type veth peer name inside\nlink set inside up";
+        (0..self.hosts).for_each(|host| drop(ip(&self.namespace(host), commands)));
+        self
+    }
+
+    pub fn name(host: usize) -> String {
+        format!("node{host}")
+    }
+
+    pub fn address(host: usize, network: &str) -> String {
+        let number = NETWORKS.iter().position(|name| *name == network).expect("one of NETWORKS");
+        format!("10.77.{number}.{}", 10 + host)
+    }
+
+    /// `program`, to run on `host`.
+    pub fn on(&self, host: usize, program: impl AsRef<OsStr>) -> Job {
+        Job::new(self.scratch.path().join("enter")).arg(Cluster::name(host)).arg(program)
+    }
+
+    /// Stands in for ssh, with a real TCP connection over `mgmt`.
+    pub fn agent(&self) -> PathBuf {
+        self.scratch.path().join("agent")
+    }
+
+    /// The agent that was last started for `host`.
+    pub fn agent_pid(&self, host: usize) -> Pid {
+        let text = fs::read_to_string(self.scratch.path().join(Cluster::name(host) + ".pid")).unwrap();
+        Pid::from_raw(text.trim().parse().unwrap()).unwrap()
+    }
+
+    /// Our `mpirun` on host 0, for that many ranks on every host. Add the program with [`Job::arg`].
+    pub fn mpirun(&self, ranks_per_host: u32) -> Job {
+        let hosts = Vec::from_iter((0..self.hosts).map(|host| format!("node{host}:{ranks_per_host}")));
+        let job = self.on(0, prefix().join("bin/mpirun")).args(["--oversubscribe", "-H", &hosts.join(",")]);
+        job.args(["--mca", "plm_rsh_agent"]).arg(self.agent())
+    }
+
+    pub fn cut(&self, host: usize, network: &str, how: Cut) {
+        match how {
+            Cut::Down => ip(&self.namespace(host), &format!("link set {network} down")),
+            Cut::Silent => ip(&self.switch(), &format!("link set {network}-{host} nomaster")),
+        };
+    }
+
+    /// Ends either kind of cut.
+    pub fn heal(&self, host: usize, network: &str) {
+        ip(&self.switch(), &format!("link set {network}-{host} master {network}"));
+        ip(&self.namespace(host), &format!("link set {network} up"));
+    }
+
+    fn namespace(&self, host: usize) -> String {
+        format!("{}-{}", self.stem, Cluster::name(host))
+    }
+
+    fn switch(&self) -> String {
+        format!("{}-switch", self.stem)
+    }
+
+    fn namespaces(&self) -> impl Iterator<Item = String> {
+        (0..self.hosts).map(|host| self.namespace(host)).chain([self.switch()])
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        for namespace in self.namespaces() {
+            // After a failed start, some were never made.
+            _ = Command::new("ip").args(["netns", "delete", &namespace]).output();
+        }
+    }
+}
+
+fn is_not_a_down_link(line: &str) -> bool {
+    !line.contains(" state ") || line.contains(" state UP ")
+}
+
+/// Runs `ip` commands, one a line, and returns what they print.
+#[track_caller]
+fn ip(namespace: &str, commands: &str) -> String {
+    Job::new("ip")
+        .args(["-n", namespace, "-batch", "-"])
+        .input(format!("{commands}\n"))
+        .run()
+        .healthy()
+        .into()
+}
