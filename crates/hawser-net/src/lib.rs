@@ -11,6 +11,6 @@ pub mod sim;
 mod tcp;
 mod verbs;
 
-pub use connect::{Directory, Endpoint, EndpointConfig};
+pub use connect::{Directory, Endpoint, EndpointConfig, meeting};
 pub use network::{Full, NetError, Network, Offer, Sink, Usage};
 pub use notice::{Change, Notice};

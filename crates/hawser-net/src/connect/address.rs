@@ -50,7 +50,7 @@ fn is_private_network(interface: &Interface) -> bool {
 }
 
 /// The addresses by which other hosts may reach this one, the likeliest first.
-pub(super) fn to_publish(interfaces: &[Interface], ipv6: bool) -> Vec<IpAddr> {
+pub fn to_publish(interfaces: &[Interface], ipv6: bool) -> Vec<IpAddr> {
     let mut usable = Vec::from_iter(interfaces.iter().filter(|interface| match interface.address {
         IpAddr::V4(address) => !address.is_loopback(),
         IpAddr::V6(address) => ipv6 && !address.is_loopback() && !address.is_unicast_link_local(),
@@ -60,7 +60,7 @@ pub(super) fn to_publish(interfaces: &[Interface], ipv6: bool) -> Vec<IpAddr> {
 }
 
 /// The addresses of a peer on another node to try, the likeliest first.
-pub(super) fn to_dial(ours: &[Interface], theirs: &[IpAddr]) -> Vec<IpAddr> {
+pub fn to_dial(ours: &[Interface], theirs: &[IpAddr]) -> Vec<IpAddr> {
     // An address that we have too, like docker0's, would lead back here.
     let mut foreign =
         Vec::from_iter(theirs.iter().copied().filter(|ip| ours.iter().all(|own| own.address != *ip)));

@@ -15,13 +15,13 @@ use serde::{Deserialize, Serialize};
 use crate::verbs::{Identity, Pairing};
 
 const BODY_BYTES: usize = 160;
-pub(super) const BLOCK_BYTES: usize = BODY_BYTES + 32;
+pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
 /// Starts every chain of seals, so that ends with another protocol or byte order are strangers.
 const PROTOCOL: u32 = 1;
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) type Secret = [u8; 32];
+pub type Secret = [u8; 32];
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
@@ -46,7 +46,7 @@ impl Reply {
 }
 
 /// One end's view of the chain of seals.
-pub(super) struct Transcript {
+pub struct Transcript {
     secret: Secret,
     last_seal: [u8; 32],
 }
@@ -70,7 +70,7 @@ impl Transcript {
         self.open(&block).ok_or_else(|| io::Error::other("the other end is not part of this job"))
     }
 
-    fn seal(&mut self, message: &impl Serialize) -> [u8; BLOCK_BYTES] {
+    pub fn seal(&mut self, message: &impl Serialize) -> [u8; BLOCK_BYTES] {
         let mut block = [0; BLOCK_BYTES];
         let (body, seal) = block.split_at_mut(BODY_BYTES);
         postcard::to_slice(message, body).expect("every message fits in a block");
@@ -95,7 +95,7 @@ impl Transcript {
     }
 }
 
-pub(super) fn nonce() -> io::Result<u128> {
+pub fn nonce() -> io::Result<u128> {
     hawser_sys::random::random_bytes().map(u128::from_ne_bytes)
 }
 

@@ -25,7 +25,7 @@ const MAX_STRANGERS: usize = 64;
 /// Every rank of a large job may dial at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 1 << 16;
 
-pub(super) fn bind(loopback_only: bool) -> io::Result<TcpListener> {
+pub fn bind(loopback_only: bool) -> io::Result<TcpListener> {
     let listener = if loopback_only {
         TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
     } else {

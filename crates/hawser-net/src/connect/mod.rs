@@ -30,6 +30,13 @@ use crate::rail::{Connector, Failure, NewPath, Outcome, Rail};
 use crate::tcp::TcpRail;
 use crate::verbs::{self, Connection, Port, VerbsRail};
 
+/// How ends find and recognise each other. The launcher's control connections are made the same way.
+pub mod meeting {
+    pub use super::address::{to_dial, to_publish};
+    pub use super::handshake::{BLOCK_BYTES, Secret, Transcript, nonce};
+    pub use super::listen::bind;
+}
+
 /// Where peers' addresses come from. It may block: only connecting threads call it.
 pub trait Directory: Send + Sync {
     /// What that peer's [`Endpoint::address`] returned.
