@@ -93,41 +93,40 @@ impl Cartesian {
     }
 }
 
-/// `MPI_Dims_create`: replaces each zero so that the product is `ranks` and the new lengths are as even as can be.
+/// `MPI_Dims_create`: replaces each zero so that the product is `ranks`, in descending order.
+///
+/// Each prime, largest first, goes to the shortest dimension. That is not always the evenest grid, but it
+/// is the one that Open MPI gives, and a program's digits depend on its decomposition.
 pub fn fill_dimensions(ranks: i32, lengths: &mut [i32]) -> Result<()> {
     if ranks < 1 || lengths.iter().any(|&length| length < 0) {
         return Err(error!(Dims, "{ranks} ranks and dimensions {lengths:?} cannot make a grid"));
     }
     let fixed = lengths.iter().fold(1i64, |product, &length| product.saturating_mul(length.max(1).into()));
-    let (rest, open) =
-        (ranks / fixed.min(ranks.into()) as i32, lengths.iter().filter(|&&length| length == 0).count());
-    let mut divisors: Vec<_> =
-        (1..=rest.isqrt()).filter(|low| rest % low == 0).flat_map(|low| [low, rest / low]).collect();
-    divisors.sort_unstable();
-    divisors.dedup();
-    let factors = evenest_factors(rest, open, &divisors).filter(|_| i64::from(ranks) % fixed == 0);
-    let mut factors =
-        factors.ok_or_else(|| error!(Dims, "{ranks} ranks do not fill dimensions {lengths:?}"))?;
-    for length in lengths.iter_mut().filter(|length| **length == 0) {
-        *length = factors.pop().unwrap_or(1);
+    let mut open = vec![1; lengths.iter().filter(|&&length| length == 0).count()];
+    if i64::from(ranks) % fixed != 0 || (open.is_empty() && fixed != ranks.into()) {
+        return Err(error!(Dims, "{ranks} ranks do not fill dimensions {lengths:?}"));
+    }
+    for prime in prime_factors(ranks / fixed as i32).into_iter().rev() {
+        *open.iter_mut().min().expect("ranks that are left over have a dimension") *= prime;
+    }
+    open.sort_unstable();
+    for (length, chosen) in lengths.iter_mut().filter(|length| **length == 0).zip(open.into_iter().rev()) {
+        *length = chosen;
     }
     Ok(())
 }
 
-/// At most `count` factors of `product` from `allowed`, ascending, with the largest as small as possible,
-/// then the next largest, and so on. Ones are left out.
-fn evenest_factors(product: i32, count: usize, allowed: &[i32]) -> Option<Vec<i32>> {
-    if product == 1 {
-        return Some(Vec::new());
+/// Ascending, with repeats.
+fn prime_factors(mut rest: i32) -> Vec<i32> {
+    let mut primes = Vec::new();
+    for candidate in 2..=rest.isqrt() {
+        while rest % candidate == 0 {
+            primes.push(candidate);
+            rest /= candidate;
+        }
     }
-    let reaches = |largest: i32| largest.saturating_pow(count.min(31) as u32) >= product;
-    allowed.iter().enumerate().filter(|&(_, &largest)| product % largest == 0 && reaches(largest)).find_map(
-        |(index, &largest)| {
-            let mut factors = evenest_factors(product / largest, count - 1, &allowed[..=index])?;
-            factors.push(largest);
-            Some(factors)
-        },
-    )
+    primes.extend((rest > 1).then_some(rest));
+    primes
 }
 
 #[cfg(test)]
@@ -139,8 +138,9 @@ mod tests {
     }
 
     #[test]
-    fn dimensions_are_as_even_as_possible_and_descend() {
-        assert_eq!(filled(72, [0, 0]), Some([9, 8]));
+    fn dimensions_are_those_that_open_mpi_gives() {
+        assert_eq!(filled(72, [0, 0]), Some([12, 6]));
+        assert_eq!(filled(360, [0; 3]), Some([10, 6, 6]));
         assert_eq!(filled(7, [0, 0]), Some([7, 1]));
         assert_eq!(filled(6, [0, 3, 0]), Some([2, 3, 1]));
         assert_eq!(filled(1 << 30, [0; 3]), Some([1024; 3]));
