@@ -137,6 +137,31 @@ static void names_are_not_inherited(void) {
     }
 }
 
+/* Rank 0 starts last, and only once the others have returned from starting. */
+static void idup_does_not_wait_and_copies_what_is_there_at_the_call(void) {
+    int key, found, topology;
+    void *value;
+    MPI_Comm original, copies[2];
+    MPI_Request requests[2];
+    MPI_Cart_create(WORLD, 1, &size, (int[]){0}, 0, &original);
+    MPI_Comm_create_keyval(MPI_COMM_DUP_FN, MPI_COMM_NULL_DELETE_FN, &key, NULL);
+    if (rank == 0) MPI_Barrier(WORLD);
+    EACH(i, 2) {
+        MPI_Comm_set_attr(original, key, identity + i);
+        MPI_Comm_idup(original, copies + i, requests + i);
+    }
+    MPI_Comm_delete_attr(original, key);
+    if (rank != 0) MPI_Barrier(WORLD);
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    EACH(i, 2) {
+        MPI_Comm_get_attr(copies[i], key, &value, &found);
+        MPI_Topo_test(copies[i], &topology);
+        CHECK(found && value == identity + i && topology == MPI_CART);
+        check_members(copies[i], 0, 1, size);
+    }
+    MPI_Comm_free(&original), MPI_Comm_free_keyval(&key);
+}
+
 static void a_grid_is_row_major_and_wraps_where_periodic(void) {
     int dims[3] = {0, 1, 0}, periods[3] = {0, 0, 1}, got[3][3], at[3], found, from, to;
     MPI_Comm original, grid, line;
@@ -189,6 +214,7 @@ int main(void) {
     RUN(each_constructor_picks_its_members());
     RUN(communicators_keep_traffic_apart_even_once_freed());
     RUN(names_are_not_inherited());
+    RUN(idup_does_not_wait_and_copies_what_is_there_at_the_call());
     RUN(a_grid_is_row_major_and_wraps_where_periodic());
     MPI_Group_free(&everyone), MPI_Group_free(&evens), MPI_Group_free(&odds);
     return finish();

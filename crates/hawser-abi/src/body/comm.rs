@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use hawser_core::runtime::lock;
-use hawser_core::{CommId, GroupId};
+use hawser_core::{CommId, GroupId, RequestId};
 use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
@@ -86,14 +86,36 @@ pub fn comm_dup<A: Abi>(comm: CommId) -> Outcome<CommId> {
 pub fn comm_dup_with_info<A: Abi>(comm: CommId, info: Option<InfoId>) -> Outcome<CommId> {
     let hints = Info::of(info)?;
     let copy = lock()?.duplicate_comm(comm)?;
-    adopt(comm, Some(copy));
-    accept_hints(copy, &hints);
-    topology::copy(comm, copy);
-    if let Err(failure) = attribute::copy_all::<A, _>(comm, copy) {
+    if let Err(failure) = furnish::<A>(comm, copy, &hints) {
         release(copy)?;
         return Err(failure);
     }
     Ok(copy)
+}
+
+pub fn comm_idup<A: Abi>(comm: CommId) -> Outcome<(CommId, RequestId)> {
+    comm_idup_with_info::<A>(comm, None)
+}
+
+/// The duplicate gets what `comm` has at the call, not at its completion (MPI 5.0, section 7.4.2).
+pub fn comm_idup_with_info<A: Abi>(comm: CommId, info: Option<InfoId>) -> Outcome<(CommId, RequestId)> {
+    let hints = Info::of(info)?;
+    let (copy, request) = lock()?.start_duplicate(comm)?;
+    if let Err(failure) = furnish::<A>(comm, copy, &hints) {
+        // The other ranks count on our part, which writes to the duplicate when it ends.
+        lock()?.wait(request)?;
+        release(copy)?;
+        return Err(failure);
+    }
+    Ok((copy, request))
+}
+
+/// Gives a duplicate the handler, topology and attributes of its original.
+fn furnish<A: Abi>(comm: CommId, copy: CommId, hints: &Info) -> Outcome<()> {
+    adopt(comm, Some(copy));
+    accept_hints(copy, hints);
+    topology::copy(comm, copy);
+    attribute::copy_all::<A, _>(comm, copy)
 }
 
 pub fn comm_split<A: Abi>(comm: CommId, color: c_int, key: c_int) -> Result<Option<CommId>> {

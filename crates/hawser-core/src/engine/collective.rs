@@ -241,6 +241,12 @@ impl Engine {
         Ok(())
     }
 
+    /// The duplicate is usable once the request is done.
+    pub fn start_duplicate(&mut self, comm: CommId) -> Result<(CommId, RequestId)> {
+        let (copy, request) = self.start_comm(comm, self.comm_group(comm)?.clone(), None)?;
+        Ok((copy.expect("a rank is in its communicator's group"), request))
+    }
+
     /// Starts making a communicator of `group`, which is usable once the request is done.
     ///
     /// With no tag, every member of `parent` calls this, and groups that differ are disjoint.

@@ -127,8 +127,8 @@ impl Mpi {
     }
 
     pub fn duplicate_comm(&mut self, comm: CommId) -> Result<CommId> {
-        let group = self.comm_group(comm)?.clone();
-        Ok(self.create_comm(comm, group, None)?.expect("a rank is in its communicator's group"))
+        let (copy, request) = self.start_duplicate(comm)?;
+        self.wait_for_success(request).and(Ok(copy))
     }
 
     /// `color` is `None` for `MPI_UNDEFINED`.
