@@ -228,7 +228,7 @@ fn every_predefined_object_of_open_mpi_is_exported_at_its_size() {
 }
 
 #[test]
-fn the_libraries_export_each_procedure_twice_and_nothing_of_their_own() {
+fn the_libraries_export_each_procedure_twice_and_one_name_of_their_own() {
     for abi in hawser_gen::Abi::ALL {
         let mut exported = exports(&library(abi));
         for procedure in procedures(abi) {
@@ -242,7 +242,7 @@ fn the_libraries_export_each_procedure_twice_and_nothing_of_their_own() {
         }
         let open_mpis = |name: &str| abi == OpenMpi && name.to_lowercase().starts_with("ompi_");
         exported.retain(|name, _| !open_mpis(name) && !name.starts_with("MPI_F_STATUS"));
-        assert_eq!(exported, BTreeMap::new());
+        assert_eq!(exported.into_keys().collect::<Vec<_>>(), ["Hawser_end_job"]);
     }
     assert_eq!(exports(&prefix().join("lib/hawser/openmpi/libmpi.so.40")), BTreeMap::new());
 }
@@ -266,12 +266,6 @@ fn a_profiler_sees_the_programs_calls_and_none_of_ours() {
 fn a_process_that_starts_two_abis_is_refused() {
     let program = compile_with("mpi/two_abis", Abi::Standard, &["-ldl"]);
     let outcome = mpirun(1).arg(program).arg(library(OpenMpi)).run();
-    // The second library has no line to mpirun, which therefore adds that the rank exited.
     let refusal = "MPI_Init: this process mixes code built for the Open MPI ABI with code built for the MPI standard ABI";
-    assert!(
-        outcome.stderr.lines().next().is_some_and(|line| line.contains(refusal)),
-        "{}",
-        outcome.transcript
-    );
-    assert_eq!((outcome.status, outcome.survivors), (16, 0));
+    outcome.failed(16, &["rank 0", refusal]);
 }

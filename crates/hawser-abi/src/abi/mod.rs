@@ -6,6 +6,8 @@ pub mod standard;
 use std::ffi::{CStr, c_int};
 use std::ops::RangeInclusive;
 
+use hawser_core::runtime;
+
 use crate::generated::Facts;
 use crate::status::Fields;
 
@@ -43,20 +45,48 @@ const LIBRARIES: [Library; 2] = [standard::Standard::LIBRARY, openmpi::OpenMpi::
 pub struct Rival {
     pub library: Library,
     pub initialized: bool,
+    end_job: Option<EndJob>,
+}
+
+type EndJob = unsafe extern "C" fn(status: c_int, cause: *const u8, cause_bytes: usize) -> !;
+
+/// # Safety
+/// `cause` holds `cause_bytes` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hawser_end_job(status: c_int, cause: *const u8, cause_bytes: usize) -> ! {
+    // SAFETY: the caller's promise.
+    runtime::abort(
+        status,
+        &String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(cause, cause_bytes) }),
+    )
+}
+
+/// Ends the job with one message. Only the library that started MPI has a line to the launcher.
+pub fn end_job<A: Abi>(status: c_int, cause: &str) -> ! {
+    // Looking for a rival takes the loader's lock, which the usual abort must not wait for.
+    if !runtime::is_initialized()
+        && let Some(Rival { initialized: true, end_job: Some(end_job), .. }) = rival::<A>()
+    {
+        // SAFETY: a string holds its length in bytes.
+        unsafe { end_job(status, cause.as_ptr(), cause.len()) }
+    }
+    runtime::abort(status, cause)
 }
 
 pub fn rival<A: Abi>() -> Option<Rival> {
     LIBRARIES.into_iter().filter(|&library| library != A::LIBRARY).find_map(|library| {
-        // SAFETY: RTLD_NOLOAD runs no code. Our libraries are never unloaded, and each exports this
-        // function with this signature, callable at any time.
+        // SAFETY: RTLD_NOLOAD runs no code. Our libraries are never unloaded, and each exports these
+        // functions with these signatures, callable at any time.
         unsafe {
             let loaded =
                 libc::dlopen(library.soname.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
             let query: Option<unsafe extern "C" fn(*mut c_int) -> c_int> =
                 std::mem::transmute(libc::dlsym(loaded, c"PMPI_Initialized".as_ptr()));
+            let end_job: Option<EndJob> =
+                std::mem::transmute(libc::dlsym(loaded, c"Hawser_end_job".as_ptr()));
             let mut initialized = 0;
             query?(&mut initialized);
-            Some(Rival { library, initialized: initialized != 0 })
+            Some(Rival { library, initialized: initialized != 0, end_job })
         }
     })
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use hawser_core::{CommId, runtime};
 use hawser_proto::{Result, error};
 
-use crate::abi::{Abi, rival};
+use crate::abi::{Abi, end_job, rival};
 use crate::arg::{self, Text};
 use crate::body::attribute;
 use crate::body::info::{Info, InfoId};
@@ -54,7 +54,7 @@ pub fn finalized() -> Result<bool> {
 
 /// The whole job ends, whichever communicator is named.
 pub fn abort<A: Abi>(_comm: Handle<A, CommId>, code: c_int) -> Result<()> {
-    runtime::abort(code, &format!("MPI_Abort was called with error code {code}"))
+    end_job::<A>(code, &format!("MPI_Abort was called with error code {code}"))
 }
 
 pub fn query_thread() -> Result<c_int> {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 
-use hawser_core::{CommId, runtime};
+use hawser_core::CommId;
 use hawser_proto::{Result, error};
 
-use crate::abi::Abi;
+use crate::abi::{Abi, end_job};
 use crate::arg;
 use crate::body::error_codes::{describe, row_of};
 use crate::body::file::{self, FileId};
@@ -147,7 +147,7 @@ fn invoke<A: Abi>(owner: Owner, mut code: c_int, message: &dyn Fn() -> String) {
             callback(std::ptr::from_mut(&mut Handle::<A, FileId>::new(file)).cast(), &mut code);
         },
         (None, _) if handler == ErrhandlerId::RETURN => {}
-        (None, _) => runtime::abort(code, &message()),
+        (None, _) => end_job::<A>(code, &message()),
     }
 }
 

@@ -9,7 +9,8 @@ const OPENMPI_CALLBACKS: [&str; 3] = ["NULL_COPY_FN", "DUP_FN", "NULL_DELETE_FN"
 
 /// Each exported function, with the symbol that it has in the archive.
 fn functions(abi: Abi) -> Vec<(String, String)> {
-    let mut functions = Vec::new();
+    // How one of our libraries ends the job through another that is in the same process.
+    let mut functions = vec![("Hawser_end_job".to_owned(), "hawser_end_job".to_owned())];
     for procedure in procedures(abi) {
         functions.extend(
             ["MPI", "PMPI"].map(|prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi))),
