@@ -148,6 +148,26 @@ static void a_freed_send_still_arrives(void) {
     free(out), free(got);
 }
 
+/* The message is sent only once its receive is posted, so nothing but the loop can bring it in. */
+static void waitsome_does_not_starve_a_receive_beside_sends_that_are_always_done(void) {
+    int got = -1, count, indices[2];
+    MPI_Request requests[2];
+    if (rank == size - 1 && rank != 0) {
+        MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        MPI_Send(&rank, 1, MPI_INT, 0, 0, WORLD);
+    }
+    if (rank != 0 || size == 1) return;
+    MPI_Irecv(&got, 1, MPI_INT, size - 1, 0, WORLD, requests);
+    MPI_Send(NULL, 0, MPI_INT, size - 1, 0, WORLD);
+    for (double began = MPI_Wtime(); requests[0] != MPI_REQUEST_NULL;) {
+        CHECK(MPI_Wtime() - began < 20);
+        MPI_Isend(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, WORLD, requests + 1);
+        MPI_Waitsome(2, requests, &count, indices, MPI_STATUSES_IGNORE);
+    }
+    MPI_Wait(requests + 1, MPI_STATUS_IGNORE);
+    EQUAL(got, size - 1);
+}
+
 static void a_status_keeps_what_is_put_in_it(void) {
     int flag, elements;
     MPI_Count many;
@@ -179,6 +199,7 @@ int main(void) {
     RUN(null_and_inactive_requests_are_done());
     RUN(only_an_unmatched_receive_is_cancelled());
     RUN(a_freed_send_still_arrives());
+    RUN(waitsome_does_not_starve_a_receive_beside_sends_that_are_always_done());
     RUN(a_status_keeps_what_is_put_in_it());
     return finish();
 }

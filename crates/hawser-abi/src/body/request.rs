@@ -236,6 +236,8 @@ pub fn waitsome<A: Abi>(
     statuses: &mut [CStatus<A>],
 ) -> Outcome<()> {
     let mut mpi = lock()?;
+    // As in `testsome`. The standard promises this fairness of both (MPI 5.0, section 3.7.5).
+    mpi.progress();
     let first = mpi.wait_for(|engine| first_done(engine, requests))?;
     finish_some(&mut mpi, requests, first, count, indices, statuses)
 }
