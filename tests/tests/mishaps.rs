@@ -43,6 +43,12 @@ fn a_crash_gives_139() {
 }
 
 #[test]
+fn a_count_beyond_its_buffer_is_a_crash_and_not_a_link_fault() {
+    check("overrun-send", 139, &["SIGSEGV"]);
+    check("overrun-receive", 139, &["SIGSEGV"]);
+}
+
+#[test]
 fn a_killed_rank_gives_137() {
     check("kill", 137, &["SIGKILL"]);
 }

@@ -197,12 +197,14 @@ impl Rail for TcpRail {
 unsafe fn send(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> {
     let (fd, flags) = (stream.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
     // SAFETY: the kernel only reads the spans, and only during the call.
-    outcome(unsafe {
+    let sent = outcome(unsafe {
         match spans {
             [span] => libc::send(fd, span.start.cast(), span.length, flags),
             _ => libc::sendmsg(fd, &message(spans), flags),
         }
-    })
+    });
+    // SAFETY: the caller's promise.
+    sent.inspect_err(|error| fault_at(error, spans, |byte| _ = unsafe { byte.read_volatile() }))
 }
 
 /// # Safety
@@ -210,12 +212,27 @@ unsafe fn send(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> 
 unsafe fn receive(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> {
     let (fd, flags) = (stream.as_raw_fd(), libc::MSG_DONTWAIT);
     // SAFETY: the kernel writes only within the spans, and only during the call.
-    outcome(unsafe {
+    let received = outcome(unsafe {
         match spans {
             [span] => libc::recv(fd, span.start.cast(), span.length, flags),
             _ => libc::recvmsg(fd, &mut message(spans), flags),
         }
+    });
+    // SAFETY: the caller's promise. Each byte keeps its value.
+    received.inspect_err(|error| {
+        fault_at(error, spans, |byte| unsafe { byte.write_volatile(byte.read_volatile()) })
     })
+}
+
+/// A bad address is the program's fault, and no new path would mend it. Touching each page crashes the rank
+/// where a copy would have.
+#[cold]
+fn fault_at(error: &io::Error, spans: &[Span], touch: impl Fn(*mut u8)) {
+    const SMALLEST_PAGE_BYTES: usize = 4096;
+    for span in spans.iter().filter(|_| error.raw_os_error() == Some(libc::EFAULT)) {
+        let offsets = (0..span.length).step_by(SMALLEST_PAGE_BYTES).chain(span.length.checked_sub(1));
+        offsets.for_each(|offset| touch(span.start.wrapping_add(offset)));
+    }
 }
 
 fn message(spans: &[Span]) -> libc::msghdr {

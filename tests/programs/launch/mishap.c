@@ -5,12 +5,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 static const char *mishap;
 
 static int is(const char *name) { return strcmp(mishap, name) == 0; }
+
+/* Rank 1's buffer has only half the room that its count says. */
+static void overrun(int rank, int sender) {
+    enum { BYTES = 1 << 20 };
+    char *buffer = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (rank == 1)
+        mprotect(buffer + BYTES / 2, BYTES / 2, PROT_NONE);
+    if (rank == sender)
+        MPI_Send(buffer, BYTES, MPI_BYTE, 1 - sender, 0, MPI_COMM_WORLD);
+    if (rank == 1 - sender)
+        MPI_Recv(buffer, BYTES, MPI_BYTE, sender, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
 
 int main(int argc, char **argv) {
     int rank, size, data[10] = {0};
@@ -24,6 +37,8 @@ int main(int argc, char **argv) {
 
     if (is("truncate") && rank == 0)
         MPI_Send(data, 10, MPI_INT, 1, 77, MPI_COMM_WORLD);
+    if (is("overrun-send") || is("overrun-receive"))
+        overrun(rank, is("overrun-send"));
     if (is("all-abort"))
         MPI_Abort(MPI_COMM_WORLD, 9);
     if (rank == 1 || size == 1) {
