@@ -66,6 +66,24 @@ static void truncation_spares_what_follows(int count) {
     free(out), free(in);
 }
 
+/* The first request's message is sent only after the failure has been reported. */
+static void waitall_reports_a_failure_behind_a_pending_request(int count) {
+    int *out = filled(2 * count, rank, right), *in = blank(count), late = -1;
+    MPI_Request send, requests[2];
+    MPI_Status statuses[2];
+    MPI_Irecv(&late, 1, MPI_INT, left, 5, WORLD, &requests[0]);
+    MPI_Irecv(in, count, MPI_INT, left, 6, WORLD, &requests[1]);
+    MPI_Isend(out, 2 * count, MPI_INT, right, 6, WORLD, &send);
+    FAILS(MPI_Waitall(2, requests, statuses), MPI_ERR_IN_STATUS);
+    FAILS(statuses[0].MPI_ERROR, MPI_ERR_PENDING);
+    FAILS(statuses[1].MPI_ERROR, MPI_ERR_TRUNCATE);
+    MPI_Barrier(WORLD);
+    MPI_Send(out, 1, MPI_INT, right, 5, WORLD);
+    MPI_Wait(&requests[0], MPI_STATUS_IGNORE), MPI_Wait(&send, MPI_STATUS_IGNORE);
+    EQUAL(late, pattern(left, rank, 0));
+    free(out), free(in);
+}
+
 static MPI_Comm heard_on;
 static int heard_class;
 
@@ -132,6 +150,8 @@ int main(void) {
     RUN(bad_arguments_have_their_classes());
     RUN(truncation_spares_what_follows(3));
     RUN(truncation_spares_what_follows(100000));
+    RUN(waitall_reports_a_failure_behind_a_pending_request(3));
+    RUN(waitall_reports_a_failure_behind_a_pending_request(100000));
     RUN(a_handler_is_inherited_and_hears_of_its_requests());
     RUN(users_add_classes_codes_and_strings());
     RUN(a_failing_callback_fails_its_call());

@@ -115,20 +115,22 @@ pub fn testany<A: Abi>(
 struct Results<'a, A: Abi> {
     statuses: &'a mut [CStatus<A>],
     filled: usize,
+    /// One has failed or is left pending, so every error field counts.
+    has_errors: bool,
     failure: Option<Failure>,
 }
 
 impl<'a, A: Abi> Results<'a, A> {
     #[inline(always)]
     fn new(statuses: &'a mut [CStatus<A>]) -> Self {
-        Self { statuses, filled: 0, failure: None }
+        Self { statuses, filled: 0, has_errors: false, failure: None }
     }
 
     /// Records the request at `index`, which is still pending if there is no completion.
     #[inline(always)]
     fn push(&mut self, index: usize, completion: Option<Completion>) {
         match completion {
-            Some(Completion { status, error: None, .. }) if self.failure.is_none() => {
+            Some(Completion { status, error: None, .. }) if !self.has_errors => {
                 report(self.statuses.get_mut(self.filled), status);
             }
             completion => self.record_with_error(index, completion),
@@ -139,6 +141,11 @@ impl<'a, A: Abi> Results<'a, A> {
     #[cold]
     #[inline(never)]
     fn record_with_error(&mut self, index: usize, completion: Option<Completion>) {
+        if !std::mem::replace(&mut self.has_errors, true) {
+            for earlier in self.statuses.iter_mut().take(self.filled) {
+                earlier.change(|fields| fields.error = A::SUCCESS);
+            }
+        }
         let mut code = row_of::<A>(ErrorClass::Pending).code;
         if let Some(Completion { status, error, comm, .. }) = completion {
             report(self.statuses.get_mut(self.filled), status);
@@ -149,9 +156,6 @@ impl<'a, A: Abi> Results<'a, A> {
                     Some(comm),
                     error!(InStatus, "the request at index {index} failed with {class}: {error}"),
                 ));
-                for earlier in self.statuses.iter_mut().take(self.filled) {
-                    earlier.change(|fields| fields.error = A::SUCCESS);
-                }
             }
         }
         if let Some(status) = self.statuses.get_mut(self.filled) {
@@ -165,7 +169,7 @@ impl<'a, A: Abi> Results<'a, A> {
     }
 }
 
-/// After a failure nothing more is waited for, since the rest may depend on the failed one.
+/// Once any has failed nothing more is waited for, since the rest may depend on the failed one.
 #[inline(always)]
 pub fn waitall<A: Abi>(
     _count: usize,
@@ -173,10 +177,14 @@ pub fn waitall<A: Abi>(
     statuses: &mut [CStatus<A>],
 ) -> Outcome<()> {
     let (mut mpi, mut results) = (lock()?, Results::new(statuses));
-    for (index, request) in requests.iter_mut().enumerate() {
-        let patient = results.failure.is_none();
+    let mut patient = true;
+    for index in 0..requests.len() {
         let completion = mpi.wait_for(|engine| {
-            let completion = finish(engine, request)?;
+            let completion = finish(engine, &mut requests[index])?;
+            if completion.is_none() && patient {
+                let later = requests[index + 1..].iter().filter_map(|request| request.id());
+                patient = results.failure.is_none() && !engine.any_failed(later);
+            }
             Ok((completion.is_some() || !patient).then_some(completion))
         })?;
         results.push(index, completion);

@@ -75,6 +75,8 @@ pub(crate) struct Inbox {
     pub(super) copied_bytes: usize,
     /// How many of those copies are of buffered sends.
     pub(super) buffered_sends: usize,
+    /// Set for good by the first truncation. Until then nobody need look for failed requests.
+    pub(super) has_truncated: bool,
     pooled_bytes: usize,
     congested: bool,
     paused: FxHashSet<Peer>,
@@ -103,6 +105,7 @@ impl Inbox {
             awaited: vec![0; local_ranks],
             copied_bytes: 0,
             buffered_sends: 0,
+            has_truncated: false,
             pooled_bytes: 0,
             congested: false,
             paused: FxHashSet::default(),
@@ -242,7 +245,8 @@ impl Inbox {
             }
             Data::Announced { send, offer } => {
                 let request = &mut self.requests[receive.0];
-                (request.peer, request.remaining) = (from, note_match(request, from, envelope, bytes));
+                (request.peer, request.remaining) =
+                    (from, note_match(request, from, envelope, bytes, &mut self.has_truncated));
                 self.chores.push_back(Chore::Fetch { receive, send, offer });
             }
         }
@@ -251,7 +255,7 @@ impl Inbox {
     #[inline(always)]
     fn fill(&mut self, receive: RequestId, from: Peer, envelope: &Envelope, payload: &[u8]) {
         let request = &mut self.requests[receive.0];
-        let kept = note_match(request, from, envelope, payload.len());
+        let kept = note_match(request, from, envelope, payload.len(), &mut self.has_truncated);
         request.buffer.write_at(0, &payload[..kept]);
         self.complete(receive);
     }
@@ -259,10 +263,17 @@ impl Inbox {
 
 /// Sets the receive's status, and returns how many bytes fit.
 #[inline(always)]
-fn note_match(request: &mut Request, from: Peer, envelope: &Envelope, bytes: usize) -> usize {
+fn note_match(
+    request: &mut Request,
+    from: Peer,
+    envelope: &Envelope,
+    bytes: usize,
+    has_truncated: &mut bool,
+) -> usize {
     let kept = bytes.min(request.buffer.len());
     request.status = Status::of(envelope, kept);
     if kept < bytes {
+        *has_truncated = true;
         request.error = Some(truncated(request, from, envelope, bytes));
     }
     kept

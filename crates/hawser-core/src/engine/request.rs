@@ -228,6 +228,13 @@ impl Engine {
         Ok(self.request(id)?.phase != Phase::Active)
     }
 
+    /// Whether one of `requests` has ended with a truncation. It costs nothing in a job that has had none.
+    #[inline(always)]
+    pub fn any_failed(&self, mut requests: impl Iterator<Item = RequestId>) -> bool {
+        let failed = |request: &Request| request.phase == Phase::Done && request.error.is_some();
+        self.inbox.has_truncated && requests.any(|id| self.request(id).is_ok_and(failed))
+    }
+
     /// The status of a request that is done, leaving the request as it is.
     pub fn peek_status(&self, id: RequestId) -> Result<Option<Status>> {
         let request = self.request(id)?;
