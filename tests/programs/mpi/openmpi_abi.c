@@ -54,11 +54,25 @@ static void the_library_does_not_claim_the_standard_abi(void) {
     CHECK(query && query(&major, &minor) == MPI_SUCCESS && major == -1 && minor == -1);
 }
 
+static void completing_several_requests_marks_each_as_a_success(void) {
+    int got, done, index;
+    EACH(some, 2) {
+        MPI_Request request;
+        MPI_Status status = {.MPI_ERROR = 77};
+        MPI_Irecv(&got, 1, MPI_INT, left, 0, WORLD, &request);
+        MPI_Send(&rank, 1, MPI_INT, right, 0, WORLD);
+        if (some) MPI_Waitsome(1, &request, &done, &index, &status);
+        else MPI_Waitall(1, &request, &status);
+        EQUAL(status.MPI_ERROR, MPI_SUCCESS);
+    }
+}
+
 int main(void) {
     the_library_does_not_claim_the_standard_abi();
     start();
     fortran_integers_are_open_mpis();
     markers_set_the_bounds_of_a_struct();
+    completing_several_requests_marks_each_as_a_success();
     the_world_hears_of_errors_that_have_no_communicator();
     return finish();
 }

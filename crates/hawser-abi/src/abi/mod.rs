@@ -18,6 +18,8 @@ pub trait Abi: Facts + Copy + Send + Sync + 'static {
     const IN_PLACE: usize;
     const BUFFER_AUTOMATIC: Option<usize>;
     const STATUS_IGNORE: usize;
+    /// Whether a call that completes several requests sets their error fields even when none fails.
+    const MARKS_SUCCESS: bool;
     /// The values of `split_type`. The guided ones are the highest.
     const SPLIT_TYPES: RangeInclusive<c_int>;
     /// How many low bits of a predefined handle do not help to tell it from the others.

@@ -15,6 +15,8 @@ impl Abi for OpenMpi {
     const IN_PLACE: usize = 1;
     const BUFFER_AUTOMATIC: Option<usize> = None;
     const STATUS_IGNORE: usize = 0;
+    /// Open MPI does, and programs that were tested only there read the fields.
+    const MARKS_SUCCESS: bool = true;
     const SPLIT_TYPES: RangeInclusive<c_int> = 0..=13;
     /// The smallest object has 256 bytes.
     const HANDLE_SHIFT: u32 = 8;

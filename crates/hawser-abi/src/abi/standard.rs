@@ -15,6 +15,7 @@ impl Abi for Standard {
     const IN_PLACE: usize = 1;
     const BUFFER_AUTOMATIC: Option<usize> = Some(2);
     const STATUS_IGNORE: usize = 0;
+    const MARKS_SUCCESS: bool = false;
     const SPLIT_TYPES: RangeInclusive<c_int> = 221..=224;
     const HANDLE_SHIFT: u32 = 0;
 

@@ -111,7 +111,7 @@ pub fn testany<A: Abi>(
     done.map_or(Ok(()), |done| finish_any(&mut mpi, requests, done, index, status))
 }
 
-/// The statuses of a call that completes several requests. Their error fields are set only if one fails.
+/// The statuses of a call that completes several requests. The standard sets their error fields only if one fails.
 struct Results<'a, A: Abi> {
     statuses: &'a mut [CStatus<A>],
     filled: usize,
@@ -132,6 +132,9 @@ impl<'a, A: Abi> Results<'a, A> {
         match completion {
             Some(Completion { status, error: None, .. }) if !self.has_errors => {
                 report(self.statuses.get_mut(self.filled), status);
+                if let Some(status) = self.statuses.get_mut(self.filled).filter(|_| A::MARKS_SUCCESS) {
+                    status.change(|fields| fields.error = A::SUCCESS);
+                }
             }
             completion => self.record_with_error(index, completion),
         }
