@@ -67,12 +67,22 @@ static void completing_several_requests_marks_each_as_a_success(void) {
     }
 }
 
+static void open_mpis_own_name_for_a_host_splits_by_host(void) {
+    int likeness;
+    MPI_Comm host;
+    MPI_Comm_split_type(WORLD, OMPI_COMM_TYPE_HOST, 0, MPI_INFO_NULL, &host);
+    MPI_Comm_compare(WORLD, host, &likeness);
+    EQUAL(likeness, MPI_CONGRUENT);
+    MPI_Comm_free(&host);
+}
+
 int main(void) {
     the_library_does_not_claim_the_standard_abi();
     start();
     fortran_integers_are_open_mpis();
     markers_set_the_bounds_of_a_struct();
     completing_several_requests_marks_each_as_a_success();
+    open_mpis_own_name_for_a_host_splits_by_host();
     the_world_hears_of_errors_that_have_no_communicator();
     return finish();
 }

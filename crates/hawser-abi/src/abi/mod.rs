@@ -22,6 +22,8 @@ pub trait Abi: Facts + Copy + Send + Sync + 'static {
     const MARKS_SUCCESS: bool;
     /// The values of `split_type`. The guided ones are the highest.
     const SPLIT_TYPES: RangeInclusive<c_int>;
+    /// The ABI's own `split_type` for a host, beside `MPI_COMM_TYPE_SHARED`.
+    const SPLIT_BY_HOST: Option<c_int>;
     /// How many low bits of a predefined handle do not help to tell it from the others.
     const HANDLE_SHIFT: u32;
 

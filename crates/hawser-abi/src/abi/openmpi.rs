@@ -18,6 +18,7 @@ impl Abi for OpenMpi {
     /// Open MPI does, and programs that were tested only there read the fields.
     const MARKS_SUCCESS: bool = true;
     const SPLIT_TYPES: RangeInclusive<c_int> = 0..=13;
+    const SPLIT_BY_HOST: Option<c_int> = Some(9);
     /// The smallest object has 256 bytes.
     const HANDLE_SHIFT: u32 = 8;
 

@@ -17,6 +17,7 @@ impl Abi for Standard {
     const STATUS_IGNORE: usize = 0;
     const MARKS_SUCCESS: bool = false;
     const SPLIT_TYPES: RangeInclusive<c_int> = 221..=224;
+    const SPLIT_BY_HOST: Option<c_int> = None;
     const HANDLE_SHIFT: u32 = 0;
 
     type Status = Status;

@@ -136,7 +136,8 @@ pub fn comm_split_type<A: Abi>(
     }
     let guided =
         kind >= A::COMM_TYPE_HW_GUIDED && hints.get(b"mpi_hw_resource_type") == Some(b"mpi_shared_memory");
-    let child = lock()?.split_comm_by_node(comm, kind == A::COMM_TYPE_SHARED || guided, key)?;
+    let by_host = kind == A::COMM_TYPE_SHARED || Some(kind) == A::SPLIT_BY_HOST || guided;
+    let child = lock()?.split_comm_by_node(comm, by_host, key)?;
     Ok(adopt(comm, child).inspect(|&child| accept_hints(child, &hints)))
 }
 
