@@ -77,6 +77,11 @@ fn a_truncated_message_names_both_ranks_both_sizes_and_the_tag() {
 }
 
 #[test]
+fn a_truncation_ends_the_job_even_if_its_request_was_freed() {
+    check("truncate-freed", 1, &["freed", "rank 0", "40 bytes", "12 bytes", "77"]);
+}
+
+#[test]
 fn many_aborts_give_one_message() {
     in_time(mpirun(4).arg(program()).arg("all-abort")).failed(9, &["MPI_Abort"]);
 }

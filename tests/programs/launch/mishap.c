@@ -35,7 +35,7 @@ int main(int argc, char **argv) {
     printf("ready\n");
     MPI_Barrier(MPI_COMM_WORLD);
 
-    if (is("truncate") && rank == 0)
+    if ((is("truncate") || is("truncate-freed")) && rank == 0)
         MPI_Send(data, 10, MPI_INT, 1, 77, MPI_COMM_WORLD);
     if (is("overrun-send") || is("overrun-receive"))
         overrun(rank, is("overrun-send"));
@@ -58,6 +58,12 @@ int main(int argc, char **argv) {
             MPI_Send(data, 1, MPI_INT, 4321, 0, MPI_COMM_WORLD);
         if (is("truncate"))
             MPI_Recv(data, 3, MPI_INT, 0, 77, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (is("truncate-freed")) {
+            MPI_Request request;
+            MPI_Irecv(data, 3, MPI_INT, 0, 77, MPI_COMM_WORLD, &request);
+            MPI_Request_free(&request);
+            MPI_Probe(0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        }
         if (is("hang"))
             pause();
     }

@@ -77,6 +77,8 @@ pub(crate) struct Inbox {
     pub(super) buffered_sends: usize,
     /// Set for good by the first truncation. Until then nobody need look for failed requests.
     pub(super) has_truncated: bool,
+    /// The failure of a request that was freed, which can only end the job (MPI 5.0, section 3.7.3).
+    pub(super) unheard: Option<Error>,
     pooled_bytes: usize,
     congested: bool,
     paused: FxHashSet<Peer>,
@@ -106,6 +108,7 @@ impl Inbox {
             copied_bytes: 0,
             buffered_sends: 0,
             has_truncated: false,
+            unheard: None,
             pooled_bytes: 0,
             congested: false,
             paused: FxHashSet::default(),

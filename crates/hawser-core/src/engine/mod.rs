@@ -103,7 +103,10 @@ impl Engine {
             any |= self.flush();
             self.do_chores();
         }
-        Ok(any)
+        match &self.inbox.unheard {
+            Some(failure) => Err(error!(Truncate, "a request that was freed has failed: {failure}")),
+            None => Ok(any),
+        }
     }
 
     #[inline(always)]

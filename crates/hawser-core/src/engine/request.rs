@@ -166,6 +166,7 @@ impl Inbox {
         match request.owner {
             Owner::User => return,
             Owner::Nobody => {
+                self.unheard = self.unheard.take().or(request.error.take());
                 if let Some(Held::Copy { buffered, .. }) = request.held {
                     self.copied_bytes -= request.buffer.len();
                     self.buffered_sends -= usize::from(buffered);
@@ -274,8 +275,12 @@ impl Engine {
             (Phase::Active, Work::Collective) => {
                 return Err(error!(Request, "a pending collective's request cannot be freed"));
             }
-            (Phase::Active, _) => self.inbox.requests[id.0].owner = Owner::Nobody,
-            _ => self.inbox.requests.remove(id.0),
+            (phase, _) => {
+                self.inbox.requests[id.0].owner = Owner::Nobody;
+                if phase != Phase::Active {
+                    self.inbox.hand_over(id);
+                }
+            }
         }
         Ok(())
     }
