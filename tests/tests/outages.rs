@@ -1,8 +1,91 @@
 //! The launcher outlives its ssh connections and the network under them. Hosts are network namespaces.
 
-use hawser_tests::{Abi, Cluster, compile};
+use std::io::Write;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use hawser_tests::{Abi, Cluster, Cut, Job, NETWORKS, Outcome, Running, Scratch, compile, have, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
 
 const GROUP: &str = "the launcher under network faults";
+const PROMISED: Duration = Duration::from_secs(5);
+const DEADLINE: Duration = Duration::from_secs(30);
+/// Longer than it takes to give up on a silent host, with `HAWSER_PATIENCE=1`.
+const BEYOND_PATIENCE: Duration = Duration::from_secs(8);
+
+/// Runs `script` as one rank on each host. Its `go` waits for [`go`], and `$0` is a folder.
+fn shell(cluster: &Cluster, scratch: &Scratch, script: &str) -> Job {
+    let prelude = r#"go() { until [ -e "$0/go" ]; do sleep 0.02; done; }; echo "ready $(hostname) $PPID""#;
+    cluster.mpirun(1).args(["bash", "-c", &format!("{prelude}\n{script}")]).arg(scratch.path())
+}
+
+fn go(scratch: &Scratch) {
+    scratch.file("go", "");
+}
+
+/// How many TCP connections `mpirun` has to other hosts.
+fn spares(cluster: &Cluster) -> usize {
+    let sockets = cluster.on(0, "ss").args(["-Htnp", "state", "established"]).run();
+    sockets.healthy().lines().filter(|line| line.contains("\"mpirun\"") && line.contains("10.77.")).count()
+}
+
+/// Starts a job on two hosts, and waits until its ranks run and it has that many spare connections.
+#[track_caller]
+fn start_with(cluster: &Cluster, job: Job, connections: usize) -> Running {
+    let job = job.start();
+    job.expect("ready", 2);
+    assert!(wait_until(DEADLINE, || spares(cluster) == connections), "{}", job.stderr());
+    job
+}
+
+#[track_caller]
+fn start(cluster: &Cluster, job: Job) -> Running {
+    start_with(cluster, job, 2 * NETWORKS.len())
+}
+
+fn remote_daemon(job: &Running) -> Pid {
+    let pid = job.stdout().lines().find_map(|line| line.strip_prefix("ready node1 ")?.parse().ok());
+    Pid::from_raw(pid.unwrap()).unwrap()
+}
+
+#[track_caller]
+fn expect_nothing_left(job: &Running) {
+    assert!(wait_until(PROMISED, || job.processes().is_empty()), "{:?} are left", job.processes());
+}
+
+/// Without its agent, `mpirun` cannot see the very last moment of a daemon.
+#[track_caller]
+fn finish(mut job: Running) -> Outcome {
+    let outcome = job.wait();
+    expect_nothing_left(&job);
+    Outcome { survivors: 0, ..outcome }
+}
+
+/// Asserts that the user was told once that control traffic has left the agent, and takes that line out.
+#[track_caller]
+fn moved(mut outcome: Outcome, words: &str) -> Outcome {
+    let (notices, rest): (Vec<_>, Vec<_>) =
+        outcome.stderr.split_inclusive('\n').partition(|line| line.contains("control traffic"));
+    let expected = format!("hawser: control traffic between node0 and node1 moved from agent, which {words}");
+    assert!(notices.len() == 1 && notices[0].starts_with(&expected), "{}", outcome.transcript);
+    outcome.stderr = rest.concat();
+    outcome
+}
+
+#[track_caller]
+fn expect_numbers(output: &str, count: usize) {
+    let numbers = output.lines().filter(|line| !line.starts_with("ready"));
+    assert!(numbers.map(|line| line.parse().ok()).eq((1..=count).map(Some)), "lines were lost or doubled");
+}
+
+/// Keeps new connections from `host`, but for the agent's, whose port is below the ephemeral ones.
+fn firewall(cluster: &Cluster, host: usize, verdict: &str) {
+    let rules = format!(
+        "table inet wall {{ chain input {{ type filter hook input priority 0; \
+         tcp flags syn / syn,ack tcp dport >= 32768 {verdict}; }}; }}\n"
+    );
+    cluster.on(host, "nft").args(["-f", "-"]).input(rules).run().healthy();
+}
 
 #[test]
 fn a_healthy_job_is_silent_and_its_interface_options_reach_every_host() {
@@ -14,4 +97,213 @@ fn a_healthy_job_is_silent_and_its_interface_options_reach_every_host() {
     let script = "echo $(hostname) $OMPI_MCA_btl_tcp_if_include $OMPI_MCA_btl_tcp_if_exclude";
     let outcome = cluster.mpirun(1).args(options).args(["sh", "-c", script]).run();
     assert_eq!(outcome.sorted_lines(), [0, 1, 2].map(|host| format!("node{host} data0,10.77.2.0/24 lo")));
+}
+
+#[test]
+fn every_line_arrives_once_and_in_order_when_the_agent_is_killed() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let script = "[ $(hostname) = node0 ] && exit; go; seq 1000000";
+    let job = start(&cluster, shell(&cluster, &scratch, script));
+    go(&scratch);
+    job.expect("\n1000\n", 1);
+    kill_process(cluster.agent_pid(1), Signal::KILL).unwrap();
+    expect_numbers(moved(finish(job), "has closed").healthy(), 1_000_000);
+}
+
+#[test]
+fn input_and_signals_reach_a_rank_whose_management_link_is_cut() {
+    for how in [Cut::Silent, Cut::Down] {
+        let Some(cluster) = Cluster::new(GROUP, 2).map(Cluster::with_docker0) else { return };
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        let remote = "trap 'echo ready for more' USR1; echo ready; cat; sleep 60 & wait; exit 0";
+        let job =
+            cluster.on(0, hawser_tests::prefix().join("bin/mpirun")).arg("--agent").arg(cluster.agent());
+        let job = job.args(["-H", "node1", "bash", "-c", &format!("echo ready; {remote}")]);
+        let job = start(&cluster, job.stdin(reader));
+        let mut lines = (1..=40_000).map(|number| format!("{number}\n"));
+        writer.write_all(String::from_iter(lines.by_ref().take(20_000)).as_bytes()).unwrap();
+        cluster.cut(1, "mgmt", how);
+        let feeder = std::thread::spawn(move || writer.write_all(String::from_iter(lines).as_bytes()));
+        job.expect("\n40000\n", 1);
+        feeder.join().unwrap().unwrap();
+        // The shell's wait is interrupted only by a signal that comes during it.
+        assert!(wait_until(DEADLINE, || {
+            job.signal(Signal::USR1);
+            sleep(Duration::from_millis(100));
+            job.stdout().contains("ready for more")
+        }));
+        expect_numbers(moved(finish(job), "does not answer, to data").healthy(), 40_000);
+    }
+}
+
+#[test]
+fn ranks_start_up_and_first_meet_while_the_management_link_is_cut() {
+    for after_init in [&[][..], &["after MPI_Init"]] {
+        let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+        let scratch = Scratch::default();
+        let job = cluster.mpirun(1).arg(compile("launch/latecomer", Abi::Standard));
+        let job = start(&cluster, job.arg(scratch.path().join("go")).args(after_init));
+        cluster.cut(1, "mgmt", Cut::Silent);
+        go(&scratch);
+        // The ranks may have their own word to say on the cut.
+        assert_eq!(moved(finish(job), "does not answer").succeeded().matches("sum 1\n").count(), 2);
+    }
+}
+
+#[test]
+fn a_crash_behind_a_cut_link_is_reported_as_a_crash() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let script = "[ $(hostname) = node0 ] && exec sleep 60; go; echo last words; ulimit -c 0; kill -SEGV $$";
+    let job = start(&cluster, shell(&cluster, &scratch, script));
+    cluster.cut(1, "mgmt", Cut::Silent);
+    go(&scratch);
+    let since = Instant::now();
+    let outcome = moved(finish(job), "does not answer");
+    assert!(since.elapsed() < PROMISED, "it took {:?} to end {}", since.elapsed(), outcome.transcript);
+    outcome.failed(139, &["rank 1 on node1", "SIGSEGV"]);
+    assert!(outcome.stdout.ends_with("last words\n"), "{}", outcome.transcript);
+}
+
+#[test]
+fn control_traffic_moves_on_from_link_to_link_and_returns_to_the_agent() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let script = r#"[ $(hostname) = node0 ] && exit
+        until [ -e "$0/go" ]; do echo $((++n)); sleep 0.02; done; echo $n >"$0/count""#;
+    let job = start(&cluster, shell(&cluster, &scratch, script));
+    let told = |words: &str| {
+        assert!(wait_until(DEADLINE, || job.stderr().contains(words)), "no {words:?} in {}", job.stderr())
+    };
+    cluster.cut(1, "mgmt", Cut::Silent);
+    cluster.cut(1, "data1", Cut::Silent);
+    told("from agent, which does not answer, to data0 (10.77.1.11)");
+    cluster.heal(1, "data1");
+    cluster.cut(1, "data0", Cut::Down);
+    told("from data0 (10.77.1.11), which does not answer, to data1 (10.77.2.11)");
+    cluster.heal(1, "mgmt");
+    // Only if the stream is back on the agent can the agent's death move it.
+    let agent_input = format!("/proc/{}/io", cluster.agent_pid(1));
+    let traffic = || std::fs::read_to_string(&agent_input).unwrap();
+    let mut changes = std::collections::HashSet::new();
+    assert!(wait_until(DEADLINE, || changes.insert(traffic()) && changes.len() > 20));
+    kill_process(cluster.agent_pid(1), Signal::KILL).unwrap();
+    told("from agent, which has closed");
+    go(&scratch);
+    let outcome = finish(job);
+    let count = std::fs::read_to_string(scratch.path().join("count")).unwrap();
+    expect_numbers(outcome.succeeded(), count.trim().parse().unwrap());
+}
+
+#[test]
+fn ranks_write_on_and_finish_while_no_route_is_left_and_nothing_is_lost() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let script = r#"[ $(hostname) = node0 ] && exit; go; seq 500000; touch "$0/written""#;
+    let job = start(&cluster, shell(&cluster, &scratch, script));
+    NETWORKS.iter().for_each(|network| cluster.cut(1, network, Cut::Silent));
+    go(&scratch);
+    assert!(wait_until(DEADLINE, || scratch.path().join("written").exists()), "the rank is held up");
+    assert!(wait_until(DEADLINE, || spares(&cluster) == 0));
+    cluster.heal(1, "data1");
+    expect_numbers(moved(finish(job), "does not answer, to data1").healthy(), 500_000);
+}
+
+#[test]
+fn with_no_route_for_good_the_job_ends_on_every_host_and_each_route_is_named() {
+    let Some(cluster) = Cluster::new(GROUP, 2).map(Cluster::with_docker0) else { return };
+    let scratch = Scratch::default();
+    let job = start(&cluster, shell(&cluster, &scratch, "sleep 60").env("HAWSER_PATIENCE", "1.5"));
+    NETWORKS.iter().for_each(|network| cluster.cut(1, network, Cut::Silent));
+    let routes = ["agent: no answer", "mgmt (10.77.0.11)", "data0 (10.77.1.11)", "data1 (10.77.2.11)"];
+    finish(job).failed(1, &[&["reach node1 for 1.5 s", "HAWSER_PATIENCE"], &routes[..]].concat());
+}
+
+const STUBBORN: &str = "trap '' TERM HUP; (setsid sleep 600 &); sleep 600";
+
+#[test]
+fn nothing_outlives_a_killed_mpirun_whether_or_not_a_link_is_cut() {
+    for how in [None, Some(Cut::Silent), Some(Cut::Down)] {
+        let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+        let scratch = Scratch::default();
+        let job = start(&cluster, shell(&cluster, &scratch, STUBBORN));
+        how.inspect(|how| cluster.cut(1, "mgmt", *how));
+        job.signal(Signal::KILL);
+        expect_nothing_left(&job);
+    }
+}
+
+#[test]
+fn a_daemon_that_is_killed_behind_a_cut_link_is_reported_as_lost() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let mut job = start(&cluster, shell(&cluster, &scratch, STUBBORN));
+    cluster.cut(1, "mgmt", Cut::Silent);
+    kill_process(remote_daemon(&job), Signal::KILL).unwrap();
+    expect_nothing_left(&job);
+    job.wait().failed(1, &["lost the daemon on node1", "its process has ended"]);
+}
+
+#[test]
+fn a_stopped_mpirun_or_daemon_is_no_fault() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let job =
+        || shell(&cluster, &scratch, "go; [ $(hostname) = node0 ] || seq 100000").env("HAWSER_PATIENCE", "1");
+    let mut jobs = [start(&cluster, job()), start_with(&cluster, job(), 4 * NETWORKS.len())];
+    let stopped = [jobs[0].pid(), remote_daemon(&jobs[1])];
+    stopped.iter().for_each(|pid| kill_process(*pid, Signal::STOP).unwrap());
+    // Both of the others now have something to say, and get no answer.
+    jobs[1].signal(Signal::CONT);
+    go(&scratch);
+    sleep(BEYOND_PATIENCE);
+    stopped.iter().for_each(|pid| kill_process(*pid, Signal::CONT).unwrap());
+    jobs.iter_mut().for_each(|job| expect_numbers(job.wait().healthy(), 100_000));
+}
+
+#[test]
+fn firewalls_neither_disturb_a_job_nor_keep_it_alive() {
+    const REJECT: &str = "reject with tcp reset";
+    let walls: [&[(usize, &str)]; 3] =
+        [&[(0, "drop"), (1, "drop")], &[(0, "drop")], &[(0, REJECT), (1, REJECT)]];
+    for walls in walls.into_iter().filter(|_| have(GROUP, &["nft"])) {
+        let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+        let scratch = Scratch::default();
+        walls.iter().for_each(|(host, verdict)| firewall(&cluster, *host, verdict));
+        let connections = (2 - walls.len()) * NETWORKS.len();
+        let mut job = start_with(&cluster, shell(&cluster, &scratch, "go; echo 1"), connections);
+        job.signal(Signal::STOP);
+        go(&scratch);
+        sleep(Duration::from_secs(2));
+        job.signal(Signal::CONT);
+        assert_eq!(job.wait().healthy().matches("\n1").count(), 2);
+
+        let job = start_with(&cluster, shell(&cluster, &scratch, STUBBORN), connections);
+        job.signal(Signal::KILL);
+        expect_nothing_left(&job);
+    }
+}
+
+#[test]
+fn strangers_at_the_listeners_harm_nothing() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let job = start(&cluster, shell(&cluster, &scratch, "go"));
+    // Noise, a well-formed block with a wrong seal, and more silent callers than are let in.
+    let stranger = r#"to=/dev/tcp/127.0.0.1/$(ss -Htln | sed -E 's/.*:([0-9]+) .*/\1/')
+        head -c 1000 /dev/urandom >$to
+        exec 3<>$to && { printf '\xc2\0\0\0\xc0\x01'; head -c 192 /dev/zero; } >&3 && cat <&3 || exit
+        for _ in $(seq 300); do exec {fd}<>$to || exit; done; echo ready; sleep 60"#;
+    let strangers = [0, 1].map(|host| cluster.on(host, "bash").args(["-c", stranger]).start());
+    for stranger in &strangers {
+        stranger.expect("ready", 1);
+        assert_eq!(stranger.stdout(), "ready\n", "a stranger is told nothing");
+    }
+    // These connections time out, so the job has to get past the crowd with new ones.
+    NETWORKS.iter().for_each(|network| cluster.cut(1, network, Cut::Silent));
+    assert!(wait_until(DEADLINE, || spares(&cluster) == 0));
+    cluster.heal(1, "data0");
+    go(&scratch);
+    moved(finish(job), "does not answer, to data0").healthy();
 }

@@ -1,25 +1,39 @@
 //! What `mpirun` and a node's daemon say to each other.
 //!
-//! The daemon writes [`GREETING`] and [`protocol_version`], and says [`Up::Ready`]. It is then sent
-//! [`Down::Launch`] if it has ranks, and always [`Down::End`], which it answers with [`Up::Done`].
+//! The daemon writes [`GREETING`] and [`protocol_version`]. All else travels in a [`crate::session`]. It says
+//! [`Up::Ready`], and is sent [`Down::Routes`] if it is remote, [`Down::Launch`] if it has ranks, and always
+//! [`Down::End`], which it answers with [`Up::Done`].
 
 use std::ffi::OsString;
 use std::time::Duration;
 
+use hawser_net::meeting::Secret;
 use serde::{Deserialize, Serialize};
+
+use crate::session::Whereabouts;
 
 /// Ends whatever a remote login prints before the daemon starts.
 pub const GREETING: &[u8] = b"\n\0hawser daemon\0\n";
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
-/// A daemon stops reading a rank's stream while this much of it has yet to be printed.
+/// A daemon stops sending a rank's stream while this much of it has yet to be printed.
 pub const OUTPUT_WINDOW_BYTES: usize = 64 << 10;
 
+/// Raised with every change to the messages below, or to how they travel.
+const REVISION: u32 = 2;
+
 pub fn protocol_version() -> String {
-    format!("{} ({})", crate::VERSION, hawser_boot::wire::VERSION)
+    format!("{} ({}.{REVISION})", crate::VERSION, hawser_boot::wire::VERSION)
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Down {
+    /// How to reach `mpirun` without the agent. The answer is [`Up::Routes`].
+    Routes {
+        secret: Secret,
+        host: usize,
+        mpirun: Whereabouts,
+        patience: Duration,
+    },
     Launch(Launch),
     /// For rank 0's standard input. Empty at its end.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
@@ -49,6 +63,7 @@ pub enum Up {
         cores: u32,
         cpus: u32,
     },
+    Routes(Whereabouts),
     /// Empty at the stream's end.
     Output {
         source: Source,

@@ -1,5 +1,4 @@
-//! Messages over a socket or a pair of pipes, in the frames of [`hawser_boot::wire`]. Nothing here blocks
-//! except [`Framed::finish`].
+//! Messages over a socket or a pair of pipes, in the frames of [`hawser_boot::wire`]. Nothing here blocks.
 
 use std::collections::VecDeque;
 use std::io;
@@ -19,12 +18,12 @@ pub struct Framed {
     input: OwnedFd,
     /// Absent when `input` is a socket that goes both ways.
     output: Option<OwnedFd>,
-    received: Vec<u8>,
-    /// How much of `received` has been handed out.
-    consumed: usize,
+    inbox: Inbox,
     unsent: VecDeque<u8>,
     max_frame_bytes: usize,
     open: bool,
+    /// A socket reports its error once, to a read or to a write.
+    error: Option<Errno>,
 }
 
 impl Framed {
@@ -32,8 +31,12 @@ impl Framed {
         for fd in output.iter().chain([&input]) {
             ioctl_fionbio(fd, true)?;
         }
-        let (received, unsent) = Default::default();
-        Ok(Framed { input, output, received, consumed: 0, unsent, max_frame_bytes, open: true })
+        let (inbox, unsent) = Default::default();
+        Ok(Framed { input, output, inbox, unsent, max_frame_bytes, open: true, error: None })
+    }
+
+    pub fn set_limit(&mut self, max_frame_bytes: usize) {
+        self.max_frame_bytes = max_frame_bytes;
     }
 
     fn output(&self) -> BorrowedFd<'_> {
@@ -43,6 +46,11 @@ impl Framed {
     /// False once the other end has closed. Messages that came before that can still be taken.
     pub fn is_open(&self) -> bool {
         self.open
+    }
+
+    /// Of the kind `UnexpectedEof` if the other end closed in good order.
+    pub fn why_closed(&self) -> io::Error {
+        self.error.map_or_else(|| io::Error::new(io::ErrorKind::UnexpectedEof, "closed"), io::Error::from)
     }
 
     pub fn watch<'fd, Label: Copy>(&'fd self, poller: &mut Poller<'fd, Label>, label: Label) {
@@ -65,45 +73,74 @@ impl Framed {
                 Ok(written) => drop(self.unsent.drain(..written)),
                 Err(Errno::AGAIN) => return,
                 // The other end is gone, which reading will report once its last words are in.
-                Err(_) => self.unsent.clear(),
+                Err(error) => {
+                    self.error.get_or_insert(error);
+                    self.unsent.clear();
+                }
             }
         }
     }
 
-    /// Waits until everything queued is written.
-    pub fn finish(&mut self) -> io::Result<()> {
-        ioctl_fionbio(self.output(), false)?;
-        self.flush();
-        Ok(())
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent.len()
     }
 
     /// Reads once, and says whether anything came.
     pub fn fill(&mut self) -> bool {
-        self.received.drain(..std::mem::take(&mut self.consumed));
-        self.received.reserve(READ_BYTES);
-        match read(&self.input, spare_capacity(&mut self.received)) {
+        let received = self.inbox.compact();
+        received.reserve(READ_BYTES);
+        match read(&self.input, spare_capacity(received)) {
             Ok(1..) => return true,
             Err(Errno::AGAIN) => {}
-            Ok(0) | Err(_) => self.open = false,
+            Ok(0) => self.open = false,
+            Err(error) => (self.open, self.error) = (false, Some(error)),
         }
         false
     }
 
     /// Discards input up to and including `marker`, if that has arrived.
     pub fn skip_past(&mut self, marker: &[u8]) -> bool {
-        let unread = &self.received[self.consumed..];
+        let unread = self.inbox.unread();
         let found = unread.windows(marker.len()).position(|window| window == marker);
-        self.consumed += found.map_or(unread.len().saturating_sub(marker.len()), |at| at + marker.len());
+        self.inbox.consumed +=
+            found.map_or(unread.len().saturating_sub(marker.len()), |at| at + marker.len());
         found.is_some()
     }
 
     /// The next message, if all of it has been read.
     pub fn take<Message: DeserializeOwned>(&mut self) -> io::Result<Option<Message>> {
+        self.inbox.take(self.max_frame_bytes)
+    }
+}
+
+/// Bytes that have arrived, on their way to being messages.
+#[derive(Default)]
+pub struct Inbox {
+    received: Vec<u8>,
+    /// How much of `received` has been handed out.
+    consumed: usize,
+}
+
+impl Inbox {
+    fn unread(&self) -> &[u8] {
+        &self.received[self.consumed..]
+    }
+
+    fn compact(&mut self) -> &mut Vec<u8> {
+        self.received.drain(..std::mem::take(&mut self.consumed));
+        &mut self.received
+    }
+
+    pub fn extend(&mut self, bytes: &[u8]) {
+        self.compact().extend(bytes);
+    }
+
+    pub fn take<Message: DeserializeOwned>(&mut self, max_bytes: usize) -> io::Result<Option<Message>> {
         let Some((header, rest)) = self.received[self.consumed..].split_first_chunk() else {
             return Ok(None);
         };
         let length = wire::body_length(*header);
-        if length > self.max_frame_bytes {
+        if length > max_bytes {
             return Err(io::Error::other(format!("a message of {length} bytes is over the limit")));
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };

@@ -8,6 +8,7 @@ mod daemon;
 mod framed;
 mod mpirun;
 mod poller;
+mod session;
 mod tree;
 
 use std::ffi::OsString;

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub struct Poller<'fd, Label> {
     fds: Vec<PollFd<'fd>>,
@@ -32,13 +33,27 @@ impl<'fd, Label> Poller<'fd, Label> {
     }
 
     /// The labels of the descriptors that are ready or closed, in the order in which they were added.
-    pub fn wait(mut self) -> std::io::Result<Vec<Label>> {
+    /// Neighbours that share a label yield it once.
+    pub fn wait(mut self) -> std::io::Result<Vec<Label>>
+    where
+        Label: PartialEq,
+    {
         let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let timeout = left.and_then(|left| Timespec::try_from(left).ok());
         rustix::io::retry_on_intr(|| poll(&mut self.fds, timeout.as_ref()))?;
         let labelled = self.fds.iter().zip(self.labels);
-        Ok(labelled.filter(|(fd, _)| !fd.revents().is_empty()).map(|(_, label)| label).collect())
+        let mut ready =
+            Vec::from_iter(labelled.filter(|(fd, _)| !fd.revents().is_empty()).map(|(_, label)| label));
+        ready.dedup();
+        Ok(ready)
     }
+}
+
+/// Lets this process open as many descriptors as it may. Returns the limit as it was.
+pub fn raise_descriptor_limit() -> std::io::Result<Rlimit> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    Ok(limit)
 }
 
 pub fn is_due(deadline: Option<Instant>) -> bool {

@@ -25,10 +25,15 @@ pub fn reset_signals(command: &mut Command, ignored: &'static [Signal]) {
     unsafe { command.pre_exec(reset) };
 }
 
-/// Makes `command` run on `cpus` with that limit on open files, and die with the calling thread.
+/// Makes `command` die with the calling thread.
+pub fn bind_life(command: &mut Command) {
+    // SAFETY: the closure makes one system call and does not allocate.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+}
+
+/// Makes `command` run on `cpus` with that limit on open files.
 pub fn confine(command: &mut Command, cpus: Option<CpuSet>, open_files: Rlimit) {
     let confine = move || {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
         setrlimit(Resource::Nofile, open_files)?;
         if let Some(cpus) = &cpus {
             sched_setaffinity(None, cpus)?;

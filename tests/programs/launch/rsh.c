@@ -4,6 +4,7 @@
 
 #define _GNU_SOURCE
 #include <arpa/inet.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
@@ -47,9 +48,12 @@ int main(int argc, char **argv) {
     near = tcp_socket();
     must(setns(must(open(argv[1], O_RDONLY | O_CLOEXEC), argv[1]), CLONE_NEWNET), "setns");
     int listener = tcp_socket();
-    must(bind(listener, (struct sockaddr *)&address, sizeof address), "bind");
+    /* A low port, so that a firewall can tell it from the launcher's. */
+    int port = 22;
+    do
+        address.sin_port = htons(port++);
+    while (bind(listener, (struct sockaddr *)&address, sizeof address) < 0 && errno == EADDRINUSE);
     must(listen(listener, 1), "listen");
-    must(getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}), "getsockname");
     must(connect(near, (struct sockaddr *)&address, sizeof address), "connect");
     int far = must(accept4(listener, NULL, NULL, SOCK_CLOEXEC), "accept");
     close(listener);

@@ -9,7 +9,7 @@ use hawser_sys::process::descendants;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions, getpid, wait};
 
-/// The daemon gets this when its keeper dies.
+/// The daemon gets this when its keeper dies. Some remote shells also send it when their connection ends.
 pub const KEEPER_DIED: Signal = Signal::HUP;
 
 /// Returns the daemon's id in the keeper and `None` in the daemon. [`KEEPER_DIED`] must be blocked.

@@ -1,6 +1,7 @@
 //! The daemon on each node of a job: it starts the ranks, relays for them, and reports how they end.
 //!
-//! It decides nothing about the job; `mpirun` does. When it loses `mpirun`, it kills every process below it.
+//! It decides nothing about the job; `mpirun` does. It outlives the login that started it. When it loses
+//! `mpirun` for good, it kills every process below it.
 
 mod binding;
 mod door;
@@ -20,7 +21,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hawser_boot::wire::{self, Place, Reply, Request};
 use hawser_sys::process::{descendants, lineage};
 use hawser_sys::signals::Signals;
-use rustix::process::{Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, wait};
 
 use self::binding::Topology;
 use self::door::{Caller, Door};
@@ -30,7 +31,8 @@ use self::streams::{Inlet, Outlet};
 use self::swap::Swap;
 use crate::control::{self, Down, Exit, Launch, Phase, Up};
 use crate::framed::Framed;
-use crate::poller::{Poller, is_due};
+use crate::poller::{Poller, is_due, raise_descriptor_limit};
+use crate::session::{Badge, Gate, Part, Role, Session, Welcome};
 use crate::tree::Tree;
 
 /// Until all ranks have joined, we look for another MPI in them: often at first, and then rarely.
@@ -43,17 +45,19 @@ pub fn main() -> Result<ExitCode> {
     // Batch systems send the user's signals to every process of a job.
     let signals =
         Signals::catch(&[Signal::CHILD, Signal::TERM, Signal::USR1, Signal::USR2, keeper::KEEPER_DIED])?;
+    let keeper = getpid();
     if let Some(daemon) = keeper::split().context("cannot start the daemon")? {
         return Ok(keeper::keep(daemon)?.into());
     }
-    let outcome = Daemon::new(signals).and_then(|mut daemon| daemon.run());
+    let outcome = Daemon::new(signals, keeper).and_then(|mut daemon| daemon.run());
     keeper::kill_and_reap_all();
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Event {
-    Link,
+    Link(Part),
+    Gate,
     Door,
     Signal,
     Input,
@@ -62,7 +66,10 @@ enum Event {
 }
 
 struct Daemon {
-    link: Framed,
+    link: Session,
+    /// Only on a remote host.
+    gate: Option<Gate>,
+    keeper: Pid,
     signals: Signals,
     door: Door,
     starter: Starter,
@@ -80,9 +87,8 @@ struct Daemon {
 }
 
 impl Daemon {
-    fn new(signals: Signals) -> Result<Daemon> {
-        let open_files = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files })?;
+    fn new(signals: Signals, keeper: Pid) -> Result<Daemon> {
+        let open_files = raise_descriptor_limit()?;
         let starter =
             Starter { topology: Topology::of_this_host(), swap: Swap::new(&Tree::locate()?)?, open_files };
         let door = Door::open().context("cannot open a socket for ranks")?;
@@ -91,14 +97,17 @@ impl Daemon {
 
         stdout().write_all(control::GREETING)?;
         let (input, output) = (stdin().as_fd().try_clone_to_owned()?, stdout().as_fd().try_clone_to_owned()?);
-        let mut link = Framed::new(input, Some(output), control::MAX_MESSAGE_BYTES)?;
-        link.send(&control::protocol_version());
+        let mut login = Framed::new(input, Some(output), control::MAX_MESSAGE_BYTES)?;
+        login.send(&control::protocol_version());
+        let mut link = Session::new(login, "the login".into());
         link.send(&Up::Ready {
             cores: starter.topology.core_count().clamp(1, cpus) as u32,
             cpus: cpus as u32,
         });
         Ok(Daemon {
             link,
+            gate: None,
+            keeper,
             signals,
             door,
             starter,
@@ -116,28 +125,45 @@ impl Daemon {
 
     fn run(&mut self) -> Result<()> {
         while !self.try_to_finish() {
-            self.link.flush();
-            for event in self.wait()? {
-                match event {
-                    Event::Link => self.obey_mpirun()?,
-                    Event::Door => self.answer_door(),
-                    Event::Signal => self.take_signals()?,
-                    Event::Input => self.inlet.forward(&mut self.link),
-                    Event::Request(index) => self.ranks[index].serve(&mut self.link, &self.cache),
-                    Event::Output(index, stream) => {
-                        self.ranks[index].outlets[stream].forward(&mut self.link, false)
-                    }
-                }
-            }
-            self.meet_deadlines();
+            self.turn()?;
+            ensure!(self.link.loss().is_none(), "the daemon lost mpirun, and killed its ranks");
         }
         self.link.send(&Up::Done);
-        Ok(self.link.finish()?)
+        while !self.link.is_delivered() && self.link.loss().is_none() {
+            self.turn()?;
+        }
+        Ok(())
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        self.link.flush();
+        for event in self.wait()? {
+            match event {
+                Event::Link(part) => self.link.attend(part),
+                Event::Gate => {
+                    self.gate.iter_mut().flat_map(Gate::answer).for_each(|new| self.link.adopt(new))
+                }
+                Event::Door => self.answer_door(),
+                Event::Signal => self.take_signals()?,
+                Event::Input => self.inlet.forward(&mut self.link),
+                Event::Request(index) => self.ranks[index].serve(&mut self.link, &self.cache),
+                Event::Output(index, stream) => {
+                    self.ranks[index].outlets[stream].forward(&mut self.link, false)
+                }
+            }
+        }
+        self.link.meet_deadlines();
+        // It is for mpirun to tell the user.
+        _ = self.link.take_move(false);
+        self.obey_mpirun()?;
+        self.meet_deadlines();
+        Ok(())
     }
 
     fn wait(&self) -> std::io::Result<Vec<Event>> {
         let mut poller = Poller::new();
         self.link.watch(&mut poller, Event::Link);
+        self.gate.iter().for_each(|gate| gate.watch(&mut poller, Event::Gate));
         self.door.watch(&mut poller, Event::Door);
         poller.readable(self.signals.as_fd(), Event::Signal);
         if let Some(fd) = self.inlet.pending() {
@@ -145,7 +171,7 @@ impl Daemon {
         }
         for (index, rank) in self.ranks.iter().enumerate() {
             for (stream, outlet) in rank.outlets.iter().enumerate() {
-                if let Some(fd) = outlet.wanted() {
+                if let Some(fd) = outlet.wanted(&self.link) {
                     poller.readable(fd, Event::Output(index, stream));
                 }
             }
@@ -171,13 +197,19 @@ impl Daemon {
     }
 
     fn obey_mpirun(&mut self) -> Result<()> {
-        self.link.fill();
         while let Some(order) = self.link.take()? {
             match order {
+                Down::Routes { secret, host, mpirun, patience } => {
+                    self.link.add_routes(Badge { secret, role: Role::Daemon, host }, &mpirun, patience);
+                    // A host that lets us listen nowhere can still run the job.
+                    self.gate = Gate::open(secret, Welcome::MpirunFor { host }).ok();
+                    self.gate.iter().for_each(|gate| self.link.send(&Up::Routes(gate.whereabouts.clone())));
+                }
                 Down::Launch(launch) => self.start_ranks(launch)?,
                 Down::Input(piece) => self.inlet.accept(piece),
                 Down::Printed { source, bytes } => {
-                    self.rank(source.rank)?.outlets[source.stream as usize].printed(bytes)
+                    let index = self.index(source.rank)?;
+                    self.ranks[index].outlets[source.stream as usize].printed(bytes, &mut self.link)
                 }
                 Down::Fenced => {
                     self.cache.clear();
@@ -185,7 +217,8 @@ impl Daemon {
                 }
                 Down::Value { asker, rank, key, value } => {
                     self.cache.insert((rank, key.clone()), value.clone());
-                    self.rank(asker)?.reply(&Reply::Value { rank, key, value });
+                    let index = self.index(asker)?;
+                    self.ranks[index].reply(&Reply::Value { rank, key, value });
                 }
                 Down::SignalRanks(number) => {
                     let signal = Signal::from_named_raw(number).context("unknown signal")?;
@@ -198,17 +231,12 @@ impl Daemon {
                 Down::End { grace } => self.next_kill = Some(Instant::now() + grace),
             }
         }
-        ensure!(self.link.is_open(), "the daemon lost mpirun, and killed its ranks");
         Ok(())
     }
 
-    fn index_of(&self, number: u32) -> Option<usize> {
-        self.ranks.binary_search_by_key(&number, |rank| rank.number).ok()
-    }
-
-    fn rank(&mut self, number: u32) -> Result<&mut Rank> {
-        let index = self.index_of(number).with_context(|| format!("rank {number} is not on this node"))?;
-        Ok(&mut self.ranks[index])
+    fn index(&self, number: u32) -> Result<usize> {
+        let found = self.ranks.binary_search_by_key(&number, |rank| rank.number);
+        found.ok().with_context(|| format!("rank {number} is not on this node"))
     }
 
     /// The index of the rank that started `pid`, directly or not.
@@ -243,7 +271,7 @@ impl Daemon {
                 Request::Hello { version: wire::VERSION, ticket } => {
                     let index = match ticket {
                         Some(ticket) => {
-                            self.index_of(ticket.rank).filter(|_| ticket == self.door.ticket(ticket.rank))
+                            self.index(ticket.rank).ok().filter(|_| ticket == self.door.ticket(ticket.rank))
                         }
                         None => self.index_by_ancestry(caller.pid),
                     };
@@ -288,7 +316,9 @@ impl Daemon {
             match signal {
                 Signal::CHILD => self.reap(),
                 Signal::TERM => self.link.send(&Up::Terminated),
-                keeper::KEEPER_DIED => bail!("the daemon's keeper was killed"),
+                keeper::KEEPER_DIED if getppid() != Some(self.keeper) => {
+                    bail!("the daemon's keeper was killed")
+                }
                 _ => {}
             }
         }

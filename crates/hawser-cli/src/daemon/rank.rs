@@ -10,7 +10,7 @@ use hawser_sys::process::lineage;
 use super::door::Caller;
 use super::streams::Outlet;
 use crate::control::{Exit, Phase, Up};
-use crate::framed::Framed;
+use crate::session::Session;
 
 /// When a program vanishes, its wrapper script has this long to exit with a status that tells more.
 const WRAPPER_PATIENCE: Duration = Duration::from_secs(1);
@@ -60,7 +60,7 @@ impl Rank {
     }
 
     /// Handles all that the program has sent.
-    pub fn serve(&mut self, link: &mut Framed, cache: &Cache) {
+    pub fn serve(&mut self, link: &mut Session, cache: &Cache) {
         while let Some(program) = &mut self.program {
             program.socket.flush();
             match program.socket.take() {
@@ -76,7 +76,7 @@ impl Rank {
         }
     }
 
-    fn handle(&mut self, request: Request, link: &mut Framed, cache: &Cache) {
+    fn handle(&mut self, request: Request, link: &mut Session, cache: &Cache) {
         let me = self.number;
         match request {
             Request::Put { key, value } => link.send(&Up::Put { rank: me, key, value }),
@@ -91,7 +91,7 @@ impl Rank {
         }
     }
 
-    pub fn end(&mut self, exit: Exit, link: &mut Framed) {
+    pub fn end(&mut self, exit: Exit, link: &mut Session) {
         self.deadline = None;
         if self.pid.take().is_some() {
             link.send(&Up::Ended { rank: self.number, exit, phase: self.phase });

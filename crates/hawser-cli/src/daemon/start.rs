@@ -55,7 +55,9 @@ impl Starter {
         }
         self.swap.apply(&mut command);
 
-        let open = |stream| Outlet::open(Source { rank, stream }).context("cannot open its output");
+        let open = |stream| {
+            Outlet::open(Source { rank, stream }, launch.ranks.len()).context("cannot open its output")
+        };
         let (stdout, their_stdout) = open(Stream::Stdout)?;
         let (stderr, their_stderr) = open(Stream::Stderr)?;
         let stdin =
@@ -63,6 +65,7 @@ impl Starter {
         // In a group of its own, a script's `kill 0` reaches only its own rank.
         command.stdin(stdin).stdout(their_stdout).stderr(their_stderr).process_group(0);
         spawn::reset_signals(&mut command, &[]);
+        spawn::bind_life(&mut command);
         spawn::confine(
             &mut command,
             self.topology.mask(launch.binding, index, launch.ranks.len()),

@@ -1,5 +1,6 @@
 //! The daemon's ends of a rank's standard streams.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -10,18 +11,26 @@ use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
 use crate::control::{OUTPUT_WINDOW_BYTES, Source, Stream, Up};
-use crate::framed::Framed;
+use crate::session::Session;
+
+const PIECE_BYTES: usize = OUTPUT_WINDOW_BYTES / 2;
+const READS_AT_A_TIME: usize = 32;
+/// While `mpirun` does not answer, a node's ranks share this much room for each of their two streams.
+const OUTAGE_BYTES: usize = 64 << 20;
 
 /// A rank's output. Reading pauses while `mpirun` is behind, which in the end blocks the rank.
 pub struct Outlet {
     source: Source,
     fd: Option<OwnedFd>,
     unprinted_bytes: usize,
+    /// What has been read beyond the window. This is `None` once the stream's end has been sent.
+    held: Option<VecDeque<u8>>,
+    outage_bytes: usize,
 }
 
 impl Outlet {
     /// Also returns the end for the rank.
-    pub fn open(source: Source) -> io::Result<(Outlet, OwnedFd)> {
+    pub fn open(source: Source, ranks_here: usize) -> io::Result<(Outlet, OwnedFd)> {
         // C buffers a pipe in blocks, which delays lines and loses them in a crash. A terminal gets each
         // line at once. Hosts have only so many.
         let (ours, theirs) = match source.stream {
@@ -29,33 +38,56 @@ impl Outlet {
             Stream::Stderr => pipe()?,
         };
         ioctl_fionbio(&ours, true)?;
-        Ok((Outlet { source, fd: Some(ours), unprinted_bytes: 0 }, theirs))
+        let (held, outage_bytes) = (Some(VecDeque::new()), OUTAGE_BYTES / ranks_here);
+        Ok((Outlet { source, fd: Some(ours), unprinted_bytes: 0, held, outage_bytes }, theirs))
     }
 
     pub fn is_closed(&self) -> bool {
-        self.fd.is_none()
+        self.held.is_none()
     }
 
     /// The descriptor, while more output is wanted.
-    pub fn wanted(&self) -> Option<BorrowedFd<'_>> {
-        self.fd.as_ref().filter(|_| self.unprinted_bytes < OUTPUT_WINDOW_BYTES).map(AsFd::as_fd)
+    pub fn wanted(&self, link: &Session) -> Option<BorrowedFd<'_>> {
+        let has_room = self.unprinted_bytes < OUTPUT_WINDOW_BYTES
+            || link.is_in_doubt() && self.held.as_ref()?.len() < self.outage_bytes;
+        self.fd.as_ref().filter(|_| has_room).map(AsFd::as_fd)
     }
 
-    pub fn printed(&mut self, bytes: usize) {
+    pub fn printed(&mut self, bytes: usize, link: &mut Session) {
         self.unprinted_bytes -= bytes;
+        self.send_held(link);
     }
 
     /// Sends on what is there. With `writers_gone`, an empty stream has ended, whoever else holds it open.
-    pub fn forward(&mut self, link: &mut Framed, writers_gone: bool) {
-        while let Some(fd) = self.wanted() {
-            let mut bytes = Vec::with_capacity(OUTPUT_WINDOW_BYTES / 2);
+    pub fn forward(&mut self, link: &mut Session, writers_gone: bool) {
+        // A rank that writes as fast as we read must not keep us from the link.
+        for _ in 0..if writers_gone { usize::MAX } else { READS_AT_A_TIME } {
+            let Some(fd) = self.wanted(link) else { return };
+            let mut bytes = Vec::with_capacity(PIECE_BYTES);
             match read(fd, spare_capacity(&mut bytes)) {
-                Ok(1..) => self.unprinted_bytes += bytes.len(),
+                Ok(1..) => self.held.get_or_insert_default().extend(bytes),
                 Err(Errno::AGAIN) if !writers_gone => return,
                 // A terminal ends with an error.
                 Ok(0) | Err(_) => self.fd = None,
             }
+            self.send_held(link);
+        }
+    }
+
+    /// Afterwards nothing is held, or the window is full.
+    fn send_held(&mut self, link: &mut Session) {
+        let Some(held) = &mut self.held else { return };
+        while !held.is_empty() && self.unprinted_bytes < OUTPUT_WINDOW_BYTES {
+            let bytes = Vec::from_iter(held.drain(..held.len().min(PIECE_BYTES)));
+            self.unprinted_bytes += bytes.len();
             link.send(&Up::Output { source: self.source, bytes });
+        }
+        if held.is_empty() {
+            held.shrink_to(PIECE_BYTES);
+            if self.fd.is_none() {
+                self.held = None;
+                link.send(&Up::Output { source: self.source, bytes: Vec::new() });
+            }
         }
     }
 }
@@ -104,7 +136,7 @@ impl Inlet {
         self.fd.as_ref().filter(|_| !self.unwritten.is_empty()).map(AsFd::as_fd)
     }
 
-    pub fn forward(&mut self, link: &mut Framed) {
+    pub fn forward(&mut self, link: &mut Session) {
         let Some(fd) = self.pending() else { return };
         match write(fd, &self.unwritten) {
             Ok(written) => drop(self.unwritten.drain(..written)),

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use hawser_boot::abort_message;
+use hawser_sys::random::random_bytes;
 use hawser_sys::signals::{Signals, is_ignored};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -19,7 +20,8 @@ use super::plan::Plan;
 use super::printer::{Printer, Progress};
 use super::verdict;
 use crate::control::{Down, Up};
-use crate::poller::{Poller, is_due};
+use crate::poller::{Poller, is_due, raise_descriptor_limit};
+use crate::session::{Badge, Gate, Loss, Move, Part, Role, Session, Welcome};
 
 /// How long processes may outlast the last rank, or a mishap, before they are killed.
 const GRACE: Duration = Duration::from_secs(1);
@@ -30,9 +32,10 @@ const PATIENCE: Duration = Duration::from_millis(1500);
 /// `timeout` sends its signal twice within this time, and means it once.
 const ECHO: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Event {
-    Node(usize),
+    Node(usize, Option<Part>),
+    Gate,
     Signal,
     Printer,
     Input,
@@ -50,9 +53,17 @@ struct Node {
     deadline: Option<Instant>,
 }
 
+impl Node {
+    fn session(&mut self) -> Option<&mut Session> {
+        self.link.as_mut()?.session()
+    }
+}
+
 struct Job {
     plan: Plan,
     nodes: Vec<Node>,
+    /// Only in a job with a remote host.
+    gate: Option<Gate>,
     /// By rank. Empty until every daemon has answered.
     seats: Vec<Seat>,
     exchange: Exchange,
@@ -64,6 +75,8 @@ struct Job {
     failure: Option<(i32, Option<String>)>,
     /// Once the job is ending, how long a daemon may stay silent.
     ending: Option<Duration>,
+    /// Whether it is being cut short. A job that has run its course waits for all of its output.
+    hurried: bool,
     /// Once the user has asked us to stop, when we leave even if nobody reads our output.
     leave_at: Option<Instant>,
     /// From when another interrupt means that the user will not wait.
@@ -83,7 +96,13 @@ pub fn run(plan: Plan) -> Result<i32> {
     for (host, needed) in plan.demand.needed_hosts()?.into_iter().enumerate() {
         nodes.push(Node { link: needed.then(|| plan.connect(host)).transpose()?, ..Node::default() });
     }
+    // Only now, since the daemons' ranks are to have the user's limit.
+    raise_descriptor_limit()?;
+    let secret = random_bytes()?;
+    let is_spread = nodes.iter().enumerate().any(|(host, node)| node.link.is_some() && plan.is_remote(host));
     let mut job = Job {
+        // A host that lets us listen nowhere can still run the job.
+        gate: is_spread.then(|| Gate::open(secret, Welcome::AnyDaemon).ok()).flatten(),
         plan,
         nodes,
         seats: Vec::new(),
@@ -94,6 +113,7 @@ pub fn run(plan: Plan) -> Result<i32> {
         input: Input::default(),
         failure: None,
         ending: None,
+        hurried: false,
         leave_at: None,
         impatient_from: None,
         output_lost: false,
@@ -119,17 +139,19 @@ impl Job {
         poller.readable(self.printer.bell(), Event::Printer);
         for (host, node) in self.nodes.iter().enumerate() {
             if let Some(link) = &node.link {
-                link.watch(&mut poller, Event::Node(host));
+                link.watch(&mut poller, |part| Event::Node(host, part));
                 poller.until(node.deadline);
             }
         }
+        self.gate.iter().for_each(|gate| gate.watch(&mut poller, Event::Gate));
         if self.ending.is_none() {
             self.input.watch(&mut poller, Event::Input);
         }
         poller.until(self.leave_at);
         for event in poller.wait()? {
             match event {
-                Event::Node(host) => self.listen(host),
+                Event::Node(host, part) => self.attend(host, part),
+                Event::Gate => self.answer_gate(),
                 Event::Signal => self.take_signals()?,
                 Event::Printer => self.follow_printer(),
                 Event::Input => {
@@ -139,30 +161,57 @@ impl Job {
                 }
             }
         }
-        (0..self.nodes.len()).for_each(|host| self.retire_if_gone(host));
+        for host in 0..self.nodes.len() {
+            self.listen(host);
+            self.report_move(host);
+            self.retire_if_gone(host);
+        }
         Ok(())
     }
 
-    fn links(&mut self) -> impl Iterator<Item = &mut Link> {
-        self.nodes.iter_mut().filter(|node| node.cores.is_some()).filter_map(|node| node.link.as_mut())
-    }
-
     fn flush(&mut self) {
-        self.links().for_each(Link::flush);
+        self.nodes.iter_mut().filter_map(Node::session).for_each(Session::flush);
     }
 
     fn broadcast(&mut self, message: &Down) {
-        self.links().for_each(|link| link.send(message));
+        let ready = self.nodes.iter_mut().filter(|node| node.cores.is_some());
+        ready.filter_map(Node::session).for_each(|session| session.send(message));
     }
 
     fn send(&mut self, host: usize, message: &Down) {
-        if let Some(link) = &mut self.nodes[host].link {
-            link.send(message);
+        if let Some(session) = self.nodes[host].session() {
+            session.send(message);
         }
     }
 
     fn send_to_rank(&mut self, rank: u32, message: &Down) {
         self.send(self.seats[rank as usize].host, message);
+    }
+
+    fn attend(&mut self, host: usize, part: Option<Part>) {
+        if let Some(Err(error)) = self.nodes[host].link.as_mut().map(|link| link.attend(part)) {
+            self.lose(host, &format!("{error:#}"));
+        }
+    }
+
+    fn answer_gate(&mut self) {
+        for connection in self.gate.iter_mut().flat_map(Gate::answer) {
+            if let Some(session) = self.nodes.get_mut(connection.host).and_then(Node::session) {
+                session.adopt(connection);
+            }
+        }
+    }
+
+    fn report_move(&mut self, host: usize) {
+        let done = self.nodes[host].done;
+        if let Some(Move { from, cause, to }) =
+            self.nodes[host].session().and_then(|session| session.take_move(done))
+        {
+            let (here, there) = (&self.plan.this_host, &self.plan.demand.names[host]);
+            self.printer.say(format!(
+                "control traffic between {here} and {there} moved from {from}, which {cause}, to {to}. Nothing was lost."
+            ));
+        }
     }
 
     fn listen(&mut self, host: usize) {
@@ -180,10 +229,21 @@ impl Job {
         match message {
             Up::Ready { cores, cpus } => {
                 (self.nodes[host].cores, self.nodes[host].cpus) = (Some(cores), cpus);
+                if let Some(gate) = self.gate.as_ref().filter(|_| self.plan.is_remote(host)) {
+                    let (secret, mpirun, patience) =
+                        (gate.secret, gate.whereabouts.clone(), self.plan.patience);
+                    self.send(host, &Down::Routes { secret, host, mpirun, patience });
+                }
                 if self.ending.is_some() {
                     self.send(host, &Down::End { grace: Duration::ZERO });
                 } else if self.nodes.iter().all(|node| node.link.is_none() || node.cores.is_some()) {
                     self.launch();
+                }
+            }
+            Up::Routes(daemon) => {
+                if let (Some(gate), Some(session)) = (&self.gate, self.nodes[host].session()) {
+                    let badge = Badge { secret: gate.secret, role: Role::Mpirun, host };
+                    session.add_routes(badge, &daemon, self.plan.patience);
                 }
             }
             Up::Output { source, bytes } => {
@@ -255,7 +315,7 @@ impl Job {
                     "{ranks} ranks share {cpus} CPU{plural} on {name}, and will take turns; --oversubscribe hides this notice"
                 ));
             }
-            node.link.as_mut().expect("a lost daemon ends the job").send(&Down::Launch(launch));
+            node.session().expect("a lost daemon ends the job").send(&Down::Launch(launch));
         }
         self.input.want_more();
     }
@@ -281,7 +341,7 @@ impl Job {
         if self.ending.is_some() {
             return;
         }
-        self.ending = Some(grace + PATIENCE);
+        (self.ending, self.hurried) = (Some(grace + PATIENCE), signal.is_some());
         if let Some(signal) = signal {
             self.broadcast(&Down::SignalAll(signal.as_raw()));
         }
@@ -296,13 +356,17 @@ impl Job {
     fn retire_if_gone(&mut self, host: usize) {
         let node = &mut self.nodes[host];
         let Some(link) = &mut node.link else { return };
+        if let Some(Loss::Unreachable(routes)) = link.loss().filter(|_| !node.done) {
+            let message = verdict::unreachable(&self.plan.demand.names[host], self.plan.patience, routes);
+            return self.give_up(host, message);
+        }
         let hung_up = node.done || !link.is_open();
         // What a login leaves in the background can hold the link open when the agent is long gone.
         let exited = (hung_up || node.cores.is_none()) && link.has_exited();
         if hung_up || exited {
             node.deadline.get_or_insert(Instant::now() + PATIENCE);
         }
-        if !(hung_up && exited || is_due(node.deadline)) {
+        if !(hung_up && link.is_over(node.done) || is_due(node.deadline)) {
             return;
         }
         if node.done {
@@ -310,8 +374,8 @@ impl Job {
         } else if hung_up || exited {
             let explanation = link.explain();
             self.lose(host, &explanation);
-        } else if self.unprinted_bytes > 0 {
-            // It may be silent only because our reader is.
+        } else if !self.hurried || self.unprinted_bytes > 0 {
+            // It may be stopped, or out of reach for a while, or silent only because our reader is.
             node.deadline = Some(Instant::now() + PATIENCE);
         } else {
             self.lose(host, "it does not answer");
@@ -323,8 +387,12 @@ impl Job {
             None => self.plan.cannot_start(host),
             Some(_) => format!("lost the daemon on {}, which ends the job", self.plan.demand.names[host]),
         };
+        self.give_up(host, format!("{what}: {reason}"));
+    }
+
+    fn give_up(&mut self, host: usize, message: String) {
         self.nodes[host].link = None;
-        self.fail(1, Some(format!("{what}: {reason}")));
+        self.fail(1, Some(message));
         self.end(Some(Signal::TERM), GRACE);
     }
 

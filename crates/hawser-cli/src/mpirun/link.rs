@@ -1,8 +1,8 @@
-//! `mpirun`'s connection to one daemon: the standard streams of the command that started it.
+//! `mpirun`'s hold on one daemon: the command that started it, and the session that begins on its streams.
 //!
 //! Only the daemon's path passes through a remote shell. All else travels here, as data.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
@@ -12,9 +12,10 @@ use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 
-use crate::control::{self, Down, Up};
+use crate::control::{self, Up};
 use crate::framed::Framed;
 use crate::poller::Poller;
+use crate::session::{Loss, Part, Session};
 
 /// How much of the agent's error output is kept, from its end.
 const COMPLAINT_BYTES: usize = 2048;
@@ -24,18 +25,20 @@ const COMPLAINT_BYTES: usize = 2048;
 const SIGNALS_FOR_THE_JOB: &[Signal] =
     &[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::TSTP, Signal::USR1, Signal::USR2];
 
-enum Stage {
-    LoggingIn,
-    Greeted,
-    Talking,
+/// A daemon that has yet to show its version.
+struct Login {
+    wire: Framed,
+    greeted: bool,
 }
 
 pub struct Link {
     /// The agent, or on this host the daemon's keeper.
     process: Child,
-    program: OsString,
-    messages: Framed,
-    stage: Stage,
+    /// The name of that program.
+    name: String,
+    /// One of these two is present.
+    login: Option<Login>,
+    session: Option<Session>,
     stderr: Option<ChildStderr>,
     complaint: Vec<u8>,
 }
@@ -49,6 +52,8 @@ impl Link {
         let mut command = Command::new(&agent[0]);
         let quoted = shlex::bytes::try_quote(daemon.as_os_str().as_bytes())?;
         command.args(&agent[1..]).arg(host).arg(OsStr::from_bytes(&quoted));
+        // On a cut network it would never learn that we were killed.
+        hawser_sys::spawn::bind_life(&mut command);
         Link::start(command)
     }
 
@@ -60,57 +65,64 @@ impl Link {
         let (input, output) = (process.stdout.take().expect("piped"), process.stdin.take().expect("piped"));
         let stderr = process.stderr.take().expect("piped");
         rustix::io::ioctl_fionbio(&stderr, true)?;
-        let messages = Framed::new(input.into(), Some(output.into()), control::MAX_MESSAGE_BYTES)?;
+        let wire = Framed::new(input.into(), Some(output.into()), control::MAX_MESSAGE_BYTES)?;
         Ok(Link {
             process,
-            program,
-            messages,
-            stage: Stage::LoggingIn,
+            name: Path::new(&program).file_name().unwrap_or_default().display().to_string(),
+            login: Some(Login { wire, greeted: false }),
+            session: None,
             stderr: Some(stderr),
             complaint: Vec::new(),
         })
     }
 
-    pub fn watch<'fd, Label: Copy>(&'fd self, poller: &mut Poller<'fd, Label>, label: Label) {
-        self.messages.watch(poller, label);
-        if let Some(stderr) = &self.stderr {
-            poller.readable(stderr.as_fd(), label);
+    /// The label is given `None` for what the agent itself has to say.
+    pub fn watch<'fd, Label: Copy>(
+        &'fd self,
+        poller: &mut Poller<'fd, Label>,
+        label: impl Fn(Option<Part>) -> Label,
+    ) {
+        self.login.iter().for_each(|login| login.wire.watch(poller, label(None)));
+        self.stderr.iter().for_each(|stderr| poller.readable(stderr.as_fd(), label(None)));
+        self.session.iter().for_each(|session| session.watch(poller, |part| label(Some(part))));
+    }
+
+    /// Present once the daemon has spoken.
+    pub fn session(&mut self) -> Option<&mut Session> {
+        self.session.as_mut()
+    }
+
+    pub fn attend(&mut self, part: Option<Part>) -> Result<()> {
+        if let (Some(session), Some(part)) = (&mut self.session, part) {
+            session.attend(part);
+            return Ok(());
         }
-    }
-
-    pub fn send(&mut self, message: &Down) {
-        self.messages.send(message);
-    }
-
-    pub fn flush(&mut self) {
-        self.messages.flush();
-    }
-
-    /// The messages that have come since the last call.
-    pub fn receive(&mut self) -> Result<Vec<Up>> {
         self.read_complaint();
-        self.messages.fill();
-        if matches!(self.stage, Stage::LoggingIn) && self.messages.skip_past(control::GREETING) {
-            self.stage = Stage::Greeted;
+        let Some(login) = &mut self.login else { return Ok(()) };
+        login.wire.fill();
+        if !login.greeted && login.wire.skip_past(control::GREETING) {
+            login.greeted = true;
             // What came so far was the login's chatter, and explains no later failure.
             self.complaint.clear();
         }
-        if matches!(self.stage, Stage::Greeted)
-            && let Some(theirs) = self.messages.take::<String>()?
+        if login.greeted
+            && let Some(theirs) = login.wire.take::<String>()?
         {
             let ours = control::protocol_version();
             ensure!(
                 theirs == ours,
                 "it has Hawser {theirs} and this host has {ours}; install the same on both"
             );
-            self.stage = Stage::Talking;
+            self.session = self.login.take().map(|login| Session::new(login.wire, self.name.clone()));
         }
-        match self.stage {
-            Stage::Talking => {
-                Ok(std::iter::from_fn(|| self.messages.take().transpose()).collect::<Result<_, _>>()?)
-            }
-            _ => Ok(Vec::new()),
-        }
+        Ok(())
+    }
+
+    /// Meets the session's deadlines, and returns the messages that have come since the last call.
+    pub fn receive(&mut self) -> Result<Vec<Up>> {
+        let Some(session) = &mut self.session else { return Ok(Vec::new()) };
+        session.meet_deadlines();
+        Ok(std::iter::from_fn(|| session.take().transpose()).collect::<Result<_, _>>()?)
     }
 
     fn read_complaint(&mut self) {
@@ -123,7 +135,22 @@ impl Link {
     }
 
     pub fn is_open(&self) -> bool {
-        self.messages.is_open()
+        self.login.as_ref().map_or(self.loss().is_none(), |login| login.wire.is_open())
+    }
+
+    pub fn loss(&self) -> Option<&Loss> {
+        self.session.as_ref()?.loss()
+    }
+
+    /// Whether nothing more is to be learned from the daemon or from the agent. `done` is the daemon's word.
+    pub fn is_over(&mut self, done: bool) -> bool {
+        let exited = self.has_exited();
+        match &self.session {
+            // An agent that has missed the daemon's end is on a dead network.
+            Some(session) if session.loss().is_some() => exited || session.has_login(),
+            Some(session) => done && exited && session.is_on_login(),
+            None => exited && !self.is_open(),
+        }
     }
 
     pub fn kill_agent(&mut self) {
@@ -141,8 +168,12 @@ impl Link {
     /// Why the link has closed, as far as the agent tells.
     pub fn explain(&mut self) -> String {
         self.read_complaint();
-        let name = Path::new(&self.program).file_name().unwrap_or_default().display().to_string();
+        let name = self.name.clone();
+        let agent_hangs = self.session.as_ref().is_some_and(Session::has_login);
+        let had_moved = self.session.as_ref().is_some_and(|session| !session.is_on_login());
         let mut text = match self.exit_status() {
+            _ if had_moved => return "its process has ended".into(),
+            None if agent_hangs => "its process has ended".into(),
             Some(status) => format!("{name} ended with {status}"),
             None => format!("{name} closed its connection"),
         };
@@ -159,7 +190,7 @@ impl Link {
 }
 
 impl Drop for Link {
-    /// A daemon that is still there sees its input end, and kills its ranks.
+    /// A daemon that is still there sees its connections end, and kills its ranks.
     fn drop(&mut self) {
         self.kill_agent();
         _ = self.process.wait();

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hawser_boot::Settings;
@@ -21,7 +22,8 @@ pub struct Plan {
     pub options: Options,
     pub demand: Demand,
     pub directory: PathBuf,
-    this_host: String,
+    pub patience: Duration,
+    pub this_host: String,
     agent: Vec<String>,
     daemon: PathBuf,
 }
@@ -34,12 +36,14 @@ impl Plan {
         options.environment.splice(..0, std::env::vars_os().filter(|(name, _)| is_forwarded(name)));
         let this_host = hawser_sys::process::host_name();
         let mut programs = Vec::new();
+        let mut patience = Duration::ZERO;
         for part in &options.parts {
             // One complaint from here, rather than one from every rank.
             let environment = options.environment.iter().chain(&part.app.environment);
-            Settings::from_lookup(|name| {
+            let settings = Settings::from_lookup(|name| {
                 Some(environment.clone().rfind(|(other, _)| other == name)?.1.clone())
             })?;
+            patience = patience.max(settings.patience);
             programs.push((part.ranks, hosts::of_part(part, &this_host)?));
         }
         let agent = options.agent.clone().or_else(|| std::env::var("OMPI_MCA_plm_rsh_agent").ok());
@@ -50,16 +54,21 @@ impl Plan {
             directory: working_directory()?,
             agent: agent_words.with_context(|| format!("the agent {agent:?} is not a command"))?,
             daemon: Tree::locate()?.daemon(),
+            patience,
             this_host,
             options,
         })
     }
 
+    pub fn is_remote(&self, host: usize) -> bool {
+        self.demand.names[host] != self.this_host
+    }
+
     pub fn connect(&self, host: usize) -> Result<Link> {
         let name = &self.demand.names[host];
-        let link = match *name == self.this_host {
-            true => Link::local(&self.daemon),
-            false => Link::remote(&self.agent, name, &self.daemon),
+        let link = match self.is_remote(host) {
+            true => Link::remote(&self.agent, name, &self.daemon),
+            false => Link::local(&self.daemon),
         };
         link.with_context(|| self.cannot_start(host))
     }

@@ -1,4 +1,6 @@
-//! What a rank's end means for its job, and how to say so.
+//! What the end of a rank or the loss of a host means for its job, and how to say so.
+
+use std::time::Duration;
 
 use rustix::process::Signal;
 
@@ -57,4 +59,14 @@ pub fn describe(signal: i32) -> String {
         _ => return format!("signal {signal}"),
     };
     format!("signal {signal} ({name})")
+}
+
+/// `routes` says what became of each.
+pub fn unreachable(host: &str, patience: Duration, routes: &[String]) -> String {
+    let mut message = format!(
+        "mpirun could not reach {host} for {} s, which ends the job; HAWSER_PATIENCE sets that time. It tried",
+        patience.as_secs_f64()
+    );
+    routes.iter().for_each(|route| message.extend(["\n        ", route]));
+    message
 }

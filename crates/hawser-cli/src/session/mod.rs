@@ -1,0 +1,404 @@
+//! One end of the conversation between `mpirun` and a daemon, which outlives any one connection.
+//!
+//! The [`Stream`] is written to one *path* and read from all. The first path is the *login*: the agent's
+//! standard streams. Both ends also dial each other's addresses at the start, and keep those connections
+//! idle as spares. A healthy session has no timer, and wakes nobody.
+//!
+//! - Silence alone is never a fault, since the other process may be stopped. It raises a *doubt*, in which
+//!   every path is pinged. The stream moves only to a path that answers while its own does not.
+//! - The other process is *gone* when its kernel closes a spare or refuses a route that used to work, and
+//!   no path answers. It is *unreachable* while its kernel answers on no route.
+//! - Where no spare was ever made, as behind a firewall, the login alone decides.
+
+mod gate;
+mod handshake;
+mod route;
+mod stream;
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use hawser_net::meeting;
+use hawser_sys::interfaces::live_interfaces;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use self::gate::{Gate, Whereabouts};
+pub use self::handshake::{Badge, Introduced, Role, Welcome};
+use self::route::{News, Route, describe};
+use self::stream::Stream;
+use crate::framed::Framed;
+use crate::poller::{Poller, is_due};
+
+/// How long an acknowledgement may take before the path is in doubt.
+const SILENCE: Duration = Duration::from_millis(500);
+/// How much later than a spare the path in use may answer. A process that resumes answers on all at once.
+const HEAD_START: Duration = Duration::from_millis(250);
+/// A move is reported unless it is undone within this time, as when ssh was only short of a CPU.
+const SETTLING: Duration = Duration::from_secs(1);
+/// How long the other process has to disprove a sign of its death.
+const LAST_CALL: Duration = Duration::from_secs(1);
+/// How long a first spare is waited for once the login has closed.
+const FIRST_SPARE: Duration = Duration::from_millis(1500);
+/// An outage is counted in steps. A longer one means that we were stopped, and tried nothing meanwhile.
+const OUTAGE_STEP: Duration = Duration::from_millis(500);
+/// What a path is handed at a time, which is all that a dead one holds on to.
+const BATCH_BYTES: usize = 64 << 10;
+
+/// Paths are numbered as they open.
+type PathId = u64;
+const LOGIN: PathId = 0;
+
+/// What a path carries.
+#[derive(Serialize, Deserialize)]
+enum Packet {
+    Frame(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// With `in_use`, the sender's stream is on this path, and the receiver's follows it there.
+    Ping {
+        in_use: bool,
+    },
+    Pong,
+}
+
+struct Path {
+    wire: Framed,
+    name: String,
+    /// Present if we dialled it.
+    route: Option<usize>,
+    /// Whether a ping is unanswered. More would only pile up before a stopped process.
+    asked: bool,
+}
+
+/// Which of a session's descriptors is ready.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Path(PathId),
+    Route(usize),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Loss {
+    Gone,
+    /// With what became of each route.
+    Unreachable(Vec<String>),
+}
+
+/// The stream has left a path for good.
+pub struct Move {
+    pub from: String,
+    pub cause: &'static str,
+    pub to: String,
+}
+
+#[derive(Default)]
+pub struct Session {
+    stream: Stream,
+    paths: BTreeMap<PathId, Path>,
+    newest: PathId,
+    /// It may have closed.
+    in_use: PathId,
+    in_use_name: String,
+    login_name: String,
+    /// Our badge and patience, once the other end's addresses are known.
+    dialling: Option<(Badge, Duration)>,
+    routes: Vec<Route>,
+    in_doubt: bool,
+    doubt_at: Option<Instant>,
+    /// The first spare to answer in this doubt, and when to move to it.
+    move_at: Option<(PathId, Instant)>,
+    gone_at: Option<Instant>,
+    /// How long the other end has been unreachable, and when that was counted.
+    outage: Option<(Duration, Instant)>,
+    loss: Option<Loss>,
+    /// The path that the stream was on before it moved, and when to report that.
+    left: Option<(PathId, String, Instant)>,
+}
+
+impl Session {
+    pub fn new(login: Framed, name: String) -> Session {
+        let paths = [(LOGIN, Path { wire: login, name: name.clone(), route: None, asked: false })].into();
+        let mut session =
+            Session { paths, in_use_name: name.clone(), login_name: name, ..Session::default() };
+        // The greeting may have been read together with what follows it.
+        session.read(LOGIN);
+        session
+    }
+
+    /// From now on the session outlives its login.
+    pub fn add_routes(&mut self, badge: Badge, theirs: &Whereabouts, patience: Duration) {
+        let ips = meeting::to_dial(&live_interfaces().unwrap_or_default(), &theirs.ips);
+        self.routes = ips.into_iter().map(|ip| Route::new(SocketAddr::new(ip, theirs.port))).collect();
+        self.dialling = Some((badge, patience));
+    }
+
+    /// Takes a connection that the other end has made.
+    pub fn adopt(&mut self, connection: Introduced) {
+        self.add_path(connection, None);
+    }
+
+    /// Queues `message` for the next [`Session::flush`].
+    pub fn send(&mut self, message: &impl Serialize) {
+        self.stream.send(message);
+    }
+
+    /// The next message. Those that came before a loss can still be taken.
+    pub fn take<Message: DeserializeOwned>(&mut self) -> io::Result<Option<Message>> {
+        self.stream.take()
+    }
+
+    pub fn is_delivered(&self) -> bool {
+        self.stream.is_delivered()
+    }
+
+    /// Whether the other end is not answering just now, for whatever reason.
+    pub fn is_in_doubt(&self) -> bool {
+        self.in_doubt
+    }
+
+    pub fn is_on_login(&self) -> bool {
+        self.in_use == LOGIN
+    }
+
+    pub fn has_login(&self) -> bool {
+        self.paths.contains_key(&LOGIN)
+    }
+
+    /// Set once, when the session is over.
+    pub fn loss(&self) -> Option<&Loss> {
+        self.loss.as_ref()
+    }
+
+    /// Each move, once it has settled or if it is `now_or_never`.
+    pub fn take_move(&mut self, now_or_never: bool) -> Option<Move> {
+        let (id, from, _) =
+            self.left.take_if(|(_, _, report_at)| now_or_never || is_due(Some(*report_at)))?;
+        let cause = if id == LOGIN && !self.has_login() { "has closed" } else { "does not answer" };
+        // A new connection over the same interface is no news.
+        (from != self.in_use_name).then(|| Move { from, cause, to: self.in_use_name.clone() })
+    }
+
+    pub fn watch<'fd, Label: Copy>(
+        &'fd self,
+        poller: &mut Poller<'fd, Label>,
+        label: impl Fn(Part) -> Label,
+    ) {
+        if self.loss.is_some() {
+            return;
+        }
+        for (&id, path) in &self.paths {
+            path.wire.watch(poller, label(Part::Path(id)));
+        }
+        for (index, route) in self.routes.iter().enumerate() {
+            route.watch(poller, label(Part::Route(index)));
+            poller.until(route.deadline(self.in_doubt));
+        }
+        poller.until(self.doubt_at);
+        poller.until(self.move_at.map(|(_, at)| at));
+        poller.until(self.gone_at);
+        poller.until(self.outage.map(|(_, counted)| counted + OUTAGE_STEP));
+        poller.until(self.left.as_ref().map(|(_, _, report_at)| *report_at));
+    }
+
+    pub fn attend(&mut self, part: Part) {
+        match part {
+            Part::Path(id) => self.read(id),
+            Part::Route(index) => self.advance_route(index),
+        }
+    }
+
+    /// Call it after [`Session::attend`], so that a process that was stopped reads before it judges.
+    pub fn meet_deadlines(&mut self) {
+        if self.loss.is_some() {
+            return;
+        }
+        if is_due(self.doubt_at) {
+            self.doubt();
+        }
+        if let Some((id, _)) = self.move_at.filter(|(_, at)| is_due(Some(*at))) {
+            self.lead_to(id);
+        }
+        for index in 0..self.routes.len() {
+            if is_due(self.routes[index].deadline(self.in_doubt)) {
+                self.advance_route(index);
+            }
+        }
+        if is_due(self.gone_at) {
+            self.loss = Some(Loss::Gone);
+        } else {
+            self.count_outage();
+        }
+    }
+
+    pub fn flush(&mut self) {
+        if let Some(path) = self.paths.get_mut(&self.in_use) {
+            let mut more = true;
+            while more {
+                while more && path.wire.unsent_bytes() < BATCH_BYTES {
+                    more =
+                        self.stream.next_frame().map(|frame| path.wire.send(&Packet::Frame(frame))).is_some();
+                }
+                path.wire.flush();
+                more &= path.wire.unsent_bytes() == 0;
+            }
+        }
+        self.paths.values_mut().for_each(|path| path.wire.flush());
+        // With no spare to watch over the other host, only pings tell whether it can be reached.
+        if (!self.stream.is_delivered() || self.has_lost_its_spares()) && !self.in_doubt {
+            self.doubt_at.get_or_insert(Instant::now() + SILENCE);
+        }
+    }
+
+    fn add_path(&mut self, Introduced { wire, name, .. }: Introduced, route: Option<usize>) {
+        if self.newest == LOGIN {
+            // The login's end is no longer the session's.
+            self.gone_at = None;
+        }
+        self.newest += 1;
+        self.paths.insert(self.newest, Path { wire, name, route, asked: false });
+        if self.in_doubt {
+            self.ping_all();
+        }
+        self.read(self.newest);
+    }
+
+    fn advance_route(&mut self, index: usize) {
+        let Some((badge, _)) = &self.dialling else { return };
+        match self.routes[index].advance(badge) {
+            Some(News::Opened(connection)) => self.add_path(connection, Some(index)),
+            Some(News::Refused) => self.suspect_death(),
+            None => {}
+        }
+    }
+
+    fn read(&mut self, id: PathId) {
+        let Some(path) = self.paths.get_mut(&id) else { return };
+        path.wire.fill();
+        if let Err(error) = self.take_packets(id) {
+            self.close(id, &error);
+        }
+    }
+
+    fn take_packets(&mut self, id: PathId) -> io::Result<()> {
+        loop {
+            let path = self.paths.get_mut(&id).expect("no packet closes a path");
+            match path.wire.take()? {
+                None if path.wire.is_open() => return Ok(()),
+                None => return Err(path.wire.why_closed()),
+                Some(Packet::Frame(frame)) => {
+                    let progress =
+                        self.stream.accept(&frame).map_err(|why| io::Error::other(why.to_string()))?;
+                    if progress && id == self.in_use && self.gone_at.is_none() {
+                        self.trust();
+                    }
+                }
+                Some(Packet::Ping { in_use }) => {
+                    path.wire.send(&Packet::Pong);
+                    if in_use && id != self.in_use {
+                        self.switch_to(id);
+                    }
+                }
+                Some(Packet::Pong) => {
+                    (path.asked, self.gone_at, self.outage) = (false, None, None);
+                    self.answered(id);
+                }
+            }
+        }
+    }
+
+    fn answered(&mut self, id: PathId) {
+        if id == self.in_use {
+            self.trust();
+        } else if id == LOGIN || !self.paths.contains_key(&self.in_use) {
+            // Only the login is encrypted, so the stream goes back to it when it can.
+            self.lead_to(id);
+        } else if self.in_doubt {
+            self.move_at.get_or_insert((id, Instant::now() + HEAD_START));
+        }
+    }
+
+    fn close(&mut self, id: PathId, error: &io::Error) {
+        let path = self.paths.remove(&id).expect("only an open path is read");
+        if let Some(index) = path.route {
+            self.routes[index].close(describe(error));
+        }
+        self.move_at.take_if(|(to, _)| *to == id);
+        if id == LOGIN && self.newest == LOGIN {
+            let wait = if self.dialling.is_some() { FIRST_SPARE } else { Duration::ZERO };
+            self.gone_at = Some(Instant::now() + wait);
+        }
+        if id != LOGIN && error.kind() == ErrorKind::UnexpectedEof {
+            // No live process closes a spare. Where only one end may dial, the other has just this sign.
+            self.suspect_death();
+        } else if id == self.in_use || self.in_doubt {
+            self.doubt();
+        }
+        if self.paths.is_empty() && self.newest != LOGIN {
+            self.gone_at = self.gone_at.map(|_| Instant::now());
+        }
+    }
+
+    fn suspect_death(&mut self) {
+        self.gone_at.get_or_insert(Instant::now() + LAST_CALL);
+        self.doubt();
+    }
+
+    fn doubt(&mut self) {
+        (self.in_doubt, self.doubt_at) = (true, None);
+        self.ping_all();
+    }
+
+    fn trust(&mut self) {
+        (self.in_doubt, self.doubt_at, self.move_at) = (false, None, None);
+    }
+
+    fn ping_all(&mut self) {
+        for (&id, path) in self.paths.iter_mut().filter(|(_, path)| !path.asked) {
+            path.wire.send(&Packet::Ping { in_use: id == self.in_use });
+            path.asked = true;
+        }
+    }
+
+    /// Moves the stream, and has the other end follow.
+    fn lead_to(&mut self, id: PathId) {
+        self.switch_to(id);
+        let path = self.paths.get_mut(&id).expect("the stream moves only to an open path");
+        path.wire.send(&Packet::Ping { in_use: true });
+        path.asked = true;
+    }
+
+    fn switch_to(&mut self, id: PathId) {
+        let from = std::mem::replace(&mut self.in_use, id);
+        let from_name = std::mem::replace(&mut self.in_use_name, self.paths[&id].name.clone());
+        self.left.get_or_insert((from, from_name, Instant::now() + SETTLING));
+        self.left.take_if(|_| id == LOGIN);
+        self.stream.restart();
+        self.trust();
+        // The answer to this ping will tell that the login works again.
+        if let Some(login) = self.paths.get_mut(&LOGIN).filter(|login| id != LOGIN && !login.asked) {
+            login.wire.send(&Packet::Ping { in_use: false });
+            login.asked = true;
+        }
+    }
+
+    fn has_lost_its_spares(&self) -> bool {
+        self.newest != LOGIN && self.paths.keys().all(|id| *id == LOGIN)
+    }
+
+    fn count_outage(&mut self) {
+        let Some((_, patience)) = self.dialling else { return };
+        if !self.in_doubt || !self.has_lost_its_spares() || self.routes.iter().any(Route::reaches_listener) {
+            self.outage = None;
+            return;
+        }
+        let (length, counted) = self.outage.get_or_insert((Duration::ZERO, Instant::now()));
+        *length += std::mem::replace(counted, Instant::now()).elapsed().min(2 * OUTAGE_STEP);
+        if *length >= patience {
+            let fate = if self.has_login() { "no answer" } else { "closed" };
+            let login = format!("{}: {fate}", self.login_name);
+            let routes = self.routes.iter().map(Route::account);
+            self.loss = Some(Loss::Unreachable([login].into_iter().chain(routes).collect()));
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! One address of the other end, and the dialling of it. Nothing here blocks.
+
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::handshake::{Badge, Handshake, Introduced};
+use crate::poller::Poller;
+
+/// Allows for one lost SYN.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+const SHORTEST_GAP: Duration = Duration::from_millis(50);
+const LONGEST_URGENT_GAP: Duration = Duration::from_millis(500);
+const LONGEST_GAP: Duration = Duration::from_secs(5);
+/// An address that has never worked is then left alone, until a path is needed.
+const FIRST_TRIES: u32 = 3;
+
+enum State {
+    Idle {
+        since: Instant,
+    },
+    Connecting {
+        socket: TcpStream,
+        deadline: Instant,
+    },
+    /// This has no deadline, since the other end may be stopped. The kernel tells if its host goes silent.
+    Connected(Box<Handshake>),
+    /// The session holds the connection.
+    Open,
+}
+
+pub struct Route {
+    address: SocketAddr,
+    /// Known once the route has led to the other end. Until then a firewall or a stranger may be answering.
+    name: Option<String>,
+    state: State,
+    failures: u32,
+    last_failure: String,
+}
+
+pub enum News {
+    Opened(Introduced),
+    /// The listener that used to be there is gone.
+    Refused,
+}
+
+impl Route {
+    pub fn new(address: SocketAddr) -> Route {
+        let state = State::Idle { since: Instant::now() };
+        Route { address, name: None, state, failures: 0, last_failure: "no answer".into() }
+    }
+
+    /// When to call [`Route::advance`], if its descriptor has not become ready before.
+    pub fn deadline(&self, urgent: bool) -> Option<Instant> {
+        match self.state {
+            State::Idle { since } if urgent || self.name.is_some() || self.failures < FIRST_TRIES => {
+                let gap = SHORTEST_GAP * ((1 << self.failures.min(10)) - 1);
+                Some(since + gap.min(if urgent { LONGEST_URGENT_GAP } else { LONGEST_GAP }))
+            }
+            State::Connecting { deadline, .. } => Some(deadline),
+            _ => None,
+        }
+    }
+
+    pub fn watch<'fd, Label: Copy>(&'fd self, poller: &mut Poller<'fd, Label>, label: Label) {
+        match &self.state {
+            State::Connecting { socket, .. } => poller.writable(socket.as_fd(), label),
+            State::Connected(handshake) => handshake.watch(poller, label),
+            State::Idle { .. } | State::Open => {}
+        }
+    }
+
+    pub fn advance(&mut self, badge: &Badge) -> Option<News> {
+        self.try_to_advance(badge).unwrap_or_else(|error| {
+            self.failures += 1;
+            self.close(describe(&error));
+            (error.kind() == ErrorKind::ConnectionRefused && self.name.is_some()).then_some(News::Refused)
+        })
+    }
+
+    fn try_to_advance(&mut self, badge: &Badge) -> io::Result<Option<News>> {
+        self.state = match std::mem::replace(&mut self.state, State::Open) {
+            State::Idle { .. } => State::Connecting {
+                socket: connect(self.address)?,
+                deadline: Instant::now() + CONNECT_TIMEOUT,
+            },
+            State::Connecting { socket, .. } => {
+                socket.take_error()?.map_or(Ok(()), Err)?;
+                // The socket is ready or the deadline has passed, so it is now or never.
+                socket.peer_addr().map_err(|_| Errno::TIMEDOUT)?;
+                State::Connected(Box::new(Handshake::dial(socket, badge)?))
+            }
+            State::Connected(mut handshake) => {
+                if handshake.advance()? {
+                    let introduced = handshake.finish();
+                    (self.name, self.failures) = (Some(introduced.name.clone()), 0);
+                    return Ok(Some(News::Opened(introduced)));
+                }
+                State::Connected(handshake)
+            }
+            State::Open => State::Open,
+        };
+        Ok(None)
+    }
+
+    pub fn close(&mut self, cause: String) {
+        (self.state, self.last_failure) = (State::Idle { since: Instant::now() }, cause);
+    }
+
+    /// Whether the other end's kernel holds a connection for a process that has yet to take it.
+    pub fn reaches_listener(&self) -> bool {
+        self.name.is_some() && matches!(self.state, State::Connected(_))
+    }
+
+    /// The route and what became of it.
+    pub fn account(&self) -> String {
+        let name = self.name.clone().unwrap_or_else(|| self.address.ip().to_string());
+        format!("{name}: {}", self.last_failure)
+    }
+}
+
+fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+    match rustix::net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub fn describe(error: &io::Error) -> String {
+    if error.raw_os_error().is_some() { error.kind().to_string() } else { error.to_string() }
+}
