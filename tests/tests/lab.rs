@@ -25,7 +25,16 @@ impl Lab {
         let share = lab.folder.path().join("share");
         fs::create_dir(&share).unwrap();
         fs::set_permissions(&share, Permissions::from_mode(0o755)).unwrap();
-        Job::new("cp").arg("-R").args([&prefix(), &compile("soak", Abi::Standard), &share]).run().healthy();
+        Job::new("cp")
+            .arg("-R")
+            .args([
+                &prefix(),
+                &compile("soak", Abi::Standard),
+                &compile("engine/remap", Abi::Standard),
+                &share,
+            ])
+            .run()
+            .healthy();
         // The first boot on a machine installs QEMU and fetches a kernel.
         let mut boot = lab.command(&["up", "--ttl", "900", "--share"]).arg(&share).deadline(600).start();
         let booted = boot.wait();
@@ -118,11 +127,35 @@ fn the_choice_of_transports_is_obeyed(lab: &Lab) {
     carried_by(&lab.soak(&format!("{TWO_NODES} -x HAWSER_TRANSPORTS=tcp"), ""), &["tcp mgmt"]);
 }
 
-fn a_low_memlock_means_copies_and_then_tcp_without_a_word(lab: &Lab) {
+/// Removes the job's one notice, which must hold `words`.
+fn after_notice(mut outcome: Outcome, words: &str) -> Outcome {
+    let (notice, rest) = outcome.stderr.split_once('\n').unwrap_or_default();
+    assert!(notice.contains(words), "{}", outcome.transcript);
+    outcome.stderr = rest.into();
+    outcome
+}
+
+fn a_low_memlock_means_copies_and_then_tcp_with_one_notice(lab: &Lab) {
     let before = lab.counter("rdma_sends");
-    let bytes = carried_by(&lab.soak(TWO_NODES, "ulimit -l 1024;"), &["rdma rxe0:1"])[0];
+    let outcome = after_notice(lab.soak(TWO_NODES, "ulimit -l 1024;"), "memlock limit of 1024 KiB");
+    let bytes = carried_by(&outcome, &["rdma rxe0:1"])[0];
     assert!((lab.counter("rdma_sends") - before) * SEND_BYTES > bytes);
-    carried_by(&lab.soak(TWO_NODES, "ulimit -l 16;"), &["tcp mgmt"]);
+    carried_by(
+        &after_notice(lab.soak(TWO_NODES, "ulimit -l 16;"), "16 KiB (ulimit -l) is too low"),
+        &["tcp mgmt"],
+    );
+}
+
+fn lists_of_devices_are_obeyed(lab: &Lab) {
+    carried_by(&lab.soak(&format!("{TWO_NODES} -x UCX_NET_DEVICES=rxe1:1"), ""), &["rdma rxe1:1"]);
+    carried_by(&lab.soak(&format!("{TWO_NODES} -x HAWSER_DEVICES=rail1"), ""), &["tcp rail1"]);
+}
+
+fn kept_registrations_follow_the_pages(lab: &Lab) {
+    let before = lab.counter("rdma_sends");
+    let outcome = lab.mpirun(&format!("{TWO_NODES} -x HAWSER_DEVICES=rxe0 ./remap")).wait();
+    let bytes = carried_by(&outcome, &["rdma rxe0:1"])[0];
+    assert!((lab.counter("rdma_sends") - before) * SEND_BYTES < bytes);
 }
 
 fn ports_with_different_mtus_use_the_smaller(lab: &Lab) {
@@ -165,7 +198,9 @@ fn jobs_run_over_soft_roce() {
     rdma_is_chosen_and_long_messages_are_read_not_sent(&lab);
     lammps_gives_its_usual_figures_over_rdma(&lab);
     the_choice_of_transports_is_obeyed(&lab);
-    a_low_memlock_means_copies_and_then_tcp_without_a_word(&lab);
+    a_low_memlock_means_copies_and_then_tcp_with_one_notice(&lab);
+    lists_of_devices_are_obeyed(&lab);
+    kept_registrations_follow_the_pages(&lab);
     ports_with_different_mtus_use_the_smaller(&lab);
     a_cut_rail_gives_way_to_the_other(&lab);
     ports_that_are_down_are_passed_over(&lab);

@@ -6,12 +6,14 @@
 #![forbid(unsafe_code)]
 
 mod alone;
+mod devices;
 mod error;
 mod launcher;
 mod native;
 mod settings;
 pub mod wire;
 
+pub use devices::{Device, DeviceChoice, DeviceList};
 pub use error::BootError;
 pub use launcher::{Launcher, MAX_KEY_BYTES, MAX_VALUE_BYTES, abort_message, exit_status};
 pub use settings::{SETTINGS, Setting, Settings, Transports};

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use crate::BootError;
+use crate::{BootError, DeviceList};
 
 /// A row of the table, for showing to users.
 pub struct Setting {
@@ -35,6 +35,8 @@ settings! {
         "Print, once per job, the transports and devices used and the bytes that each carried.";
     transports: Transports = "HAWSER_TRANSPORTS", "shm,rdma,tcp",
         "The transports that ranks may use, within one host too: any list of shm, rdma and tcp.";
+    devices: DeviceList = "HAWSER_DEVICES", "all",
+        "The RDMA ports and TCP interfaces or subnets that ranks may use; after a ^, those that they may not.";
     patience: Duration = "HAWSER_PATIENCE", "120",
         "For how many seconds to keep trying when no path leads to a host, before the job is ended.";
 }
@@ -69,6 +71,12 @@ impl Value for bool {
             "0" | "n" | "no" | "off" | "false" => Ok(false),
             _ => Err("use 1 or 0".into()),
         }
+    }
+}
+
+impl Value for DeviceList {
+    fn parse(text: &str) -> Result<DeviceList, String> {
+        Ok(DeviceList::parse(text))
     }
 }
 

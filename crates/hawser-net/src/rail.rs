@@ -43,6 +43,11 @@ pub(crate) trait Registration: Send {
 
     /// The fence: once this succeeds, the device never touches the memory again.
     fn release(self: Box<Self>) -> io::Result<()>;
+
+    /// For when every read under it has finished, so that it needs no fence and may be kept for reuse.
+    fn retire(self: Box<Self>) -> io::Result<()> {
+        self.release()
+    }
 }
 
 pub(crate) trait Rail: Send {

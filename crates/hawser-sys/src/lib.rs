@@ -2,10 +2,12 @@
 
 pub mod biased_lock;
 pub mod interfaces;
+pub mod locality;
 pub mod process;
 pub mod random;
 pub mod shared_memory;
 pub mod signals;
 pub mod spawn;
 pub mod thread;
+pub mod unmap_watch;
 pub mod verbs;

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use hawser_boot::{Launcher, Settings, Transports};
+use hawser_boot::{DeviceChoice, Launcher, Settings, Transports};
 use hawser_net::shm::{Doorbell, Rings, Segment};
 use hawser_net::{Directory, Endpoint, EndpointConfig};
 use hawser_proto::{Peer, Result, error};
@@ -14,7 +14,7 @@ use hawser_sys::random::random_bytes;
 use super::bulletin::Bulletin;
 use super::service::Service;
 use super::{STAGE, STATE, Stage, State, abort, is_initialized, launcher, lock, report};
-use crate::{Collective, CommId, Engine, EngineConfig};
+use crate::{Collective, CommId, Engine, EngineConfig, News};
 
 const SECRET_KEY: &str = "secret";
 const DOORBELL_KEY: &str = "doorbell";
@@ -64,11 +64,14 @@ fn join_job() -> std::result::Result<State, Failure> {
                 host: launcher.host_name().into(),
                 tcp,
                 rdma,
+                devices: DeviceChoice::new(&settings.devices, |name| std::env::var(name).ok()),
                 single_node,
             })
         })
         .transpose()?;
+    let mut news = Vec::new();
     if let Some(endpoint) = &endpoint {
+        news.extend(endpoint.notices().into_iter().map(News::Own));
         launcher.put(ADDRESS_KEY, &endpoint.address())?;
     }
     if me == 0 {
@@ -87,14 +90,17 @@ fn join_job() -> std::result::Result<State, Failure> {
     let shared = (neighbours.len() > 1)
         .then(|| (Rings::new(segment.clone()), neighbours.iter().copied().map(Peer).collect()));
     let seed = u64::from_ne_bytes(random_bytes()?);
+    let mut engine = Engine::new(EngineConfig { me: Peer(me), world_size: size, seed, shared, network });
+    let mut bulletin = Bulletin::new(launcher, settings.patience);
+    bulletin.pass_on(news, &mut engine);
     Ok(State {
-        engine: Engine::new(EngineConfig { me: Peer(me), world_size: size, seed, shared, network }),
+        engine,
         segment,
         crowded: launcher.crowded(),
         idleness: Default::default(),
         service: Some(service),
         report: settings.report,
-        bulletin: Bulletin::new(launcher, settings.patience),
+        bulletin,
     })
 }
 

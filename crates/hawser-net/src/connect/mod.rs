@@ -4,6 +4,7 @@
 //! through a mailbox. The rails are the RDMA ports in their published order, and then TCP.
 
 mod address;
+mod choice;
 mod dial;
 mod handshake;
 mod listen;
@@ -16,6 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use hawser_boot::DeviceChoice;
 use hawser_proto::Peer;
 use hawser_sys::interfaces::{Interface, live_interfaces};
 use rustc_hash::FxHashSet;
@@ -24,11 +26,11 @@ use self::address::Address;
 pub(crate) use self::address::share_prefix;
 use self::handshake::Secret;
 use self::workers::Workers;
-use crate::Network;
 use crate::bell::{Bell, Waker};
 use crate::rail::{Connector, Failure, NewPath, Outcome, Rail};
 use crate::tcp::TcpRail;
-use crate::verbs::{self, Connection, Port, VerbsRail};
+use crate::verbs::{Connection, Port, VerbsRail};
+use crate::{Network, Notice};
 
 /// How ends find and recognise each other. The launcher's control connections are made the same way.
 pub mod meeting {
@@ -51,6 +53,7 @@ pub struct EndpointConfig {
     /// Whether TCP may carry data. It carries handshakes regardless.
     pub tcp: bool,
     pub rdma: bool,
+    pub devices: DeviceChoice,
     /// Listen on the loopback interface only.
     pub single_node: bool,
 }
@@ -62,6 +65,7 @@ pub struct Endpoint {
     interfaces: Vec<Interface>,
     listener: TcpListener,
     rdma: Vec<VerbsRail>,
+    notices: Vec<String>,
 }
 
 impl Endpoint {
@@ -71,19 +75,20 @@ impl Endpoint {
         let interfaces = live_interfaces().map_err(cannot("list the network interfaces"))?;
         let listener = listen::bind(config.single_node).map_err(cannot("listen for other ranks"))?;
         let bound = listener.local_addr()?;
-        let rdma = if config.rdma { verbs::open_rails(&interfaces) } else { Vec::new() };
+        let choice::Chosen { rdma, for_tcp, notices } = choice::open(&config, &interfaces);
         let address = Address {
             host: config.host,
             port: bound.port(),
-            ips: if config.single_node {
-                Vec::new()
-            } else {
-                address::to_publish(&interfaces, bound.is_ipv6())
-            },
+            ips: if config.single_node { Vec::new() } else { address::to_publish(&for_tcp, bound.is_ipv6()) },
             tcp: config.tcp,
             rdma: rdma.iter().map(|rail| rail.port().info.clone()).collect(),
         };
-        Ok(Self { me: config.me, address, interfaces, listener, rdma })
+        Ok(Self { me: config.me, address, interfaces, listener, rdma, notices })
+    }
+
+    /// What kept this rank from the ports that the user asked for or could have had.
+    pub fn notices(&self) -> Vec<Notice> {
+        self.notices.iter().cloned().map(Notice::Limit).collect()
     }
 
     pub fn address(&self) -> Vec<u8> {
@@ -97,7 +102,7 @@ impl Endpoint {
 
     /// Starts to answer dials from those who hold `secret`.
     pub fn start(self, secret: [u8; 32], directory: Arc<dyn Directory>) -> io::Result<Network> {
-        let Self { me, address, interfaces, listener, rdma } = self;
+        let Self { me, address, interfaces, listener, rdma, .. } = self;
         let ports = rdma.iter().map(VerbsRail::port).collect();
         let mut rails = Vec::from_iter(rdma.into_iter().map(|rail| Box::new(rail) as Box<dyn Rail>));
         rails.push(Box::new(TcpRail::new()?));

@@ -179,7 +179,7 @@ impl State {
             self.usage[usage as usize].bytes += done.bytes_read.min(offered.data.len() as u64);
         }
         let lent = offered.lent.take();
-        self.fence(peer, lent);
+        self.check_release(peer, lent.map(|lent| lent.retire()));
         self.transfers.finish_offer_if_idle(done.offer);
         Some(())
     }

@@ -108,14 +108,18 @@ impl State {
 
     pub(super) fn finish_pull(&mut self, from: Peer, offer: u64) {
         let pull = self.transfers.pulls.remove(&(from, offer)).expect("a pull finishes once");
-        self.fence(from, pull.reads.map(|reads| reads.target));
+        self.check_release(from, pull.reads.map(|reads| reads.target.retire()));
         self.push_control(from, Kind::Done, &Done { offer, bytes_read: pull.bytes_read as u64 });
         self.transfers.finished.push(Finished::Pull(pull.token));
     }
 
     /// Takes memory back from a device. If that fails the job ends, before any completion is reported.
     pub(super) fn fence(&mut self, peer: Peer, registration: Option<Box<dyn Registration>>) {
-        if let Some(Err(error)) = registration.map(Registration::release) {
+        self.check_release(peer, registration.map(Registration::release));
+    }
+
+    pub(super) fn check_release(&mut self, peer: Peer, outcome: Option<std::io::Result<()>>) {
+        if let Some(Err(error)) = outcome {
             self.give_up(peer, format!("the RDMA device did not give a buffer back ({error})"));
         }
     }

@@ -6,7 +6,10 @@
 //!   A slot is reused only after its completion, or after its queue pair is destroyed.
 //! - A closed queue pair lingers, because destroying it would discard completions that name our slots.
 
+mod cache;
+mod opening;
 mod pairing;
+mod pinning;
 mod port;
 mod slots;
 
@@ -19,21 +22,16 @@ use std::time::Duration;
 
 use hawser_proto::Peer;
 use hawser_sys::interfaces::Interface;
-use hawser_sys::verbs::{
-    self, Completion, Device, PortFacts, QueuePair, Queues, Region, Rights, Segment, Work,
-};
+use hawser_sys::verbs::{Completion, QueuePair, Queues, Rights, Segment, Work};
 use rustc_hash::FxHashMap;
-use rustix::process::{Resource, getrlimit};
 
+pub(crate) use self::opening::{Candidate, live_ports, open_rails};
 pub(crate) use self::pairing::{Pairing, PortInfo, pairings};
+use self::pinning::Pinner;
 pub(crate) use self::port::{Connection, Identity, Port};
 use self::slots::{SLOT_BYTES, Slots};
 use crate::rail::{Events, Rail, Rdma, Registration, Remote, Span};
 
-const MAX_PORTS: usize = 4;
-/// Receive slots over all ports, and the fewest with which one port is of any use.
-const RECEIVE_SLOTS: usize = 256;
-const MIN_RECEIVE_SLOTS: usize = 8;
 const QUEUE_DEPTH: usize = 64;
 const READS_PER_PATH: usize = 16;
 const INLINE_BYTES: usize = 188;
@@ -78,42 +76,19 @@ pub(crate) struct VerbsRail {
     slots_per_path: usize,
     /// How many more operations may ask for a completion.
     signals_left: usize,
-    device: Arc<Device>,
+    pinner: Pinner,
     port: Arc<Port>,
 }
 
-/// A rail for each usable port. Whatever is wrong with the others, they are passed over.
-pub(crate) fn open_rails(interfaces: &[Interface]) -> Vec<VerbsRail> {
-    let devices = verbs::open_devices();
-    let ports = devices.iter().flat_map(|device| device.active_ports().map(move |facts| (device, facts)));
-    let mut ports = Vec::from_iter(ports);
-    ports.sort_by_key(|(device, facts)| (facts.ethernet, device.name()));
-    ports.truncate(MAX_PORTS);
-    // Leave most of a low limit on locked memory to queue pairs and to the user's buffers.
-    let lockable =
-        getrlimit(Resource::Memlock).current.map_or(usize::MAX, |bytes| bytes as usize / SLOT_BYTES / 4);
-    let share = (RECEIVE_SLOTS.min(lockable) / ports.len().max(1)).max(MIN_RECEIVE_SLOTS);
-    let sizes =
-        std::iter::successors(Some(share), |slots| (slots / 2 >= MIN_RECEIVE_SLOTS).then_some(slots / 2));
-    let open = |(device, facts): &(&Arc<Device>, PortFacts)| {
-        sizes.clone().find_map(|size| VerbsRail::open(device, facts, interfaces, size).ok())
-    };
-    ports.iter().filter_map(open).collect()
-}
-
 impl VerbsRail {
-    fn open(
-        device: &Arc<Device>,
-        facts: &PortFacts,
-        interfaces: &[Interface],
-        receives: usize,
-    ) -> io::Result<Self> {
+    fn open(candidate: &Candidate, interfaces: &[Interface], receives: usize) -> io::Result<Self> {
+        let Candidate { device, facts, name, distance } = candidate;
         let (sends, signals) = (receives / 2, receives * 8);
         let slots = Slots::new(device, receives + sends)?;
         // The surplus is for unsignalled sends, which complete too when their queue pair fails.
         let queues = Arc::new(Queues::new(Arc::clone(device), receives + 2 * signals, receives)?);
-        let info = PortInfo::new(facts, device.max_reads().min(READS_PER_PATH as u8), interfaces);
-        let name = format!("{}:{}", device.name(), facts.number);
+        let mut info = PortInfo::new(facts, device.max_reads().min(READS_PER_PATH as u8), interfaces);
+        info.distance = *distance;
         let rail = Self {
             paths: FxHashMap::default(),
             abandoned: Vec::new(),
@@ -126,8 +101,8 @@ impl VerbsRail {
             free_slots: (receives as u16..(receives + sends) as u16).collect(),
             slots_per_path: sends / 2,
             signals_left: signals,
-            device: Arc::clone(device),
-            port: Arc::new(Port::new(name, facts.number, info, queues)),
+            pinner: Pinner::new(device),
+            port: Arc::new(Port::new(name.clone(), facts.number, info, queues)),
         };
         (0..receives as u16).try_for_each(|slot| rail.post_receive(slot))?;
         Ok(rail)
@@ -181,6 +156,7 @@ impl VerbsRail {
     #[cold]
     fn sweep(&mut self, now: Duration) {
         self.next_sweep = now + LINGER;
+        self.pinner.tidy();
         self.abandoned = std::mem::take(&mut self.port.unadopted().abandoned);
         self.closed.swap(0, 1);
         for serial in self.closed[0].drain(..) {
@@ -357,8 +333,7 @@ impl Rail for VerbsRail {
 impl Rdma for VerbsRail {
     unsafe fn register(&mut self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>> {
         // SAFETY: as the caller promises.
-        let region = unsafe { self.device.register(memory.start, memory.length, rights) }.ok()?;
-        Some(Box::new(Pinned { region, rights }))
+        unsafe { self.pinner.pin(memory, rights) }
     }
 
     unsafe fn read(&mut self, peer: Peer, from: Remote, into: Span, key: u32) -> io::Result<bool> {
@@ -374,23 +349,5 @@ impl Rdma for VerbsRail {
         // SAFETY: the caller keeps the memory registered, and ending the registration stops the device.
         unsafe { path.post(serial, Operation::Read { bytes: segment.length }, work, segment) }?;
         Ok(true)
-    }
-}
-
-struct Pinned {
-    region: Region,
-    rights: Rights,
-}
-
-impl Registration for Pinned {
-    fn key(&self) -> u32 {
-        match self.rights {
-            Rights::PeerReads => self.region.remote_key,
-            Rights::DeviceWrites => self.region.local_key,
-        }
-    }
-
-    fn release(mut self: Box<Self>) -> io::Result<()> {
-        self.region.deregister()
     }
 }

@@ -19,6 +19,8 @@ const FULL_MEMBER: u16 = 0x8000;
 /// What a rank publishes about one port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PortInfo {
+    /// From the rank's NUMA node.
+    pub distance: u8,
     ethernet: bool,
     lid: u16,
     mtu_bytes: u16,
@@ -99,6 +101,7 @@ impl PortInfo {
         gids.sort_by_key(|gid| (gid.is_link_local(), !gid.roce_v2, gid.address().is_ipv6()));
         gids.truncate(MAX_GIDS);
         Self {
+            distance: 0,
             ethernet: facts.ethernet,
             lid: facts.lid,
             mtu_bytes: facts.mtu_bytes,
@@ -117,7 +120,7 @@ pub(crate) fn pairings(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<Pairing> {
         // Hosts of one cluster are cabled alike, so among equals a port belongs with its twin.
         candidates.min_by_key(|(reach, pairing)| (*reach, pairing.far.port != pairing.near.port))
     }));
-    found.sort_by_key(|(reach, _)| *reach);
+    found.sort_by_key(|(reach, pairing)| (*reach, ours[usize::from(pairing.near.port)].distance));
     found.into_iter().map(|(_, pairing)| pairing).collect()
 }
 

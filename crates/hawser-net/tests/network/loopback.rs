@@ -30,8 +30,15 @@ impl Directory for Published {
 
 fn open(rank: usize, tcp: bool) -> Endpoint {
     let host = format!("host{rank}");
-    Endpoint::open(EndpointConfig { me: Peer(rank as u32), host, tcp, rdma: false, single_node: true })
-        .unwrap()
+    Endpoint::open(EndpointConfig {
+        me: Peer(rank as u32),
+        host,
+        tcp,
+        rdma: false,
+        devices: Default::default(),
+        single_node: true,
+    })
+    .unwrap()
 }
 
 fn start(plan: Plan, endpoints: Vec<Endpoint>, addresses: Vec<Vec<u8>>) -> Vec<Rank> {

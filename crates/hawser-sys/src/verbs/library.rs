@@ -3,8 +3,12 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fs;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::ffi::*;
+
+/// Set while the library loads, which the lock around that orders before any use.
+pub(super) static PINS_SURVIVE_FORK: AtomicBool = AtomicBool::new(false);
 
 macro_rules! library {
     ($($name:ident $version:literal: fn($($argument:ty),*) $(-> $result:ty)?;)*) => {
@@ -99,6 +103,7 @@ impl Library {
                 std::mem::transmute::<Opaque, unsafe extern "C" fn() -> c_int>(symbol)() == IBV_FORK_UNNEEDED
             }
         });
+        PINS_SURVIVE_FORK.store(unneeded, Ordering::Relaxed);
         if !unneeded {
             // SAFETY: no requirements. It fails only if the application has registered memory itself.
             unsafe { (self.ibv_fork_init)() };

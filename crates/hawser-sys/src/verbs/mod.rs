@@ -147,6 +147,11 @@ impl Device {
         Some(GidEntry { index, gid, roce_v2 })
     }
 
+    /// Whether a forked child gets its own copy of registered pages, rather than a hole.
+    pub fn pins_survive_fork(&self) -> bool {
+        library::PINS_SURVIVE_FORK.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     /// Pins memory and lets the device use it.
     ///
     /// # Safety

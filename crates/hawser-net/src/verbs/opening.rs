@@ -1,0 +1,75 @@
+//! Finding the host's live ports, and opening rails on them within the limit on locked memory.
+
+use std::sync::Arc;
+
+use hawser_sys::interfaces::Interface;
+use hawser_sys::locality::Locality;
+use hawser_sys::verbs::{self, Device, PortFacts};
+use rustix::process::{Resource, getrlimit};
+
+use super::VerbsRail;
+use super::slots::SLOT_BYTES;
+
+const MAX_PORTS: usize = 4;
+/// Receive slots over all ports, and the fewest with which one port is of any use.
+const RECEIVE_SLOTS: usize = 256;
+const MIN_RECEIVE_SLOTS: usize = 8;
+/// Most of the limit is left to queue pairs and to the user's buffers.
+const LIMIT_PER_SLOT: usize = 4 * SLOT_BYTES;
+/// The usual default, which still leaves room for pools that cost no speed worth a message.
+const AMPLE_LIMIT: u64 = 8 << 20;
+
+pub(crate) struct Candidate {
+    pub(super) device: Arc<Device>,
+    pub(super) facts: PortFacts,
+    /// As in `mlx5_0:1`.
+    pub name: String,
+    pub(super) distance: u8,
+}
+
+pub(crate) fn live_ports(locality: &Locality) -> Vec<Candidate> {
+    let ports_of = |device: &Arc<Device>| {
+        let (name, distance) = (device.name(), locality.distance("infiniband", device.name()));
+        Vec::from_iter(device.active_ports().map(|facts| Candidate {
+            device: Arc::clone(device),
+            name: format!("{name}:{}", facts.number),
+            facts,
+            distance,
+        }))
+    };
+    verbs::open_devices().iter().flat_map(ports_of).collect()
+}
+
+/// A rail for each of the nearest ports that can be opened, and a notice if `memlock` stood in the way.
+/// Whatever else is wrong with a port, it is passed over in silence.
+pub(crate) fn open_rails(
+    mut ports: Vec<Candidate>,
+    interfaces: &[Interface],
+) -> (Vec<VerbsRail>, Option<String>) {
+    ports.sort_by_key(|port| (port.facts.ethernet, port.distance, port.name.clone()));
+    ports.truncate(MAX_PORTS);
+    // Peers pair ports by their places in this list, so it must not depend on where a rank runs.
+    ports.sort_by_key(|port| (port.facts.ethernet, port.name.clone()));
+    let limit = getrlimit(Resource::Memlock).current;
+    let lockable = limit.map_or(usize::MAX, |bytes| bytes as usize / LIMIT_PER_SLOT);
+    let share = (RECEIVE_SLOTS.min(lockable) / ports.len().max(1)).max(MIN_RECEIVE_SLOTS);
+    let sizes =
+        std::iter::successors(Some(share), |slots| (slots / 2 >= MIN_RECEIVE_SLOTS).then_some(slots / 2));
+    let rails = Vec::from_iter(
+        ports
+            .iter()
+            .filter_map(|port| sizes.clone().find_map(|size| VerbsRail::open(port, interfaces, size).ok())),
+    );
+    let notice = limit.filter(|&bytes| bytes < AMPLE_LIMIT && !ports.is_empty()).map(|bytes| {
+        let cost = if rails.is_empty() {
+            "too low for RDMA, so TCP is used"
+        } else {
+            "low, so RDMA uses small pools and may copy long messages"
+        };
+        format!(
+            "the memlock limit of {} KiB (ulimit -l) is {cost}. For full speed, set it to unlimited.",
+            bytes >> 10
+        )
+    });
+    (rails, notice)
+}

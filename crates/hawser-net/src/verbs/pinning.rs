@@ -1,0 +1,106 @@
+//! Registers user memory for a transfer, through the process's one cache where the kernel allows one.
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use hawser_sys::unmap_watch::UnmapWatch;
+use hawser_sys::verbs::{Device, Region, Rights};
+use rustix::process::{Resource, getrlimit};
+
+use super::cache::{Cache, Ticket};
+use crate::rail::{Registration, Span};
+
+const MAX_CACHED_BYTES: u64 = 4 << 30;
+
+static CACHE: OnceLock<Option<Mutex<Cache<Region>>>> = OnceLock::new();
+
+fn cache() -> Option<MutexGuard<'static, Cache<Region>>> {
+    Some(CACHE.get()?.as_ref()?.lock().expect("no thread panics with the lock"))
+}
+
+fn start_cache(device: &Device) -> Option<Mutex<Cache<Region>>> {
+    // Where pinned pages are hidden from a forked child, they must not stay pinned.
+    let watch = device.pins_survive_fork().then(UnmapWatch::start)??;
+    let lockable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
+    Some(Mutex::new(Cache::new(watch, MAX_CACHED_BYTES.min(lockable / 2) as usize)))
+}
+
+/// One rail's way to the cache.
+pub(super) struct Pinner(Arc<Device>);
+
+impl Pinner {
+    pub fn new(device: &Arc<Device>) -> Self {
+        Self(Arc::clone(device))
+    }
+
+    /// # Safety
+    /// The memory must stay valid until the registration is released or dropped.
+    pub unsafe fn pin(&self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>> {
+        CACHE.get_or_init(|| start_cache(&self.0));
+        let bytes = memory.start.addr()..memory.start.addr() + memory.length;
+        let register = |range: &Range<usize>| {
+            // SAFETY: the range adds at most the rest of the caller's pages. Once the caller is done, the
+            // kernel keeps pinned pages whatever becomes of their addresses, and no operation names them.
+            unsafe { self.0.register(memory.start.with_addr(range.start), range.len(), rights) }.ok()
+        };
+        let (region, ticket) = match cache() {
+            Some(mut cache) => cache
+                .lend((Arc::as_ptr(&self.0).addr(), rights), bytes, register)
+                .map(|(region, ticket)| (region, Some(ticket)))?,
+            None => (register(&bytes)?, None),
+        };
+        let key = if rights == Rights::PeerReads { region.remote_key } else { region.local_key };
+        Some(Box::new(Pinned { region: Some(region), key, ticket }))
+    }
+
+    pub fn tidy(&self) {
+        if let Some(mut cache) = cache() {
+            cache.tidy();
+        }
+    }
+}
+
+impl Drop for Pinner {
+    fn drop(&mut self) {
+        if let Some(mut cache) = cache() {
+            cache.forget_device(Arc::as_ptr(&self.0).addr());
+        }
+    }
+}
+
+struct Pinned {
+    region: Option<Region>,
+    key: u32,
+    ticket: Option<Ticket>,
+}
+
+impl Pinned {
+    fn give_back(&mut self, region: Option<Region>) {
+        if let (Some(ticket), Some(mut cache)) = (self.ticket.take(), cache()) {
+            cache.give_back(ticket, region);
+        }
+    }
+}
+
+impl Registration for Pinned {
+    fn key(&self) -> u32 {
+        self.key
+    }
+
+    fn release(mut self: Box<Self>) -> io::Result<()> {
+        self.region.take().map_or(Ok(()), |mut region| region.deregister())
+    }
+
+    fn retire(mut self: Box<Self>) -> io::Result<()> {
+        let region = self.region.take();
+        self.give_back(region);
+        Ok(())
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.give_back(None);
+    }
+}

@@ -1,0 +1,81 @@
+//! How near a device is to the CPU that this thread runs on, and how fast an interface is, from sysfs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// What firmware gives for a node's distance to itself.
+const LOCAL: u8 = 10;
+
+pub struct Locality {
+    root: PathBuf,
+    /// From our NUMA node, by node number.
+    distances: Vec<(u32, u8)>,
+}
+
+fn number<T: std::str::FromStr>(path: &Path) -> Option<T> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// The numbers of the `node<N>` entries of a folder, ascending.
+fn nodes_in(folder: &Path) -> Vec<u32> {
+    let names = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let mut nodes =
+        Vec::from_iter(names.filter_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok()));
+    nodes.sort_unstable();
+    nodes
+}
+
+impl Locality {
+    pub fn here() -> Self {
+        Self::of(Path::new("/sys"), rustix::thread::sched_getcpu())
+    }
+
+    fn of(root: &Path, cpu: usize) -> Self {
+        let system = root.join("devices/system");
+        let home = nodes_in(&system.join(format!("cpu/cpu{cpu}"))).first().copied().unwrap_or(0);
+        let row = fs::read_to_string(system.join(format!("node/node{home}/distance"))).unwrap_or_default();
+        let row = row.split_whitespace().map(|distance| distance.parse().unwrap_or(LOCAL));
+        Self { root: root.into(), distances: nodes_in(&system.join("node")).into_iter().zip(row).collect() }
+    }
+
+    /// `class` is `infiniband` or `net`. A device that belongs to no node counts as near.
+    pub fn distance(&self, class: &str, device: &str) -> u8 {
+        let node = number::<u32>(&self.root.join(format!("class/{class}/{device}/device/numa_node")));
+        self.distances.iter().find(|(other, _)| Some(*other) == node).map_or(LOCAL, |&(_, distance)| distance)
+    }
+
+    /// Zero if the driver does not say.
+    pub fn megabits(&self, interface: &str) -> u32 {
+        number(&self.root.join(format!("class/net/{interface}/speed"))).unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn distances_follow_the_cpus_node_also_when_node_numbers_have_gaps() {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("devices/system/cpu/cpu5/node8/x", ""),
+            ("devices/system/node/node0/distance", "10 40\n"),
+            ("devices/system/node/node8/distance", "40 10\n"),
+            ("class/infiniband/mlx5_0/device/numa_node", "0\n"),
+            ("class/infiniband/mlx5_1/device/numa_node", "8\n"),
+            ("class/infiniband/mlx5_2/device/numa_node", "-1\n"),
+            ("class/net/ib0/speed", "100000\n"),
+            ("class/net/eth0/speed", "-1\n"),
+        ] {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let locality = Locality::of(root.path(), 5);
+        assert_eq!(
+            ["mlx5_0", "mlx5_1", "mlx5_2"].map(|name| locality.distance("infiniband", name)),
+            [40, 10, 10]
+        );
+        assert_eq!(["ib0", "eth0"].map(|name| locality.megabits(name)), [100_000, 0]);
+    }
+}

@@ -1,0 +1,49 @@
+/* Long messages between buffers whose pages keep being replaced under the same address. A registration
+ * that outlived its pages would send old data, or receive into pages that nobody sees. */
+#include <assert.h>
+#include <mpi.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { WORDS = 1 << 16, BYTES = WORDS * sizeof(int), WAYS = 6, ROUNDS = 2 * WAYS };
+
+static int *map(int *at) {
+    int *mapped = mmap(at, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0), -1, 0);
+    assert(mapped != MAP_FAILED);
+    return mapped;
+}
+
+static void transfer(int rank, int *data, int mark) {
+    for (int i = 0; i < WORDS; i++) data[i] = rank == 0 ? mark + i : -1;
+    MPI_Bcast(data, WORDS, MPI_INT, 0, MPI_COMM_WORLD);
+    for (int i = 0; i < WORDS; i++) assert(data[i] == mark + i);
+}
+
+int main(int argc, char **argv) {
+    int rank, status, *data = map(NULL);
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    for (int round = 0; round < ROUNDS; round++) {
+        transfer(rank, data, round);
+        switch (round % WAYS) {
+        case 0: map(data); break;
+        case 1: munmap(data, BYTES), data = map(NULL); break;
+        case 2: madvise(data + WORDS / 2, BYTES / 2, MADV_DONTNEED); break;
+        case 3:
+            if (fork() == 0) _exit(data[WORDS - 1] != round + WORDS - 1);
+            transfer(rank, data, -round);
+            assert(wait(&status) > 0 && status == 0);
+            break;
+        case 4:
+            for (int again = 0; again < 3; again++) {
+                int *heap = malloc(BYTES);
+                transfer(rank, heap, again);
+                free(heap);
+            }
+            break;
+        }
+    }
+    return MPI_Finalize();
+}
