@@ -35,6 +35,13 @@ fn transfers_finish_while_the_other_rank_is_outside_mpi() {
 }
 
 #[test]
+fn a_forked_childs_exit_handler_does_not_finalize_its_parent() {
+    for transport in TRANSPORTS {
+        job(3, "engine/fork", transport).run().healthy();
+    }
+}
+
+#[test]
 fn the_report_names_each_path_once_with_its_bytes() {
     for (transports, path) in [("shm,rdma,tcp", "shm"), ("tcp", "tcp lo")] {
         let outcome = job(3, "engine/ring", transports).env("HAWSER_REPORT", "1").run();

@@ -15,8 +15,14 @@ use crate::body::info::{Info, InfoId};
 use crate::failure::Outcome;
 use crate::handle::Handle;
 
-/// The thread that started MPI, and the thread level that it was given.
-static STARTED: OnceLock<(ThreadId, c_int)> = OnceLock::new();
+/// Who started MPI, and the thread level that it was given.
+struct Start {
+    process: u32,
+    thread: ThreadId,
+    level: c_int,
+}
+
+static STARTED: OnceLock<Start> = OnceLock::new();
 
 pub fn require_running() -> Result<()> {
     runtime::lock().map(drop)
@@ -34,11 +40,22 @@ pub fn init_thread<A: Abi>(required: c_int) -> Result<c_int> {
     runtime::init()?;
     let lower_levels = [A::THREAD_SINGLE, A::THREAD_FUNNELED, A::THREAD_SERIALIZED];
     let provided = lower_levels.into_iter().find(|&level| level >= required).unwrap_or(A::THREAD_MULTIPLE);
-    Ok(STARTED.get_or_init(|| (thread::current().id(), provided)).1)
+    Ok(STARTED
+        .get_or_init(|| Start {
+            process: std::process::id(),
+            thread: thread::current().id(),
+            level: provided,
+        })
+        .level)
 }
 
 /// Libraries clean up through attributes, so those go while all of MPI still works (MPI 5.0, section 11.2.4).
 pub fn finalize<A: Abi>() -> Outcome<()> {
+    // A forked child comes here through exit handlers. The rings and sockets are still its parent's.
+    if STARTED.get().is_some_and(|start| start.process != std::process::id()) {
+        return Ok(());
+    }
+    require_running()?;
     attribute::delete_all::<A, _>(CommId::SELF)?;
     attribute::delete_all::<A, _>(CommId::WORLD)?;
     Ok(runtime::finalize()?)
@@ -58,11 +75,11 @@ pub fn abort<A: Abi>(_comm: Handle<A, CommId>, code: c_int) -> Result<()> {
 }
 
 pub fn query_thread() -> Result<c_int> {
-    Ok(STARTED.wait().1)
+    Ok(STARTED.wait().level)
 }
 
 pub fn is_thread_main() -> Result<bool> {
-    Ok(STARTED.wait().0 == thread::current().id())
+    Ok(STARTED.wait().thread == thread::current().id())
 }
 
 pub fn get_version<A: Abi>() -> Result<(c_int, c_int)> {
