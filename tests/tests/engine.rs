@@ -42,6 +42,15 @@ fn a_forked_childs_exit_handler_does_not_finalize_its_parent() {
 }
 
 #[test]
+fn ranks_of_one_host_that_disagree_on_shared_memory_end_the_job() {
+    for [first, second] in [["shm", "tcp"], ["tcp", "shm"]] {
+        let other_part = [":", "-n", "1", "-x", &format!("HAWSER_TRANSPORTS={second}")];
+        let job = job(1, "engine/ring", first).args(other_part).arg(compile("engine/ring", Abi::Standard));
+        job.run().failed(16, &["ranks 0 and 1", "HAWSER_TRANSPORTS", "must agree"]);
+    }
+}
+
+#[test]
 fn the_report_names_each_path_once_with_its_bytes() {
     for (transports, path) in [("shm,rdma,tcp", "shm"), ("tcp", "tcp lo")] {
         let outcome = job(3, "engine/ring", transports).env("HAWSER_REPORT", "1").run();

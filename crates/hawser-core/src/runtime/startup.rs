@@ -18,6 +18,7 @@ use crate::{Collective, CommId, Engine, EngineConfig, News};
 
 const SECRET_KEY: &str = "secret";
 const DOORBELL_KEY: &str = "doorbell";
+const SHM_KEY: &str = "shm";
 const ADDRESS_KEY: &str = "address";
 
 type Failure = Box<dyn std::error::Error>;
@@ -77,7 +78,9 @@ fn join_job() -> std::result::Result<State, Failure> {
     if me == 0 {
         launcher.put(SECRET_KEY, &random_bytes::<32>()?)?;
     }
+    launcher.put(SHM_KEY, &[shm.into()])?;
     launcher.fence()?;
+    agree_on_shared_memory(launcher, shm)?;
 
     let secret: [u8; 32] = launcher.get(0, SECRET_KEY)?.as_slice().try_into()?;
     let segment = share_memory(launcher, neighbours, doorbell, &secret).map_err(|failure| {
@@ -102,6 +105,21 @@ fn join_job() -> std::result::Result<State, Failure> {
         report: settings.report,
         bulletin,
     })
+}
+
+/// The node's first rank checks each of the others, and each of them checks it, so both ends give this cause.
+fn agree_on_shared_memory(launcher: &Launcher, shm: bool) -> std::result::Result<(), Failure> {
+    let (me, (first, others)) = (launcher.rank(), launcher.local_ranks().split_at(1));
+    for &other in if first == [me] { others } else { first } {
+        if launcher.get(other, SHM_KEY)? != [u8::from(shm)] {
+            let ranks = format!("ranks {} and {}", me.min(other), me.max(other));
+            return Err(format!(
+                "only one of {ranks} has shm in HAWSER_TRANSPORTS; a host's ranks must agree"
+            )
+            .into());
+        }
+    }
+    Ok(())
 }
 
 fn share_memory(
