@@ -20,6 +20,11 @@ fn a_million_unreceived_sends_cost_the_receiver_at_most_256_bytes_each() {
 }
 
 #[test]
+fn half_a_million_matched_sends_get_through_one_ring() {
+    job(2, "engine/crowd", "shm").run().healthy();
+}
+
+#[test]
 fn a_message_over_4_gib_arrives_whole() {
     for transport in TRANSPORTS {
         assert_eq!(job(2, "engine/huge", transport).deadline(240).run().healthy(), "4311744512\n");

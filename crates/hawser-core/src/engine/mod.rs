@@ -122,7 +122,7 @@ impl Engine {
             match chore {
                 Chore::Advance(collective) => self.advance(collective),
                 Chore::Fetch { receive, send, offer } => self.fetch(receive, send, &offer),
-                Chore::Stream(fetch) => self.outbox.start_stream(fetch),
+                Chore::Stream(fetch) => self.start_stream(fetch),
                 Chore::Send(to, frame) => self.send_control(to, frame),
                 Chore::Withdrawn { send, offer } => self.finish_cancelled_send(send, &offer),
                 Chore::Paused { by, paused } => self.links.set_paused(by, paused),

@@ -40,26 +40,37 @@ struct Stream {
 #[derive(Default)]
 pub(super) struct Outbox {
     backlogs: FxHashMap<Peer, VecDeque<Waiting>>,
-    streams: Vec<Stream>,
+    /// A queue for each rank of this node, so that a poll never walks the streams behind a full ring.
+    streams: Vec<VecDeque<Stream>>,
+    /// The ranks whose queues are not empty.
+    streaming: Vec<usize>,
 }
 
 impl Outbox {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.backlogs.is_empty() && self.streams.is_empty()
+        self.backlogs.is_empty() && self.streaming.is_empty()
     }
 
     #[inline(always)]
     pub fn has_backlog(&self, peer: Peer) -> bool {
         !self.backlogs.is_empty() && self.backlogs.contains_key(&peer)
     }
-
-    pub fn start_stream(&mut self, fetch: Fetch) {
-        self.streams.push(Stream { fetch, sent: 0 });
-    }
 }
 
 impl Engine {
+    pub(super) fn start_stream(&mut self, fetch: Fetch) {
+        let Outbox { streams, streaming, .. } = &mut self.outbox;
+        let to =
+            self.inbox.requests[fetch.send as u32].awaits.expect("a streamed send waits for its receiver");
+        streams.resize_with(self.links.local_peers.len(), VecDeque::new);
+        let queue = &mut streams[usize::from(to)];
+        if queue.is_empty() {
+            streaming.push(to.into());
+        }
+        queue.push_back(Stream { fetch, sent: 0 });
+    }
+
     pub(super) fn begin_send(&mut self, id: RequestId) -> Result<()> {
         let request = &self.inbox.requests[id.0];
         let (to, len) = (request.peer, request.buffer.len());
@@ -220,33 +231,27 @@ impl Engine {
             });
             self.outbox.backlogs = backlogs;
         }
-        let mut streams = std::mem::take(&mut self.outbox.streams);
-        let mut full = None;
-        streams.retain_mut(|stream| {
-            let send = RequestId(stream.fetch.send as u32);
-            let to = self.inbox.requests[send.0].awaits;
-            if to == full {
-                return true;
-            }
-            any |= self.push_chunks(stream);
-            let unfinished = stream.sent < stream.fetch.bytes as usize;
-            if unfinished {
-                full = to;
-            } else {
-                self.inbox.complete(send);
+        let mut streaming = std::mem::take(&mut self.outbox.streaming);
+        streaming.retain(|&to| {
+            while let Some(mut stream) = self.outbox.streams[to].pop_front() {
+                any |= self.push_chunks(to, &mut stream);
+                if stream.sent < stream.fetch.bytes as usize {
+                    self.outbox.streams[to].push_front(stream);
+                    return true;
+                }
+                self.inbox.complete(RequestId(stream.fetch.send as u32));
                 any = true;
             }
-            unfinished
+            false
         });
-        self.outbox.streams = streams;
+        self.outbox.streaming = streaming;
         any
     }
 
     /// Sends at most a ring's worth, so that data coming the other way is read in between.
-    fn push_chunks(&mut self, Stream { fetch, sent }: &mut Stream) -> bool {
+    fn push_chunks(&mut self, to: usize, Stream { fetch, sent }: &mut Stream) -> bool {
         let request = &self.inbox.requests[fetch.send as u32];
         let (rings, total, before) = (self.links.rings(), fetch.bytes as usize, *sent);
-        let to = request.awaits.expect("a streamed send waits for its receiver").into();
         let chunk = (total / CHUNKS_PER_STREAM)
             .next_multiple_of(4096)
             .clamp(MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
