@@ -95,6 +95,10 @@ impl Mpi {
             *idleness = Idleness::default();
             return;
         }
+        if !self.0.is_biased() && idleness.polls == 0 {
+            // Before it came to wait, this call may have completed what another thread sleeps on.
+            self.state().presence().wake();
+        }
         idleness.polls = idleness.polls.wrapping_add(1);
         if self.state().crowded || idleness.ticket != 0 || idleness.polls.is_multiple_of(POLLS_PER_LOOK) {
             self.give_way(idleness);
