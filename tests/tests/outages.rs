@@ -4,7 +4,9 @@ use std::io::Write;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use hawser_tests::{Abi, Cluster, Cut, Job, NETWORKS, Outcome, Running, Scratch, compile, have, wait_until};
+use hawser_tests::{
+    Abi, Cluster, Cut, Job, NETWORKS, Outcome, Running, Scratch, compile, have, prefix, wait_until,
+};
 use rustix::process::{Pid, Signal, kill_process};
 
 const GROUP: &str = "the launcher under network faults";
@@ -117,8 +119,7 @@ fn input_and_signals_reach_a_rank_whose_management_link_is_cut() {
         let Some(cluster) = Cluster::new(GROUP, 2).map(Cluster::with_docker0) else { return };
         let (reader, mut writer) = std::io::pipe().unwrap();
         let remote = "trap 'echo ready for more' USR1; echo ready; cat; sleep 60 & wait; exit 0";
-        let job =
-            cluster.on(0, hawser_tests::prefix().join("bin/mpirun")).arg("--agent").arg(cluster.agent());
+        let job = cluster.on(0, prefix().join("bin/mpirun")).arg("--agent").arg(cluster.agent());
         let job = job.args(["-H", "node1", "bash", "-c", &format!("echo ready; {remote}")]);
         let job = start(&cluster, job.stdin(reader));
         let mut lines = (1..=40_000).map(|number| format!("{number}\n"));
@@ -183,9 +184,9 @@ fn control_traffic_moves_on_from_link_to_link_and_returns_to_the_agent() {
     cluster.cut(1, "data0", Cut::Down);
     told("from data0 (10.77.1.11), which does not answer, to data1 (10.77.2.11)");
     cluster.heal(1, "mgmt");
-    // Only if the stream is back on the agent can the agent's death move it.
-    let agent_input = format!("/proc/{}/io", cluster.agent_pid(1));
-    let traffic = || std::fs::read_to_string(&agent_input).unwrap();
+    // The agent's counters move once the stream is back on it.
+    let counters = format!("/proc/{}/io", cluster.agent_pid(1));
+    let traffic = || std::fs::read_to_string(&counters).unwrap();
     let mut changes = std::collections::HashSet::new();
     assert!(wait_until(DEADLINE, || changes.insert(traffic()) && changes.len() > 20));
     kill_process(cluster.agent_pid(1), Signal::KILL).unwrap();
@@ -254,7 +255,7 @@ fn a_stopped_mpirun_or_daemon_is_no_fault() {
     let mut jobs = [start(&cluster, job()), start_with(&cluster, job(), 4 * NETWORKS.len())];
     let stopped = [jobs[0].pid(), remote_daemon(&jobs[1])];
     stopped.iter().for_each(|pid| kill_process(*pid, Signal::STOP).unwrap());
-    // Both of the others now have something to say, and get no answer.
+    // This has the second mpirun talk to its stopped daemon, as the first daemon does to its mpirun.
     jobs[1].signal(Signal::CONT);
     go(&scratch);
     sleep(BEYOND_PATIENCE);

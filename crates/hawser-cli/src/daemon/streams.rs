@@ -78,7 +78,9 @@ impl Outlet {
     fn send_held(&mut self, link: &mut Session) {
         let Some(held) = &mut self.held else { return };
         while !held.is_empty() && self.unprinted_bytes < OUTPUT_WINDOW_BYTES {
-            let bytes = Vec::from_iter(held.drain(..held.len().min(PIECE_BYTES)));
+            let front = held.as_slices().0;
+            let bytes = front[..front.len().min(PIECE_BYTES)].to_vec();
+            held.drain(..bytes.len());
             self.unprinted_bytes += bytes.len();
             link.send(&Up::Output { source: self.source, bytes });
         }

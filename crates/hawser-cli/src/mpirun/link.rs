@@ -168,12 +168,13 @@ impl Link {
     /// Why the link has closed, as far as the agent tells.
     pub fn explain(&mut self) -> String {
         self.read_complaint();
-        let name = self.name.clone();
-        let agent_hangs = self.session.as_ref().is_some_and(Session::has_login);
-        let had_moved = self.session.as_ref().is_some_and(|session| !session.is_on_login());
-        let mut text = match self.exit_status() {
-            _ if had_moved => return "its process has ended".into(),
-            None if agent_hangs => "its process has ended".into(),
+        let (status, name) = (self.exit_status(), &self.name);
+        let agent_knows_nothing =
+            |session: &Session| !session.is_on_login() || session.has_login() && status.is_none();
+        let mut text = match status {
+            _ if self.session.as_ref().is_some_and(agent_knows_nothing) => {
+                return "its process has ended".into();
+            }
             Some(status) => format!("{name} ended with {status}"),
             None => format!("{name} closed its connection"),
         };
