@@ -218,8 +218,8 @@ unsafe fn receive(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize
             _ => libc::recvmsg(fd, &mut message(spans), flags),
         }
     });
-    // SAFETY: the caller's promise. Each byte keeps its value.
     received.inspect_err(|error| {
+        // SAFETY: the caller's promise. Each byte keeps its value.
         fault_at(error, spans, |byte| unsafe { byte.write_volatile(byte.read_volatile()) })
     })
 }
