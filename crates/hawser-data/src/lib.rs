@@ -7,6 +7,7 @@ mod array;
 mod bounds;
 mod datatype;
 mod layout;
+mod past_cache;
 mod primitive;
 mod reduce;
 mod user_buf;

@@ -88,6 +88,10 @@ fn any_range_of_any_type_packs_and_unpacks_the_bytes_of_its_type_map() {
 
         let packed: Vec<u8> = range.iter().map(|&at| expected[at]).collect();
         assert_eq!(buffer.part(start, range.len()).to_vec(), packed, "seed {seed}");
+        let mut lines = vec![0; range.len() + 64];
+        let aligned = lines.as_ptr().align_offset(64);
+        buffer.read_past_cache(start, &mut lines[aligned..][..range.len()]);
+        assert_eq!(lines[aligned..][..range.len()], packed, "seed {seed}");
         let incoming: Vec<u8> = packed.iter().map(|byte| !byte).collect();
         buffer.write_at(start, &incoming);
         range.iter().zip(incoming).for_each(|(&at, byte)| expected[at] = byte);

@@ -1,10 +1,10 @@
 //! Which transport reaches each peer, and putting one frame on it.
 
 use hawser_data::UserBuf;
-use hawser_net::Network;
 use hawser_net::shm::{INLINE_BYTES, Rings};
+use hawser_net::{Network, Offer};
 use hawser_proto::Peer;
-use hawser_proto::envelope::{Envelope, FrameKind};
+use hawser_proto::envelope::{Envelope, Fetch, FrameKind};
 use rustc_hash::FxHashSet;
 use zerocopy::IntoBytes;
 
@@ -14,7 +14,7 @@ const RING_EAGER_BYTES: usize = 16 << 10;
 const OWN_EAGER_BYTES: usize = 64 << 10;
 /// A network frame starts with the kind and the envelope.
 const NETWORK_HEAD: usize = 1 + size_of::<Envelope>();
-pub(super) const MAX_CONTROL_BYTES: usize = 48;
+const MAX_CONTROL_BYTES: usize = size_of::<Fetch>() + size_of::<Offer>();
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Route {
@@ -118,56 +118,27 @@ impl Links {
 
     #[inline(always)]
     pub fn try_ring(&mut self, local: u16, envelope: Envelope, data: &UserBuf) -> bool {
-        self.rings()
-            .try_send(local.into(), FrameKind::Eager, envelope, data.len(), |into| data.read_at(0, into))
+        self.rings().try_send(local.into(), FrameKind::Eager, envelope, data, 0..data.len())
     }
 
     /// False if the transport is full.
-    pub fn try_eager(&mut self, to: Peer, envelope: Envelope, data: &UserBuf) -> bool {
-        match self.route(to) {
-            Route::Ring(local) => self.try_ring(local, envelope, data),
-            _ => self.try_network(to, FrameKind::Eager, envelope, &[], Some(data)),
+    pub fn try_frame(&mut self, to: Peer, kind: FrameKind, envelope: Envelope, payload: &UserBuf) -> bool {
+        if let Route::Ring(local) = self.route(to) {
+            return self.rings().try_send(local.into(), kind, envelope, payload, 0..payload.len());
         }
+        let mut head = [kind as u8; NETWORK_HEAD];
+        head[1..].copy_from_slice(envelope.as_bytes());
+        self.network().send(to, &head, Some(payload)).is_ok()
     }
 
-    /// False if the transport is full.
-    pub fn try_control(&mut self, to: Peer, &Control { kind, len, envelope, ref payload }: &Control) -> bool {
-        let payload = &payload[..len.into()];
-        match self.route(to) {
-            Route::Ring(local) => {
-                self.rings().try_send(local.into(), kind, envelope, payload.len(), |into| {
-                    into.copy_from_slice(payload)
-                })
-            }
-            _ => self.try_network(to, kind, envelope, payload, None),
-        }
-    }
-
-    /// False if the transport is full.
-    pub fn try_notice(&mut self, to: Peer, bytes: &[u8]) -> bool {
-        let (kind, envelope) = (FrameKind::Notice, Envelope::default());
+    /// The same, with bytes of our own.
+    pub fn try_bytes(&mut self, to: Peer, kind: FrameKind, envelope: Envelope, payload: &[u8]) -> bool {
         // SAFETY: both transports only read it, and only during this call.
-        let body = unsafe { UserBuf::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) };
-        match self.route(to) {
-            Route::Ring(local) => {
-                self.rings().try_send(local.into(), kind, envelope, body.len(), |into| body.read_at(0, into))
-            }
-            _ => self.try_network(to, kind, envelope, &[], Some(&body)),
-        }
+        let payload = unsafe { UserBuf::from_raw(payload.as_ptr().cast_mut(), payload.len()) };
+        self.try_frame(to, kind, envelope, &payload)
     }
 
-    fn try_network(
-        &mut self,
-        to: Peer,
-        kind: FrameKind,
-        envelope: Envelope,
-        payload: &[u8],
-        body: Option<&UserBuf>,
-    ) -> bool {
-        let mut head = [kind as u8; NETWORK_HEAD + MAX_CONTROL_BYTES];
-        let head = &mut head[..NETWORK_HEAD + payload.len()];
-        head[1..NETWORK_HEAD].copy_from_slice(envelope.as_bytes());
-        head[NETWORK_HEAD..].copy_from_slice(payload);
-        self.network().send(to, head, body).is_ok()
+    pub fn try_control(&mut self, to: Peer, frame: &Control) -> bool {
+        self.try_bytes(to, frame.kind, frame.envelope, &frame.payload[..frame.len.into()])
     }
 }

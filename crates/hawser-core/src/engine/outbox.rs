@@ -125,7 +125,10 @@ impl Engine {
     fn transmit(&mut self, to: Peer, item: Waiting) -> Option<Waiting> {
         let id = match item {
             Waiting::Send(id) => id,
-            Waiting::Notice(ref bytes) => return (!self.links.try_notice(to, bytes)).then_some(item),
+            Waiting::Notice(ref bytes) => {
+                return (!self.links.try_bytes(to, FrameKind::Notice, Envelope::default(), bytes))
+                    .then_some(item);
+            }
             Waiting::Control(ref frame) => return (!self.links.try_control(to, frame)).then_some(item),
         };
         let route = self.links.route(to);
@@ -136,7 +139,7 @@ impl Engine {
             if route == Route::Own {
                 let packed = buffer.to_vec();
                 self.inbox.accept_eager(to, &envelope, &packed);
-            } else if !self.links.try_eager(to, envelope, buffer) {
+            } else if !self.links.try_frame(to, FrameKind::Eager, envelope, buffer) {
                 return Some(item);
             }
             self.inbox.complete(id);
@@ -259,9 +262,7 @@ impl Engine {
         let envelope = Envelope { context: fetch.receive, source: 0, tag: 0 };
         while *sent < total && *sent - before < 4 * rings.max_payload() {
             let len = chunk.min(total - *sent);
-            if !rings
-                .try_send(to, FrameKind::Chunk, envelope, len, |into| request.buffer.read_at(*sent, into))
-            {
+            if !rings.try_send(to, FrameKind::Chunk, envelope, &request.buffer, *sent..*sent + len) {
                 break;
             }
             *sent += len;

@@ -99,7 +99,7 @@ impl Engine {
         }
         match route {
             Route::Ring(local) => self.links.try_ring(local, envelope, data),
-            Route::Network => self.links.try_eager(to, envelope, data),
+            Route::Network => self.links.try_frame(to, FrameKind::Eager, envelope, data),
             Route::Own => false,
         }
     }

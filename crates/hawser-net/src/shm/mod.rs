@@ -5,16 +5,20 @@
 //! its busiest senders; the others mark a bit in its presence after each frame.
 
 mod doorbell;
+mod filler;
 mod presence;
 mod ring;
 mod segment;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use hawser_data::UserBuf;
 use hawser_proto::envelope::{Envelope, FrameKind};
 
 pub use doorbell::Doorbell;
+use filler::Filler;
 pub use presence::Presence;
 pub use ring::{Frame, INLINE_BYTES};
 use ring::{Receiver, Sender};
@@ -31,6 +35,7 @@ const BURST: u32 = 64;
 pub struct Rings {
     senders: Box<[Sender]>,
     receivers: Box<[Receiver]>,
+    fillers: Box<[Filler]>,
     polled: Vec<u32>,
     /// Words of the presence's bitmap that unpolled senders use.
     marked_words: usize,
@@ -50,6 +55,7 @@ impl Rings {
         Self {
             senders: senders.into(),
             receivers: receivers.into(),
+            fillers: (0..ranks).map(|_| Filler::default()).collect(),
             polled: (0..ranks).filter(|&other| poll_all && other != me).map(|other| other as u32).collect(),
             marked_words: if poll_all { 0 } else { ranks.div_ceil(64) },
             segment,
@@ -72,17 +78,23 @@ impl Rings {
         self.senders[to].receiver().is_congested()
     }
 
-    /// Sends a frame whose `len` bytes `fill` writes, or returns false if the ring is full.
+    /// Sends a frame with a range of `data` as its payload, or returns false if the ring is full.
     #[inline(always)]
     pub fn try_send(
         &mut self,
         to: usize,
         kind: FrameKind,
         envelope: Envelope,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
+        data: &UserBuf,
+        range: Range<usize>,
     ) -> bool {
-        self.senders[to].try_send(kind, envelope, len, fill)
+        self.senders[to].try_send(kind, envelope, range.len(), |into| {
+            if into.len() < filler::MIN_BYTES {
+                data.read_at(range.start, into)
+            } else {
+                self.fillers[to].fill(data, range.start, into)
+            }
+        })
     }
 
     /// Says whether frames for rank `to` are waiting for room, so that it can wake us if we stay away.
