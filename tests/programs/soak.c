@@ -1,5 +1,6 @@
 /* Checked traffic for experiments with links. `soak SECONDS` passes short, long and strided messages
- * round a ring and reduces over all ranks, until the time is up. It forks while transfers are under way. */
+ * round a ring and reduces over all ranks, until the time is up. It forks while transfers are under way.
+ * It stops early once a file named by a second argument exists. Its longest wait for one message is the stall. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,6 +15,12 @@ static const struct {
 
 static unsigned out[MOST_WORDS], in[MOST_WORDS];
 static int rank, size;
+static double stall;
+
+static void note_wait(double since) {
+    double waited = MPI_Wtime() - since;
+    if (waited > stall) stall = waited;
+}
 
 static unsigned word(int from, long round, int index) { return (from + 1) * 2654435761u + round * 40503u + index; }
 
@@ -38,30 +45,33 @@ static void exchange(long round, int words, int stride) {
         if (child == 0) _exit(0);
         require(child > 0 && waitpid(child, &status, 0) == child && status == 0, "a child failed", round);
     }
+    double since = MPI_Wtime();
     MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    note_wait(since);
     MPI_Type_free(&layout);
     for (int i = 0; i < words; i++) require(in[i * stride] == word(left, round, words + i), "a damaged message", round);
 }
 
 int main(int argc, char **argv) {
-    if (argc != 2) return fputs("usage: soak SECONDS\n", stderr), 2;
+    if (argc != 2 && argc != 3) return fputs("usage: soak SECONDS [STOP_FILE]\n", stderr), 2;
     setvbuf(stdout, NULL, _IOLBF, 0);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    double start = MPI_Wtime(), last = start, longest = 0;
+    double start = MPI_Wtime(), longest;
     long round = 0;
     for (long ranks_out_of_time = 0; round < 2 || !ranks_out_of_time; round++) {
         for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) exchange(round, shapes[i].words, shapes[i].stride);
-        long mine[2] = {round, MPI_Wtime() - start > atof(argv[1])}, sums[2];
+        int told_to_stop = argc == 3 && rank == 0 && access(argv[2], F_OK) == 0;
+        double since = MPI_Wtime();
+        long mine[2] = {round, told_to_stop || since - start > atof(argv[1])}, sums[2];
         MPI_Allreduce(mine, sums, 2, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
         require(sums[0] == round * size, "a wrong sum", round);
         ranks_out_of_time = sums[1];
-        double now = MPI_Wtime();
-        if (round > 0 && now - last > longest) longest = now - last;
-        last = now;
+        note_wait(since);
         if (rank == 0 && round == 0) puts("connected");
     }
-    if (rank == 0) printf("checked %ld rounds; the longest took %.2f s\n", round, longest);
+    MPI_Reduce(&stall, &longest, 1, MPI_DOUBLE, MPI_MAX, 0, MPI_COMM_WORLD);
+    if (rank == 0) printf("checked %ld rounds; the longest stall was %.2f s\n", round, longest);
     return MPI_Finalize();
 }

@@ -64,8 +64,10 @@ impl Cluster {
         if self.sim.now() > FAULTS_END {
             self.sim.set_faults(false);
         }
-        for engine in self.engines.iter_mut().filter(|_| self.timing.bool()) {
-            engine.poll().unwrap();
+        for (rank, engine) in (0..).zip(&mut self.engines) {
+            if self.timing.bool() && self.sim.is_running(Peer(rank)) {
+                engine.poll().unwrap();
+            }
         }
     }
 

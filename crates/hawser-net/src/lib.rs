@@ -5,6 +5,7 @@ mod connect;
 mod network;
 mod notice;
 mod rail;
+mod route;
 pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;

@@ -12,6 +12,8 @@ use std::time::Duration;
 use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
+use crate::route::{Dial, Failure, Purpose, Route};
+
 /// Memory that may be the user's, and so is never a Rust slice. It has the layout of an `iovec`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -50,6 +52,15 @@ pub(crate) trait Registration: Send {
     }
 }
 
+/// What has become of a path's bytes since it was last asked, by the word of the far kernel or adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pulse {
+    /// Nothing is on its way, so only writing something will tell.
+    Idle,
+    Moving,
+    Stuck,
+}
+
 pub(crate) trait Rail: Send {
     /// Starts to use a connection that the [`Connector`] made for this rail.
     fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()>;
@@ -65,6 +76,12 @@ pub(crate) trait Rail: Send {
 
     /// Reports what has happened, and returns whether anything has.
     fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool;
+
+    /// An error means that the path is useless.
+    fn pulse(&mut self, peer: Peer) -> io::Result<Pulse>;
+
+    /// How long a healthy path may be stuck.
+    fn longest_silence(&self) -> Duration;
 
     /// Makes [`Self::wait_fd`] readable on the next event. False if there is work already.
     fn arm(&mut self) -> bool;
@@ -106,14 +123,6 @@ pub(crate) trait Events {
     fn failed(&mut self, peer: Peer, cause: io::Error);
 }
 
-/// A way of reaching one peer that has let us down.
-#[derive(Clone, Debug)]
-pub(crate) struct Failure {
-    pub route: String,
-    pub cause: String,
-    pub count: u32,
-}
-
 /// A connection that either side dialled.
 pub(crate) struct NewPath {
     pub peer: Peer,
@@ -121,19 +130,35 @@ pub(crate) struct NewPath {
     pub incarnation: u32,
     pub rail: usize,
     pub connection: Box<dyn Any + Send>,
-    pub route: String,
-    pub transport: &'static str,
+    pub route: Route,
     pub device: String,
+}
+
+pub(crate) struct Dialled {
+    pub peer: Peer,
+    pub purpose: Purpose,
+    pub host: Option<String>,
+    /// All that there are, the best first.
+    pub routes: Vec<Route>,
+    /// The routes that would have been taken before the path's, had they worked.
+    pub failures: Vec<Failure>,
+    /// What kept the dial from trying any route.
+    pub obstacle: Option<String>,
+    /// The peer's host says that the peer is no longer there.
+    pub refused: bool,
+    pub path: Option<NewPath>,
+}
+
+impl Dialled {
+    pub fn hindered(peer: Peer, purpose: Purpose, obstacle: String) -> Self {
+        let (routes, failures, obstacle) = (Vec::new(), Vec::new(), Some(obstacle));
+        Self { peer, purpose, host: None, routes, failures, obstacle, refused: false, path: None }
+    }
 }
 
 pub(crate) enum Outcome {
     Accepted(NewPath),
-    Dialled {
-        peer: Peer,
-        host: Option<String>,
-        failures: Vec<Failure>,
-        path: Option<NewPath>,
-    },
+    Dialled(Dialled),
     /// Trying again cannot help.
     Impossible {
         peer: Peer,
@@ -144,16 +169,11 @@ pub(crate) enum Outcome {
 
 /// Makes connections, away from the caller's thread.
 pub(crate) trait Connector: Send {
-    /// Tries each route to `peer`, those that have failed least first. One outcome follows.
-    fn dial(&mut self, peer: Peer, incarnation: u32, history: Vec<Failure>);
+    /// One outcome follows, though not while the peer is stopped.
+    fn dial(&mut self, dial: Dial);
 
     /// Cheap enough to ask on every poll.
     fn has_outcome(&self) -> bool;
 
     fn take_outcomes(&mut self) -> Vec<Outcome>;
-}
-
-/// How often `route` appears to have failed.
-pub(crate) fn failures_of(history: &[Failure], route: &str) -> u32 {
-    history.iter().find(|failure| failure.route == route).map_or(0, |failure| failure.count)
 }

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::rail::{Events, Rail, Span};
+use crate::rail::{Events, Pulse, Rail, Span};
 
 const HOT_SOCKETS: usize = 3;
 const HOT_FOR: Duration = Duration::from_millis(5);
@@ -29,6 +29,8 @@ const STAGING_BYTES: usize = 64 << 10;
 /// What is read beyond a landing: enough for the next header, and too little to matter if copied.
 const LOOKAHEAD_BYTES: usize = 256;
 const READS_PER_POLL: usize = 8;
+/// Lets the kernel repeat a lost packet once, which it does after 200 ms.
+pub(crate) const LONGEST_SILENCE: Duration = Duration::from_millis(250);
 
 struct Socket {
     stream: TcpStream,
@@ -36,6 +38,9 @@ struct Socket {
     blocked: bool,
     /// What the epoll set watches it for; `None` while it is hot.
     watched: Option<EventFlags>,
+    written: u64,
+    /// How much of that the far kernel had acknowledged at the last pulse.
+    acknowledged: u64,
 }
 
 pub(crate) struct TcpRail {
@@ -137,7 +142,7 @@ impl TcpRail {
 impl Rail for TcpRail {
     fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()> {
         let stream = *connection.downcast().expect("the TCP rail is given streams");
-        let mut socket = Socket { stream, blocked: false, watched: None };
+        let mut socket = Socket { stream, blocked: false, watched: None, written: 0, acknowledged: 0 };
         socket.watch(&self.epoll, peer)?;
         self.sockets.insert(peer, socket);
         Ok(())
@@ -155,6 +160,7 @@ impl Rail for TcpRail {
         let socket = self.sockets.get_mut(&peer).expect("only open paths are written to");
         // SAFETY: the caller vouches for the spans.
         let taken = unsafe { send(&socket.stream, spans) }?.unwrap_or(0);
+        socket.written += taken as u64;
         socket.blocked = taken < spans.iter().map(|span| span.length).sum();
         if socket.watched.is_some() {
             socket.watch(&self.epoll, peer)?;
@@ -179,6 +185,24 @@ impl Rail for TcpRail {
         }
         self.polls_since_arm = self.polls_since_arm.saturating_add(1);
         happened
+    }
+
+    fn pulse(&mut self, peer: Peer) -> io::Result<Pulse> {
+        let socket = self.sockets.get_mut(&peer).expect("only open paths have a pulse");
+        let backlog = hawser_sys::tcp::backlog(&socket.stream)?;
+        let acknowledged = socket.written.saturating_sub(backlog.bytes as u64);
+        let moved = std::mem::replace(&mut socket.acknowledged, acknowledged) != acknowledged;
+        Ok(if backlog.bytes == 0 {
+            Pulse::Idle
+        } else if moved || backlog.held_back || backlog.since_last_ack < 2 * backlog.round_trip {
+            Pulse::Moving
+        } else {
+            Pulse::Stuck
+        })
+    }
+
+    fn longest_silence(&self) -> Duration {
+        LONGEST_SILENCE
     }
 
     fn arm(&mut self) -> bool {

@@ -199,14 +199,14 @@ impl<B> Channel<B> {
     /// Asks the peer to acknowledge everything so far, unless that has been asked already.
     pub fn ask_for_ack(&mut self) {
         if self.asked_until < self.next_seq() {
-            self.nudge();
+            self.wants_ack = !self.is_drained();
+            self.asked_until = self.next_seq();
         }
     }
 
-    /// Asks again regardless. A path whose far end is gone reports that only when it is used.
+    /// Sends a bare acknowledgement that nobody needs: only a path that is used shows whether it works.
     pub fn nudge(&mut self) {
-        self.wants_ack = !self.is_drained();
-        self.asked_until = self.next_seq();
+        self.owes_ack = true;
     }
 
     pub fn has_unwritten(&self) -> bool {

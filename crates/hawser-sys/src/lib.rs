@@ -8,6 +8,7 @@ pub mod random;
 pub mod shared_memory;
 pub mod signals;
 pub mod spawn;
+pub mod tcp;
 pub mod thread;
 pub mod unmap_watch;
 pub mod verbs;

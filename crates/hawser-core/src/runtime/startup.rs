@@ -67,6 +67,7 @@ fn join_job() -> std::result::Result<State, Failure> {
                 rdma,
                 devices: DeviceChoice::new(&settings.devices, |name| std::env::var(name).ok()),
                 single_node,
+                patience: settings.patience,
             })
         })
         .transpose()?;

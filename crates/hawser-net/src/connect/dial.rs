@@ -1,84 +1,126 @@
-//! The dialling end of the handshake: choosing routes to a peer, and trying them in turn.
+//! The dialling end of the handshake: listing the routes to a peer, and racing them.
 //!
-//! Routes that have failed least come first, and among equals RDMA comes before TCP. Every route's
-//! handshake runs over TCP; an address that cannot carry it takes the blame, not the RDMA port.
+//! RDMA routes rank before TCP. An RDMA route's handshake runs over whichever of the peer's addresses
+//! answers first, and the route counts only once a read has crossed it. Only the winner is confirmed, so
+//! the peer never sees the others as paths.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use hawser_proto::Peer;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
+use super::Local;
 use super::address::{self, Address};
 use super::handshake::{self, Hello, Reply, Transcript};
-use super::{Local, tcp_route};
-use crate::rail::{Failure, NewPath, Outcome, failures_of};
-use crate::verbs::{Pairing, pairings};
+use super::race::{Attempt, Lane, race};
+use crate::rail::{Dialled, NewPath, Outcome};
+use crate::route::{Dial, Failure, Purpose, Route};
+use crate::verbs::{Connection, Pairing, pairings};
 
-/// Allows for one lost SYN, and is multiplied as an address fails again.
+/// Allows for one lost SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long one address may take before the next is tried beside it.
+const STAGGER: Duration = Duration::from_millis(25);
+/// How long the best route has to itself when nothing is known to be wrong.
+const TCP_HEAD_START: Duration = Duration::from_millis(100);
+const RDMA_HEAD_START: Duration = Duration::from_millis(400);
+/// A route that has failed must pass more than one probe before a working path is given up for it.
+const PROBES_TO_RETURN: usize = 4;
 
 #[derive(Clone, Copy)]
-enum Route {
+enum Way {
     Rdma(Pairing),
     Tcp(IpAddr),
 }
 
-enum Fault {
-    Address(io::Error),
-    Route(io::Error),
-}
-
-struct Dial<'a> {
-    local: &'a Local,
+/// What the attempts of one dial share.
+struct Call {
+    local: Arc<Local>,
     peer: Peer,
     incarnation: u32,
     port: u16,
-    history: &'a [Failure],
-    /// Addresses that have not failed in this dial.
+    /// The likeliest first.
     ips: Vec<IpAddr>,
-    failures: Vec<Failure>,
+    probes: usize,
+    // Relaxed: these are read after the race, which has heard from every attempt if none won.
+    accepted: AtomicBool,
+    refused: AtomicBool,
 }
 
-/// A dial that failed before it had a route to try.
-pub(super) fn failed(peer: Peer, step: &str, cause: &io::Error) -> Outcome {
-    let failures = vec![Failure { route: step.into(), cause: cause.to_string(), count: 1 }];
-    Outcome::Dialled { peer, host: None, failures, path: None }
+/// A handshake that lacks only its confirmation.
+struct Proven {
+    stream: TcpStream,
+    transcript: Transcript,
+    rdma: Option<(Pairing, Connection)>,
 }
 
 impl Local {
-    pub(super) fn dial(&self, peer: Peer, incarnation: u32, history: &[Failure]) -> Outcome {
-        let theirs = match self.directory.address(peer).and_then(|bytes| Address::decode(&bytes)) {
+    pub(super) fn dial(self: &Arc<Self>, dial: Dial) -> Outcome {
+        let peer = dial.peer;
+        let theirs = match self.address_of(peer) {
             Ok(address) => address,
-            Err(error) => return failed(peer, "asking the launcher for its address", &error),
+            Err(error) => {
+                let obstacle = format!("asking the launcher for its address: {error}");
+                return Outcome::Dialled(Dialled::hindered(peer, dial.purpose, obstacle));
+            }
         };
         let mut ips = if self.directory.same_node(peer) {
             vec![Ipv4Addr::LOCALHOST.into()]
         } else {
             address::to_dial(&self.interfaces, &theirs.ips)
         };
-        let unreachable = self.unreachable().clone();
-        ips.sort_by_key(|ip| (failures_of(history, &tcp_route(*ip)), unreachable.contains(ip)));
-        let mut routes =
-            Vec::from_iter(pairings(&self.address.rdma, &theirs.rdma).into_iter().map(Route::Rdma));
+        let mut ways = Vec::from_iter(pairings(&self.address.rdma, &theirs.rdma).into_iter().map(Way::Rdma));
         if self.address.tcp && theirs.tcp {
-            routes.extend(ips.iter().copied().map(Route::Tcp));
+            ways.extend(ips.iter().copied().map(Way::Tcp));
         }
-        if routes.is_empty() {
+        if ways.is_empty() {
             let reason = self.nothing_in_common(&theirs);
             return Outcome::Impossible { peer, host: theirs.host, reason };
         }
-        routes.sort_by_key(|&route| failures_of(history, &self.name_of(route)));
-        let mut dial =
-            Dial { local: self, peer, incarnation, port: theirs.port, history, ips, failures: Vec::new() };
-        let path = routes.into_iter().find_map(|route| dial.try_route(route));
-        Outcome::Dialled { peer, host: Some(theirs.host), failures: dial.failures, path }
+        ips.sort_by_cached_key(|ip| !self.answering().contains(ip));
+        let routes = Vec::from_iter(ways.iter().map(|&way| self.route(way)));
+        let order = dial.order(&theirs.host, &routes);
+        let head_start = match (&dial.purpose, order.first().map(|&index| ways[index])) {
+            (Purpose::Connect { suspect: None }, Some(Way::Rdma(_))) => RDMA_HEAD_START,
+            (Purpose::Connect { suspect: None }, Some(Way::Tcp(_))) => TCP_HEAD_START,
+            _ => Duration::ZERO,
+        };
+        let call = Arc::new(Call {
+            local: Arc::clone(self),
+            peer,
+            incarnation: dial.incarnation,
+            port: theirs.port,
+            ips,
+            probes: if matches!(dial.purpose, Purpose::Connect { .. }) { 1 } else { PROBES_TO_RETURN },
+            accepted: AtomicBool::new(false),
+            refused: AtomicBool::new(false),
+        });
+        let attempt = |&index: &usize| {
+            let (call, way) = (Arc::clone(&call), ways[index]);
+            Box::new(move |lane: &Lane| call.attempt(way, lane)) as Attempt<Proven>
+        };
+        let (mut losses, winner) = race(order.iter().map(attempt).collect(), head_start);
+        let path = winner.and_then(|proven| call.confirm(proven).map_err(|cause| losses.push(cause)).ok());
+        let failure = |(&index, cause): (&usize, io::Error)| Failure {
+            route: routes[index].clone(),
+            cause: cause.to_string(),
+        };
+        let failures = order.iter().zip(losses).map(failure).collect();
+        let refused = call.refused.load(Ordering::Relaxed) && !call.accepted.load(Ordering::Relaxed);
+        let (purpose, host) = (dial.purpose, Some(theirs.host));
+        Outcome::Dialled(Dialled { peer, purpose, host, routes, failures, obstacle: None, refused, path })
     }
 
-    fn name_of(&self, route: Route) -> String {
-        match route {
-            Route::Rdma(pairing) => self.rdma_route(pairing.near.port.into()),
-            Route::Tcp(ip) => tcp_route(ip),
+    fn route(&self, way: Way) -> Route {
+        match way {
+            Way::Rdma(pairing) => self.rdma_route(pairing.near.port.into()),
+            Way::Tcp(ip) => self.tcp_route(ip),
         }
     }
 
@@ -93,70 +135,116 @@ impl Local {
     }
 }
 
-impl Dial<'_> {
-    fn try_route(&mut self, route: Route) -> Option<NewPath> {
-        loop {
-            let ip = match route {
-                Route::Rdma(_) => *self.ips.first()?,
-                Route::Tcp(ip) => self.ips.contains(&ip).then_some(ip)?,
-            };
-            match self.shake_hands(ip, route) {
-                Ok(path) => return Some(path),
-                Err(Fault::Address(cause)) => {
-                    self.ips.retain(|other| *other != ip);
-                    self.note(Route::Tcp(ip), &cause);
-                }
-                Err(Fault::Route(cause)) => {
-                    self.note(route, &cause);
-                    return None;
-                }
+impl Call {
+    fn attempt(&self, way: Way, lane: &Lane) -> io::Result<Proven> {
+        let (mut rdma, mut ips) = match way {
+            Way::Rdma(pairing) => {
+                lane.ask_for_time();
+                let connection = self.local.ports[usize::from(pairing.near.port)].begin_connection()?;
+                (Some((pairing, connection)), self.ips.clone())
             }
-        }
-    }
-
-    fn note(&mut self, route: Route, cause: &io::Error) {
-        self.failures.push(Failure { route: self.local.name_of(route), cause: cause.to_string(), count: 1 });
-    }
-
-    fn connect(&self, ip: IpAddr) -> io::Result<TcpStream> {
-        let timeout = CONNECT_TIMEOUT * (1 + failures_of(self.history, &tcp_route(ip))).min(4);
-        let stream =
-            TcpStream::connect_timeout(&SocketAddr::new(ip, self.port), timeout).inspect_err(|_| {
-                self.local.unreachable().insert(ip);
-            })?;
-        self.local.unreachable().remove(&ip);
-        handshake::prepare(&stream)?;
-        Ok(stream)
-    }
-
-    fn shake_hands(&self, ip: IpAddr, route: Route) -> Result<NewPath, Fault> {
-        let Self { local, peer, incarnation, .. } = *self;
-        let nonce = handshake::nonce().map_err(Fault::Address)?;
-        let mut rdma = match route {
-            Route::Rdma(pairing) => {
-                let port = &local.ports[usize::from(pairing.near.port)];
-                Some((pairing, port.begin_connection().map_err(Fault::Route)?))
-            }
-            Route::Tcp(_) => None,
+            Way::Tcp(ip) => (None, vec![ip]),
         };
-        let proposal = rdma.as_ref().map(|(pairing, connection)| (*pairing, connection.identity));
-        let hello = Hello { from: local.me.0, to: peer.0, incarnation, nonce, rdma: proposal };
-        let mut transcript = Transcript::new(local.secret);
+        let nonce = handshake::nonce()?;
+        let hello = Hello {
+            from: self.local.me.0,
+            to: self.peer.0,
+            incarnation: self.incarnation,
+            nonce,
+            rdma: rdma.as_ref().map(|(pairing, connection)| (*pairing, connection.identity)),
+        };
         // The hello is ready first, because a busy listener does not wait long for it.
-        let stream = self.connect(ip).map_err(Fault::Address)?;
-        transcript.send(&stream, &hello).map_err(Fault::Address)?;
-        let reply: Reply = transcript.receive(&stream).map_err(Fault::Address)?;
-        let far =
-            reply.answer.map_err(|reason| Fault::Route(io::Error::other(format!("refused: {reason}"))))?;
+        let (stream, transcript, reply) = loop {
+            let (stream, ip) = self.connect(&ips)?;
+            lane.ask_for_time();
+            let mut transcript = Transcript::new(self.local.secret);
+            let exchange = handshake::prepare(&stream)
+                .and_then(|()| transcript.send(&stream, &hello))
+                .and_then(|()| handshake::await_peer(&stream, || lane.is_over()))
+                .and_then(|()| transcript.receive::<Reply>(&stream));
+            ips.retain(|other| *other != ip);
+            match exchange {
+                Ok(reply) => {
+                    self.local.answering().insert(ip);
+                    break (stream, transcript, reply);
+                }
+                Err(error) if ips.is_empty() || lane.is_over() => return Err(error),
+                Err(_) => {}
+            }
+        };
+        let far = reply.answer.map_err(|reason| io::Error::other(format!("refused: {reason}")))?;
         if let (Some((pairing, connection)), Some(far)) = (&mut rdma, far) {
-            connection.connect(pairing, far, nonce as u32).map_err(Fault::Route)?;
+            connection.connect(pairing, far, nonce as u32)?;
+            (0..self.probes).try_for_each(|_| connection.probe())?;
         }
-        transcript.send(&stream, &()).map_err(Fault::Address)?;
+        Ok(Proven { stream, transcript, rdma })
+    }
+
+    fn confirm(&self, Proven { stream, mut transcript, rdma }: Proven) -> io::Result<NewPath> {
+        transcript.send(&stream, &())?;
         match rdma {
             Some((pairing, connection)) => {
-                Ok(local.rdma_path(peer, incarnation, pairing.near.port.into(), connection))
+                Ok(self.local.rdma_path(self.peer, self.incarnation, pairing.near.port.into(), connection))
             }
-            None => local.tcp_path(peer, incarnation, stream).map_err(Fault::Address),
+            None => self.local.tcp_path(self.peer, self.incarnation, stream),
         }
+    }
+
+    /// Connects to whichever of `ips` accepts first.
+    fn connect(&self, ips: &[IpAddr]) -> io::Result<(TcpStream, IpAddr)> {
+        let (mut untried, mut pending) = (ips.iter(), Vec::new());
+        let (mut end, mut last_error) = (Instant::now(), None);
+        loop {
+            if let Some(&ip) = untried.next() {
+                end = Instant::now() + CONNECT_TIMEOUT;
+                match begin_connecting(SocketAddr::new(ip, self.port)) {
+                    Ok(stream) => pending.push((stream, ip)),
+                    Err(error) => {
+                        last_error = Some(self.noted(ip, error));
+                        continue;
+                    }
+                }
+            }
+            if pending.is_empty() {
+                return Err(last_error.expect("a peer has an address"));
+            }
+            let limit =
+                if untried.len() > 0 { STAGGER } else { end.saturating_duration_since(Instant::now()) };
+            let mut watched = Vec::from_iter(pending.iter().map(|own| PollFd::new(&own.0, PollFlags::OUT)));
+            // An interruption is one more turn of the loop.
+            _ = poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
+            match watched.iter().position(|watched| !watched.revents().is_empty()) {
+                Some(index) => {
+                    let (stream, ip) = pending.remove(index);
+                    let Some(error) = stream.take_error()? else {
+                        self.accepted.store(true, Ordering::Relaxed);
+                        return Ok((stream, ip));
+                    };
+                    last_error = Some(self.noted(ip, error));
+                }
+                None if limit.is_zero() => return Err(io::Error::other("no answer")),
+                None => {}
+            }
+        }
+    }
+
+    /// A refusal means death only from an address known to lead to that host: others may be a firewall's.
+    fn noted(&self, ip: IpAddr, error: io::Error) -> io::Error {
+        if error.kind() == io::ErrorKind::ConnectionRefused
+            && (ip.is_loopback() || self.local.answering().contains(&ip))
+        {
+            self.refused.store(true, Ordering::Relaxed);
+        }
+        error
+    }
+}
+
+fn begin_connecting(to: SocketAddr) -> io::Result<TcpStream> {
+    let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+    match rustix::net::connect(&socket, &to) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+        Err(error) => Err(error.into()),
     }
 }

@@ -9,6 +9,8 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use hmac_sha256::HMAC;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +19,7 @@ use crate::verbs::{Identity, Pairing};
 const BODY_BYTES: usize = 160;
 pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
 /// Starts every chain of seals, so that ends with another protocol or byte order are strangers.
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -106,6 +108,26 @@ pub(super) fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_read_timeout(Some(TIMEOUT))
 }
 
+/// Waits for the other end to speak, for as long as its kernel answers: a stopped process is no fault.
+pub(super) fn await_peer(stream: &TcpStream, is_pointless: impl Fn() -> bool) -> io::Result<()> {
+    const SECOND: Duration = Duration::from_secs(1);
+    sockopt::set_tcp_keepidle(stream, SECOND)?;
+    sockopt::set_tcp_keepintvl(stream, SECOND)?;
+    let probe_kernel = |on| {
+        sockopt::set_socket_keepalive(stream, on)?;
+        sockopt::set_tcp_user_timeout(stream, if on { 3000 } else { 0 })
+    };
+    probe_kernel(true)?;
+    let pause = Timespec { tv_sec: 1, tv_nsec: 0 };
+    while poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&pause)) != Ok(1) {
+        if is_pointless() {
+            return Err(io::Error::other("no answer"));
+        }
+    }
+    // As a path, the connection must outlast any time without room at the far end.
+    Ok(probe_kernel(false)?)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -143,7 +165,9 @@ mod tests {
         // Every field at its widest, by way of the encoding: 0xff bytes continue a varint.
         let (short, long) = (&[0xff, 0xff, 3][..], &[0xff, 0xff, 0xff, 0xff, 15][..]);
         let end = [&[255], short, short, &[255; 17]].concat();
-        let rdma = postcard::from_bytes(&[&end, &end, short, &[255, 1], long, long].concat()).unwrap();
+        let rdma =
+            postcard::from_bytes(&[&end, &end, short, &[255, 1], long, long, &[255; 9], &[1], long].concat())
+                .unwrap();
         let mut transcript = Transcript::new([1; 32]);
         let (from, to, incarnation) = (u32::MAX, u32::MAX, u32::MAX);
         transcript.seal(&Hello { from, to, incarnation, nonce: u128::MAX, rdma: Some(rdma) });

@@ -22,6 +22,8 @@ use crate::verbs::{Connection, Identity, Pairing};
 
 /// Beyond this the oldest is dropped. If that was a rank, it dials again.
 const MAX_STRANGERS: usize = 64;
+/// A peer that has lost its path tries every route at once, and those that lose wait for the end of its race.
+const ANSWERING_THREADS: usize = 128;
 /// Every rank of a large job may dial at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 1 << 16;
 
@@ -66,7 +68,7 @@ impl Stranger {
 
 /// Answers dials until `stop` rings.
 pub(super) fn serve(listener: &TcpListener, local: &Arc<Local>, stop: &Bell) {
-    let workers = Workers::default();
+    let workers = Workers::new(ANSWERING_THREADS);
     let mut strangers = VecDeque::<Stranger>::new();
     loop {
         let mut watched = vec![PollFd::new(stop, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
@@ -111,6 +113,8 @@ fn admit(stranger: Stranger, local: &Arc<Local>, workers: &Workers) {
     let _ = workers.run(move || {
         if let Ok(path) = local.answer(stranger.stream, transcript, &hello) {
             local.report(Outcome::Accepted(path));
+            // Fetched now, while the launcher is in reach. If it is not, a dial will ask again.
+            _ = local.address_of(Peer(hello.from));
         }
     });
 }
@@ -132,6 +136,7 @@ impl Local {
         };
         transcript.send(&stream, &Reply { nonce: handshake::nonce()?, answer })?;
         let rdma = rdma?;
+        self.answering().insert(stream.peer_addr()?.ip().to_canonical());
         transcript.receive::<()>(&stream)?;
         match rdma {
             Some((port, connection)) => {

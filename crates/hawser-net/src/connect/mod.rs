@@ -8,6 +8,7 @@ mod choice;
 mod dial;
 mod handshake;
 mod listen;
+mod race;
 mod workers;
 
 use std::io;
@@ -15,19 +16,20 @@ use std::net::{IpAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hawser_boot::DeviceChoice;
 use hawser_proto::Peer;
 use hawser_sys::interfaces::{Interface, live_interfaces};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
 pub(crate) use self::address::share_prefix;
 use self::handshake::Secret;
 use self::workers::Workers;
 use crate::bell::{Bell, Waker};
-use crate::rail::{Connector, Failure, NewPath, Outcome, Rail};
+use crate::rail::{Connector, Dialled, NewPath, Outcome, Rail};
+use crate::route::{Dial, Route};
 use crate::tcp::TcpRail;
 use crate::verbs::{Connection, Port, VerbsRail};
 use crate::{Network, Notice};
@@ -38,6 +40,9 @@ pub mod meeting {
     pub use super::handshake::{BLOCK_BYTES, Secret, Transcript, nonce};
     pub use super::listen::bind;
 }
+
+/// A dial to a stopped peer keeps its thread until the peer resumes.
+const DIALLING_THREADS: usize = 32;
 
 /// Where peers' addresses come from. It may block: only connecting threads call it.
 pub trait Directory: Send + Sync {
@@ -56,6 +61,8 @@ pub struct EndpointConfig {
     pub devices: DeviceChoice,
     /// Listen on the loopback interface only.
     pub single_node: bool,
+    /// How long to keep trying when no path to a peer works.
+    pub patience: Duration,
 }
 
 /// A rank's open ports, before it knows its peers. Dials that come early wait for [`Self::start`].
@@ -66,6 +73,7 @@ pub struct Endpoint {
     listener: TcpListener,
     rdma: Vec<VerbsRail>,
     notices: Vec<String>,
+    patience: Duration,
 }
 
 impl Endpoint {
@@ -83,7 +91,7 @@ impl Endpoint {
             tcp: config.tcp,
             rdma: rdma.iter().map(|rail| rail.port().info.clone()).collect(),
         };
-        Ok(Self { me: config.me, address, interfaces, listener, rdma, notices })
+        Ok(Self { me: config.me, address, interfaces, listener, rdma, notices, patience: config.patience })
     }
 
     /// What kept this rank from the ports that the user asked for or could have had.
@@ -102,7 +110,7 @@ impl Endpoint {
 
     /// Starts to answer dials from those who hold `secret`.
     pub fn start(self, secret: [u8; 32], directory: Arc<dyn Directory>) -> io::Result<Network> {
-        let Self { me, address, interfaces, listener, rdma, .. } = self;
+        let Self { me, address, interfaces, listener, rdma, patience, .. } = self;
         let ports = rdma.iter().map(VerbsRail::port).collect();
         let mut rails = Vec::from_iter(rdma.into_iter().map(|rail| Box::new(rail) as Box<dyn Rail>));
         rails.push(Box::new(TcpRail::new()?));
@@ -115,7 +123,8 @@ impl Endpoint {
             interfaces,
             ports,
             directory,
-            unreachable: Mutex::default(),
+            addresses: Mutex::default(),
+            answering: Mutex::default(),
             outcomes: Mutex::default(),
             has_outcome: AtomicBool::new(false),
             bell,
@@ -125,9 +134,10 @@ impl Endpoint {
             move || listen::serve(&listener, &local, &stop)
         };
         let listening = Some(hawser_sys::thread::spawn_without_signals("hawser-listen", serve)?);
-        let connector = Box::new(Threads { local, diallers: Workers::default(), listening, stop });
+        let connector =
+            Box::new(Threads { local, diallers: Workers::new(DIALLING_THREADS), listening, stop });
         let epoch = Instant::now();
-        Ok(Network::new(me, rails, connector, Box::new(move || epoch.elapsed()), Some(waker)))
+        Ok(Network::new(me, rails, connector, patience, Box::new(move || epoch.elapsed()), Some(waker)))
     }
 }
 
@@ -139,21 +149,28 @@ struct Local {
     interfaces: Vec<Interface>,
     ports: Vec<Arc<Port>>,
     directory: Arc<dyn Directory>,
-    /// Addresses whose last connection failed. The other ranks of that host are dialled there last.
-    unreachable: Mutex<FxHashSet<IpAddr>>,
+    /// What peers have published, kept because the launcher may be out of reach when a link fails.
+    addresses: Mutex<FxHashMap<Peer, Vec<u8>>>,
+    /// Addresses that have led to a rank of this job.
+    answering: Mutex<FxHashSet<IpAddr>>,
     outcomes: Mutex<Vec<Outcome>>,
     /// Changed only with `outcomes` locked, which orders the mail itself, so every access is relaxed.
     has_outcome: AtomicBool,
     bell: Bell,
 }
 
-fn tcp_route(ip: IpAddr) -> String {
-    format!("tcp to {ip}")
-}
-
 impl Local {
-    fn unreachable(&self) -> MutexGuard<'_, FxHashSet<IpAddr>> {
-        self.unreachable.lock().expect("no thread panics with the lock")
+    fn address_of(&self, peer: Peer) -> io::Result<Address> {
+        let addresses = || self.addresses.lock().expect("no thread panics with the lock");
+        if let Some(bytes) = addresses().get(&peer) {
+            return Address::decode(bytes);
+        }
+        let bytes = self.directory.address(peer)?;
+        Address::decode(addresses().entry(peer).or_insert(bytes))
+    }
+
+    fn answering(&self) -> MutexGuard<'_, FxHashSet<IpAddr>> {
+        self.answering.lock().expect("no thread panics with the lock")
     }
 
     fn outcomes(&self) -> MutexGuard<'_, Vec<Outcome>> {
@@ -168,30 +185,27 @@ impl Local {
         self.bell.ring();
     }
 
-    fn rdma_route(&self, port: usize) -> String {
-        format!("rdma from {}", self.ports[port].name)
+    fn rdma_route(&self, port: usize) -> Route {
+        Route::Rdma { port: self.ports[port].name.clone() }
+    }
+
+    fn tcp_route(&self, to: IpAddr) -> Route {
+        let near = self.interfaces.iter().find(|own| share_prefix(own.address, to, own.prefix_bits));
+        Route::Tcp { to, interface: near.map(|own| own.name.clone()) }
     }
 
     fn rdma_path(&self, peer: Peer, incarnation: u32, port: usize, connection: Connection) -> NewPath {
         let (route, device) = (self.rdma_route(port), self.ports[port].name.clone());
-        NewPath {
-            peer,
-            incarnation,
-            rail: port,
-            connection: Box::new(connection),
-            route,
-            transport: "rdma",
-            device,
-        }
+        NewPath { peer, incarnation, rail: port, connection: Box::new(connection), route, device }
     }
 
     fn tcp_path(&self, peer: Peer, incarnation: u32, stream: TcpStream) -> io::Result<NewPath> {
         let near = stream.local_addr()?.ip().to_canonical();
-        let route = tcp_route(stream.peer_addr()?.ip().to_canonical());
+        let route = self.tcp_route(stream.peer_addr()?.ip().to_canonical());
         let interface = self.interfaces.iter().find(|interface| interface.address == near);
         let device = interface.map_or_else(|| near.to_string(), |interface| interface.name.clone());
         let rail = self.ports.len();
-        Ok(NewPath { peer, incarnation, rail, connection: Box::new(stream), route, transport: "tcp", device })
+        Ok(NewPath { peer, incarnation, rail, connection: Box::new(stream), route, device })
     }
 }
 
@@ -204,10 +218,11 @@ struct Threads {
 }
 
 impl Connector for Threads {
-    fn dial(&mut self, peer: Peer, incarnation: u32, history: Vec<Failure>) {
-        let local = Arc::clone(&self.local);
-        if let Err(error) = self.diallers.run(move || local.report(local.dial(peer, incarnation, &history))) {
-            self.local.report(dial::failed(peer, "starting a thread to connect", &error));
+    fn dial(&mut self, dial: Dial) {
+        let (local, peer, purpose) = (Arc::clone(&self.local), dial.peer, dial.purpose.clone());
+        if let Err(error) = self.diallers.run(move || local.report(local.dial(dial))) {
+            let obstacle = format!("starting a thread to connect: {error}");
+            self.local.report(Outcome::Dialled(Dialled::hindered(peer, purpose, obstacle)));
         }
     }
 

@@ -4,8 +4,6 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-const MAX_THREADS: usize = 8;
-
 type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
@@ -14,19 +12,25 @@ struct Queue {
     threads: usize,
 }
 
-#[derive(Default)]
-pub(super) struct Workers(Arc<Mutex<Queue>>);
+pub(super) struct Workers {
+    queue: Arc<Mutex<Queue>>,
+    max_threads: usize,
+}
 
 fn lock(queue: &Mutex<Queue>) -> MutexGuard<'_, Queue> {
     queue.lock().expect("no thread panics with the lock")
 }
 
 impl Workers {
+    pub fn new(max_threads: usize) -> Self {
+        Self { queue: Arc::default(), max_threads }
+    }
+
     /// Fails, dropping the job, only if there is no thread and none can be started.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
-        let mut queue = lock(&self.0);
-        if queue.threads < MAX_THREADS {
-            let shared = Arc::clone(&self.0);
+        let mut queue = lock(&self.queue);
+        if queue.threads < self.max_threads {
+            let shared = Arc::clone(&self.queue);
             match hawser_sys::thread::spawn_without_signals("hawser-connect", move || work(&shared)) {
                 Ok(_) => queue.threads += 1,
                 Err(error) if queue.threads == 0 => return Err(error),
@@ -52,6 +56,6 @@ fn work(shared: &Mutex<Queue>) {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        lock(&self.0).jobs.clear();
+        lock(&self.queue).jobs.clear();
     }
 }

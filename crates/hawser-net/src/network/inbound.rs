@@ -10,7 +10,7 @@ use hawser_proto::channel::Admit;
 use hawser_proto::frame::{Chunk, Decoder, Done, Grant, Header, Item, Kind, Request, Violation};
 use zerocopy::FromBytes;
 
-use super::link::{Arriving, Path, Wanted};
+use super::link::{Arriving, Link, Path, Wanted};
 use super::{Sink, State};
 use crate::rail::{Events, Span};
 
@@ -93,7 +93,8 @@ impl<S: Sink> Events for Inbound<'_, S> {
         if state.live_path(peer).is_none() {
             return;
         }
-        let reading = &mut state.links.touch(peer).reading;
+        let Link { reading, recovery, .. } = state.links.touch(peer);
+        recovery.outage = None;
         let offer = *reading.front().expect("a read belongs to a pull");
         let pull = state.transfers.pull(peer, offer);
         pull.received += bytes;
@@ -165,6 +166,7 @@ impl State {
         });
         let Some(Arriving { header, offer, left }) = whole else { return };
         link.channel.accept(&header);
+        link.recovery.outage = None;
         let pull = self.transfers.pull(peer, offer);
         pull.received = left.end;
         if pull.received == pull.bytes {

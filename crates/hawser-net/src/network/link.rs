@@ -10,7 +10,8 @@ use hawser_proto::Peer;
 use hawser_proto::channel::Channel;
 use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_INLINE};
 
-use crate::rail::Failure;
+use super::recovery::Recovery;
+use crate::route::Route;
 
 /// The place in an offer where a chunk's bulk starts.
 pub(super) struct Source {
@@ -35,7 +36,7 @@ pub(super) struct Arriving {
 pub(super) struct Path {
     pub rail: usize,
     pub incarnation: u32,
-    pub route: String,
+    pub route: Route,
     /// Which of the network's counters this path adds to.
     pub usage: usize,
     pub decoder: Decoder,
@@ -44,6 +45,27 @@ pub(super) struct Path {
     pub condemned: bool,
     /// The rail had no room at the last attempt, and will raise an event when it has.
     pub blocked: bool,
+    /// How many checks in a row have found it stuck.
+    pub stuck_checks: u32,
+    /// It has been stuck for too long, and is kept only until a dial finds something better.
+    pub silent: bool,
+}
+
+impl Path {
+    pub fn new(rail: usize, incarnation: u32, route: Route, usage: usize) -> Self {
+        Self {
+            rail,
+            incarnation,
+            route,
+            usage,
+            decoder: Decoder::default(),
+            arriving: None,
+            condemned: false,
+            blocked: false,
+            stuck_checks: 0,
+            silent: false,
+        }
+    }
 }
 
 pub(super) struct Link {
@@ -55,14 +77,11 @@ pub(super) struct Link {
     pub granted: VecDeque<Grant>,
     /// Pulls with reads under way on the path, oldest first. Only the last can have more to start.
     pub reading: VecDeque<u64>,
-    /// When to dial, or with a path, when to ask for an acknowledgement.
+    /// How many of the peer's offers are being pulled.
+    pub pulls: usize,
+    /// When to dial, or with a path, when to check on it.
     pub timer: Option<Duration>,
-    pub dialling: bool,
-    /// The highest incarnation seen or tried.
-    pub incarnation: u32,
-    pub failures: Vec<Failure>,
-    /// When the peer went out of reach, if it has acknowledged nothing since.
-    pub trouble_since: Option<Duration>,
+    pub recovery: Recovery,
     pub host: Option<String>,
     queued: bool,
 }
@@ -77,16 +96,18 @@ impl Link {
             granted: VecDeque::new(),
             reading: VecDeque::new(),
             timer: None,
-            dialling: false,
-            incarnation: 0,
-            failures: Vec::new(),
-            trouble_since: None,
+            pulls: 0,
+            recovery: Recovery::default(),
             host: None,
             queued: false,
         }
     }
 
-    /// Whether this side needs a path. A side that only waits can leave the dialling to its peer.
+    /// Whether this side needs a path, to send or to be sent to.
+    pub fn is_waiting(&self) -> bool {
+        self.has_work() || self.pulls > 0
+    }
+
     pub fn has_work(&self) -> bool {
         !(self.channel.is_drained()
             && self.wanted.is_empty()

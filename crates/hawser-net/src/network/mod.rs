@@ -2,14 +2,15 @@
 //!
 //! Each peer that has been talked to has a [`Link`]: a channel, and at most one path under it.
 //! `outbound` feeds the path, `inbound` empties it, `transfer` keeps the books of offers and pulls,
-//! and `recovery` finds the first path and every later one. No call blocks, and no buffer goes back
-//! to its owner while a frame or a device can still touch it.
+//! `watch` judges the path, and `recovery` finds the first and every later one. No call blocks, and no
+//! buffer goes back to its owner while a frame or a device can still touch it.
 
 mod inbound;
 mod link;
 mod outbound;
 mod recovery;
 mod transfer;
+mod watch;
 
 use std::fmt;
 use std::io;
@@ -29,6 +30,7 @@ use self::transfer::{Finished, Transfers};
 use crate::Notice;
 use crate::bell::Waker;
 use crate::rail::{Connector, Rail};
+use crate::route::Health;
 
 /// Names a buffer that one peer may pull.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -85,6 +87,9 @@ pub struct Network {
     rails: Vec<Box<dyn Rail>>,
     connector: Box<dyn Connector>,
     state: State,
+    health: Health,
+    /// How long a peer may stay out of reach.
+    patience: Duration,
     clock: Clock,
     waker: Option<Waker>,
     /// The next poll must look at the rails, even with no links: whatever woke a sleeper has to be cleared.
@@ -104,19 +109,19 @@ struct State {
     failed: Vec<(Peer, io::Error)>,
     /// No link's timer is due before this.
     next_timer: Option<Duration>,
+    notices: Vec<Notice>,
     fatal: Option<NetError>,
 }
 
 impl Network {
     pub const MAX_HEAD: usize = frame::MAX_HEAD;
     pub const MAX_BODY: usize = frame::MAX_BODY;
-    /// How long a peer may stay out of reach. The launcher reports a dead one long before.
-    pub const PATIENCE: Duration = Duration::from_secs(120);
 
     pub(crate) fn new(
         me: Peer,
         rails: Vec<Box<dyn Rail>>,
         connector: Box<dyn Connector>,
+        patience: Duration,
         clock: Clock,
         waker: Option<Waker>,
     ) -> Self {
@@ -128,9 +133,20 @@ impl Network {
             usage: Vec::new(),
             failed: Vec::new(),
             next_timer: None,
+            notices: Vec::new(),
             fatal: None,
         };
-        Self { rails, connector, state, clock, waker, just_armed: false, scratch: Vec::new() }
+        Self {
+            rails,
+            connector,
+            state,
+            health: Health::default(),
+            patience,
+            clock,
+            waker,
+            just_armed: false,
+            scratch: Vec::new(),
+        }
     }
 
     /// Sends `head` and `body` as one frame, connecting first if need be. Both are copied.
@@ -198,6 +214,10 @@ impl Network {
             self.run_timers(now);
         }
         happened |= self.flush_queued();
+        while !self.state.notices.is_empty() {
+            happened = true;
+            sink.notice(self.state.notices.remove(0));
+        }
         if let Some(error) = &self.state.fatal {
             return Err(error.clone());
         }
@@ -246,6 +266,7 @@ impl Network {
             && !self.connector.has_outcome()
             && !state.links.any_can_write()
             && state.transfers.finished.is_empty()
+            && state.notices.is_empty()
             && state.fatal.is_none();
         if idle {
             state.next_timer.map(|due| due.saturating_sub((self.clock)()))

@@ -1,71 +1,133 @@
-//! Moving a channel to another path: the one operation behind first connection and recovery.
+//! Moving a channel to another path: the one operation behind first connection, failover and fail-back.
 //!
-//! The side that has work and no path dials. Each dial has an incarnation above any that its side has
-//! seen, odd or even by rank, and both ends keep the highest, so crossed dials settle on one path with
-//! no further word. A link with work always has a dial or a timer pending.
+//! The side that waits and has no working path dials. Each dial has an incarnation above any that its
+//! side has seen, odd or even by rank, and both ends keep the highest, so crossed dials settle on one path
+//! with no further word. A link that waits always has a dial or a timer pending.
+//!
+//! The side that suspected a route tells the user, and only once a dial has confirmed the suspicion. The
+//! side that settled for a lesser route goes back to the better one.
 
 use std::io;
 use std::time::Duration;
 
 use hawser_proto::Peer;
-use hawser_proto::frame::Decoder;
 
 use super::link::{Link, Path};
+use super::watch::ERROR_SCORE;
 use super::{Network, State, Usage};
-use crate::rail::{Failure, NewPath, Outcome};
+use crate::rail::{Dialled, NewPath, Outcome};
+use crate::route::{Dial, Failure, Purpose, Route};
+use crate::{Change, Notice};
 
-/// How often a link with unacknowledged frames asks about them.
-const NUDGE_EVERY: Duration = Duration::from_millis(200);
-/// Long enough for the winner of crossed dials to turn up after the loser was closed.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// Long enough for a peer's new path to turn up after it closed the old one.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(30);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// No dial fails this slowly. A longer gap means that one of the two ranks was stopped, which costs no patience.
+const LONGEST_ROUND: Duration = Duration::from_secs(5);
+/// A shorter outage of every route is not worth a message of its own.
+const TELL_AFTER: Duration = Duration::from_secs(2);
+/// Gives the launcher, which knows how a rank ended, the first word.
+const MOURNING: Duration = Duration::from_secs(5);
+/// After this many new paths that carried nothing, connecting no longer counts as success.
+const MOST_FRUITLESS_ALARMS: u32 = 4;
+
+/// What a link knows about its routes.
+#[derive(Default)]
+pub(super) struct Recovery {
+    /// A dial for any path is under way.
+    pub dialling: bool,
+    /// A dial for a better path is under way. It must never hold up the other kind.
+    pub improving: bool,
+    pub stall_score: u32,
+    /// The routes that rank above the path's, if it was this side that passed them over.
+    pub better: Vec<Route>,
+    /// Any progress ends it.
+    pub outage: Option<Box<Outage>>,
+    /// The highest incarnation seen or tried.
+    incarnation: u32,
+    /// The route behind an alarm that no working path has followed yet.
+    suspect: Option<Box<Failure>>,
+    /// Routes that the user has been told are down.
+    left: Vec<Route>,
+    told_stranded: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Outage {
+    lasted: Duration,
+    /// For this much of it, the peer's host has said that the peer is gone.
+    refused_for: Duration,
+    counted_until: Duration,
+    next_dial: Duration,
+    alarms: u32,
+}
+
+impl Recovery {
+    pub fn raise_alarm(&mut self, failure: Failure, now: Duration) {
+        self.suspect.get_or_insert(Box::new(failure));
+        self.outage(now).alarms += 1;
+    }
+
+    pub fn fruitless_alarms(&self) -> u32 {
+        self.outage.as_ref().map_or(0, |outage| outage.alarms)
+    }
+
+    fn outage(&mut self, now: Duration) -> &mut Outage {
+        self.outage.get_or_insert_with(|| Box::new(Outage { counted_until: now, ..Outage::default() }))
+    }
+}
 
 impl Network {
-    /// Sees to it that a link with work will be looked at again.
-    #[inline]
-    pub(super) fn keep_watch(&mut self, peer: Peer) {
+    /// For a link with no working path.
+    #[cold]
+    pub(super) fn dial_if_due(&mut self, peer: Peer, now: Duration) {
         let link = self.state.links.touch(peer);
-        if link.timer.is_some() || !link.has_work() {
+        if link.recovery.dialling || !link.is_waiting() {
             return;
         }
-        if link.path.is_some() {
-            self.state.set_timer(peer, (self.clock)() + NUDGE_EVERY);
-        } else if !link.dialling {
-            link.dialling = true;
-            link.incarnation = (link.incarnation / 2 + 1) * 2 + u32::from(self.state.me < peer);
-            self.connector.dial(peer, link.incarnation, link.failures.clone());
+        let due = link.recovery.outage(now).next_dial;
+        if due <= now {
+            let suspect = link.recovery.suspect.as_ref().map(|suspect| suspect.route.clone());
+            self.dial(peer, Purpose::Connect { suspect });
+        } else if link.path.is_none() {
+            self.state.set_timer(peer, due);
         }
     }
 
-    pub(super) fn run_timers(&mut self, now: Duration) {
-        let links = &mut self.state.links;
-        for peer in links.peers_where(|link| link.timer.is_some_and(|due| due <= now)) {
-            let link = links.touch(peer);
-            link.timer = None;
-            if link.path.is_some() {
-                link.channel.nudge();
-            }
-            if !link.has_work() {
-                link.trouble_since = None;
-            }
-            links.enqueue(peer);
+    pub(super) fn return_if_due(&mut self, peer: Peer, now: Duration) {
+        let link = self.state.links.touch(peer);
+        let (recovery, Some(host)) = (&link.recovery, &link.host) else { return };
+        if recovery.dialling || recovery.improving || link.working_route().is_none() {
+            return;
         }
-        self.state.next_timer = links.iter().filter_map(|link| link.timer).min();
+        let due = recovery.better.iter().filter(|route| self.health.claim(host, route, now));
+        let to = Vec::from_iter(due.cloned());
+        if !to.is_empty() {
+            self.dial(peer, Purpose::Return { to });
+        }
+    }
+
+    pub(super) fn dial(&mut self, peer: Peer, purpose: Purpose) {
+        let recovery = &mut self.state.links.touch(peer).recovery;
+        match purpose {
+            Purpose::Connect { .. } => recovery.dialling = true,
+            Purpose::Escape { .. } | Purpose::Return { .. } => recovery.improving = true,
+        }
+        recovery.incarnation = (recovery.incarnation / 2 + 1) * 2 + u32::from(self.state.me < peer);
+        let (incarnation, health) = (recovery.incarnation, self.health.clone());
+        self.connector.dial(Dial { peer, incarnation, purpose, health });
     }
 
     pub(super) fn take_outcomes(&mut self) {
+        let now = (self.clock)();
         for outcome in self.connector.take_outcomes() {
             match outcome {
-                Outcome::Accepted(path) => self.move_to(path),
-                Outcome::Dialled { peer, host, failures, path } => {
-                    let link = self.state.links.touch(peer);
-                    (link.dialling, link.host) = (false, host.or(link.host.take()));
-                    failures.into_iter().for_each(|failure| link.note(failure));
-                    if let Some(path) = path {
-                        self.move_to(path);
-                    }
-                    self.pause_if_stranded(peer);
+                Outcome::Accepted(path) => {
+                    let peer = path.peer;
+                    self.move_to(path, now);
+                    self.settle(peer, now);
                 }
+                Outcome::Dialled(dialled) => self.dial_ended(dialled, now),
                 Outcome::Impossible { peer, host, reason } => {
                     self.state.links.touch(peer).host = Some(host);
                     self.state.give_up(peer, reason);
@@ -74,49 +136,148 @@ impl Network {
         }
     }
 
+    fn dial_ended(&mut self, dialled: Dialled, now: Duration) {
+        let Dialled { peer, purpose, host, routes, failures, obstacle, refused, path } = dialled;
+        let link = self.state.links.touch(peer);
+        link.host = host.or(link.host.take());
+        let (recovery, needed) = (&mut link.recovery, matches!(purpose, Purpose::Connect { .. }));
+        *(if needed { &mut recovery.dialling } else { &mut recovery.improving }) = false;
+        // A route is to blame only while another one shows that the peer is there.
+        if let Some(host) = link.host.as_ref().filter(|_| path.is_some() || !(needed || refused)) {
+            failures.iter().for_each(|failure| self.health.lost(host, &failure.route, now));
+        }
+        if refused {
+            recovery.better.clear();
+        }
+        if let Some(path) = path {
+            recovery.suspect.take_if(|suspect| suspect.route == path.route);
+            recovery.better = routes.into_iter().take_while(|route| *route != path.route).collect();
+            if let Purpose::Escape { from } = purpose {
+                let cause = "it keeps stalling".into();
+                recovery.suspect.get_or_insert(Box::new(Failure { route: from, cause }));
+            }
+            self.move_to(path, now);
+        }
+        self.settle(peer, now);
+        if needed {
+            self.count_outage(peer, &failures, obstacle, refused, now);
+        }
+        self.state.links.enqueue(peer);
+    }
+
+    /// After a dial for any path: sets the time of the next, or gives up.
+    fn count_outage(
+        &mut self,
+        peer: Peer,
+        failures: &[Failure],
+        obstacle: Option<String>,
+        refused: bool,
+        now: Duration,
+    ) {
+        let link = self.state.links.touch(peer);
+        if !link.is_waiting() {
+            link.recovery.outage = None;
+            return;
+        }
+        let (connected, recovery) = (link.working_route().is_some(), &mut link.recovery);
+        let Some(outage) = &mut recovery.outage else { return };
+        let round = LONGEST_ROUND.min(now - std::mem::replace(&mut outage.counted_until, now));
+        outage.lasted += round;
+        outage.refused_for = if refused { outage.refused_for + round } else { Duration::ZERO };
+        if connected && outage.alarms < MOST_FRUITLESS_ALARMS {
+            return;
+        }
+        outage.next_dial = now + (outage.lasted / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        if refused {
+            if outage.refused_for >= MOURNING {
+                let problem = "it has ended: its host answers, but refuses connections to it";
+                self.state.give_up(peer, problem.into());
+            }
+        } else if outage.lasted >= self.patience {
+            let tried = failures.iter().map(|failure| format!("{}: {}", failure.route, failure.cause));
+            let idle = connected.then(|| "connections open, but carry nothing".into());
+            let problem = format!(
+                "no path has worked for {:.0} s ({}). Check the links and firewalls between the two hosts, \
+                 or wait longer with HAWSER_PATIENCE",
+                outage.lasted.as_secs_f64(),
+                Vec::from_iter(tried.chain(obstacle).chain(idle)).join("; ")
+            );
+            self.state.give_up(peer, problem);
+        } else if !connected
+            && outage.lasted >= TELL_AFTER
+            && let Some(Failure { route, cause }) = recovery.suspect.as_deref().or(failures.first())
+            && !std::mem::replace(&mut recovery.told_stranded, true)
+        {
+            let change = Change::Stranded { from: route.to_string(), cause: cause.clone() };
+            self.state.tell(peer, change);
+        }
+    }
+
+    /// If the link has a working path and no dial may yet clear its suspect, draws the conclusions.
+    pub(super) fn settle(&mut self, peer: Peer, now: Duration) {
+        let link = self.state.links.touch(peer);
+        let Some(route) = link.working_route().filter(|_| !link.recovery.dialling).cloned() else { return };
+        let (recovery, Some(host)) = (&mut link.recovery, &link.host) else { return };
+        self.health.works(host, &route, now);
+        if let Some(place) = recovery.better.iter().position(|better| *better == route) {
+            recovery.better.truncate(place);
+        }
+        let was_left = recovery.left.extract_if(.., |left| *left == route).count() > 0;
+        let was_stranded = std::mem::take(&mut recovery.told_stranded);
+        let change = match recovery.suspect.take().filter(|suspect| suspect.route != route) {
+            Some(failure) => {
+                self.health.lost(host, &failure.route, now);
+                recovery.stall_score = 0;
+                recovery.left.push(failure.route.clone());
+                Change::Moved { from: failure.route.to_string(), cause: failure.cause, to: route.to_string() }
+            }
+            None if was_left || was_stranded => Change::Returned { to: route.to_string() },
+            None => return,
+        };
+        self.state.tell(peer, change);
+    }
+
     #[cold]
     pub(super) fn path_failed(&mut self, peer: Peer, cause: &io::Error) {
         let Some(route) = self.leave_path(peer) else { return };
+        let (link, now) = (self.state.links.touch(peer), (self.clock)());
+        link.timer = None;
+        if !link.is_waiting() {
+            return;
+        }
         // A peer that closes a path has moved to a better one, or has finished: the route is not to blame.
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        let closed = matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof);
-        let failure = Failure { route, cause: cause.to_string(), count: u32::from(!closed) };
-        self.state.links.touch(peer).note(failure);
-        self.pause_if_stranded(peer);
+        if matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+            link.recovery.outage(now).next_dial = now + SHORTEST_PAUSE;
+        } else {
+            link.recovery.stall_score += ERROR_SCORE;
+            link.recovery.raise_alarm(Failure { route, cause: cause.to_string() }, now);
+        }
+        self.dial_if_due(peer, now);
     }
 
-    fn move_to(&mut self, new: NewPath) {
-        let NewPath { peer, incarnation, rail, route, .. } = new;
+    fn move_to(&mut self, new: NewPath, now: Duration) {
+        let NewPath { peer, incarnation, rail, route, device, connection } = new;
         let link = self.state.links.touch(peer);
-        link.incarnation = link.incarnation.max(incarnation);
+        link.recovery.incarnation = link.recovery.incarnation.max(incarnation);
         if link.path.as_ref().is_some_and(|path| path.incarnation >= incarnation) {
             return;
         }
         self.leave_path(peer);
-        if let Err(cause) = self.rails[rail].adopt(peer, new.connection) {
-            self.state.links.touch(peer).note(Failure { route, cause: cause.to_string(), count: 1 });
-            return self.pause_if_stranded(peer);
-        }
-        let usage = self.state.counter(new.transport, new.device);
+        let adopted = self.rails[rail].adopt(peer, connection);
+        let usage = self.state.counter(route.transport(), device);
         let link = self.state.links.touch(peer);
-        let decoder = Decoder::default();
-        link.path = Some(Path {
-            rail,
-            incarnation,
-            route,
-            usage,
-            decoder,
-            arriving: None,
-            condemned: false,
-            blocked: false,
-        });
+        match adopted {
+            Ok(()) => link.path = Some(Path::new(rail, incarnation, route, usage)),
+            Err(cause) => link.recovery.raise_alarm(Failure { route, cause: cause.to_string() }, now),
+        }
         link.timer = None;
         link.channel.restart();
         self.state.links.enqueue(peer);
     }
 
     /// Closes the link's path and fences the reads on it. Returns its route.
-    fn leave_path(&mut self, peer: Peer) -> Option<String> {
+    pub(super) fn leave_path(&mut self, peer: Peer) -> Option<Route> {
         let link = self.state.links.touch(peer);
         let path = link.path.take()?;
         self.rails[path.rail].close(peer);
@@ -128,34 +289,13 @@ impl Network {
         self.state.release_frames(peer);
         Some(path.route)
     }
-
-    /// If the link has no path, sets the time of its next dial, or gives up.
-    fn pause_if_stranded(&mut self, peer: Peer) {
-        let now = (self.clock)();
-        let link = self.state.links.touch(peer);
-        if link.path.is_some() {
-            return;
-        }
-        let troubled_for =
-            if link.has_work() { now - *link.trouble_since.get_or_insert(now) } else { Duration::ZERO };
-        if troubled_for < Self::PATIENCE {
-            return self.state.set_timer(peer, now + (troubled_for / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
-        }
-        let tried: Vec<_> =
-            link.failures.iter().map(|tried| format!("{}: {}", tried.route, tried.cause)).collect();
-        let problem = format!(
-            "no path has worked for {} s ({}). Check the links and firewalls between the two hosts",
-            troubled_for.as_secs(),
-            tried.join("; ")
-        );
-        self.state.give_up(peer, problem);
-    }
 }
 
 impl State {
-    fn set_timer(&mut self, peer: Peer, due: Duration) {
-        self.links.touch(peer).timer = Some(due);
-        self.next_timer = Some(self.next_timer.map_or(due, |next| next.min(due)));
+    fn tell(&mut self, peer: Peer, change: Change) {
+        if let Some(far_host) = self.links.touch(peer).host.clone() {
+            self.notices.push(Notice::Link { far_host, change });
+        }
     }
 
     fn counter(&mut self, transport: &'static str, device: String) -> usize {
@@ -169,10 +309,7 @@ impl State {
 }
 
 impl Link {
-    fn note(&mut self, failure: Failure) {
-        match self.failures.iter_mut().find(|known| known.route == failure.route) {
-            Some(known) => *known = Failure { count: known.count + failure.count, ..failure },
-            None => self.failures.push(failure),
-        }
+    fn working_route(&self) -> Option<&Route> {
+        self.path.as_ref().filter(|path| !path.silent).map(|path| &path.route)
     }
 }

@@ -92,6 +92,7 @@ impl State {
     pub(super) fn start_pull(&mut self, from: Peer, offer: u64, into: UserBuf, bytes: usize, token: u64) {
         let pull = Pull { into, bytes, token, received: 0, bytes_read: 0, reads: None };
         self.transfers.pulls.insert((from, offer), pull);
+        self.links.touch(from).pulls += 1;
         if bytes == 0 { self.finish_pull(from, offer) } else { self.request_rest(from, offer, true) }
     }
 
@@ -108,6 +109,7 @@ impl State {
 
     pub(super) fn finish_pull(&mut self, from: Peer, offer: u64) {
         let pull = self.transfers.pulls.remove(&(from, offer)).expect("a pull finishes once");
+        self.links.touch(from).pulls -= 1;
         self.check_release(from, pull.reads.map(|reads| reads.target.retire()));
         self.push_control(from, Kind::Done, &Done { offer, bytes_read: pull.bytes_read as u64 });
         self.transfers.finished.push(Finished::Pull(pull.token));
@@ -134,7 +136,7 @@ impl State {
     pub(super) fn release_frames(&mut self, peer: Peer) {
         let link = self.links.touch(peer);
         while let Some(frame) = link.channel.release() {
-            link.trouble_since = None;
+            link.recovery.outage = None;
             self.pool.give_back(frame.bytes);
             if let Some((source, _)) = frame.bulk {
                 self.transfers.offered(source.offer).chunks -= 1;

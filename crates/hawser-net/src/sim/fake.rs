@@ -10,8 +10,11 @@ use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
 use super::Simulator;
-use super::world::{Dial, End, Mail, Read, Registered};
-use crate::rail::{Connector, Events, Failure, NewPath, Outcome, Rail, Rdma, Registration, Remote, Span};
+use super::world::{End, Mail, Read, Registered};
+use crate::rail::{
+    Connector, Dialled, Events, NewPath, Outcome, Pulse, Rail, Rdma, Registration, Remote, Span,
+};
+use crate::route::Dial;
 
 const READS_PER_PATH: usize = 3;
 
@@ -75,6 +78,7 @@ impl Rail for FakeRail {
         if let Some(kind) = end.error {
             return Err(kind.into());
         }
+        end.unacknowledged = true;
         let before = end.outgoing.len();
         for span in spans {
             let length = span.length.min(end.capacity - end.outgoing.len());
@@ -100,6 +104,15 @@ impl Rail for FakeRail {
             }
         }
         happened
+    }
+
+    fn pulse(&mut self, peer: Peer) -> io::Result<Pulse> {
+        Ok(self.sim.world().pulse(self.paths[&peer].end))
+    }
+
+    fn longest_silence(&self) -> Duration {
+        let is_rdma = self.index < self.sim.world().rdma_rails;
+        if is_rdma { crate::verbs::LONGEST_SILENCE } else { crate::tcp::LONGEST_SILENCE }
     }
 
     fn arm(&mut self) -> bool {
@@ -182,15 +195,14 @@ impl FakeConnector {
             rail,
             connection: Box::new(FakeConnection { sim: self.sim.clone(), end }),
             route: world.route(rail),
-            transport: world.transport(rail),
             device: format!("sim{rail}"),
         }
     }
 }
 
 impl Connector for FakeConnector {
-    fn dial(&mut self, peer: Peer, incarnation: u32, history: Vec<Failure>) {
-        self.sim.world().dials.push(Dial { from: self.me, to: peer, incarnation, history });
+    fn dial(&mut self, dial: Dial) {
+        self.sim.world().dials.push((self.me, dial));
     }
 
     fn has_outcome(&self) -> bool {
@@ -201,9 +213,8 @@ impl Connector for FakeConnector {
         let mail = std::mem::take(&mut self.sim.world().mailboxes[self.me.index()]);
         let outcome = |mail| match mail {
             Mail::Accepted { end } => Outcome::Accepted(self.path(end)),
-            Mail::Dialled { peer, failures, end } => {
-                let (host, path) = (Some(format!("host{}", peer.0)), end.map(|end| self.path(end)));
-                Outcome::Dialled { peer, host, failures, path }
+            Mail::Dialled { outcome, end } => {
+                Outcome::Dialled(Dialled { path: end.map(|end| self.path(end)), ..outcome })
             }
         };
         mail.into_iter().map(outcome).collect()

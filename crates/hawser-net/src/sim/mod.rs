@@ -5,7 +5,9 @@
 //!
 //! - cut a connection one way or both, losing bytes that were reported as sent, or delivering bytes
 //!   whose sender sees an error; an end learns of it late, and often only if it writes again;
-//! - take a whole rail out for a while, fail a dial, or complete a dial at one end only;
+//! - cut it with no error at all, or only delay it, which is a false alarm;
+//! - give one rail or all RDMA rails a [`Fault`] that heals, or stop a rank for a while;
+//! - fail a dial, or complete it at one end only;
 //! - leave a read half done, and land its data long after its path has closed, unless it is fenced;
 //! - refuse a registration.
 //!
@@ -41,10 +43,23 @@ pub fn for_each_seed(usual: u64, schedule: impl Fn(u64) -> Simulator + RefUnwind
     assert!(cuts > 0, "no connection was ever cut");
 }
 
+/// What can be wrong with a whole rail. Connections outlive it, unless their retries run out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Silent,
+    OneWay {
+        from: Peer,
+    },
+    /// Dials succeed, but data moves only now and then.
+    Crawl,
+}
+
 #[derive(Clone)]
 pub struct Simulator(Arc<Mutex<World>>);
 
 impl Simulator {
+    pub const PATIENCE: Duration = Duration::from_secs(120);
+
     /// Each rank gets `rdma_rails` rails that can read, and then one that behaves like TCP.
     pub fn new(seed: u64, ranks: usize, rdma_rails: usize) -> Self {
         Self(Arc::new(Mutex::new(World::new(seed, ranks, rdma_rails))))
@@ -55,10 +70,10 @@ impl Simulator {
         let rail = |index| Box::new(FakeRail::new(self.clone(), me, index)) as Box<dyn Rail>;
         let rails = (0..=self.world().rdma_rails).map(rail).collect();
         let (connector, clock) = (Box::new(FakeConnector { sim: self.clone(), me }), self.clone());
-        Network::new(me, rails, connector, Box::new(move || clock.now()), None)
+        Network::new(me, rails, connector, Self::PATIENCE, Box::new(move || clock.now()), None)
     }
 
-    /// Lets about a millisecond pass.
+    /// Lets about a millisecond pass, or twenty if nothing has moved for a while.
     pub fn step(&self) {
         self.world().step();
     }
@@ -77,9 +92,30 @@ impl Simulator {
         self.world().cuts
     }
 
-    /// Takes a rail out for good, or puts it back. The TCP-like rail is the last.
-    pub fn set_rail_down(&self, rail: usize, down: bool) {
-        self.world().set_rail_down(rail, down);
+    /// How many dials have been answered or have failed so far.
+    pub fn dials(&self) -> usize {
+        self.world().dials_made
+    }
+
+    /// Gives a rail a lasting fault, or heals it. The TCP-like rail is the last.
+    pub fn set_rail_fault(&self, rail: usize, fault: Option<Fault>) {
+        self.world().rail_faults[rail] = fault;
+    }
+
+    /// The rank's kernel and adapters go on answering, but it answers no dial.
+    pub fn stop(&self, rank: Peer, time: Duration) {
+        let mut world = self.world();
+        world.stopped_until[rank.index()] = world.now + time;
+    }
+
+    /// The rank's connections close, and its host refuses new ones.
+    pub fn kill(&self, rank: Peer) {
+        self.world().kill(rank);
+    }
+
+    /// A rank that is stopped or dead must not be polled.
+    pub fn is_running(&self, rank: Peer) -> bool {
+        self.world().is_running(rank)
     }
 
     /// Whether the rank's [`Network::wait_fd`] would be readable, had it one.

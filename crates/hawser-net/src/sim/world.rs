@@ -8,7 +8,12 @@ use fastrand::Rng;
 use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
-use crate::rail::{Failure, Remote, failures_of};
+use super::Fault;
+use crate::rail::{Dialled, Pulse, Remote};
+use crate::route::{Dial, Failure, Route};
+
+/// After this many steps in which nothing moved, time passes faster.
+const LULL_STEPS: u32 = 6;
 
 /// One end of a wire. The other has the same index with the lowest bit flipped.
 pub(super) struct End {
@@ -26,6 +31,12 @@ pub(super) struct End {
     pub finished_reads: Vec<usize>,
     /// Nothing more gets from here to the other end.
     cut: bool,
+    /// Its retries never run out, so only its pulse shows a cut.
+    mute: bool,
+    /// Until then nothing moves, though nothing is lost.
+    congested_until: Duration,
+    /// Something has been written since both directions last worked.
+    pub unacknowledged: bool,
     pub error: Option<io::ErrorKind>,
 }
 
@@ -51,16 +62,9 @@ pub(super) struct Registered {
     pub rights: Rights,
 }
 
-pub(super) struct Dial {
-    pub from: Peer,
-    pub to: Peer,
-    pub incarnation: u32,
-    pub history: Vec<Failure>,
-}
-
 pub(super) enum Mail {
     Accepted { end: usize },
-    Dialled { peer: Peer, failures: Vec<Failure>, end: Option<usize> },
+    Dialled { outcome: Dialled, end: Option<usize> },
 }
 
 pub(super) struct World {
@@ -70,7 +74,7 @@ pub(super) struct World {
     pub faulty: bool,
     pub cuts: usize,
     pub ends: Vec<End>,
-    pub dials: Vec<Dial>,
+    pub dials: Vec<(Peer, Dial)>,
     pub mailboxes: Vec<Vec<Mail>>,
     pub registered: BTreeMap<u32, Registered>,
     pub last_key: u32,
@@ -80,9 +84,14 @@ pub(super) struct World {
     late_writes: Vec<LateWrite>,
     /// One step in this many has a fault.
     fault_period: u32,
-    rail_down: Vec<bool>,
-    /// A rail that a fault has taken out, and until when.
-    outage: (usize, Duration),
+    /// For each rail, what a test has done to it.
+    pub rail_faults: Vec<Option<Fault>>,
+    /// For each rail, what a seeded fault has done to it, and until when.
+    outages: Vec<(Fault, Duration)>,
+    pub stopped_until: Vec<Duration>,
+    pub dead: Vec<Peer>,
+    pub dials_made: usize,
+    quiet_steps: u32,
 }
 
 impl End {
@@ -110,17 +119,22 @@ impl World {
             active: Vec::new(),
             in_transit: Vec::new(),
             late_writes: Vec::new(),
-            rail_down: vec![false; rdma_rails + 1],
-            outage: (0, Duration::ZERO),
+            rail_faults: vec![None; rdma_rails + 1],
+            outages: vec![(Fault::Silent, Duration::ZERO); rdma_rails + 1],
+            stopped_until: vec![Duration::ZERO; ranks],
+            dead: Vec::new(),
+            dials_made: 0,
+            quiet_steps: 0,
         }
     }
 
-    pub fn transport(&self, rail: usize) -> &'static str {
-        if rail < self.rdma_rails { "rdma" } else { "tcp" }
-    }
-
-    pub fn route(&self, rail: usize) -> String {
-        format!("{} from sim{rail}", self.transport(rail))
+    pub fn route(&self, rail: usize) -> Route {
+        let name = format!("sim{rail}");
+        if rail < self.rdma_rails {
+            Route::Rdma { port: name }
+        } else {
+            Route::Tcp { to: std::net::Ipv4Addr::UNSPECIFIED.into(), interface: Some(name) }
+        }
     }
 
     pub fn one_in(&mut self, chances: u32) -> bool {
@@ -142,21 +156,56 @@ impl World {
         !self.mailboxes[rank.index()].is_empty() || ends.any(|end| end.owner == rank && end.has_event())
     }
 
-    pub fn set_rail_down(&mut self, rail: usize, down: bool) {
-        self.rail_down[rail] = down;
+    pub fn is_running(&self, rank: Peer) -> bool {
+        self.now >= self.stopped_until[rank.index()] && !self.dead.contains(&rank)
     }
 
-    fn is_down(&self, rail: usize) -> bool {
-        self.rail_down[rail] || self.faulty && self.outage.0 == rail && self.now < self.outage.1
+    fn fault_on(&self, rail: usize) -> Option<Fault> {
+        let (fault, until) = self.outages[rail];
+        self.rail_faults[rail].or((self.faulty && self.now < until).then_some(fault))
+    }
+
+    fn drops(&self, rail: usize, from: Peer) -> bool {
+        match self.fault_on(rail) {
+            Some(Fault::Silent) => true,
+            Some(Fault::OneWay { from: mute }) => from == mute,
+            Some(Fault::Crawl) | None => false,
+        }
+    }
+
+    /// Whether nothing gets from this end to the other just now.
+    fn is_blocked(&self, index: usize) -> bool {
+        let end = &self.ends[index];
+        let crawls = self.fault_on(end.rail) == Some(Fault::Crawl) && self.now.as_millis() % 300 > 50;
+        end.cut || crawls || self.now < end.congested_until || self.drops(end.rail, end.owner)
+    }
+
+    fn works_both_ways(&self, index: usize) -> bool {
+        !(self.is_blocked(index) || self.is_blocked(index ^ 1) || self.ends[index ^ 1].closed)
+    }
+
+    /// An adapter sends its own probes. A kernel knows only about what has been written.
+    pub fn pulse(&self, index: usize) -> Pulse {
+        let end = &self.ends[index];
+        if end.rail == self.rdma_rails && !end.unacknowledged {
+            Pulse::Idle
+        } else if self.works_both_ways(index) {
+            Pulse::Moving
+        } else {
+            Pulse::Stuck
+        }
     }
 
     pub fn step(&mut self) {
-        self.now += Duration::from_micros(self.rng.u64(..2000));
+        self.quiet_steps += 1;
+        let longest_micros = if self.quiet_steps > LULL_STEPS { 40_000 } else { 2000 };
+        self.now += Duration::from_micros(self.rng.u64(..longest_micros));
         if self.fault_one_in(self.fault_period) {
             self.inject();
         }
-        for dial in std::mem::take(&mut self.dials) {
-            if self.one_in(3) { self.connect(&dial) } else { self.dials.push(dial) }
+        for (from, dial) in std::mem::take(&mut self.dials) {
+            let answers = self.now >= self.stopped_until[dial.peer.index()];
+            if answers && self.one_in(3) { self.connect(from, dial) } else { self.dials.push((from, dial)) }
         }
         for (rank, mail) in std::mem::take(&mut self.in_transit) {
             if self.one_in(3) {
@@ -165,11 +214,14 @@ impl World {
                 self.in_transit.push((rank, mail))
             }
         }
-        for end in self.active.clone() {
-            self.ends[end].cut |= self.is_down(self.ends[end].rail);
+        for place in 0..self.active.len() {
+            let end = self.active[place];
             if !self.one_in(4) {
                 self.carry(end);
                 self.read(end);
+            }
+            if self.ends[end].outgoing.is_empty() && self.works_both_ways(end) {
+                self.ends[end].unacknowledged = false;
             }
         }
         self.active.retain(|&end| !self.ends[end].closed);
@@ -183,9 +235,20 @@ impl World {
     }
 
     fn inject(&mut self) {
-        if self.one_in(16) {
-            self.outage =
-                (self.rng.usize(..=self.rdma_rails), self.now + Duration::from_millis(self.rng.u64(..300)));
+        let rank = Peer(self.rng.u32(..self.mailboxes.len() as u32));
+        let until = self.now + Duration::from_millis(self.rng.u64(..1500));
+        let fault = [Fault::Silent, Fault::OneWay { from: rank }, Fault::Crawl][self.rng.usize(..3)];
+        match self.rng.u8(..32) {
+            0 | 1 => self.outages[self.rng.usize(..=self.rdma_rails)] = (fault, until),
+            2 => self.outages[..self.rdma_rails].fill((fault, until)),
+            3 => self.stopped_until[rank.index()] = until,
+            4 | 5 => {
+                return self
+                    .rng
+                    .choice(&self.active)
+                    .map_or((), |&end| self.ends[end].congested_until = until);
+            }
+            _ => {}
         }
         let Some(&index) = self.rng.choice(&self.active) else { return };
         self.cuts += 1;
@@ -203,23 +266,22 @@ impl World {
         }
     }
 
-    fn connect(&mut self, dial: &Dial) {
-        let mut rails = Vec::from_iter(0..=self.rdma_rails);
-        rails.sort_by_key(|&rail| failures_of(&dial.history, &self.route(rail)));
-        let (mut failures, mut end) = (Vec::new(), None);
-        for rail in rails {
-            if self.is_down(rail) || self.fault_one_in(6) {
-                failures.push(Failure { route: self.route(rail), cause: "no answer".into(), count: 1 });
+    fn connect(&mut self, from: Peer, dial: Dial) {
+        self.dials_made += 1;
+        let (to, host) = (dial.peer, format!("host{}", dial.peer.0));
+        let routes = Vec::from_iter((0..=self.rdma_rails).map(|rail| self.route(rail)));
+        let (mut failures, mut end, refused) = (Vec::new(), None, self.dead.contains(&to));
+        for rail in dial.order(&host, &routes) {
+            if refused || self.drops(rail, from) || self.drops(rail, to) || self.fault_one_in(6) {
+                failures.push(Failure { route: routes[rail].clone(), cause: "no answer".into() });
                 continue;
             }
-            let (near, far) = (
-                self.add_end(dial.from, rail, dial.incarnation),
-                self.add_end(dial.to, rail, dial.incarnation),
-            );
+            let (near, far) =
+                (self.add_end(from, rail, dial.incarnation), self.add_end(to, rail, dial.incarnation));
             if self.fault_one_in(12) {
                 self.close(far);
             } else {
-                self.in_transit.push((dial.to, Mail::Accepted { end: far }));
+                self.in_transit.push((to, Mail::Accepted { end: far }));
             }
             if self.fault_one_in(12) {
                 self.close(near);
@@ -228,7 +290,19 @@ impl World {
             }
             break;
         }
-        self.in_transit.push((dial.from, Mail::Dialled { peer: dial.to, failures, end }));
+        let (purpose, host) = (dial.purpose, Some(host));
+        let outcome =
+            Dialled { peer: to, purpose, host, routes, failures, obstacle: None, refused, path: None };
+        self.in_transit.push((from, Mail::Dialled { outcome, end }));
+    }
+
+    pub fn kill(&mut self, rank: Peer) {
+        self.dead.push(rank);
+        for end in self.active.clone() {
+            if self.ends[end].owner == rank {
+                self.close(end);
+            }
+        }
     }
 
     fn add_end(&mut self, owner: Peer, rail: usize, incarnation: u32) -> usize {
@@ -246,6 +320,9 @@ impl World {
             reads: VecDeque::new(),
             finished_reads: Vec::new(),
             cut: false,
+            mute: self.rng.bool(),
+            congested_until: Duration::ZERO,
+            unacknowledged: false,
             error: None,
         });
         self.ends.len() - 1
@@ -260,18 +337,25 @@ impl World {
             self.late_writes.push(LateWrite { key: read.key, into: read.into, bytes });
         }
         self.ends[index].reads.clear();
+        let heard = !self.is_blocked(index);
         let end = &mut self.ends[index];
         (end.closed, end.outgoing, end.arrived) = (true, VecDeque::new(), VecDeque::new());
-        if end.rail == self.rdma_rails && !end.cut {
+        if end.rail == self.rdma_rails && heard {
             self.ends[index ^ 1].error.get_or_insert(io::ErrorKind::UnexpectedEof);
         }
     }
 
-    /// Whether what `index` sends can arrive. If it cannot, its retries run out at some point.
+    /// Whether what `index` sends can arrive. If it cannot, its retries may run out.
     fn gets_through(&mut self, index: usize, needs_answer: bool) -> bool {
-        let far = &self.ends[index ^ 1];
-        let lost = self.ends[index].cut || far.closed || needs_answer && far.cut;
-        if lost && self.one_in(16) {
+        let lost = self.is_blocked(index)
+            || self.ends[index ^ 1].closed
+            || needs_answer && self.is_blocked(index ^ 1);
+        if !lost {
+            self.quiet_steps = 0;
+        } else if !self.ends[index].mute
+            && self.fault_on(self.ends[index].rail) != Some(Fault::Crawl)
+            && self.one_in(16)
+        {
             self.ends[index].error.get_or_insert(io::ErrorKind::TimedOut);
         }
         !lost

@@ -29,8 +29,8 @@ pub(crate) use self::opening::{Candidate, live_ports, open_rails};
 pub(crate) use self::pairing::{Pairing, PortInfo, pairings};
 use self::pinning::Pinner;
 pub(crate) use self::port::{Connection, Identity, Port};
-use self::slots::{SLOT_BYTES, Slots};
-use crate::rail::{Events, Rail, Rdma, Registration, Remote, Span};
+use self::slots::{Beacon, SLOT_BYTES, Slots};
+use crate::rail::{Events, Pulse, Rail, Rdma, Registration, Remote, Span};
 
 const QUEUE_DEPTH: usize = 64;
 const READS_PER_PATH: usize = 16;
@@ -38,6 +38,8 @@ const INLINE_BYTES: usize = 188;
 const SERIAL_BYTES: usize = size_of::<u32>();
 const SIGNAL_EVERY: u32 = 8;
 const LINGER: Duration = Duration::from_millis(500);
+/// The device repeats a lost packet seven times within this.
+pub(crate) const LONGEST_SILENCE: Duration = Duration::from_millis(500);
 /// In a work request's id: a receive, with its slot. Other ids are a serial and a count of operations.
 const RECEIVE: u64 = 1 << 63;
 
@@ -46,16 +48,18 @@ enum Operation {
     Inline { signalled: bool },
     Send { slot: u16 },
     Read { bytes: u32 },
+    Probe,
 }
 
 struct Path {
     pair: QueuePair,
-    far_serial: u32,
+    far: Identity,
     /// `None` once closed.
     peer: Option<Peer>,
     /// Oldest first; the first is operation number `retired`.
     in_flight: VecDeque<Operation>,
     retired: u32,
+    retired_at_pulse: u32,
     slots_held: usize,
     reads: usize,
 }
@@ -84,7 +88,7 @@ impl VerbsRail {
     fn open(candidate: &Candidate, interfaces: &[Interface], receives: usize) -> io::Result<Self> {
         let Candidate { device, facts, name, distance } = candidate;
         let (sends, signals) = (receives / 2, receives * 8);
-        let slots = Slots::new(device, receives + sends)?;
+        let slots = Slots::new(device, receives + sends, Rights::DeviceWrites)?;
         // The surplus is for unsignalled sends, which complete too when their queue pair fails.
         let queues = Arc::new(Queues::new(Arc::clone(device), receives + 2 * signals, receives)?);
         let mut info = PortInfo::new(facts, device.max_reads().min(READS_PER_PATH as u8), interfaces);
@@ -102,7 +106,7 @@ impl VerbsRail {
             slots_per_path: sends / 2,
             signals_left: signals,
             pinner: Pinner::new(device),
-            port: Arc::new(Port::new(name.clone(), facts.number, info, queues)),
+            port: Arc::new(Port::new(name.clone(), facts.number, info, queues, Beacon::new(device)?)),
         };
         (0..receives as u16).try_for_each(|slot| rail.post_receive(slot))?;
         Ok(rail)
@@ -137,7 +141,7 @@ impl VerbsRail {
     /// A completion also speaks for the unsignalled sends before it.
     fn completed(&mut self, completion: &Completion, events: &mut dyn Events) {
         let (serial, number) = ((completion.id() >> 32) as u32, completion.id() as u32);
-        let Some(path) = self.paths.get_mut(&serial) else { return };
+        let Some(path) = self.paths.get_mut(&serial) else { return self.port.probed(serial, completion) };
         let (peer, count) = (path.peer, number.wrapping_sub(path.retired) as usize + 1);
         if count > path.in_flight.len() {
             return;
@@ -209,7 +213,7 @@ impl Path {
         for operation in self.in_flight.drain(..count) {
             match operation {
                 Operation::Inline { signalled: false } => signalled -= 1,
-                Operation::Inline { signalled: true } => {}
+                Operation::Inline { signalled: true } | Operation::Probe => {}
                 Operation::Send { slot } => {
                     free_slots.push(slot);
                     self.slots_held -= 1;
@@ -243,11 +247,20 @@ unsafe fn gather(serial: u32, spans: &[Span], mut skip: usize, into: Segment) {
 impl Rail for VerbsRail {
     fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()> {
         let connection: Box<Connection> = connection.downcast().expect("a verbs rail is given queue pairs");
-        let port::Adopted { pair, serial, far_serial, early_bytes } = connection.adopt();
+        let port::Adopted { pair, serial, far, early_bytes } = connection.adopt();
         let in_flight = VecDeque::new();
         self.paths.insert(
             serial,
-            Path { pair, far_serial, peer: Some(peer), in_flight, retired: 0, slots_held: 0, reads: 0 },
+            Path {
+                pair,
+                far,
+                peer: Some(peer),
+                in_flight,
+                retired: 0,
+                retired_at_pulse: 0,
+                slots_held: 0,
+                reads: 0,
+            },
         );
         self.serials.insert(peer, serial);
         self.early_bytes.push((peer, early_bytes));
@@ -289,7 +302,7 @@ impl Rail for VerbsRail {
             // SAFETY: the caller vouches for the spans. The segment is on our stack and sent inline, or
             // is a slot that is ours until this operation is retired.
             unsafe {
-                gather(path.far_serial, spans, taken, segment);
+                gather(path.far.serial, spans, taken, segment);
                 path.post(serial, operation, work, segment)?;
             }
             taken += length - SERIAL_BYTES;
@@ -310,6 +323,28 @@ impl Rail for VerbsRail {
             self.sweep(now);
         }
         adopted || drained
+    }
+
+    fn pulse(&mut self, peer: Peer) -> io::Result<Pulse> {
+        let serial = self.serials[&peer];
+        let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
+        let moved = std::mem::replace(&mut path.retired_at_pulse, path.retired) != path.retired;
+        let awaited =
+            path.in_flight.iter().any(|work| !matches!(work, Operation::Inline { signalled: false }));
+        if awaited && !moved {
+            return self.port.queues.device().check_port(self.port.number).map(|()| Pulse::Stuck);
+        }
+        // A read needs nothing of the peer's CPU, nor one of its receive slots.
+        if !awaited && self.signals_left > 0 {
+            self.signals_left -= 1;
+            // SAFETY: the beacon outlives every queue pair of its port.
+            unsafe { path.post(serial, Operation::Probe, path.far.probe(), self.port.beacon.landing(1)) }?;
+        }
+        Ok(Pulse::Moving)
+    }
+
+    fn longest_silence(&self) -> Duration {
+        LONGEST_SILENCE
     }
 
     fn arm(&mut self) -> bool {

@@ -5,29 +5,39 @@
 
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
-use hawser_sys::verbs::{Destination, QueuePair, Queues};
+use hawser_sys::verbs::{Completion, Destination, QueuePair, Queues, Work};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::pairing::{Pairing, PortInfo};
+use super::slots::Beacon;
 use super::{INLINE_BYTES, QUEUE_DEPTH};
+
+/// Longer than the device takes to give up by itself, which says more.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Port {
     /// As in `mlx5_0:1`.
     pub name: String,
     pub info: PortInfo,
-    number: u8,
+    pub(super) number: u8,
     pub(super) queues: Arc<Queues>,
     last_serial: AtomicU32,
     unadopted: Mutex<Unadopted>,
+    // After the queue pairs that may still be reading into it.
+    pub(super) beacon: Beacon,
 }
 
 #[derive(Default)]
 pub(super) struct Unadopted {
     pub early_bytes: FxHashMap<u32, Vec<u8>>,
     pub abandoned: Vec<QueuePair>,
+    /// Connections that wait for the end of a probe.
+    probes: FxHashMap<u32, Sender<io::Result<()>>>,
 }
 
 /// What the two ends of a connection tell each other.
@@ -35,27 +45,43 @@ pub(super) struct Unadopted {
 pub(crate) struct Identity {
     queue_pair: u32,
     /// Starts every message to this end. Unlike a queue pair's number, it is never reused.
-    serial: u32,
+    pub(super) serial: u32,
+    /// The address and key of memory that probes may read.
+    beacon: (u64, u32),
+}
+
+impl Identity {
+    pub(super) fn probe(&self) -> Work {
+        Work::Read { address: self.beacon.0, key: self.beacon.1 }
+    }
 }
 
 pub(crate) struct Connection {
     port: Arc<Port>,
     pair: Option<QueuePair>,
     pub identity: Identity,
-    far_serial: u32,
+    far: Option<Identity>,
 }
 
 /// A connection that has passed to its rail.
 pub(super) struct Adopted {
     pub pair: QueuePair,
     pub serial: u32,
-    pub far_serial: u32,
+    pub far: Identity,
     pub early_bytes: Vec<u8>,
 }
 
 impl Port {
-    pub(super) fn new(name: String, number: u8, info: PortInfo, queues: Arc<Queues>) -> Self {
-        Self { name, info, number, queues, last_serial: AtomicU32::new(0), unadopted: Mutex::default() }
+    pub(super) fn new(name: String, number: u8, info: PortInfo, queues: Arc<Queues>, beacon: Beacon) -> Self {
+        Self {
+            beacon,
+            name,
+            info,
+            number,
+            queues,
+            last_serial: AtomicU32::new(0),
+            unadopted: Mutex::default(),
+        }
     }
 
     pub fn begin_connection(self: &Arc<Self>) -> io::Result<Connection> {
@@ -63,8 +89,20 @@ impl Port {
         // Relaxed: the counter orders nothing else.
         let serial = self.last_serial.fetch_add(1, Ordering::Relaxed) + 1;
         self.unadopted().early_bytes.insert(serial, Vec::new());
-        let identity = Identity { queue_pair: pair.number(), serial };
-        Ok(Connection { port: Arc::clone(self), pair: Some(pair), identity, far_serial: 0 })
+        let identity = Identity { queue_pair: pair.number(), serial, beacon: self.beacon.address_and_key() };
+        Ok(Connection { port: Arc::clone(self), pair: Some(pair), identity, far: None })
+    }
+
+    /// The rail has found a completion that belongs to none of its paths.
+    #[cold]
+    pub(super) fn probed(&self, serial: u32, completion: &Completion) {
+        if let Some(prober) = self.unadopted().probes.remove(&serial) {
+            _ = prober.send(if completion.succeeded() {
+                Ok(())
+            } else {
+                Err(self.queues.explain(completion))
+            });
+        }
     }
 
     pub(super) fn unadopted(&self) -> MutexGuard<'_, Unadopted> {
@@ -75,7 +113,7 @@ impl Port {
 impl Connection {
     /// Both ends give the same `packet_number`, which is random so that stray packets are refused.
     pub fn connect(&mut self, pairing: &Pairing, far: Identity, packet_number: u32) -> io::Result<()> {
-        self.far_serial = far.serial;
+        self.far = Some(far);
         self.pair.as_ref().expect("only adoption takes the pair").connect(&Destination {
             port: self.port.number,
             partition_index: pairing.near.partition_index,
@@ -88,11 +126,23 @@ impl Connection {
         })
     }
 
+    /// Reads a packet of full size from the far end. The rail must be polled meanwhile.
+    pub fn probe(&self) -> io::Result<()> {
+        let (Some(pair), Some(far)) = (&self.pair, self.far) else {
+            unreachable!("only connected pairs probe")
+        };
+        let (serial, (report, outcome)) = (self.identity.serial, channel());
+        self.port.unadopted().probes.insert(serial, report);
+        // SAFETY: the beacon outlives every queue pair of its port.
+        unsafe { pair.post(u64::from(serial) << 32, far.probe(), self.port.beacon.landing(Beacon::BYTES)) }?;
+        outcome.recv_timeout(PROBE_TIMEOUT).unwrap_or_else(|_| Err(io::Error::other("no answer")))
+    }
+
     pub(super) fn adopt(mut self) -> Adopted {
         let serial = self.identity.serial;
         let early_bytes = self.port.unadopted().early_bytes.remove(&serial).unwrap_or_default();
         let pair = self.pair.take().expect("only adoption takes the pair");
-        Adopted { pair, serial, far_serial: self.far_serial, early_bytes }
+        Adopted { pair, serial, far: self.far.expect("only connected pairs are adopted"), early_bytes }
     }
 }
 
@@ -102,6 +152,7 @@ impl Drop for Connection {
             pair.stop();
             let mut unadopted = self.port.unadopted();
             unadopted.early_bytes.remove(&self.identity.serial);
+            unadopted.probes.remove(&self.identity.serial);
             unadopted.abandoned.push(pair);
         }
     }

@@ -31,14 +31,14 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub fn new(device: &Arc<Device>, count: usize) -> io::Result<Self> {
-        let (length, rights) = (count * SLOT_BYTES, ProtFlags::READ | ProtFlags::WRITE);
+    pub fn new(device: &Arc<Device>, count: usize, rights: Rights) -> io::Result<Self> {
+        let (length, access) = (count * SLOT_BYTES, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new anonymous mapping overlaps nothing.
         let start =
-            unsafe { mmap_anonymous(std::ptr::null_mut(), length, rights, MapFlags::PRIVATE) }?.cast();
+            unsafe { mmap_anonymous(std::ptr::null_mut(), length, access, MapFlags::PRIVATE) }?.cast();
         let pages = Pages { start, length };
         // SAFETY: the pages outlive the region, which is declared before them.
-        let region = unsafe { device.register(start, length, Rights::DeviceWrites) }?;
+        let region = unsafe { device.register(start, length, rights) }?;
         Ok(Self { region, pages })
     }
 
@@ -50,5 +50,32 @@ impl Slots {
             length: SLOT_BYTES as u32,
             key: self.region.local_key,
         }
+    }
+}
+
+/// Zeroes that peers may read to prove a path, and the place where our own such reads land.
+pub(super) struct Beacon {
+    source: Slots,
+    landing: Slots,
+}
+
+// SAFETY: only devices touch the memory, and the rest never changes.
+unsafe impl Sync for Beacon {}
+
+impl Beacon {
+    /// The largest MTU, so that a probe finds a switch that drops long packets.
+    pub const BYTES: u32 = 4096;
+
+    pub fn new(device: &Arc<Device>) -> io::Result<Self> {
+        let slot = |rights| Slots::new(device, 1, rights);
+        Ok(Self { source: slot(Rights::PeerReads)?, landing: slot(Rights::DeviceWrites)? })
+    }
+
+    pub fn address_and_key(&self) -> (u64, u32) {
+        (self.source.pages.start.expose_provenance() as u64, self.source.region.remote_key)
+    }
+
+    pub fn landing(&self, length: u32) -> Segment {
+        Segment { length, ..self.landing.segment(0) }
     }
 }

@@ -37,6 +37,7 @@ fn open(rank: usize, tcp: bool) -> Endpoint {
         rdma: false,
         devices: Default::default(),
         single_node: true,
+        patience: DEADLINE,
     })
     .unwrap()
 }

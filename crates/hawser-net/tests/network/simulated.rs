@@ -1,10 +1,11 @@
 //! The contract over simulated rails. `SEEDS=7..8` replays one schedule, and `SEEDS=0..100000` runs many.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use hawser_data::UserBuf;
-use hawser_net::sim::{Simulator, for_each_seed};
-use hawser_net::{Full, NetError, Network};
+use hawser_net::sim::{Fault, Simulator, for_each_seed};
+use hawser_net::{Change, Full, NetError, Network};
 use hawser_proto::Peer;
 
 use crate::traffic::{Plan, Rank};
@@ -17,6 +18,8 @@ struct Job {
     asleep_until: Vec<Duration>,
     /// A rank that computes does not even wake.
     absent_until: Vec<Duration>,
+    /// How many messages a rank sends each time that it works, at most.
+    burst: usize,
 }
 
 impl Job {
@@ -31,6 +34,7 @@ impl Job {
             ranks,
             asleep_until: never.clone(),
             absent_until: never,
+            burst: 3,
         }
     }
 
@@ -42,9 +46,12 @@ impl Job {
                 self.absent_until[index] = now + Duration::from_millis(self.rng.u64(..300));
             }
             let awake = now >= self.asleep_until[index] || self.sim.is_woken(Peer(index as u32));
-            if awake && now >= self.absent_until[index] {
-                let sleep =
-                    if rank.work(self.rng.usize(1..4))? { Some(Duration::ZERO) } else { rank.network.arm() };
+            if awake && self.sim.is_running(Peer(index as u32)) && now >= self.absent_until[index] {
+                let sleep = if rank.work(self.rng.usize(1..4).min(self.burst))? {
+                    Some(Duration::ZERO)
+                } else {
+                    rank.network.arm()
+                };
                 self.asleep_until[index] = sleep.map_or(Duration::MAX, |sleep| now + sleep);
             }
         }
@@ -57,6 +64,49 @@ impl Job {
             self.step()?;
         }
         Ok(())
+    }
+
+    /// Sends a little every tenth of a second, and returns the longest time for which rank 0 got nothing.
+    fn trickle_for(&mut self, seconds: u64) -> Duration {
+        let (end, mut longest) = (self.sim.now() + Duration::from_secs(seconds), Duration::ZERO);
+        let mut last = (self.ranks[0].progress(), self.sim.now());
+        while self.sim.now() < end {
+            self.asleep_until.fill(Duration::ZERO);
+            self.burst = 1;
+            self.step().unwrap();
+            self.burst = 0;
+            self.run_for(Duration::from_millis(100)).unwrap();
+            longest = longest.max(self.sim.now() - last.1);
+            if self.ranks[0].progress() != last.0 {
+                last = (self.ranks[0].progress(), self.sim.now());
+            }
+        }
+        self.burst = 3;
+        longest
+    }
+
+    fn set_faults(&self, rails: Range<usize>, fault: Option<Fault>) {
+        rails.for_each(|rail| self.sim.set_rail_fault(rail, fault));
+    }
+
+    /// What any rank has told since the last call, without causes and repeats.
+    fn told(&mut self) -> Vec<String> {
+        let mut told =
+            Vec::from_iter(self.ranks.iter_mut().flat_map(Rank::take_changes).map(|change| match change {
+                Change::Moved { from, to, .. } => format!("{from} to {to}"),
+                Change::Returned { to } => format!("back to {to}"),
+                Change::Stranded { from, .. } => format!("{from} to nowhere"),
+            }));
+        told.dedup();
+        told
+    }
+
+    /// The devices that carry traffic during the next two seconds.
+    fn in_use(&mut self) -> Vec<String> {
+        let before = self.ranks[0].network.usage();
+        self.trickle_for(2);
+        let after = self.ranks[0].network.usage().into_iter();
+        after.filter(|usage| !before.contains(usage)).map(|usage| usage.device).collect()
     }
 
     fn finish(&mut self) {
@@ -81,6 +131,15 @@ fn pair(messages: usize) -> Job {
     Job::new(Plan { seed: 1, ranks: 2, messages, size_bits: 20 }, 2)
 }
 
+/// A pair that is connected, and has more to say than any test waits for.
+fn talking(seed: u64, rdma_rails: usize) -> Job {
+    let mut job = Job::new(Plan { seed, ranks: 2, messages: 100_000, size_bits: 17 }, rdma_rails);
+    job.trickle_for(1);
+    job
+}
+
+const NOTHING: [&str; 0] = [];
+
 #[test]
 fn the_contract_holds_under_seeded_faults_and_all_finishes_once_they_end() {
     for_each_seed(300, |seed| run_with_faults(seed).sim);
@@ -99,40 +158,117 @@ fn crossed_dials_on_a_healthy_network_settle_on_the_first_rail() {
         let mut job = Job::new(Plan { seed, ranks: 4, messages: 5, size_bits: 18 }, 2);
         job.finish();
         job.ranks.iter().for_each(|rank| assert_eq!(rank.devices(), ["rdma sim0"], "seed {seed}"));
+        assert_eq!(job.told(), NOTHING);
     }
 }
 
 #[test]
-fn a_failed_path_gives_way_to_the_other_rail_and_then_to_tcp() {
-    let mut job = pair(2000);
-    for (rail, used) in [&["rdma sim0"][..], &["rdma sim0", "rdma sim1"]].into_iter().enumerate() {
-        job.run_for(Duration::from_millis(400)).unwrap();
-        assert_eq!(job.ranks[0].devices(), used);
-        job.sim.set_rail_down(rail, true);
+fn a_faulty_rail_is_left_within_three_seconds_and_regained_within_fifteen() {
+    for (seed, fault) in
+        (0..12).zip([Fault::Silent, Fault::OneWay { from: Peer(1) }, Fault::Crawl].into_iter().cycle())
+    {
+        let mut job = talking(seed, 2);
+        job.set_faults(0..1, Some(fault));
+        assert!(job.trickle_for(10) < Duration::from_secs(3), "{fault:?}");
+        assert_eq!(job.told()[0], "sim0 to sim1", "{fault:?}");
+        job.set_faults(0..1, None);
+        job.trickle_for(15);
+        assert_eq!(job.in_use(), ["sim0"], "{fault:?}");
     }
-    job.finish();
-    assert_eq!(job.ranks[0].devices(), ["rdma sim0", "rdma sim1", "tcp sim2"]);
 }
 
 #[test]
-fn an_outage_of_every_rail_is_outlived_if_it_ends_in_time() {
-    let mut job = pair(200);
-    job.run_for(Duration::from_millis(50)).unwrap();
-    (0..3).for_each(|rail| job.sim.set_rail_down(rail, true));
-    job.run_for(Network::PATIENCE - Duration::from_secs(5)).unwrap();
-    assert!(!job.ranks[0].is_finished());
-    job.sim.set_rail_down(1, false);
+fn losing_all_rdma_rails_is_one_move_and_each_that_heals_is_regained() {
+    for seed in 0..10 {
+        let mut job = talking(seed, 2);
+        job.set_faults(0..2, Some(Fault::Silent));
+        job.trickle_for(40);
+        assert_eq!((job.told(), job.in_use()), (vec!["sim0 to sim2 (TCP)".into()], vec!["sim2".into()]));
+        for rail in [1, 0] {
+            job.sim.set_rail_fault(rail, None);
+            job.trickle_for(15);
+            assert_eq!(job.in_use(), [format!("sim{rail}")]);
+        }
+        assert_eq!(job.told(), ["back to sim0"]);
+    }
+}
+
+#[test]
+fn a_rail_that_is_dead_from_the_start_is_no_event_and_is_used_once_it_heals() {
+    let mut job = pair(100_000);
+    job.set_faults(0..1, Some(Fault::Silent));
+    assert_eq!(job.in_use(), ["sim1"]);
+    job.set_faults(0..1, None);
+    job.trickle_for(15);
+    assert_eq!((job.in_use(), job.told()), (vec!["sim0".into()], vec![]));
+}
+
+#[test]
+fn a_rail_that_is_held_down_is_used_at_once_when_nothing_else_works() {
+    let mut job = talking(0, 1);
+    job.set_faults(0..1, Some(Fault::Silent));
+    job.trickle_for(30);
+    job.set_faults(0..1, None);
+    job.set_faults(1..2, Some(Fault::Silent));
+    assert!(job.trickle_for(3) < Duration::from_secs(1));
+}
+
+#[test]
+fn a_stopped_peer_is_no_fault_however_long() {
+    for rdma_rails in [0, 2] {
+        let mut job = talking(0, rdma_rails);
+        let dials = job.sim.dials();
+        job.sim.stop(Peer(1), 2 * Simulator::PATIENCE);
+        job.run_for(2 * Simulator::PATIENCE).unwrap();
+        assert_eq!((job.in_use(), job.told(), job.sim.dials()), (vec!["sim0".into()], vec![], dials));
+    }
+    let mut job = pair(10);
+    job.sim.stop(Peer(1), 2 * Simulator::PATIENCE);
+    job.run_for(2 * Simulator::PATIENCE).unwrap();
     job.finish();
+    assert_eq!(job.told(), NOTHING);
+}
+
+#[test]
+fn a_dead_rank_is_called_dead_and_no_link_is_blamed() {
+    for rdma_rails in [0, 2] {
+        let mut job = talking(0, rdma_rails);
+        job.sim.kill(Peer(1));
+        let error = job.run_for(Duration::from_secs(10)).unwrap_err().to_string();
+        assert!(error.contains("rank 1 on host1: it has ended"), "{error}");
+        assert_eq!(job.told(), NOTHING);
+    }
+}
+
+#[test]
+fn an_idle_path_that_the_peer_closes_is_no_event_and_is_not_replaced() {
+    let mut job = Job::new(Plan { seed: 0, ranks: 2, messages: 10, size_bits: 18 }, 0);
+    job.finish();
+    let dials = job.sim.dials();
+    job.sim.kill(Peer(1));
+    (0..2000).for_each(|_| job.step().unwrap());
+    assert_eq!((job.told(), job.sim.dials()), (vec![], dials));
+}
+
+#[test]
+fn an_outage_of_every_rail_is_told_and_outlived_if_it_ends_in_time() {
+    let mut job = talking(0, 2);
+    job.set_faults(0..3, Some(Fault::Silent));
+    job.run_for(Simulator::PATIENCE - Duration::from_secs(5)).unwrap();
+    assert_eq!(job.told(), ["sim0 to nowhere"]);
+    job.set_faults(1..2, None);
+    job.trickle_for(3);
+    assert_eq!((job.told(), job.in_use()), (vec!["sim0 to sim1".into()], vec!["sim1".into()]));
 }
 
 #[test]
 fn with_no_path_left_the_error_names_the_peer_its_host_and_each_route() {
     let mut job = pair(1);
-    (0..3).for_each(|rail| job.sim.set_rail_down(rail, true));
-    let error = job.run_for(Network::PATIENCE + Duration::from_secs(5)).unwrap_err();
-    assert!(job.sim.now() >= Network::PATIENCE);
+    job.set_faults(0..3, Some(Fault::Silent));
+    let error = job.run_for(Simulator::PATIENCE + Duration::from_secs(5)).unwrap_err();
+    assert!(job.sim.now() >= Simulator::PATIENCE);
     let peer = format!("rank {0} on host{0}", error.peer.0);
-    for words in [&peer, "rdma from sim0: no answer", "rdma from sim1", "tcp from sim2"] {
+    for words in [&peer, "sim0: no answer", "sim1: no answer", "sim2 (TCP): no answer"] {
         assert!(error.to_string().contains(words), "{words:?} is not in: {error}");
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use hawser_data::{Constructor, Datatype, Primitive, UserBuf};
-use hawser_net::{NetError, Network, Offer, Sink};
+use hawser_net::{Change, NetError, Network, Notice, Offer, Sink};
 use hawser_proto::Peer;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -93,6 +93,7 @@ struct Books {
     to_pull: Vec<(Peer, Offer, Message)>,
     buffers: Vec<Buffer>,
     outstanding: usize,
+    changes: Vec<Change>,
 }
 
 impl Books {
@@ -104,7 +105,11 @@ impl Books {
 }
 
 impl Sink for Books {
-    fn notice(&mut self, _: hawser_net::Notice) {}
+    fn notice(&mut self, notice: Notice) {
+        if let Notice::Link { change, .. } = notice {
+            self.changes.push(change);
+        }
+    }
 
     fn frame(&mut self, from: Peer, bytes: &[u8]) {
         let (index, rest) = usize::read_from_prefix(bytes).unwrap();
@@ -144,6 +149,7 @@ impl Rank {
             to_pull: Vec::new(),
             buffers: Vec::new(),
             outstanding: 0,
+            changes: Vec::new(),
         };
         Self { network, books, next_to_send: progress }
     }
@@ -182,6 +188,16 @@ impl Rank {
         };
         self.next_to_send[to.index()] += usize::from(sent.is_ok());
         sent.is_ok()
+    }
+
+    /// How many messages have arrived.
+    pub fn progress(&self) -> usize {
+        self.books.next_to_receive.iter().sum()
+    }
+
+    /// What the user would have been told since the last call.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.books.changes)
     }
 
     pub fn is_finished(&self) -> bool {

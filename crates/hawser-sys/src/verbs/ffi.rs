@@ -58,6 +58,7 @@ structs! {
         unused_c: [usize; 4],
         post_send as "ops.post_send":
             unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
+        unused_d: [usize; 6], cmd_fd: c_int, async_fd: c_int,
     }
     prefix ibv_comp_channel { context: Opaque, fd: c_int }
     prefix ibv_mr { unused_a: [usize; 4], handle: u32, lkey: u32, rkey: u32 }
@@ -75,6 +76,7 @@ structs! {
     whole ibv_wc {
         wr_id: u64, status: u32, opcode: u32, vendor_err: u32, byte_len: u32, unused: [u32; 6],
     }
+    whole ibv_async_event { port_num as "element.port_num": c_int, unused_a: c_int, event_type: u32, unused_b: [u64; 0] }
     whole ibv_sge { addr: u64, length: u32, lkey: u32 }
     whole ibv_recv_wr { wr_id: u64, next: *mut ibv_recv_wr, sg_list: *mut ibv_sge, num_sge: c_int }
     whole ibv_send_wr {
@@ -109,6 +111,9 @@ structs! {
 constants! {
     IBV_TRANSPORT_IB: c_int = 0;
     IBV_PORT_ACTIVE: u32 = 4;
+    IBV_EVENT_DEVICE_FATAL: u32 = 8;
+    IBV_EVENT_PORT_ACTIVE: u32 = 9;
+    IBV_EVENT_PORT_ERR: u32 = 10;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_QPF_GRH_REQUIRED: u8 = 1;
     IBV_FORK_UNNEEDED: c_int = 2;

@@ -41,6 +41,8 @@ library! {
     ibv_query_port c"IBVERBS_1.1": fn(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     ibv_query_gid c"IBVERBS_1.1": fn(*mut ibv_context, u8, c_int, *mut [u64; 2]) -> c_int;
     ibv_query_pkey c"IBVERBS_1.1": fn(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+    ibv_get_async_event c"IBVERBS_1.1": fn(*mut ibv_context, *mut ibv_async_event) -> c_int;
+    ibv_ack_async_event c"IBVERBS_1.1": fn(*mut ibv_async_event);
     ibv_alloc_pd c"IBVERBS_1.1": fn(*mut ibv_context) -> Opaque;
     ibv_dealloc_pd c"IBVERBS_1.1": fn(Opaque) -> c_int;
     ibv_reg_mr c"IBVERBS_1.1": fn(Opaque, *mut c_void, usize, c_int) -> *mut ibv_mr;

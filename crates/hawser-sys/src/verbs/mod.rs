@@ -8,7 +8,8 @@ mod library;
 mod queues;
 
 use std::ffi::CStr;
-use std::sync::Arc;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
 use std::{fs, io, mem};
 
 use zerocopy::transmute;
@@ -24,6 +25,14 @@ pub struct Device {
     domain: Opaque,
     attributes: ibv_device_attr,
     name: String,
+    events: Mutex<Events>,
+}
+
+/// The sum of what a device has announced.
+#[derive(Default)]
+struct Events {
+    failed: bool,
+    ports_down: Vec<u8>,
 }
 
 // SAFETY: libibverbs objects may be used from any thread, and from several at once.
@@ -79,7 +88,9 @@ impl Device {
             let name = CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned();
             let context = created((library.ibv_open_device)(device)).ok()?;
             let domain = (library.ibv_alloc_pd)(context);
-            let mut device = Self { library, context, domain, attributes: mem::zeroed(), name };
+            let mut device =
+                Self { library, context, domain, attributes: mem::zeroed(), name, events: Mutex::default() };
+            rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*context).async_fd), true).ok()?;
             check((library.ibv_query_device)(context, &mut device.attributes)).ok()?;
             (!domain.is_null() && device.attributes.max_srq > 0).then_some(device)
         }
@@ -92,6 +103,29 @@ impl Device {
     /// How many reads one queue pair can have in flight, in either role.
     pub fn max_reads(&self) -> u8 {
         self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom).clamp(0, 255) as u8
+    }
+
+    /// Fails if the device has announced that it, or that port, is out of action. It never blocks.
+    pub fn check_port(&self, port: u8) -> io::Result<()> {
+        let mut events = self.events.lock().expect("no thread panics with the lock");
+        // SAFETY: an event is plain data, and each is acknowledged at once, so that nothing waits for it.
+        unsafe {
+            let mut event: ibv_async_event = mem::zeroed();
+            while (self.library.ibv_get_async_event)(self.context, &mut event) == 0 {
+                match event.event_type {
+                    IBV_EVENT_DEVICE_FATAL => events.failed = true,
+                    IBV_EVENT_PORT_ERR => events.ports_down.push(event.port_num as u8),
+                    IBV_EVENT_PORT_ACTIVE => events.ports_down.retain(|&down| down != event.port_num as u8),
+                    _ => {}
+                }
+                (self.library.ibv_ack_async_event)(&mut event);
+            }
+        }
+        match (events.failed, events.ports_down.contains(&port)) {
+            (true, _) => Err(io::Error::other("the device has failed or was removed")),
+            (_, true) => Err(io::Error::other("the port is down")),
+            _ => Ok(()),
+        }
     }
 
     pub fn active_ports(&self) -> impl Iterator<Item = PortFacts> {

@@ -72,6 +72,10 @@ impl Queues {
         }
     }
 
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// # Safety
     /// The device may write to the segment until the completion with this `id` has been polled.
     pub unsafe fn post_receive(&self, id: u64, into: Segment) -> io::Result<()> {
@@ -179,8 +183,8 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// 4.096 µs × 2^16 a try: a dead path is reported after about 2 s.
-    const TIMEOUT: u8 = 16;
+    /// 4.096 µs × 2^14 a try: a lost packet costs 67 ms, and a dead path is reported after half a second.
+    const TIMEOUT: u8 = 14;
     /// Soft-RoCE takes 7 to mean for ever.
     const RETRIES: u8 = 6;
     /// For ever: a receiver that is slow to post buffers is not at fault.

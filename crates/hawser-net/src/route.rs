@@ -1,0 +1,203 @@
+//! The ways of reaching a host, which of them are down, and the order in which a dial prefers them.
+//!
+//! What one link learns of a route holds for every rank of that host. No I/O, and no clock of its own.
+
+use std::fmt;
+use std::hash::BuildHasher;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use hawser_proto::Peer;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+/// A route that fails sooner than this after its return is flapping.
+const STEADY_AFTER: Duration = Duration::from_secs(60);
+const SHORTEST_HOLD: Duration = Duration::from_millis(1500);
+/// With the time that a dial takes, this keeps every return within 15 s of the recovery.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    Rdma {
+        port: String,
+    },
+    /// The interface is the one on that address's subnet.
+    Tcp {
+        to: IpAddr,
+        interface: Option<String>,
+    },
+}
+
+impl Route {
+    pub fn transport(&self) -> &'static str {
+        match self {
+            Self::Rdma { .. } => "rdma",
+            Self::Tcp { .. } => "tcp",
+        }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rdma { port } => out.write_str(port),
+            Self::Tcp { interface: Some(interface), .. } => write!(out, "{interface} (TCP)"),
+            Self::Tcp { to, interface: None } => write!(out, "TCP to {to}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub route: Route,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Purpose {
+    /// Any route will do. The suspect has first claim, so that a false alarm changes nothing.
+    Connect { suspect: Option<Route> },
+    /// The path works, but crawls: any route will do that is not known to be down.
+    Escape { from: Route },
+    /// The path works, but these routes are better.
+    Return { to: Vec<Route> },
+}
+
+pub(crate) struct Dial {
+    pub peer: Peer,
+    pub incarnation: u32,
+    pub purpose: Purpose,
+    pub health: Health,
+}
+
+impl Dial {
+    /// Which of `routes`, given best first, to try. The first in the answer that works is the one to take.
+    pub fn order(&self, host: &str, routes: &[Route]) -> Vec<usize> {
+        let down = |index: usize| self.health.is_down(host, &routes[index]);
+        let mut order = Vec::from_iter(0..routes.len());
+        match &self.purpose {
+            Purpose::Connect { suspect } => {
+                order.sort_by_cached_key(|&index| (down(index), suspect.as_ref() != Some(&routes[index])));
+            }
+            Purpose::Escape { from } => order.retain(|&index| routes[index] != *from && !down(index)),
+            Purpose::Return { to } => order.retain(|&index| to.contains(&routes[index])),
+        }
+        order
+    }
+}
+
+struct Record {
+    route: Route,
+    /// `None` while the route is down.
+    up_since: Option<Duration>,
+    /// How often the hold has doubled: once for each flap, and once for each retry in vain.
+    doublings: u32,
+    flaps: u32,
+    held_until: Duration,
+}
+
+impl Record {
+    /// The jitter keeps a host's ranks from all trying at the same moment.
+    fn hold(&mut self, now: Duration) {
+        let longest = LONGEST_HOLD.min(SHORTEST_HOLD * (1 << self.doublings.min(8)));
+        self.held_until = now + longest - longest / 1024 * (FxBuildHasher.hash_one(now) % 256) as u32;
+    }
+}
+
+/// By host, the routes that have ever failed. Clones share the books.
+#[derive(Clone, Default)]
+pub(crate) struct Health(Arc<Mutex<FxHashMap<String, Vec<Record>>>>);
+
+impl Health {
+    pub fn is_down(&self, host: &str, route: &Route) -> bool {
+        self.with(host, route, |record| record.up_since.is_none()).unwrap_or(false)
+    }
+
+    /// However many links report one failure, it counts once.
+    pub fn lost(&self, host: &str, route: &Route, now: Duration) {
+        let known = self.with(host, route, |record| {
+            if let Some(since) = record.up_since.take() {
+                record.flaps = if now - since < STEADY_AFTER { record.flaps + 1 } else { 0 };
+                record.doublings = record.flaps;
+                record.hold(now);
+            }
+        });
+        if known.is_none() {
+            let mut record =
+                Record { route: route.clone(), up_since: None, doublings: 0, flaps: 0, held_until: now };
+            record.hold(now);
+            self.books().entry(host.into()).or_default().push(record);
+        }
+    }
+
+    pub fn works(&self, host: &str, route: &Route, now: Duration) {
+        self.with(host, route, |record| _ = record.up_since.get_or_insert(now));
+    }
+
+    /// Whether to try the route now. One link tries a route that is down, and the others follow if it works.
+    pub fn claim(&self, host: &str, route: &Route, now: Duration) -> bool {
+        let claim = |record: &mut Record| {
+            let due = record.up_since.is_none() && now >= record.held_until;
+            if due {
+                record.doublings += 1;
+                record.hold(now);
+            }
+            due || record.up_since.is_some()
+        };
+        self.with(host, route, claim).unwrap_or(true)
+    }
+
+    fn with<T>(&self, host: &str, route: &Route, action: impl FnOnce(&mut Record) -> T) -> Option<T> {
+        self.books().get_mut(host)?.iter_mut().find(|record| record.route == *route).map(action)
+    }
+
+    fn books(&self) -> MutexGuard<'_, FxHashMap<String, Vec<Record>>> {
+        self.0.lock().expect("no thread panics with the lock")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn routes() -> [Route; 3] {
+        ["a", "b", "c"].map(|port| Route::Rdma { port: port.into() })
+    }
+
+    /// Fails the route at `now`, and returns how long it is held down.
+    fn hold(health: &Health, now: &mut Duration) -> f64 {
+        let (route, start) = (&routes()[0], *now);
+        (0..3).for_each(|_| health.lost("far", route, *now));
+        while !health.claim("far", route, *now) {
+            *now += Duration::from_millis(10);
+        }
+        assert!(!health.claim("far", route, *now), "two links tried at once");
+        health.works("far", route, *now);
+        (*now - start).as_secs_f64()
+    }
+
+    #[test]
+    fn each_flap_doubles_the_hold_up_to_a_limit_and_a_steady_minute_forgives_them() {
+        let (health, mut now) = (Health::default(), Duration::ZERO);
+        for longest in [1.5, 3.0, 6.0, 10.0, 10.0] {
+            let held = hold(&health, &mut now);
+            assert!(held >= 0.75 * longest && held <= longest + 0.01, "{held} for {longest}");
+        }
+        now += STEADY_AFTER;
+        assert!(hold(&health, &mut now) < 1.6);
+    }
+
+    #[test]
+    fn a_route_that_is_down_comes_last_for_that_host_but_is_still_tried() {
+        let (health, routes) = (Health::default(), routes());
+        health.lost("far", &routes[0], Duration::ZERO);
+        let order = |host, purpose| {
+            Dial { peer: Peer(1), incarnation: 2, purpose, health: health.clone() }.order(host, &routes)
+        };
+        assert_eq!(order("other", Purpose::Connect { suspect: None }), [0, 1, 2]);
+        assert_eq!(order("far", Purpose::Connect { suspect: None }), [1, 2, 0]);
+        assert_eq!(order("far", Purpose::Connect { suspect: Some(routes[2].clone()) }), [2, 1, 0]);
+        assert_eq!(order("far", Purpose::Escape { from: routes[1].clone() }), [2]);
+    }
+}

@@ -1,0 +1,78 @@
+//! What the kernel knows about the sending half of a TCP connection.
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use zerocopy::FromZeros;
+
+pub struct Backlog {
+    /// Written, and not yet acknowledged by the far kernel.
+    pub bytes: usize,
+    /// The far kernel has no room, and answers when it is asked about that. Known since Linux 5.4.
+    pub held_back: bool,
+    pub round_trip: Duration,
+    pub since_last_ack: Duration,
+}
+
+/// The start of the kernel's `struct tcp_info`, which C libraries declare only in part.
+#[derive(FromZeros)]
+#[repr(C)]
+struct Info {
+    _state: [u8; 3],
+    probes: u8,
+    _timers: [u32; 3],
+    snd_mss: u32,
+    _rcv_mss: u32,
+    unacked: u32,
+    _counts: [u32; 7],
+    last_ack_recv: u32,
+    _limits: [u32; 2],
+    rtt: u32,
+    _statistics: [u32; 39],
+    snd_wnd: u32,
+}
+
+pub fn backlog(stream: &TcpStream) -> io::Result<Backlog> {
+    let (mut info, mut length) = (Info::new_zeroed(), size_of::<Info>() as libc::socklen_t);
+    let (fd, mut bytes) = (stream.as_raw_fd(), 0 as libc::c_int);
+    // SAFETY: the first call writes at most `length` bytes of plain integers, and the second one `int`.
+    if unsafe {
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length) != 0
+            || libc::ioctl(fd, libc::TIOCOUTQ, &mut bytes) != 0
+    } {
+        return Err(io::Error::last_os_error());
+    }
+    let has_no_room = length as usize == size_of::<Info>() && info.snd_wnd < info.snd_mss;
+    Ok(Backlog {
+        bytes: bytes as usize,
+        // A kernel answers at most two such probes a second, so one may go unanswered.
+        held_back: has_no_room && info.unacked == 0 && info.probes < 2,
+        round_trip: Duration::from_micros(info.rtt.into()),
+        since_last_ack: Duration::from_millis(info.last_ack_recv.into()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{Ipv4Addr, TcpListener};
+    use std::time::Instant;
+
+    use super::*;
+
+    #[test]
+    fn a_reader_that_does_not_read_holds_the_writer_back() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let mut stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let fresh = backlog(&stream).unwrap();
+        assert_eq!((fresh.bytes, fresh.held_back), (0, false));
+        stream.set_nonblocking(true).unwrap();
+        let start = Instant::now();
+        while stream.write(&[0; 1 << 16]).is_ok() || !backlog(&stream).unwrap().held_back {
+            assert!(start.elapsed() < Duration::from_secs(30), "the window never closed");
+        }
+        assert!(backlog(&stream).unwrap().bytes > 0);
+    }
+}
