@@ -2,6 +2,7 @@
 # make run                  build, and run an example job on this machine
 # make test                 install what the tests need, check the sources, and run every test
 # make install PREFIX=DIR   copy the tree to DIR, from where it can be moved anywhere
+# make faults               measure the stalls that link faults cause; needs root
 # make bench                time Hawser against its peers
 
 PROFILE ?= release
@@ -14,7 +15,7 @@ C_WARNINGS := -Wall -Wextra -Werror
 GUARD := $(STAGE)/lib/hawser/libhawser-guard.so
 SKIPPED := build/tests/skipped
 
-.PHONY: all launcher launcher-cargo libraries run install test test-packages lint bench clean FORCE
+.PHONY: all launcher launcher-cargo libraries run install test test-packages lint faults bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries
@@ -70,6 +71,10 @@ test: test-packages all lint
 	rm -f $(SKIPPED)
 	$(CARGO) test --locked --workspace --no-fail-fast
 	@if [ -s $(SKIPPED) ]; then echo 'These tests could not run on this machine:'; sort -u $(SKIPPED); fi
+
+faults: test-packages all
+	$(CARGO) test --locked -p hawser-tests --test link_faults -- --nocapture --test-threads 1 outage
+	lab/faults
 
 bench: all
 	bench/run

@@ -1,6 +1,7 @@
 /* Checked traffic for experiments with links. `soak SECONDS` passes short, long and strided messages
  * round a ring and reduces over all ranks, until the time is up. It forks while transfers are under way.
- * It stops early once a file named by a second argument exists. Its longest wait for one message is the stall. */
+ * It stops early once a file named by a second argument exists. Its longest wait for one message is the stall.
+ * With a third argument, after the first round it spends that many seconds outside MPI during each longest message. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,7 +15,7 @@ static const struct {
 } shapes[] = {{2, 1}, {1024, 1}, {6000, 1}, {20000, 2}, {MOST_WORDS, 1}};
 
 static unsigned out[MOST_WORDS], in[MOST_WORDS];
-static int rank, size;
+static int rank, size, seconds_away;
 static double stall;
 
 static void note_wait(double since) {
@@ -45,6 +46,7 @@ static void exchange(long round, int words, int stride) {
         if (child == 0) _exit(0);
         require(child > 0 && waitpid(child, &status, 0) == child && status == 0, "a child failed", round);
     }
+    if (seconds_away && round > 0 && words == MOST_WORDS) sleep(seconds_away);
     double since = MPI_Wtime();
     MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
     note_wait(since);
@@ -53,7 +55,8 @@ static void exchange(long round, int words, int stride) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 2 && argc != 3) return fputs("usage: soak SECONDS [STOP_FILE]\n", stderr), 2;
+    if (argc < 2 || argc > 4) return fputs("usage: soak SECONDS [STOP_FILE [SECONDS_AWAY]]\n", stderr), 2;
+    if (argc == 4) seconds_away = atoi(argv[3]);
     setvbuf(stdout, NULL, _IOLBF, 0);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -62,7 +65,7 @@ int main(int argc, char **argv) {
     long round = 0;
     for (long ranks_out_of_time = 0; round < 2 || !ranks_out_of_time; round++) {
         for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) exchange(round, shapes[i].words, shapes[i].stride);
-        int told_to_stop = argc == 3 && rank == 0 && access(argv[2], F_OK) == 0;
+        int told_to_stop = argc > 2 && rank == 0 && access(argv[2], F_OK) == 0;
         double since = MPI_Wtime();
         long mine[2] = {round, told_to_stop || since - start > atof(argv[1])}, sums[2];
         MPI_Allreduce(mine, sums, 2, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);

@@ -82,6 +82,7 @@ impl Job {
             }
         }
         self.burst = 3;
+        self.asleep_until.fill(Duration::ZERO);
         longest
     }
 

@@ -1,0 +1,102 @@
+//! Jobs between two network namespaces whose TCP links fail. Stalls are printed, for `make faults`.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use hawser_tests::{Abi, Cluster, Cut, Running, Scratch, compile};
+use rustix::process::{Pid, Signal, kill_process};
+
+const GROUP: &str = "link faults between namespaces";
+const OUTAGE: Duration = Duration::from_secs(4);
+const LINKS: [&str; 2] = ["data0", "data1"];
+
+/// Checked traffic over both data links, with the ranks' messages on standard output.
+struct Soak {
+    job: Running,
+    scratch: Scratch,
+}
+
+impl Soak {
+    fn start(cluster: &Cluster, ranks_per_host: u32, patience: &str, seconds_away: u32) -> Soak {
+        let scratch = Scratch::default();
+        let line = format!("echo $$ >$(hostname); exec \"$0\" 100 stop {seconds_away} 2>&1");
+        let job = cluster.mpirun(ranks_per_host).args(["--mca", "btl_tcp_if_include", &LINKS.join(",")]);
+        let job = job.args(["-x", &format!("HAWSER_PATIENCE={patience}"), "sh", "-c", &line]);
+        let job = job.arg(compile("soak", Abi::Standard)).directory(scratch.path()).deadline(120).start();
+        job.expect("connected", 1);
+        Soak { job, scratch }
+    }
+
+    fn signal_far_rank(&self, signal: Signal) {
+        let pid = std::fs::read_to_string(self.scratch.path().join("node1")).unwrap();
+        kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), signal).unwrap();
+    }
+
+    fn finish(mut self) -> String {
+        self.scratch.file("stop", "");
+        self.job.wait().succeeded().into()
+    }
+}
+
+fn outage_of_each_link(how: Cut) {
+    let Some(cluster) = Cluster::new(GROUP, 2).map(Cluster::with_docker0) else { return };
+    let soak = Soak::start(&cluster, 1, "60", 0);
+    for (link, other) in [("data0", "data1"), ("data1", "data0")] {
+        cluster.cut(1, link, how);
+        soak.job.expect(&format!("over {link} (TCP) ("), 1);
+        soak.job.expect(&format!("traffic moved to {other} (TCP). Nothing was lost"), 1);
+        sleep(OUTAGE);
+        cluster.heal(1, link);
+        // A bridge takes a moment to use a port again. The next cut comes before the hold ends.
+        sleep(Duration::from_millis(100));
+    }
+    let output = soak.finish();
+    assert!(output.contains("hawser: the job outlived"), "{output}");
+    println!("{how:?}: {}", output.lines().find(|line| line.starts_with("checked")).unwrap());
+}
+
+#[test]
+fn an_outage_of_each_link_in_turn_is_outlived_when_they_go_down() {
+    outage_of_each_link(Cut::Down);
+}
+
+#[test]
+fn an_outage_of_each_link_in_turn_is_outlived_when_they_drop_packets_silently() {
+    outage_of_each_link(Cut::Silent);
+}
+
+#[test]
+fn a_cut_and_the_return_are_each_told_once_while_all_ranks_compute() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let soak = Soak::start(&cluster, 2, "60", 1);
+    cluster.cut(1, "data0", Cut::Silent);
+    soak.job.expect("traffic moved to data1", 1);
+    cluster.heal(1, "data0");
+    soak.job.expect("over data0 (TCP) again", 1);
+    let output = soak.finish();
+    assert!(output.contains("the job outlived 2 link events"), "{output}");
+}
+
+#[test]
+fn a_rank_that_is_stopped_for_longer_than_the_patience_is_no_fault() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let soak = Soak::start(&cluster, 1, "2", 0);
+    soak.signal_far_rank(Signal::STOP);
+    sleep(OUTAGE);
+    soak.signal_far_rank(Signal::CONT);
+    let output = soak.finish();
+    assert!(!output.contains("hawser:"), "{output}");
+}
+
+#[test]
+fn with_no_link_left_the_job_waits_for_its_patience_and_then_names_each() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let mut soak = Soak::start(&cluster, 1, "6", 0);
+    LINKS.iter().for_each(|link| cluster.cut(1, link, Cut::Silent));
+    let outcome = soak.job.wait();
+    assert!(outcome.status == 1 && outcome.elapsed > Duration::from_secs(6), "{}", outcome.transcript);
+    let said = outcome.stdout + &outcome.stderr;
+    for words in ["nor over any other path", "no path has worked for", "data0 (TCP): ", "data1 (TCP): "] {
+        assert!(said.contains(words), "{words:?} is not in {}", outcome.transcript);
+    }
+}
