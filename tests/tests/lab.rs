@@ -3,8 +3,9 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Duration;
 
-use hawser_tests::{Abi, Job, Outcome, Running, cannot_run, compile, have, prefix, repository};
+use hawser_tests::{Abi, Job, Outcome, Running, cannot_run, compile, have, prefix, repository, wait_until};
 use tempfile::TempDir;
 
 const GROUP: &str = "the RDMA lab";
@@ -165,11 +166,26 @@ fn ports_with_different_mtus_use_the_smaller(lab: &Lab) {
     assert!(lab.counter("rcvd_pkts") - before >= bytes / 1024);
 }
 
-fn a_cut_rail_gives_way_to_the_other(lab: &Lab) {
-    let mut job = lab.mpirun(&format!("{TWO_NODES} ./soak 8"));
+/// `make faults` has the full set of faults, and measures the stalls.
+fn cut_rails_give_way_to_the_other_and_to_tcp_and_are_regained(lab: &Lab) {
+    let mut job = lab.mpirun(&format!("{TWO_NODES} sh -c 'exec ./soak 200 stop 2>&1'"));
     job.expect("connected", 1);
     lab.run(&["cut", "node1", "0"]);
-    carried_by(&job.wait(), &["rdma rxe0:1", "rdma rxe1:1"]);
+    job.expect("traffic moved to rxe1:1. Nothing was lost", 1);
+    lab.run(&["cut", "node1", "1", "carrier"]);
+    job.expect("traffic moved to mgmt (TCP). Nothing was lost", 1);
+    lab.run(&["heal", "node1", "all"]);
+    job.expect("over rxe0:1 again", 1);
+    let before = lab.counter("rcvd_pkts");
+    assert!(wait_until(Duration::from_secs(60), || lab.counter("rcvd_pkts") > before + 1000));
+    fs::write(lab.folder.path().join("share/stop"), "").unwrap();
+    let outcome = job.wait();
+    assert!(outcome.succeeded().contains("hawser: the job outlived"), "{}", outcome.transcript);
+}
+
+fn a_rail_that_is_silent_from_the_start_is_passed_over(lab: &Lab) {
+    lab.run(&["cut", "node1", "0"]);
+    carried_by(&lab.soak(TWO_NODES, ""), &["rdma rxe1:1"]);
     lab.run(&["heal", "node1", "0"]);
 }
 
@@ -202,6 +218,7 @@ fn jobs_run_over_soft_roce() {
     lists_of_devices_are_obeyed(&lab);
     kept_registrations_follow_the_pages(&lab);
     ports_with_different_mtus_use_the_smaller(&lab);
-    a_cut_rail_gives_way_to_the_other(&lab);
+    cut_rails_give_way_to_the_other_and_to_tcp_and_are_regained(&lab);
+    a_rail_that_is_silent_from_the_start_is_passed_over(&lab);
     ports_that_are_down_are_passed_over(&lab);
 }
