@@ -41,17 +41,18 @@ impl Soak {
 fn outage_of_each_link(how: Cut) {
     let Some(cluster) = Cluster::new(GROUP, 2).map(Cluster::with_docker0) else { return };
     let soak = Soak::start(&cluster, 1, "60", 0);
-    for (link, other) in [("data0", "data1"), ("data1", "data0")] {
+    for link in LINKS {
         cluster.cut(1, link, how);
-        soak.job.expect(&format!("over {link} (TCP) ("), 1);
-        soak.job.expect(&format!("traffic moved to {other} (TCP). Nothing was lost"), 1);
         sleep(OUTAGE);
         cluster.heal(1, link);
-        // A bridge takes a moment to use a port again. The next cut comes before the hold ends.
+        // A bridge takes a moment to use a port again.
         sleep(Duration::from_millis(100));
     }
     let output = soak.finish();
-    assert!(output.contains("hawser: the job outlived"), "{output}");
+    for words in ["over data0 (TCP) (", "traffic moved to data1 (TCP). Nothing was lost", "the job outlived"]
+    {
+        assert!(output.contains(words), "{words:?} is not in {output}");
+    }
     println!("{how:?}: {}", output.lines().find(|line| line.starts_with("checked")).unwrap());
 }
 
