@@ -56,6 +56,17 @@ fn ranks_of_one_host_that_disagree_on_shared_memory_end_the_job() {
 }
 
 #[test]
+fn a_limit_on_file_size_that_forbids_the_segment_is_named() {
+    let program = compile("engine/ring", Abi::Standard);
+    let outcome = mpirun(2).args(["sh", "-c", "ulimit -f 100; exec \"$0\""]).arg(program).run();
+    assert!(
+        outcome.status != 0 && outcome.stderr.contains("ulimit -f allows 51200"),
+        "{}",
+        outcome.transcript
+    );
+}
+
+#[test]
 fn the_report_names_each_path_once_with_its_bytes() {
     for (transports, path) in [("shm,rdma,tcp", "shm"), ("tcp", "tcp lo")] {
         let outcome = job(3, "engine/ring", transports).env("HAWSER_REPORT", "1").run();

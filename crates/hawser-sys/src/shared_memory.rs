@@ -7,9 +7,14 @@ use std::ptr::{NonNull, null_mut};
 use rustix::fs::{self, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 /// Zeroed memory whose pages cost nothing until they are touched.
 pub fn create(len: usize) -> io::Result<OwnedFd> {
+    // The limit on files counts here too, and the kernel's way of saying so is a fatal signal.
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len as u64) {
+        return Err(io::Error::other(format!("it needs {len} bytes, but ulimit -f allows {limit}")));
+    }
     let file = match fs::memfd_create("hawser", MemfdFlags::CLOEXEC) {
         // Before Linux 3.17.
         Err(Errno::NOSYS | Errno::PERM) => unlinked_file()?,

@@ -132,7 +132,7 @@ impl Engine {
             Waiting::Control(ref frame) => return (!self.links.try_control(to, frame)).then_some(item),
         };
         let route = self.links.route(to);
-        let Request { work, envelope, ref buffer, ref held, .. } = self.inbox.requests[id.0];
+        let Request { work, owner, envelope, ref buffer, ref held, .. } = self.inbox.requests[id.0];
         let len = buffer.len();
         let may_return_early = work != Work::Send(Mode::Synchronous) && len <= self.links.eager_limit(route);
         if may_return_early && self.links.welcomes(to, route, len) {
@@ -145,7 +145,11 @@ impl Engine {
             self.inbox.complete(id);
             return None;
         }
-        let copies = may_return_early && held.is_none() && self.inbox.copied_bytes + len <= MAX_COPIED_BYTES;
+        // A collective may always wait, which keeps a root from running far ahead of the rest.
+        let copies = may_return_early
+            && !matches!(owner, Owner::Collective(_))
+            && held.is_none()
+            && self.inbox.copied_bytes + len <= MAX_COPIED_BYTES;
         // With no memory for a copy, the send simply waits for its receive.
         let send = if copies { self.continue_from_copy(id).unwrap_or(id) } else { id };
         let frame = self.announce(send, route)?;

@@ -11,7 +11,7 @@ use super::doorbell::{Doorbell, NAME_BYTES};
 use super::presence::Presence;
 use super::ring::RingHead;
 
-pub const MAX_LOCAL_RANKS: usize = 2048;
+pub const MAX_LOCAL_RANKS: usize = 4096;
 /// The byte rings that lead to one rank add up to about this.
 const BYTES_PER_RANK: usize = 4 << 20;
 const MIN_RING_BYTES: usize = 32 << 10;
