@@ -66,7 +66,20 @@ impl Lab {
 
     /// The sum over both nodes of one of `rxe0`'s counters.
     fn counter(&self, name: &str) -> u64 {
-        let read = format!("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/{name}");
+        self.counter_of("rxe0", name)
+    }
+
+    /// Waits until both rails have carried 4 MB more, which probes alone would not.
+    fn expect_both_rails_in_use(&self) {
+        for device in ["rxe0", "rxe1"] {
+            let packets = || self.counter_of(device, "rcvd_pkts");
+            let before = packets();
+            assert!(wait_until(Duration::from_secs(60), || packets() > before + 1000), "{device} is idle");
+        }
+    }
+
+    fn counter_of(&self, device: &str, name: &str) -> u64 {
+        let read = format!("cat /sys/class/infiniband/{device}/ports/1/hw_counters/{name}");
         ["node0", "node1"]
             .iter()
             .map(|node| self.run(&["exec", node, &read]).trim().parse::<u64>().unwrap())
@@ -101,16 +114,18 @@ fn carried_by(outcome: &Outcome, paths: &[&str]) -> Vec<u64> {
 }
 
 const TWO_NODES: &str = "-H node0,node1";
+/// How soon a second rail joins in is a matter of timing, so short jobs that count bytes have just one.
+const ONE_RAIL: &str = "-H node0,node1 -x HAWSER_DEVICES=rxe0";
 
 fn rdma_is_chosen_and_long_messages_are_read_not_sent(lab: &Lab) {
-    let bytes = carried_by(&lab.soak(TWO_NODES, ""), &["rdma rxe0:1"])[0];
+    let bytes = carried_by(&lab.soak(ONE_RAIL, ""), &["rdma rxe0:1"])[0];
     assert!(lab.counter("rcvd_pkts") >= bytes / 4096);
     assert!(lab.counter("rdma_sends") * SEND_BYTES < bytes);
 }
 
 fn lammps_gives_its_usual_figures_over_rdma(lab: &Lab) {
     let before = lab.counter("rcvd_pkts");
-    let outcome = lab.mpirun(&format!("{TWO_NODES} lmp -in {MELT} -log none")).wait();
+    let outcome = lab.mpirun(&format!("{ONE_RAIL} lmp -in {MELT} -log none")).wait();
     let bytes = carried_by(&outcome, &["rdma rxe0:1"])[0];
     let last_row = ["250", "1.6645597", "-4.7774327", "0", "-2.2812174", "5.7526089"];
     assert!(
@@ -122,7 +137,7 @@ fn lammps_gives_its_usual_figures_over_rdma(lab: &Lab) {
 }
 
 fn the_choice_of_transports_is_obeyed(lab: &Lab) {
-    let four_ranks = "--oversubscribe -H node0:2,node1:2";
+    let four_ranks = "--oversubscribe -H node0:2,node1:2 -x HAWSER_DEVICES=rxe0";
     carried_by(&lab.soak(four_ranks, ""), &["rdma rxe0:1", "shm"]);
     carried_by(&lab.soak(&format!("{four_ranks} -x HAWSER_TRANSPORTS=rdma"), ""), &["rdma rxe0:1"]);
     carried_by(&lab.soak(&format!("{TWO_NODES} -x HAWSER_TRANSPORTS=tcp"), ""), &["tcp mgmt"]);
@@ -138,11 +153,11 @@ fn after_notice(mut outcome: Outcome, words: &str) -> Outcome {
 
 fn a_low_memlock_means_copies_and_then_tcp_with_one_notice(lab: &Lab) {
     let before = lab.counter("rdma_sends");
-    let outcome = after_notice(lab.soak(TWO_NODES, "ulimit -l 1024;"), "memlock limit of 1024 KiB");
+    let outcome = after_notice(lab.soak(ONE_RAIL, "ulimit -l 1024;"), "memlock limit of 1024 KiB");
     let bytes = carried_by(&outcome, &["rdma rxe0:1"])[0];
     assert!((lab.counter("rdma_sends") - before) * SEND_BYTES > bytes);
     carried_by(
-        &after_notice(lab.soak(TWO_NODES, "ulimit -l 16;"), "16 KiB (ulimit -l) is too low"),
+        &after_notice(lab.soak(ONE_RAIL, "ulimit -l 16;"), "16 KiB (ulimit -l) is too low"),
         &["tcp mgmt"],
     );
 }
@@ -154,7 +169,7 @@ fn lists_of_devices_are_obeyed(lab: &Lab) {
 
 fn kept_registrations_follow_the_pages(lab: &Lab) {
     let before = lab.counter("rdma_sends");
-    let outcome = lab.mpirun(&format!("{TWO_NODES} -x HAWSER_DEVICES=rxe0 ./remap")).wait();
+    let outcome = lab.mpirun(&format!("{ONE_RAIL} ./remap")).wait();
     let bytes = carried_by(&outcome, &["rdma rxe0:1"])[0];
     assert!((lab.counter("rdma_sends") - before) * SEND_BYTES < bytes);
 }
@@ -162,22 +177,22 @@ fn kept_registrations_follow_the_pages(lab: &Lab) {
 fn ports_with_different_mtus_use_the_smaller(lab: &Lab) {
     lab.run(&["exec", "node1", "ip link set rail0 mtu 1500"]);
     let before = lab.counter("rcvd_pkts");
-    let bytes = carried_by(&lab.soak(TWO_NODES, ""), &["rdma rxe0:1"])[0];
+    let bytes = carried_by(&lab.soak(ONE_RAIL, ""), &["rdma rxe0:1"])[0];
     assert!(lab.counter("rcvd_pkts") - before >= bytes / 1024);
 }
 
 /// `make faults` has the full set of faults, and measures the stalls.
-fn cut_rails_give_way_to_the_other_and_to_tcp_and_are_regained(lab: &Lab) {
+fn rails_share_the_load_give_way_when_cut_and_are_regained(lab: &Lab) {
     let mut job = lab.mpirun(&format!("{TWO_NODES} sh -c 'exec ./soak 200 stop 2>&1'"));
     job.expect("connected", 1);
+    lab.expect_both_rails_in_use();
     lab.run(&["cut", "node1", "0"]);
     job.expect("traffic moved to rxe1:1. Nothing was lost", 1);
     lab.run(&["cut", "node1", "1", "carrier"]);
     job.expect("traffic moved to mgmt (TCP). Nothing was lost", 1);
     lab.run(&["heal", "node1", "all"]);
-    job.expect("over rxe0:1 again", 1);
-    let before = lab.counter("rcvd_pkts");
-    assert!(wait_until(Duration::from_secs(60), || lab.counter("rcvd_pkts") > before + 1000));
+    job.expect("again; traffic moved back", 1);
+    lab.expect_both_rails_in_use();
     fs::write(lab.folder.path().join("share/stop"), "").unwrap();
     let outcome = job.wait();
     assert!(outcome.succeeded().contains("hawser: the job outlived"), "{}", outcome.transcript);
@@ -218,7 +233,7 @@ fn jobs_run_over_soft_roce() {
     lists_of_devices_are_obeyed(&lab);
     kept_registrations_follow_the_pages(&lab);
     ports_with_different_mtus_use_the_smaller(&lab);
-    cut_rails_give_way_to_the_other_and_to_tcp_and_are_regained(&lab);
+    rails_share_the_load_give_way_when_cut_and_are_regained(&lab);
     a_rail_that_is_silent_from_the_start_is_passed_over(&lab);
     ports_that_are_down_are_passed_over(&lab);
 }

@@ -21,7 +21,15 @@ impl Soak {
         let scratch = Scratch::default();
         let line = format!("echo $$ >$(hostname); exec \"$0\" 100 stop {seconds_away} 2>&1");
         let job = cluster.mpirun(ranks_per_host).args(["--mca", "btl_tcp_if_include", &LINKS.join(",")]);
-        let job = job.args(["-x", &format!("HAWSER_PATIENCE={patience}"), "sh", "-c", &line]);
+        let job = job.args([
+            "-x",
+            "HAWSER_REPORT=1",
+            "-x",
+            &format!("HAWSER_PATIENCE={patience}"),
+            "sh",
+            "-c",
+            &line,
+        ]);
         let job = job.arg(compile("soak", Abi::Standard)).directory(scratch.path()).deadline(120).start();
         job.expect("connected", 1);
         Soak { job, scratch }
@@ -67,6 +75,19 @@ fn an_outage_of_each_link_in_turn_is_outlived_when_they_drop_packets_silently() 
 }
 
 #[test]
+fn links_of_one_speed_share_the_large_messages() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let soak = Soak::start(&cluster, 1, "60", 0);
+    sleep(Duration::from_secs(2));
+    let output = soak.finish();
+    let bytes = LINKS.map(|link| {
+        let (_, rest) = output.split_once(&format!("tcp {link}: ")).unwrap_or_else(|| panic!("{output}"));
+        rest.split_once(' ').unwrap().0.parse::<u64>().unwrap()
+    });
+    assert!(bytes[1] > bytes[0] / 4, "{output}");
+}
+
+#[test]
 fn a_cut_and_the_return_are_each_told_once_while_all_ranks_compute() {
     let Some(cluster) = Cluster::new(GROUP, 2) else { return };
     let soak = Soak::start(&cluster, 2, "60", 1);
@@ -86,7 +107,7 @@ fn a_rank_that_is_stopped_for_longer_than_the_patience_is_no_fault() {
     sleep(OUTAGE);
     soak.signal_far_rank(Signal::CONT);
     let output = soak.finish();
-    assert!(!output.contains("hawser:"), "{output}");
+    assert!(!output.contains("reach") && !output.contains("link event"), "{output}");
 }
 
 #[test]

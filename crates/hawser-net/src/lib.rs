@@ -2,6 +2,7 @@
 
 mod bell;
 mod connect;
+mod lane;
 mod network;
 mod notice;
 mod rail;

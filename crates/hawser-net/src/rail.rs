@@ -140,6 +140,8 @@ pub(crate) struct Dialled {
     pub host: Option<String>,
     /// All that there are, the best first.
     pub routes: Vec<Route>,
+    /// Those that are as fast as the best, and so worth sharing a transfer among.
+    pub equals: Vec<Route>,
     /// The routes that would have been taken before the path's, had they worked.
     pub failures: Vec<Failure>,
     /// What kept the dial from trying any route.
@@ -152,7 +154,17 @@ pub(crate) struct Dialled {
 impl Dialled {
     pub fn hindered(peer: Peer, purpose: Purpose, obstacle: String) -> Self {
         let (routes, failures, obstacle) = (Vec::new(), Vec::new(), Some(obstacle));
-        Self { peer, purpose, host: None, routes, failures, obstacle, refused: false, path: None }
+        Self {
+            peer,
+            purpose,
+            host: None,
+            routes,
+            equals: Vec::new(),
+            failures,
+            obstacle,
+            refused: false,
+            path: None,
+        }
     }
 }
 

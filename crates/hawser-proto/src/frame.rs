@@ -93,6 +93,8 @@ pub struct Done {
     pub offer: u64,
     /// How much of it was read directly, which only the receiver can count.
     pub bytes_read: u64,
+    /// On how many channels the receiver pulled a share of it. Each of them brings one of these.
+    pub shares: u64,
 }
 
 /// Why a path's bytes cannot be trusted any further.

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use hawser_proto::Peer;
+use rustc_hash::FxHashSet;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -18,7 +19,8 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use super::Local;
 use super::address::{self, Address};
 use super::handshake::{self, Hello, Reply, Transcript};
-use super::race::{Attempt, Lane, race};
+use super::race::{Attempt, Entrant, race};
+use crate::lane::Lane;
 use crate::rail::{Dialled, NewPath, Outcome};
 use crate::route::{Dial, Failure, Purpose, Route};
 use crate::verbs::{Connection, Pairing, pairings};
@@ -70,7 +72,7 @@ impl Local {
                 return Outcome::Dialled(Dialled::hindered(peer, dial.purpose, obstacle));
             }
         };
-        let mut ips = if self.directory.same_node(peer) {
+        let mut ips = if self.directory.same_node(peer.rank()) {
             vec![Ipv4Addr::LOCALHOST.into()]
         } else {
             address::to_dial(&self.interfaces, &theirs.ips)
@@ -103,7 +105,7 @@ impl Local {
         });
         let attempt = |&index: &usize| {
             let (call, way) = (Arc::clone(&call), ways[index]);
-            Box::new(move |lane: &Lane| call.attempt(way, lane)) as Attempt<Proven>
+            Box::new(move |entrant: &Entrant| call.attempt(way, entrant)) as Attempt<Proven>
         };
         let (mut losses, winner) = race(order.iter().map(attempt).collect(), head_start);
         let path = winner.and_then(|proven| call.confirm(proven).map_err(|cause| losses.push(cause)).ok());
@@ -113,8 +115,18 @@ impl Local {
         };
         let failures = order.iter().zip(losses).map(failure).collect();
         let refused = call.refused.load(Ordering::Relaxed) && !call.accepted.load(Ordering::Relaxed);
-        let (purpose, host) = (dial.purpose, Some(theirs.host));
-        Outcome::Dialled(Dialled { peer, purpose, host, routes, failures, obstacle: None, refused, path })
+        let (purpose, host, equals) = (dial.purpose, Some(theirs.host), self.equals(&ways));
+        Outcome::Dialled(Dialled {
+            peer,
+            purpose,
+            host,
+            routes,
+            equals,
+            failures,
+            obstacle: None,
+            refused,
+            path,
+        })
     }
 
     fn route(&self, way: Way) -> Route {
@@ -122,6 +134,25 @@ impl Local {
             Way::Rdma(pairing) => self.rdma_route(pairing.near.port.into()),
             Way::Tcp(ip) => self.tcp_route(ip),
         }
+    }
+
+    /// The routes as fast as the first, one for each device. An equal share on a slower one would delay the whole.
+    fn equals(&self, ways: &[Way]) -> Vec<Route> {
+        let device = |way| match way {
+            Way::Rdma(pairing) => {
+                let port = &self.ports[usize::from(pairing.near.port)];
+                Some((&port.name, ("rdma", port.megabits)))
+            }
+            Way::Tcp(ip) => {
+                let name = &self.interface_towards(ip)?.name;
+                Some((name, ("tcp", self.locality.megabits(name)))).filter(|(_, (_, megabits))| *megabits > 0)
+            }
+        };
+        let Some((_, best)) = device(ways[0]) else { return Vec::new() };
+        let mut seen = FxHashSet::default();
+        let is_equal =
+            |way: &&Way| device(**way).is_some_and(|(name, speed)| speed == best && seen.insert(name));
+        ways.iter().filter(is_equal).map(|&way| self.route(way)).collect()
     }
 
     fn nothing_in_common(&self, theirs: &Address) -> String {
@@ -136,10 +167,10 @@ impl Local {
 }
 
 impl Call {
-    fn attempt(&self, way: Way, lane: &Lane) -> io::Result<Proven> {
+    fn attempt(&self, way: Way, entrant: &Entrant) -> io::Result<Proven> {
         let (mut rdma, mut ips) = match way {
             Way::Rdma(pairing) => {
-                lane.ask_for_time();
+                entrant.ask_for_time();
                 let connection = self.local.ports[usize::from(pairing.near.port)].begin_connection()?;
                 (Some((pairing, connection)), self.ips.clone())
             }
@@ -147,8 +178,8 @@ impl Call {
         };
         let nonce = handshake::nonce()?;
         let hello = Hello {
-            from: self.local.me.0,
-            to: self.peer.0,
+            from: self.local.me.on_lane(self.peer.lane()).0,
+            to: self.peer.rank().0,
             incarnation: self.incarnation,
             nonce,
             rdma: rdma.as_ref().map(|(pairing, connection)| (*pairing, connection.identity)),
@@ -156,11 +187,11 @@ impl Call {
         // The hello is ready first, because a busy listener does not wait long for it.
         let (stream, transcript, reply) = loop {
             let (stream, ip) = self.connect(&ips)?;
-            lane.ask_for_time();
+            entrant.ask_for_time();
             let mut transcript = Transcript::new(self.local.secret);
             let exchange = handshake::prepare(&stream)
                 .and_then(|()| transcript.send(&stream, &hello))
-                .and_then(|()| handshake::await_peer(&stream, || lane.is_over()))
+                .and_then(|()| handshake::await_peer(&stream, || entrant.is_over()))
                 .and_then(|()| transcript.receive::<Reply>(&stream));
             ips.retain(|other| *other != ip);
             match exchange {
@@ -168,7 +199,7 @@ impl Call {
                     self.local.answering().insert(ip);
                     break (stream, transcript, reply);
                 }
-                Err(error) if ips.is_empty() || lane.is_over() => return Err(error),
+                Err(error) if ips.is_empty() || entrant.is_over() => return Err(error),
                 Err(_) => {}
             }
         };

@@ -27,6 +27,7 @@ pub type Secret = [u8; 32];
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
+    /// With the lane that the path is for.
     pub from: u32,
     pub to: u32,
     pub incarnation: u32,

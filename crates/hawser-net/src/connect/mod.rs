@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 use hawser_boot::DeviceChoice;
 use hawser_proto::Peer;
 use hawser_sys::interfaces::{Interface, live_interfaces};
+use hawser_sys::locality::Locality;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
@@ -28,6 +29,7 @@ pub(crate) use self::address::share_prefix;
 use self::handshake::Secret;
 use self::workers::Workers;
 use crate::bell::{Bell, Waker};
+use crate::lane::Lane;
 use crate::rail::{Connector, Dialled, NewPath, Outcome, Rail};
 use crate::route::{Dial, Route};
 use crate::tcp::TcpRail;
@@ -122,6 +124,7 @@ impl Endpoint {
             address,
             interfaces,
             ports,
+            locality: Locality::here(),
             directory,
             addresses: Mutex::default(),
             answering: Mutex::default(),
@@ -148,6 +151,7 @@ struct Local {
     address: Address,
     interfaces: Vec<Interface>,
     ports: Vec<Arc<Port>>,
+    locality: Locality,
     directory: Arc<dyn Directory>,
     /// What peers have published, kept because the launcher may be out of reach when a link fails.
     addresses: Mutex<FxHashMap<Peer, Vec<u8>>>,
@@ -161,6 +165,7 @@ struct Local {
 
 impl Local {
     fn address_of(&self, peer: Peer) -> io::Result<Address> {
+        let peer = peer.rank();
         let addresses = || self.addresses.lock().expect("no thread panics with the lock");
         if let Some(bytes) = addresses().get(&peer) {
             return Address::decode(bytes);
@@ -189,9 +194,12 @@ impl Local {
         Route::Rdma { port: self.ports[port].name.clone() }
     }
 
+    fn interface_towards(&self, to: IpAddr) -> Option<&Interface> {
+        self.interfaces.iter().find(|own| share_prefix(own.address, to, own.prefix_bits))
+    }
+
     fn tcp_route(&self, to: IpAddr) -> Route {
-        let near = self.interfaces.iter().find(|own| share_prefix(own.address, to, own.prefix_bits));
-        Route::Tcp { to, interface: near.map(|own| own.name.clone()) }
+        Route::Tcp { to, interface: self.interface_towards(to).map(|own| own.name.clone()) }
     }
 
     fn rdma_path(&self, peer: Peer, incarnation: u32, port: usize, connection: Connection) -> NewPath {

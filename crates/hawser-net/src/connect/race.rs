@@ -13,16 +13,16 @@ use std::time::{Duration, Instant};
 /// A kernel answers a connection at once, so one that is this much slower than a whole handshake is out.
 const KERNEL_GRACE: Duration = Duration::from_millis(60);
 /// For what takes work at both ends, which a busy host may delay.
-const GRACE: Duration = Duration::from_millis(1200);
+const GRACE: Duration = Duration::from_millis(1000);
 
 /// What an attempt and its race know of each other. Relaxed: neither flag carries data.
 #[derive(Default)]
-pub(super) struct Lane {
+pub(super) struct Entrant {
     deserves_time: AtomicBool,
     over: AtomicBool,
 }
 
-impl Lane {
+impl Entrant {
     /// From now on, being slow says nothing against the route.
     pub fn ask_for_time(&self) {
         self.deserves_time.store(true, Ordering::Relaxed);
@@ -37,7 +37,7 @@ impl Lane {
     }
 }
 
-pub(super) type Attempt<T> = Box<dyn FnOnce(&Lane) -> io::Result<T> + Send>;
+pub(super) type Attempt<T> = Box<dyn FnOnce(&Entrant) -> io::Result<T> + Send>;
 
 /// Runs each attempt on a thread, the first with a head start that spares a healthy network the others.
 /// Returns why each entrant before the winner lost, and the winner's result if there is one.
@@ -45,15 +45,15 @@ pub(super) fn race<T: Send + 'static>(
     attempts: Vec<Attempt<T>>,
     head_start: Duration,
 ) -> (Vec<io::Error>, Option<T>) {
-    let lanes = Vec::from_iter(attempts.iter().map(|_| Arc::new(Lane::default())));
-    let mut results = Vec::from_iter(lanes.iter().map(|_| None::<io::Result<T>>));
+    let entrants = Vec::from_iter(attempts.iter().map(|_| Arc::new(Entrant::default())));
+    let mut results = Vec::from_iter(entrants.iter().map(|_| None::<io::Result<T>>));
     let (finish, finished) = channel();
     let mut waiting = attempts.into_iter().enumerate();
     let mut launch = |count| {
         waiting
             .by_ref()
             .take(count)
-            .for_each(|(index, attempt)| start(index, attempt, &lanes[index], &finish))
+            .for_each(|(index, attempt)| start(index, attempt, &entrants[index], &finish))
     };
     launch(1);
     let mut others_start = Some(Instant::now() + head_start);
@@ -61,8 +61,8 @@ pub(super) fn race<T: Send + 'static>(
     loop {
         let now = Instant::now();
         let leader = results.iter().position(|result| matches!(result, Some(Ok(_))));
-        let running = (0..leader.unwrap_or(lanes.len())).filter(|&index| results[index].is_none());
-        let Some(grace) = running.map(|index| lanes[index].grace()).max() else { break };
+        let running = (0..leader.unwrap_or(entrants.len())).filter(|&index| results[index].is_none());
+        let Some(grace) = running.map(|index| entrants[index].grace()).max() else { break };
         if others_start.take_if(|due| *due <= now || results[0].is_some()).is_some() {
             launch(usize::MAX);
         }
@@ -74,7 +74,7 @@ pub(super) fn race<T: Send + 'static>(
             Err(_) => {}
         }
     }
-    lanes.iter().for_each(|lane| lane.over.store(true, Ordering::Relaxed));
+    entrants.iter().for_each(|entrant| entrant.over.store(true, Ordering::Relaxed));
     let mut losses = Vec::new();
     for result in results {
         match result.unwrap_or_else(|| Err(io::Error::other("no answer"))) {
@@ -88,12 +88,12 @@ pub(super) fn race<T: Send + 'static>(
 fn start<T: Send + 'static>(
     index: usize,
     attempt: Attempt<T>,
-    lane: &Arc<Lane>,
+    entrant: &Arc<Entrant>,
     finish: &Sender<(usize, io::Result<T>)>,
 ) {
-    let (lane, own) = (Arc::clone(lane), finish.clone());
+    let (entrant, own) = (Arc::clone(entrant), finish.clone());
     // Once the race is over nobody listens, and dropping the result closes the connection.
-    let run = move || _ = own.send((index, attempt(&lane)));
+    let run = move || _ = own.send((index, attempt(&entrant)));
     if let Err(error) = hawser_sys::thread::spawn_without_signals("hawser-attempt", run) {
         _ = finish.send((index, Err(error)));
     }
@@ -106,9 +106,9 @@ mod tests {
     const NEVER: Duration = Duration::from_secs(30);
 
     fn hangs() -> Attempt<u8> {
-        Box::new(|lane| {
+        Box::new(|entrant| {
             let start = Instant::now();
-            while !lane.is_over() && start.elapsed() < NEVER {
+            while !entrant.is_over() && start.elapsed() < NEVER {
                 std::thread::sleep(Duration::from_millis(5));
             }
             Ok(0)
@@ -140,8 +140,8 @@ mod tests {
     #[test]
     fn a_better_entrant_that_has_been_answered_beats_a_faster_one() {
         let (answered, was_answered) = channel();
-        let slow: Attempt<u8> = Box::new(move |lane| {
-            lane.ask_for_time();
+        let slow: Attempt<u8> = Box::new(move |entrant| {
+            entrant.ask_for_time();
             answered.send(()).unwrap();
             std::thread::sleep(2 * KERNEL_GRACE);
             Ok(1)

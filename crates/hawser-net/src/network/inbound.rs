@@ -12,6 +12,7 @@ use zerocopy::FromBytes;
 
 use super::link::{Arriving, Link, Path, Wanted};
 use super::{Sink, State};
+use crate::lane::Lane;
 use crate::rail::{Events, Span};
 
 pub(super) struct Inbound<'a, S> {
@@ -42,7 +43,7 @@ impl<S: Sink> Inbound<'_, S> {
         let understood = match header.kind {
             Kind::Ack => unreachable!("a bare acknowledgement is never delivered"),
             Kind::Message => {
-                self.sink.frame(peer, inline);
+                self.sink.frame(peer.rank(), inline);
                 Some(())
             }
             Kind::Request => state.requested(peer, fields(inline)),
@@ -120,13 +121,14 @@ impl State {
     }
 
     fn requested(&mut self, peer: Peer, request: Request) -> Option<()> {
-        let offered = self.transfers.offers.get_mut(&request.offer).filter(|offered| offered.to == peer)?;
+        let offered =
+            self.transfers.offers.get_mut(&request.offer).filter(|offered| offered.to == peer.rank())?;
         let range = request.start as usize..request.end as usize;
         if range.is_empty() || range.end > offered.data.len() {
             return None;
         }
         // A second request means that the peer has stopped reading.
-        let lent = offered.lent.take();
+        let lent = offered.loans[peer.lane()].registration.take();
         self.fence(peer, lent);
         let wanted = Wanted { offer: request.offer, range, may_read: request.may_read != 0 };
         self.links.touch(peer).wanted.push_back(wanted);
@@ -175,12 +177,13 @@ impl State {
     }
 
     fn peer_is_done(&mut self, peer: Peer, done: Done) -> Option<()> {
-        let offered = self.transfers.offers.get_mut(&done.offer).filter(|offered| offered.to == peer)?;
-        offered.peer_is_done = true;
-        if let Some(usage) = offered.usage {
+        let offered =
+            self.transfers.offers.get_mut(&done.offer).filter(|offered| offered.to == peer.rank())?;
+        offered.shares_left = Some(offered.shares_left.unwrap_or(done.shares).checked_sub(1)?);
+        if let Some(usage) = offered.loans[peer.lane()].usage {
             self.usage[usage as usize].bytes += done.bytes_read.min(offered.data.len() as u64);
         }
-        let lent = offered.lent.take();
+        let lent = offered.loans[peer.lane()].registration.take();
         self.check_release(peer, lent.map(|lent| lent.retire()));
         self.transfers.finish_offer_if_idle(done.offer);
         Some(())

@@ -1,6 +1,6 @@
 //! What is kept per peer, and the buffers that retained frames live in.
 //!
-//! A peer that was never talked to costs at most one `u32`.
+//! A peer that was never talked to costs at most one `u32` for each lane in use.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,6 +11,7 @@ use hawser_proto::channel::Channel;
 use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_INLINE};
 
 use super::recovery::Recovery;
+use crate::lane::{LANES, Lane};
 use crate::route::Route;
 
 /// The place in an offer where a chunk's bulk starts.
@@ -118,8 +119,8 @@ impl Link {
 
 #[derive(Default)]
 pub(super) struct Links {
-    /// By peer: one more than its place in `links`, or zero.
-    places: Vec<u32>,
+    /// By lane and rank: one more than its place in `links`, or zero.
+    places: [Vec<u32>; LANES],
     links: Vec<Link>,
     /// Peers with something to flush.
     queue: VecDeque<Peer>,
@@ -128,19 +129,26 @@ pub(super) struct Links {
 impl Links {
     #[inline]
     pub fn touch(&mut self, peer: Peer) -> &mut Link {
-        let place = match self.places.get(peer.index()) {
-            Some(&place) if place > 0 => place,
-            _ => self.add(peer),
-        };
-        &mut self.links[place as usize - 1]
+        let place = self.place(peer).unwrap_or_else(|| self.add(peer));
+        &mut self.links[place]
+    }
+
+    pub fn get(&self, peer: Peer) -> Option<&Link> {
+        self.place(peer).map(|place| &self.links[place])
+    }
+
+    #[inline]
+    fn place(&self, peer: Peer) -> Option<usize> {
+        (*self.places[peer.lane()].get(peer.rank().index())? as usize).checked_sub(1)
     }
 
     #[cold]
-    fn add(&mut self, peer: Peer) -> u32 {
-        self.places.resize(self.places.len().max(peer.index() + 1), 0);
+    fn add(&mut self, peer: Peer) -> usize {
+        let (places, rank) = (&mut self.places[peer.lane()], peer.rank().index());
+        places.resize(places.len().max(rank + 1), 0);
         self.links.push(Link::new(peer));
-        self.places[peer.index()] = self.links.len() as u32;
-        self.links.len() as u32
+        places[rank] = self.links.len() as u32;
+        self.links.len() - 1
     }
 
     pub fn is_empty(&self) -> bool {
@@ -173,8 +181,8 @@ impl Links {
 
     /// Whether a flush would get anywhere without a new event from a rail.
     pub fn any_can_write(&self) -> bool {
-        let link = |peer: &Peer| &self.links[self.places[peer.index()] as usize - 1];
-        self.queue.iter().any(|peer| link(peer).path.as_ref().is_none_or(|path| !path.blocked))
+        let mut queued = self.queue.iter().filter_map(|&peer| self.get(peer));
+        queued.any(|link| link.path.as_ref().is_none_or(|path| !path.blocked))
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Each peer that has been talked to has a [`Link`]: a channel, and at most one path under it.
 //! `outbound` feeds the path, `inbound` empties it, `transfer` keeps the books of offers and pulls,
+//! `stripe` shares large pulls among further links to the same peer,
 //! `watch` judges the path, and `recovery` finds the first and every later one. No call blocks, and no
 //! buffer goes back to its owner while a frame or a device can still touch it.
 
@@ -9,6 +10,7 @@ mod inbound;
 mod link;
 mod outbound;
 mod recovery;
+mod stripe;
 mod transfer;
 mod watch;
 
@@ -29,6 +31,7 @@ use self::link::{Links, Pool};
 use self::transfer::{Finished, Transfers};
 use crate::Notice;
 use crate::bell::Waker;
+use crate::lane::Lane;
 use crate::rail::{Connector, Rail};
 use crate::route::Health;
 
@@ -189,8 +192,7 @@ impl Network {
     /// Fetches the first `bytes` of an offer that `from` made.
     pub fn pull(&mut self, from: Peer, offer: &Offer, into: UserBuf, bytes: usize, token: u64) {
         assert!(bytes <= into.len(), "pull beyond the end of its buffer");
-        self.state.start_pull(from, offer.0, into, bytes, token);
-        self.attend(from);
+        self.start_shares(from, offer.0, &into, bytes, token);
     }
 
     /// Makes progress, and returns whether anything happened.
@@ -296,6 +298,6 @@ impl State {
     #[cold]
     fn give_up(&mut self, peer: Peer, problem: String) {
         let host = self.links.touch(peer).host.clone();
-        self.fatal.get_or_insert(NetError { peer, host, problem });
+        self.fatal.get_or_insert(NetError { peer: peer.rank(), host, problem });
     }
 }

@@ -12,8 +12,9 @@ use hawser_sys::verbs::Rights;
 use zerocopy::IntoBytes;
 
 use super::link::Source;
-use super::transfer::Reads;
+use super::transfer::{Loan, Reads};
 use super::{Network, State};
+use crate::lane::Lane;
 use crate::rail::{Rail, Rdma, Remote, Span};
 
 /// One flush makes this many writes at most, so that a fast reader cannot keep us from other work.
@@ -136,7 +137,7 @@ impl State {
         {
             let grant =
                 Grant { offer, address: base.expose_provenance() as u64, key: lent.key(), incarnation };
-            (offered.lent, offered.usage) = (Some(lent), Some(usage as u32));
+            offered.loans[peer.lane()] = Loan { registration: Some(lent), usage: Some(usage as u32) };
             link.wanted.pop_front();
             return self.push_control(peer, Kind::Grant, &grant);
         }

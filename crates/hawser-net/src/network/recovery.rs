@@ -15,6 +15,7 @@ use hawser_proto::Peer;
 use super::link::{Link, Path};
 use super::watch::ERROR_SCORE;
 use super::{Network, State, Usage};
+use crate::lane::Lane;
 use crate::rail::{Dialled, NewPath, Outcome};
 use crate::route::{Dial, Failure, Purpose, Route};
 use crate::{Change, Notice};
@@ -41,6 +42,8 @@ pub(super) struct Recovery {
     pub stall_score: u32,
     /// The routes that rank above the path's, if it was this side that passed them over.
     pub better: Vec<Route>,
+    /// The routes that are as good as the best, once a dial has listed them.
+    pub equals: Option<Vec<Route>>,
     /// Any progress ends it.
     pub outage: Option<Box<Outage>>,
     /// The highest incarnation seen or tried.
@@ -66,6 +69,10 @@ impl Recovery {
     pub fn raise_alarm(&mut self, failure: Failure, now: Duration) {
         self.suspect.get_or_insert(Box::new(failure));
         self.outage(now).alarms += 1;
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.dialling || self.improving
     }
 
     pub fn fruitless_alarms(&self) -> u32 {
@@ -97,7 +104,7 @@ impl Network {
     pub(super) fn return_if_due(&mut self, peer: Peer, now: Duration) {
         let link = self.state.links.touch(peer);
         let (recovery, Some(host)) = (&link.recovery, &link.host) else { return };
-        if recovery.dialling || recovery.improving || link.working_route().is_none() {
+        if recovery.is_busy() || link.working_route().is_none() {
             return;
         }
         let due = recovery.better.iter().filter(|route| self.health.claim(host, route, now));
@@ -113,7 +120,7 @@ impl Network {
             Purpose::Connect { .. } => recovery.dialling = true,
             Purpose::Escape { .. } | Purpose::Return { .. } => recovery.improving = true,
         }
-        recovery.incarnation = (recovery.incarnation / 2 + 1) * 2 + u32::from(self.state.me < peer);
+        recovery.incarnation = (recovery.incarnation / 2 + 1) * 2 + u32::from(self.state.me < peer.rank());
         let (incarnation, health) = (recovery.incarnation, self.health.clone());
         self.connector.dial(Dial { peer, incarnation, purpose, health });
     }
@@ -137,7 +144,11 @@ impl Network {
     }
 
     fn dial_ended(&mut self, dialled: Dialled, now: Duration) {
-        let Dialled { peer, purpose, host, routes, failures, obstacle, refused, path } = dialled;
+        let Dialled { peer, purpose, host, routes, equals, failures, obstacle, refused, path } = dialled;
+        if !routes.is_empty() {
+            self.state.links.touch(peer.rank()).recovery.equals =
+                Some(if refused { Vec::new() } else { equals });
+        }
         let link = self.state.links.touch(peer);
         link.host = host.or(link.host.take());
         let (recovery, needed) = (&mut link.recovery, matches!(purpose, Purpose::Connect { .. }));
@@ -151,7 +162,10 @@ impl Network {
         }
         if let Some(path) = path {
             recovery.suspect.take_if(|suspect| suspect.route == path.route);
-            recovery.better = routes.into_iter().take_while(|route| *route != path.route).collect();
+            // Other lanes are placed by the pulls that need them.
+            if peer.lane() == 0 {
+                recovery.better = routes.into_iter().take_while(|route| *route != path.route).collect();
+            }
             if let Purpose::Escape { from } = purpose {
                 let cause = "it keeps stalling".into();
                 recovery.suspect.get_or_insert(Box::new(Failure { route: from, cause }));
@@ -309,7 +323,7 @@ impl State {
 }
 
 impl Link {
-    fn working_route(&self) -> Option<&Route> {
+    pub(super) fn working_route(&self) -> Option<&Route> {
         self.path.as_ref().filter(|path| !path.silent).map(|path| &path.route)
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! The receiver drives. It requests a range; the sender answers with numbered chunks, or with a grant
 //! to read it; the receiver ends with `Done`. Whatever interrupts a read, the receiver fences its
-//! buffer and requests the rest, so chunks are the form that always works.
+//! buffer and requests the rest, so chunks are the form that always works. Each lane's share of a pull is
+//! such a transfer of its own, and the buffers go back once the last has ended.
+
+use std::ops::Range;
 
 use hawser_data::UserBuf;
 use hawser_proto::Peer;
@@ -12,6 +15,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::State;
+use crate::lane::{LANES, Lane};
 use crate::rail::{Registration, Remote};
 
 /// Below this, two registrations cost more than two copies.
@@ -23,18 +27,27 @@ pub(super) struct Offered {
     token: u64,
     /// Retained frames that refer to `data`.
     pub chunks: u32,
-    pub peer_is_done: bool,
-    /// The registration behind the latest grant.
-    pub lent: Option<Box<dyn Registration>>,
-    /// The usage counter of the path that the latest grant was for.
+    /// How many shares the peer has yet to finish. That is known once it has finished one.
+    pub shares_left: Option<u64>,
+    pub loans: [Loan; LANES],
+}
+
+/// What one lane's latest grant rests on.
+#[derive(Default)]
+pub(super) struct Loan {
+    pub registration: Option<Box<dyn Registration>>,
+    /// The usage counter of the path that it was for.
     pub usage: Option<u32>,
 }
 
+/// One lane's share of a pull.
 pub(super) struct Pull {
     pub into: UserBuf,
+    /// Where the share ends.
     pub bytes: usize,
+    shares: usize,
     token: u64,
-    /// Everything before this is in place.
+    /// All of the share before this is in place.
     pub received: usize,
     pub bytes_read: usize,
     pub reads: Option<Reads>,
@@ -65,7 +78,7 @@ pub(super) struct Transfers {
 impl Transfers {
     pub fn add_offer(&mut self, to: Peer, data: UserBuf, token: u64) -> u64 {
         self.last_offer += 1;
-        let offered = Offered { to, data, token, chunks: 0, peer_is_done: false, lent: None, usage: None };
+        let offered = Offered { to, data, token, chunks: 0, shares_left: None, loans: Default::default() };
         self.offers.insert(self.last_offer, offered);
         self.last_offer
     }
@@ -80,8 +93,8 @@ impl Transfers {
 
     /// Returns the buffer to its owner once the peer is done and no replay is reading it.
     pub fn finish_offer_if_idle(&mut self, offer: u64) {
-        let &mut Offered { peer_is_done, chunks, token, .. } = self.offered(offer);
-        if peer_is_done && chunks == 0 {
+        let &mut Offered { shares_left, chunks, token, .. } = self.offered(offer);
+        if shares_left == Some(0) && chunks == 0 {
             self.offers.remove(&offer);
             self.finished.push(Finished::Offer(token));
         }
@@ -89,11 +102,20 @@ impl Transfers {
 }
 
 impl State {
-    pub(super) fn start_pull(&mut self, from: Peer, offer: u64, into: UserBuf, bytes: usize, token: u64) {
-        let pull = Pull { into, bytes, token, received: 0, bytes_read: 0, reads: None };
+    pub(super) fn start_pull(
+        &mut self,
+        from: Peer,
+        offer: u64,
+        into: UserBuf,
+        range: Range<usize>,
+        shares: usize,
+        token: u64,
+    ) {
+        let pull =
+            Pull { into, bytes: range.end, shares, token, received: range.start, bytes_read: 0, reads: None };
         self.transfers.pulls.insert((from, offer), pull);
         self.links.touch(from).pulls += 1;
-        if bytes == 0 { self.finish_pull(from, offer) } else { self.request_rest(from, offer, true) }
+        if range.is_empty() { self.finish_pull(from, offer) } else { self.request_rest(from, offer, true) }
     }
 
     /// Stops any reads for the pull, and asks the sender for what is missing.
@@ -111,8 +133,15 @@ impl State {
         let pull = self.transfers.pulls.remove(&(from, offer)).expect("a pull finishes once");
         self.links.touch(from).pulls -= 1;
         self.check_release(from, pull.reads.map(|reads| reads.target.retire()));
-        self.push_control(from, Kind::Done, &Done { offer, bytes_read: pull.bytes_read as u64 });
-        self.transfers.finished.push(Finished::Pull(pull.token));
+        self.push_control(
+            from,
+            Kind::Done,
+            &Done { offer, bytes_read: pull.bytes_read as u64, shares: pull.shares as u64 },
+        );
+        let goes_on = |lane| self.transfers.pulls.contains_key(&(from.on_lane(lane), offer));
+        if pull.shares == 1 || !(0..LANES).any(goes_on) {
+            self.transfers.finished.push(Finished::Pull(pull.token));
+        }
     }
 
     /// Takes memory back from a device. If that fails the job ends, before any completion is reported.

@@ -84,7 +84,7 @@ impl Network {
             let cause = format!("no answer for {} s", limit.as_secs_f64());
             recovery.raise_alarm(Failure { route: path.route.clone(), cause }, now);
             self.dial_if_due(peer, now);
-        } else if recovery.stall_score >= CRAWL_SCORE && !recovery.dialling && !recovery.improving {
+        } else if recovery.stall_score >= CRAWL_SCORE && !recovery.is_busy() {
             recovery.stall_score = 0;
             let from = path.route.clone();
             self.dial(peer, Purpose::Escape { from });

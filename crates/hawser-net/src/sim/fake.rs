@@ -11,6 +11,7 @@ use hawser_sys::verbs::Rights;
 
 use super::Simulator;
 use super::world::{End, Mail, Read, Registered};
+use crate::lane::Lane;
 use crate::rail::{
     Connector, Dialled, Events, NewPath, Outcome, Pulse, Rail, Rdma, Registration, Remote, Span,
 };
@@ -188,9 +189,9 @@ pub(super) struct FakeConnector {
 impl FakeConnector {
     fn path(&self, end: usize) -> NewPath {
         let world = self.sim.world();
-        let End { rail, incarnation, .. } = world.ends[end];
+        let End { rail, lane, incarnation, .. } = world.ends[end];
         NewPath {
-            peer: world.ends[end ^ 1].owner,
+            peer: world.ends[end ^ 1].owner.on_lane(lane),
             incarnation,
             rail,
             connection: Box::new(FakeConnection { sim: self.sim.clone(), end }),

@@ -9,6 +9,7 @@ use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
 use super::Fault;
+use crate::lane::Lane;
 use crate::rail::{Dialled, Pulse, Remote};
 use crate::route::{Dial, Failure, Route};
 
@@ -19,6 +20,7 @@ const LULL_STEPS: u32 = 6;
 pub(super) struct End {
     pub owner: Peer,
     pub rail: usize,
+    pub lane: usize,
     pub incarnation: u32,
     pub adopted: bool,
     pub closed: bool,
@@ -204,7 +206,7 @@ impl World {
             self.inject();
         }
         for (from, dial) in std::mem::take(&mut self.dials) {
-            let answers = self.now >= self.stopped_until[dial.peer.index()];
+            let answers = self.now >= self.stopped_until[dial.peer.rank().index()];
             if answers && self.one_in(3) { self.connect(from, dial) } else { self.dials.push((from, dial)) }
         }
         for (rank, mail) in std::mem::take(&mut self.in_transit) {
@@ -268,7 +270,7 @@ impl World {
 
     fn connect(&mut self, from: Peer, dial: Dial) {
         self.dials_made += 1;
-        let (to, host) = (dial.peer, format!("host{}", dial.peer.0));
+        let (to, host) = (dial.peer.rank(), format!("host{}", dial.peer.rank().0));
         let routes = Vec::from_iter((0..=self.rdma_rails).map(|rail| self.route(rail)));
         let (mut failures, mut end, refused) = (Vec::new(), None, self.dead.contains(&to));
         for rail in dial.order(&host, &routes) {
@@ -276,8 +278,7 @@ impl World {
                 failures.push(Failure { route: routes[rail].clone(), cause: "no answer".into() });
                 continue;
             }
-            let (near, far) =
-                (self.add_end(from, rail, dial.incarnation), self.add_end(to, rail, dial.incarnation));
+            let (near, far) = (self.add_end(from, rail, &dial), self.add_end(to, rail, &dial));
             if self.fault_one_in(12) {
                 self.close(far);
             } else {
@@ -290,9 +291,18 @@ impl World {
             }
             break;
         }
-        let (purpose, host) = (dial.purpose, Some(host));
-        let outcome =
-            Dialled { peer: to, purpose, host, routes, failures, obstacle: None, refused, path: None };
+        let (purpose, host, equals) = (dial.purpose, Some(host), routes[..self.rdma_rails].to_vec());
+        let outcome = Dialled {
+            peer: dial.peer,
+            purpose,
+            host,
+            routes,
+            equals,
+            failures,
+            obstacle: None,
+            refused,
+            path: None,
+        };
         self.in_transit.push((from, Mail::Dialled { outcome, end }));
     }
 
@@ -305,12 +315,13 @@ impl World {
         }
     }
 
-    fn add_end(&mut self, owner: Peer, rail: usize, incarnation: u32) -> usize {
+    fn add_end(&mut self, owner: Peer, rail: usize, dial: &Dial) -> usize {
         self.active.push(self.ends.len());
         self.ends.push(End {
             owner,
             rail,
-            incarnation,
+            lane: dial.peer.lane(),
+            incarnation: dial.incarnation,
             adopted: false,
             closed: false,
             outgoing: VecDeque::new(),

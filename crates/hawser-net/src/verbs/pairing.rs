@@ -193,6 +193,7 @@ mod tests {
 
     fn infiniband(lid: u16, prefix: &str, keys: &[u16]) -> PortInfo {
         let facts = PortFacts {
+            megabits: 0,
             number: 1,
             ethernet: false,
             lid,
@@ -211,6 +212,7 @@ mod tests {
         let gids = Vec::from_iter(std::iter::once("fe80::ba59:9fff:fe1a:1".to_string()).chain(mapped));
         let gids = gids.iter().flat_map(|gid| versions.iter().map(move |&v2| (gid, v2)));
         let facts = PortFacts {
+            megabits: 0,
             number: 1,
             ethernet: true,
             lid: 0,

@@ -9,7 +9,7 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use hawser_sys::verbs::{Completion, Destination, QueuePair, Queues, Work};
+use hawser_sys::verbs::{Completion, Destination, PortFacts, QueuePair, Queues, Work};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,7 @@ pub(crate) struct Port {
     /// As in `mlx5_0:1`.
     pub name: String,
     pub info: PortInfo,
+    pub megabits: u32,
     pub(super) number: u8,
     pub(super) queues: Arc<Queues>,
     last_serial: AtomicU32,
@@ -72,12 +73,19 @@ pub(super) struct Adopted {
 }
 
 impl Port {
-    pub(super) fn new(name: String, number: u8, info: PortInfo, queues: Arc<Queues>, beacon: Beacon) -> Self {
+    pub(super) fn new(
+        name: String,
+        facts: &PortFacts,
+        info: PortInfo,
+        queues: Arc<Queues>,
+        beacon: Beacon,
+    ) -> Self {
         Self {
             beacon,
             name,
             info,
-            number,
+            megabits: facts.megabits,
+            number: facts.number,
             queues,
             last_serial: AtomicU32::new(0),
             unadopted: Mutex::default(),
@@ -85,6 +93,7 @@ impl Port {
     }
 
     pub fn begin_connection(self: &Arc<Self>) -> io::Result<Connection> {
+        self.queues.device().check_port(self.number)?;
         let pair = QueuePair::new(Arc::clone(&self.queues), QUEUE_DEPTH, INLINE_BYTES)?;
         // Relaxed: the counter orders nothing else.
         let serial = self.last_serial.fetch_add(1, Ordering::Relaxed) + 1;

@@ -119,8 +119,9 @@ impl Job {
 }
 
 fn run_with_faults(seed: u64) -> Job {
-    let plan = Plan { seed, ranks: 2 + seed as usize % 2, messages: 30, size_bits: 18 + seed as u32 % 5 };
-    let mut job = Job::new(plan, seed as usize % 3);
+    let plan =
+        Plan { seed, ranks: 2 + seed as usize % 2, messages: 30, size_bits: 18 + seed as u32 / 10 % 5 };
+    let mut job = Job::new(plan, seed as usize % 5);
     job.sim.set_faults(true);
     job.run_for(Duration::from_secs(5)).unwrap();
     job.sim.set_faults(false);
@@ -196,12 +197,35 @@ fn losing_all_rdma_rails_is_one_move_and_each_that_heals_is_regained() {
 
 #[test]
 fn a_rail_that_is_dead_from_the_start_is_no_event_and_is_used_once_it_heals() {
-    let mut job = pair(100_000);
+    let mut job = Job::new(Plan { seed: 1, ranks: 2, messages: 100_000, size_bits: 17 }, 2);
     job.set_faults(0..1, Some(Fault::Silent));
     assert_eq!(job.in_use(), ["sim1"]);
     job.set_faults(0..1, None);
     job.trickle_for(15);
     assert_eq!((job.in_use(), job.told()), (vec!["sim0".into()], vec![]));
+}
+
+#[test]
+fn large_transfers_are_shared_among_the_rdma_rails_that_work() {
+    let mut job = Job::new(Plan { seed: 2, ranks: 2, messages: 100_000, size_bits: 21 }, 3);
+    let carriers = |job: &mut Job| {
+        job.trickle_for(15);
+        let before = job.ranks[0].network.usage();
+        job.trickle_for(10);
+        let earlier =
+            |device: &str| before.iter().find(|usage| usage.device == device).map_or(0, |usage| usage.bytes);
+        let after = job.ranks[0].network.usage().into_iter();
+        let busy = after.filter(|usage| usage.bytes - earlier(&usage.device) > 100_000);
+        let mut devices = Vec::from_iter(busy.map(|usage| usage.device));
+        devices.sort();
+        devices
+    };
+    assert_eq!(carriers(&mut job), ["sim0", "sim1", "sim2"]);
+    job.sim.set_rail_fault(1, Some(Fault::Silent));
+    assert_eq!(carriers(&mut job), ["sim0", "sim2"]);
+    job.sim.set_rail_fault(1, None);
+    assert_eq!(carriers(&mut job), ["sim0", "sim1", "sim2"]);
+    assert_eq!(job.told(), ["sim1 to sim0", "back to sim1"]);
 }
 
 #[test]

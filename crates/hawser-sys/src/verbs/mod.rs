@@ -46,6 +46,8 @@ pub struct PortFacts {
     pub ethernet: bool,
     pub lid: u16,
     pub mtu_bytes: u16,
+    /// Zero if the driver does not say.
+    pub megabits: u32,
     pub needs_grh: bool,
     /// The table's entries that are in use, each with its index.
     pub partition_keys: Vec<(u16, u16)>,
@@ -150,12 +152,20 @@ impl Device {
             ethernet,
             lid: port.lid,
             mtu_bytes: 128 << port.active_mtu.clamp(1, 5),
+            megabits: self.megabits(number).unwrap_or(0),
             needs_grh: port.flags & IBV_QPF_GRH_REQUIRED != 0,
             partition_keys: (0..port.pkey_tbl_len)
                 .filter_map(|index| self.partition_key(number, index))
                 .collect(),
             gids: gids.filter_map(|index| self.gid(number, index)).collect(),
         })
+    }
+
+    /// The file reads like `2.5 Gb/sec (1X SDR)`.
+    fn megabits(&self, port: u8) -> Option<u32> {
+        let rate =
+            fs::read_to_string(format!("/sys/class/infiniband/{}/ports/{port}/rate", self.name)).ok()?;
+        Some((rate.split_once(' ')?.0.parse::<f32>().ok()? * 1000.0) as u32)
     }
 
     fn partition_key(&self, port: u8, index: u16) -> Option<(u16, u16)> {
