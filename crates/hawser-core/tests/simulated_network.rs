@@ -38,7 +38,11 @@ impl Cluster {
         let sim = Simulator::new(seed, ranks as usize, seed as usize % 3);
         sim.set_faults(faults);
         let engine = |me| {
-            let network = Some(sim.network(Peer(me)));
+            let mut network = sim.network(Peer(me));
+            if seed.is_multiple_of(5) {
+                network.limit_paths(1);
+            }
+            let network = Some(network);
             Engine::new(EngineConfig {
                 me: Peer(me),
                 world_size: ranks,

@@ -62,6 +62,8 @@ pub struct Channel<B> {
     bare_left: usize,
     expected: Seq,
     owes_ack: bool,
+    /// Whether bare acknowledgements on this path are farewells.
+    leaving: bool,
     wants_ack: bool,
     /// The newest request for an acknowledgement covers the frames before this one.
     asked_until: Seq,
@@ -81,6 +83,7 @@ impl<B> Default for Channel<B> {
             bare_left: 0,
             expected: Seq(0),
             owes_ack: false,
+            leaving: false,
             wants_ack: false,
             asked_until: Seq(0),
         }
@@ -115,8 +118,8 @@ impl<B> Channel<B> {
         // A request must follow the frames that it asks about.
         let ack_now = self.wants_ack && self.all_frames_written();
         if (self.owes_ack || ack_now) && self.offset == 0 && self.bare_left == 0 {
-            let header =
-                Header { kind: Kind::Ack, ack_now, inline: 0, bulk: 0, seq: Seq(0), ack: self.expected };
+            let kind = if self.leaving { Kind::Farewell } else { Kind::Ack };
+            let header = Header { kind, ack_now, inline: 0, bulk: 0, seq: Seq(0), ack: self.expected };
             self.bare.copy_from_slice(header.as_bytes());
             self.bare_left = HEADER_BYTES;
             self.owes_ack = false;
@@ -154,7 +157,7 @@ impl<B> Channel<B> {
             return Err(Violation::AcknowledgedUnsent(header.ack));
         }
         self.acknowledged = self.acknowledged.max(header.ack);
-        if header.kind == Kind::Ack {
+        if matches!(header.kind, Kind::Ack | Kind::Farewell) {
             self.owes_ack |= header.ack_now;
             return Ok(Admit::Drop);
         }
@@ -191,9 +194,14 @@ impl<B> Channel<B> {
 
     /// Forgets what the last path took. Any acknowledgement, or request for one, may have died with it.
     pub fn restart(&mut self) {
-        (self.cursor, self.offset, self.bare_left) = (0, 0, 0);
+        (self.cursor, self.offset, self.bare_left, self.leaving) = (0, 0, 0, false);
         self.owes_ack = self.expected > Seq(0);
         self.wants_ack = self.asked_until > self.acknowledged;
+    }
+
+    /// Tells the peer that the path is about to be closed.
+    pub fn say_farewell(&mut self) {
+        (self.leaving, self.owes_ack) = (true, true);
     }
 
     /// Asks the peer to acknowledge everything so far, unless that has been asked already.
@@ -207,6 +215,10 @@ impl<B> Channel<B> {
     /// Sends a bare acknowledgement that nobody needs: only a path that is used shows whether it works.
     pub fn nudge(&mut self) {
         self.owes_ack = true;
+    }
+
+    pub fn shrink(&mut self) {
+        self.retained.shrink_to_fit();
     }
 
     pub fn has_unwritten(&self) -> bool {

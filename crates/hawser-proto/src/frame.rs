@@ -20,7 +20,7 @@ pub const MAX_BULK: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(u8)]
 pub enum Kind {
-    /// Only the header's acknowledgement. The one kind without a number.
+    /// Only the header's acknowledgement. It has no number.
     Ack = 1,
     /// Bytes for the layer above.
     Message,
@@ -28,6 +28,8 @@ pub enum Kind {
     Grant,
     Chunk,
     Done,
+    /// An `Ack` after which its sender closes the path, to make room for another.
+    Farewell,
 }
 
 /// A frame's position in one direction of a channel.
@@ -120,7 +122,7 @@ impl Header {
         let header = Self::try_read_from_bytes(&bytes[..HEADER_BYTES]).map_err(|_| Violation::Malformed)?;
         let (inline, bulk) = (usize::from(header.inline), header.bulk as usize);
         let fits = match header.kind {
-            Kind::Ack => (inline, bulk) == (0, 0),
+            Kind::Ack | Kind::Farewell => (inline, bulk) == (0, 0),
             Kind::Message => inline <= MAX_INLINE && bulk == 0,
             Kind::Request => (inline, bulk) == (size_of::<Request>(), 0),
             Kind::Grant => (inline, bulk) == (size_of::<Grant>(), 0),

@@ -6,6 +6,8 @@
 mod address;
 mod choice;
 mod dial;
+#[cfg(feature = "sim")]
+mod fuzz;
 mod handshake;
 mod listen;
 mod race;
@@ -26,6 +28,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
 pub(crate) use self::address::share_prefix;
+#[cfg(feature = "sim")]
+pub use self::fuzz::parse_handshake;
 use self::handshake::Secret;
 use self::workers::Workers;
 use crate::bell::{Bell, Waker};

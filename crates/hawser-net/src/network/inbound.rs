@@ -35,13 +35,16 @@ impl<S: Sink> Inbound<'_, S> {
         let state = &mut *self.state;
         let channel = &mut state.links.touch(peer).channel;
         if channel.admit(&header)? == Admit::Drop {
+            if header.kind == Kind::Farewell {
+                self.failed(peer, io::ErrorKind::UnexpectedEof.into());
+            }
             return Ok(());
         }
         if header.kind != Kind::Chunk {
             channel.accept(&header);
         }
         let understood = match header.kind {
-            Kind::Ack => unreachable!("a bare acknowledgement is never delivered"),
+            Kind::Ack | Kind::Farewell => unreachable!("a bare acknowledgement is never delivered"),
             Kind::Message => {
                 self.sink.frame(peer.rank(), inline);
                 Some(())

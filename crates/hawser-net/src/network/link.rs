@@ -50,6 +50,10 @@ pub(super) struct Path {
     pub stuck_checks: u32,
     /// It has been stuck for too long, and is kept only until a dial finds something better.
     pub silent: bool,
+    /// It has been flushed since the last sweep.
+    pub used: bool,
+    /// For how many sweeps it has been about to close.
+    pub farewell: Option<u32>,
 }
 
 impl Path {
@@ -65,6 +69,8 @@ impl Path {
             blocked: false,
             stuck_checks: 0,
             silent: false,
+            used: true,
+            farewell: None,
         }
     }
 }
@@ -102,6 +108,14 @@ impl Link {
             host: None,
             queued: false,
         }
+    }
+
+    /// Gives back the memory of a link that has gone quiet.
+    pub fn shrink(&mut self) {
+        self.channel.shrink();
+        self.wanted.shrink_to_fit();
+        self.granted.shrink_to_fit();
+        self.reading.shrink_to_fit();
     }
 
     /// Whether this side needs a path, to send or to be sent to.
@@ -146,9 +160,18 @@ impl Links {
     fn add(&mut self, peer: Peer) -> usize {
         let (places, rank) = (&mut self.places[peer.lane()], peer.rank().index());
         places.resize(places.len().max(rank + 1), 0);
+        // Links are large, so doubling would leave megabytes unused in a large job.
+        if self.links.len() == self.links.capacity() {
+            self.links.reserve_exact(self.links.len() / 8 + 4);
+        }
         self.links.push(Link::new(peer));
         places[rank] = self.links.len() as u32;
         self.links.len() - 1
+    }
+
+    /// Where a link comes in [`Self::iter`].
+    pub fn position(&self, peer: Peer) -> usize {
+        self.place(peer).expect("the link exists")
     }
 
     pub fn is_empty(&self) -> bool {
@@ -191,20 +214,22 @@ impl Links {
 pub(super) struct Pool {
     free: [Vec<Vec<u8>>; Pool::SIZES.len()],
     lent_bytes: usize,
+    unasked_bytes: usize,
 }
 
 impl Pool {
-    const SIZES: [usize; 4] = [192, 2048, 17 << 10, HEADER_BYTES + MAX_INLINE];
+    const SIZES: [usize; 5] = [128, 512, 2048, 17 << 10, HEADER_BYTES + MAX_INLINE];
     /// What all peers' unacknowledged messages may hold together.
-    const LENT_BYTES: usize = 8 << 20;
+    const LENT_BYTES: usize = 4 << 20;
     /// What is kept of each size for reuse.
-    const SPARE_BYTES: usize = 1 << 20;
+    const SPARE_BYTES: usize = 512 << 10;
 
     /// A buffer with room for a header, then `head`, and the capacity for `more` bytes.
     pub fn take(&mut self, head: &[u8], more: usize) -> Vec<u8> {
         let class = Self::class(HEADER_BYTES + head.len() + more);
         let mut bytes = self.free[class].pop().unwrap_or_else(|| Vec::with_capacity(Self::SIZES[class]));
         self.lent_bytes += Self::SIZES[class];
+        self.unasked_bytes += Self::SIZES[class];
         bytes.resize(HEADER_BYTES, 0);
         bytes.extend_from_slice(head);
         bytes
@@ -223,7 +248,16 @@ impl Pool {
     pub fn admits(&self, length: usize, owes_nothing: bool) -> bool {
         self.lent_bytes < Self::LENT_BYTES
             || owes_nothing
-                && (self.lent_bytes < 2 * Self::LENT_BYTES || Self::class(HEADER_BYTES + length) == 0)
+                && (self.lent_bytes < Self::LENT_BYTES / 4 * 5 || Self::class(HEADER_BYTES + length) == 0)
+    }
+
+    /// Whether enough has been lent since the last yes to be worth asking every peer for it.
+    pub fn is_worth_recalling(&mut self) -> bool {
+        let worth = self.unasked_bytes >= Self::LENT_BYTES / 4;
+        if worth {
+            self.unasked_bytes = 0;
+        }
+        worth
     }
 
     fn class(length: usize) -> usize {

@@ -3,9 +3,11 @@
 //! Each peer that has been talked to has a [`Link`]: a channel, and at most one path under it.
 //! `outbound` feeds the path, `inbound` empties it, `transfer` keeps the books of offers and pulls,
 //! `stripe` shares large pulls among further links to the same peer,
+//! `crowd` closes idle paths when there are too many,
 //! `watch` judges the path, and `recovery` finds the first and every later one. No call blocks, and no
 //! buffer goes back to its owner while a frame or a device can still touch it.
 
+mod crowd;
 mod inbound;
 mod link;
 mod outbound;
@@ -26,6 +28,7 @@ use hawser_proto::channel::Frame;
 use hawser_proto::frame::{self, Kind};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use self::crowd::Crowd;
 use self::inbound::Inbound;
 use self::link::{Links, Pool};
 use self::transfer::{Finished, Transfers};
@@ -91,6 +94,7 @@ pub struct Network {
     connector: Box<dyn Connector>,
     state: State,
     health: Health,
+    crowd: Crowd,
     /// How long a peer may stay out of reach.
     patience: Duration,
     clock: Clock,
@@ -144,12 +148,19 @@ impl Network {
             connector,
             state,
             health: Health::default(),
+            crowd: Crowd::default(),
             patience,
             clock,
             waker,
             just_armed: false,
             scratch: Vec::new(),
         }
+    }
+
+    /// Lets a handful of simulated ranks crowd each other.
+    #[cfg(feature = "sim")]
+    pub fn limit_paths(&mut self, limit: usize) {
+        self.crowd.limit = limit;
     }
 
     /// Sends `head` and `body` as one frame, connecting first if need be. Both are copied.
@@ -159,7 +170,9 @@ impl Network {
         let State { links, pool, .. } = &mut self.state;
         let channel = &mut links.touch(to).channel;
         if !pool.admits(head.len() + body_bytes, channel.is_drained()) {
-            self.ask_for_acks();
+            if pool.is_worth_recalling() {
+                self.ask_for_acks();
+            }
             return Err(Full);
         }
         if !channel.has_room() {
@@ -214,6 +227,9 @@ impl Network {
         }
         if self.state.next_timer.is_some_and(|due| due <= now) {
             self.run_timers(now);
+        }
+        if self.crowd.next_sweep.is_some_and(|due| due <= now) {
+            self.sweep(now);
         }
         happened |= self.flush_queued();
         while !self.state.notices.is_empty() {
@@ -271,7 +287,12 @@ impl Network {
             && state.notices.is_empty()
             && state.fatal.is_none();
         if idle {
-            state.next_timer.map(|due| due.saturating_sub((self.clock)()))
+            state
+                .next_timer
+                .into_iter()
+                .chain(self.crowd.next_sweep)
+                .min()
+                .map(|due| due.saturating_sub((self.clock)()))
         } else {
             Some(Duration::ZERO)
         }

@@ -39,6 +39,7 @@ impl Network {
 
     /// Gives the path what it will take, or sets about finding one. Returns whether it took any.
     pub(super) fn flush(&mut self, peer: Peer) -> bool {
+        self.note_use(peer);
         let wrote = self.feed_path(peer).unwrap_or_else(|cause| {
             self.path_failed(peer, &cause);
             true

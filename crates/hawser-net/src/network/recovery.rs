@@ -92,6 +92,9 @@ impl Network {
         if link.recovery.dialling || !link.is_waiting() {
             return;
         }
+        if link.path.is_none() && link.recovery.outage.is_none() && !self.crowd.admits(now) {
+            return;
+        }
         let due = link.recovery.outage(now).next_dial;
         if due <= now {
             let suspect = link.recovery.suspect.as_ref().map(|suspect| suspect.route.clone());
@@ -115,7 +118,11 @@ impl Network {
     }
 
     pub(super) fn dial(&mut self, peer: Peer, purpose: Purpose) {
-        let recovery = &mut self.state.links.touch(peer).recovery;
+        let link = self.state.links.touch(peer);
+        if link.path.is_none() && !matches!(purpose, Purpose::Connect { .. }) {
+            self.crowd.count((self.clock)());
+        }
+        let recovery = &mut link.recovery;
         match purpose {
             Purpose::Connect { .. } => recovery.dialling = true,
             Purpose::Escape { .. } | Purpose::Return { .. } => recovery.improving = true,
@@ -131,6 +138,7 @@ impl Network {
             match outcome {
                 Outcome::Accepted(path) => {
                     let peer = path.peer;
+                    self.crowd.count(now);
                     self.move_to(path, now);
                     self.settle(peer, now);
                 }
@@ -301,6 +309,7 @@ impl Network {
             self.state.request_rest(peer, offer, false);
         }
         self.state.release_frames(peer);
+        self.state.links.touch(peer).shrink();
         Some(path.route)
     }
 }

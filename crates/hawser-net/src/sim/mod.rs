@@ -14,6 +14,8 @@
 //! Queues are short and deliveries come in arbitrary pieces at all times.
 
 mod fake;
+pub mod fuzz;
+mod script;
 mod world;
 
 use std::panic::{RefUnwindSafe, catch_unwind};
@@ -23,6 +25,7 @@ use std::time::Duration;
 use hawser_proto::Peer;
 
 use self::fake::{FakeConnector, FakeRail};
+pub use self::script::Script;
 use self::world::World;
 use crate::Network;
 use crate::rail::Rail;

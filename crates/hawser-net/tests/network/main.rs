@@ -1,5 +1,6 @@
 //! One contract for `Network`, held against the simulator and against real sockets.
 
+mod fuzzed;
 mod loopback;
 mod simulated;
 mod traffic;

@@ -1,0 +1,87 @@
+//! One real engine in a job of 10,000 ranks, whose other ranks are played by a script.
+//!
+//! This file holds one test, because it counts the whole process's allocations.
+
+use std::alloc::System;
+use std::time::Duration;
+
+use cap::Cap;
+use hawser_core::{CommId, Engine, EngineConfig, Mode, Pattern, Source};
+use hawser_data::UserBuf;
+use hawser_net::sim::Script;
+use hawser_proto::Peer;
+use hawser_proto::frame::{Decoder, Header, Item, Kind, Seq};
+use zerocopy::IntoBytes;
+
+#[global_allocator]
+static HEAP: Cap<System> = Cap::new(System, usize::MAX);
+
+const RANKS: u32 = 10_000;
+const BYTES: usize = 200;
+/// What real rails take outside the heap: their pools, and the driver's memory for a queue pair.
+const POOL_BYTES: usize = 6 << 20;
+const PATH_BYTES: usize = 20 << 10;
+
+/// Each peer acknowledges what it hears, and sends every message back as it came.
+fn echo(script: &Script, heard: &mut [Seq]) {
+    while let Some((peer, bytes)) = script.hear() {
+        let (mut decoder, mut rest, next) = (Decoder::default(), &bytes[..], &mut heard[peer.index()]);
+        while let Some(Item::Frame(header, message)) = decoder.next(&mut rest).unwrap() {
+            if header.kind == Kind::Message {
+                assert_eq!(header.seq, *next);
+                *next = next.plus(1);
+                script
+                    .say(peer, [Header { ack: *next, ack_now: true, ..header }.as_bytes(), message].concat());
+            }
+        }
+    }
+}
+
+#[test]
+fn talking_to_9999_peers_takes_less_than_32_mib() {
+    let (script, mut heard) = (Script::default(), vec![Seq(0); RANKS as usize]);
+    let mut memory = vec![0u8; 2 * RANKS as usize * BYTES];
+    // SAFETY: the memory outlives the engine, and is reached only through this buffer.
+    let memory = unsafe { UserBuf::from_raw(memory.as_mut_ptr(), memory.len()) };
+    let [outgoing, incoming] =
+        [0, RANKS].map(|first| memory.part(first as usize * BYTES, RANKS as usize * BYTES));
+    let block = |all: &UserBuf, rank: u32| all.part(rank as usize * BYTES, BYTES);
+    let (mut requests, before) = (Vec::with_capacity(2 * RANKS as usize), HEAP.allocated());
+
+    let network = Some(script.network());
+    let mut engine =
+        Engine::new(EngineConfig { me: Peer(0), world_size: RANKS, seed: 1, shared: None, network });
+    let (mut most_bytes, mut most_paths) = (0, 0);
+    // The second round finds most paths closed, and the channels where they were.
+    for round in 0..2 {
+        for rank in 1..RANKS {
+            block(&outgoing, rank).write_at(0, [rank, round].as_bytes());
+            let pattern = Pattern { comm: CommId::WORLD, source: Source::Any, tag: Some(rank as i32) };
+            requests.push(engine.start_receive(pattern, block(&incoming, rank)).unwrap());
+            let send = engine.start_send(
+                CommId::WORLD,
+                Some(rank as i32),
+                rank as i32,
+                block(&outgoing, rank),
+                Mode::Standard,
+            );
+            requests.push(send.unwrap());
+        }
+        for step in 0.. {
+            assert!(step < 2000, "{} requests are stuck", requests.len());
+            engine.poll().unwrap();
+            most_bytes = most_bytes.max(HEAP.allocated() - before);
+            most_paths = most_paths.max(script.open_paths());
+            echo(&script, &mut heard);
+            script.advance(Duration::from_millis(10));
+            requests.retain(|&request| engine.finish(request).unwrap().is_none());
+            if requests.is_empty() {
+                break;
+            }
+        }
+        assert!(incoming.to_vec() == outgoing.to_vec());
+    }
+    let total = most_bytes + POOL_BYTES + most_paths * PATH_BYTES;
+    println!("heap {most_bytes}, paths {most_paths}, in all {total}");
+    assert!(most_paths <= 420 && total < 32 << 20);
+}

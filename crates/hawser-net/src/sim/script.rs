@@ -1,0 +1,139 @@
+//! A [`Network`] whose peers are played by the test, byte by byte. Dials succeed and no path fails.
+
+use std::any::Any;
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use hawser_proto::Peer;
+
+use super::Simulator;
+use crate::Network;
+use crate::rail::{Connector, Dialled, Events, NewPath, Outcome, Pulse, Rail, Span};
+use crate::route::{Dial, Route};
+
+#[derive(Default)]
+struct Stage {
+    now: Duration,
+    dials: Vec<Dial>,
+    paths: BTreeSet<Peer>,
+    written: VecDeque<(Peer, Vec<u8>)>,
+    said: VecDeque<(Peer, Vec<u8>)>,
+}
+
+#[derive(Clone, Default)]
+pub struct Script(Arc<Mutex<Stage>>);
+
+impl Script {
+    /// The network of rank 0. Call it once.
+    pub fn network(&self) -> Network {
+        let clock = self.clone();
+        let clock = Box::new(move || clock.stage().now);
+        Network::new(
+            Peer(0),
+            vec![Box::new(self.clone())],
+            Box::new(self.clone()),
+            Simulator::PATIENCE,
+            clock,
+            None,
+        )
+    }
+
+    pub fn advance(&self, time: Duration) {
+        self.stage().now += time;
+    }
+
+    /// The oldest write that has not been heard yet.
+    pub fn hear(&self) -> Option<(Peer, Vec<u8>)> {
+        self.stage().written.pop_front()
+    }
+
+    /// The bytes arrive at the next poll, if the path is still open then.
+    pub fn say(&self, from: Peer, bytes: Vec<u8>) {
+        self.stage().said.push_back((from, bytes));
+    }
+
+    pub fn open_paths(&self) -> usize {
+        self.stage().paths.len()
+    }
+
+    fn stage(&self) -> MutexGuard<'_, Stage> {
+        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+}
+
+impl Rail for Script {
+    fn adopt(&mut self, peer: Peer, _: Box<dyn Any + Send>) -> io::Result<()> {
+        assert!(self.stage().paths.insert(peer), "a rail has one path to a peer");
+        Ok(())
+    }
+
+    fn close(&mut self, peer: Peer) {
+        assert!(self.stage().paths.remove(&peer), "only open paths are closed");
+    }
+
+    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
+        // SAFETY: the caller vouches for the spans, and nothing else runs while they are borrowed.
+        let bytes = Vec::from_iter(
+            spans.iter().map(|span| unsafe { std::slice::from_raw_parts(span.start, span.length) }),
+        )
+        .concat();
+        let length = bytes.len();
+        self.stage().written.push_back((peer, bytes));
+        Ok(length)
+    }
+
+    fn poll(&mut self, _: Duration, events: &mut dyn Events) -> bool {
+        let said = std::mem::take(&mut self.stage().said);
+        for (peer, bytes) in said.iter().filter(|(peer, _)| self.stage().paths.contains(peer)) {
+            events.received(*peer, bytes);
+        }
+        !said.is_empty()
+    }
+
+    fn pulse(&mut self, _: Peer) -> io::Result<Pulse> {
+        Ok(Pulse::Moving)
+    }
+
+    fn longest_silence(&self) -> Duration {
+        crate::tcp::LONGEST_SILENCE
+    }
+
+    fn arm(&mut self) -> bool {
+        self.stage().said.is_empty()
+    }
+
+    fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+impl Connector for Script {
+    fn dial(&mut self, dial: Dial) {
+        self.stage().dials.push(dial);
+    }
+
+    fn has_outcome(&self) -> bool {
+        !self.stage().dials.is_empty()
+    }
+
+    fn take_outcomes(&mut self) -> Vec<Outcome> {
+        let succeed = |Dial { peer, incarnation, purpose, .. }| {
+            let (route, device) = (Route::Rdma { port: "script".into() }, "script".into());
+            let (routes, host) = (vec![route.clone()], Some(format!("node{}", peer.0 / 100)));
+            let path = Some(NewPath { peer, incarnation, rail: 0, connection: Box::new(()), route, device });
+            let nothing = Dialled::hindered(peer, purpose, String::new());
+            Outcome::Dialled(Dialled {
+                host,
+                equals: routes.clone(),
+                routes,
+                obstacle: None,
+                path,
+                ..nothing
+            })
+        };
+        std::mem::take(&mut self.stage().dials).into_iter().map(succeed).collect()
+    }
+}

@@ -1,0 +1,47 @@
+//! A seeded sample of what the fuzz targets do.
+
+use hawser_net::sim::fuzz;
+use hawser_proto::frame::{Header, Kind, Seq};
+use zerocopy::IntoBytes;
+
+/// Mostly small numbers, which name real transfers and ranges, and sometimes extreme ones.
+fn number(rng: &mut fastrand::Rng) -> u64 {
+    [0, 1, 1, 1, 300, rng.u64(..302), u64::MAX - rng.u64(..2), 1 << rng.u32(..64)][rng.usize(..8)]
+}
+
+#[test]
+fn well_formed_frames_that_make_no_sense_harm_nothing() {
+    for seed in 0..20_000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut input = vec![rng.u8(..)];
+        for seq in 0..6 {
+            let (kind, words) =
+                [(Kind::Message, 1), (Kind::Request, 4), (Kind::Grant, 3), (Kind::Chunk, 2), (Kind::Done, 3)]
+                    [rng.usize(..5)];
+            let fields = Vec::from_iter((0..words).map(|word| if word == 0 { 1 } else { number(&mut rng) }));
+            let bulk = if kind == Kind::Chunk { rng.u32(1..=301) } else { 0 };
+            let header = Header {
+                kind,
+                ack_now: rng.bool(),
+                inline: 8 * words,
+                bulk,
+                seq: Seq(seq),
+                ack: Seq(rng.u64(..2)),
+            };
+            input.extend([header.as_bytes(), fields.as_bytes(), &vec![7; bulk as usize]].concat());
+        }
+        if seed % 4 == 0 {
+            let at = rng.usize(..input.len());
+            input[at] = rng.u8(..);
+        }
+        fuzz::frames(&input);
+    }
+}
+
+#[test]
+fn random_handshakes_and_addresses_harm_nothing() {
+    for seed in 0..3000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        fuzz::handshake(&Vec::from_iter((0..rng.usize(..300)).map(|_| number(&mut rng) as u8)));
+    }
+}
