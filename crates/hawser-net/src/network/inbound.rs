@@ -139,7 +139,9 @@ impl State {
     }
 
     fn granted(&mut self, peer: Peer, grant: Grant) -> Option<()> {
-        self.transfers.pulls.get(&(peer, grant.offer))?.into.contiguous()?;
+        let pull = self.transfers.pulls.get_mut(&(peer, grant.offer)).filter(|pull| !pull.granted)?;
+        pull.into.contiguous()?;
+        pull.granted = true;
         self.links.touch(peer).granted.push_back(grant);
         Some(())
     }
@@ -147,7 +149,7 @@ impl State {
     fn chunk_begins(&mut self, peer: Peer, header: Header, chunk: Chunk) -> Option<()> {
         let pull = self.transfers.pulls.get(&(peer, chunk.offer))?;
         let left = pull.received..pull.received + header.bulk as usize;
-        if chunk.start != left.start as u64 || left.end > pull.bytes || pull.reads.is_some() {
+        if chunk.start != left.start as u64 || left.end > pull.bytes || pull.granted {
             return None;
         }
         self.live_path(peer)?.arriving = Some(Arriving { header, offer: chunk.offer, left });

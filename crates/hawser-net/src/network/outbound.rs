@@ -129,7 +129,10 @@ impl State {
         let link = self.links.touch(peer);
         let Some(wanted) = link.wanted.front_mut() else { return };
         let (offer, start) = (wanted.offer, wanted.range.start);
-        let offered = self.transfers.offered(offer);
+        let Some(offered) = self.transfers.offers.get_mut(&offer) else {
+            link.wanted.clear();
+            return self.give_up(peer, "it ended a transfer that it was still asking for".into());
+        };
         if std::mem::take(&mut wanted.may_read)
             && let (Some(rdma), Some(base)) = (rail.rdma(), offered.data.contiguous())
             && let memory = (Span { start: base.wrapping_add(start), length: wanted.range.len() })

@@ -50,6 +50,8 @@ pub(super) struct Pull {
     /// All of the share before this is in place.
     pub received: usize,
     pub bytes_read: usize,
+    /// The latest request has been answered with a grant, so nothing else may answer it.
+    pub granted: bool,
     pub reads: Option<Reads>,
 }
 
@@ -111,8 +113,16 @@ impl State {
         shares: usize,
         token: u64,
     ) {
-        let pull =
-            Pull { into, bytes: range.end, shares, token, received: range.start, bytes_read: 0, reads: None };
+        let pull = Pull {
+            into,
+            bytes: range.end,
+            shares,
+            token,
+            received: range.start,
+            bytes_read: 0,
+            granted: false,
+            reads: None,
+        };
         self.transfers.pulls.insert((from, offer), pull);
         self.links.touch(from).pulls += 1;
         if range.is_empty() { self.finish_pull(from, offer) } else { self.request_rest(from, offer, true) }
@@ -124,6 +134,7 @@ impl State {
         let suits_reads = pull.bytes - pull.received >= MIN_READ_BYTES && pull.into.contiguous().is_some();
         let may_read = u64::from(may_read && suits_reads);
         let request = Request { offer, start: pull.received as u64, end: pull.bytes as u64, may_read };
+        pull.granted = false;
         let target = pull.reads.take().map(|reads| reads.target);
         self.fence(from, target);
         self.push_control(from, Kind::Request, &request);

@@ -32,8 +32,9 @@ impl Sink for Completions {
 }
 
 /// Gives a network that has one offer and one pull open the rest of `input`, cut as its first byte says.
-pub fn frames(input: &[u8]) {
-    let Some((&piece, bytes)) = input.split_first() else { return };
+/// Returns the error with which the network would end the job.
+pub fn frames(input: &[u8]) -> Option<String> {
+    let (&piece, bytes) = input.split_first()?;
     let mut memory = [UNTOUCHED; 3 * BYTES];
     let base = memory.as_mut_ptr();
     // SAFETY: the memory outlives the network, and is not looked at before that is dropped.
@@ -42,16 +43,15 @@ pub fn frames(input: &[u8]) {
     let mut network = script.network();
     let offer = network.offer(PEER, offered, 1);
     network.pull(PEER, &offer, pulled, BYTES, 2);
-    for piece in [&[][..]].into_iter().chain(bytes.chunks(usize::from(piece) + 1)) {
+    let error = [&[][..]].into_iter().chain(bytes.chunks(usize::from(piece) + 1)).find_map(|piece| {
         script.say(PEER, piece.into());
         script.advance(Duration::from_millis(20));
-        if network.poll(&mut sink).is_err() {
-            break;
-        }
-    }
+        network.poll(&mut sink).err()
+    });
     drop(network);
     assert!(
         memory[..BYTES].iter().chain(&memory[2 * BYTES..]).all(|&byte| byte == UNTOUCHED),
         "a stray write"
     );
+    error.map(|error| error.to_string())
 }

@@ -20,15 +20,7 @@ fn well_formed_frames_that_make_no_sense_harm_nothing() {
                     [rng.usize(..5)];
             let fields = Vec::from_iter((0..words).map(|word| if word == 0 { 1 } else { number(&mut rng) }));
             let bulk = if kind == Kind::Chunk { rng.u32(1..=301) } else { 0 };
-            let header = Header {
-                kind,
-                ack_now: rng.bool(),
-                inline: 8 * words,
-                bulk,
-                seq: Seq(seq),
-                ack: Seq(rng.u64(..2)),
-            };
-            input.extend([header.as_bytes(), fields.as_bytes(), &vec![7; bulk as usize]].concat());
+            input.extend(frame(kind, seq, &fields, bulk));
         }
         if seed % 4 == 0 {
             let at = rng.usize(..input.len());
@@ -44,4 +36,29 @@ fn random_handshakes_and_addresses_harm_nothing() {
         let mut rng = fastrand::Rng::with_seed(seed);
         fuzz::handshake(&Vec::from_iter((0..rng.usize(..300)).map(|_| number(&mut rng) as u8)));
     }
+}
+
+fn frame(kind: Kind, seq: u64, fields: &[u64], bulk: u32) -> Vec<u8> {
+    let header =
+        Header { kind, ack_now: false, inline: 8 * fields.len() as u16, bulk, seq: Seq(seq), ack: Seq(0) };
+    [header.as_bytes(), fields.as_bytes(), &vec![7; bulk as usize]].concat()
+}
+
+#[test]
+fn ending_a_transfer_that_is_still_asked_for_is_an_error() {
+    let input = [vec![255], frame(Kind::Request, 0, &[1, 0, 300, 0], 0), frame(Kind::Done, 1, &[1, 0, 1], 0)]
+        .concat();
+    assert!(fuzz::frames(&input).unwrap().ends_with("it ended a transfer that it was still asking for"));
+}
+
+#[test]
+fn answering_one_request_with_both_a_grant_and_chunks_is_an_error() {
+    let input = [
+        vec![255],
+        frame(Kind::Chunk, 0, &[1, 0], 299),
+        frame(Kind::Grant, 1, &[1, 0, 0], 0),
+        frame(Kind::Chunk, 2, &[1, 299], 1),
+    ]
+    .concat();
+    assert!(fuzz::frames(&input).unwrap().ends_with("it sent a Chunk frame that fits no transfer"));
 }
