@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = hawser_net::sim::fuzz::frames(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| drop(hawser_net::sim::fuzz::frames(input)));

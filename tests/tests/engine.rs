@@ -67,6 +67,13 @@ fn a_limit_on_file_size_that_forbids_the_segment_is_named() {
 }
 
 #[test]
+fn idle_connections_are_closed_and_come_back_without_a_word() {
+    let outcome = job(8, "engine/rounds", "tcp").env("HAWSER_CONNECTIONS", "2").run();
+    let counts = Vec::from_iter(outcome.healthy().lines().map(|line| line.parse::<u32>().unwrap()));
+    assert!(counts.len() == 8 && counts.iter().all(|&sockets| sockets <= 2), "{counts:?}");
+}
+
+#[test]
 fn the_report_names_each_path_once_with_its_bytes() {
     for (transports, path) in [("shm,rdma,tcp", "shm"), ("tcp", "tcp lo")] {
         let outcome = job(3, "engine/ring", transports).env("HAWSER_REPORT", "1").run();

@@ -1,6 +1,7 @@
 //! The one table of `HAWSER_*` settings. It feeds the parser, `mpirun`'s check and `hawser info`.
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use crate::{BootError, DeviceList};
@@ -37,6 +38,9 @@ settings! {
         "The transports that ranks may use, within one host too: any list of shm, rdma and tcp.";
     devices: DeviceList = "HAWSER_DEVICES", "all",
         "The RDMA ports and TCP interfaces or subnets that ranks may use; after a ^, those that they may not.";
+    // Queue pairs for this many take about 8 MiB, and sockets stay within the usual limit on descriptors.
+    connections: NonZeroUsize = "HAWSER_CONNECTIONS", "384",
+        "How many network connections a rank keeps before it closes idle ones.";
     patience: Duration = "HAWSER_PATIENCE", "120",
         "For how many seconds to keep trying when no path leads to a host, before the job is ended.";
 }
@@ -77,6 +81,12 @@ impl Value for bool {
 impl Value for DeviceList {
     fn parse(text: &str) -> Result<DeviceList, String> {
         Ok(DeviceList::parse(text))
+    }
+}
+
+impl Value for NonZeroUsize {
+    fn parse(text: &str) -> Result<NonZeroUsize, String> {
+        text.parse().map_err(|_| "give a whole number above 0".into())
     }
 }
 

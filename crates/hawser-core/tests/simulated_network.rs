@@ -40,7 +40,7 @@ impl Cluster {
         let engine = |me| {
             let mut network = sim.network(Peer(me));
             if seed.is_multiple_of(5) {
-                network.limit_paths(1);
+                network.limit_paths(std::num::NonZeroUsize::MIN);
             }
             let network = Some(network);
             Engine::new(EngineConfig {

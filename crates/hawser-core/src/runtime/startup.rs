@@ -88,8 +88,11 @@ fn join_job() -> std::result::Result<State, Failure> {
         format!("cannot set up shared memory: {failure}. HAWSER_TRANSPORTS=rdma,tcp runs without it")
     })?;
     let segment = Arc::new(segment);
-    let network =
+    let mut network =
         endpoint.map(|endpoint| endpoint.start(secret, Arc::new(LauncherDirectory(launcher)))).transpose()?;
+    if let Some(network) = &mut network {
+        network.limit_paths(settings.connections);
+    }
     let service = Service::start(segment.clone(), network.as_ref().and_then(|network| network.wait_fd()))?;
     let shared = (neighbours.len() > 1)
         .then(|| (Rings::new(segment.clone()), neighbours.iter().copied().map(Peer).collect()));

@@ -6,14 +6,13 @@
 
 use std::time::Duration;
 
+use hawser_boot::Settings;
 use hawser_proto::Peer;
 
 use super::Network;
 use super::link::Link;
 use crate::rail::Pulse;
 
-/// Queue pairs for this many take about 8 MiB, and sockets stay within the usual limit on descriptors.
-const MAX_PATHS: usize = 384;
 /// A path is idle once it has gone unused from one sweep to the next.
 const SWEEP_EVERY: Duration = Duration::from_millis(50);
 /// How many sweeps a farewell gets to arrive.
@@ -32,7 +31,13 @@ pub(super) struct Crowd {
 
 impl Default for Crowd {
     fn default() -> Self {
-        Self { limit: MAX_PATHS, load: 0, passes: 0, next_turn: 0, next_sweep: None }
+        Self {
+            limit: Settings::default().connections.get(),
+            load: 0,
+            passes: 0,
+            next_turn: 0,
+            next_sweep: None,
+        }
     }
 }
 

@@ -18,6 +18,7 @@ mod watch;
 
 use std::fmt;
 use std::io;
+use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -157,10 +158,9 @@ impl Network {
         }
     }
 
-    /// Lets a handful of simulated ranks crowd each other.
-    #[cfg(feature = "sim")]
-    pub fn limit_paths(&mut self, limit: usize) {
-        self.crowd.limit = limit;
+    /// Idle paths are closed once there are more than this.
+    pub fn limit_paths(&mut self, limit: NonZeroUsize) {
+        self.crowd.limit = limit.get();
     }
 
     /// Sends `head` and `body` as one frame, connecting first if need be. Both are copied.
