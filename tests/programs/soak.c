@@ -1,7 +1,7 @@
 /* Checked traffic for experiments with links. `soak SECONDS` passes short, long and strided messages
  * round a ring and reduces over all ranks, until the time is up. It forks while transfers are under way.
  * It stops early once a file named by a second argument exists. Its longest wait for one message is the stall.
- * With a third argument, after the first round it spends that many seconds outside MPI during each longest message. */
+ * With a third argument, from the second round on it leaves MPI for that many seconds during each exchange. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,7 +46,7 @@ static void exchange(long round, int words, int stride) {
         if (child == 0) _exit(0);
         require(child > 0 && waitpid(child, &status, 0) == child && status == 0, "a child failed", round);
     }
-    if (seconds_away && round > 0 && words == MOST_WORDS) sleep(seconds_away);
+    if (seconds_away && round > 0) sleep(seconds_away);
     double since = MPI_Wtime();
     MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
     note_wait(since);

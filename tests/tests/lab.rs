@@ -64,26 +64,21 @@ impl Lab {
         self.mpirun(&format!("{options} sh -c '{before} exec ./soak 1'")).wait()
     }
 
-    /// The sum over both nodes of one of `rxe0`'s counters.
+    /// The sum over both nodes of `rxe0`'s `rcvd_pkts` or `rdma_sends`.
     fn counter(&self, name: &str) -> u64 {
-        self.counter_of("rxe0", name)
+        // Each login takes a second, so the far node's count is read as its mirror image on the near one.
+        let mirror = if name == "rcvd_pkts" { "sent_pkts" } else { "rdma_recvs" };
+        let read = format!("cd /sys/class/infiniband/rxe0/ports/1/hw_counters && cat {name} {mirror}");
+        self.run(&["exec", "node0", &read]).lines().map(|count| count.parse::<u64>().unwrap()).sum()
     }
 
-    /// Waits until both rails have carried 4 MB more, which probes alone would not.
+    /// Waits until each rail has carried a thousand packets more, which probes alone would not.
     fn expect_both_rails_in_use(&self) {
-        for device in ["rxe0", "rxe1"] {
-            let packets = || self.counter_of(device, "rcvd_pkts");
+        for rail in ["0", "1"] {
+            let packets = || self.run(&["packets", "node0", rail]).trim().parse::<u64>().unwrap();
             let before = packets();
-            assert!(wait_until(Duration::from_secs(60), || packets() > before + 1000), "{device} is idle");
+            assert!(wait_until(Duration::from_secs(60), || packets() > before + 1000), "rail {rail} is idle");
         }
-    }
-
-    fn counter_of(&self, device: &str, name: &str) -> u64 {
-        let read = format!("cat /sys/class/infiniband/{device}/ports/1/hw_counters/{name}");
-        ["node0", "node1"]
-            .iter()
-            .map(|node| self.run(&["exec", node, &read]).trim().parse::<u64>().unwrap())
-            .sum()
     }
 }
 

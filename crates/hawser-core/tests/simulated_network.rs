@@ -135,11 +135,12 @@ fn random_length(rng: &mut fastrand::Rng) -> usize {
 
 #[test]
 fn messages_match_in_order_and_arrive_whole() {
-    for_each_seed(200, |seed| {
+    for_each_seed(1000, |seed| {
         let (mut cluster, mut rng) = (Cluster::new(seed, true), fastrand::Rng::with_seed(seed));
         let (mut sends, mut receives, mut unposted, mut sent) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let (ranks, messages) = (cluster.engines.len(), 80);
+        // Most schedules are short, so that a hundred thousand of them take minutes.
+        let (ranks, messages) = (cluster.engines.len(), if seed % 17 == 0 { 80 } else { 12 });
         for tag in 0..messages {
             let (from, to, length) = (rng.usize(..ranks), rng.usize(..ranks), random_length(&mut rng));
             sent.push(random_bytes(&mut rng, length));

@@ -66,7 +66,7 @@ pub(super) struct Registered {
 
 pub(super) enum Mail {
     Accepted { end: usize },
-    Dialled { outcome: Dialled, end: Option<usize> },
+    Dialled { outcome: Box<Dialled>, end: Option<usize> },
 }
 
 pub(super) struct World {
@@ -303,7 +303,7 @@ impl World {
             refused,
             path: None,
         };
-        self.in_transit.push((from, Mail::Dialled { outcome, end }));
+        self.in_transit.push((from, Mail::Dialled { outcome: Box::new(outcome), end }));
     }
 
     pub fn kill(&mut self, rank: Peer) {
