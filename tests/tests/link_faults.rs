@@ -111,6 +111,24 @@ fn a_rank_that_is_stopped_for_longer_than_the_patience_is_no_fault() {
 }
 
 #[test]
+fn a_rank_that_dies_is_not_taken_for_a_link_fault() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let mut soak = Soak::start(&cluster, 1, "60", 0);
+    soak.signal_far_rank(Signal::KILL);
+    let outcome = soak.job.wait();
+    outcome.failed(137, &["rank 1 on node1", "SIGKILL"]);
+    assert!(!outcome.stdout.contains("hawser:"), "{}", outcome.transcript);
+}
+
+#[test]
+fn a_link_that_is_silent_from_the_start_is_passed_over() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    cluster.cut(1, "data0", Cut::Silent);
+    let output = Soak::start(&cluster, 1, "60", 0).finish();
+    assert!(output.contains("tcp data1: ") && !output.contains("data0"), "{output}");
+}
+
+#[test]
 fn with_no_link_left_the_job_waits_for_its_patience_and_then_names_each() {
     let Some(cluster) = Cluster::new(GROUP, 2) else { return };
     let mut soak = Soak::start(&cluster, 1, "6", 0);
