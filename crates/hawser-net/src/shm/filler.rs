@@ -14,7 +14,7 @@ pub(super) const MIN_BYTES: usize = 4096;
 /// copies fall on every part of a message in turn.
 const CYCLE: u32 = 31;
 /// Bypassing also makes the reader fetch from memory, so it must win by this much at the writer.
-const MARGIN: f32 = 1.4;
+const MARGIN: f32 = 2.0;
 
 #[derive(Default)]
 pub(super) struct Filler {
