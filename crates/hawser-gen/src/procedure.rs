@@ -42,6 +42,7 @@ pub enum Returns {
 pub enum Mode {
     Blocking,
     Nonblocking,
+    Persistent,
 }
 
 /// One exported function, with its `PMPI_` twin.
@@ -59,7 +60,19 @@ pub struct Procedure {
     flags: Vec<&'static str>,
 }
 
-const FLAGS: [&str; 8] = ["large", "nonblocking", "generic", "form", "anytime", "hot", "standard", "removed"];
+/// `table/procedures/syntax.txt` describes these.
+const TABLES: &[&str] = &[
+    include_str!("../table/procedures/collectives.txt"),
+    include_str!("../table/procedures/communicators.txt"),
+    include_str!("../table/procedures/datatypes.txt"),
+    include_str!("../table/procedures/environment.txt"),
+    include_str!("../table/procedures/files.txt"),
+    include_str!("../table/procedures/objects.txt"),
+    include_str!("../table/procedures/point_to_point.txt"),
+];
+
+const FLAGS: &[&str] =
+    &["large", "nonblocking", "persistent", "generic", "form", "anytime", "hot", "standard", "removed"];
 
 impl Procedure {
     pub fn is(&self, flag: &str) -> bool {
@@ -89,6 +102,13 @@ impl Procedure {
             twin.parameters.push(parameter("out request"));
             forms.push(twin);
         }
+        if self.is("persistent") {
+            let mut twin = self.clone();
+            twin.name = format!("{}_init", self.name);
+            twin.mode = Some(Mode::Persistent);
+            twin.parameters.extend(["nullable info", "out request"].map(parameter));
+            forms.push(twin);
+        }
         if self.is("large") {
             let large = |form: Procedure| Procedure { name: format!("{}_c", form.name), large: true, ..form };
             forms.extend(forms.clone().into_iter().map(large));
@@ -101,7 +121,7 @@ impl Procedure {
 pub fn procedures(abi: Abi) -> Vec<Procedure> {
     let mut module = "";
     let mut all = Vec::new();
-    let mut rows = lines(include_str!("../table/procedures.txt")).peekable();
+    let mut rows = TABLES.iter().flat_map(|table| lines(table)).peekable();
     while let Some(line) = rows.next() {
         if line.starts_with('[') {
             module = line.trim_matches(['[', ']']);

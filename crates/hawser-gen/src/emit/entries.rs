@@ -5,7 +5,7 @@
 
 use crate::Abi;
 use crate::kind::{HandleKind, Kind};
-use crate::procedure::{Direction, Parameter, Procedure, Returns, Shape, procedures};
+use crate::procedure::{Direction, Mode, Parameter, Procedure, Returns, Shape, procedures};
 
 pub fn entries(abi: Abi) -> String {
     procedures(abi).iter().map(|procedure| entry(procedure, abi)).collect()
@@ -29,6 +29,10 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     }
     if procedure.is("form") {
         call.arguments.push(format!("Form::{}", if procedure.large { "Large" } else { "Small" }));
+    }
+    if matches!(procedure.mode, Some(Mode::Persistent)) {
+        // Its hints are checked and then ignored, so that one body serves every twin.
+        call.scalar_checks += &format!("let _ = {};\n", call.arguments.pop().expect("the info"));
     }
     call.arguments.extend(procedure.mode.map(|mode| format!("crate::body::collective::{mode:?}")));
 
