@@ -23,7 +23,7 @@ all: launcher libraries
 -include mk/libraries.mk
 
 # What one profile staged can be newer than another's output, so a change of profile stages it again.
-$(STAGE)/bin/hawser $(STAGE)/lib/libmpi_abi.so.1 $(STAGE)/lib/hawser/libhawser-openmpi.so: build/profile
+$(STAGE)/bin/hawser $(ABI_LIBRARIES): build/profile
 
 build/profile: FORCE
 	@mkdir -p build && echo $(PROFILE) | cmp -s - $@ || echo $(PROFILE) >$@

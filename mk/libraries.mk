@@ -1,25 +1,29 @@
-# mpi.h and the MPI libraries. The including Makefile sets STAGE, PROFILE and CARGO_OUT.
+# The headers and the MPI libraries. The including Makefile sets STAGE, PROFILE and CARGO_OUT.
 #
 # Cargo builds one archive with the entry points of every ABI, and the C compiler links it once per ABI:
 # rustc's own export list would hide the MPI_ and PMPI_ aliases.
 
 CARGO ?= cargo
 
+ABIS := standard openmpi mpich
 ABI_ARCHIVE := $(CARGO_OUT)/libhawser_abi.a
-ABI_GENERATED := $(CARGO_OUT)/abi
-ABI_STANDARD := $(STAGE)/lib/libmpi_abi.so.1
-ABI_OPENMPI := $(STAGE)/lib/hawser/libhawser-openmpi.so
-ABI_OPENMPI_STUB := $(STAGE)/lib/hawser/openmpi/libmpi.so.40
+GENERATED := $(CARGO_OUT)/abi
+PRIVATE := $(STAGE)/lib/hawser
 
-# Programs copy Open MPI's predefined objects by relocation, so only functions may bind locally.
-# The service thread outlives any dlclose, hence nodelete.
-abi_link = mkdir -p $(@D) && $(CC) -shared -o $@ $(LDFLAGS) -Wl,-soname,$(@F) \
-	-Wl,--gc-sections,-Bsymbolic-functions,-z,defs,-z,nodelete,-z,relro,-z,now,-z,noexecstack \
-	-Wl,--version-script,$(ABI_GENERATED)/$(1).map $(ABI_GENERATED)/$(1).ld $(ABI_ARCHIVE) \
-	-Wl,--as-needed -lgcc_s -lutil -lrt -lpthread -lm -ldl
+LIBRARY_standard := $(STAGE)/lib/libmpi_abi.so.1
+LIBRARY_openmpi := $(PRIVATE)/libhawser-openmpi.so
+LIBRARY_mpich := $(PRIVATE)/libhawser-mpich.so
+INCLUDE_standard := $(STAGE)/include
+INCLUDE_openmpi := $(STAGE)/include/hawser/openmpi
+INCLUDE_mpich := $(STAGE)/include/hawser/mpich
+ABI_LIBRARIES := $(foreach abi,$(ABIS),$(LIBRARY_$(abi)))
+
+STUBS_openmpi := $(PRIVATE)/openmpi/libmpi.so.40
+STUBS_mpich := $(addprefix $(PRIVATE)/mpich/,libmpi.so.12 libmpich.so.12 libmpicxx.so.12 libmpichcxx.so.12)
+STUBS := $(STUBS_openmpi) $(STUBS_mpich)
 
 .PHONY: libraries abi-cargo
-libraries: $(STAGE)/include/mpi.h $(ABI_STANDARD) $(ABI_OPENMPI_STUB)
+libraries: $(ABI_LIBRARIES) $(STUBS) $(STAGE)/lib/libmpi_abi.so $(PRIVATE)/openmpi/libmpi.so $(PRIVATE)/mpich/libmpich.so
 
 abi-cargo:
 	$(CARGO) build --locked --profile $(PROFILE) -p hawser-abi -p hawser-gen
@@ -27,21 +31,38 @@ abi-cargo:
 # Cargo leaves these alone when nothing has changed, and then nothing below is made again.
 $(ABI_ARCHIVE) $(CARGO_OUT)/hawser-gen: abi-cargo ;
 
-$(ABI_GENERATED)/mpi.h: $(CARGO_OUT)/hawser-gen
+$(GENERATED)/written: $(CARGO_OUT)/hawser-gen
 	$< $(@D)
+	touch $@
 
-$(STAGE)/include/mpi.h: $(ABI_GENERATED)/mpi.h
-	install -D -m 644 $< $@
+# Programs copy Open MPI's predefined objects by relocation, so only functions may bind locally.
+# The service thread outlives any dlclose, hence nodelete.
+define abi_rules
+$(addprefix $(GENERATED)/$(1)/,mpi.h c.ld c.map): $(GENERATED)/written ;
 
-$(ABI_STANDARD): $(ABI_ARCHIVE) $(ABI_GENERATED)/mpi.h mk/libraries.mk
-	$(call abi_link,standard)
-	ln -sf $(@F) $(@D)/libmpi_abi.so
+libraries: $(INCLUDE_$(1))/mpi.h
+$(INCLUDE_$(1))/mpi.h: $(GENERATED)/$(1)/mpi.h
+	install -D -m 644 $$< $$@
 
-$(ABI_OPENMPI): $(ABI_ARCHIVE) $(ABI_GENERATED)/mpi.h mk/libraries.mk
-	$(call abi_link,openmpi)
+$(LIBRARY_$(1)): $(GENERATED)/$(1)/c.ld $(GENERATED)/$(1)/c.map $(ABI_ARCHIVE) mk/libraries.mk
+	mkdir -p $$(@D)
+	$(CC) -shared -o $$@ $$(LDFLAGS) -Wl,-soname,$$(@F) \
+		-Wl,--gc-sections,-Bsymbolic-functions,-z,defs,-z,nodelete,-z,relro,-z,now,-z,noexecstack \
+		-Wl,--version-script,$(GENERATED)/$(1)/c.map $$< $(ABI_ARCHIVE) \
+		-Wl,--as-needed -lgcc_s -lutil -lrt -lpthread -lm -ldl
 
-# The stub defines nothing, so preloading it displaces Open MPI and still leaves profiling tools ahead of us.
-$(ABI_OPENMPI_STUB): $(ABI_OPENMPI)
+$(STUBS_$(1)): $(LIBRARY_$(1))
+endef
+$(foreach abi,$(ABIS),$(eval $(call abi_rules,$(abi))))
+
+# A stub defines nothing, so preloading it displaces the peer and still leaves profiling tools ahead of us.
+$(STUBS):
 	mkdir -p $(@D)
-	$(CC) -shared -nostdlib -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN/..',-z,noexecstack -Wl,--no-as-needed $<
-	ln -sf $(@F) $(@D)/libmpi.so
+	$(CC) -shared -nostdlib -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN/..',-z,noexecstack -Wl,--no-as-needed $^
+
+%/libmpi_abi.so: | %/libmpi_abi.so.1
+	ln -sf $(@F).1 $@
+%/libmpi.so: | %/libmpi.so.40
+	ln -sf $(@F).40 $@
+%/libmpich.so: | %/libmpich.so.12
+	ln -sf $(@F).12 $@

@@ -12,22 +12,29 @@ pub enum Abi {
     Standard,
     /// Built by Open MPI's `mpicc`, and linked to Open MPI.
     OpenMpi,
+    /// Built by MPICH's `mpicc`, and linked to MPICH.
+    Mpich,
 }
 
 impl Abi {
     /// Every ABI that can be built for here. One that cannot is reported as not run.
     pub fn available() -> Vec<Abi> {
-        [Abi::Standard, Abi::OpenMpi].into_iter().filter(|abi| abi.is_available()).collect()
+        [Abi::Standard, Abi::OpenMpi, Abi::Mpich].into_iter().filter(|abi| abi.is_available()).collect()
     }
 
     pub fn is_available(self) -> bool {
-        self == Abi::Standard || have("programs built by Open MPI", &["mpicc.openmpi"])
+        match self {
+            Abi::Standard => true,
+            Abi::OpenMpi => have("programs built by Open MPI", &["mpicc.openmpi"]),
+            Abi::Mpich => have("programs built by MPICH", &["mpicc.mpich"]),
+        }
     }
 
     fn compiler(self) -> PathBuf {
         match self {
             Abi::Standard => prefix().join("bin/mpicc"),
             Abi::OpenMpi => "mpicc.openmpi".into(),
+            Abi::Mpich => "mpicc.mpich".into(),
         }
     }
 }
@@ -60,6 +67,8 @@ pub fn compile_with(name: &str, abi: Abi, flags: &[&str]) -> PathBuf {
     if inputs.any(|input| modified(&input) > modified(&program)) {
         let compiler =
             Job::new(abi.compiler()).args(["-Wall", "-Werror", "-O1", "-g", "-pthread", "-I"]).arg(programs);
+        // GCC takes MPICH's MPI_STATUSES_IGNORE, which is address 1, for an array that is too short.
+        let compiler = compiler.args((abi == Abi::Mpich).then_some("-Wno-stringop-overflow"));
         compiler.arg(source).arg("-o").arg(&program).args(flags).arg("-lm").run().healthy();
     }
     program

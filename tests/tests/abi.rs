@@ -1,12 +1,13 @@
-//! Our two binary interfaces, against the headers and the library that define them.
+//! Our three binary interfaces, against the headers and the library that define them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use hawser_gen::Abi::{OpenMpi, Standard};
-use hawser_gen::constant::{constants, error_classes, predefined};
+use hawser_gen::Abi::{Mpich, OpenMpi, Standard};
+use hawser_gen::constant::predefined;
 use hawser_gen::emit::header::prototype;
+use hawser_gen::kind::HANDLES;
 use hawser_gen::procedure::procedures;
 use hawser_tests::{
     Abi, Job, Scratch, cannot_run, compile, compile_with, have, mpirun, prefix, repository, tool,
@@ -16,16 +17,37 @@ fn our_header() -> PathBuf {
     prefix().join("include/mpi.h")
 }
 
-/// The standard ABI's header as MPICH ships it, which `make test` installs.
-fn reference_header() -> Option<PathBuf> {
-    let header = repository().join("build/reference/include/mpi_abi.h");
-    if !header.exists() {
+/// A file of MPICH 5 or Open MPI 5, which `make test` installs.
+fn reference(file: &str) -> Option<PathBuf> {
+    let path = repository().join("build/reference").join(file);
+    if !path.exists() {
         cannot_run(
-            "the standard ABI's reference header",
-            "it comes from PyPI's mpich, and pip did not install that",
+            "comparisons with MPICH 5 and Open MPI 5",
+            "they come from PyPI, and pip did not install them",
         );
     }
-    header.exists().then_some(header)
+    path.exists().then_some(path)
+}
+
+fn reference_header() -> Option<PathBuf> {
+    reference("include/mpi_abi.h")
+}
+
+/// The header of each release of each peer that is here, with ours for the same ABI.
+fn peer_headers() -> Vec<(hawser_gen::Abi, PathBuf, PathBuf)> {
+    let debians_mpich = || {
+        let shown = Job::new("mpicc.mpich").arg("-show").run();
+        Path::new(shown.healthy().split_whitespace().find_map(|word| word.strip_prefix("-I")).unwrap())
+            .join("mpi.h")
+    };
+    let headers = [
+        (OpenMpi, Abi::OpenMpi.is_available().then(|| open_mpi("incdirs", "mpi.h"))),
+        (OpenMpi, reference("openmpi/include/mpi.h")),
+        (Mpich, Abi::Mpich.is_available().then(debians_mpich)),
+        (Mpich, reference("include/mpi.h")),
+    ];
+    let ours = |abi: hawser_gen::Abi| prefix().join(format!("include/hawser/{}/mpi.h", abi.name()));
+    headers.into_iter().filter_map(|(abi, theirs)| Some((abi, theirs?, ours(abi)))).collect()
 }
 
 fn open_mpi(what: &str, file: &str) -> PathBuf {
@@ -39,12 +61,15 @@ fn open_mpi(what: &str, file: &str) -> PathBuf {
 }
 
 fn library(abi: hawser_gen::Abi) -> PathBuf {
-    prefix().join(if abi == Standard { "lib/libmpi_abi.so.1" } else { "lib/hawser/libhawser-openmpi.so" })
+    match abi {
+        Standard => prefix().join("lib/libmpi_abi.so.1"),
+        peer => prefix().join(format!("lib/hawser/libhawser-{}.so", peer.name())),
+    }
 }
 
 /// The words of a header that start with `MPI_`, macros included.
 fn names_in(header: &Path) -> BTreeSet<String> {
-    let text = Job::new("cc").args(["-E", "-P", "-dD"]).arg(header).run();
+    let text = Job::new("cc").args(["-E", "-P", "-dD", "-I"]).arg(header.parent().unwrap()).arg(header).run();
     let words = text.healthy().split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
     words.filter(|word| word.starts_with("MPI_")).map(String::from).collect()
 }
@@ -57,7 +82,9 @@ fn run_c(header: &Path, declarations: &str, statements: &str, flags: &[&Path]) -
         scratch.file("check.c", format!("{includes}\n{declarations}\nint main(void) {{\n{statements}}}\n"));
     let program = scratch.path().join("check");
     Job::new("cc")
-        .args(["-Werror", "-Wno-deprecated-declarations", "-o"])
+        .args(["-Werror", "-Wno-deprecated-declarations", "-I"])
+        .arg(header.parent().unwrap())
+        .arg("-o")
         .arg(&program)
         .arg(source)
         .args(flags)
@@ -111,7 +138,7 @@ fn mpi_h_declares_types_and_procedures_as_the_standard_abi_does() {
     run_c(&reference, &repeated.collect::<Vec<_>>().join("\n"), "", &[]);
 
     let (ours, theirs) = (names_in(&our_header()), names_in(&reference));
-    for procedure in procedures(Standard) {
+    for procedure in procedures().into_iter().filter(|procedure| !procedure.is("removed")) {
         let name = format!("MPI_{}", procedure.name);
         assert!(
             theirs.contains(&name) || name.ends_with("_c2f") || name.ends_with("_f2c"),
@@ -145,67 +172,71 @@ fn mpi_h_is_clean_in_every_dialect() {
 }
 
 #[test]
-fn the_table_agrees_with_open_mpis_header() {
-    if !Abi::OpenMpi.is_available() {
-        return;
-    }
-    // Only in Open MPI 5, or named by neither version.
-    let newer = [
-        "MAX_STRINGTAG_LEN",
-        "MAX_PSET_NAME_LEN",
-        "COMM_TYPE_HW_UNGUIDED",
-        "COMM_TYPE_HW_GUIDED",
-        "ERR_PROC_ABORTED",
-        "ERR_VALUE_TOO_LARGE",
-        "ERR_SESSION",
-        "SESSION_NULL",
-        "ERRORS_ABORT",
-        "COMPLEX4",
-        "REAL2",
-        "INTEGER16",
-        "LB",
-        "UB",
-    ];
-    let header = open_mpi("incdirs", "mpi.h");
-    let (mut statements, mut expected) = (String::new(), String::new());
-    let mut expect = |name: &str, expression: String, value: i64| {
-        if !newer.contains(&name) {
-            statements += &print(&expression);
-            expected += &format!("{expression} {value}\n");
+fn constants_and_layouts_agree_with_each_peers_header() {
+    for (abi, theirs, ours) in peer_headers() {
+        let known = names_in(&theirs);
+        let mut expressions: Vec<_> = names_in(&ours).intersection(&known).cloned().collect();
+        let fields = ["MPI_SOURCE", "MPI_TAG", "MPI_ERROR"];
+        // Releases differ in the version and in the datatypes that they were built without, Open MPI's header
+        // makes the removed markers an error, and the predefined callbacks are functions.
+        let varies = ["VERSION", "MPI_LB", "MPI_UB", "_FN", "MPI_INTEGER16", "MPI_F_STATUS", "MPI_F08_"];
+        expressions.retain(|name| {
+            *name == name.to_uppercase()
+                && !fields.contains(&&**name)
+                && !varies.iter().any(|part| name.contains(part))
+        });
+        assert!(expressions.len() > 280, "{theirs:?}");
+        expressions.extend(fields.map(|field| format!("offsetof(MPI_Status, {field})")));
+        expressions.extend(
+            HANDLES
+                .iter()
+                .map(|kind| format!("MPI_{}", kind.c))
+                .chain(["MPI_Status".into()])
+                .filter(|name| known.contains(name))
+                .map(|name| format!("sizeof({name})")),
+        );
+        // An address is told by its distance from another object of the library.
+        let handles: Vec<_> =
+            predefined().iter().filter_map(|handle| Some(format!("MPI_{}", handle.name?))).collect();
+        for expression in expressions.iter_mut().filter(|name| abi == OpenMpi && handles.contains(name)) {
+            *expression = format!("(char *){expression} - (char *)MPI_COMM_WORLD");
         }
-    };
-    for constant in constants().into_iter().chain(error_classes().into_iter().map(|class| class.constant)) {
-        if let Some(value) = constant.value(OpenMpi) {
-            expect(constant.name, format!("MPI_{}", constant.name), value.into());
+        let statements: String = expressions.iter().map(|expression| print(expression)).collect();
+        let rpath = PathBuf::from(format!("-Wl,-rpath,{}", prefix().join("lib/hawser").display()));
+        let library = library(abi);
+        let flags = [&*library, &rpath, "-fPIC".as_ref()];
+        let [ours, printed] = [&ours, &theirs].map(|header| run_c(header, "", &statements, &flags));
+        let differences: Vec<_> =
+            ours.lines().zip(printed.lines()).filter(|(ours, theirs)| ours != theirs).collect();
+        assert_eq!(differences, [], "{theirs:?}");
+    }
+}
+
+#[test]
+fn prototypes_agree_with_each_peers_header() {
+    for (_, theirs, _) in peer_headers() {
+        let known = names_in(&theirs);
+        let declared = procedures().into_iter().filter(|procedure| {
+            !procedure.is("removed") && known.contains(&format!("MPI_{}", procedure.name))
+        });
+        // A peer may define one as a macro.
+        let repeated =
+            declared.map(|each| format!("#undef PMPI_{}\n{}", each.name, prototype(&each, "PMPI")));
+        run_c(&theirs, &repeated.collect::<String>(), "", &[]);
+    }
+}
+
+#[test]
+fn fortran_handles_agree_with_open_mpis() {
+    if Abi::OpenMpi.is_available() {
+        let fortran = ["mpif-handles.h", "mpif-io-handles.h"]
+            .map(|file| fs::read_to_string(open_mpi("incdirs", file)).unwrap())
+            .concat();
+        for handle in predefined() {
+            let (Some(name), Some(int)) = (handle.name, handle.int(OpenMpi)) else { continue };
+            let is_newer = ["SESSION_NULL", "ERRORS_ABORT", "COMPLEX4"].contains(&name);
+            assert!(fortran.contains(&format!("(MPI_{name}={int})")) || is_newer, "MPI_{name} is not {int}");
         }
-    }
-    let fortran = ["mpif-handles.h", "mpif-io-handles.h"]
-        .map(|file| fs::read_to_string(open_mpi("incdirs", file)).unwrap())
-        .concat();
-    for handle in predefined() {
-        let (Some(name), Some(object)) = (handle.name, handle.openmpi_object) else { continue };
-        expect(name, format!("(void *)MPI_{name} == (void *)&{object}"), 1);
-        let definition = format!("(MPI_{name}={})", handle.openmpi_fortran.unwrap());
-        assert!(fortran.contains(&definition) || newer.contains(&name), "Fortran does not have {definition}");
-    }
-    for (expression, value) in [
-        ("MPI_IN_PLACE", 1),
-        ("MPI_STATUS_IGNORE", 0),
-        ("sizeof(MPI_Status)", 24),
-        ("offsetof(MPI_Status, MPI_ERROR)", 8),
-        ("offsetof(MPI_Status, _cancelled)", 12),
-        ("offsetof(MPI_Status, _ucount)", 16),
-    ] {
-        expect("", expression.to_owned(), value);
-    }
-    let current = procedures(OpenMpi).into_iter().filter(|procedure| !procedure.is("removed"));
-    let prototypes: String = current
-        .map(|procedure| prototype(&procedure, "PMPI"))
-        .filter(|line| !line.contains("_Aint_"))
-        .collect();
-    let printed = run_c(&header, &prototypes, &statements, &[&open_mpi("libdirs", "libmpi.so")]);
-    for (printed, expected) in printed.lines().zip(expected.lines()) {
-        assert_eq!(printed, expected);
     }
 }
 
@@ -231,7 +262,7 @@ fn every_predefined_object_of_open_mpi_is_exported_at_its_size() {
 fn the_libraries_export_each_procedure_twice_and_one_name_of_their_own() {
     for abi in hawser_gen::Abi::ALL {
         let mut exported = exports(&library(abi));
-        for procedure in procedures(abi) {
+        for procedure in procedures() {
             for prefix in ["MPI", "PMPI"] {
                 assert!(
                     exported.remove(&format!("{prefix}_{}", procedure.name)).is_some(),
@@ -240,8 +271,9 @@ fn the_libraries_export_each_procedure_twice_and_one_name_of_their_own() {
                 );
             }
         }
+        let is_variable = |name: &str| name.starts_with("MPI_") && name == name.to_uppercase();
         let open_mpis = |name: &str| abi == OpenMpi && name.to_lowercase().starts_with("ompi_");
-        exported.retain(|name, _| !open_mpis(name) && !name.starts_with("MPI_F_STATUS"));
+        exported.retain(|name, _| !open_mpis(name) && !is_variable(name) && name != "MPIR_Dup_fn");
         assert_eq!(exported.into_keys().collect::<Vec<_>>(), ["Hawser_end_job"]);
     }
     assert_eq!(exports(&prefix().join("lib/hawser/openmpi/libmpi.so.40")), BTreeMap::new());

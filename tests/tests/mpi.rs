@@ -11,6 +11,8 @@ fn program(name: &str, abi: Abi) -> std::path::PathBuf {
 fn passes_on(abis: &[Abi], name: &str, rank_counts: &[u32], finish: impl Fn(Job) -> Job) {
     for &abi in abis.iter().filter(|abi| abi.is_available()) {
         let program = program(name, abi);
+        // The third ABI differs from the others in nothing that depends on the number of ranks.
+        let rank_counts = if abi == Abi::Mpich && rank_counts == RANKS { &[3] } else { rank_counts };
         for (&ranks, transports) in rank_counts.iter().flat_map(|ranks| [(ranks, "shm"), (ranks, "tcp")]) {
             let outcome = finish(mpirun(ranks).env("HAWSER_TRANSPORTS", transports).arg(&program)).run();
             assert_eq!(outcome.healthy(), "passed\n", "{}", outcome.transcript);
@@ -18,7 +20,7 @@ fn passes_on(abis: &[Abi], name: &str, rank_counts: &[u32], finish: impl Fn(Job)
     }
 }
 
-const BOTH: &[Abi] = &[Abi::Standard, Abi::OpenMpi];
+const BOTH: &[Abi] = &[Abi::Standard, Abi::OpenMpi, Abi::Mpich];
 
 fn passes(name: &str) {
     passes_on(BOTH, name, &RANKS, |job| job);
@@ -93,14 +95,19 @@ fn garbage_and_stale_handles_are_errors_and_not_crashes() {
 #[test]
 fn a_fatal_error_names_the_procedure_and_the_value() {
     for abi in Abi::available() {
-        let in_status = if abi == Abi::Standard { 19 } else { 18 };
+        let in_status = match abi {
+            Abi::Standard => 19,
+            Abi::OpenMpi => 18,
+            Abi::Mpich => 17,
+        };
+        let other = if abi == Abi::Mpich { 15 } else { 16 };
         let mistakes: [(&str, i32, &[&str]); 6] = [
             ("count", 2, &["rank 0", "MPI_Send: count is -3", "(MPI_ERR_COUNT)"]),
             ("handle", 5, &["MPI_Barrier: comm is 0xbad0", "(MPI_ERR_COMM)"]),
             ("element", 2, &["MPI_Allgatherv: recvcounts[0]", "-2"]),
             ("waitall", in_status, &["MPI_Waitall", "12 bytes", "tag 6", "MPI_ERR_TRUNCATE"]),
-            ("early", 16, &["MPI_Barrier", "MPI_Init"]),
-            ("late", 16, &["MPI_Comm_rank", "MPI_Finalize"]),
+            ("early", other, &["MPI_Barrier", "MPI_Init"]),
+            ("late", other, &["MPI_Comm_rank", "MPI_Finalize"]),
         ];
         for (mistake, status, words) in mistakes {
             mpirun(1).arg(program("misuse", abi)).arg(mistake).run().failed(status, words);

@@ -1,20 +1,17 @@
-//! A binary that is linked to Open MPI runs on Hawser however it finds its library, or else not at all.
+//! A binary that is linked to a peer runs on Hawser however it finds its library, or else not at all.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use hawser_tests::{Abi, Job, Scratch, compile, compile_with, have, mpirun, repository};
+use hawser_tests::{Abi, Job, Scratch, compile, compile_with, mpirun, repository};
 
 /// The folder of Open MPI's `libmpi.so.40`, if it is installed.
 fn open_mpi() -> Option<String> {
-    Abi::OpenMpi.is_available().then(|| {
-        let listing = Job::new("ldd").arg(hello()).run();
-        listing
-            .healthy()
-            .split_whitespace()
-            .find_map(|word| word.strip_suffix("/libmpi.so.40"))
-            .unwrap()
-            .into()
-    })
+    Abi::OpenMpi.is_available().then(|| folder_of("/libmpi.so.40", &hello()))
+}
+
+fn folder_of(library: &str, program: &Path) -> String {
+    let listing = Job::new("ldd").arg(program).run();
+    listing.healthy().split_whitespace().find_map(|word| word.strip_suffix(library)).unwrap().into()
 }
 
 fn hello() -> PathBuf {
@@ -110,9 +107,21 @@ fn a_rank_that_still_loads_open_mpi_ends_the_job() {
 }
 
 #[test]
-fn an_mpich_binary_ends_the_job_rather_than_run_alone() {
-    if have("programs built by MPICH", &["mpicc.mpich"]) {
-        let scratch = Scratch::default();
-        mpirun(2).arg(build(&scratch, "mpicc.mpich", "hello", &[])).run().failed(1, &["MPICH", "rebuild"]);
+fn an_mpich_binary_is_swapped_in_the_same_ways() {
+    if !Abi::Mpich.is_available() {
+        return;
     }
+    let (scratch, plain) = (Scratch::default(), compile("launch/hello", Abi::Mpich));
+    let folder = folder_of("/libmpich.so.12", &plain);
+    let rpath = format!("-Wl,--disable-new-dtags,-rpath,{folder}");
+    runs_on_hawser(mpirun(2).arg(&plain));
+    runs_on_hawser(mpirun(2).arg(compile_with("launch/hello", Abi::Mpich, &[&rpath])));
+    runs_on_hawser(mpirun(2).args(["bash", "-c", "unset LD_LIBRARY_PATH; \"$0\"; exit"]).arg(&plain));
+
+    let plugin = compile_with("launch/hello", Abi::Mpich, &[&rpath, "-shared", "-fPIC"]);
+    let (loader, unversioned) =
+        (build(&scratch, "cc", "loader", &["-ldl"]), scratch.path().join("libmpi.so"));
+    std::os::unix::fs::symlink(format!("{folder}/libmpich.so.12"), &unversioned).unwrap();
+    runs_on_hawser(mpirun(2).arg(&loader).arg(&plugin));
+    runs_on_hawser(mpirun(2).arg(&loader).arg(unversioned).arg(&plugin));
 }

@@ -41,3 +41,9 @@ mod openmpi {
     use crate::abi::openmpi::{Object, OpenMpi as A};
     include!(concat!(env!("OUT_DIR"), "/openmpi.rs"));
 }
+
+mod mpich {
+    use super::*;
+    use crate::abi::mpich::Mpich as A;
+    include!(concat!(env!("OUT_DIR"), "/mpich.rs"));
+}

@@ -1,10 +1,9 @@
 //! Handles: what C holds in place of an id.
 //!
-//! A handle that Hawser creates is the id above a tag that names its kind. A predefined one is whatever its
+//! A handle that Hawser creates is the id beside a tag that names its kind. A predefined one is whatever its
 //! ABI says, and is recognised by value. No handle is ever dereferenced, so garbage is an error, not a crash.
 
 use std::ffi::c_int;
-use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use hawser_core::{CommId, GroupId, MessageId, OpId, RequestId, TypeId};
@@ -30,6 +29,7 @@ pub trait Kind: Copy + PartialEq {
     const NUMBER: u8;
     const NOUN: &str;
     const CLASS: ErrorClass;
+    type Word<A: Abi>: Word;
 
     /// The null handle comes first.
     fn predefined<A: Abi>() -> &'static [Predefined];
@@ -42,12 +42,23 @@ pub trait Kind: Copy + PartialEq {
     }
 }
 
+/// A file is a pointer in every ABI.
+macro_rules! word {
+    (FileId $abi:ident) => {
+        usize
+    };
+    ($other:ident $abi:ident) => {
+        $abi::Handle
+    };
+}
+
 macro_rules! kinds {
     ($($number:literal $id:ident $noun:literal $class:ident $rows:ident,)+) => {$(
         impl Kind for $id {
             const NUMBER: u8 = $number;
             const NOUN: &str = $noun;
             const CLASS: ErrorClass = ErrorClass::$class;
+            type Word<A: Abi> = word!($id A);
 
             #[inline(always)]
             fn predefined<A: Abi>() -> &'static [Predefined] { A::$rows }
@@ -71,7 +82,61 @@ kinds! {
     9 RequestId "request" Request REQUEST_HANDLES,
 }
 
-const ID_SHIFT: u32 = 16;
+/// What C keeps a handle in, and where the tag and the id lie in one that Hawser creates.
+pub trait Word: Copy + PartialEq + Send + Sync + 'static {
+    const ID_SHIFT: u32;
+    const ID_MASK: u32;
+    /// Whether Fortran's handle is this very word.
+    const IS_INT: bool;
+
+    /// Unlike any predefined handle.
+    fn tag(kind: u8) -> usize;
+    fn narrow(value: usize) -> Self;
+    fn wide(self) -> usize;
+}
+
+impl Word for usize {
+    const ID_SHIFT: u32 = 16;
+    const ID_MASK: u32 = u32::MAX;
+    const IS_INT: bool = false;
+
+    #[inline(always)]
+    fn tag(kind: u8) -> usize {
+        0xA501 | usize::from(kind) << 4
+    }
+
+    #[inline(always)]
+    fn narrow(value: usize) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn wide(self) -> usize {
+        self
+    }
+}
+
+impl Word for u32 {
+    const ID_SHIFT: u32 = 0;
+    const ID_MASK: u32 = (1 << 26) - 1;
+    const IS_INT: bool = true;
+
+    #[inline(always)]
+    fn tag(kind: u8) -> usize {
+        0xC000_0000 | usize::from(kind) << 26
+    }
+
+    #[inline(always)]
+    fn narrow(value: usize) -> Self {
+        value as u32
+    }
+
+    #[inline(always)]
+    fn wide(self) -> usize {
+        self as usize
+    }
+}
+
 /// The standard ABI keeps the integers below this for predefined handles.
 const FIRST_USER_INT: u32 = 4096;
 
@@ -83,11 +148,19 @@ static RECOGNISED: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; 1024];
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Handle<A, K>(usize, PhantomData<(A, K)>);
+pub struct Handle<A: Abi, K: Kind>(K::Word<A>);
 
 impl<A: Abi, K: Kind> Handle<A, K> {
-    /// Odd and large, unlike the predefined handles of any ABI.
-    const TAG: usize = 0xA501 | (K::NUMBER as usize) << 4;
+    #[inline(always)]
+    fn of(value: usize) -> Self {
+        const { assert!(K::NUMBER < 15, "a tag has four bits for the kind, and all ones is garbage") };
+        Self(Word::narrow(value))
+    }
+
+    #[inline(always)]
+    fn value(self) -> usize {
+        self.0.wide()
+    }
 
     #[inline(always)]
     pub fn new(id: impl Into<Option<K>>) -> Self {
@@ -95,10 +168,16 @@ impl<A: Abi, K: Kind> Handle<A, K> {
             None => K::predefined::<A>()[0].value.addr(),
             Some(id) => match id.predefined_row::<A>() {
                 Some(row) => row.value.addr(),
-                None => (id.raw() as usize) << ID_SHIFT | Self::TAG,
+                None => {
+                    assert!(
+                        id.raw() <= K::Word::<A>::ID_MASK,
+                        "this ABI has handles for 2^26 objects of a kind"
+                    );
+                    (id.raw() as usize) << K::Word::<A>::ID_SHIFT | K::Word::<A>::tag(K::NUMBER)
+                }
             },
         };
-        Self(value, PhantomData)
+        Self::of(value)
     }
 
     #[inline(always)]
@@ -118,6 +197,12 @@ impl<A: Abi, K: Kind> Handle<A, K> {
         self.decode(move || self.recognise_or_explain(name))
     }
 
+    /// The same, as a call: for the many entry points whose size matters more than their speed.
+    #[inline(never)]
+    pub fn fetch(self, name: &str) -> Result<K> {
+        self.get(name)
+    }
+
     /// The same, for an argument that may be the null handle.
     #[inline(always)]
     pub fn optional(self, name: &str) -> Result<Option<K>> {
@@ -126,6 +211,9 @@ impl<A: Abi, K: Kind> Handle<A, K> {
 
     /// Garbage becomes -1, which [`Self::from_int`] turns into garbage again.
     pub fn to_int(self) -> c_int {
+        if K::Word::<A>::IS_INT {
+            return self.value() as c_int;
+        }
         match (self.row(), self.id()) {
             (Some(row), _) => row.int,
             (None, Some(id)) => id.raw().wrapping_add(FIRST_USER_INT) as c_int,
@@ -134,22 +222,21 @@ impl<A: Abi, K: Kind> Handle<A, K> {
     }
 
     pub fn from_int(int: c_int) -> Self {
-        if int == -1 {
-            return Self(0, PhantomData);
+        if K::Word::<A>::IS_INT || int == -1 {
+            return Self::of(int as u32 as usize);
         }
         if let Some(id) = (int as u32).checked_sub(FIRST_USER_INT) {
             return Self::new(K::from_raw(id));
         }
-        Self(
-            K::predefined::<A>().iter().find(|row| row.int == int).map_or(0, |row| row.value.addr()),
-            PhantomData,
-        )
+        let row = K::predefined::<A>().iter().find(|row| row.int == int);
+        Self::of(row.map_or(u32::MAX as usize, |row| row.value.addr()))
     }
 
     #[inline(always)]
     fn decode<E>(self, unknown: impl FnOnce() -> std::result::Result<u32, E>) -> std::result::Result<K, E> {
-        let id = if self.0 & !((u32::MAX as usize) << ID_SHIFT) == Self::TAG {
-            (self.0 >> ID_SHIFT) as u32
+        let (shift, mask) = (K::Word::<A>::ID_SHIFT, K::Word::<A>::ID_MASK);
+        let id = if self.value() & !((mask as usize) << shift) == K::Word::<A>::tag(K::NUMBER) {
+            (self.value() >> shift) as u32 & mask
         } else {
             match self.slot().load(Ordering::Relaxed) ^ self.key() {
                 id @ 0..=0xff => id as u32,
@@ -161,16 +248,16 @@ impl<A: Abi, K: Kind> Handle<A, K> {
 
     #[inline(always)]
     fn slot(self) -> &'static AtomicU64 {
-        &RECOGNISED[(self.0 >> A::HANDLE_SHIFT) % RECOGNISED.len()]
+        &RECOGNISED[A::spread(self.value()) % RECOGNISED.len()]
     }
 
     #[inline(always)]
     fn key(self) -> u64 {
-        (self.0 as u64) << 16 | u64::from(K::NUMBER) << 8
+        (self.value() as u64) << 16 | u64::from(K::NUMBER) << 8
     }
 
     fn row(self) -> Option<&'static Predefined> {
-        K::predefined::<A>().iter().find(|row| row.value.addr() == self.0)
+        K::predefined::<A>().iter().find(|row| row.value.addr() == self.value())
     }
 
     #[cold]
@@ -196,7 +283,7 @@ impl<A: Abi, K: Kind> Handle<A, K> {
             None => {
                 let reason =
                     rival::<A>().map(|rival| format!(": {}", rival.explain::<A>())).unwrap_or_default();
-                format!("{name} is {:#x}, which is no {} handle{reason}", self.0, K::NOUN)
+                format!("{name} is {:#x}, which is no {} handle{reason}", self.value(), K::NOUN)
             }
         };
         Error::new(K::CLASS, cause)

@@ -16,7 +16,7 @@ impl<T> Global<T> {
     }
 }
 
-/// Objects by id. An id is not used again for a billion insertions, so a stale handle is caught.
+/// Objects by id. An id is not used again for 67 million insertions, so a stale handle is caught.
 pub struct Registry<T> {
     objects: BTreeMap<u32, T>,
     next: u32,
@@ -24,7 +24,8 @@ pub struct Registry<T> {
 
 /// Above the ids of predefined objects, and above the predefined attribute keys of every ABI.
 const FIRST_ID: u32 = 1024;
-const LAST_ID: u32 = 1 << 30;
+/// The highest that MPICH's handles have room for.
+const LAST_ID: u32 = (1 << 26) - 1;
 
 impl<T> Registry<T> {
     pub const fn new() -> Self {

@@ -8,8 +8,10 @@ use crate::abi::{Abi, StatusLayout};
 use crate::failure::{Failure, Outcome};
 
 /// What a status holds, with the ABI's own constants in it. The layout is Open MPI's.
+///
+/// Packed because Fortran and the standard ABI see only ints, and align a status as they would one of them.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(C, packed(4))]
 pub struct Fields {
     pub source: c_int,
     pub tag: c_int,

@@ -15,16 +15,18 @@ pub mod procedure;
 pub enum Abi {
     Standard,
     OpenMpi,
+    Mpich,
 }
 
 impl Abi {
-    pub const ALL: [Abi; 2] = [Abi::Standard, Abi::OpenMpi];
+    pub const ALL: [Abi; 3] = [Abi::Standard, Abi::OpenMpi, Abi::Mpich];
 
     /// The name in symbols and file names.
     pub fn name(self) -> &'static str {
         match self {
             Abi::Standard => "standard",
             Abi::OpenMpi => "openmpi",
+            Abi::Mpich => "mpich",
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Writes what the link step needs into a directory: `mpi.h`, and two link scripts for each ABI.
+//! Writes what the C compiler and the linker need into a directory, with a folder for each ABI.
 #![forbid(unsafe_code)]
 
 use std::path::PathBuf;
@@ -10,11 +10,17 @@ use hawser_gen::emit::{header, link};
 fn main() -> io::Result<()> {
     let directory =
         PathBuf::from(env::args_os().nth(1).ok_or(io::Error::other("usage: hawser-gen DIRECTORY"))?);
-    fs::create_dir_all(&directory)?;
-    fs::write(directory.join("mpi.h"), header::mpi_h())?;
     for abi in Abi::ALL {
-        fs::write(directory.join(format!("{}.ld", abi.name())), link::aliases(abi))?;
-        fs::write(directory.join(format!("{}.map", abi.name())), link::exports(abi))?;
+        let folder = directory.join(abi.name());
+        fs::create_dir_all(&folder)?;
+        for (name, text) in
+            [("mpi.h", header::mpi_h(abi)), ("c.ld", link::aliases(abi)), ("c.map", link::exports(abi))]
+        {
+            // What has not changed keeps its date, so that make does not compile it again.
+            if fs::read(folder.join(name)).ok().as_deref() != Some(text.as_bytes()) {
+                fs::write(folder.join(name), text)?;
+            }
+        }
     }
     Ok(())
 }

@@ -85,13 +85,6 @@ impl Procedure {
         format!("hawser_{}_{}", abi.name(), self.name.to_lowercase())
     }
 
-    fn belongs_to(&self, abi: Abi) -> bool {
-        match abi {
-            Abi::Standard => !self.is("removed"),
-            Abi::OpenMpi => !self.is("standard") && !self.large,
-        }
-    }
-
     fn forms(self) -> Vec<Procedure> {
         let mut forms = vec![self.clone()];
         if self.is("nonblocking") {
@@ -117,8 +110,8 @@ impl Procedure {
     }
 }
 
-/// Every procedure that the library of `abi` exports.
-pub fn procedures(abi: Abi) -> Vec<Procedure> {
+/// Every procedure. Each ABI has them all.
+pub fn procedures() -> Vec<Procedure> {
     let mut module = "";
     let mut all = Vec::new();
     let mut rows = TABLES.iter().flat_map(|table| lines(table)).peekable();
@@ -134,7 +127,6 @@ pub fn procedures(abi: Abi) -> Vec<Procedure> {
         // Leaked so that a joined row can lend its words as the other tables do; a generator lives briefly.
         all.extend(row(module, text.leak()).forms());
     }
-    all.retain(|procedure| procedure.belongs_to(abi));
     all
 }
 

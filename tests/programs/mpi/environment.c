@@ -174,7 +174,11 @@ static void check_phase(int initialized, int finalized) {
     MPI_Finalized(&flag);
     EQUAL(flag, finalized);
     MPI_Get_version(&major, &minor);
+#ifdef MPICH /* One library serves the headers of every release. */
+    CHECK(major == 5 && minor == 0);
+#else
     CHECK(major == MPI_VERSION && minor == MPI_SUBVERSION);
+#endif
 }
 
 int main(void) {

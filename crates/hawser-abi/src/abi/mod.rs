@@ -1,5 +1,7 @@
 //! What differs between binary interfaces. Constants come from the table, as [`Facts`]; layouts are here.
 
+mod callbacks;
+pub mod mpich;
 pub mod openmpi;
 pub mod standard;
 
@@ -9,25 +11,26 @@ use std::ops::RangeInclusive;
 use hawser_core::runtime;
 
 use crate::generated::Facts;
+use crate::handle::Word;
 use crate::status::Fields;
 
 pub trait Abi: Facts + Copy + Send + Sync + 'static {
     const LIBRARY: Library;
     /// What `MPI_Abi_get_version` reports. mpi4py takes any positive version for the standard ABI.
     const ABI_VERSION: (c_int, c_int);
-    const IN_PLACE: usize;
-    const BUFFER_AUTOMATIC: Option<usize>;
-    const STATUS_IGNORE: usize;
     /// Whether a call that completes several requests sets their error fields even when none fails.
     const MARKS_SUCCESS: bool;
     /// The values of `split_type`. The guided ones are the highest.
     const SPLIT_TYPES: RangeInclusive<c_int>;
     /// The ABI's own `split_type` for a host, beside `MPI_COMM_TYPE_SHARED`.
     const SPLIT_BY_HOST: Option<c_int>;
-    /// How many low bits of a predefined handle do not help to tell it from the others.
-    const HANDLE_SHIFT: u32;
 
+    /// The width of a handle, other than a file's.
+    type Handle: Word;
     type Status: StatusLayout;
+
+    /// A number whose low ten bits tell a predefined handle from most others.
+    fn spread(handle: usize) -> usize;
 }
 
 pub trait StatusLayout: Copy {
@@ -42,7 +45,8 @@ pub struct Library {
     pub description: &'static str,
 }
 
-const LIBRARIES: [Library; 2] = [standard::Standard::LIBRARY, openmpi::OpenMpi::LIBRARY];
+const LIBRARIES: [Library; 3] =
+    [standard::Standard::LIBRARY, openmpi::OpenMpi::LIBRARY, mpich::Mpich::LIBRARY];
 
 /// Hawser's library for another ABI, found in this process. Each library holds an engine of its own, and
 /// all of them export the same names, so they cannot work side by side.
@@ -77,8 +81,9 @@ pub fn end_job<A: Abi>(status: c_int, cause: &str) -> ! {
     runtime::abort(status, cause)
 }
 
+/// Of several, the one that has started MPI.
 pub fn rival<A: Abi>() -> Option<Rival> {
-    LIBRARIES.into_iter().filter(|&library| library != A::LIBRARY).find_map(|library| {
+    let rivals = LIBRARIES.into_iter().filter(|&library| library != A::LIBRARY).filter_map(|library| {
         // SAFETY: RTLD_NOLOAD runs no code. Our libraries are never unloaded, and each exports these
         // functions with these signatures, callable at any time.
         unsafe {
@@ -92,7 +97,8 @@ pub fn rival<A: Abi>() -> Option<Rival> {
             query?(&mut initialized);
             Some(Rival { library, initialized: initialized != 0, end_job })
         }
-    })
+    });
+    rivals.max_by_key(|rival| rival.initialized)
 }
 
 impl Rival {

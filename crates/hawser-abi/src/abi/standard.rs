@@ -12,20 +12,21 @@ pub struct Standard;
 impl Abi for Standard {
     const LIBRARY: Library = Library { soname: c"libmpi_abi.so.1", description: "the MPI standard ABI" };
     const ABI_VERSION: (c_int, c_int) = (1, 0);
-    const IN_PLACE: usize = 1;
-    const BUFFER_AUTOMATIC: Option<usize> = Some(2);
-    const STATUS_IGNORE: usize = 0;
     const MARKS_SUCCESS: bool = false;
     const SPLIT_TYPES: RangeInclusive<c_int> = 221..=224;
     const SPLIT_BY_HOST: Option<c_int> = None;
-    const HANDLE_SHIFT: u32 = 0;
 
+    type Handle = usize;
     type Status = Status;
+
+    #[inline(always)]
+    fn spread(handle: usize) -> usize {
+        handle
+    }
 }
 
-/// Packed because C sees only ints, and aligns the struct as it would one of them.
 #[derive(Clone, Copy)]
-#[repr(C, packed(4))]
+#[repr(C)]
 pub struct Status {
     fields: Fields,
     spare: [c_int; 2],

@@ -174,7 +174,7 @@ static ATTACHED: Global<(usize, usize)> = Global::new((0, 0));
 
 pub fn buffer_attach<A: Abi>(buffer: Buffer, size: usize) -> Result<()> {
     let address = buffer.address().expose_provenance();
-    let automatic = Some(address) == A::BUFFER_AUTOMATIC;
+    let automatic = address == A::BUFFER_AUTOMATIC;
     lock()?.attach_buffer(if automatic { isize::MAX as usize } else { size })?;
     *ATTACHED.lock() = (address, if automatic { 0 } else { size });
     Ok(())

@@ -36,7 +36,8 @@ impl Swap {
     /// Call this last: it builds on the variables that `command` has.
     pub fn apply(&self, command: &mut Command) {
         let ours = |name| Some(self.folder.join(name).into_os_string());
-        let libraries = join([ours("openmpi"), ours("standard"), variable(command, "LD_LIBRARY_PATH")]);
+        let libraries =
+            join([ours("openmpi"), ours("mpich"), ours("standard"), variable(command, "LD_LIBRARY_PATH")]);
         let preloads = join([variable(command, "LD_PRELOAD"), ours(GUARD)]);
         command.env("LD_LIBRARY_PATH", libraries).env("LD_PRELOAD", preloads);
         // Open MPI refuses to start when this names none of its components.
@@ -65,6 +66,7 @@ fn is_foreign_mpi(file: &str) -> bool {
     file.rsplit_once('/').is_some_and(|(folder, name)| {
         (name.starts_with("libmpi.so") || name.starts_with("libmpich.so"))
             && !folder.ends_with("/hawser/openmpi")
+            && !folder.ends_with("/hawser/mpich")
     })
 }
 
@@ -82,13 +84,10 @@ pub fn has_escaped(pid: u32) -> bool {
 pub fn miss(pid: u32) -> String {
     let library = mapped_files(pid).into_iter().find(|file| is_foreign_mpi(file));
     let library = library.unwrap_or_else(|| "a library of another name".into());
-    if library.contains("libmpich") || library.contains("libmpi.so.12") {
-        return format!(
-            "it loaded MPICH ({library}), whose ABI Hawser does not provide yet; rebuild it with mpicc"
-        );
-    }
+    let is_mpich = library.contains("libmpich") || library.contains("libmpi.so.12");
+    let vendor = if is_mpich { "MPICH" } else { "Open MPI" };
     format!(
-        "it loaded Open MPI ({library}) in place of Hawser, and would have run alone; \
+        "it loaded {vendor} ({library}) in place of Hawser, and would have run alone; \
          let LD_PRELOAD and LD_LIBRARY_PATH reach the program, or rebuild it with Hawser's mpicc"
     )
 }

@@ -8,12 +8,13 @@ use crate::kind::{HandleKind, Kind};
 use crate::procedure::{Direction, Mode, Parameter, Procedure, Returns, Shape, procedures};
 
 pub fn entries(abi: Abi) -> String {
-    procedures(abi).iter().map(|procedure| entry(procedure, abi)).collect()
+    procedures().iter().map(|procedure| entry(procedure, abi)).collect()
 }
 
 /// The pieces of an entry point, gathered a parameter at a time.
 #[derive(Default)]
 struct Call {
+    hot: bool,
     scalar_checks: String,
     /// These come second, because they use lengths that have been checked.
     array_checks: String,
@@ -23,7 +24,7 @@ struct Call {
 }
 
 fn entry(procedure: &Procedure, abi: Abi) -> String {
-    let mut call = Call::default();
+    let mut call = Call { hot: procedure.is("hot"), ..Call::default() };
     for parameter in &procedure.parameters {
         call.add(parameter, procedure.large);
     }
@@ -36,7 +37,7 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     }
     call.arguments.extend(procedure.mode.map(|mode| format!("crate::body::collective::{mode:?}")));
 
-    let Call { scalar_checks, array_checks, arguments, results, stores } = call;
+    let Call { scalar_checks, array_checks, arguments, results, stores, .. } = call;
     let generic = if procedure.is("generic") { "::<A>" } else { "" };
     let body =
         format!("crate::body::{}::{}{generic}({})", procedure.module, procedure.body, arguments.join(", "));
@@ -110,6 +111,9 @@ impl Call {
 
             (_, In, Shape::Scalar) if parameter.raw => name.to_owned(),
             (_, In, Shape::Scalar) if parameter.lazy => format!("&|| {}", read(parameter, name, &label)),
+            (Kind::Handle(_), In, Shape::Scalar) if !self.hot && !parameter.nullable => {
+                format!("{name}.fetch({label})?")
+            }
             (_, In, Shape::Scalar) => format!("{}?", read(parameter, name, &label)),
             (_, In, _) => {
                 let element = format!("array.cast::<{}>().add(index).read()", rust_type(kind, large));

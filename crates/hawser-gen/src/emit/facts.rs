@@ -9,6 +9,14 @@ fn shared_constants() -> impl Iterator<Item = Constant> {
     constants().into_iter().filter(|constant| Abi::ALL.iter().all(|&abi| constant.value(abi).is_some()))
 }
 
+fn rust_type(constant: &Constant) -> &'static str {
+    match constant.c.as_deref() {
+        Some("MPI_Offset") => "i64",
+        _ if constant.is_address() => "usize",
+        _ => "c_int",
+    }
+}
+
 fn implemented_kinds() -> impl Iterator<Item = &'static HandleKind> {
     HANDLES.iter().filter(|kind| kind.id.is_some())
 }
@@ -16,7 +24,9 @@ fn implemented_kinds() -> impl Iterator<Item = &'static HandleKind> {
 /// The trait `Facts`, which [`facts`] implements.
 pub fn facts_trait() -> String {
     let mut text = String::from("pub trait Facts {\nconst ERROR_CLASSES: &[ClassRow];\n");
-    text.extend(shared_constants().map(|constant| format!("const {}: c_int;\n", constant.name)));
+    text.extend(
+        shared_constants().map(|constant| format!("const {}: {};\n", constant.name, rust_type(&constant))),
+    );
     text.extend(
         implemented_kinds()
             .map(|kind| format!("const {}_HANDLES: &[Predefined];\n", kind.name.to_uppercase())),
@@ -28,8 +38,8 @@ pub fn facts_trait() -> String {
 pub fn facts(abi: Abi) -> String {
     let mut text = String::from("impl Facts for A {\n");
     for constant in shared_constants() {
-        text +=
-            &format!("const {}: c_int = {};\n", constant.name, constant.value(abi).expect("it is shared"));
+        let (rust, value) = (rust_type(&constant), constant.value(abi).expect("it is shared"));
+        text += &format!("const {}: {rust} = {value}_i64 as {rust};\n", constant.name);
     }
 
     text += "const ERROR_CLASSES: &[ClassRow] = &[\n";
@@ -70,7 +80,9 @@ pub fn facts(abi: Abi) -> String {
 
 fn row(handle: &Predefined, abi: Abi) -> Option<String> {
     let (value, int) = match abi {
-        Abi::Standard => (format!("{:#x} as *const u8", handle.standard?), handle.standard?),
+        Abi::Standard | Abi::Mpich => {
+            (format!("{:#x}_usize as *const u8", handle.int(abi)?), handle.int(abi)?)
+        }
         Abi::OpenMpi => {
             (format!("(&raw const {}).cast()", handle.openmpi_object?), handle.openmpi_fortran.unwrap_or(-1))
         }

@@ -1,41 +1,77 @@
-//! `mpi.h` for the standard ABI, and C prototypes.
+//! Each ABI's `mpi.h`, and C prototypes.
 
 use crate::Abi;
-use crate::constant::{constants, error_classes, predefined};
-use crate::kind::{HANDLES, Kind};
+use crate::constant::{Constant, constants, error_classes, predefined};
+use crate::kind::{HANDLES, HandleKind, Kind};
 use crate::procedure::{Direction, Parameter, Procedure, Returns, Shape, procedures};
 
-pub fn mpi_h() -> String {
-    let mut handles = String::new();
-    let predefined = predefined();
-    for kind in &HANDLES {
-        handles += &format!("\ntypedef struct MPI_ABI_{0} *MPI_{0};\n", kind.c);
-        for handle in predefined.iter().filter(|handle| handle.kind == kind) {
-            if let (Some(name), Some(value)) = (handle.name, handle.standard) {
-                handles += &format!("#define MPI_{name} ((MPI_{}){value:#x})\n", kind.c);
-            }
-        }
+pub fn mpi_h(abi: Abi) -> String {
+    let constants: Vec<_> =
+        constants().into_iter().chain(error_classes().into_iter().map(|class| class.constant)).collect();
+    let enumerations = ["MPI_T_cb_safety", "MPI_T_source_order"];
+    let macros =
+        constants.iter().filter(|each| !each.c.as_deref().is_some_and(|c| enumerations.contains(&c)));
+    let mut defined: String = macros.filter_map(|constant| definition(constant, abi)).collect();
+    for c in enumerations {
+        let members = constants.iter().filter(|constant| constant.c.as_deref() == Some(c));
+        let members: Vec<_> = members
+            .filter_map(|each| Some(format!("    MPI_{} = {}", each.name, each.value(abi)?)))
+            .collect();
+        defined += &format!("\ntypedef enum {c} {{\n{}\n}} {c};\n", members.join(",\n"));
     }
 
-    let integers = constants().into_iter().chain(error_classes().into_iter().map(|class| class.constant));
-    let integers: String = integers
-        .filter_map(|constant| {
-            let value = constant.value(Abi::Standard)?;
-            // Build systems read the version with a regular expression, so only negative values get brackets.
-            let value = if value < 0 { format!("({value})") } else { value.to_string() };
-            Some(format!("#define MPI_{} {value}\n", constant.name))
-        })
-        .collect();
-
-    let procedures = procedures(Abi::Standard);
+    let mut procedures = procedures();
+    procedures.retain(|procedure| abi != Abi::Standard || !procedure.is("removed"));
     let prototypes =
         |prefix| procedures.iter().map(|procedure| prototype(procedure, prefix)).collect::<String>();
-    include_str!("../../table/mpi.h.in")
+    let layouts = match abi {
+        Abi::Standard => include_str!("../../table/header/standard.h.in"),
+        Abi::OpenMpi => include_str!("../../table/header/openmpi.h.in"),
+        Abi::Mpich => include_str!("../../table/header/mpich.h.in"),
+    };
+    include_str!("../../table/header/mpi.h.in")
+        .replace("@LAYOUTS@\n", layouts)
         .replace("@VERSION@", env!("CARGO_PKG_VERSION"))
-        .replace("@HANDLES@\n", &handles)
-        .replace("@CONSTANTS@\n", &integers)
+        .replace("@HANDLES@\n", &HANDLES.iter().map(|kind| handles(kind, abi)).collect::<String>())
+        .replace("@CONSTANTS@\n", &defined)
         .replace("@PROCEDURES@\n", &prototypes("MPI"))
         .replace("@PROFILING@\n", &prototypes("PMPI"))
+}
+
+fn definition(constant: &Constant, abi: Abi) -> Option<String> {
+    let value = match (constant.value(abi)?, &constant.c) {
+        (value, Some(c)) => format!("(({c}){value})"),
+        // Build systems read the version with a regular expression, so only negative values get brackets.
+        (value @ ..0, None) => format!("({value})"),
+        (value, None) => value.to_string(),
+    };
+    Some(format!("#define MPI_{} {value}\n", constant.name))
+}
+
+/// The tags of the structs are the peers', because C++ puts them in the names of functions.
+fn handles(kind: &HandleKind, abi: Abi) -> String {
+    let c = kind.c;
+    let tag = match kind.name {
+        "comm" => "communicator",
+        "session" => "instance",
+        name => name,
+    };
+    let mut text = match abi {
+        Abi::Standard => format!("\ntypedef struct MPI_ABI_{c} *MPI_{c};\n"),
+        Abi::OpenMpi => format!("\ntypedef struct ompi_{tag}_t *MPI_{c};\n"),
+        Abi::Mpich if kind.name == "file" => "\ntypedef struct ADIOI_FileD *MPI_File;\n".to_owned(),
+        Abi::Mpich => format!("\ntypedef int MPI_{c};\n"),
+    };
+    for handle in predefined().iter().filter(|handle| handle.kind == kind) {
+        let (Some(name), Some(int)) = (handle.name, handle.int(abi)) else { continue };
+        text += &match handle.openmpi_object.filter(|_| abi == Abi::OpenMpi) {
+            Some(object) => format!(
+                "extern struct ompi_predefined_{tag}_t {object};\n#define MPI_{name} ((MPI_{c})(void *)&{object})\n"
+            ),
+            None => format!("#define MPI_{name} ((MPI_{c}){int:#x})\n"),
+        };
+    }
+    text
 }
 
 /// The declaration of `procedure` under the prefix `MPI` or `PMPI`, on a line of its own.

@@ -11,19 +11,22 @@ const OPENMPI_CALLBACKS: [&str; 3] = ["NULL_COPY_FN", "DUP_FN", "NULL_DELETE_FN"
 fn functions(abi: Abi) -> Vec<(String, String)> {
     // How one of our libraries ends the job through another that is in the same process.
     let mut functions = vec![("Hawser_end_job".to_owned(), "hawser_end_job".to_owned())];
-    for procedure in procedures(abi) {
+    for procedure in procedures() {
         functions.extend(
             ["MPI", "PMPI"].map(|prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi))),
         );
     }
     if abi == Abi::OpenMpi {
         for callback in OPENMPI_CALLBACKS {
-            let symbol = format!("hawser_openmpi_{}", callback.to_lowercase());
+            let symbol = format!("hawser_{}", callback.to_lowercase());
             functions.extend(
                 ["", "COMM_", "TYPE_", "WIN_"]
                     .map(|object| (format!("OMPI_C_MPI_{object}{callback}"), symbol.clone())),
             );
         }
+    }
+    if abi == Abi::Mpich {
+        functions.push(("MPIR_Dup_fn".to_owned(), "hawser_dup_fn".to_owned()));
     }
     functions
 }
@@ -33,6 +36,9 @@ fn objects(abi: Abi) -> Vec<String> {
     if abi == Abi::OpenMpi {
         objects.extend(predefined().iter().filter_map(|handle| handle.openmpi_object).map(String::from));
         objects.dedup();
+    }
+    if abi == Abi::Mpich {
+        objects.extend(["MPI_UNWEIGHTED", "MPI_WEIGHTS_EMPTY", "MPI_T_PVAR_ALL_HANDLES"].map(String::from));
     }
     objects
 }
@@ -44,7 +50,7 @@ pub fn aliases(abi: Abi) -> String {
     aliases.chain(objects(abi).iter().map(|object| format!("EXTERN({object})\n"))).collect()
 }
 
-/// An unnamed version script: neither ABI versions its symbols.
+/// An unnamed version script: no ABI versions its symbols.
 pub fn exports(abi: Abi) -> String {
     let names = functions(abi).into_iter().map(|(name, _)| name).chain(objects(abi));
     let globals: String = names.map(|name| format!("    {name};\n")).collect();
