@@ -3,14 +3,14 @@
 
 use std::collections::VecDeque;
 use std::ffi::CString;
-use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use hawser_boot::MAX_VALUE_BYTES;
 use hawser_boot::wire::{DAEMON_PREFIX, Request, Ticket};
+use hawser_sys::random::random_bytes;
 use rustix::net::sockopt::socket_peercred;
 
 use crate::framed::Framed;
@@ -37,14 +37,15 @@ impl Door {
     pub fn open() -> io::Result<Door> {
         loop {
             // A process's name holds 15 bytes.
-            let name = format!("{DAEMON_PREFIX}{:07x}", random()? % (1 << 28));
+            let name = format!("{DAEMON_PREFIX}{:07x}", u32::from_ne_bytes(random_bytes()?) >> 4);
             let listener = match UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse => continue,
                 bound => bound?,
             };
             listener.set_nonblocking(true)?;
             rustix::thread::set_name(&CString::new(name.as_str())?)?;
-            return Ok(Door { listener, name, secret: random()?, silent: VecDeque::new() });
+            let secret = u128::from_ne_bytes(random_bytes()?);
+            return Ok(Door { listener, name, secret, silent: VecDeque::new() });
         }
     }
 
@@ -79,10 +80,4 @@ impl Door {
         self.silent.drain(..self.silent.len().saturating_sub(ranks + SPARE_CALLERS));
         spoken
     }
-}
-
-fn random() -> io::Result<u128> {
-    let mut bytes = [0; 16];
-    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
-    Ok(u128::from_ne_bytes(bytes))
 }
