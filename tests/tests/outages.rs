@@ -286,6 +286,31 @@ fn firewalls_neither_disturb_a_job_nor_keep_it_alive() {
     }
 }
 
+/// A process that dies with unread bytes resets its connections, and the firewall hides its refusals.
+#[test]
+fn nothing_outlives_an_mpirun_that_is_killed_behind_a_firewall_before_it_has_read_everything() {
+    let Some(cluster) = Cluster::new(GROUP, 2).filter(|_| have(GROUP, &["nft"])) else { return };
+    let scratch = Scratch::default();
+    firewall(&cluster, 0, "drop");
+    let job = shell(&cluster, &scratch, &format!("go; echo unread; {STUBBORN}"));
+    let job = start_with(&cluster, job, NETWORKS.len());
+    job.signal(Signal::STOP);
+    go(&scratch);
+    let unread = || {
+        let sockets = cluster.on(0, "ss").args(["-Htnp", "state", "established"]).run();
+        sockets
+            .healthy()
+            .lines()
+            .filter(|line| line.contains("\"mpirun\"") && !line.starts_with("0 "))
+            .count()
+    };
+    assert!(wait_until(DEADLINE, || unread() == NETWORKS.len()));
+    // The first bytes may have been the end of a handshake, which the pings follow.
+    sleep(Duration::from_secs(1));
+    job.signal(Signal::KILL);
+    expect_nothing_left(&job);
+}
+
 #[test]
 fn strangers_at_the_listeners_harm_nothing() {
     let Some(cluster) = Cluster::new(GROUP, 2) else { return };

@@ -76,6 +76,13 @@ fn a_failed_start_names_the_host_and_the_remote_error() {
 }
 
 #[test]
+fn mpirun_waits_for_an_agent_that_is_slow_to_log_out() {
+    let scratch = Scratch::default();
+    let slow = scratch.script("slow", &format!("{:?} \"$@\"; sleep 1.3; exit", scratch.agent()));
+    tool("mpirun").arg("--agent").arg(slow).args(["-H", "a", "sleep", "0.2"]).run().healthy();
+}
+
+#[test]
 fn an_mpi_job_spans_hosts() {
     let scratch = Scratch::default();
     for abi in Abi::available() {

@@ -146,9 +146,10 @@ impl Link {
     pub fn is_over(&mut self, done: bool) -> bool {
         let exited = self.has_exited();
         match &self.session {
+            // The login has carried the daemon's last word, so the agent is about to exit, however slowly.
+            Some(session) if done && session.is_on_login() => exited,
             // An agent that has missed the daemon's end is on a dead network.
-            Some(session) if session.loss().is_some() => exited || session.has_login(),
-            Some(session) => done && exited && session.is_on_login(),
+            Some(session) => session.loss().is_some() && (exited || session.has_login()),
             None => exited && !self.is_open(),
         }
     }

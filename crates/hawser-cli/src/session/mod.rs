@@ -6,8 +6,9 @@
 //!
 //! - Silence alone is never a fault, since the other process may be stopped. It raises a *doubt*, in which
 //!   every path is pinged. The stream moves only to a path that answers while its own does not.
-//! - The other process is *gone* when its kernel closes a spare or refuses a route that used to work, and
-//!   no path answers. It is *unreachable* while its kernel answers on no route.
+//! - The other process is *gone* when its kernel closes a spare, resets the last one as the login ends, or
+//!   refuses a route that used to work, and no path answers. It is *unreachable* while its kernel answers
+//!   on no route.
 //! - Where no spare was ever made, as behind a firewall, the login alone decides.
 
 mod gate;
@@ -40,8 +41,8 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const SETTLING: Duration = Duration::from_secs(1);
 /// How long the other process has to disprove a sign of its death.
 const LAST_CALL: Duration = Duration::from_secs(1);
-/// How long a first spare is waited for once the login has closed.
-const FIRST_SPARE: Duration = Duration::from_millis(1500);
+/// How long a new spare is waited for once the login has closed with none left.
+const NEW_SPARE: Duration = Duration::from_millis(1500);
 /// An outage is counted in steps. A longer one means that we were stopped, and tried nothing meanwhile.
 const OUTAGE_STEP: Duration = Duration::from_millis(500);
 /// What a path is handed at a time, which is all that a dead one holds on to.
@@ -109,6 +110,8 @@ pub struct Session {
     /// The first spare to answer in this doubt, and when to move to it.
     move_at: Option<(PathId, Instant)>,
     gone_at: Option<Instant>,
+    /// When the login closed, and when a spare was last reset.
+    hangups: [Option<Instant>; 2],
     /// How long the other end has been unreachable, and when that was counted.
     outage: Option<(Duration, Instant)>,
     loss: Option<Loss>,
@@ -224,6 +227,9 @@ impl Session {
                 self.advance_route(index);
             }
         }
+        if is_due(self.gone_at) && self.routes.iter().any(Route::reaches_listener) {
+            self.gone_at = None;
+        }
         if is_due(self.gone_at) {
             self.loss = Some(Loss::Gone);
         } else {
@@ -324,8 +330,11 @@ impl Session {
             self.routes[index].close(describe(error));
         }
         self.move_at.take_if(|(to, _)| *to == id);
+        if id == LOGIN || matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) {
+            self.hangups[usize::from(id != LOGIN)] = Some(Instant::now());
+        }
         if id == LOGIN && self.newest == LOGIN {
-            let wait = if self.dialling.is_some() { FIRST_SPARE } else { Duration::ZERO };
+            let wait = if self.dialling.is_some() { NEW_SPARE } else { Duration::ZERO };
             self.gone_at = Some(Instant::now() + wait);
         }
         if id != LOGIN && error.kind() == ErrorKind::UnexpectedEof {
@@ -335,7 +344,11 @@ impl Session {
             self.doubt();
         }
         if self.paths.is_empty() && self.newest != LOGIN {
-            self.gone_at = self.gone_at.map(|_| Instant::now());
+            // A process that dies with unread bytes resets its spares. So may a firewall, but hardly just as
+            // the login ends.
+            let together = self.hangups.iter().all(|at| at.is_some_and(|at| at.elapsed() < LAST_CALL));
+            let now = Instant::now();
+            self.gone_at = self.gone_at.map(|_| now).or(together.then_some(now + NEW_SPARE));
         }
     }
 
