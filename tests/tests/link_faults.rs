@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use hawser_tests::{Abi, Cluster, Cut, Running, Scratch, compile};
+use hawser_tests::{Abi, Cluster, Cut, Running, Scratch, compile, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 
 const GROUP: &str = "link faults between namespaces";
@@ -121,11 +121,48 @@ fn a_rank_that_dies_is_not_taken_for_a_link_fault() {
 }
 
 #[test]
-fn a_link_that_is_silent_from_the_start_is_passed_over() {
+fn a_link_that_is_silent_from_the_start_is_told_of_and_used_once_it_heals() {
     let Some(cluster) = Cluster::new(GROUP, 2) else { return };
     cluster.cut(1, "data0", Cut::Silent);
-    let output = Soak::start(&cluster, 1, "60", 0).finish();
-    assert!(output.contains("tcp data1: ") && !output.contains("data0"), "{output}");
+    let soak = Soak::start(&cluster, 1, "60", 0);
+    soak.job.expect("over data0 (TCP) (", 1);
+    cluster.heal(1, "data0");
+    soak.job.expect("over data0 (TCP) again", 1);
+    let output = soak.finish();
+    assert!(output.contains("tcp data1: ") && output.contains("outlived 2 link events"), "{output}");
+}
+
+#[test]
+fn a_link_that_is_down_at_the_start_is_no_event_and_is_used_once_it_is_up() {
+    for hosts in [&[1][..], &[0, 1]] {
+        let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+        hosts.iter().for_each(|&host| cluster.cut(host, "data0", Cut::Down));
+        let soak = Soak::start(&cluster, 1, "60", 0);
+        hosts.iter().for_each(|&host| cluster.heal(host, "data0"));
+        let received = || {
+            let counter = cluster.on(0, "cat").arg("/sys/class/net/data0/statistics/rx_bytes").run();
+            counter.healthy().trim().parse::<u64>().unwrap()
+        };
+        assert!(wait_until(Duration::from_secs(30), || received() > 1 << 20), "data0 stays idle");
+        let output = soak.finish();
+        assert!(!output.contains("link event"), "{output}");
+    }
+}
+
+#[test]
+fn a_job_ends_well_when_its_link_and_the_management_network_are_cut_during_finalize() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let job = cluster.mpirun(2).args(["--mca", "btl_tcp_if_include", &LINKS.join(",")]);
+    let mut job = job.arg(compile("engine/parting", Abi::Standard)).arg(scratch.path().join("go")).start();
+    job.expect("parting", 3);
+    ["data0", "mgmt"].iter().for_each(|link| cluster.cut(1, link, Cut::Silent));
+    scratch.file("go", "");
+    let outcome = job.wait();
+    assert!(outcome.status == 0 && outcome.stdout.contains("finalized"), "{}", outcome.transcript);
+    for words in ["traffic moved to data1 (TCP). Nothing was lost", "outlived 1 link event,"] {
+        assert!(outcome.stderr.contains(words), "{words:?} is not in {}", outcome.transcript);
+    }
 }
 
 #[test]

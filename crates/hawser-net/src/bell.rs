@@ -41,14 +41,21 @@ pub(crate) struct Waker {
 
 impl Waker {
     pub fn new<'a>(bell: Bell, rails: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let watch =
-            |fd: BorrowedFd<'_>| epoll::add(&epoll, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN);
-        watch(bell.as_fd())?;
+        let waker = Self { epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?), bell, armed: false };
+        waker.watch(waker.bell.as_fd())?;
         for fd in rails {
-            watch(fd)?;
+            waker.watch(fd)?;
         }
-        Ok(Self { epoll: Arc::new(epoll), bell, armed: false })
+        Ok(waker)
+    }
+
+    pub fn watch(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
+    }
+
+    /// Closing is not enough while a forked child holds a copy of the descriptor.
+    pub fn unwatch(&self, fd: BorrowedFd<'_>) {
+        epoll::delete(&self.epoll, fd).expect("a rail is watched");
     }
 
     pub fn fd(&self) -> Arc<OwnedFd> {

@@ -93,6 +93,10 @@ pub(crate) trait Rail: Send {
     }
 }
 
+pub(crate) fn device_removed() -> io::Error {
+    io::Error::other("the device was removed")
+}
+
 /// What a rail that can read a peer's memory adds.
 pub(crate) trait Rdma {
     /// `None` if the memory cannot be registered now, for whatever reason.
@@ -142,6 +146,8 @@ pub(crate) struct Dialled {
     pub routes: Vec<Route>,
     /// Those that are as fast as the best, and so worth sharing a transfer among.
     pub equals: Vec<Route>,
+    /// Those that ought to work, unlike the guesses among the rest.
+    pub expected: Vec<Route>,
     /// The routes that would have been taken before the path's, had they worked.
     pub failures: Vec<Failure>,
     /// What kept the dial from trying any route.
@@ -160,6 +166,7 @@ impl Dialled {
             host: None,
             routes,
             equals: Vec::new(),
+            expected: Vec::new(),
             failures,
             obstacle,
             refused: false,
@@ -171,6 +178,13 @@ impl Dialled {
 pub(crate) enum Outcome {
     Accepted(NewPath),
     Dialled(Dialled),
+    /// A port has been opened, or with `None`, its device has been removed.
+    Rail {
+        index: usize,
+        rail: Option<Box<dyn Rail>>,
+    },
+    /// That peer's address has changed, or with `None`, our own.
+    NewRoutes(Option<Peer>),
     /// Trying again cannot help.
     Impossible {
         peer: Peer,

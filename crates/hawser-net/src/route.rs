@@ -62,6 +62,8 @@ pub(crate) enum Purpose {
     Escape { from: Route },
     /// The path works, but these routes are better.
     Return { to: Vec<Route> },
+    /// The path works, but either end's address has changed: the routes are only listed anew.
+    Survey,
 }
 
 pub(crate) struct Dial {
@@ -82,6 +84,7 @@ impl Dial {
             }
             Purpose::Escape { from } => order.retain(|&index| routes[index] != *from && !down(index)),
             Purpose::Return { to } => order.retain(|&index| to.contains(&routes[index])),
+            Purpose::Survey => order.clear(),
         }
         order
     }
@@ -95,6 +98,8 @@ struct Record {
     doublings: u32,
     flaps: u32,
     held_until: Duration,
+    /// The user has been told that it is down.
+    told: bool,
 }
 
 impl Record {
@@ -124,15 +129,31 @@ impl Health {
             }
         });
         if known.is_none() {
-            let mut record =
-                Record { route: route.clone(), up_since: None, doublings: 0, flaps: 0, held_until: now };
+            let mut record = Record {
+                route: route.clone(),
+                up_since: None,
+                doublings: 0,
+                flaps: 0,
+                held_until: now,
+                told: false,
+            };
             record.hold(now);
             self.books().entry(host.into()).or_default().push(record);
         }
     }
 
-    pub fn works(&self, host: &str, route: &Route, now: Duration) {
-        self.with(host, route, |record| _ = record.up_since.get_or_insert(now));
+    /// Notes that the user is told of a lost route, and returns whether that is for the first time.
+    pub fn tell(&self, host: &str, route: &Route) -> bool {
+        self.with(host, route, |record| !std::mem::replace(&mut record.told, true)).unwrap_or(false)
+    }
+
+    /// Returns whether the user believes the route to be down. Any link may be the one that brings the news.
+    pub fn works(&self, host: &str, route: &Route, now: Duration) -> bool {
+        let mend = |record: &mut Record| {
+            record.up_since.get_or_insert(now);
+            std::mem::take(&mut record.told)
+        };
+        self.with(host, route, mend).unwrap_or(false)
     }
 
     /// Whether to try the route now. One link tries a route that is down, and the others follow if it works.

@@ -7,7 +7,7 @@
 use std::any::Any;
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -150,10 +150,12 @@ impl Rail for TcpRail {
 
     fn close(&mut self, peer: Peer) {
         self.hot.retain(|hot| hot.0 != peer);
-        if let Some(Socket { stream, watched: Some(_), .. }) = self.sockets.remove(&peer) {
-            // Closing is not enough while a forked child holds a copy of the descriptor.
-            epoll::delete(&self.epoll, &stream).expect("a watched socket is in the set");
+        let socket = self.sockets.remove(&peer).expect("only open paths are closed");
+        // Closing is not enough while a forked child holds a copy of the descriptor.
+        if socket.watched.is_some() {
+            epoll::delete(&self.epoll, &socket.stream).expect("a watched socket is in the set");
         }
+        _ = socket.stream.shutdown(Shutdown::Both);
     }
 
     unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
@@ -276,5 +278,25 @@ fn outcome(returned: isize) -> io::Result<Option<usize>> {
     match error.kind() {
         io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Ok(None),
         _ => Err(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+
+    #[test]
+    fn the_peer_learns_of_a_close_even_while_a_child_holds_the_socket() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (_inherited, mut far) = (near.try_clone().unwrap(), listener.accept().unwrap().0);
+        let mut rail = TcpRail::new().unwrap();
+        rail.adopt(Peer(1), Box::new(near)).unwrap();
+        rail.close(Peer(1));
+        far.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        assert_eq!(far.read(&mut [0]).unwrap(), 0);
     }
 }

@@ -14,7 +14,7 @@ const MAX_ADDRESSES: usize = 8;
 const PRIVATE_NETWORKS: [&str; 9] =
     ["docker", "br-", "virbr", "lxcbr", "lxdbr", "podman", "cni", "vmnet", "vboxnet"];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Address {
     pub host: String,
     pub port: u16,
@@ -22,11 +22,18 @@ pub(super) struct Address {
     /// Whether it lets TCP carry data. The handshake may use it regardless.
     pub tcp: bool,
     pub rdma: Vec<PortInfo>,
+    /// The launcher has edition 0. Later ones travel with handshakes.
+    pub edition: u32,
 }
 
 impl Address {
     pub fn encode(&self) -> Vec<u8> {
         postcard::to_allocvec(self).expect("an address can be encoded")
+    }
+
+    /// What a peer must be told beyond the published edition.
+    pub fn news(&self) -> Vec<u8> {
+        if self.edition == 0 { Vec::new() } else { self.encode() }
     }
 
     pub fn decode(bytes: &[u8]) -> io::Result<Self> {
@@ -47,6 +54,12 @@ pub(crate) fn share_prefix(a: IpAddr, b: IpAddr, bits: u8) -> bool {
 
 fn is_private_network(interface: &Interface) -> bool {
     PRIVATE_NETWORKS.iter().any(|prefix| interface.name.starts_with(prefix))
+}
+
+/// Whether two hosts that share this interface's subnet can be taken to share a network.
+pub(super) fn leads_to_other_hosts(interface: &Interface) -> bool {
+    let link_local = matches!(interface.address, IpAddr::V4(address) if address.is_link_local());
+    !(link_local || is_private_network(interface))
 }
 
 /// The addresses by which other hosts may reach this one, the likeliest first.

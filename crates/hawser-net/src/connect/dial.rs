@@ -19,11 +19,12 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use super::Local;
 use super::address::{self, Address};
 use super::handshake::{self, Hello, Reply, Transcript};
+use super::inventory::Inventory;
 use super::race::{Attempt, Entrant, race};
 use crate::lane::Lane;
 use crate::rail::{Dialled, NewPath, Outcome};
 use crate::route::{Dial, Failure, Purpose, Route};
-use crate::verbs::{Connection, Pairing, pairings};
+use crate::verbs::{Connection, Identity, Pairing, Reach, pairings};
 
 /// Allows for one lost SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -37,7 +38,7 @@ const PROBES_TO_RETURN: usize = 4;
 
 #[derive(Clone, Copy)]
 enum Way {
-    Rdma(Pairing),
+    Rdma(Reach, Pairing),
     Tcp(IpAddr),
 }
 
@@ -49,6 +50,8 @@ struct Call {
     port: u16,
     /// The likeliest first.
     ips: Vec<IpAddr>,
+    /// Our own address, if it is not the published one.
+    news: Vec<u8>,
     probes: usize,
     // Relaxed: these are read after the race, which has heard from every attempt if none won.
     accepted: AtomicBool,
@@ -64,45 +67,28 @@ struct Proven {
 
 impl Local {
     pub(super) fn dial(self: &Arc<Self>, dial: Dial) -> Outcome {
-        let peer = dial.peer;
-        let theirs = match self.address_of(peer) {
+        let (peer, ours) = (dial.peer, self.inventory());
+        let theirs = match self.current_address(&dial, &ours) {
             Ok(address) => address,
-            Err(error) => {
-                let obstacle = format!("asking the launcher for its address: {error}");
-                return Outcome::Dialled(Dialled::hindered(peer, dial.purpose, obstacle));
-            }
+            Err(obstacle) => return Outcome::Dialled(Dialled::hindered(peer, dial.purpose, obstacle)),
         };
-        let mut ips = if self.directory.same_node(peer.rank()) {
-            vec![Ipv4Addr::LOCALHOST.into()]
-        } else {
-            address::to_dial(&self.interfaces, &theirs.ips)
-        };
-        let mut ways = Vec::from_iter(pairings(&self.address.rdma, &theirs.rdma).into_iter().map(Way::Rdma));
-        if self.address.tcp && theirs.tcp {
-            ways.extend(ips.iter().copied().map(Way::Tcp));
+        let paired = pairings(&ours.address.rdma, &theirs.rdma).into_iter();
+        let mut ways = Vec::from_iter(paired.map(|(reach, pairing)| Way::Rdma(reach, pairing)));
+        if ours.address.tcp && theirs.tcp {
+            ways.extend(self.ips_of(peer, &ours, &theirs).into_iter().map(Way::Tcp));
         }
         if ways.is_empty() {
-            let reason = self.nothing_in_common(&theirs);
+            let reason = nothing_in_common(&ours.address, &theirs);
             return Outcome::Impossible { peer, host: theirs.host, reason };
         }
-        ips.sort_by_cached_key(|ip| !self.answering().contains(ip));
-        let routes = Vec::from_iter(ways.iter().map(|&way| self.route(way)));
+        let routes = Vec::from_iter(ways.iter().map(|way| way.route(&ours)));
         let order = dial.order(&theirs.host, &routes);
         let head_start = match (&dial.purpose, order.first().map(|&index| ways[index])) {
-            (Purpose::Connect { suspect: None }, Some(Way::Rdma(_))) => RDMA_HEAD_START,
+            (Purpose::Connect { suspect: None }, Some(Way::Rdma(..))) => RDMA_HEAD_START,
             (Purpose::Connect { suspect: None }, Some(Way::Tcp(_))) => TCP_HEAD_START,
             _ => Duration::ZERO,
         };
-        let call = Arc::new(Call {
-            local: Arc::clone(self),
-            peer,
-            incarnation: dial.incarnation,
-            port: theirs.port,
-            ips,
-            probes: if matches!(dial.purpose, Purpose::Connect { .. }) { 1 } else { PROBES_TO_RETURN },
-            accepted: AtomicBool::new(false),
-            refused: AtomicBool::new(false),
-        });
+        let call = Arc::new(self.call(&dial, &ours, &theirs));
         let attempt = |&index: &usize| {
             let (call, way) = (Arc::clone(&call), ways[index]);
             Box::new(move |entrant: &Entrant| call.attempt(way, entrant)) as Attempt<Proven>
@@ -114,14 +100,22 @@ impl Local {
             cause: cause.to_string(),
         };
         let failures = order.iter().zip(losses).map(failure).collect();
-        let refused = call.refused.load(Ordering::Relaxed) && !call.accepted.load(Ordering::Relaxed);
-        let (purpose, host, equals) = (dial.purpose, Some(theirs.host), self.equals(&ways));
+        let accepted = call.accepted.load(Ordering::Relaxed);
+        let refused = call.refused.load(Ordering::Relaxed) && !accepted;
+        let is_expected = |way: &&Way| match **way {
+            // With no way for its handshake, the rail has not been tried.
+            Way::Rdma(reach, _) => reach.is_sure() && accepted,
+            Way::Tcp(ip) => ours.interface_towards(ip).is_some_and(address::leads_to_other_hosts),
+        };
+        let expected = ways.iter().filter(is_expected).map(|way| way.route(&ours)).collect();
+        let (purpose, host, equals) = (dial.purpose, Some(theirs.host), self.equals(&ours, &ways));
         Outcome::Dialled(Dialled {
             peer,
             purpose,
             host,
             routes,
             equals,
+            expected,
             failures,
             obstacle: None,
             refused,
@@ -129,22 +123,54 @@ impl Local {
         })
     }
 
-    fn route(&self, way: Way) -> Route {
-        match way {
-            Way::Rdma(pairing) => self.rdma_route(pairing.near.port.into()),
-            Way::Tcp(ip) => self.tcp_route(ip),
+    /// A survey first tells the peer of our new address, and so hears of any that the peer has.
+    fn current_address(self: &Arc<Self>, dial: &Dial, ours: &Inventory) -> Result<Address, String> {
+        let known = || {
+            self.address_of(dial.peer)
+                .map_err(|error| format!("asking the launcher for its address: {error}"))
+        };
+        if matches!(dial.purpose, Purpose::Survey) && ours.address.edition > 0 {
+            let call = self.call(dial, ours, &known()?);
+            let greeting = handshake::nonce()
+                .and_then(|nonce| call.greet(call.ips.clone(), None, nonce, &Entrant::default()));
+            greeting.map_err(|error| error.to_string())?;
+        }
+        known()
+    }
+
+    fn ips_of(&self, peer: Peer, ours: &Inventory, theirs: &Address) -> Vec<IpAddr> {
+        if self.directory.same_node(peer.rank()) {
+            vec![Ipv4Addr::LOCALHOST.into()]
+        } else {
+            address::to_dial(&ours.interfaces, &theirs.ips)
+        }
+    }
+
+    fn call(self: &Arc<Self>, dial: &Dial, ours: &Inventory, theirs: &Address) -> Call {
+        let mut ips = self.ips_of(dial.peer, ours, theirs);
+        ips.sort_by_cached_key(|ip| !self.answering().contains(ip));
+        Call {
+            local: Arc::clone(self),
+            peer: dial.peer,
+            incarnation: dial.incarnation,
+            port: theirs.port,
+            ips,
+            news: ours.address.news(),
+            probes: if matches!(dial.purpose, Purpose::Connect { .. }) { 1 } else { PROBES_TO_RETURN },
+            accepted: AtomicBool::new(false),
+            refused: AtomicBool::new(false),
         }
     }
 
     /// The routes as fast as the first, one for each device. An equal share on a slower one would delay the whole.
-    fn equals(&self, ways: &[Way]) -> Vec<Route> {
+    fn equals(&self, ours: &Inventory, ways: &[Way]) -> Vec<Route> {
         let device = |way| match way {
-            Way::Rdma(pairing) => {
-                let port = &self.ports[usize::from(pairing.near.port)];
+            Way::Rdma(_, pairing) => {
+                let port = &ours.address.rdma[usize::from(pairing.near.port)];
                 Some((&port.name, ("rdma", port.megabits)))
             }
             Way::Tcp(ip) => {
-                let name = &self.interface_towards(ip)?.name;
+                let name = &ours.interface_towards(ip)?.name;
                 Some((name, ("tcp", self.locality.megabits(name)))).filter(|(_, (_, megabits))| *megabits > 0)
             }
         };
@@ -152,57 +178,40 @@ impl Local {
         let mut seen = FxHashSet::default();
         let is_equal =
             |way: &&Way| device(**way).is_some_and(|(name, speed)| speed == best && seen.insert(name));
-        ways.iter().filter(is_equal).map(|&way| self.route(way)).collect()
+        ways.iter().filter(is_equal).map(|way| way.route(ours)).collect()
     }
+}
 
-    fn nothing_in_common(&self, theirs: &Address) -> String {
-        let rdma = match [&self.address, theirs].into_iter().find(|address| address.rdma.is_empty()) {
-            Some(address) => format!("{} has no usable RDMA port or has RDMA turned off", address.host),
-            None => {
-                format!("no RDMA port of {} shares a fabric with one of {}", self.address.host, theirs.host)
-            }
-        };
-        format!("there is no usable transport: TCP is turned off, and {rdma}. Add tcp to HAWSER_TRANSPORTS")
+impl Way {
+    fn route(&self, ours: &Inventory) -> Route {
+        match *self {
+            Self::Rdma(_, pairing) => ours.rdma_route(pairing.near.port.into()),
+            Self::Tcp(ip) => ours.tcp_route(ip),
+        }
     }
+}
+
+fn nothing_in_common(ours: &Address, theirs: &Address) -> String {
+    let rdma = match [ours, theirs].into_iter().find(|address| address.rdma.is_empty()) {
+        Some(address) => format!("{} has no usable RDMA port or has RDMA turned off", address.host),
+        None => format!("no RDMA port of {} shares a fabric with one of {}", ours.host, theirs.host),
+    };
+    format!("there is no usable transport: TCP is turned off, and {rdma}. Add tcp to HAWSER_TRANSPORTS")
 }
 
 impl Call {
     fn attempt(&self, way: Way, entrant: &Entrant) -> io::Result<Proven> {
-        let (mut rdma, mut ips) = match way {
-            Way::Rdma(pairing) => {
+        let (mut rdma, ips) = match way {
+            Way::Rdma(_, pairing) => {
                 entrant.ask_for_time();
-                let connection = self.local.ports[usize::from(pairing.near.port)].begin_connection()?;
-                (Some((pairing, connection)), self.ips.clone())
+                (Some((pairing, self.local.begin_connection(pairing.near.port.into())?)), self.ips.clone())
             }
             Way::Tcp(ip) => (None, vec![ip]),
         };
         let nonce = handshake::nonce()?;
-        let hello = Hello {
-            from: self.local.me.on_lane(self.peer.lane()).0,
-            to: self.peer.rank().0,
-            incarnation: self.incarnation,
-            nonce,
-            rdma: rdma.as_ref().map(|(pairing, connection)| (*pairing, connection.identity)),
-        };
-        // The hello is ready first, because a busy listener does not wait long for it.
-        let (stream, transcript, reply) = loop {
-            let (stream, ip) = self.connect(&ips)?;
-            entrant.ask_for_time();
-            let mut transcript = Transcript::new(self.local.secret);
-            let exchange = handshake::prepare(&stream)
-                .and_then(|()| transcript.send(&stream, &hello))
-                .and_then(|()| handshake::await_peer(&stream, || entrant.is_over()))
-                .and_then(|()| transcript.receive::<Reply>(&stream));
-            ips.retain(|other| *other != ip);
-            match exchange {
-                Ok(reply) => {
-                    self.local.answering().insert(ip);
-                    break (stream, transcript, reply);
-                }
-                Err(error) if ips.is_empty() || entrant.is_over() => return Err(error),
-                Err(_) => {}
-            }
-        };
+        // The queue pair is ready first, because a busy listener does not wait long for the hello.
+        let ours = rdma.as_ref().map(|(pairing, connection)| (*pairing, connection.identity));
+        let (stream, transcript, reply) = self.greet(ips, ours, nonce, entrant)?;
         let far = reply.answer.map_err(|reason| io::Error::other(format!("refused: {reason}")))?;
         if let (Some((pairing, connection)), Some(far)) = (&mut rdma, far) {
             connection.connect(pairing, far, nonce as u32)?;
@@ -211,10 +220,52 @@ impl Call {
         Ok(Proven { stream, transcript, rdma })
     }
 
+    /// Exchanges a hello and a reply over the first of `ips` that leads to the peer.
+    fn greet(
+        &self,
+        mut ips: Vec<IpAddr>,
+        rdma: Option<(Pairing, Identity)>,
+        nonce: u128,
+        entrant: &Entrant,
+    ) -> io::Result<(TcpStream, Transcript, Reply)> {
+        let hello = Hello {
+            from: self.local.me.on_lane(self.peer.lane()).0,
+            to: self.peer.rank().0,
+            incarnation: self.incarnation,
+            nonce,
+            rdma,
+            news_bytes: self.news.len() as u16,
+        };
+        loop {
+            let (stream, ip) = self.connect(&ips)?;
+            entrant.ask_for_time();
+            let mut transcript = Transcript::new(self.local.secret);
+            let mut exchange = || {
+                handshake::prepare(&stream)?;
+                transcript.send(&stream, &hello)?;
+                transcript.send_news(&stream, &self.news)?;
+                handshake::await_peer(&stream, || entrant.is_over())?;
+                let reply: Reply = transcript.receive(&stream)?;
+                self.local.learn(self.peer, transcript.receive_news(&stream, reply.news_bytes)?);
+                Ok(reply)
+            };
+            ips.retain(|other| *other != ip);
+            match exchange() {
+                Ok(reply) => {
+                    self.local.answering().insert(ip);
+                    return Ok((stream, transcript, reply));
+                }
+                Err(error) if ips.is_empty() || entrant.is_over() => return Err(error),
+                Err(_) => {}
+            }
+        }
+    }
+
     fn confirm(&self, Proven { stream, mut transcript, rdma }: Proven) -> io::Result<NewPath> {
         transcript.send(&stream, &())?;
         match rdma {
             Some((pairing, connection)) => {
+                handshake::await_receipt(&stream)?;
                 Ok(self.local.rdma_path(self.peer, self.incarnation, pairing.near.port.into(), connection))
             }
             None => self.local.tcp_path(self.peer, self.incarnation, stream),

@@ -23,7 +23,7 @@ pub fn parse_handshake(input: &[u8]) {
 
     if let Ok(theirs) = Address::decode(input) {
         assert!(!address::to_dial(&[], &theirs.ips).is_empty());
-        for pairing in pairings(&theirs.rdma, &theirs.rdma) {
+        for (_, pairing) in pairings(&theirs.rdma, &theirs.rdma) {
             assert!(usize::from(pairing.near.port) < theirs.rdma.len());
         }
     }

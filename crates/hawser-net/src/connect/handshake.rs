@@ -3,6 +3,7 @@
 //! Each is a block of fixed size, sealed with an HMAC of the job's secret over itself and the seal
 //! before it. So both ends prove that they hold the secret without showing it, a recorded handshake
 //! cannot be played again, and a listener says nothing to a stranger. What follows is not encrypted.
+//! An end whose address has changed since it was published sends the new one after its first block.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -19,7 +20,10 @@ use crate::verbs::{Identity, Pairing};
 const BODY_BYTES: usize = 160;
 pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
 /// Starts every chain of seals, so that ends with another protocol or byte order are strangers.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
+const NEWS_PER_BLOCK: usize = BODY_BYTES - 2;
+/// Allows for a confirmation that is lost twice.
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -34,6 +38,7 @@ pub(super) struct Hello {
     pub nonce: u128,
     /// Without this, the TCP connection itself becomes the path.
     pub rdma: Option<(Pairing, Identity)>,
+    pub news_bytes: u16,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,6 +46,7 @@ pub(super) struct Reply {
     pub nonce: u128,
     /// The listener's queue pair if one was asked for, or why there will be no path.
     pub answer: Result<Option<Identity>, String>,
+    pub news_bytes: u16,
 }
 
 impl Reply {
@@ -71,6 +77,18 @@ impl Transcript {
             _ => error,
         })?;
         self.open(&block).ok_or_else(|| io::Error::other("the other end is not part of this job"))
+    }
+
+    pub(super) fn send_news(&mut self, stream: &TcpStream, news: &[u8]) -> io::Result<()> {
+        news.chunks(NEWS_PER_BLOCK).try_for_each(|part| self.send(stream, &part))
+    }
+
+    pub(super) fn receive_news(&mut self, stream: &TcpStream, bytes: u16) -> io::Result<Vec<u8>> {
+        let mut news = Vec::new();
+        for _ in 0..usize::from(bytes).div_ceil(NEWS_PER_BLOCK) {
+            news.extend(self.receive::<Vec<u8>>(stream)?);
+        }
+        Ok(news)
     }
 
     pub fn seal(&mut self, message: &impl Serialize) -> [u8; BLOCK_BYTES] {
@@ -129,12 +147,51 @@ pub(super) fn await_peer(stream: &TcpStream, is_pointless: impl Fn() -> bool) ->
     Ok(probe_kernel(false)?)
 }
 
+/// After confirming an RDMA path. Without the confirmation the peer never adopts its queue pair, whose adapter
+/// would acknowledge our messages all the same.
+pub(super) fn await_receipt(mut stream: &TcpStream) -> io::Result<()> {
+    stream.set_read_timeout(Some(RECEIPT_TIMEOUT))?;
+    // The peer hangs up once it has read it. If it is stopped, its kernel's word will do.
+    _ = stream.read(&mut [0]);
+    match hawser_sys::tcp::backlog(stream)?.bytes {
+        0 => Ok(()),
+        _ => Err(io::Error::other("the handshake was cut off")),
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+
     use super::*;
 
+    fn connected() -> [TcpStream; 2] {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0]
+    }
+
+    #[test]
+    fn a_confirmation_counts_only_once_the_far_kernel_has_it() {
+        let [mut near, _stopped] = connected();
+        near.write_all(&[0; BLOCK_BYTES]).unwrap();
+        await_receipt(&near).unwrap();
+        near.set_nonblocking(true).unwrap();
+        while near.write(&[0; 1 << 16]).is_ok() {}
+        assert!(await_receipt(&near).is_err());
+    }
+
+    #[test]
+    fn news_of_any_length_arrives_whole() {
+        let ([near, far], [mut ours, mut theirs]) = (connected(), [[1; 32]; 2].map(Transcript::new));
+        for length in [0, 1, NEWS_PER_BLOCK, NEWS_PER_BLOCK + 1, 1000] {
+            let news = Vec::from_iter((0..length).map(|index| index as u8));
+            ours.send_news(&near, &news).unwrap();
+            assert_eq!(theirs.receive_news(&far, length as u16).unwrap(), news);
+        }
+    }
+
     fn hello(nonce: u128) -> Hello {
-        Hello { from: 1, to: 0, incarnation: 2, nonce, rdma: None }
+        Hello { from: 1, to: 0, incarnation: 2, nonce, rdma: None, news_bytes: 0 }
     }
 
     #[test]
@@ -154,8 +211,8 @@ mod tests {
         let confirms = |recorded_nonce, fresh_nonce| {
             let (mut dialler, mut listener) = (Transcript::new([1; 32]), Transcript::new([1; 32]));
             listener.open::<Hello>(&dialler.seal(&hello(5))).unwrap();
-            dialler.seal(&Reply { nonce: recorded_nonce, answer: Ok(None) });
-            listener.seal(&Reply { nonce: fresh_nonce, answer: Ok(None) });
+            dialler.seal(&Reply { nonce: recorded_nonce, answer: Ok(None), news_bytes: 0 });
+            listener.seal(&Reply { nonce: fresh_nonce, answer: Ok(None), news_bytes: 0 });
             listener.open::<()>(&dialler.seal(&())).is_some()
         };
         assert!(confirms(7, 7) && !confirms(7, 8));
@@ -171,7 +228,18 @@ mod tests {
                 .unwrap();
         let mut transcript = Transcript::new([1; 32]);
         let (from, to, incarnation) = (u32::MAX, u32::MAX, u32::MAX);
-        transcript.seal(&Hello { from, to, incarnation, nonce: u128::MAX, rdma: Some(rdma) });
-        transcript.seal(&Reply { nonce: u128::MAX, answer: Err("x".repeat(Reply::REASON_BYTES)) });
+        transcript.seal(&Hello {
+            from,
+            to,
+            incarnation,
+            nonce: u128::MAX,
+            rdma: Some(rdma),
+            news_bytes: u16::MAX,
+        });
+        transcript.seal(&Reply {
+            nonce: u128::MAX,
+            answer: Err("x".repeat(Reply::REASON_BYTES)),
+            news_bytes: u16::MAX,
+        });
     }
 }

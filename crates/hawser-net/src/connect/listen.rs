@@ -122,9 +122,11 @@ fn admit(stranger: Stranger, local: &Arc<Local>, workers: &Workers) {
 impl Local {
     fn answer(&self, stream: TcpStream, mut transcript: Transcript, hello: &Hello) -> io::Result<NewPath> {
         handshake::prepare(&stream)?;
+        self.learn(Peer(hello.from), transcript.receive_news(&stream, hello.news_bytes)?);
+        let inventory = self.inventory();
         let rdma = match hello.rdma {
             Some((pairing, far)) => self.answer_rdma(&pairing.reversed(), far, hello.nonce).map(Some),
-            None if self.address.tcp => Ok(None),
+            None if inventory.address.tcp => Ok(None),
             None => Err(io::Error::other("TCP is turned off there")),
         };
         let answer = match &rdma {
@@ -134,7 +136,10 @@ impl Local {
                 Err(reason[..reason.floor_char_boundary(Reply::REASON_BYTES)].into())
             }
         };
-        transcript.send(&stream, &Reply { nonce: handshake::nonce()?, answer })?;
+        let news = inventory.address.news();
+        transcript
+            .send(&stream, &Reply { nonce: handshake::nonce()?, answer, news_bytes: news.len() as u16 })?;
+        transcript.send_news(&stream, &news)?;
         let rdma = rdma?;
         self.answering().insert(stream.peer_addr()?.ip().to_canonical());
         transcript.receive::<()>(&stream)?;
@@ -148,8 +153,7 @@ impl Local {
 
     fn answer_rdma(&self, pairing: &Pairing, far: Identity, nonce: u128) -> io::Result<(usize, Connection)> {
         let index = usize::from(pairing.near.port);
-        let port = self.ports.get(index).ok_or_else(|| io::Error::other("it has no such RDMA port"))?;
-        let mut connection = port.begin_connection()?;
+        let mut connection = self.begin_connection(index)?;
         connection.connect(pairing, far, nonce as u32)?;
         Ok((index, connection))
     }

@@ -1,14 +1,14 @@
 //! Opening this rank's ports, and making connections to its peers.
 //!
 //! Everything here may block, so it runs on threads of its own, and [`Network`] learns of the results
-//! through a mailbox. The rails are the RDMA ports in their published order, and then TCP.
+//! through a mailbox. The rails are TCP, and then the RDMA ports in their published order.
 
 mod address;
-mod choice;
 mod dial;
 #[cfg(feature = "sim")]
 mod fuzz;
 mod handshake;
+mod inventory;
 mod listen;
 mod race;
 mod workers;
@@ -22,8 +22,8 @@ use std::time::{Duration, Instant};
 
 use hawser_boot::DeviceChoice;
 use hawser_proto::Peer;
-use hawser_sys::interfaces::{Interface, live_interfaces};
 use hawser_sys::locality::Locality;
+use hawser_sys::thread::spawn_without_signals;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
@@ -31,13 +31,14 @@ pub(crate) use self::address::share_prefix;
 #[cfg(feature = "sim")]
 pub use self::fuzz::parse_handshake;
 use self::handshake::Secret;
+use self::inventory::{Found, Inventory, Signs};
 use self::workers::Workers;
 use crate::bell::{Bell, Waker};
 use crate::lane::Lane;
-use crate::rail::{Connector, Dialled, NewPath, Outcome, Rail};
-use crate::route::{Dial, Route};
+use crate::rail::{Connector, Dialled, NewPath, Outcome, Rail, device_removed};
+use crate::route::Dial;
 use crate::tcp::TcpRail;
-use crate::verbs::{Connection, Port, VerbsRail};
+use crate::verbs::Connection;
 use crate::{Network, Notice};
 
 /// How ends find and recognise each other. The launcher's control connections are made the same way.
@@ -49,6 +50,12 @@ pub mod meeting {
 
 /// A dial to a stopped peer keeps its thread until the peer resumes.
 const DIALLING_THREADS: usize = 32;
+
+const TCP_RAIL: usize = 0;
+
+fn rail_of(port: usize) -> usize {
+    1 + port
+}
 
 /// Where peers' addresses come from. It may block: only connecting threads call it.
 pub trait Directory: Send + Sync {
@@ -73,62 +80,53 @@ pub struct EndpointConfig {
 
 /// A rank's open ports, before it knows its peers. Dials that come early wait for [`Self::start`].
 pub struct Endpoint {
-    me: Peer,
-    address: Address,
-    interfaces: Vec<Interface>,
+    config: EndpointConfig,
+    locality: Locality,
+    signs: Signs,
+    inventory: Inventory,
+    found: Found,
     listener: TcpListener,
-    rdma: Vec<VerbsRail>,
-    notices: Vec<String>,
-    patience: Duration,
 }
 
 impl Endpoint {
     pub fn open(config: EndpointConfig) -> io::Result<Self> {
         let cannot =
             |what| move |error: io::Error| io::Error::new(error.kind(), format!("cannot {what}: {error}"));
-        let interfaces = live_interfaces().map_err(cannot("list the network interfaces"))?;
+        let signs = Signs::read(&config).map_err(cannot("list the network interfaces"))?;
         let listener = listen::bind(config.single_node).map_err(cannot("listen for other ranks"))?;
-        let bound = listener.local_addr()?;
-        let choice::Chosen { rdma, for_tcp, notices } = choice::open(&config, &interfaces);
-        let address = Address {
-            host: config.host,
-            port: bound.port(),
-            ips: if config.single_node { Vec::new() } else { address::to_publish(&for_tcp, bound.is_ipv6()) },
-            tcp: config.tcp,
-            rdma: rdma.iter().map(|rail| rail.port().info.clone()).collect(),
-        };
-        Ok(Self { me: config.me, address, interfaces, listener, rdma, notices, patience: config.patience })
+        let (bound, locality) = (listener.local_addr()?, Locality::here());
+        let mut inventory = Inventory::empty(&config, bound.port(), bound.is_ipv6());
+        let found = inventory.add_live(&config, &locality, &signs.interfaces);
+        Ok(Self { config, locality, signs, inventory, found, listener })
     }
 
     /// What kept this rank from the ports that the user asked for or could have had.
     pub fn notices(&self) -> Vec<Notice> {
-        self.notices.iter().cloned().map(Notice::Limit).collect()
+        self.found.notices.iter().cloned().map(Notice::Limit).collect()
     }
 
     pub fn address(&self) -> Vec<u8> {
-        self.address.encode()
+        self.inventory.address.encode()
     }
 
     /// The TCP port that peers dial.
     pub fn port(&self) -> u16 {
-        self.address.port
+        self.inventory.address.port
     }
 
     /// Starts to answer dials from those who hold `secret`.
     pub fn start(self, secret: [u8; 32], directory: Arc<dyn Directory>) -> io::Result<Network> {
-        let Self { me, address, interfaces, listener, rdma, patience, .. } = self;
-        let ports = rdma.iter().map(VerbsRail::port).collect();
-        let mut rails = Vec::from_iter(rdma.into_iter().map(|rail| Box::new(rail) as Box<dyn Rail>));
-        rails.push(Box::new(TcpRail::new()?));
+        let Self { config, locality, signs, inventory, found, listener } = self;
+        let (me, patience) = (config.me, config.patience);
+        let mut rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
+        rails.extend(found.rails.into_iter().map(|(_, rail)| Box::new(rail) as Box<dyn Rail>));
         let (bell, stop) = (Bell::new()?, Bell::new()?);
         let waker = Waker::new(bell.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
         let local = Arc::new(Local {
             me,
             secret,
-            address,
-            interfaces,
-            ports,
-            locality: Locality::here(),
+            inventory: Mutex::new(Arc::new(inventory)),
+            locality,
             directory,
             addresses: Mutex::default(),
             answering: Mutex::default(),
@@ -140,9 +138,13 @@ impl Endpoint {
             let (local, stop) = (Arc::clone(&local), stop.clone());
             move || listen::serve(&listener, &local, &stop)
         };
-        let listening = Some(hawser_sys::thread::spawn_without_signals("hawser-listen", serve)?);
-        let connector =
-            Box::new(Threads { local, diallers: Workers::new(DIALLING_THREADS), listening, stop });
+        let mut running = vec![spawn_without_signals("hawser-listen", serve)?];
+        if !config.single_node {
+            let (local, stop) = (Arc::clone(&local), stop.clone());
+            let watch = move || inventory::watch(&local, &config, signs, &stop);
+            running.push(spawn_without_signals("hawser-devices", watch)?);
+        }
+        let connector = Box::new(Threads { local, diallers: Workers::new(DIALLING_THREADS), running, stop });
         let epoch = Instant::now();
         Ok(Network::new(me, rails, connector, patience, Box::new(move || epoch.elapsed()), Some(waker)))
     }
@@ -152,9 +154,7 @@ impl Endpoint {
 struct Local {
     me: Peer,
     secret: Secret,
-    address: Address,
-    interfaces: Vec<Interface>,
-    ports: Vec<Arc<Port>>,
+    inventory: Mutex<Arc<Inventory>>,
     locality: Locality,
     directory: Arc<dyn Directory>,
     /// What peers have published, kept because the launcher may be out of reach when a link fails.
@@ -168,14 +168,32 @@ struct Local {
 }
 
 impl Local {
+    fn inventory(&self) -> Arc<Inventory> {
+        Arc::clone(&self.inventory.lock().expect("no thread panics with the lock"))
+    }
+
+    fn addresses(&self) -> MutexGuard<'_, FxHashMap<Peer, Vec<u8>>> {
+        self.addresses.lock().expect("no thread panics with the lock")
+    }
+
     fn address_of(&self, peer: Peer) -> io::Result<Address> {
         let peer = peer.rank();
-        let addresses = || self.addresses.lock().expect("no thread panics with the lock");
-        if let Some(bytes) = addresses().get(&peer) {
+        if let Some(bytes) = self.addresses().get(&peer) {
             return Address::decode(bytes);
         }
         let bytes = self.directory.address(peer)?;
-        Address::decode(addresses().entry(peer).or_insert(bytes))
+        Address::decode(self.addresses().entry(peer).or_insert(bytes))
+    }
+
+    /// Takes in the address that a peer has sent with a handshake, if it has.
+    fn learn(&self, peer: Peer, news: Vec<u8>) {
+        let edition = |bytes: &[u8]| Address::decode(bytes).map_or(0, |address| address.edition);
+        let (peer, mut addresses) = (peer.rank(), self.addresses());
+        if edition(&news) > addresses.get(&peer).map_or(0, |known| edition(known))
+            && addresses.insert(peer, news).is_some()
+        {
+            self.report(Outcome::NewRoutes(Some(peer)));
+        }
     }
 
     fn answering(&self) -> MutexGuard<'_, FxHashSet<IpAddr>> {
@@ -194,30 +212,24 @@ impl Local {
         self.bell.ring();
     }
 
-    fn rdma_route(&self, port: usize) -> Route {
-        Route::Rdma { port: self.ports[port].name.clone() }
-    }
-
-    fn interface_towards(&self, to: IpAddr) -> Option<&Interface> {
-        self.interfaces.iter().find(|own| share_prefix(own.address, to, own.prefix_bits))
-    }
-
-    fn tcp_route(&self, to: IpAddr) -> Route {
-        Route::Tcp { to, interface: self.interface_towards(to).map(|own| own.name.clone()) }
+    fn begin_connection(&self, port: usize) -> io::Result<Connection> {
+        let inventory = self.inventory();
+        let open = inventory.ports.get(port).and_then(Option::as_ref);
+        open.ok_or_else(device_removed)?.begin_connection()
     }
 
     fn rdma_path(&self, peer: Peer, incarnation: u32, port: usize, connection: Connection) -> NewPath {
-        let (route, device) = (self.rdma_route(port), self.ports[port].name.clone());
-        NewPath { peer, incarnation, rail: port, connection: Box::new(connection), route, device }
+        let route = self.inventory().rdma_route(port);
+        let device = route.to_string();
+        NewPath { peer, incarnation, rail: rail_of(port), connection: Box::new(connection), route, device }
     }
 
     fn tcp_path(&self, peer: Peer, incarnation: u32, stream: TcpStream) -> io::Result<NewPath> {
-        let near = stream.local_addr()?.ip().to_canonical();
-        let route = self.tcp_route(stream.peer_addr()?.ip().to_canonical());
-        let interface = self.interfaces.iter().find(|interface| interface.address == near);
+        let (near, inventory) = (stream.local_addr()?.ip().to_canonical(), self.inventory());
+        let route = inventory.tcp_route(stream.peer_addr()?.ip().to_canonical());
+        let interface = inventory.interfaces.iter().find(|interface| interface.address == near);
         let device = interface.map_or_else(|| near.to_string(), |interface| interface.name.clone());
-        let rail = self.ports.len();
-        Ok(NewPath { peer, incarnation, rail, connection: Box::new(stream), route, device })
+        Ok(NewPath { peer, incarnation, rail: TCP_RAIL, connection: Box::new(stream), route, device })
     }
 }
 
@@ -225,7 +237,8 @@ impl Local {
 struct Threads {
     local: Arc<Local>,
     diallers: Workers,
-    listening: Option<JoinHandle<()>>,
+    /// These end when `stop` rings.
+    running: Vec<JoinHandle<()>>,
     stop: Bell,
 }
 
@@ -252,8 +265,6 @@ impl Connector for Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         self.stop.ring();
-        if let Some(listening) = self.listening.take() {
-            listening.join().expect("the listening thread does not panic");
-        }
+        self.running.drain(..).for_each(|thread| thread.join().expect("a panic ends the job"));
     }
 }

@@ -11,6 +11,7 @@ mod crowd;
 mod inbound;
 mod link;
 mod outbound;
+mod rails;
 mod recovery;
 mod stripe;
 mod transfer;
@@ -32,6 +33,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use self::crowd::Crowd;
 use self::inbound::Inbound;
 use self::link::{Links, Pool};
+use self::rails::Rails;
 use self::transfer::{Finished, Transfers};
 use crate::Notice;
 use crate::bell::Waker;
@@ -91,7 +93,7 @@ pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
 
 pub struct Network {
     // Dropped in this order: nothing may read into a buffer once its registration is gone.
-    rails: Vec<Box<dyn Rail>>,
+    rails: Rails,
     connector: Box<dyn Connector>,
     state: State,
     health: Health,
@@ -145,7 +147,7 @@ impl Network {
             fatal: None,
         };
         Self {
-            rails,
+            rails: Rails::new(rails),
             connector,
             state,
             health: Health::default(),
@@ -219,7 +221,7 @@ impl Network {
         }
         let now = (self.clock)();
         let mut inbound = Inbound { state: &mut self.state, sink };
-        for rail in &mut self.rails {
+        for rail in self.rails.iter_mut() {
             happened |= rail.poll(now, &mut inbound);
         }
         while let Some((peer, cause)) = self.state.failed.pop() {

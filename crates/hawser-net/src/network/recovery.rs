@@ -5,7 +5,8 @@
 //! with no further word. A link that waits always has a dial or a timer pending.
 //!
 //! The side that suspected a route tells the user, and only once a dial has confirmed the suspicion. The
-//! side that settled for a lesser route goes back to the better one.
+//! side that settled for a lesser route goes back to the better one. A route that no traffic was on, as one
+//! that is dead from the start, is told of when it fails for the second time.
 
 use std::io;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use super::link::{Link, Path};
 use super::watch::ERROR_SCORE;
 use super::{Network, State, Usage};
 use crate::lane::Lane;
-use crate::rail::{Dialled, NewPath, Outcome};
+use crate::rail::{Dialled, NewPath, Outcome, device_removed};
 use crate::route::{Dial, Failure, Purpose, Route};
 use crate::{Change, Notice};
 
@@ -29,6 +30,8 @@ const LONGEST_ROUND: Duration = Duration::from_secs(5);
 const TELL_AFTER: Duration = Duration::from_secs(2);
 /// Gives the launcher, which knows how a rank ended, the first word.
 const MOURNING: Duration = Duration::from_secs(5);
+/// Between two attempts to tell a peer of our new address.
+const SURVEY_PAUSE: Duration = Duration::from_secs(5);
 /// After this many new paths that carried nothing, connecting no longer counts as success.
 const MOST_FRUITLESS_ALARMS: u32 = 4;
 
@@ -50,8 +53,8 @@ pub(super) struct Recovery {
     incarnation: u32,
     /// The route behind an alarm that no working path has followed yet.
     suspect: Option<Box<Failure>>,
-    /// Routes that the user has been told are down.
-    left: Vec<Route>,
+    /// When to list the routes anew.
+    survey_at: Option<Duration>,
     told_stranded: bool,
 }
 
@@ -69,6 +72,10 @@ impl Recovery {
     pub fn raise_alarm(&mut self, failure: Failure, now: Duration) {
         self.suspect.get_or_insert(Box::new(failure));
         self.outage(now).alarms += 1;
+    }
+
+    pub fn seeks_better(&self) -> bool {
+        !self.better.is_empty() || self.survey_at.is_some()
     }
 
     pub fn is_busy(&self) -> bool {
@@ -106,10 +113,13 @@ impl Network {
 
     pub(super) fn return_if_due(&mut self, peer: Peer, now: Duration) {
         let link = self.state.links.touch(peer);
-        let (recovery, Some(host)) = (&link.recovery, &link.host) else { return };
-        if recovery.is_busy() || link.working_route().is_none() {
+        if link.recovery.is_busy() || link.working_route().is_none() {
             return;
         }
+        if link.recovery.survey_at.take_if(|due| *due <= now).is_some() {
+            return self.dial(peer, Purpose::Survey);
+        }
+        let (recovery, Some(host)) = (&link.recovery, &link.host) else { return };
         let due = recovery.better.iter().filter(|route| self.health.claim(host, route, now));
         let to = Vec::from_iter(due.cloned());
         if !to.is_empty() {
@@ -125,7 +135,7 @@ impl Network {
         let recovery = &mut link.recovery;
         match purpose {
             Purpose::Connect { .. } => recovery.dialling = true,
-            Purpose::Escape { .. } | Purpose::Return { .. } => recovery.improving = true,
+            Purpose::Escape { .. } | Purpose::Return { .. } | Purpose::Survey => recovery.improving = true,
         }
         recovery.incarnation = (recovery.incarnation / 2 + 1) * 2 + u32::from(self.state.me < peer.rank());
         let (incarnation, health) = (recovery.incarnation, self.health.clone());
@@ -143,6 +153,14 @@ impl Network {
                     self.settle(peer, now);
                 }
                 Outcome::Dialled(dialled) => self.dial_ended(dialled, now),
+                Outcome::Rail { index, rail } => self.replace_rail(index, rail),
+                Outcome::NewRoutes(only) => {
+                    let concerns = |peer: Peer| peer.lane() == 0 && only.is_none_or(|only| only == peer);
+                    for peer in self.state.links.peers_where(|link| concerns(link.peer)) {
+                        self.state.links.touch(peer).recovery.survey_at = Some(now);
+                        self.keep_watch(peer);
+                    }
+                }
                 Outcome::Impossible { peer, host, reason } => {
                     self.state.links.touch(peer).host = Some(host);
                     self.state.give_up(peer, reason);
@@ -152,18 +170,26 @@ impl Network {
     }
 
     fn dial_ended(&mut self, dialled: Dialled, now: Duration) {
-        let Dialled { peer, purpose, host, routes, equals, failures, obstacle, refused, path } = dialled;
+        let Dialled { peer, purpose, host, routes, equals, expected, failures, obstacle, refused, path } =
+            dialled;
         if !routes.is_empty() {
             self.state.links.touch(peer.rank()).recovery.equals =
                 Some(if refused { Vec::new() } else { equals });
         }
         let link = self.state.links.touch(peer);
+        let (in_use, connected) = (link.working_route().cloned(), path.is_some());
         link.host = host.or(link.host.take());
         let (recovery, needed) = (&mut link.recovery, matches!(purpose, Purpose::Connect { .. }));
         *(if needed { &mut recovery.dialling } else { &mut recovery.improving }) = false;
         // A route is to blame only while another one shows that the peer is there.
-        if let Some(host) = link.host.as_ref().filter(|_| path.is_some() || !(needed || refused)) {
-            failures.iter().for_each(|failure| self.health.lost(host, &failure.route, now));
+        let mut dead = Vec::new();
+        if let Some(host) = link.host.as_ref().filter(|_| connected || !(needed || refused)) {
+            for failure in &failures {
+                if !needed && expected.contains(&failure.route) && self.health.is_down(host, &failure.route) {
+                    dead.push(failure);
+                }
+                self.health.lost(host, &failure.route, now);
+            }
         }
         if refused {
             recovery.better.clear();
@@ -179,12 +205,35 @@ impl Network {
                 recovery.suspect.get_or_insert(Box::new(Failure { route: from, cause }));
             }
             self.move_to(path, now);
+        } else if matches!(purpose, Purpose::Survey) {
+            match in_use.filter(|_| obstacle.is_none()) {
+                Some(in_use) => {
+                    recovery.better = routes.into_iter().take_while(|route| *route != in_use).collect()
+                }
+                None => recovery.survey_at = Some(now + SURVEY_PAUSE),
+            }
         }
-        self.settle(peer, now);
+        // A dial that only looked elsewhere has shown nothing about the path.
+        if needed || connected {
+            self.settle(peer, now);
+        }
+        dead.into_iter().for_each(|failure| self.tell_of_dead_route(peer.rank(), failure));
         if needed {
             self.count_outage(peer, &failures, obstacle, refused, now);
         }
         self.state.links.enqueue(peer);
+    }
+
+    fn tell_of_dead_route(&mut self, rank: Peer, Failure { route, cause }: &Failure) {
+        let link = self.state.links.touch(rank);
+        if let (Some(host), Some(in_use)) = (&link.host, link.working_route())
+            && in_use != route
+            && self.health.tell(host, route)
+        {
+            let change =
+                Change::Moved { from: route.to_string(), cause: cause.clone(), to: in_use.to_string() };
+            self.state.tell(rank, change);
+        }
     }
 
     /// After a dial for any path: sets the time of the next, or gives up.
@@ -240,17 +289,16 @@ impl Network {
         let link = self.state.links.touch(peer);
         let Some(route) = link.working_route().filter(|_| !link.recovery.dialling).cloned() else { return };
         let (recovery, Some(host)) = (&mut link.recovery, &link.host) else { return };
-        self.health.works(host, &route, now);
+        let was_left = self.health.works(host, &route, now);
         if let Some(place) = recovery.better.iter().position(|better| *better == route) {
             recovery.better.truncate(place);
         }
-        let was_left = recovery.left.extract_if(.., |left| *left == route).count() > 0;
         let was_stranded = std::mem::take(&mut recovery.told_stranded);
         let change = match recovery.suspect.take().filter(|suspect| suspect.route != route) {
             Some(failure) => {
                 self.health.lost(host, &failure.route, now);
                 recovery.stall_score = 0;
-                recovery.left.push(failure.route.clone());
+                self.health.tell(host, &failure.route);
                 Change::Moved { from: failure.route.to_string(), cause: failure.cause, to: route.to_string() }
             }
             None if was_left || was_stranded => Change::Returned { to: route.to_string() },
@@ -286,7 +334,8 @@ impl Network {
             return;
         }
         self.leave_path(peer);
-        let adopted = self.rails[rail].adopt(peer, connection);
+        let rail_now = self.rails.get_mut(rail).ok_or_else(device_removed);
+        let adopted = rail_now.and_then(|rail| rail.adopt(peer, connection));
         let usage = self.state.counter(route.transport(), device);
         let link = self.state.links.touch(peer);
         match adopted {

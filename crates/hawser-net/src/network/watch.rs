@@ -28,7 +28,7 @@ impl Network {
         }
         if link.path.is_none() {
             self.dial_if_due(peer, (self.clock)());
-        } else if link.is_waiting() || !link.recovery.better.is_empty() {
+        } else if link.is_waiting() || link.recovery.seeks_better() {
             self.state.set_timer(peer, (self.clock)() + CHECK_EVERY);
         }
     }

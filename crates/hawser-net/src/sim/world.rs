@@ -296,6 +296,7 @@ impl World {
             peer: dial.peer,
             purpose,
             host,
+            expected: routes.clone(),
             routes,
             equals,
             failures,

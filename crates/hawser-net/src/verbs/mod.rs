@@ -21,16 +21,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hawser_proto::Peer;
-use hawser_sys::interfaces::Interface;
 use hawser_sys::verbs::{Completion, QueuePair, Queues, Rights, Segment, Work};
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::opening::{Candidate, live_ports, open_rails};
-pub(crate) use self::pairing::{Pairing, PortInfo, pairings};
+pub(crate) use self::pairing::{Pairing, PortInfo, Reach, pairings};
 use self::pinning::Pinner;
 pub(crate) use self::port::{Connection, Identity, Port};
 use self::slots::{Beacon, SLOT_BYTES, Slots};
-use crate::rail::{Events, Pulse, Rail, Rdma, Registration, Remote, Span};
+use crate::rail::{Events, Pulse, Rail, Rdma, Registration, Remote, Span, device_removed};
 
 const QUEUE_DEPTH: usize = 64;
 const READS_PER_PATH: usize = 16;
@@ -40,8 +39,12 @@ const SIGNAL_EVERY: u32 = 8;
 const LINGER: Duration = Duration::from_millis(500);
 /// The device repeats a lost packet seven times within this.
 pub(crate) const LONGEST_SILENCE: Duration = Duration::from_millis(500);
-/// In a work request's id: a receive, with its slot. Other ids are a serial and a count of operations.
-const RECEIVE: u64 = 1 << 63;
+/// A work request's id is a serial and a count of operations, or this serial and a receive's slot.
+const RECEIVE: u32 = 0;
+
+fn work_id(serial: u32, number: u32) -> u64 {
+    u64::from(serial) << 32 | u64::from(number)
+}
 
 #[derive(Clone, Copy)]
 enum Operation {
@@ -85,14 +88,12 @@ pub(crate) struct VerbsRail {
 }
 
 impl VerbsRail {
-    fn open(candidate: &Candidate, interfaces: &[Interface], receives: usize) -> io::Result<Self> {
-        let Candidate { device, facts, name, distance } = candidate;
+    fn open(candidate: &Candidate, receives: usize) -> io::Result<Self> {
+        let Candidate { device, facts, .. } = candidate;
         let (sends, signals) = (receives / 2, receives * 8);
         let slots = Slots::new(device, receives + sends, Rights::DeviceWrites)?;
         // The surplus is for unsignalled sends, which complete too when their queue pair fails.
         let queues = Arc::new(Queues::new(Arc::clone(device), receives + 2 * signals, receives)?);
-        let mut info = PortInfo::new(facts, device.max_reads().min(READS_PER_PATH as u8), interfaces);
-        info.distance = *distance;
         let rail = Self {
             paths: FxHashMap::default(),
             abandoned: Vec::new(),
@@ -106,7 +107,7 @@ impl VerbsRail {
             slots_per_path: sends / 2,
             signals_left: signals,
             pinner: Pinner::new(device),
-            port: Arc::new(Port::new(name.clone(), facts, info, queues, Beacon::new(device)?)),
+            port: Arc::new(Port::new(facts.number, queues, Beacon::new(device)?)),
         };
         (0..receives as u16).try_for_each(|slot| rail.post_receive(slot))?;
         Ok(rail)
@@ -118,7 +119,7 @@ impl VerbsRail {
 
     fn post_receive(&self, slot: u16) -> io::Result<()> {
         // SAFETY: the slot is not looked at again before its completion.
-        unsafe { self.port.queues.post_receive(RECEIVE | u64::from(slot), self.slots.segment(slot)) }
+        unsafe { self.port.queues.post_receive(work_id(RECEIVE, slot.into()), self.slots.segment(slot)) }
     }
 
     fn received(&mut self, completion: &Completion, events: &mut dyn Events) -> io::Result<()> {
@@ -165,6 +166,7 @@ impl VerbsRail {
         self.closed.swap(0, 1);
         for serial in self.closed[0].drain(..) {
             let mut path = self.paths.remove(&serial).expect("a closed path is swept once");
+            self.port.unadopted().serials.give_back(serial);
             self.signals_left += path.retire(path.in_flight.len(), &mut self.free_slots);
         }
     }
@@ -174,7 +176,7 @@ impl VerbsRail {
         let mut outcome = Ok(!self.completions.is_empty());
         for index in 0..self.completions.len() {
             let completion = self.completions[index];
-            if completion.id() & RECEIVE == 0 {
+            if (completion.id() >> 32) as u32 != RECEIVE {
                 self.completed(&completion, events);
             } else if let Err(error) = self.received(&completion, events) {
                 outcome = Err(error);
@@ -195,7 +197,7 @@ impl Path {
         work: Work,
         segment: Segment,
     ) -> io::Result<()> {
-        let id = u64::from(serial) << 32 | u64::from(self.next_number());
+        let id = work_id(serial, self.next_number());
         // Recorded first, so that a sweep reclaims the slot even if the post fails.
         self.in_flight.push_back(operation);
         // SAFETY: as the caller promises.
@@ -247,6 +249,9 @@ unsafe fn gather(serial: u32, spans: &[Span], mut skip: usize, into: Segment) {
 impl Rail for VerbsRail {
     fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()> {
         let connection: Box<Connection> = connection.downcast().expect("a verbs rail is given queue pairs");
+        if !connection.is_on(&self.port) {
+            return Err(device_removed());
+        }
         let port::Adopted { pair, serial, far, early_bytes } = connection.adopt();
         let in_flight = VecDeque::new();
         self.paths.insert(

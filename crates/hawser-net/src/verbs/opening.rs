@@ -7,8 +7,8 @@ use hawser_sys::locality::Locality;
 use hawser_sys::verbs::{self, Device, PortFacts};
 use rustix::process::{Resource, getrlimit};
 
-use super::VerbsRail;
 use super::slots::SLOT_BYTES;
+use super::{PortInfo, READS_PER_PATH, VerbsRail};
 
 const MAX_PORTS: usize = 4;
 /// Receive slots over all ports, and the fewest with which one port is of any use.
@@ -24,7 +24,16 @@ pub(crate) struct Candidate {
     pub(super) facts: PortFacts,
     /// As in `mlx5_0:1`.
     pub name: String,
-    pub(super) distance: u8,
+    distance: u8,
+}
+
+impl Candidate {
+    pub fn info(&self, interfaces: &[Interface]) -> PortInfo {
+        let mut info =
+            PortInfo::new(&self.facts, self.device.max_reads().min(READS_PER_PATH as u8), interfaces);
+        (info.name, info.distance) = (self.name.clone(), self.distance);
+        info
+    }
 }
 
 pub(crate) fn live_ports(locality: &Locality) -> Vec<Candidate> {
@@ -44,23 +53,23 @@ pub(crate) fn live_ports(locality: &Locality) -> Vec<Candidate> {
 /// Whatever else is wrong with a port, it is passed over in silence.
 pub(crate) fn open_rails(
     mut ports: Vec<Candidate>,
-    interfaces: &[Interface],
-) -> (Vec<VerbsRail>, Option<String>) {
+    already_open: usize,
+) -> (Vec<(Candidate, VerbsRail)>, Option<String>) {
     ports.sort_by_key(|port| (port.facts.ethernet, port.distance, port.name.clone()));
-    ports.truncate(MAX_PORTS);
+    ports.truncate(MAX_PORTS - already_open);
     // Peers pair ports by their places in this list, so it must not depend on where a rank runs.
     ports.sort_by_key(|port| (port.facts.ethernet, port.name.clone()));
     let limit = getrlimit(Resource::Memlock).current;
     let lockable = limit.map_or(usize::MAX, |bytes| bytes as usize / LIMIT_PER_SLOT);
-    let share = (RECEIVE_SLOTS.min(lockable) / ports.len().max(1)).max(MIN_RECEIVE_SLOTS);
+    let share = (RECEIVE_SLOTS.min(lockable) / (already_open + ports.len()).max(1)).max(MIN_RECEIVE_SLOTS);
     let sizes =
         std::iter::successors(Some(share), |slots| (slots / 2 >= MIN_RECEIVE_SLOTS).then_some(slots / 2));
-    let rails = Vec::from_iter(
-        ports
-            .iter()
-            .filter_map(|port| sizes.clone().find_map(|size| VerbsRail::open(port, interfaces, size).ok())),
-    );
-    let notice = limit.filter(|&bytes| bytes < AMPLE_LIMIT && !ports.is_empty()).map(|bytes| {
+    let open = |port: Candidate| {
+        sizes.clone().find_map(|size| VerbsRail::open(&port, size).ok()).map(|rail| (port, rail))
+    };
+    let any_live = !ports.is_empty();
+    let rails = Vec::from_iter(ports.into_iter().filter_map(open));
+    let notice = limit.filter(|&bytes| bytes < AMPLE_LIMIT && any_live).map(|bytes| {
         let cost = if rails.is_empty() {
             "too low for RDMA, so TCP is used"
         } else {

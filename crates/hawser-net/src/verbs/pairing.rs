@@ -19,6 +19,9 @@ const FULL_MEMBER: u16 = 0x8000;
 /// What a rank publishes about one port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PortInfo {
+    /// As in `mlx5_0:1`.
+    pub name: String,
+    pub megabits: u32,
     /// From the rank's NUMA node.
     pub distance: u8,
     ethernet: bool,
@@ -63,6 +66,12 @@ pub(crate) enum Reach {
     LinkLocalV1,
 }
 
+impl Reach {
+    pub fn is_sure(self) -> bool {
+        self < Self::Routed
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct End {
     /// The port's place in the list that its rank published.
@@ -101,6 +110,8 @@ impl PortInfo {
         gids.sort_by_key(|gid| (gid.is_link_local(), !gid.roce_v2, gid.address().is_ipv6()));
         gids.truncate(MAX_GIDS);
         Self {
+            name: String::new(),
+            megabits: facts.megabits,
             distance: 0,
             ethernet: facts.ethernet,
             lid: facts.lid,
@@ -114,14 +125,19 @@ impl PortInfo {
 }
 
 /// For each local port that can reach one of the peer's, the best way to do so; the surest first.
-pub(crate) fn pairings(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<Pairing> {
+pub(crate) fn pairings(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<(Reach, Pairing)> {
     let mut found = Vec::from_iter((0..=u8::MAX).zip(ours).filter_map(|near| {
         let candidates = (0..=u8::MAX).zip(theirs).filter_map(|far| pair(near, far));
         // Hosts of one cluster are cabled alike, so among equals a port belongs with its twin.
-        candidates.min_by_key(|(reach, pairing)| (*reach, pairing.far.port != pairing.near.port))
+        candidates.min_by_key(|(reach, Pairing { far, .. })| {
+            (*reach, theirs[usize::from(far.port)].name != near.1.name, far.port != near.0)
+        })
     }));
-    found.sort_by_key(|(reach, pairing)| (*reach, ours[usize::from(pairing.near.port)].distance));
-    found.into_iter().map(|(_, pairing)| pairing).collect()
+    found.sort_by_key(|(reach, pairing)| {
+        let (near, far) = (&ours[usize::from(pairing.near.port)], &theirs[usize::from(pairing.far.port)]);
+        (*reach, near.name != far.name, near.distance)
+    });
+    found
 }
 
 fn pair((near_port, near): (u8, &PortInfo), (far_port, far): (u8, &PortInfo)) -> Option<(Reach, Pairing)> {
@@ -238,19 +254,19 @@ mod tests {
     }
 
     fn gid_indices(ours: PortInfo, theirs: PortInfo) -> (u8, u8) {
-        let pairing = pairings(&[ours], &[theirs])[0];
+        let pairing = pairings(&[ours], &[theirs])[0].1;
         assert!(pairing.global);
         (pairing.near.gid_index, pairing.far.gid_index)
     }
 
     fn ports(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<(u8, u8)> {
-        pairings(ours, theirs).iter().map(|pairing| (pairing.near.port, pairing.far.port)).collect()
+        pairings(ours, theirs).iter().map(|(_, pairing)| (pairing.near.port, pairing.far.port)).collect()
     }
 
     #[test]
     fn infiniband_routes_by_lid_with_the_smaller_mtu_and_read_depth() {
         let old = PortInfo { mtu_bytes: 2048, max_reads: 4, ..infiniband(9, "fe80", &[0xffff]) };
-        let pairing = pairings(&[infiniband(3, "fe80", &[0xffff])], &[old])[0];
+        let pairing = pairings(&[infiniband(3, "fe80", &[0xffff])], &[old])[0].1;
         assert_eq!(
             (pairing.far.lid, pairing.mtu_bytes, pairing.max_reads, pairing.global),
             (9, 2048, 4, false)
@@ -262,13 +278,13 @@ mod tests {
     fn a_virtual_function_at_either_end_brings_the_global_header() {
         let plain = [infiniband(3, "fe80", &[0xffff])];
         let function = [PortInfo { needs_grh: true, ..infiniband(9, "fe80", &[0xffff]) }];
-        assert!(pairings(&plain, &function)[0].global && pairings(&function, &plain)[0].global);
+        assert!(pairings(&plain, &function)[0].1.global && pairings(&function, &plain)[0].1.global);
     }
 
     #[test]
     fn the_partition_is_one_that_both_hold_and_one_holds_fully() {
         let ours = [infiniband(3, "fe80", &[0x7fff, 0x8002, 0x0005])];
-        let pairing = pairings(&ours, &[infiniband(9, "fe80", &[0x8005, 0x7fff])])[0];
+        let pairing = pairings(&ours, &[infiniband(9, "fe80", &[0x8005, 0x7fff])])[0].1;
         assert_eq!((pairing.near.partition_index, pairing.far.partition_index), (2, 0));
         assert_eq!(ports(&ours, &[infiniband(9, "fe80", &[0x7fff, 0x0005])]), []);
     }
@@ -285,6 +301,13 @@ mod tests {
     fn ports_that_look_alike_pair_with_their_twins() {
         let host = |lid| [infiniband(lid, "fe80", &[0xffff]), infiniband(lid + 1, "fe80", &[0xffff])];
         assert_eq!(ports(&host(1), &host(5)), [(0, 0), (1, 1)]);
+    }
+
+    #[test]
+    fn twins_are_known_by_name_when_a_port_was_down_or_came_late() {
+        let port = |name: &str| PortInfo { name: name.into(), ..infiniband(1, "fe80", &[0xffff]) };
+        assert_eq!(ports(&["a", "b"].map(port), &["b", "a"].map(port)), [(0, 1), (1, 0)]);
+        assert_eq!(ports(&["a", "b"].map(port), &["b"].map(port)), [(1, 0), (0, 0)]);
     }
 
     #[test]

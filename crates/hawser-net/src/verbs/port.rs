@@ -4,30 +4,24 @@
 //! the rail parks its early bytes here. One that is never adopted is left here for the rail to destroy.
 
 use std::io;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use hawser_sys::verbs::{Completion, Destination, PortFacts, QueuePair, Queues, Work};
-use rustc_hash::FxHashMap;
+use hawser_sys::verbs::{Completion, Destination, QueuePair, Queues, Work};
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::pairing::{Pairing, PortInfo};
+use super::pairing::Pairing;
 use super::slots::Beacon;
-use super::{INLINE_BYTES, QUEUE_DEPTH};
+use super::{INLINE_BYTES, QUEUE_DEPTH, RECEIVE, work_id};
 
 /// Longer than the device takes to give up by itself, which says more.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Port {
-    /// As in `mlx5_0:1`.
-    pub name: String,
-    pub info: PortInfo,
-    pub megabits: u32,
     pub(super) number: u8,
     pub(super) queues: Arc<Queues>,
-    last_serial: AtomicU32,
     unadopted: Mutex<Unadopted>,
     // After the queue pairs that may still be reading into it.
     pub(super) beacon: Beacon,
@@ -39,13 +33,36 @@ pub(super) struct Unadopted {
     pub abandoned: Vec<QueuePair>,
     /// Connections that wait for the end of a probe.
     probes: FxHashMap<u32, Sender<io::Result<()>>>,
+    pub serials: Serials,
+}
+
+/// A rank that keeps reconnecting goes through all numbers within weeks, and may still have its first path.
+#[derive(Default)]
+pub(super) struct Serials {
+    last: u32,
+    taken: FxHashSet<u32>,
+}
+
+impl Serials {
+    fn take(&mut self) -> u32 {
+        loop {
+            self.last = self.last.wrapping_add(1);
+            if self.last != RECEIVE && self.taken.insert(self.last) {
+                return self.last;
+            }
+        }
+    }
+
+    pub fn give_back(&mut self, serial: u32) {
+        self.taken.remove(&serial);
+    }
 }
 
 /// What the two ends of a connection tell each other.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Identity {
     queue_pair: u32,
-    /// Starts every message to this end. Unlike a queue pair's number, it is never reused.
+    /// Starts every message to this end. Unlike a queue pair's number, it is not soon reused.
     pub(super) serial: u32,
     /// The address and key of memory that probes may read.
     beacon: (u64, u32),
@@ -73,30 +90,18 @@ pub(super) struct Adopted {
 }
 
 impl Port {
-    pub(super) fn new(
-        name: String,
-        facts: &PortFacts,
-        info: PortInfo,
-        queues: Arc<Queues>,
-        beacon: Beacon,
-    ) -> Self {
-        Self {
-            beacon,
-            name,
-            info,
-            megabits: facts.megabits,
-            number: facts.number,
-            queues,
-            last_serial: AtomicU32::new(0),
-            unadopted: Mutex::default(),
-        }
+    pub(super) fn new(number: u8, queues: Arc<Queues>, beacon: Beacon) -> Self {
+        Self { number, queues, unadopted: Mutex::default(), beacon }
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.queues.device().is_removed()
     }
 
     pub fn begin_connection(self: &Arc<Self>) -> io::Result<Connection> {
         self.queues.device().check_port(self.number)?;
         let pair = QueuePair::new(Arc::clone(&self.queues), QUEUE_DEPTH, INLINE_BYTES)?;
-        // Relaxed: the counter orders nothing else.
-        let serial = self.last_serial.fetch_add(1, Ordering::Relaxed) + 1;
+        let serial = self.unadopted().serials.take();
         self.unadopted().early_bytes.insert(serial, Vec::new());
         let identity = Identity { queue_pair: pair.number(), serial, beacon: self.beacon.address_and_key() };
         Ok(Connection { port: Arc::clone(self), pair: Some(pair), identity, far: None })
@@ -143,8 +148,13 @@ impl Connection {
         let (serial, (report, outcome)) = (self.identity.serial, channel());
         self.port.unadopted().probes.insert(serial, report);
         // SAFETY: the beacon outlives every queue pair of its port.
-        unsafe { pair.post(u64::from(serial) << 32, far.probe(), self.port.beacon.landing(Beacon::BYTES)) }?;
+        unsafe { pair.post(work_id(serial, 0), far.probe(), self.port.beacon.landing(Beacon::BYTES)) }?;
         outcome.recv_timeout(PROBE_TIMEOUT).unwrap_or_else(|_| Err(io::Error::other("no answer")))
+    }
+
+    /// A card that is plugged in again has a new port under the old name.
+    pub(super) fn is_on(&self, port: &Arc<Port>) -> bool {
+        Arc::ptr_eq(&self.port, port)
     }
 
     pub(super) fn adopt(mut self) -> Adopted {
@@ -162,7 +172,22 @@ impl Drop for Connection {
             let mut unadopted = self.port.unadopted();
             unadopted.early_bytes.remove(&self.identity.serial);
             unadopted.probes.remove(&self.identity.serial);
+            unadopted.serials.give_back(self.identity.serial);
             unadopted.abandoned.push(pair);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn serials_that_wrap_around_pass_over_those_in_use_and_that_of_receives() {
+        let mut serials = Serials::default();
+        assert_eq!([(); 3].map(|()| serials.take()), [1, 2, 3]);
+        serials.give_back(2);
+        serials.last = u32::MAX - 1;
+        assert_eq!([(); 3].map(|()| serials.take()), [u32::MAX, 2, 4]);
     }
 }

@@ -180,29 +180,35 @@ fn a_faulty_rail_is_left_within_three_seconds_and_regained_within_fifteen() {
 }
 
 #[test]
-fn losing_all_rdma_rails_is_one_move_and_each_that_heals_is_regained() {
+fn losing_all_rdma_rails_is_one_move_and_each_is_told_of_and_regained() {
     for seed in 0..10 {
         let mut job = talking(seed, 2);
         job.set_faults(0..2, Some(Fault::Silent));
         job.trickle_for(40);
-        assert_eq!((job.told(), job.in_use()), (vec!["sim0 to sim2 (TCP)".into()], vec!["sim2".into()]));
+        let mut told = job.told();
+        told.sort();
+        told.dedup();
+        assert_eq!(told, ["sim0 to sim2 (TCP)", "sim1 to sim2 (TCP)"]);
+        assert_eq!(job.in_use(), ["sim2"]);
         for rail in [1, 0] {
             job.sim.set_rail_fault(rail, None);
             job.trickle_for(15);
             assert_eq!(job.in_use(), [format!("sim{rail}")]);
+            assert_eq!(job.told(), [format!("back to sim{rail}")]);
         }
-        assert_eq!(job.told(), ["back to sim0"]);
     }
 }
 
 #[test]
-fn a_rail_that_is_dead_from_the_start_is_no_event_and_is_used_once_it_heals() {
+fn a_rail_that_is_dead_from_the_start_is_told_of_and_is_used_once_it_heals() {
     let mut job = Job::new(Plan { seed: 1, ranks: 2, messages: 100_000, size_bits: 17 }, 2);
     job.set_faults(0..1, Some(Fault::Silent));
     assert_eq!(job.in_use(), ["sim1"]);
+    job.trickle_for(30);
+    assert_eq!(job.told(), ["sim0 to sim1"]);
     job.set_faults(0..1, None);
     job.trickle_for(15);
-    assert_eq!((job.in_use(), job.told()), (vec!["sim0".into()], vec![]));
+    assert_eq!((job.in_use(), job.told()), (vec!["sim0".into()], vec!["back to sim0".into()]));
 }
 
 #[test]
@@ -225,7 +231,32 @@ fn large_transfers_are_shared_among_the_rdma_rails_that_work() {
     assert_eq!(carriers(&mut job), ["sim0", "sim2"]);
     job.sim.set_rail_fault(1, None);
     assert_eq!(carriers(&mut job), ["sim0", "sim1", "sim2"]);
-    assert_eq!(job.told(), ["sim1 to sim0", "back to sim1"]);
+    assert_eq!(job.told(), ["sim1 to sim0", "back to sim1"].repeat(2), "once by each rank");
+}
+
+#[test]
+fn a_return_is_told_whichever_lane_makes_it() {
+    for seed in 0..4 {
+        let mut job = Job::new(Plan { seed, ranks: 2, messages: 100_000, size_bits: 20 }, 2);
+        job.trickle_for(5);
+        for rail in [0, 1, 0] {
+            job.set_faults(rail..rail + 1, Some(Fault::Silent));
+            job.trickle_for(5);
+        }
+        job.set_faults(0..2, None);
+        job.trickle_for(20);
+        for rank in &mut job.ranks {
+            let mut down = std::collections::BTreeSet::new();
+            for change in rank.take_changes() {
+                match change {
+                    Change::Moved { from, .. } => down.insert(from),
+                    Change::Returned { to } => down.remove(&to),
+                    Change::Stranded { .. } => panic!("TCP works throughout"),
+                };
+            }
+            assert!(down.is_empty(), "seed {seed}: the user still believes {down:?} to be down");
+        }
+    }
 }
 
 #[test]

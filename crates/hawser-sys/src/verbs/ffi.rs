@@ -46,7 +46,7 @@ macro_rules! constants {
 pub type Opaque = *mut c_void;
 
 structs! {
-    prefix ibv_device { unused: [usize; 2], node_type: c_int, transport_type: c_int, name: [c_char; 64] }
+    prefix ibv_device { unused: [usize; 2], node_type: c_int, transport_type: c_int, name: [c_char; 64], dev_name: [c_char; 64], dev_path: [c_char; 256] }
     prefix ibv_context {
         device: *mut ibv_device,
         unused_a: [usize; 11],

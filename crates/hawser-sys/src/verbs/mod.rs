@@ -9,7 +9,8 @@ mod queues;
 
 use std::ffi::CStr;
 use std::os::fd::BorrowedFd;
-use std::sync::{Arc, Mutex};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, io, mem};
 
 use zerocopy::transmute;
@@ -25,6 +26,8 @@ pub struct Device {
     domain: Opaque,
     attributes: ibv_device_attr,
     name: String,
+    /// Its entry in sysfs, which goes at the start of a removal.
+    entry: Option<PathBuf>,
     events: Mutex<Events>,
 }
 
@@ -77,21 +80,43 @@ pub fn open_devices() -> Vec<Arc<Device>> {
     }
 }
 
+/// A text that changes whenever a port comes, goes, changes its state or gets another LID.
+pub fn port_states() -> String {
+    let entries =
+        |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let ports = entries("/sys/class/infiniband".into()).flat_map(|device| entries(device.join("ports")));
+    let describe = |port: PathBuf| {
+        let [state, lid] =
+            ["state", "lid"].map(|name| fs::read_to_string(port.join(name)).unwrap_or_default());
+        format!("{} {state} {lid}", port.display())
+    };
+    ports.map(describe).collect()
+}
+
 impl Device {
     /// # Safety
     /// `device` must be an entry of a list that has not been freed.
     unsafe fn open(library: &'static Library, device: *mut ibv_device) -> Option<Self> {
-        // SAFETY: the entry is valid, its name is terminated, and the attributes are plain integers.
+        // SAFETY: the entry is valid, its names are terminated, and the attributes are plain integers.
         unsafe {
             // iWARP connects only through librdmacm.
             if (*device).transport_type != IBV_TRANSPORT_IB {
                 return None;
             }
             let name = CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned();
+            let entry = CStr::from_ptr((*device).dev_path.as_ptr()).to_str().ok().map(PathBuf::from);
+            let entry = entry.filter(|entry| entry.exists());
             let context = created((library.ibv_open_device)(device)).ok()?;
             let domain = (library.ibv_alloc_pd)(context);
-            let mut device =
-                Self { library, context, domain, attributes: mem::zeroed(), name, events: Mutex::default() };
+            let mut device = Self {
+                library,
+                context,
+                domain,
+                attributes: mem::zeroed(),
+                name,
+                entry,
+                events: Mutex::default(),
+            };
             rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*context).async_fd), true).ok()?;
             check((library.ibv_query_device)(context, &mut device.attributes)).ok()?;
             (!domain.is_null() && device.attributes.max_srq > 0).then_some(device)
@@ -107,8 +132,13 @@ impl Device {
         self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom).clamp(0, 255) as u8
     }
 
-    /// Fails if the device has announced that it, or that port, is out of action. It never blocks.
-    pub fn check_port(&self, port: u8) -> io::Result<()> {
+    /// Whether it has failed for good, or is being removed. Not every driver announces that.
+    pub fn is_removed(&self) -> bool {
+        self.events().failed
+            || self.entry.as_ref().is_some_and(|entry| entry.try_exists().is_ok_and(|is| !is))
+    }
+
+    fn events(&self) -> MutexGuard<'_, Events> {
         let mut events = self.events.lock().expect("no thread panics with the lock");
         // SAFETY: an event is plain data, and each is acknowledged at once, so that nothing waits for it.
         unsafe {
@@ -123,6 +153,12 @@ impl Device {
                 (self.library.ibv_ack_async_event)(&mut event);
             }
         }
+        events
+    }
+
+    /// Fails if the device has announced that it, or that port, is out of action. It never blocks.
+    pub fn check_port(&self, port: u8) -> io::Result<()> {
+        let events = self.events();
         match (events.failed, events.ports_down.contains(&port)) {
             (true, _) => Err(io::Error::other("the device has failed or was removed")),
             (_, true) => Err(io::Error::other("the port is down")),

@@ -1,0 +1,183 @@
+//! The ports and interfaces that this rank uses, and the watch that keeps them up to date.
+//!
+//! What comes up after the start is added, and a port whose device is removed is closed. Nothing else is
+//! taken away, since what is down is retried. Peers name a port by its place, so places never change.
+
+use std::cmp::Reverse;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use hawser_boot::Device;
+use hawser_sys::interfaces::{Interface, live_interfaces};
+use hawser_sys::locality::Locality;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::address::{self, Address, share_prefix};
+use super::{EndpointConfig, Local, rail_of};
+use crate::bell::Bell;
+use crate::rail::{Outcome, Rail};
+use crate::route::Route;
+use crate::verbs::{self, Port, VerbsRail};
+
+const LOOK_EVERY: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+
+#[derive(Clone)]
+pub(super) struct Inventory {
+    pub address: Address,
+    pub interfaces: Vec<Interface>,
+    /// In the order of the address's; `None` while the device is gone.
+    pub ports: Vec<Option<Arc<Port>>>,
+    for_tcp: Vec<Interface>,
+    listens_on_ipv6: bool,
+}
+
+pub(super) struct Found {
+    /// Each with its place.
+    pub rails: Vec<(usize, VerbsRail)>,
+    pub notices: Vec<String>,
+}
+
+fn add_new<'a>(known: &mut Vec<Interface>, found: impl Iterator<Item = &'a Interface>) {
+    for interface in found {
+        if !known.contains(interface) {
+            known.push(interface.clone());
+        }
+    }
+}
+
+impl Inventory {
+    pub fn empty(config: &EndpointConfig, port: u16, listens_on_ipv6: bool) -> Self {
+        let (host, tcp) = (config.host.clone(), config.tcp);
+        let address = Address { host, port, ips: Vec::new(), tcp, rdma: Vec::new(), edition: 0 };
+        Self { address, interfaces: Vec::new(), ports: Vec::new(), for_tcp: Vec::new(), listens_on_ipv6 }
+    }
+
+    /// Adds what is up and the user allows, the best first.
+    pub fn add_live(&mut self, config: &EndpointConfig, locality: &Locality, live: &[Interface]) -> Found {
+        let mut ports = if config.rdma { verbs::live_ports(locality) } else { Vec::new() };
+        let port_names = ports.iter().map(|port| Device::Port(&port.name));
+        let devices = Vec::from_iter(
+            port_names.chain(live.iter().map(|one| Device::Interface(&one.name, one.address))),
+        );
+        let (allowed, mut notices) = config.devices.apply(&devices);
+        // With RDMA turned off, a list of ports is expected to name nothing.
+        notices.retain(|_| config.rdma);
+        let mut allowed = allowed.into_iter();
+        ports.retain(|_| allowed.next() == Some(true));
+        add_new(&mut self.for_tcp, live.iter().filter(|_| allowed.next() == Some(true)));
+        add_new(&mut self.interfaces, live.iter());
+        if !config.single_node {
+            let mut best_first = self.for_tcp.clone();
+            best_first.sort_by_cached_key(|one| {
+                (Reverse(locality.megabits(&one.name)), locality.distance("net", &one.name))
+            });
+            let ips = address::to_publish(&best_first, self.listens_on_ipv6);
+            // An interface that is down reports no speed, which is no reason for a new edition.
+            if ips.iter().any(|ip| !self.address.ips.contains(ip)) {
+                self.address.ips = ips;
+            }
+        }
+
+        ports.retain(|port| {
+            let open = self.place_of(&port.name).filter(|&place| self.ports[place].is_some());
+            // A port that comes back may have another LID, or its GIDs in other places.
+            open.map(|place| self.address.rdma[place] = port.info(&self.interfaces)).is_none()
+        });
+        let (opened, memlock) = verbs::open_rails(ports, self.ports.iter().flatten().count());
+        notices.extend(memlock);
+        let mut rails = Vec::new();
+        for (candidate, rail) in opened {
+            let info = candidate.info(&self.interfaces);
+            let place = self.place_of(&info.name).unwrap_or_else(|| {
+                self.address.rdma.push(info.clone());
+                self.ports.push(None);
+                self.ports.len() - 1
+            });
+            (self.address.rdma[place], self.ports[place]) = (info, Some(rail.port()));
+            rails.push((place, rail));
+        }
+        Found { rails, notices }
+    }
+
+    fn place_of(&self, port: &str) -> Option<usize> {
+        self.address.rdma.iter().position(|info| info.name == port)
+    }
+
+    pub fn rdma_route(&self, place: usize) -> Route {
+        Route::Rdma { port: self.address.rdma[place].name.clone() }
+    }
+
+    pub fn interface_towards(&self, to: IpAddr) -> Option<&Interface> {
+        self.interfaces.iter().find(|own| share_prefix(own.address, to, own.prefix_bits))
+    }
+
+    pub fn tcp_route(&self, to: IpAddr) -> Route {
+        Route::Tcp { to, interface: self.interface_towards(to).map(|own| own.name.clone()) }
+    }
+}
+
+/// What changes when a port or an interface comes or goes. It is cheap, and opens no device.
+#[derive(PartialEq)]
+pub(super) struct Signs {
+    pub interfaces: Vec<Interface>,
+    ports: String,
+}
+
+impl Signs {
+    pub fn read(config: &EndpointConfig) -> std::io::Result<Self> {
+        let ports = if config.rdma { hawser_sys::verbs::port_states() } else { String::new() };
+        Ok(Self { interfaces: live_interfaces()?, ports })
+    }
+}
+
+/// Follows the host's devices until `stop` rings.
+pub(super) fn watch(local: &Local, config: &EndpointConfig, mut seen: Signs, stop: &Bell) {
+    let mut changed_last_time = false;
+    while poll(&mut [PollFd::new(stop, PollFlags::IN)], Some(&LOOK_EVERY)) != Ok(1) {
+        let Ok(signs) = Signs::read(config) else { continue };
+        let changed = local.close_removed_ports() || signs != seen;
+        // The kernel fills in a port's GIDs a little after its addresses, so each change gets two looks.
+        if std::mem::replace(&mut changed_last_time, changed) || changed {
+            local.add_live(config, &signs.interfaces);
+        }
+        seen = signs;
+    }
+}
+
+impl Local {
+    /// A device's removal may wait for its users. Returns whether there was one.
+    fn close_removed_ports(&self) -> bool {
+        let mut next = Inventory::clone(&self.inventory());
+        let mut outcomes = Vec::new();
+        for (place, port) in next.ports.iter_mut().enumerate() {
+            if port.take_if(|port| port.is_removed()).is_some() {
+                outcomes.push(Outcome::Rail { index: rail_of(place), rail: None });
+            }
+        }
+        let any = !outcomes.is_empty();
+        self.publish(next, outcomes);
+        any
+    }
+
+    fn add_live(&self, config: &EndpointConfig, live: &[Interface]) {
+        let before = self.inventory();
+        let mut next = Inventory::clone(&before);
+        let rails = next.add_live(config, &self.locality, live).rails.into_iter();
+        let mut outcomes = Vec::from_iter(rails.map(|(place, rail)| Outcome::Rail {
+            index: rail_of(place),
+            rail: Some(Box::new(rail) as Box<dyn Rail>),
+        }));
+        if next.address != before.address {
+            next.address.edition += 1;
+            outcomes.push(Outcome::NewRoutes(None));
+        }
+        self.publish(next, outcomes);
+    }
+
+    /// Under one lock, so that no path is reported before its rail, and a dial that the news starts sees it.
+    fn publish(&self, next: Inventory, outcomes: Vec<Outcome>) {
+        let mut current = self.inventory.lock().expect("no thread panics with the lock");
+        outcomes.into_iter().for_each(|outcome| self.report(outcome));
+        *current = Arc::new(next);
+    }
+}
