@@ -141,7 +141,8 @@ fn mpi_h_declares_types_and_procedures_as_the_standard_abi_does() {
     for procedure in procedures().into_iter().filter(|procedure| !procedure.is("removed")) {
         let name = format!("MPI_{}", procedure.name);
         assert!(
-            theirs.contains(&name) || name.ends_with("_c2f") || name.ends_with("_f2c"),
+            theirs.contains(&name)
+                || ["_c2f", "_f2c", "_f2f08", "_f082"].iter().any(|part| name.contains(part)),
             "{name} is not standard"
         );
     }
@@ -259,7 +260,7 @@ fn every_predefined_object_of_open_mpi_is_exported_at_its_size() {
 }
 
 #[test]
-fn the_libraries_export_each_procedure_twice_and_one_name_of_their_own() {
+fn the_libraries_export_each_procedure_twice_and_two_names_of_their_own() {
     for abi in hawser_gen::Abi::ALL {
         let mut exported = exports(&library(abi));
         for procedure in procedures() {
@@ -274,7 +275,7 @@ fn the_libraries_export_each_procedure_twice_and_one_name_of_their_own() {
         let is_variable = |name: &str| name.starts_with("MPI_") && name == name.to_uppercase();
         let open_mpis = |name: &str| abi == OpenMpi && name.to_lowercase().starts_with("ompi_");
         exported.retain(|name, _| !open_mpis(name) && !is_variable(name) && name != "MPIR_Dup_fn");
-        assert_eq!(exported.into_keys().collect::<Vec<_>>(), ["Hawser_end_job"]);
+        assert_eq!(exported.into_keys().collect::<Vec<_>>(), ["Hawser_end_job", "Hawser_set_language"]);
     }
     assert_eq!(exports(&prefix().join("lib/hawser/openmpi/libmpi.so.40")), BTreeMap::new());
 }

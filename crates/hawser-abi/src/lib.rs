@@ -13,5 +13,6 @@ mod body;
 mod failure;
 mod generated;
 mod handle;
+mod language;
 mod registry;
 mod status;

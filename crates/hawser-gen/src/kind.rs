@@ -75,6 +75,8 @@ impl Kind {
             "source" => int("source::<A>"),
             "recvtag" => int("recvtag::<A>"),
             "fint" => integer("MPI_Fint", "MPI_Fint", "int"),
+            // Like Fortran's other status, it is read and written as ints.
+            "f08_status" => integer("MPI_F08_status", "MPI_F08_status", "int"),
             "count" => integer("int", "MPI_Count", "count"),
             "bigcount" => integer("MPI_Count", "MPI_Count", "count"),
             // Distances: in elements within a datatype, in a collective's buffer, and in bytes.

@@ -1,10 +1,12 @@
 //! Attributes of communicators and datatypes, and their keys.
 //!
-//! An attribute keeps its key's callbacks alive, so freeing a key that is in use is harmless.
+//! An attribute keeps its key's callbacks alive, so freeing a key that is in use is harmless. A key remembers
+//! the language of its callbacks, and a value the language that set it (MPI 5.0, section 19.3.7).
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use hawser_core::runtime::launcher;
@@ -16,11 +18,16 @@ use crate::body::error_codes;
 use crate::body::name::Object;
 use crate::failure::{Failure, Outcome};
 use crate::handle::Handle;
+use crate::language::Language;
 use crate::registry::{Global, Registry};
 
 type Address = *mut c_void;
 type CopyCallback<H> = unsafe extern "C" fn(H, c_int, Address, Address, &mut Address, &mut c_int) -> c_int;
 type DeleteCallback<H> = unsafe extern "C" fn(H, c_int, Address, Address) -> c_int;
+// An `isize` also serves where MPI-1 has a default integer, since every target is little-endian.
+type FortranCopyCallback =
+    unsafe extern "C" fn(&c_int, &c_int, &isize, &isize, &mut isize, &mut c_int, &mut c_int);
+type FortranDeleteCallback = unsafe extern "C" fn(&c_int, &c_int, &isize, &isize, &mut c_int);
 
 /// Where the predefined callbacks are not functions, these addresses stand for them.
 const NULL_FN: usize = 0;
@@ -30,16 +37,42 @@ const DUP_FN: usize = 1;
 #[derive(Clone, Copy)]
 struct Keyval {
     kind: u8,
+    language: Language,
     copy: usize,
     delete: usize,
     extra_state: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
+enum Value {
+    Address(usize),
+    /// Fortran set it, and C sees its address.
+    Integer(Arc<isize>),
+}
+
+impl Value {
+    fn new(language: Language, word: usize) -> Self {
+        match language {
+            Language::C => Self::Address(word),
+            Language::Fortran => Self::Integer(Arc::new(word as isize)),
+            Language::Fortran77 => Self::Integer(Arc::new(word as c_int as isize)),
+        }
+    }
+
+    fn seen_from(&self, language: Language) -> usize {
+        match self {
+            Self::Address(address) => *address,
+            Self::Integer(integer) if language == Language::C => Arc::as_ptr(integer).expose_provenance(),
+            Self::Integer(integer) => **integer as usize,
+        }
+    }
+}
+
+#[derive(Clone)]
 struct Attribute {
     key: c_int,
     keyval: Keyval,
-    value: usize,
+    value: Value,
 }
 
 static KEYVALS: Global<Registry<Keyval>> = Global::new(Registry::new());
@@ -53,14 +86,28 @@ impl Attribute {
 
     /// The attribute stays if its callback fails.
     fn delete<A: Abi, K: Object>(self, object: K) -> Outcome<()> {
-        if self.keyval.delete != NULL_FN {
-            let [callback, value, extra_state] =
-                [self.keyval.delete, self.value, self.keyval.extra_state].map(with_exposed_provenance_mut);
-            // SAFETY: the user gave this function as a delete callback for this kind of object.
-            let code = unsafe {
-                let callback = std::mem::transmute::<Address, DeleteCallback<Handle<A, K>>>(callback);
-                callback(Handle::new(object), self.key, value, extra_state)
-            };
+        let Keyval { language, delete, extra_state, .. } = self.keyval;
+        if delete != NULL_FN {
+            let (handle, value) = (Handle::<A, K>::new(object), self.value.seen_from(language));
+            let [callback, value, extra_state]: [Address; 3] =
+                [delete, value, extra_state].map(with_exposed_provenance_mut);
+            let mut code = 0;
+            // SAFETY: the user gave this function, in this language, as a delete callback for this kind of object.
+            unsafe {
+                if language == Language::C {
+                    let callback = std::mem::transmute::<Address, DeleteCallback<Handle<A, K>>>(callback);
+                    code = callback(handle, self.key, value, extra_state);
+                } else {
+                    let callback = std::mem::transmute::<Address, FortranDeleteCallback>(callback);
+                    callback(
+                        &handle.to_int(),
+                        &self.key,
+                        &(value as isize),
+                        &(extra_state as isize),
+                        &mut code,
+                    );
+                }
+            }
             Failure::check_callback(code, "an attribute's delete callback")?;
         }
         let mut all = ATTRIBUTES.lock();
@@ -75,19 +122,32 @@ impl Attribute {
 
     /// What a duplicate of `object` gets.
     fn copy<A: Abi, K: Object>(self, object: K) -> Outcome<Option<Self>> {
-        if matches!(self.keyval.copy, NULL_FN | DUP_FN) {
-            return Ok((self.keyval.copy == DUP_FN).then_some(self));
+        let Keyval { language, copy, extra_state, .. } = self.keyval;
+        if matches!(copy, NULL_FN | DUP_FN) {
+            return Ok((copy == DUP_FN).then_some(self));
         }
-        let [callback, value, extra_state] =
-            [self.keyval.copy, self.value, self.keyval.extra_state].map(with_exposed_provenance_mut);
-        let (mut copy, mut keep) = (std::ptr::null_mut(), 0);
-        // SAFETY: the user gave this function as a copy callback for this kind of object.
-        let code = unsafe {
-            let callback = std::mem::transmute::<Address, CopyCallback<Handle<A, K>>>(callback);
-            callback(Handle::new(object), self.key, extra_state, value, &mut copy, &mut keep)
+        let (handle, original) = (Handle::<A, K>::new(object), self.value.seen_from(language));
+        let [callback, value, extra_state]: [Address; 3] =
+            [copy, original, extra_state].map(with_exposed_provenance_mut);
+        let (mut keep, mut code) = (0, 0);
+        // SAFETY: the user gave this function, in this language, as a copy callback for this kind of object.
+        let copy = unsafe {
+            if language == Language::C {
+                let callback = std::mem::transmute::<Address, CopyCallback<Handle<A, K>>>(callback);
+                let mut copy = std::ptr::null_mut();
+                code = callback(handle, self.key, extra_state, value, &mut copy, &mut keep);
+                copy.expose_provenance()
+            } else {
+                let callback = std::mem::transmute::<Address, FortranCopyCallback>(callback);
+                let (extra_state, value, mut copy) = (extra_state as isize, value as isize, 0);
+                callback(&handle.to_int(), &self.key, &extra_state, &value, &mut copy, &mut keep, &mut code);
+                copy as usize
+            }
         };
         Failure::check_callback(code, "an attribute's copy callback")?;
-        Ok((keep != 0).then(|| Self { value: copy.expose_provenance(), ..self }))
+        // What was passed through unchanged is still a value of the language that set it.
+        let value = if copy == original { self.value } else { Value::new(language, copy) };
+        Ok((keep != 0).then_some(Self { value, ..self }))
     }
 }
 
@@ -111,7 +171,7 @@ pub fn copy_all<A: Abi, K: Object>(from: K, to: K) -> Outcome<()> {
 
 /// Newest first, as `MPI_Finalize` requires of `MPI_COMM_SELF`. A callback may add or delete others.
 pub fn delete_all<A: Abi, K: Object>(object: K) -> Outcome<()> {
-    let newest = || ATTRIBUTES.lock().get(&object.key())?.last().copied();
+    let newest = || ATTRIBUTES.lock().get(&object.key())?.last().cloned();
     while let Some(attribute) = newest() {
         attribute.delete::<A, K>(object)?;
     }
@@ -127,13 +187,19 @@ fn keyval<K: Object>(key: c_int) -> Result<Keyval> {
 fn find<K: Object>(object: K, key: c_int) -> Result<(Keyval, Option<Attribute>)> {
     object.check()?;
     let found =
-        ATTRIBUTES.lock().get(&object.key()).and_then(|all| all.iter().find(|each| each.key == key).copied());
-    Ok((found.map_or_else(|| keyval::<K>(key), |attribute| Ok(attribute.keyval))?, found))
+        ATTRIBUTES.lock().get(&object.key()).and_then(|all| all.iter().find(|each| each.key == key).cloned());
+    Ok((found.as_ref().map_or_else(|| keyval::<K>(key), |attribute| Ok(attribute.keyval))?, found))
 }
 
 fn create_keyval<K: Object>(copy: Address, delete: Address, extra_state: Address) -> Result<u32> {
     let [copy, delete, extra_state] = [copy, delete, extra_state].map(Address::expose_provenance);
-    Ok(KEYVALS.lock().insert(Keyval { kind: K::NUMBER, copy, delete, extra_state }))
+    Ok(KEYVALS.lock().insert(Keyval {
+        kind: K::NUMBER,
+        language: Language::take(),
+        copy,
+        delete,
+        extra_state,
+    }))
 }
 
 fn free_keyval<A: Abi, K: Object>(key: &mut c_int) -> Result<()> {
@@ -166,9 +232,10 @@ pub fn type_free_keyval<A: Abi>(key: &mut c_int) -> Result<()> {
 }
 
 pub fn set_attr<A: Abi>(object: impl Object, key: c_int, value: Address) -> Outcome<()> {
+    let value = Value::new(Language::take(), value.expose_provenance());
     let (keyval, old) = find(object, key)?;
     old.map_or(Ok(()), |old| old.delete::<A, _>(object))?;
-    Attribute { key, keyval, value: value.expose_provenance() }.attach(object);
+    Attribute { key, keyval, value }.attach(object);
     Ok(())
 }
 
@@ -178,7 +245,7 @@ pub fn delete_attr<A: Abi>(object: impl Object, key: c_int) -> Outcome<()> {
 
 pub fn get_attr(object: impl Object, key: c_int, value: &mut Address) -> Result<bool> {
     let Some(attribute) = find(object, key)?.1 else { return Ok(false) };
-    *value = with_exposed_provenance_mut(attribute.value);
+    *value = with_exposed_provenance_mut(attribute.value.seen_from(Language::take()));
     Ok(true)
 }
 

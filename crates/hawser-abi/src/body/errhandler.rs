@@ -13,6 +13,7 @@ use crate::body::file::{self, FileId};
 use crate::body::name::Object;
 use crate::failure::Failure;
 use crate::handle::{Handle, Kind, freed};
+use crate::language::Language;
 use crate::registry::{Global, Registry};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,12 +47,24 @@ impl Owner {
 
 type Callback = unsafe extern "C" fn(object: *mut c_void, code: *mut c_int, ...);
 
+#[derive(Clone, Copy)]
 struct UserHandler {
     callback: Callback,
+    language: Language,
     /// The kind of handle that the callback takes.
     kind: u8,
     /// One for each handle that the user holds, and one for each owner.
     references: usize,
+}
+
+impl UserHandler {
+    fn call<A: Abi, K: Kind>(self, mut handle: Handle<A, K>, mut code: c_int) {
+        let mut int = handle.to_int();
+        let object =
+            if self.language == Language::C { (&raw mut handle).cast() } else { (&raw mut int).cast() };
+        // SAFETY: the user gave this function, in this language, for this kind of handle.
+        unsafe { (self.callback)(object, &mut code) }
+    }
 }
 
 struct Handlers {
@@ -131,21 +144,17 @@ pub fn raise<A: Abi>(procedure: &str, owner: Owner, Failure(failure): Failure) -
     code
 }
 
-fn invoke<A: Abi>(owner: Owner, mut code: c_int, message: &dyn Fn() -> String) {
+fn invoke<A: Abi>(owner: Owner, code: c_int, message: &dyn Fn() -> String) {
+    // A procedure that failed early has not taken this, and the handler must not inherit it.
+    Language::take();
     let mut handlers = HANDLERS.lock();
     let owner = handlers.resolve(owner);
     let handler = handlers.of(owner);
-    let callback = handlers.created.get(handler.0).map(|user| user.callback);
+    let user = handlers.created.get(handler.0).copied();
     drop(handlers);
-    match (callback, owner) {
-        // SAFETY: the user gave this function for this kind of handle.
-        (Some(callback), Owner::Comm(comm)) => unsafe {
-            callback(std::ptr::from_mut(&mut Handle::<A, CommId>::new(comm)).cast(), &mut code);
-        },
-        // SAFETY: as above.
-        (Some(callback), Owner::File(file)) => unsafe {
-            callback(std::ptr::from_mut(&mut Handle::<A, FileId>::new(file)).cast(), &mut code);
-        },
+    match (user, owner) {
+        (Some(user), Owner::Comm(comm)) => user.call(Handle::<A, CommId>::new(comm), code),
+        (Some(user), Owner::File(file)) => user.call(Handle::<A, FileId>::new(file), code),
         (None, _) if handler == ErrhandlerId::RETURN => {}
         (None, _) => end_job::<A>(code, &message()),
     }
@@ -156,7 +165,12 @@ fn create<K: Kind>(function: *mut c_void) -> Result<ErrhandlerId> {
     let callback = unsafe {
         std::mem::transmute::<*mut c_void, Callback>(arg::pointer(function, "the function")?.as_ptr())
     };
-    Ok(ErrhandlerId(HANDLERS.lock().created.insert(UserHandler { callback, kind: K::NUMBER, references: 1 })))
+    Ok(ErrhandlerId(HANDLERS.lock().created.insert(UserHandler {
+        callback,
+        language: Language::take(),
+        kind: K::NUMBER,
+        references: 1,
+    })))
 }
 
 fn set<K: Kind>(owner: Owner, handler: ErrhandlerId) -> Result<()> {

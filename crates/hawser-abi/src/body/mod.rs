@@ -12,6 +12,7 @@ pub mod environment;
 pub mod errhandler;
 pub mod error_codes;
 pub mod file;
+pub mod fortran;
 pub mod group;
 pub mod handle;
 pub mod info;

@@ -1,26 +1,47 @@
 //! The user's reduction operations.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hawser_core::runtime::lock;
 use hawser_core::{OpId, TypeId, UserFunction};
 use hawser_proto::Result;
 
 use crate::abi::Abi;
+use crate::abi::openmpi::OpenMpi;
 use crate::arg::{self, Buffer, Form};
 use crate::body::datatype::type_extent;
 use crate::handle::Handle;
+use crate::language::Language;
+use crate::registry::Global;
 
-type Callback<A, Count> = unsafe extern "C" fn(*mut u8, *mut u8, &mut Count, &mut Handle<A, TypeId>);
+/// Only Open MPI's C++ bindings look at the last argument.
+type Callback<Count> = unsafe extern "C" fn(*mut u8, *mut u8, &mut Count, *mut c_void, usize);
+
+/// Those bindings create every operation with one function of theirs, and then name the user's.
+type CxxFunction = Arc<OnceLock<usize>>;
+static CXX_FUNCTIONS: Global<BTreeMap<u32, CxxFunction>> = Global::new(BTreeMap::new());
+
+#[unsafe(no_mangle)]
+extern "C" fn hawser_set_cxx_function(op: Handle<OpenMpi, OpId>, function: *mut c_void) {
+    if let Some(slot) = op.id().and_then(|op| CXX_FUNCTIONS.lock().remove(&op.0)) {
+        slot.get_or_init(|| function.expose_provenance());
+    }
+}
 
 /// Calls `function` in as many pieces as it takes for each count to fit its C type.
 ///
 /// # Safety
 /// `function` is an `MPI_User_function` whose count is a `Count`, which can hold `most`.
-unsafe fn wrap<A: Abi, Count: TryFrom<usize> + 'static>(function: *mut c_void, most: usize) -> UserFunction {
+unsafe fn wrap<A: Abi, Count: TryFrom<usize> + 'static>(
+    function: *mut c_void,
+    most: usize,
+    cxx: CxxFunction,
+) -> UserFunction {
+    let language = Language::take();
     // SAFETY: the caller's promise.
-    let callback = unsafe { std::mem::transmute::<*mut c_void, Callback<A, Count>>(function) };
+    let callback = unsafe { std::mem::transmute::<*mut c_void, Callback<Count>>(function) };
     Arc::new(move |input, inout, count, datatype| {
         for done in (0..count).step_by(most) {
             let extent =
@@ -29,13 +50,18 @@ unsafe fn wrap<A: Abi, Count: TryFrom<usize> + 'static>(function: *mut c_void, m
             let Ok(mut piece) = Count::try_from(most.min(count - done)) else {
                 unreachable!("the count was capped")
             };
+            let mut handle = Handle::<A, TypeId>::new(datatype);
+            let mut int = if language == Language::C { 0 } else { handle.to_int() };
+            let handle =
+                if language == Language::C { (&raw mut handle).cast() } else { (&raw mut int).cast() };
             // SAFETY: the engine passes two arrays of `count` instances, and this is a part of each.
             unsafe {
                 callback(
                     input.wrapping_offset(offset),
                     inout.wrapping_offset(offset),
                     &mut piece,
-                    &mut Handle::new(datatype),
+                    handle,
+                    cxx.get().copied().unwrap_or(0),
                 )
             };
         }
@@ -44,14 +70,17 @@ unsafe fn wrap<A: Abi, Count: TryFrom<usize> + 'static>(function: *mut c_void, m
 
 pub fn op_create<A: Abi>(function: *mut c_void, commutes: bool, form: Form) -> Result<OpId> {
     arg::pointer(function, "user_fn")?;
+    let cxx = CxxFunction::default();
     // SAFETY: each form's C prototype gives the function that type of count.
     let function = unsafe {
         match form {
-            Form::Small => wrap::<A, c_int>(function, c_int::MAX as usize),
-            Form::Large => wrap::<A, i64>(function, i64::MAX as usize),
+            Form::Small => wrap::<A, c_int>(function, c_int::MAX as usize, cxx.clone()),
+            Form::Large => wrap::<A, i64>(function, i64::MAX as usize, cxx.clone()),
         }
     };
-    Ok(lock()?.add_op(function, commutes))
+    let op = lock()?.add_op(function, commutes);
+    CXX_FUNCTIONS.lock().insert(op.0, cxx);
+    Ok(op)
 }
 
 pub fn op_free<A: Abi>(handle: &mut Handle<A, OpId>) -> Result<()> {

@@ -80,3 +80,11 @@ pub fn status_f2c<A: Abi>(fortran: Array<c_int>, status: &mut CStatus<A>) -> Res
     unsafe { ptr::from_mut(status).cast::<c_int>().copy_from(ints.as_ptr(), ints.len()) };
     Ok(())
 }
+
+/// The two kinds of Fortran status have the same bytes too.
+pub fn status_f2f08<A: Abi>(from: Array<c_int>, to: NonNull<c_int>) -> Result<()> {
+    let ints = from.read(ints_in_status::<A>())?;
+    // SAFETY: the standard requires room for a Fortran status.
+    unsafe { to.as_ptr().copy_from(ints.as_ptr(), ints.len()) };
+    Ok(())
+}

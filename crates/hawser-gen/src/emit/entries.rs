@@ -174,7 +174,7 @@ fn declaration(parameter: &Parameter, large: bool) -> String {
 fn rust_type(kind: Kind, large: bool) -> String {
     let name = match kind {
         Kind::Integer { c, .. } => match c[usize::from(large)] {
-            "int" | "MPI_Fint" => "c_int",
+            "int" | "MPI_Fint" | "MPI_F08_status" => "c_int",
             "MPI_Aint" => "isize",
             _ => "i64",
         },

@@ -11,12 +11,14 @@ const OPENMPI_CALLBACKS: [&str; 3] = ["NULL_COPY_FN", "DUP_FN", "NULL_DELETE_FN"
 fn functions(abi: Abi) -> Vec<(String, String)> {
     // How one of our libraries ends the job through another that is in the same process.
     let mut functions = vec![("Hawser_end_job".to_owned(), "hawser_end_job".to_owned())];
+    functions.push(("Hawser_set_language".to_owned(), "hawser_set_language".to_owned()));
     for procedure in procedures() {
         functions.extend(
             ["MPI", "PMPI"].map(|prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi))),
         );
     }
     if abi == Abi::OpenMpi {
+        functions.push(("ompi_op_set_cxx_callback".to_owned(), "hawser_set_cxx_function".to_owned()));
         for callback in OPENMPI_CALLBACKS {
             let symbol = format!("hawser_{}", callback.to_lowercase());
             functions.extend(
