@@ -114,3 +114,37 @@ fn a_fatal_error_names_the_procedure_and_the_value() {
         }
     }
 }
+
+#[test]
+fn intercommunicators_carry_messages_and_collectives_between_two_groups() {
+    passes_on(BOTH, "intercomm", &[2, 7], |job| job);
+}
+
+#[test]
+fn neighbours_in_a_topology_exchange_blocks() {
+    passes_on(&[Abi::Standard, Abi::Mpich], "neighbours", &[1, 2, 5], |job| job);
+}
+
+#[test]
+fn persistent_partitioned_and_generalized_requests_complete() {
+    passes_on(&[Abi::Standard], "lasting_requests", &[1, 3], |job| job);
+}
+
+#[test]
+fn sessions_work_alone_and_around_the_world_model() {
+    passes_on(&[Abi::Standard, Abi::Mpich], "sessions", &[1, 3], |job| job);
+    passes_on(&[Abi::Standard], "sessions", &[3], |job| job.arg("world"));
+}
+
+#[test]
+fn jobs_spawn_and_meet_each_other() {
+    let home = Scratch::default();
+    passes_on(BOTH, "spawn", &[2], |job| job.env("XDG_CACHE_HOME", home.path()));
+    let alone = Job::new(program("spawn", Abi::Standard)).env("XDG_CACHE_HOME", home.path());
+    assert_eq!(alone.run().healthy(), "passed\n");
+}
+
+#[test]
+fn a_connected_job_that_fails_ends_its_parent() {
+    mpirun(2).arg(program("spawn", Abi::Standard)).arg("doomed").run().failed(42, &["a job that it spawned"]);
+}

@@ -6,7 +6,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
 
-use hawser_core::Source;
+use hawser_core::{ROOT_ELSEWHERE, ROOT_HERE, Source};
 use hawser_data::{Datatype, UserBuf};
 use hawser_proto::{Error, ErrorClass, Result, error};
 
@@ -64,6 +64,16 @@ pub fn source<A: Abi>(value: i64, _name: &str) -> Result<Source> {
         rank if rank == A::ANY_SOURCE => Source::Any,
         rank if rank == A::PROC_NULL => Source::Null,
         rank => Source::Rank(rank),
+    })
+}
+
+/// Gives the two roots of an intercommunicator's collectives the engine's values.
+#[inline(always)]
+pub fn root<A: Abi>(value: i64, _name: &str) -> Result<c_int> {
+    Ok(match value as c_int {
+        root if root == A::ROOT => ROOT_HERE,
+        root if root == A::PROC_NULL => ROOT_ELSEWHERE,
+        root => root,
     })
 }
 

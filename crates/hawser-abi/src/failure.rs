@@ -5,13 +5,15 @@ use std::ffi::c_int;
 use hawser_core::CommId;
 use hawser_proto::{Error, error};
 
+use crate::body::errhandler::{ErrhandlerId, Owner};
+
 /// One pointer wide, so that an `Outcome<()>` comes back in a register.
 pub struct Failure(pub Box<Details>);
 
 pub struct Details {
     pub error: Error,
-    /// The code to return, when user code chose it.
-    pub code: Option<c_int>,
+    /// The handler that was given for an object which could not be made.
+    pub handler: Option<(Owner, ErrhandlerId)>,
     /// The communicator whose handler applies, when the procedure's arguments do not name it.
     pub comm: Option<CommId>,
 }
@@ -21,7 +23,7 @@ pub type Outcome<T> = Result<T, Failure>;
 impl Failure {
     #[cold]
     pub fn on(comm: Option<CommId>, error: Error) -> Self {
-        Self(Box::new(Details { error, code: None, comm }))
+        Self(Box::new(Details { error, handler: None, comm }))
     }
 
     /// Passes on what one of the user's callbacks returned.
@@ -29,8 +31,7 @@ impl Failure {
         if code == 0 {
             return Ok(());
         }
-        let error = error!(Other, "{callback} returned error code {code}");
-        Err(Self(Box::new(Details { error, code: Some(code), comm: None })))
+        Err(error!(Other, "{callback} returned error code {code}").with_code(code).into())
     }
 }
 

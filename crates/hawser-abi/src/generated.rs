@@ -17,6 +17,7 @@ use crate::body::errhandler::{ErrhandlerId, Owner, raise};
 use crate::body::error_codes::ClassRow;
 use crate::body::file::FileId;
 use crate::body::info::InfoId;
+use crate::body::session::SessionId;
 use crate::failure::Outcome;
 use crate::handle::{Handle, Predefined};
 use crate::status::CStatus;

@@ -13,6 +13,7 @@ use crate::abi::{Abi, rival};
 use crate::body::errhandler::ErrhandlerId;
 use crate::body::file::FileId;
 use crate::body::info::InfoId;
+use crate::body::session::SessionId;
 
 /// A row of the table of predefined handles.
 pub struct Predefined {
@@ -80,6 +81,7 @@ kinds! {
     7 MessageId "message" Request MESSAGE_HANDLES,
     8 OpId "operation" Op OP_HANDLES,
     9 RequestId "request" Request REQUEST_HANDLES,
+    10 SessionId "session" Session SESSION_HANDLES,
 }
 
 /// What C keeps a handle in, and where the tag and the id lie in one that Hawser creates.

@@ -16,7 +16,15 @@ pub(crate) struct Alone {
 impl Alone {
     pub(crate) fn place() -> Place {
         let host_name = hawser_sys::process::host_name();
-        Place { rank: 0, nodes: vec![0], universe_size: 1, app_number: 0, host_name, crowded: false }
+        Place {
+            rank: 0,
+            nodes: vec![0],
+            universe_size: 1,
+            app_number: 0,
+            host_name,
+            crowded: false,
+            parent: None,
+        }
     }
 }
 

@@ -93,6 +93,11 @@ impl Launcher {
         self.place.crowded
     }
 
+    /// The port of the job that spawned this one.
+    pub fn parent_port(&self) -> Option<&str> {
+        self.place.parent.as_deref()
+    }
+
     /// Publishes `value`, for every rank to read after the next fence.
     pub fn put(&self, key: &str, value: &[u8]) -> Result<(), BootError> {
         within("key", key.len(), MAX_KEY_BYTES)?;

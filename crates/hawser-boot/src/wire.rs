@@ -14,6 +14,8 @@ pub const HEADER_BYTES: usize = size_of::<u32>();
 
 /// The variable that holds a rank's [`Ticket`].
 pub const TICKET_VARIABLE: &str = "HAWSER_TICKET";
+/// Gives `mpirun --spawned` the port that its job connects to.
+pub const PARENT_VARIABLE: &str = "SPAWNED_BY_HAWSER_PORT";
 /// A daemon's socket and its process share a name that starts with this, so that a rank whose
 /// environment was cleared still finds the socket among its ancestors.
 pub const DAEMON_PREFIX: &str = "hawserd-";
@@ -51,6 +53,8 @@ pub struct Place {
     pub app_number: u32,
     pub host_name: String,
     pub crowded: bool,
+    /// The port of the job that spawned this one.
+    pub parent: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -112,6 +112,8 @@ pub struct Launch {
     pub directory: OsString,
     pub environment: Vec<(OsString, OsString)>,
     pub binding: Binding,
+    /// The port of the job that spawned this one.
+    pub parent: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -10,7 +10,9 @@ pub mod runtime;
 pub mod topology;
 
 pub use engine::{
-    Collective, Completion, Engine, EngineConfig, MAX_TAG, Mode, News, Pattern, Reduction, Source, Status,
-    UserReduction,
+    Attachment, Collective, Completion, Engine, EngineConfig, Fate, MAX_TAG, Mode, News, Pattern,
+    ROOT_ELSEWHERE, ROOT_HERE, Reduction, Source, Status, UserReduction,
 };
-pub use objects::{CommId, Comparison, Group, GroupId, MessageId, OpId, RequestId, TypeId, UserFunction};
+pub use objects::{
+    CommId, Comparison, Group, GroupId, Members, MessageId, OpId, RequestId, TypeId, UserFunction,
+};

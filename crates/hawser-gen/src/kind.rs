@@ -21,6 +21,13 @@ pub enum Kind {
     },
     /// Three ints: first, last and stride.
     Range,
+    /// An array that may be a special address, or one of strings: the body gets it as it came.
+    /// `name` is the kind's, and `c` is as for `Unused`.
+    Raw {
+        name: &'static str,
+        c: &'static str,
+        rust: &'static str,
+    },
     /// Accepted and not used. The C declarator has `{}` in place of the name.
     Unused {
         c: &'static str,
@@ -58,7 +65,7 @@ pub static HANDLES: [HandleKind; 11] = [
     handle("message", "Message", Some("MessageId"), 256),
     handle("op", "Op", Some("OpId"), 2048),
     handle("request", "Request", Some("RequestId"), 256),
-    handle("session", "Session", None, 512),
+    handle("session", "Session", Some("SessionId"), 512),
     handle("win", "Win", None, 512),
 ];
 
@@ -66,9 +73,11 @@ impl Kind {
     pub fn named(name: &str) -> Option<Kind> {
         let integer = |small, large, check| Kind::Integer { c: [small, large], check };
         let int = |check| integer("int", "int", check);
+        let raw = |name, c, rust| Kind::Raw { name, c, rust };
         let callback = |typedef| Kind::Callback { typedef, large: false };
         Some(match name {
-            "int" | "root" | "tag" => int("int"),
+            "int" | "tag" => int("int"),
+            "root" => int("root::<A>"),
             "flag" => int("flag"),
             "length" => int("length"),
             "rank" => int("destination::<A>"),
@@ -99,6 +108,17 @@ impl Kind {
             "type_delete_attr_fn" => callback("MPI_Type_delete_attr_function"),
             "comm_errhandler_fn" => callback("MPI_Comm_errhandler_function"),
             "file_errhandler_fn" => callback("MPI_File_errhandler_function"),
+            "session_errhandler_fn" => callback("MPI_Session_errhandler_function"),
+            "query_fn" => callback("MPI_Grequest_query_function"),
+            "free_fn" => callback("MPI_Grequest_free_function"),
+            "cancel_fn" => callback("MPI_Grequest_cancel_function"),
+            // Pointers and not arrays, or the compiler would take MPI_UNWEIGHTED for an array that is too short.
+            "weights" => raw("weights", "const int *{}", "*mut c_int"),
+            "weights_out" => raw("weights_out", "int *{}", "*mut c_int"),
+            "errcodes" => raw("errcodes", "int {}[]", "*mut c_int"),
+            "arguments" => raw("arguments", "char *{}[]", "*mut *mut c_char"),
+            "commands" => raw("commands", "char *{}[]", "*mut *mut c_char"),
+            "argument_lists" => raw("argument_lists", "char **{}[]", "*mut *mut *mut c_char"),
             "argc" => Kind::Unused { c: "int *{}", rust: "*mut c_int" },
             "argv" => Kind::Unused { c: "char ***{}", rust: "*mut c_void" },
             "words" => Kind::Unused { c: "char *{}[]", rust: "*mut c_void" },

@@ -69,6 +69,7 @@ const TABLES: &[&str] = &[
     include_str!("../table/procedures/files.txt"),
     include_str!("../table/procedures/objects.txt"),
     include_str!("../table/procedures/point_to_point.txt"),
+    include_str!("../table/procedures/processes.txt"),
 ];
 
 const FLAGS: &[&str] =

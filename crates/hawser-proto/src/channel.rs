@@ -229,6 +229,11 @@ impl<B> Channel<B> {
         self.cursor == self.retained.len()
     }
 
+    /// Takes every frame as acknowledged, for a peer that has ended.
+    pub fn write_off(&mut self) {
+        self.acknowledged = self.next_seq();
+    }
+
     pub fn is_drained(&self) -> bool {
         self.retained.is_empty()
     }

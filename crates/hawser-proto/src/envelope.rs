@@ -45,6 +45,8 @@ pub enum FrameKind {
     Resume,
     /// Something to tell the user, on its way to rank 0.
     Notice,
+    /// From a process of another job: it has finalized, so its end is no error.
+    Goodbye,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]

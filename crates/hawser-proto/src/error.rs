@@ -71,7 +71,7 @@ pub enum ErrorClass {
 
 /// One pointer wide, so that a `Result<()>` comes back in a register.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error(Box<(ErrorClass, String)>);
+pub struct Error(Box<(ErrorClass, String, Option<i32>)>);
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -80,7 +80,17 @@ impl Error {
     #[cold]
     #[inline(never)]
     pub fn new(class: ErrorClass, cause: impl fmt::Display) -> Self {
-        Self(Box::new((class, cause.to_string())))
+        Self(Box::new((class, cause.to_string(), None)))
+    }
+
+    /// For a failure that one of the program's callbacks has reported with `code`.
+    pub fn with_code(mut self, code: i32) -> Self {
+        self.0.2 = Some(code);
+        self
+    }
+
+    pub fn code(&self) -> Option<i32> {
+        self.0.2
     }
 
     pub fn class(&self) -> ErrorClass {

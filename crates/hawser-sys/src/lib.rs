@@ -1,6 +1,7 @@
 //! Safe wrappers around the operating system and the libraries that Hawser loads.
 
 pub mod biased_lock;
+pub mod hardware;
 pub mod interfaces;
 pub mod locality;
 pub mod process;

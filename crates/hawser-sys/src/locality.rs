@@ -17,7 +17,7 @@ fn number<T: std::str::FromStr>(path: &Path) -> Option<T> {
 }
 
 /// The numbers of the `node<N>` entries of a folder, ascending.
-fn nodes_in(folder: &Path) -> Vec<u32> {
+pub(crate) fn nodes_in(folder: &Path) -> Vec<u32> {
     let names = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
     let mut nodes =
         Vec::from_iter(names.filter_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok()));

@@ -1,6 +1,9 @@
 //! This process, its host and its relatives.
 
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -16,6 +19,31 @@ pub fn flush_c_streams() {
 pub fn exit_at_once(status: u8) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status.into()) }
+}
+
+/// Has `handler` called with the exit status when the process exits. Our libraries are never unloaded.
+pub fn at_exit(handler: fn(i32)) {
+    unsafe extern "C" {
+        fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn call(status: c_int, handler: *mut c_void) {
+        // SAFETY: it is the function that was registered below.
+        unsafe { std::mem::transmute::<*mut c_void, fn(i32)>(handler)(status) }
+    }
+    // SAFETY: `call` takes the argument for what it is.
+    unsafe { on_exit(call, handler as *mut c_void) };
+}
+
+/// The file that this code was loaded from.
+pub fn own_library() -> std::io::Result<PathBuf> {
+    let mut found = std::mem::MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: on success `found` is filled in, with a name that lasts while the library is loaded.
+    unsafe {
+        if libc::dladdr(own_library as *const c_void, found.as_mut_ptr()) == 0 {
+            return Err(std::io::Error::other("the loader does not know this library"));
+        }
+        Ok(OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes()).into())
+    }
 }
 
 /// A process as `/proc` shows it.

@@ -44,6 +44,14 @@ pub fn confine(command: &mut Command, cpus: Option<CpuSet>, open_files: Rlimit) 
     unsafe { command.pre_exec(confine) };
 }
 
+/// Lets `command` use every CPU that its cpuset allows, whatever this thread is bound to.
+pub fn unbind(command: &mut Command) {
+    let mut all = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+    // SAFETY: the closure makes one system call and does not allocate.
+    unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &all)?)) };
+}
+
 /// Returns the child's id in the parent and `None` in the child. Refuses in a process with threads.
 pub fn fork() -> io::Result<Option<Pid>> {
     if std::fs::read_dir("/proc/self/task")?.count() != 1 {

@@ -6,9 +6,9 @@ pub mod openmpi;
 pub mod standard;
 
 use std::ffi::{CStr, c_int};
-use std::ops::RangeInclusive;
 
 use hawser_core::runtime;
+use hawser_sys::hardware::Part;
 
 use crate::generated::Facts;
 use crate::handle::Word;
@@ -20,11 +20,8 @@ pub trait Abi: Facts + Copy + Send + Sync + 'static {
     const ABI_VERSION: (c_int, c_int);
     /// Whether a call that completes several requests sets their error fields even when none fails.
     const MARKS_SUCCESS: bool;
-    /// The values of `split_type`. The guided ones are the highest.
-    const SPLIT_TYPES: RangeInclusive<c_int>;
-    /// The ABI's own `split_type` for a host, beside `MPI_COMM_TYPE_SHARED`.
-    const SPLIT_BY_HOST: Option<c_int>;
-
+    /// The ABI's own values of `split_type`, beside the standard's.
+    const OWN_SPLIT_TYPES: &[(c_int, Part)] = &[];
     /// The width of a handle, other than a file's.
     type Handle: Word;
     type Status: StatusLayout;

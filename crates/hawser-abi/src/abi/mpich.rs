@@ -1,7 +1,6 @@
 //! The ABI of MPICH and its derivatives. Its handles are ints, except for files.
 
 use std::ffi::c_int;
-use std::ops::RangeInclusive;
 
 use super::{Abi, Library, StatusLayout};
 use crate::generated::Facts;
@@ -14,8 +13,6 @@ impl Abi for Mpich {
     const LIBRARY: Library = Library { soname: c"libhawser-mpich.so", description: "the MPICH ABI" };
     const ABI_VERSION: (c_int, c_int) = (-1, -1);
     const MARKS_SUCCESS: bool = false;
-    const SPLIT_TYPES: RangeInclusive<c_int> = 1..=4;
-    const SPLIT_BY_HOST: Option<c_int> = None;
 
     type Handle = u32;
     type Status = Status;

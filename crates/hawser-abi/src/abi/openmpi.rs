@@ -1,7 +1,8 @@
 //! The ABI of Open MPI 4 and 5. Its predefined handles are the addresses of exported objects.
 
 use std::ffi::c_int;
-use std::ops::RangeInclusive;
+
+use hawser_sys::hardware::Part;
 
 use super::{Abi, Library, StatusLayout};
 use crate::status::Fields;
@@ -14,8 +15,20 @@ impl Abi for OpenMpi {
     const ABI_VERSION: (c_int, c_int) = (-1, -1);
     /// Open MPI does, and programs that were tested only there read the fields.
     const MARKS_SUCCESS: bool = true;
-    const SPLIT_TYPES: RangeInclusive<c_int> = 0..=14;
-    const SPLIT_BY_HOST: Option<c_int> = Some(9);
+    /// From `OMPI_COMM_TYPE_HWTHREAD` on. A board, a host, a unit and a cluster are all a machine here.
+    const OWN_SPLIT_TYPES: &[(c_int, Part)] = &[
+        (1, Part::Thread),
+        (2, Part::Core),
+        (3, Part::L1Cache),
+        (4, Part::L2Cache),
+        (5, Part::L3Cache),
+        (6, Part::Package),
+        (7, Part::NumaNode),
+        (8, Part::Machine),
+        (9, Part::Machine),
+        (10, Part::Machine),
+        (11, Part::Machine),
+    ];
 
     type Handle = usize;
     type Status = Fields;

@@ -1,7 +1,6 @@
 //! The standard ABI (MPI 5.0, chapter 20). Its predefined handles are small integers.
 
 use std::ffi::c_int;
-use std::ops::RangeInclusive;
 
 use super::{Abi, Library, StatusLayout};
 use crate::status::Fields;
@@ -13,8 +12,6 @@ impl Abi for Standard {
     const LIBRARY: Library = Library { soname: c"libmpi_abi.so.1", description: "the MPI standard ABI" };
     const ABI_VERSION: (c_int, c_int) = (1, 0);
     const MARKS_SUCCESS: bool = false;
-    const SPLIT_TYPES: RangeInclusive<c_int> = 221..=224;
-    const SPLIT_BY_HOST: Option<c_int> = None;
 
     type Handle = usize;
     type Status = Status;

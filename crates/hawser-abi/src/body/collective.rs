@@ -5,7 +5,9 @@
 use std::ffi::c_int;
 
 use hawser_core::runtime::{Mpi, lock};
-use hawser_core::{Collective, CommId, Engine, OpId, Reduction, RequestId, TypeId};
+use hawser_core::{
+    Collective, CommId, Engine, OpId, ROOT_ELSEWHERE, ROOT_HERE, Reduction, RequestId, TypeId,
+};
 use hawser_data::UserBuf;
 use hawser_proto::{Result, error};
 
@@ -19,6 +21,7 @@ pub trait Manner {
 
 pub struct Blocking;
 pub struct Nonblocking;
+pub struct Persistent;
 
 impl Manner for Blocking {
     type Output = ();
@@ -38,21 +41,36 @@ impl Manner for Nonblocking {
     }
 }
 
+impl Manner for Persistent {
+    type Output = RequestId;
+
+    fn run(mpi: &mut Mpi, comm: CommId, call: Collective) -> Result<RequestId> {
+        mpi.init_collective(comm, call)
+    }
+}
+
 /// A call being described, under the engine's lock.
-struct Call<'a> {
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
     engine: &'a Engine,
     rank: usize,
+    local_size: usize,
+    /// How many blocks a buffer has: on an intercommunicator, one for each rank of the other group.
     size: usize,
+    is_between: bool,
 }
 
 #[inline(always)]
-fn run<M: Manner>(
+pub fn run<M: Manner>(
     comm: CommId,
     _: M,
     describe: impl FnOnce(Call) -> Result<Collective>,
 ) -> Result<M::Output> {
     let mut mpi = lock()?;
-    let call = describe(Call { engine: &mpi, rank: mpi.comm_rank(comm)?, size: mpi.comm_size(comm)? })?;
+    let (rank, local_size) = (mpi.comm_rank(comm)?, mpi.comm_size(comm)?);
+    let remote_size = mpi.remote_group(comm)?.map(|remote| remote.size());
+    let (size, is_between) = (remote_size.unwrap_or(local_size), remote_size.is_some());
+    let call = describe(Call { engine: &mpi, rank, local_size, size, is_between })?;
     M::run(&mut mpi, comm, call)
 }
 
@@ -70,7 +88,41 @@ fn total(mut counts: impl Iterator<Item = usize>) -> Result<usize> {
 impl Call<'_> {
     #[inline(always)]
     fn is(&self, root: c_int) -> bool {
-        self.rank == root as usize
+        if self.is_between { root == ROOT_HERE } else { self.rank == root as usize }
+    }
+
+    /// False in the root's group of an intercommunicator, whose ranks have no block of their own.
+    #[inline(always)]
+    fn takes_part(&self, root: c_int) -> bool {
+        !self.is_between || root >= 0
+    }
+
+    pub fn among(self, size: usize) -> Self {
+        Self { size, ..self }
+    }
+
+    /// The same block for each rank.
+    pub fn copies(&self, buffer: Buffer, count: usize, datatype: TypeId) -> Result<Vec<UserBuf>> {
+        (0..self.size).map(|_| self.data(buffer, count, datatype)).collect()
+    }
+
+    /// Like [`Self::all`], but each block apart.
+    pub fn even_blocks(&self, buffer: Buffer, count: usize, datatype: TypeId) -> Result<Vec<UserBuf>> {
+        let all = self.all(buffer, count, datatype)?;
+        Ok((0..self.size)
+            .map(|rank| all.part(rank * (all.len() / self.size), all.len() / self.size))
+            .collect())
+    }
+
+    /// This rank's own block in a collective that has a root.
+    fn share(
+        &self,
+        root: c_int,
+        buffer: Buffer,
+        count: Lazy<usize>,
+        datatype: Lazy<TypeId>,
+    ) -> Result<Option<UserBuf>> {
+        if self.takes_part(root) { self.own(buffer, count, datatype) } else { Ok(Some(UserBuf::EMPTY)) }
     }
 
     #[inline(always)]
@@ -89,11 +141,11 @@ impl Call<'_> {
     }
 
     /// A block for each rank, placed in extents of `datatype`.
-    fn blocks(
+    pub fn blocks(
         &self,
         buffer: Buffer,
-        counts: Array<usize>,
-        places: Array<isize>,
+        counts: &Array<usize>,
+        places: &Array<isize>,
         datatype: TypeId,
     ) -> Result<Vec<UserBuf>> {
         let datatype = self.engine.committed_type(datatype)?;
@@ -104,12 +156,12 @@ impl Call<'_> {
     }
 
     /// A block for each rank, of its own type and placed in bytes. An empty block need not have a type.
-    fn typed_blocks(
+    pub fn typed_blocks(
         &self,
         buffer: Buffer,
-        counts: Array<usize>,
-        places: Array<isize>,
-        types: Array<TypeId>,
+        counts: &Array<usize>,
+        places: &Array<isize>,
+        types: &Array<TypeId>,
     ) -> Result<Vec<UserBuf>> {
         let block = |(rank, (count, place))| match count {
             0 => Ok(UserBuf::EMPTY),
@@ -163,7 +215,10 @@ pub fn bcast<M: Manner>(
     comm: CommId,
     manner: M,
 ) -> Result<M::Output> {
-    run(comm, manner, |call| Ok(Collective::Broadcast { data: call.data(buffer, count, datatype)?, root }))
+    run(comm, manner, |call| {
+        let count = if root == ROOT_ELSEWHERE { 0 } else { count };
+        Ok(Collective::Broadcast { data: call.data(buffer, count, datatype)?, root })
+    })
 }
 
 pub fn gather<M: Manner>(
@@ -179,7 +234,7 @@ pub fn gather<M: Manner>(
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let receive = if call.is(root) { call.all(receive, count()?, datatype()?)? } else { UserBuf::EMPTY };
-        Ok(Collective::Gather { send: call.own(send, send_count, send_type)?, receive, root })
+        Ok(Collective::Gather { send: call.share(root, send, send_count, send_type)?, receive, root })
     })
 }
 
@@ -197,8 +252,8 @@ pub fn gatherv<M: Manner>(
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let receive =
-            if call.is(root) { call.blocks(receive, counts, places, datatype()?)? } else { Vec::new() };
-        Ok(Collective::Gatherv { send: call.own(send, send_count, send_type)?, receive, root })
+            if call.is(root) { call.blocks(receive, &counts, &places, datatype()?)? } else { Vec::new() };
+        Ok(Collective::Gatherv { send: call.share(root, send, send_count, send_type)?, receive, root })
     })
 }
 
@@ -215,7 +270,11 @@ pub fn scatter<M: Manner>(
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let send = if call.is(root) { call.all(send, count()?, datatype()?)? } else { UserBuf::EMPTY };
-        Ok(Collective::Scatter { send, receive: call.own(receive, receive_count, receive_type)?, root })
+        Ok(Collective::Scatter {
+            send,
+            receive: call.share(root, receive, receive_count, receive_type)?,
+            root,
+        })
     })
 }
 
@@ -232,8 +291,12 @@ pub fn scatterv<M: Manner>(
     manner: M,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
-        let send = if call.is(root) { call.blocks(send, counts, places, datatype()?)? } else { Vec::new() };
-        Ok(Collective::Scatterv { send, receive: call.own(receive, receive_count, receive_type)?, root })
+        let send = if call.is(root) { call.blocks(send, &counts, &places, datatype()?)? } else { Vec::new() };
+        Ok(Collective::Scatterv {
+            send,
+            receive: call.share(root, receive, receive_count, receive_type)?,
+            root,
+        })
     })
 }
 
@@ -267,7 +330,7 @@ pub fn allgatherv<M: Manner>(
     manner: M,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
-        let receive = call.blocks(receive, counts, places, datatype)?;
+        let receive = call.blocks(receive, &counts, &places, datatype)?;
         Ok(Collective::Allgatherv { send: call.own(send, send_count, send_type)?, receive })
     })
 }
@@ -301,8 +364,8 @@ pub fn alltoallv<M: Manner>(
     manner: M,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
-        let send = unless_in_place(send, || call.blocks(send, send_counts, send_places, send_type()?))?;
-        Ok(Collective::Alltoallv { send, receive: call.blocks(receive, counts, places, datatype)? })
+        let send = unless_in_place(send, || call.blocks(send, &send_counts, &send_places, send_type()?))?;
+        Ok(Collective::Alltoallv { send, receive: call.blocks(receive, &counts, &places, datatype)? })
     })
 }
 
@@ -319,8 +382,9 @@ pub fn alltoallw<M: Manner>(
     manner: M,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
-        let send = unless_in_place(send, || call.typed_blocks(send, send_counts, send_places, send_types))?;
-        Ok(Collective::Alltoallv { send, receive: call.typed_blocks(receive, counts, places, types)? })
+        let send =
+            unless_in_place(send, || call.typed_blocks(send, &send_counts, &send_places, &send_types))?;
+        Ok(Collective::Alltoallv { send, receive: call.typed_blocks(receive, &counts, &places, &types)? })
     })
 }
 
@@ -336,8 +400,8 @@ pub fn reduce<M: Manner>(
     manner: M,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
-        let reduction =
-            call.reduction(send, count, receive, if call.is(root) { count } else { 0 }, datatype, op)?;
+        let [inputs, outputs] = [call.takes_part(root), call.is(root)].map(|has| if has { count } else { 0 });
+        let reduction = call.reduction(send, inputs, receive, outputs, datatype, op)?;
         Ok(Collective::Reduce { reduction, root })
     })
 }
@@ -366,7 +430,7 @@ pub fn reduce_scatter<M: Manner>(
     comm: CommId,
     manner: M,
 ) -> Result<M::Output> {
-    run(comm, manner, |call| call.reduce_scatter(send, receive, counts.read(call.size)?, datatype, op))
+    run(comm, manner, |call| call.reduce_scatter(send, receive, counts.read(call.local_size)?, datatype, op))
 }
 
 pub fn reduce_scatter_block<M: Manner>(
@@ -378,7 +442,7 @@ pub fn reduce_scatter_block<M: Manner>(
     comm: CommId,
     manner: M,
 ) -> Result<M::Output> {
-    run(comm, manner, |call| call.reduce_scatter(send, receive, vec![count; call.size], datatype, op))
+    run(comm, manner, |call| call.reduce_scatter(send, receive, vec![count; call.local_size], datatype, op))
 }
 
 pub fn scan<M: Manner>(

@@ -8,7 +8,7 @@ use hawser_core::{CommId, GroupId, RequestId};
 use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
-use crate::body::errhandler::{self, Owner};
+use crate::body::errhandler::{self, ErrhandlerId, Owner};
 use crate::body::info::{Info, InfoId};
 use crate::body::name::{self, Object};
 use crate::body::{attribute, group, topology};
@@ -26,7 +26,7 @@ const ASSERTIONS: [&str; 4] = [
 
 static ASSERTED: Global<BTreeMap<u32, [bool; ASSERTIONS.len()]>> = Global::new(BTreeMap::new());
 
-fn accept_hints(comm: CommId, hints: &Info) {
+pub fn accept_hints(comm: CommId, hints: &Info) {
     for (index, key) in ASSERTIONS.iter().enumerate() {
         if let Some(value) = hints.get(key.as_bytes()) {
             ASSERTED.lock().entry(comm.0).or_default()[index] =
@@ -40,13 +40,20 @@ pub fn adopt(parent: CommId, child: Option<CommId>) -> Option<CommId> {
     child.inspect(|_| errhandler::inherit(Owner::Comm(Some(parent)), Owner::Comm(child)))
 }
 
+pub fn adopt_one(parent: CommId, child: CommId) -> CommId {
+    adopt(parent, Some(child));
+    child
+}
+
 /// Our tables go first: once the engine lets go of the id, another thread may be given it.
 fn release(comm: CommId) -> Result<()> {
     errhandler::forget(Owner::Comm(Some(comm)));
     name::forget(comm);
     topology::forget(comm);
     ASSERTED.lock().remove(&comm.0);
-    lock()?.free_comm(comm)
+    let mut mpi = lock()?;
+    mpi.parent().take_if(|parent| *parent == comm);
+    mpi.free_comm(comm)
 }
 
 #[inline(always)]
@@ -67,16 +74,6 @@ pub fn comm_group(comm: CommId) -> Result<GroupId> {
 
 pub fn comm_compare<A: Abi>(first: CommId, second: CommId) -> Result<c_int> {
     lock()?.compare_comms(first, second).map(group::comparison_code::<A>)
-}
-
-/// No procedure makes an intercommunicator.
-pub fn comm_test_inter(comm: CommId) -> Result<bool> {
-    comm.check().map(|()| false)
-}
-
-/// No procedure spawns a process.
-pub fn comm_get_parent() -> Result<Option<CommId>> {
-    Ok(None)
 }
 
 pub fn comm_dup<A: Abi>(comm: CommId) -> Outcome<CommId> {
@@ -123,24 +120,6 @@ pub fn comm_split<A: Abi>(comm: CommId, color: c_int, key: c_int) -> Result<Opti
     Ok(adopt(comm, child))
 }
 
-/// The host is the only hardware that Hawser splits by. For any other the standard allows `MPI_COMM_NULL`.
-pub fn comm_split_type<A: Abi>(
-    comm: CommId,
-    kind: c_int,
-    key: c_int,
-    info: Option<InfoId>,
-) -> Result<Option<CommId>> {
-    let hints = Info::of(info)?;
-    if kind != A::UNDEFINED && !A::SPLIT_TYPES.contains(&kind) {
-        return Err(error!(Arg, "split_type is {kind}, which is not an MPI_COMM_TYPE_ constant"));
-    }
-    let guided =
-        kind >= A::COMM_TYPE_HW_GUIDED && hints.get(b"mpi_hw_resource_type") == Some(b"mpi_shared_memory");
-    let by_host = kind == A::COMM_TYPE_SHARED || Some(kind) == A::SPLIT_BY_HOST || guided;
-    let child = lock()?.split_comm_by_node(comm, by_host, key)?;
-    Ok(adopt(comm, child).inspect(|&child| accept_hints(child, &hints)))
-}
-
 fn create(comm: CommId, members: GroupId, tag: Option<c_int>) -> Result<Option<CommId>> {
     let members = group::find(members)?;
     let child = lock()?.create_comm(comm, members, tag)?;
@@ -155,6 +134,44 @@ pub fn comm_create_group(comm: CommId, members: GroupId, tag: c_int) -> Result<O
     create(comm, members, Some(tag))
 }
 
+pub fn check_string_tag<A: Abi>(tag: &[u8]) -> Result<()> {
+    match tag.len() {
+        length if length > A::MAX_STRINGTAG_LEN as usize => {
+            Err(error!(Arg, "stringtag has {length} bytes, and the limit is {}", A::MAX_STRINGTAG_LEN))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Finishes a communicator that `make` gives with its hints, and that has no parent to inherit from.
+pub fn furnish_from_group(
+    handler: Option<ErrhandlerId>,
+    make: impl FnOnce() -> Result<Option<(CommId, Info)>>,
+) -> Outcome<Option<CommId>> {
+    let Some((comm, hints)) = errhandler::before_owner(Owner::Comm(None), handler, make)? else {
+        return Ok(None);
+    };
+    errhandler::comm_set_errhandler(comm, handler.unwrap_or(ErrhandlerId::FATAL))?;
+    accept_hints(comm, &hints);
+    Ok(Some(comm))
+}
+
+pub fn comm_create_from_group<A: Abi>(
+    members: GroupId,
+    tag: &[u8],
+    info: Option<InfoId>,
+    handler: Option<ErrhandlerId>,
+) -> Outcome<Option<CommId>> {
+    furnish_from_group(handler, || {
+        let (hints, members) = (Info::of(info)?, group::find(members)?);
+        check_string_tag::<A>(tag)?;
+        if members.size() == 0 {
+            return Ok(None);
+        }
+        Ok(Some((lock()?.create_comm_from_group(members, tag)?, hints)))
+    })
+}
+
 pub fn comm_set_info(comm: CommId, info: Option<InfoId>) -> Result<()> {
     comm.check()?;
     Info::of(info).map(|hints| accept_hints(comm, &hints))
@@ -166,6 +183,7 @@ pub fn comm_get_info(comm: CommId) -> Result<InfoId> {
     for (key, value) in ASSERTIONS.into_iter().zip(asserted) {
         hints.set(key, value.to_string());
     }
+    hints.set_memory_kinds();
     Ok(hints.publish())
 }
 

@@ -10,19 +10,13 @@ use hawser_proto::{Result, error};
 
 use crate::abi::{Abi, end_job, rival};
 use crate::arg::{self, Text};
-use crate::body::attribute;
 use crate::body::info::{Info, InfoId};
+use crate::body::{attribute, process};
 use crate::failure::Outcome;
 use crate::handle::Handle;
 
-/// Who started MPI, and the thread level that it was given.
-struct Start {
-    process: u32,
-    thread: ThreadId,
-    level: c_int,
-}
-
-static STARTED: OnceLock<Start> = OnceLock::new();
+/// The thread that called `MPI_Init`, and the level that it was given.
+static STARTED: OnceLock<(ThreadId, c_int)> = OnceLock::new();
 
 pub fn require_running() -> Result<()> {
     runtime::lock().map(drop)
@@ -32,27 +26,28 @@ pub fn init<A: Abi>() -> Result<()> {
     init_thread::<A>(A::THREAD_SINGLE).map(drop)
 }
 
-/// Hawser is always thread-safe, so the level changes only what is reported.
-pub fn init_thread<A: Abi>(required: c_int) -> Result<c_int> {
+/// Starts MPI by either model, unless Hawser's library for another ABI has.
+pub fn start<A: Abi>(model: fn() -> Result<()>) -> Result<()> {
     if let Some(rival) = rival::<A>().filter(|rival| rival.initialized) {
         return Err(error!(Other, "{}", rival.explain::<A>()));
     }
-    runtime::init()?;
+    let was_running = require_running().is_ok();
+    model()?;
+    if was_running { Ok(()) } else { process::furnish_parent::<A>() }
+}
+
+/// Hawser is always thread-safe, so the level changes only what is reported.
+pub fn init_thread<A: Abi>(required: c_int) -> Result<c_int> {
+    start::<A>(runtime::init)?;
     let lower_levels = [A::THREAD_SINGLE, A::THREAD_FUNNELED, A::THREAD_SERIALIZED];
     let provided = lower_levels.into_iter().find(|&level| level >= required).unwrap_or(A::THREAD_MULTIPLE);
-    Ok(STARTED
-        .get_or_init(|| Start {
-            process: std::process::id(),
-            thread: thread::current().id(),
-            level: provided,
-        })
-        .level)
+    Ok(STARTED.get_or_init(|| (thread::current().id(), provided)).1)
 }
 
 /// Libraries clean up through attributes, so those go while all of MPI still works (MPI 5.0, section 11.2.4).
 pub fn finalize<A: Abi>() -> Outcome<()> {
     // A forked child comes here through exit handlers. The rings and sockets are still its parent's.
-    if STARTED.get().is_some_and(|start| start.process != std::process::id()) {
+    if runtime::is_forked_child() {
         return Ok(());
     }
     require_running()?;
@@ -74,12 +69,12 @@ pub fn abort<A: Abi>(_comm: Handle<A, CommId>, code: c_int) -> Result<()> {
     end_job::<A>(code, &format!("MPI_Abort was called with error code {code}"))
 }
 
-pub fn query_thread() -> Result<c_int> {
-    Ok(STARTED.wait().level)
+pub fn query_thread<A: Abi>() -> Result<c_int> {
+    Ok(STARTED.get().map_or(A::THREAD_MULTIPLE, |(_, level)| *level))
 }
 
 pub fn is_thread_main() -> Result<bool> {
-    Ok(STARTED.wait().thread == thread::current().id())
+    Ok(STARTED.get().is_some_and(|(main, _)| *main == thread::current().id()))
 }
 
 pub fn get_version<A: Abi>() -> Result<(c_int, c_int)> {

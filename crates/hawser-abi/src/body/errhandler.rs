@@ -11,7 +11,8 @@ use crate::arg;
 use crate::body::error_codes::{describe, row_of};
 use crate::body::file::{self, FileId};
 use crate::body::name::Object;
-use crate::failure::Failure;
+use crate::body::session::SessionId;
+use crate::failure::{Failure, Outcome};
 use crate::handle::{Handle, Kind, freed};
 use crate::language::Language;
 use crate::registry::{Global, Registry};
@@ -34,6 +35,7 @@ impl ErrhandlerId {
 pub enum Owner {
     Comm(Option<CommId>),
     File(Option<FileId>),
+    Session(Option<SessionId>),
 }
 
 impl Owner {
@@ -41,6 +43,7 @@ impl Owner {
         match self {
             Self::Comm(comm) => (CommId::NUMBER, comm.map(Kind::raw)),
             Self::File(file) => (FileId::NUMBER, file.map(Kind::raw)),
+            Self::Session(session) => (SessionId::NUMBER, session.map(Kind::raw)),
         }
     }
 }
@@ -82,6 +85,16 @@ impl Handlers {
         self.set.get(&owner.key()).copied().unwrap_or(default)
     }
 
+    /// Fails unless `handler` can serve objects of that kind.
+    fn check(&mut self, handler: ErrhandlerId, kind: u8) -> Result<()> {
+        if handler.is_predefined()
+            || self.created.get(handler.0).ok_or_else(freed::<ErrhandlerId>)?.kind == kind
+        {
+            return Ok(());
+        }
+        Err(error!(Errhandler, "the error handler was created for another kind of object"))
+    }
+
     fn retain(&mut self, handler: ErrhandlerId) -> ErrhandlerId {
         if let Some(user) = self.created.get(handler.0) {
             user.references += 1;
@@ -113,8 +126,8 @@ impl Handlers {
             _ if self.set.contains_key(&owner.key()) => owner,
             Owner::File(_) => Owner::File(None),
             Owner::Comm(Some(CommId::WORLD | CommId::SELF)) => owner,
-            Owner::Comm(_) if self.set.contains_key(&own.key()) => own,
-            Owner::Comm(_) => Owner::Comm(Some(CommId::WORLD)),
+            _ if self.set.contains_key(&own.key()) => own,
+            _ => Owner::Comm(Some(CommId::WORLD)),
         }
     }
 }
@@ -138,29 +151,52 @@ pub fn forget(owner: Owner) {
 #[inline(never)]
 pub fn raise<A: Abi>(procedure: &str, owner: Owner, Failure(failure): Failure) -> c_int {
     let row = row_of::<A>(failure.error.class());
-    let code = failure.code.unwrap_or(row.code);
+    let code = failure.error.code().unwrap_or(row.code);
     let owner = if failure.comm.is_some() { Owner::Comm(failure.comm) } else { owner };
-    invoke::<A>(owner, code, &|| format!("{procedure}: {} ({})", failure.error, row.name));
+    invoke::<A>(failure.handler.unwrap_or_else(|| responsible(owner)), code, &|| {
+        format!("{procedure}: {} ({})", failure.error, row.name)
+    });
     code
 }
 
-fn invoke<A: Abi>(owner: Owner, code: c_int, message: &dyn Fn() -> String) {
+fn responsible(owner: Owner) -> (Owner, ErrhandlerId) {
+    let handlers = HANDLERS.lock();
+    let owner = handlers.resolve(owner);
+    (owner, handlers.of(owner))
+}
+
+/// Runs `make`, whose failure goes to `handler` as if `nobody` had it. With none it goes the usual way.
+pub fn before_owner<T>(
+    nobody: Owner,
+    handler: Option<ErrhandlerId>,
+    make: impl FnOnce() -> Result<T>,
+) -> Outcome<T> {
+    if let Some(handler) = handler {
+        HANDLERS.lock().check(handler, nobody.key().0)?;
+    }
+    make().map_err(|error| {
+        let mut failure = Failure::from(error);
+        failure.0.handler = handler.map(|handler| (nobody, handler));
+        failure
+    })
+}
+
+fn invoke<A: Abi>((owner, handler): (Owner, ErrhandlerId), code: c_int, message: &dyn Fn() -> String) {
     // A procedure that failed early has not taken this, and the handler must not inherit it.
     Language::take();
     let mut handlers = HANDLERS.lock();
-    let owner = handlers.resolve(owner);
-    let handler = handlers.of(owner);
     let user = handlers.created.get(handler.0).copied();
     drop(handlers);
     match (user, owner) {
         (Some(user), Owner::Comm(comm)) => user.call(Handle::<A, CommId>::new(comm), code),
         (Some(user), Owner::File(file)) => user.call(Handle::<A, FileId>::new(file), code),
+        (Some(user), Owner::Session(session)) => user.call(Handle::<A, SessionId>::new(session), code),
         (None, _) if handler == ErrhandlerId::RETURN => {}
         (None, _) => end_job::<A>(code, &message()),
     }
 }
 
-fn create<K: Kind>(function: *mut c_void) -> Result<ErrhandlerId> {
+pub fn create<K: Kind>(function: *mut c_void) -> Result<ErrhandlerId> {
     // SAFETY: the argument's C type is a function of this shape, and it is not null.
     let callback = unsafe {
         std::mem::transmute::<*mut c_void, Callback>(arg::pointer(function, "the function")?.as_ptr())
@@ -173,26 +209,22 @@ fn create<K: Kind>(function: *mut c_void) -> Result<ErrhandlerId> {
     })))
 }
 
-fn set<K: Kind>(owner: Owner, handler: ErrhandlerId) -> Result<()> {
+pub fn set<K: Kind>(owner: Owner, handler: ErrhandlerId) -> Result<()> {
     let mut handlers = HANDLERS.lock();
-    if !handler.is_predefined()
-        && handlers.created.get(handler.0).ok_or_else(freed::<ErrhandlerId>)?.kind != K::NUMBER
-    {
-        return Err(error!(Errhandler, "the error handler was not created for a {}", K::NOUN));
-    }
+    handlers.check(handler, K::NUMBER)?;
     handlers.assign(owner, handler);
     Ok(())
 }
 
-fn get(owner: Owner) -> ErrhandlerId {
+pub fn get(owner: Owner) -> ErrhandlerId {
     let mut handlers = HANDLERS.lock();
     let handler = handlers.of(owner);
     handlers.retain(handler)
 }
 
-fn call<A: Abi>(procedure: &str, owner: Owner, code: c_int) {
+pub fn call<A: Abi>(procedure: &str, owner: Owner, code: c_int) {
     let text = || describe::<A>(code).map(|(_, text)| text).unwrap_or_default();
-    invoke::<A>(owner, code, &|| {
+    invoke::<A>(responsible(owner), code, &|| {
         format!(
             "{procedure}: the program raised error code {code} \"{}\"",
             String::from_utf8_lossy(&text()).escape_debug()

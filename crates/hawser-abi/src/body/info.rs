@@ -41,6 +41,16 @@ impl Info {
         }
     }
 
+    /// Says which kinds of memory buffers may be in (MPI 5.0, section 11.4.3).
+    pub fn set_memory_kinds(&mut self) {
+        self.set("mpi_memory_alloc_kinds", "mpi,system");
+    }
+
+    /// Reports back through an argument, unless that cannot be changed.
+    pub fn amend(info: InfoId, key: &str, value: String) {
+        _ = change(info, |info| info.set(key, value));
+    }
+
     /// Hands it to the user, who frees it.
     pub fn publish(self) -> InfoId {
         InfoId(INFOS.lock().insert(self))

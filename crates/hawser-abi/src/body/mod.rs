@@ -3,6 +3,7 @@
 #![allow(clippy::too_many_arguments)]
 
 pub mod attribute;
+pub mod buffer;
 pub mod collective;
 pub mod comm;
 pub mod constructor;
@@ -13,12 +14,20 @@ pub mod errhandler;
 pub mod error_codes;
 pub mod file;
 pub mod fortran;
+pub mod generalized;
+pub mod graph;
 pub mod group;
 pub mod handle;
+pub mod hardware;
 pub mod info;
+pub mod intercomm;
 pub mod name;
+pub mod neighbour;
 pub mod op;
 pub mod p2p;
+pub mod partitioned;
+pub mod process;
 pub mod request;
+pub mod session;
 pub mod status;
 pub mod topology;

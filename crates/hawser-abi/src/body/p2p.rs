@@ -1,6 +1,6 @@
 //! Sends, receives and probes. The common ones lock the engine once and allocate nothing.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use hawser_core::runtime::lock;
 use hawser_core::{CommId, MessageId, Mode, Pattern, RequestId, Source, TypeId};
@@ -8,9 +8,9 @@ use hawser_proto::Result;
 
 use crate::abi::Abi;
 use crate::arg::Buffer;
+use crate::body::datatype::user_data;
 use crate::failure::Outcome;
 use crate::handle::Handle;
-use crate::registry::Global;
 use crate::status::{Wanted, conclude, report};
 
 /// One body for each send mode, around a method of the engine.
@@ -112,6 +112,37 @@ pub fn sendrecv_replace<A: Abi>(
     conclude(status, mpi.send_receive(to, send_tag, data, Pattern { comm, source, tag }, None)?)
 }
 
+pub fn isendrecv(
+    send_buffer: Buffer,
+    send_count: usize,
+    send_type: TypeId,
+    to: Option<c_int>,
+    send_tag: c_int,
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+) -> Result<RequestId> {
+    let (data, into) = (user_data(send_buffer, send_count, send_type)?, user_data(buffer, count, datatype)?);
+    lock()?.start_send_receive(to, send_tag, data, Pattern { comm, source, tag }, Some(into))
+}
+
+pub fn isendrecv_replace(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    to: Option<c_int>,
+    send_tag: c_int,
+    source: Source,
+    tag: Option<c_int>,
+    comm: CommId,
+) -> Result<RequestId> {
+    let data = user_data(buffer, count, datatype)?;
+    lock()?.start_send_receive(to, send_tag, data, Pattern { comm, source, tag }, None)
+}
+
 pub fn probe<A: Abi>(source: Source, tag: Option<c_int>, comm: CommId, status: Wanted<A>) -> Result<()> {
     report(status, lock()?.wait_for(|engine| engine.peek_message(Pattern { comm, source, tag }))?);
     Ok(())
@@ -167,27 +198,4 @@ pub fn mrecv<A: Abi>(
 ) -> Outcome<()> {
     let request = imrecv(buffer, count, datatype, message)?;
     conclude(status, lock()?.wait(request)?)
-}
-
-/// The address and size that `MPI_Buffer_detach` gives back. The engine uses only the size.
-static ATTACHED: Global<(usize, usize)> = Global::new((0, 0));
-
-pub fn buffer_attach<A: Abi>(buffer: Buffer, size: usize) -> Result<()> {
-    let address = buffer.address().expose_provenance();
-    let automatic = address == A::BUFFER_AUTOMATIC;
-    lock()?.attach_buffer(if automatic { isize::MAX as usize } else { size })?;
-    *ATTACHED.lock() = (address, if automatic { 0 } else { size });
-    Ok(())
-}
-
-/// With nothing attached this gives a null buffer, so that a library can detach whatever there is.
-pub fn buffer_detach() -> Result<(*mut c_void, usize)> {
-    buffer_flush()?;
-    lock()?.detach_buffer();
-    let (address, size) = std::mem::take(&mut *ATTACHED.lock());
-    Ok((std::ptr::with_exposed_provenance_mut(address), size))
-}
-
-pub fn buffer_flush() -> Result<()> {
-    lock()?.wait_for(|engine| Ok(engine.is_buffer_flushed().then_some(())))
 }

@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 
-use hawser_core::runtime::lock;
-use hawser_core::{Completion, Engine, RequestId, Status};
+use hawser_core::runtime::{Mpi, lock};
+use hawser_core::{Completion, Engine, Fate, RequestId, Status};
 use hawser_proto::{ErrorClass, Result, error};
 
 use crate::abi::Abi;
 use crate::body::error_codes::row_of;
+use crate::body::generalized;
 use crate::failure::{Failure, Outcome};
 use crate::handle::Handle;
 use crate::status::{CStatus, Wanted, conclude, report};
@@ -22,12 +23,24 @@ fn id_of<A: Abi>(request: Request<A>) -> Result<RequestId> {
 
 /// Ends a request if it is done, and then nulls its handle unless it is persistent.
 #[inline(always)]
-fn finish<A: Abi>(engine: &mut Engine, request: &mut Request<A>) -> Result<Option<Completion>> {
-    let completion = engine.finish(id_of(*request)?)?;
-    if completion.as_ref().is_some_and(|completion| !completion.persists) {
-        request.clear();
+fn finish<A: Abi>(mpi: &mut Mpi, request: &mut Request<A>) -> Result<Option<Completion>> {
+    let id = id_of(*request)?;
+    let completion = mpi.finish(id)?;
+    match completion.as_ref().map(|completion| completion.fate) {
+        None | Some(Fate::Inactive) => {}
+        Some(Fate::Gone) => request.clear(),
+        Some(Fate::Kept) => {
+            request.clear();
+            return Ok(Some(finish_generalized::<A>(mpi, id)));
+        }
     }
     Ok(completion)
+}
+
+#[cold]
+#[inline(never)]
+fn finish_generalized<A: Abi>(mpi: &mut Mpi, id: RequestId) -> Completion {
+    mpi.unlocked(|| generalized::conclude::<A>(id))
 }
 
 #[inline(always)]
@@ -40,16 +53,6 @@ pub fn test<A: Abi>(request: &mut Request<A>, flag: &mut c_int, status: Wanted<A
     let completion = lock()?.test_for(|engine| finish(engine, request))?;
     *flag = completion.is_some().into();
     completion.map_or(Ok(()), |completion| conclude(status, completion))
-}
-
-pub fn request_get_status<A: Abi>(
-    request: Option<RequestId>,
-    flag: &mut c_int,
-    status: Wanted<A>,
-) -> Result<()> {
-    let found = lock()?.test_for(|engine| engine.peek_status(request.unwrap_or(RequestId::SENT)))?;
-    *flag = found.map(|found| report(status, found)).is_some().into();
-    Ok(())
 }
 
 /// `None` while every active request is pending. Then the index of the first that is done, or `Some(None)`
@@ -71,14 +74,14 @@ fn first_done<A: Abi>(engine: &Engine, requests: &[Request<A>]) -> Result<Option
 }
 
 fn finish_any<A: Abi>(
-    engine: &mut Engine,
+    mpi: &mut Mpi,
     requests: &mut [Request<A>],
     done: Option<usize>,
     index: &mut c_int,
     status: Wanted<A>,
 ) -> Outcome<()> {
     *index = done.map_or(A::UNDEFINED, |done| done as c_int);
-    match done.map(|done| finish(engine, &mut requests[done])).transpose()?.flatten() {
+    match done.map(|done| finish(mpi, &mut requests[done])).transpose()?.flatten() {
         Some(completion) => conclude(status, completion),
         None => {
             report(status, Status::EMPTY);
@@ -152,7 +155,9 @@ impl<'a, A: Abi> Results<'a, A> {
         let mut code = row_of::<A>(ErrorClass::Pending).code;
         if let Some(Completion { status, error, comm, .. }) = completion {
             report(self.statuses.get_mut(self.filled), status);
-            code = error.as_ref().map_or(A::SUCCESS, |error| row_of::<A>(error.class()).code);
+            code = error
+                .as_ref()
+                .map_or(A::SUCCESS, |error| error.code().unwrap_or(row_of::<A>(error.class()).code));
             if let (Some(error), None) = (error, &self.failure) {
                 let class = row_of::<A>(error.class()).name;
                 self.failure = Some(Failure::on(
@@ -221,7 +226,7 @@ pub fn testall<A: Abi>(
 
 /// Ends every active request that is done, of which `first` is the first.
 fn finish_some<A: Abi>(
-    engine: &mut Engine,
+    mpi: &mut Mpi,
     requests: &mut [Request<A>],
     first: Option<usize>,
     count: &mut c_int,
@@ -232,9 +237,9 @@ fn finish_some<A: Abi>(
     *count = A::UNDEFINED;
     while let Some(index) = next {
         indices[results.filled] = index as c_int;
-        results.push(index, finish(engine, &mut requests[index])?);
+        results.push(index, finish(mpi, &mut requests[index])?);
         *count = results.filled as c_int;
-        next = first_done(engine, &requests[index + 1..])?.flatten().map(|further| index + 1 + further);
+        next = first_done(mpi, &requests[index + 1..])?.flatten().map(|further| index + 1 + further);
     }
     results.outcome()
 }
@@ -268,14 +273,93 @@ pub fn testsome<A: Abi>(
         .map_or(Ok(()), |first| finish_some(&mut mpi, requests, first, count, indices, statuses))
 }
 
+/// What finishing a request that is done would give, leaving it as it is.
+fn peek<A: Abi>(request: Option<RequestId>) -> Result<Completion> {
+    let id = request.unwrap_or(RequestId::SENT);
+    let mut completion = lock()?.peek(id)?;
+    if let Some((status, outcome)) = generalized::query::<A>(id) {
+        (completion.status, completion.error) = (status, outcome.err());
+    }
+    Ok(completion)
+}
+
+/// After making progress: for each request that is active, its index and whether it is done.
+fn survey(requests: &[Option<RequestId>]) -> Result<Vec<(usize, bool)>> {
+    let (mut mpi, mut active) = (lock()?, Vec::new());
+    mpi.progress();
+    for (index, id) in requests.iter().enumerate().filter_map(|(index, id)| Some((index, (*id)?))) {
+        if mpi.is_active(id)? {
+            active.push((index, mpi.is_done(id)?));
+        }
+    }
+    Ok(active)
+}
+
+pub fn request_get_status<A: Abi>(
+    request: Option<RequestId>,
+    flag: &mut c_int,
+    status: Wanted<A>,
+) -> Outcome<()> {
+    request_get_status_any(1, vec![request], &mut 0, flag, status)
+}
+
+pub fn request_get_status_any<A: Abi>(
+    _count: usize,
+    requests: Vec<Option<RequestId>>,
+    index: &mut c_int,
+    flag: &mut c_int,
+    status: Wanted<A>,
+) -> Outcome<()> {
+    let active = survey(&requests)?;
+    let done = active.iter().find(|(_, is_done)| *is_done).map(|(index, _)| *index);
+    (*index, *flag) =
+        (done.map_or(A::UNDEFINED, |done| done as c_int), (done.is_some() || active.is_empty()).into());
+    if *flag == 0 { Ok(()) } else { conclude(status, peek::<A>(done.and_then(|done| requests[done]))?) }
+}
+
+pub fn request_get_status_all<A: Abi>(
+    _count: usize,
+    requests: Vec<Option<RequestId>>,
+    flag: &mut c_int,
+    statuses: &mut [CStatus<A>],
+) -> Outcome<()> {
+    let (all_done, mut results) =
+        (survey(&requests)?.iter().all(|(_, is_done)| *is_done), Results::new(statuses));
+    *flag = all_done.into();
+    for (index, request) in requests.into_iter().enumerate().filter(|_| all_done) {
+        results.push(index, Some(peek::<A>(request)?));
+    }
+    results.outcome()
+}
+
+pub fn request_get_status_some<A: Abi>(
+    _count: usize,
+    requests: Vec<Option<RequestId>>,
+    count: &mut c_int,
+    indices: &mut [c_int],
+    statuses: &mut [CStatus<A>],
+) -> Outcome<()> {
+    let (active, mut results) = (survey(&requests)?, Results::new(statuses));
+    for &(index, _) in active.iter().filter(|(_, is_done)| *is_done) {
+        indices[results.filled] = index as c_int;
+        results.push(index, Some(peek::<A>(requests[index])?));
+    }
+    *count = if active.is_empty() { A::UNDEFINED } else { results.filled as c_int };
+    results.outcome()
+}
+
 pub fn request_free<A: Abi>(request: &mut Request<A>) -> Result<()> {
-    lock()?.free_request(request.get("request")?)?;
-    request.clear();
-    Ok(())
+    let id = request.get("request")?;
+    if let Some(outcome) = generalized::free(id) {
+        request.clear();
+        return outcome;
+    }
+    lock()?.free_request(id).map(|()| request.clear())
 }
 
 pub fn cancel<A: Abi>(request: &mut Request<A>) -> Result<()> {
-    lock()?.cancel(request.get("request")?)
+    let id = request.get("request")?;
+    generalized::cancel(id).unwrap_or_else(|| lock()?.cancel(id))
 }
 
 pub fn start<A: Abi>(request: &mut Request<A>) -> Result<()> {

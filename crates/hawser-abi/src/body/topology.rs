@@ -1,4 +1,4 @@
-//! Cartesian topologies. The arithmetic is the engine's; this keeps each communicator's grid.
+//! Each communicator's topology, and the procedures on Cartesian ones. The arithmetic is the engine's.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -6,55 +6,64 @@ use std::sync::Arc;
 
 use hawser_core::CommId;
 use hawser_core::runtime::lock;
-use hawser_core::topology::{Cartesian, fill_dimensions};
+use hawser_core::topology::{Cartesian, Topology, fill_dimensions};
 use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
 use crate::arg::Array;
-use crate::body::comm::{adopt, comm_rank, comm_size};
+use crate::body::comm::{adopt, comm_rank};
 use crate::body::name::Object;
 use crate::registry::Global;
 
-static GRIDS: Global<BTreeMap<u32, Arc<Cartesian>>> = Global::new(BTreeMap::new());
+static TOPOLOGIES: Global<BTreeMap<u32, Arc<Topology>>> = Global::new(BTreeMap::new());
 
 pub fn copy(from: CommId, to: CommId) {
-    let mut grids = GRIDS.lock();
-    if let Some(grid) = grids.get(&from.0).cloned() {
-        grids.insert(to.0, grid);
+    let mut topologies = TOPOLOGIES.lock();
+    if let Some(topology) = topologies.get(&from.0).cloned() {
+        topologies.insert(to.0, topology);
     }
 }
 
 pub fn forget(comm: CommId) {
-    GRIDS.lock().remove(&comm.0);
+    TOPOLOGIES.lock().remove(&comm.0);
+}
+
+pub fn of(comm: CommId) -> Result<Option<Arc<Topology>>> {
+    comm.check().map(|()| TOPOLOGIES.lock().get(&comm.0).cloned())
 }
 
 /// The grid of `comm`, and this process's rank in it.
-fn find(comm: CommId) -> Result<(Arc<Cartesian>, c_int)> {
-    let rank = comm_rank(comm)? as c_int;
-    let grid = GRIDS.lock().get(&comm.0).cloned();
-    Ok((grid.ok_or_else(|| error!(Topology, "the communicator has no Cartesian topology"))?, rank))
+fn find(comm: CommId) -> Result<(Cartesian, c_int)> {
+    match of(comm)?.as_deref() {
+        Some(Topology::Cartesian(grid)) => Ok((grid.clone(), comm_rank(comm)? as c_int)),
+        _ => Err(error!(Topology, "the communicator has no Cartesian topology")),
+    }
 }
 
 /// Ranks keep their order, which a split with equal keys does.
-fn split(comm: CommId, color: Option<c_int>, grid: Cartesian) -> Result<Option<CommId>> {
+pub fn split(comm: CommId, color: Option<c_int>, topology: Topology) -> Result<Option<CommId>> {
     let child = lock()?.split_comm(comm, color, 0)?;
-    GRIDS.lock().extend(child.map(|child| (child.0, Arc::new(grid))));
+    TOPOLOGIES.lock().extend(child.map(|child| (child.0, Arc::new(topology))));
     Ok(adopt(comm, child))
+}
+
+/// This process's rank in a communicator that can have a topology, and its size.
+pub fn place_in(comm: CommId) -> Result<(usize, usize)> {
+    let mpi = lock()?;
+    Ok((mpi.comm_rank(comm)?, mpi.only_group(comm)?.size()))
 }
 
 /// A new grid on `comm`, and this process's rank in it if it has one.
 fn lay_out(comm: CommId, lengths: &[c_int], periodic: &[bool]) -> Result<(Cartesian, Option<usize>)> {
-    let (grid, rank) = (Cartesian::new(lengths, periodic, comm_size(comm)? as u32)?, comm_rank(comm)?);
+    let (rank, size) = place_in(comm)?;
+    let grid = Cartesian::new(lengths, periodic, size as u32)?;
     let inside = rank < grid.size() as usize;
     Ok((grid, inside.then_some(rank)))
 }
 
-fn fill(out: &mut [c_int], values: impl ExactSizeIterator<Item = c_int>) -> Result<()> {
-    if out.len() < values.len() {
-        return Err(error!(Arg, "maxdims is {}, but the grid has {} dimensions", out.len(), values.len()));
-    }
+/// As in Open MPI, an array that is too short gets the first values.
+pub fn fill(out: &mut [c_int], values: impl Iterator<Item = c_int>) {
     out.iter_mut().zip(values).for_each(|(out, value)| *out = value);
-    Ok(())
 }
 
 pub fn dims_create(ranks: c_int, _dimensions: usize, lengths: &mut [c_int]) -> Result<()> {
@@ -69,7 +78,7 @@ pub fn cart_create(
     _reorder: bool,
 ) -> Result<Option<CommId>> {
     let (grid, rank) = lay_out(comm, &lengths, &periodic)?;
-    split(comm, rank.map(|_| 0), grid)
+    split(comm, rank.map(|_| 0), Topology::Cartesian(grid))
 }
 
 pub fn cart_map(
@@ -84,7 +93,7 @@ pub fn cart_map(
 pub fn cart_sub(comm: CommId, keep: Array<bool>) -> Result<Option<CommId>> {
     let (grid, rank) = find(comm)?;
     let (slice, color) = grid.slice(rank, &keep.read(grid.axes().len())?)?;
-    split(comm, Some(color), slice)
+    split(comm, Some(color), Topology::Cartesian(slice))
 }
 
 pub fn cartdim_get(comm: CommId) -> Result<usize> {
@@ -99,9 +108,9 @@ pub fn cart_get(
     coordinates: &mut [c_int],
 ) -> Result<()> {
     let (grid, rank) = find(comm)?;
-    fill(lengths, grid.axes().iter().map(|axis| axis.length as c_int))?;
-    fill(periodic, grid.axes().iter().map(|axis| axis.periodic.into()))?;
-    fill(coordinates, grid.coordinates(rank)?.into_iter())
+    fill(lengths, grid.axes().iter().map(|axis| axis.length as c_int));
+    fill(periodic, grid.axes().iter().map(|axis| axis.periodic.into()));
+    grid.coordinates(rank).map(|own| fill(coordinates, own.into_iter()))
 }
 
 pub fn cart_rank(comm: CommId, coordinates: Array<c_int>) -> Result<c_int> {
@@ -110,7 +119,7 @@ pub fn cart_rank(comm: CommId, coordinates: Array<c_int>) -> Result<c_int> {
 }
 
 pub fn cart_coords(comm: CommId, rank: c_int, _room: usize, coordinates: &mut [c_int]) -> Result<()> {
-    fill(coordinates, find(comm)?.0.coordinates(rank)?.into_iter())
+    find(comm)?.0.coordinates(rank).map(|found| fill(coordinates, found.into_iter()))
 }
 
 pub fn cart_shift<A: Abi>(comm: CommId, direction: c_int, distance: c_int) -> Result<(c_int, c_int)> {
@@ -122,6 +131,9 @@ pub fn cart_shift<A: Abi>(comm: CommId, direction: c_int, distance: c_int) -> Re
 }
 
 pub fn topo_test<A: Abi>(comm: CommId) -> Result<Option<c_int>> {
-    comm.check()?;
-    Ok(GRIDS.lock().contains_key(&comm.0).then_some(A::CART))
+    Ok(of(comm)?.map(|topology| match *topology {
+        Topology::Cartesian(_) => A::CART,
+        Topology::Graph(_) => A::GRAPH,
+        Topology::Distributed(_) => A::DIST_GRAPH,
+    }))
 }

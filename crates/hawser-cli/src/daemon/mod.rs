@@ -296,7 +296,9 @@ impl Daemon {
             universe_size: launch.universe_size,
             app_number,
             host_name: launch.host_name.clone(),
-            crowded: launch.ranks.len() > self.cpus,
+            // A spawned job shares its CPUs with its parents.
+            crowded: launch.ranks.len() + usize::from(launch.parent.is_some()) > self.cpus,
+            parent: launch.parent.clone(),
         };
         // The rank's previous program may have ended since we last looked.
         self.ranks[index].serve(&mut self.link, &self.cache);

@@ -80,7 +80,11 @@ impl Rank {
         let me = self.number;
         match request {
             Request::Put { key, value } => link.send(&Up::Put { rank: me, key, value }),
-            Request::Fence => link.send(&Up::Fence { rank: me }),
+            Request::Fence => {
+                // A session may start MPI again after MPI_Finalize.
+                self.phase = Phase::Initialized;
+                link.send(&Up::Fence { rank: me });
+            }
             Request::Get { rank, key } => match cache.get(&(rank, key.clone())) {
                 Some(value) => self.reply(&Reply::Value { rank, key, value: value.clone() }),
                 None => link.send(&Up::Get { asker: me, rank, key }),

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use hawser_boot::wire::PARENT_VARIABLE;
 
 use super::placement::MAX_RANKS;
 use crate::control::{App, Binding};
@@ -25,6 +26,7 @@ pub struct Options {
     pub binding: Binding,
     pub oversubscribe: bool,
     pub agent: Option<String>,
+    pub parent: Option<String>,
 }
 
 /// One program of a job, with the options that came before it.
@@ -47,6 +49,7 @@ enum Flag {
     Oversubscribe,
     Agent,
     Mca,
+    Spawned,
     Ignored,
     Version,
     Help,
@@ -54,7 +57,7 @@ enum Flag {
 
 /// Each flag with its names, the values that it takes, and its help.
 #[rustfmt::skip]
-const FLAGS: [(Flag, &[&str], &[&str], &str); 12] = [
+const FLAGS: [(Flag, &[&str], &[&str], &str); 13] = [
     (Flag::Ranks, &["n", "np", "c"], &["N"], "Start N ranks. Without it, one for each slot"),
     (Flag::Hosts, &["H", "host", "hosts"], &["A,B:N"], "Run on these hosts: a slot for each mention, or N"),
     (Flag::HostFile, &["hostfile", "machinefile"], &["FILE"], "Run on the hosts in FILE"),
@@ -64,6 +67,7 @@ const FLAGS: [(Flag, &[&str], &[&str], &str); 12] = [
     (Flag::Oversubscribe, &["oversubscribe"], &[], "Say nothing when ranks outnumber CPUs"),
     (Flag::Agent, &["agent"], &["CMD"], "Reach hosts by CMD HOST COMMAND in place of ssh"),
     (Flag::Mca, &["mca", "gmca"], &["KEY", "VALUE"], "Set OMPI_MCA_KEY; plm_rsh_agent is the same as --agent"),
+    (Flag::Spawned, &["spawned"], &[], "Used by MPI_Comm_spawn: connect the job to its parent"),
     (Flag::Ignored, &["allow-run-as-root"], &[], "Accepted; root needs no flag"),
     (Flag::Version, &["V", "version"], &[], "Show the version"),
     (Flag::Help, &["h", "help"], &[], "Show this text"),
@@ -109,6 +113,11 @@ pub fn parse(words: &[OsString], variable: &impl Fn(&OsStr) -> Option<OsString>)
                         options.agent = Some(values[1].to_string_lossy().into());
                     }
                     options.environment.push((format!("OMPI_MCA_{}", text()).into(), values[1].into()));
+                }
+                Flag::Spawned => {
+                    let port = variable(PARENT_VARIABLE.as_ref())
+                        .context("only MPI_Comm_spawn may pass --spawned")?;
+                    options.parent = Some(port.to_string_lossy().into());
                 }
                 Flag::Ignored => {}
             }

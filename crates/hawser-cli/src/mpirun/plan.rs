@@ -100,6 +100,7 @@ impl Plan {
                 directory: self.directory.clone().into(),
                 environment: self.options.environment.clone(),
                 binding: self.options.binding,
+                parent: self.options.parent.clone(),
             };
             (host, launch)
         })

@@ -2,12 +2,16 @@
 
 use hawser_data::UserBuf;
 use hawser_proto::envelope::Envelope;
-use hawser_proto::plan::{Operands, Span};
+use hawser_proto::plan::{Nodes, Operands, Span};
 use hawser_proto::{Result, error};
 
 use super::schedule::Schedule;
-use crate::objects::Context;
-use crate::{CommId, Engine, Group, MAX_TAG, OpId, RequestId, TypeId};
+use crate::{CommId, Engine, MAX_TAG, OpId, RequestId, TypeId};
+
+/// As a root on an intercommunicator, `MPI_ROOT`.
+pub const ROOT_HERE: i32 = i32::MIN;
+/// The same for `MPI_PROC_NULL`: the root is another member of this group.
+pub const ROOT_ELSEWHERE: i32 = i32::MIN + 1;
 
 /// `None` for a buffer is `MPI_IN_PLACE`. A buffer that counts only at the root is empty elsewhere.
 /// A buffer with a block per rank covers them all; the `v` forms list the blocks instead.
@@ -66,6 +70,11 @@ pub enum Collective {
     },
     Scan(Reduction),
     Exscan(Reduction),
+    /// Blocks to and from a topology's neighbours. Those between two ranks match in order.
+    Neighbours {
+        send: Vec<(usize, UserBuf)>,
+        receive: Vec<(usize, UserBuf)>,
+    },
 }
 
 pub struct Reduction {
@@ -88,23 +97,52 @@ impl Engine {
         call: Collective,
         looks: u32,
     ) -> Result<RequestId> {
-        let mut schedule = self.new_schedule(self.comm_rank(comm)?, self.comm_size(comm)?);
+        let mut schedule = self.planned(comm, call)?;
         schedule.looks = looks;
-        self.plan(&mut schedule, call)?;
+        let envelope = self.next_collective(comm);
+        Ok(self.launch(comm, envelope, schedule))
+    }
+
+    /// Runs among both groups of an intercommunicator as if they were one.
+    pub(crate) fn start_united_collective(&mut self, comm: CommId, call: Collective) -> Result<RequestId> {
+        let mut schedule = self.schedule_for(comm)?;
+        self.plan(&mut schedule, None, call)?;
         schedule.allocate()?;
         let envelope = self.next_collective(comm);
         Ok(self.launch(comm, envelope, schedule))
     }
 
-    #[inline]
-    fn next_collective(&mut self, comm: CommId) -> Envelope {
-        let comm = &mut self.comms[comm.0];
-        comm.collectives = comm.collectives.wrapping_add(1) & MAX_TAG;
-        Envelope { context: comm.context.collective(), source: comm.rank as i32, tag: comm.collectives }
+    /// Makes an inactive persistent collective. It is planned once, and every start runs that plan.
+    pub fn init_collective(&mut self, id: CommId, call: Collective) -> Result<RequestId> {
+        let schedule = self.planned(id, call)?;
+        let comm = &mut self.comms[id.0];
+        comm.persistent_collectives = comm.persistent_collectives.wrapping_add(1) & MAX_TAG;
+        let (context, tag) = (comm.context.persistent(), comm.persistent_collectives);
+        let envelope = Envelope { context, source: comm.place() as i32, tag };
+        Ok(self.add_collective(id, envelope, schedule, true))
     }
 
     #[inline]
-    fn plan(&self, schedule: &mut Schedule, call: Collective) -> Result<()> {
+    fn planned(&mut self, comm: CommId, call: Collective) -> Result<Box<Schedule>> {
+        let mut schedule = self.schedule_for(comm)?;
+        let comm = &self.comms[comm.0];
+        match comm.members.sides() {
+            None => self.plan(&mut schedule, self.nodes(comm), call)?,
+            Some(sides) => self.plan_between(&mut schedule, &sides, call)?,
+        }
+        schedule.allocate()?;
+        Ok(schedule)
+    }
+
+    #[inline]
+    pub(super) fn next_collective(&mut self, comm: CommId) -> Envelope {
+        let comm = &mut self.comms[comm.0];
+        comm.collectives = comm.collectives.wrapping_add(1) & MAX_TAG;
+        Envelope { context: comm.context.collective(), source: comm.place() as i32, tag: comm.collectives }
+    }
+
+    #[inline]
+    fn plan(&self, schedule: &mut Schedule, nodes: Option<&Nodes>, call: Collective) -> Result<()> {
         let (rank, size) = (schedule.plan.rank(), schedule.plan.size());
         let block = |all: Span, rank: usize| all.part(rank * (all.len / size), all.len / size);
         let root_of = |root: i32, in_place: bool| match usize::try_from(root) {
@@ -112,13 +150,22 @@ impl Engine {
             Ok(root) if root < size => {
                 Err(error!(Buffer, "only the root, rank {root}, may pass MPI_IN_PLACE"))
             }
+            _ if matches!(root, ROOT_HERE | ROOT_ELSEWHERE) => {
+                Err(error!(Root, "only on an intercommunicator may the root be MPI_ROOT or MPI_PROC_NULL"))
+            }
             _ => Err(error!(Root, "invalid root {root}: the communicator has {size} processes")),
         };
         match call {
-            Collective::Barrier => schedule.plan.barrier(),
+            Collective::Barrier => match nodes {
+                Some(nodes) => schedule.plan.barrier_by_node(nodes),
+                None => schedule.plan.barrier(),
+            },
             Collective::Broadcast { data, root } => {
-                let data = schedule.span(data);
-                schedule.plan.broadcast(data, root_of(root, false)?);
+                let (data, root) = (schedule.span(data), root_of(root, false)?);
+                match nodes {
+                    Some(nodes) => schedule.plan.broadcast_by_node(nodes, data, root),
+                    None => schedule.plan.broadcast(data, root),
+                }
             }
             Collective::Gather { send, receive, root } => {
                 let (root, all) = (root_of(root, send.is_none())?, schedule.span(receive));
@@ -151,13 +198,8 @@ impl Engine {
                 schedule.plan.allgather_blocks(mine, |rank| blocks[rank]);
             }
             Collective::Alltoall { send, receive } => {
-                let incoming = schedule.span(receive);
-                match send.map(|send| schedule.span(send)) {
-                    Some(outgoing) => {
-                        schedule.plan.alltoall(|rank| block(outgoing, rank), |rank| block(incoming, rank))
-                    }
-                    None => schedule.plan.alltoall_in_place(|rank| block(incoming, rank)),
-                }
+                let (outgoing, incoming) = (send.map(|send| schedule.span(send)), schedule.span(receive));
+                schedule.plan.alltoall_evenly(outgoing, incoming);
             }
             Collective::Alltoallv { send, receive } => {
                 let incoming = schedule.spans(receive);
@@ -169,22 +211,25 @@ impl Engine {
             Collective::Reduce { reduction, root } => {
                 let root = root_of(root, reduction.send.is_none())?;
                 self.plan_reduction(schedule, reduction, |schedule, operands, output| {
-                    schedule.plan.reduce(operands, output, root);
+                    match nodes {
+                        Some(nodes) => schedule.plan.reduce_by_node(nodes, operands, output, root),
+                        None => schedule.plan.reduce(operands, output, root),
+                    }
                     if rank == root { output.len } else { 0 }
                 })?;
             }
             Collective::Allreduce(reduction) => {
                 self.plan_reduction(schedule, reduction, |schedule, operands, output| {
-                    schedule.plan.allreduce(operands, output);
+                    match nodes {
+                        Some(nodes) => schedule.plan.allreduce_by_node(nodes, operands, output),
+                        None => schedule.plan.allreduce(operands, output),
+                    }
                     output.len
                 })?
             }
             Collective::ReduceScatter { reduction, counts } => {
                 self.plan_reduction(schedule, reduction, |schedule, operands, output| {
-                    let mut starts = vec![0];
-                    counts
-                        .iter()
-                        .for_each(|count| starts.push(starts[starts.len() - 1] + count * operands.unit));
+                    let starts = starts_of(&counts, operands.unit);
                     let mine = counts[rank] * operands.unit;
                     schedule.plan.reduce_scatter(operands, &starts, output.part(0, mine));
                     mine
@@ -202,6 +247,16 @@ impl Engine {
                     if rank == 0 { 0 } else { output.len }
                 })?
             }
+            Collective::Neighbours { send, receive } => {
+                for (to, data) in send {
+                    let data = schedule.span(data);
+                    schedule.plan.send(to, data);
+                }
+                for (from, into) in receive {
+                    let into = schedule.span(into);
+                    schedule.plan.receive(from, into);
+                }
+            }
         }
         Ok(())
     }
@@ -209,7 +264,7 @@ impl Engine {
     /// Kernels need contiguous operands, so scattered ones are packed before `algorithm` and unpacked after
     /// it. It returns how many bytes of the output it has written.
     #[inline(always)]
-    fn plan_reduction(
+    pub(super) fn plan_reduction(
         &self,
         schedule: &mut Schedule,
         Reduction { send, receive, datatype, op }: Reduction,
@@ -240,52 +295,14 @@ impl Engine {
         }
         Ok(())
     }
+}
 
-    /// The duplicate is usable once the request is done.
-    pub fn start_duplicate(&mut self, comm: CommId) -> Result<(CommId, RequestId)> {
-        let (copy, request) = self.start_comm(comm, self.comm_group(comm)?.clone(), None)?;
-        Ok((copy.expect("a rank is in its communicator's group"), request))
-    }
-
-    /// Starts making a communicator of `group`, which is usable once the request is done.
-    ///
-    /// With no tag, every member of `parent` calls this, and groups that differ are disjoint.
-    /// With a tag, only the members of `group` do.
-    pub fn start_comm(
-        &mut self,
-        parent: CommId,
-        group: Group,
-        tag: Option<i32>,
-    ) -> Result<(Option<CommId>, RequestId)> {
-        let &crate::objects::Comm { group: ref all, rank, context, .. } = self.comm(parent)?;
-        let in_parent = |&peer| {
-            all.rank_of(peer).ok_or_else(|| {
-                error!(Group, "the group has rank {} of MPI_COMM_WORLD, which the communicator lacks", peer.0)
-            })
-        };
-        let members = group.peers().iter().map(in_parent).collect::<Result<Vec<usize>>>()?;
-        let (mut schedule, envelope) = match tag {
-            Some(tag @ ..0) => return Err(error!(Tag, "invalid tag {tag}: tags run from 0 to {MAX_TAG}")),
-            Some(tag) => {
-                let Some(member) = group.rank_of(self.me()) else { return Ok((None, RequestId::SENT)) };
-                (
-                    self.new_schedule(member, members.len()),
-                    Envelope { context: context.subgroup(), source: rank as i32, tag },
-                )
-            }
-            None => (self.new_schedule(rank, all.size()), self.next_collective(parent)),
-        };
-        let drawn = schedule.plan.scratch(size_of::<u64>());
-        schedule.plan.broadcast(drawn, 0);
-        if tag.is_some() {
-            schedule.plan.rename_ranks(|member| members[member]);
-        }
-        schedule.allocate()?;
-        // Everyone draws one, and the first rank's replaces the rest.
-        let context = Context::random(&mut self.rng);
-        schedule.buffer(drawn).write_at(0, &context.0.to_ne_bytes());
-        let comm = self.add_comm(group, context);
-        schedule.names = comm;
-        Ok((comm, self.launch(parent, envelope, schedule)))
-    }
+/// Where each rank's share starts, in bytes, and then where the last one ends.
+pub(super) fn starts_of(counts: &[usize], unit: usize) -> Vec<usize> {
+    let mut end = 0;
+    let ends = counts.iter().map(|count| {
+        end += count * unit;
+        end
+    });
+    std::iter::once(0).chain(ends).collect()
 }

@@ -3,7 +3,7 @@
 //! A parked message costs about 110 bytes, plus its data if that came along and does not fit inline. Such
 //! data comes out of one pool per rank; while that is full, senders announce instead.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use hawser_net::shm::INLINE_BYTES;
 use hawser_net::{Notice, Offer, Sink};
@@ -13,6 +13,7 @@ use hawser_proto::{Error, Peer, error};
 use rustc_hash::FxHashSet;
 use zerocopy::{FromBytes, FromZeros, IntoBytes, TryFromBytes};
 
+use super::buffered::{Attached, Attachment};
 use super::links::Control;
 use super::request::{Held, Owner, Phase, Request, Status, Work};
 use crate::objects::Slab;
@@ -55,6 +56,7 @@ pub(super) enum Chore {
         paused: bool,
     },
     ShowCongestion,
+    Goodbye(Peer),
 }
 
 pub enum News {
@@ -73,8 +75,7 @@ pub(crate) struct Inbox {
     pub(super) awaited: Vec<u32>,
     /// Bytes held for sends that have returned.
     pub(super) copied_bytes: usize,
-    /// How many of those copies are of buffered sends.
-    pub(super) buffered_sends: usize,
+    pub(super) buffers: BTreeMap<Attachment, Attached>,
     /// Set for good by the first truncation. Until then nobody need look for failed requests.
     pub(super) has_truncated: bool,
     /// The failure of a request that was freed, which can only end the job (MPI 5.0, section 3.7.3).
@@ -106,7 +107,7 @@ impl Inbox {
             chores: VecDeque::new(),
             awaited: vec![0; local_ranks],
             copied_bytes: 0,
-            buffered_sends: 0,
+            buffers: BTreeMap::new(),
             has_truncated: false,
             unheard: None,
             pooled_bytes: 0,
@@ -194,6 +195,7 @@ impl Inbox {
                 self.chores.push_back(Chore::Withdrawn { send: RequestId(send as u32), offer });
             }
             FrameKind::Notice => self.news.push(News::Relayed(payload.into())),
+            FrameKind::Goodbye => self.chores.push_back(Chore::Goodbye(from)),
             FrameKind::Pause => self.chores.push_back(Chore::Paused { by: from, paused: true }),
             FrameKind::Resume => self.chores.push_back(Chore::Paused { by: from, paused: false }),
         }

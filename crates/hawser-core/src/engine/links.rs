@@ -47,11 +47,14 @@ impl Control {
 
 pub(super) struct Links {
     pub me: Peer,
-    routes: Vec<Route>,
+    /// For the ranks of this job. The processes of other jobs come after them, across the network.
+    pub routes: Vec<Route>,
     pub rings: Option<Rings>,
     pub local_peers: Vec<Peer>,
     pub network: Option<Network>,
     paused_by: FxHashSet<Peer>,
+    /// The processes of other jobs that have said goodbye.
+    pub parted: FxHashSet<Peer>,
 }
 
 impl Links {
@@ -63,12 +66,24 @@ impl Links {
             routes[peer.index()] = Route::Ring(local);
         }
         routes[me.index()] = Route::Own;
-        Self { me, routes, rings, local_peers, network, paused_by: FxHashSet::default() }
+        Self {
+            me,
+            routes,
+            rings,
+            local_peers,
+            network,
+            paused_by: FxHashSet::default(),
+            parted: FxHashSet::default(),
+        }
     }
 
     #[inline(always)]
     pub fn route(&self, peer: Peer) -> Route {
-        self.routes[peer.index()]
+        self.routes.get(peer.index()).copied().unwrap_or(Route::Network)
+    }
+
+    pub fn is_of_other_job(&self, peer: Peer) -> bool {
+        peer.index() >= self.routes.len()
     }
 
     #[inline(always)]

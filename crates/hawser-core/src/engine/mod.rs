@@ -3,17 +3,24 @@
 //! Transports hand frames to the [`Inbox`], which matches and copies but cannot send. What it wants sent
 //! it leaves as a [`Chore`], and the engine does those before any call returns.
 
+mod between;
+mod buffered;
 mod collective;
+mod creation;
 mod inbox;
+mod joint;
 mod links;
 mod outbox;
+mod parting;
+mod partitioned;
 mod point_to_point;
 mod request;
 mod schedule;
 
 use std::collections::VecDeque;
 
-pub use collective::{Collective, Reduction};
+pub use buffered::Attachment;
+pub use collective::{Collective, ROOT_ELSEWHERE, ROOT_HERE, Reduction};
 use hawser_data::{BuiltinOp, Primitive};
 use hawser_net::shm::Rings;
 use hawser_net::{Network, Usage};
@@ -23,7 +30,7 @@ use inbox::{Chore, Inbox, Message};
 use links::Links;
 use outbox::Outbox;
 pub use point_to_point::{MAX_TAG, Mode, Pattern, Source};
-pub use request::{Completion, Status};
+pub use request::{Completion, Fate, Status};
 use schedule::Schedule;
 pub use schedule::UserReduction;
 
@@ -54,7 +61,8 @@ pub struct Engine {
     #[allow(clippy::vec_box, reason = "a request takes the box as it is")]
     spare_schedules: Vec<Box<Schedule>>,
     user_reductions: VecDeque<UserReduction>,
-    attached_bytes: Option<usize>,
+    /// By peer. Empty if it is not known.
+    pub(crate) node_of: Vec<u32>,
     rng: fastrand::Rng,
 }
 
@@ -72,11 +80,11 @@ impl Engine {
             probed: Slab::from_iter([None]),
             spare_schedules: Vec::new(),
             user_reductions: VecDeque::new(),
-            attached_bytes: None,
+            node_of: Vec::new(),
             rng: fastrand::Rng::with_seed(seed),
         };
-        engine.add_comm((0..world_size).map(Peer).collect(), Context::WORLD);
-        engine.add_comm(Group::from_iter([me]), Context::SELF);
+        engine.add_comm(Group::from_iter((0..world_size).map(Peer)).into(), Context::WORLD);
+        engine.add_comm(Group::from_iter([me]).into(), Context::SELF);
         engine
     }
 
@@ -88,7 +96,7 @@ impl Engine {
     /// Moves everything along once, and says whether anything happened. An error ends the job.
     #[inline]
     pub fn poll(&mut self) -> Result<bool> {
-        let Self { links: Links { rings, local_peers, network, .. }, inbox, .. } = self;
+        let Self { links: Links { rings, local_peers, network, routes, .. }, inbox, .. } = self;
         let mut any = false;
         if let Some(rings) = rings {
             any = rings.poll(|from, frame| {
@@ -96,7 +104,10 @@ impl Engine {
             });
         }
         if let Some(network) = network {
-            any |= network.poll(inbox).map_err(|failure| error!(Other, "{failure}"))?;
+            any |= network.poll(inbox).map_err(|mut failure| {
+                failure.of_other_job = failure.peer.index() >= routes.len();
+                error!(Other, "{failure}")
+            })?;
         }
         self.do_chores();
         if !self.outbox.is_empty() {
@@ -126,6 +137,7 @@ impl Engine {
                 Chore::Send(to, frame) => self.send_control(to, frame),
                 Chore::Withdrawn { send, offer } => self.finish_cancelled_send(send, &offer),
                 Chore::Paused { by, paused } => self.links.set_paused(by, paused),
+                Chore::Goodbye(from) => self.hear_goodbye(from),
                 Chore::ShowCongestion => self.links.show_congestion(self.inbox.is_congested()),
             }
         }
@@ -151,6 +163,11 @@ impl Engine {
     /// For the calls that sleep on the network or drain it.
     pub fn network(&mut self) -> Option<&mut Network> {
         self.links.network.as_mut()
+    }
+
+    /// For an engine that has needed none so far.
+    pub(crate) fn add_network(&mut self, network: Network) {
+        self.links.network = Some(network);
     }
 
     /// The bytes that each transport and device has carried from this rank.

@@ -8,13 +8,13 @@ use std::collections::VecDeque;
 use hawser_data::Scratch;
 use hawser_net::Offer;
 use hawser_proto::envelope::{Announcement, Envelope, Fetch, FrameKind};
-use hawser_proto::{Peer, Result, error};
+use hawser_proto::{Peer, Result};
 use rustc_hash::FxHashMap;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::links::{Control, Route};
 use super::request::{Held, Owner, Request, Work};
-use crate::{Engine, Mode, RequestId};
+use crate::{Attachment, Engine, Mode, RequestId};
 
 /// Programs count on short sends returning before their receives are posted. While the receiver's pool is
 /// full, the sender keeps up that appearance with copies of its own, up to this many bytes.
@@ -52,6 +52,10 @@ impl Outbox {
         self.backlogs.is_empty() && self.streaming.is_empty()
     }
 
+    pub fn backlogged(&self) -> impl Iterator<Item = Peer> {
+        self.backlogs.keys().copied()
+    }
+
     #[inline(always)]
     pub fn has_backlog(&self, peer: Peer) -> bool {
         !self.backlogs.is_empty() && self.backlogs.contains_key(&peer)
@@ -76,15 +80,8 @@ impl Engine {
         let (to, len) = (request.peer, request.buffer.len());
         let mut send = id;
         if request.work == Work::Send(Mode::Buffered) {
-            // The attached buffer only sets the limit: copies live on the heap, where they cannot fragment it.
-            let attached = self.attached_bytes.unwrap_or(0);
-            if len > attached || self.inbox.copied_bytes + len > attached.saturating_add(MAX_COPIED_BYTES) {
-                return Err(error!(
-                    Buffer,
-                    "{len} more bytes do not fit in the attached buffer of {attached} bytes"
-                ));
-            }
-            send = self.continue_from_copy(id)?;
+            let buffer = self.inbox.choose_buffer(request.comm, len, MAX_COPIED_BYTES)?;
+            send = self.continue_from_copy(id, Some(buffer))?;
         }
         self.send_in_order(to, Waiting::Send(send));
         Ok(())
@@ -151,21 +148,20 @@ impl Engine {
             && held.is_none()
             && self.inbox.copied_bytes + len <= MAX_COPIED_BYTES;
         // With no memory for a copy, the send simply waits for its receive.
-        let send = if copies { self.continue_from_copy(id).unwrap_or(id) } else { id };
+        let send = if copies { self.continue_from_copy(id, None).unwrap_or(id) } else { id };
         let frame = self.announce(send, route)?;
         (!self.links.try_control(to, &frame)).then(|| Waiting::Control(Box::new(frame)))
     }
 
     /// Completes a send, and returns the request that carries on with a copy of its data.
-    fn continue_from_copy(&mut self, id: RequestId) -> Result<RequestId> {
-        let Request { work, comm, peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
-        let buffered = work == Work::Send(Mode::Buffered);
+    fn continue_from_copy(&mut self, id: RequestId, buffered: Option<Attachment>) -> Result<RequestId> {
+        let Request { comm, peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
         let memory = Box::new(Scratch::new(buffer.len())?);
         // SAFETY: the new request holds the memory for as long as it holds the buffer.
         let copy = unsafe { memory.lend(buffer.len()) };
         copy.copy_from(buffer);
         self.inbox.copied_bytes += copy.len();
-        self.inbox.buffered_sends += usize::from(buffered);
+        buffered.into_iter().for_each(|to| self.inbox.charge_buffer(to));
         self.inbox.complete(id);
         let request = Request::new(Work::Send(Mode::Standard), Owner::Nobody, comm, peer, envelope, copy);
         Ok(self.inbox.add(|| Request { held: Some(Held::Copy { _memory: memory, buffered }), ..request }))

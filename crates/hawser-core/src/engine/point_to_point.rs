@@ -35,7 +35,7 @@ pub struct Pattern {
 }
 
 #[inline(always)]
-fn checked_tag(tag: i32) -> Result<i32> {
+pub(super) fn checked_tag(tag: i32) -> Result<i32> {
     #[cold]
     #[inline(never)]
     fn invalid(tag: i32) -> Error {
@@ -47,14 +47,19 @@ fn checked_tag(tag: i32) -> Result<i32> {
 impl Engine {
     /// `None` for a send to `MPI_PROC_NULL`.
     #[inline(always)]
-    fn address(&self, comm: CommId, to: Option<i32>, tag: i32) -> Result<Option<(Peer, Envelope)>> {
+    pub(super) fn address(
+        &self,
+        comm: CommId,
+        to: Option<i32>,
+        tag: i32,
+    ) -> Result<Option<(Peer, Envelope)>> {
         let comm = self.comm(comm)?;
         let envelope = Envelope {
             context: comm.context.point_to_point(),
             source: comm.rank as i32,
             tag: checked_tag(tag)?,
         };
-        to.map(|rank| Ok((comm.group.peer(rank)?, envelope))).transpose()
+        to.map(|rank| Ok((comm.members.remote.peer(rank)?, envelope))).transpose()
     }
 
     /// The pattern as an envelope, with its peer if it names one; `None` for `MPI_PROC_NULL`.
@@ -66,7 +71,9 @@ impl Engine {
         let comm = self.comm(comm)?;
         let (context, tag) = (comm.context.point_to_point(), tag.map_or(Ok(ANY), checked_tag)?);
         Ok(match source {
-            Source::Rank(source) => Some((Some(comm.group.peer(source)?), Envelope { context, source, tag })),
+            Source::Rank(source) => {
+                Some((Some(comm.members.remote.peer(source)?), Envelope { context, source, tag }))
+            }
             Source::Any => Some((None, Envelope { context, source: ANY, tag })),
             Source::Null => None,
         })
@@ -219,7 +226,9 @@ impl Engine {
                 self.begin_send(id).inspect_err(|_| self.inbox.requests[id.0].phase = Phase::Inactive)?
             }
             Work::Receive => self.begin_receive(id, &envelope),
-            Work::Nothing | Work::Collective => {
+            Work::Collective => self.advance(id),
+            Work::Partitioned => self.start_partitioned(id),
+            _ => {
                 self.inbox.requests[id.0].status = Status::NO_PROC;
                 self.inbox.complete(id);
             }
@@ -277,24 +286,5 @@ impl Engine {
         self.inbox.deliver(receive, &envelope, message);
         self.do_chores();
         Ok(receive)
-    }
-
-    /// Allows buffered sends of up to `bytes`. They never use the program's memory.
-    pub fn attach_buffer(&mut self, bytes: usize) -> Result<()> {
-        if let Some(attached) = self.attached_bytes {
-            return Err(error!(Buffer, "a buffer of {attached} bytes is attached already"));
-        }
-        self.attached_bytes = Some(bytes);
-        Ok(())
-    }
-
-    /// Whether every buffered send has left, so that the whole of the attached size is free again.
-    pub fn is_buffer_flushed(&self) -> bool {
-        self.inbox.buffered_sends == 0
-    }
-
-    /// Returns the size that was attached. Pending buffered sends carry on from their own copies.
-    pub fn detach_buffer(&mut self) -> Option<usize> {
-        self.attached_bytes.take()
     }
 }

@@ -5,9 +5,10 @@ use hawser_proto::envelope::Envelope;
 use hawser_proto::{Error, Peer, Result, error};
 
 use super::inbox::{Chore, Inbox};
+use super::partitioned::Partitions;
 use super::point_to_point::{Mode, Source};
 use super::schedule::Schedule;
-use crate::{CommId, Engine, RequestId};
+use crate::{Attachment, CommId, Engine, RequestId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status {
@@ -34,8 +35,17 @@ pub struct Completion {
     pub error: Option<Error>,
     /// Whose error handler applies. It may have been freed since.
     pub comm: CommId,
-    /// The request is persistent, and so is now inactive instead of gone.
-    pub persists: bool,
+    pub fate: Fate,
+}
+
+/// What has become of a request that was finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Gone,
+    /// It is persistent.
+    Inactive,
+    /// See [`Engine::start_external`].
+    Kept,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,6 +61,8 @@ pub(super) enum Owner {
     User,
     Nobody,
     Collective(RequestId),
+    /// The request that this is a part of.
+    Whole(RequestId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,6 +70,12 @@ pub(super) enum Work {
     Send(Mode),
     Receive,
     Collective,
+    Partitioned,
+    /// Ends with other requests.
+    Joint,
+    External {
+        kept: bool,
+    },
     /// To or from `MPI_PROC_NULL`.
     Nothing,
 }
@@ -67,8 +85,12 @@ pub(super) enum Held {
     /// The data of a send that has returned.
     Copy {
         _memory: Box<Scratch>,
-        buffered: bool,
+        buffered: Option<Attachment>,
     },
+    Memory {
+        _memory: Box<Scratch>,
+    },
+    Partitions(Box<Partitions>),
     Schedule(Box<Schedule>),
     Fold(Box<Fold>),
 }
@@ -169,12 +191,17 @@ impl Inbox {
                 self.unheard = self.unheard.take().or(request.error.take());
                 if let Some(Held::Copy { buffered, .. }) = request.held {
                     self.copied_bytes -= request.buffer.len();
-                    self.buffered_sends -= usize::from(buffered);
+                    buffered.into_iter().for_each(|from| self.discharge_buffer(from));
                 }
             }
             Owner::Collective(parent) => {
                 let error = request.error.take();
                 self.close_transfer(parent, error);
+            }
+            Owner::Whole(whole) => {
+                let (received, error) =
+                    ((request.work == Work::Receive).then_some(request.status), request.error.take());
+                self.close_part(whole, received, error);
             }
         }
         self.requests.remove(id.0);
@@ -236,10 +263,15 @@ impl Engine {
         self.inbox.has_truncated && requests.any(|id| self.request(id).is_ok_and(failed))
     }
 
-    /// The status of a request that is done, leaving the request as it is.
-    pub fn peek_status(&self, id: RequestId) -> Result<Option<Status>> {
-        let request = self.request(id)?;
-        Ok((request.phase != Phase::Active).then_some(request.status))
+    /// Whether a transfer on `comm` that the program has let go of is still under way.
+    pub(crate) fn has_pending(&self, comm: CommId) -> bool {
+        self.inbox.requests.iter().any(|request| request.comm == comm && request.owner == Owner::Nobody)
+    }
+
+    /// What a request that is done has come to, leaving it as it is.
+    pub fn peek(&self, id: RequestId) -> Result<Completion> {
+        let &Request { status, ref error, comm, .. } = self.request(id)?;
+        Ok(Completion { status, error: error.clone(), comm, fate: Fate::Kept })
     }
 
     /// Ends a request if it is done. An inactive one gives an empty status.
@@ -250,21 +282,24 @@ impl Engine {
                 status: Status::EMPTY,
                 error: None,
                 comm: CommId::SELF,
-                persists: false,
+                fate: Fate::Gone,
             }));
         }
         if !self.is_done(id)? {
             return Ok(None);
         }
         let request = &mut self.inbox.requests[id.0];
-        let (status, error, comm, persists) =
-            (request.status, request.error.take(), request.comm, request.persistent);
-        if persists {
+        let (status, error, comm) = (request.status, request.error.take(), request.comm);
+        let fate = if request.persistent {
             (request.phase, request.status) = (Phase::Inactive, Status::EMPTY);
+            Fate::Inactive
+        } else if request.work == (Work::External { kept: true }) {
+            Fate::Kept
         } else {
             self.inbox.requests.remove(id.0);
-        }
-        Ok(Some(Completion { status, error, comm, persists }))
+            Fate::Gone
+        };
+        Ok(Some(Completion { status, error, comm, fate }))
     }
 
     /// An active request carries on, and goes away when it is done.
@@ -275,8 +310,19 @@ impl Engine {
             (Phase::Active, Work::Collective) => {
                 return Err(error!(Request, "a pending collective's request cannot be freed"));
             }
-            (phase, _) => {
-                self.inbox.requests[id.0].owner = Owner::Nobody;
+            (Phase::Active, Work::Partitioned) => {
+                return Err(error!(Request, "an active partitioned request cannot be freed"));
+            }
+            (phase, work) => {
+                let request = &mut self.inbox.requests[id.0];
+                request.owner = Owner::Nobody;
+                if work == Work::Partitioned {
+                    self.inbox.matcher.close(request.envelope.context);
+                } else if let Some(Held::Schedule(schedule)) =
+                    request.held.take_if(|_| work == Work::Collective)
+                {
+                    self.retire(schedule);
+                }
                 if phase != Phase::Active {
                     self.inbox.hand_over(id);
                 }

@@ -8,7 +8,7 @@ use hawser_proto::plan::{Plan, SCRATCH, Span, Step};
 use hawser_proto::{Peer, Result, error};
 
 use super::links::Route;
-use super::request::{Fold, Held, Owner, Request, Work};
+use super::request::{Fold, Held, Owner, Phase, Request, Work};
 use crate::objects::{Context, Reducer, UserReducer};
 use crate::{CommId, Engine, Group, Mode, RequestId};
 
@@ -32,6 +32,18 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
+    /// Starts a plan for rank `rank` of `group`.
+    #[inline]
+    pub fn begin(&mut self, rank: usize, group: &Group) {
+        self.plan.reset(rank, group.size());
+        self.looks = 1;
+        self.buffers.push(UserBuf::EMPTY);
+        // Mostly it is the last collective's group, and then no locked instruction is needed.
+        if !std::ptr::eq(group.peers(), self.group.peers()) {
+            self.group = group.clone();
+        }
+    }
+
     #[inline]
     pub fn span(&mut self, buffer: UserBuf) -> Span {
         let span = Span { buffer: self.buffers.len(), offset: 0, len: buffer.len() };
@@ -78,37 +90,49 @@ impl UserReduction {
 
 impl Engine {
     #[inline]
-    pub(super) fn new_schedule(&mut self, rank: usize, size: usize) -> Box<Schedule> {
-        let mut schedule = self.spare_schedules.pop().unwrap_or_default();
-        schedule.plan.reset(rank, size);
-        schedule.looks = 1;
-        schedule.buffers.push(UserBuf::EMPTY);
-        schedule
+    pub(super) fn spare_schedule(&mut self) -> Box<Schedule> {
+        self.spare_schedules.pop().unwrap_or_default()
+    }
+
+    /// An empty plan among all the members of `comm`.
+    #[inline]
+    pub(super) fn schedule_for(&mut self, comm: CommId) -> Result<Box<Schedule>> {
+        let mut schedule = self.spare_schedule();
+        let comm = self.comm(comm)?;
+        schedule.begin(comm.place(), &comm.members.everyone);
+        Ok(schedule)
     }
 
     /// Starts a schedule whose memory has been allocated. Its messages carry `envelope`.
     #[inline]
-    pub(super) fn launch(
+    pub(super) fn launch(&mut self, comm: CommId, envelope: Envelope, schedule: Box<Schedule>) -> RequestId {
+        let id = self.add_collective(comm, envelope, schedule, false);
+        self.advance(id);
+        self.do_chores();
+        id
+    }
+
+    #[inline]
+    pub(super) fn add_collective(
         &mut self,
         comm: CommId,
         envelope: Envelope,
         mut schedule: Box<Schedule>,
+        persistent: bool,
     ) -> RequestId {
         schedule.plan.wait();
-        let group = &self.comms[comm.0].group;
-        // Mostly it is the last collective's group, and then no locked instruction is needed.
-        if !std::ptr::eq(group.peers(), schedule.group.peers()) {
-            schedule.group = group.clone();
-        }
         if let Some(Reducer::User(reducer)) = &schedule.reducer {
             self.hold_type(reducer.id);
         }
-        let held = Some(Held::Schedule(schedule));
-        let id =
-            self.inbox.add(|| Request { envelope, held, ..Request::without_data(Work::Collective, comm) });
-        self.advance(id);
-        self.do_chores();
-        id
+        let (held, phase) =
+            (Some(Held::Schedule(schedule)), if persistent { Phase::Inactive } else { Phase::Active });
+        self.inbox.add(|| Request {
+            envelope,
+            held,
+            phase,
+            persistent,
+            ..Request::without_data(Work::Collective, comm)
+        })
     }
 
     /// Runs steps until one has to wait.
@@ -176,13 +200,18 @@ impl Engine {
                 }
             }
         }
+        let request = &mut self.inbox.requests[id.0];
         if stopped {
-            let request = &mut self.inbox.requests[id.0];
             (request.remaining, request.held) = (request.remaining - 1, Some(Held::Schedule(schedule)));
+            return;
+        }
+        schedule.next = 0;
+        if request.persistent {
+            request.held = Some(Held::Schedule(schedule));
         } else {
             self.retire(schedule);
-            self.inbox.complete(id);
         }
+        self.inbox.complete(id);
     }
 
     fn receive_for(&mut self, id: RequestId, pattern: Envelope, into: UserBuf, held: Option<Held>) {
@@ -220,7 +249,7 @@ impl Engine {
         }
     }
 
-    fn retire(&mut self, mut schedule: Box<Schedule>) {
+    pub(super) fn retire(&mut self, mut schedule: Box<Schedule>) {
         if let Some(comm) = schedule.names.take().and_then(|comm| self.comms.get_mut(comm.0)) {
             let mut context = [0; 8];
             schedule.buffers[SCRATCH].read_at(0, &mut context);
@@ -231,7 +260,6 @@ impl Engine {
         }
         if self.spare_schedules.len() < SPARE_SCHEDULES {
             schedule.buffers.clear();
-            schedule.next = 0;
             schedule.scratch.take_if(|scratch| scratch.capacity() > KEPT_SCRATCH_BYTES);
             self.spare_schedules.push(schedule);
         }

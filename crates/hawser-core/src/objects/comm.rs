@@ -1,9 +1,13 @@
 //! Communicators: a group, and a context that keeps its messages apart from all others.
 
+use std::cell::OnceCell;
+
+use hawser_proto::plan::{Nodes, Sides};
 use hawser_proto::{Result, error};
+use rustc_hash::FxHashMap;
 
 use super::{CommId, Comparison, Group};
-use crate::Engine;
+use crate::{Attachment, Engine};
 
 /// One rank draws a new communicator's context at random, so creation needs no agreement loop and
 /// contexts stay distinct across jobs. The low bits tell the kinds of traffic apart.
@@ -11,11 +15,19 @@ use crate::Engine;
 pub(crate) struct Context(pub u64);
 
 impl Context {
+    const KINDS: u64 = 8;
     pub const WORLD: Self = Self(0);
-    pub const SELF: Self = Self(4);
+    pub const SELF: Self = Self(Self::KINDS);
 
     pub fn random(rng: &mut fastrand::Rng) -> Self {
-        Self(rng.u64(8..) & !3)
+        Self(rng.u64(2 * Self::KINDS..) / Self::KINDS * Self::KINDS)
+    }
+
+    /// The context that every process which knows `facts` works out alone.
+    pub fn derived(facts: &[u8]) -> Self {
+        let digest = hmac_sha256::Hash::hash(facts);
+        let seed = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"));
+        Self::random(&mut fastrand::Rng::with_seed(seed))
     }
 
     #[inline(always)]
@@ -32,14 +44,73 @@ impl Context {
     pub fn subgroup(self) -> u64 {
         self.0 + 2
     }
+
+    /// Persistent collectives keep their tags for good, which the others' would wrap around to.
+    pub fn persistent(self) -> u64 {
+        self.0 + 3
+    }
+
+    /// For two members that speak for groups of their own.
+    pub fn leaders(self) -> u64 {
+        self.0 + 4
+    }
+}
+
+/// Who is in a communicator.
+#[derive(Clone)]
+pub struct Members {
+    pub(crate) group: Group,
+    /// Whom ranks name in point-to-point calls: the other group of an intercommunicator, or else `group`.
+    pub(crate) remote: Group,
+    /// Both groups, in the same order at every member. Collectives run on these ranks.
+    pub(crate) everyone: Group,
+    /// Where `group` starts among them.
+    first: usize,
+}
+
+impl From<Group> for Members {
+    fn from(group: Group) -> Self {
+        Self { remote: group.clone(), everyone: group.clone(), group, first: 0 }
+    }
+}
+
+impl Members {
+    /// Those of an intercommunicator. Exactly one of its two groups says that it `comes_first`.
+    pub(crate) fn between(group: Group, remote: Group, comes_first: bool) -> Self {
+        let (low, high) = if comes_first { (&group, &remote) } else { (&remote, &group) };
+        let everyone = low.peers().iter().chain(high.peers()).copied().collect();
+        Self { first: if comes_first { 0 } else { remote.size() }, group, remote, everyone }
+    }
+
+    /// `None` unless they are an intercommunicator's.
+    #[inline(always)]
+    pub(crate) fn sides(&self) -> Option<Sides> {
+        let (own, all) = (self.group.size(), self.everyone.size());
+        (own < all).then(|| match self.first {
+            0 => Sides { local: 0..own, remote: own..all },
+            first => Sides { local: first..all, remote: 0..first },
+        })
+    }
 }
 
 pub(crate) struct Comm {
-    pub group: Group,
+    pub members: Members,
     pub rank: usize,
     pub context: Context,
     /// Counts collectives. It is their tag, so that nonblocking ones stay apart.
     pub collectives: i32,
+    pub persistent_collectives: i32,
+    /// Counts partitioned requests by whether they send, rank and tag. Those with equal numbers match.
+    pub partitioned: FxHashMap<(bool, i32, i32), u64>,
+    nodes: OnceCell<Option<Box<Nodes>>>,
+}
+
+impl Comm {
+    /// This process's rank among both groups.
+    #[inline(always)]
+    pub fn place(&self) -> usize {
+        self.members.first + self.rank
+    }
 }
 
 #[cold]
@@ -61,24 +132,65 @@ impl Engine {
 
     #[inline(always)]
     pub fn comm_size(&self, id: CommId) -> Result<usize> {
-        Ok(self.comm(id)?.group.size())
+        Ok(self.comm_group(id)?.size())
     }
 
+    #[inline(always)]
     pub fn comm_group(&self, id: CommId) -> Result<&Group> {
-        Ok(&self.comm(id)?.group)
+        Ok(&self.comm(id)?.members.group)
+    }
+
+    /// `None` unless it is an intercommunicator.
+    #[inline(always)]
+    pub fn remote_group(&self, id: CommId) -> Result<Option<&Group>> {
+        let members = &self.comm(id)?.members;
+        Ok(members.sides().map(|_| &members.remote))
+    }
+
+    /// The group of a communicator that must have only one.
+    pub fn only_group(&self, id: CommId) -> Result<&Group> {
+        match self.remote_group(id)? {
+            None => self.comm_group(id),
+            Some(_) => Err(error!(Comm, "an intercommunicator is not allowed here")),
+        }
+    }
+
+    /// Gives the node of each rank of this job, so that collectives can keep off the network.
+    pub fn set_nodes(&mut self, node_of: Vec<u32>) {
+        self.node_of = node_of;
+    }
+
+    /// `None` also for a communicator that spans jobs, whose members know only their own job's nodes.
+    #[inline]
+    pub(crate) fn nodes<'a>(&self, comm: &'a Comm) -> Option<&'a Nodes> {
+        let find = || {
+            let labels =
+                comm.members.everyone.peers().iter().map(|peer| self.node_of.get(peer.index()).copied());
+            Nodes::new(labels.collect::<Option<Vec<_>>>()?.into_iter(), comm.place()).map(Box::new)
+        };
+        comm.nodes.get_or_init(find).as_deref()
     }
 
     pub fn compare_comms(&self, a: CommId, b: CommId) -> Result<Comparison> {
-        Ok(match self.comm_group(a)?.compare(self.comm_group(b)?) {
+        let (first, second) = (&self.comm(a)?.members, &self.comm(b)?.members);
+        Ok(match first.group.compare(&second.group).max(first.remote.compare(&second.remote)) {
             Comparison::Identical if a != b => Comparison::Congruent,
             other => other,
         })
     }
 
     /// `None` if this process is not a member.
-    pub(crate) fn add_comm(&mut self, group: Group, context: Context) -> Option<CommId> {
-        let rank = group.rank_of(self.me())?;
-        Some(CommId(self.comms.insert(Comm { group, rank, context, collectives: 0 })))
+    pub(crate) fn add_comm(&mut self, members: Members, context: Context) -> Option<CommId> {
+        let rank = members.group.rank_of(self.me())?;
+        Some(CommId(self.comms.insert(Comm {
+            members,
+            rank,
+            context,
+            collectives: 0,
+            persistent_collectives: 0,
+            partitioned: FxHashMap::default(),
+            nodes: OnceCell::new(),
+        })))
     }
 
     /// Pending operations carry their own envelopes, and finish as usual.
@@ -89,9 +201,8 @@ impl Engine {
             CommId::SELF => return Err(error!(Comm, "MPI_COMM_SELF cannot be freed")),
             _ => self.comms.remove(id.0),
         }
-        for traffic in [context.point_to_point(), context.collective(), context.subgroup()] {
-            self.inbox.matcher.close(traffic);
-        }
+        self.detach_buffer(Attachment::Comm(id));
+        (context.point_to_point()..=context.leaders()).for_each(|traffic| self.inbox.matcher.close(traffic));
         Ok(())
     }
 }

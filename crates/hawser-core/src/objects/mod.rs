@@ -6,6 +6,7 @@ mod group;
 mod op;
 mod slab;
 
+pub use comm::Members;
 pub(crate) use comm::{Comm, Context};
 pub(crate) use datatype::TypeEntry;
 pub use group::{Comparison, Group};
@@ -17,7 +18,7 @@ pub(crate) use slab::Slab;
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident,)+) => {$(
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(pub u32);
     )+};
 }

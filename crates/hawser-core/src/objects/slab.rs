@@ -44,6 +44,10 @@ impl<T> Slab<T> {
         self.entries.get_mut(index as usize)?.as_mut()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.entries.iter().flatten()
+    }
+
     pub fn take(&mut self, index: u32) -> Option<T> {
         self.entries.get_mut(index as usize)?.take().inspect(|_| self.free.push(index))
     }

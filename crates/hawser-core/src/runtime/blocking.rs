@@ -1,12 +1,11 @@
 //! The calls that wait for other ranks.
 
 use hawser_data::{Scratch, UserBuf};
-use hawser_proto::{Result, error};
-use zerocopy::{FromZeros, IntoBytes};
+use hawser_proto::Result;
 
-use super::{Mpi, launcher};
+use super::Mpi;
 use crate::objects::Reducer;
-use crate::{Collective, CommId, Completion, Group, Mode, OpId, Pattern, RequestId, TypeId};
+use crate::{Collective, CommId, Completion, Fate, Mode, OpId, Pattern, RequestId, TypeId};
 
 /// Looks at one ring before a receive takes the ordinary way, on which everything else moves too.
 const DIRECT_LOOKS: u32 = 128;
@@ -18,7 +17,7 @@ impl Mpi {
     }
 
     #[inline(never)]
-    fn wait_for_success(&mut self, request: RequestId) -> Result<()> {
+    pub fn wait_for_success(&mut self, request: RequestId) -> Result<()> {
         self.wait(request)?.error.map_or(Ok(()), Err)
     }
 
@@ -37,7 +36,7 @@ impl Mpi {
         if let Some((Some(from), envelope)) = self.resolve(pattern)?
             && let Some(status) = self.receive_directly(from, &envelope, &into, looks)
         {
-            return Ok(Completion { status, error: None, comm: pattern.comm, persists: false });
+            return Ok(Completion { status, error: None, comm: pattern.comm, fate: Fate::Gone });
         }
         self.receive_by_request(pattern, into)
     }
@@ -63,19 +62,12 @@ impl Mpi {
         pattern: Pattern,
         into: Option<UserBuf>,
     ) -> Result<Completion> {
+        let Some(into) = into else {
+            let request = self.start_send_receive(to, tag, data, pattern, None)?;
+            return self.wait(request);
+        };
         // Nothing may start unless both halves are valid.
         self.resolve(pattern)?;
-        let memory;
-        let (data, into) = match into {
-            Some(into) => (data, into),
-            None => {
-                memory = Scratch::new(data.len())?;
-                // SAFETY: the send ends before this function does.
-                let copy = unsafe { memory.lend(data.len()) };
-                copy.copy_from(&data);
-                (copy, data)
-            }
-        };
         let send = self.start_send(pattern.comm, to, tag, data, Mode::Standard)?;
         let received = if send == RequestId::SENT {
             self.receive(pattern, into)
@@ -118,40 +110,5 @@ impl Mpi {
             inout.copy_from(&right);
         }
         Ok(())
-    }
-
-    /// See [`crate::Engine::start_comm`]. `None` if this process is not in the group.
-    pub fn create_comm(&mut self, parent: CommId, group: Group, tag: Option<i32>) -> Result<Option<CommId>> {
-        let (comm, request) = self.start_comm(parent, group, tag)?;
-        self.wait_for_success(request).and(Ok(comm))
-    }
-
-    pub fn duplicate_comm(&mut self, comm: CommId) -> Result<CommId> {
-        let (copy, request) = self.start_duplicate(comm)?;
-        self.wait_for_success(request).and(Ok(copy))
-    }
-
-    /// `color` is `None` for `MPI_UNDEFINED`.
-    pub fn split_comm(&mut self, comm: CommId, color: Option<i32>, key: i32) -> Result<Option<CommId>> {
-        if let Some(color @ ..0) = color {
-            return Err(error!(Arg, "invalid color {color}: it must not be negative"));
-        }
-        let all = self.comm_group(comm)?.clone();
-        let mut choices = vec![<[i32; 2]>::new_zeroed(); all.size()];
-        choices[self.comm_rank(comm)?] = [color.unwrap_or(-1), key];
-        let bytes = choices.as_mut_bytes();
-        // SAFETY: the collective ends before `choices` is looked at again.
-        let receive = unsafe { UserBuf::from_raw(bytes.as_mut_ptr(), bytes.len()) };
-        self.collective(comm, Collective::Allgather { send: None, receive })?;
-        let mut members: Vec<_> =
-            choices.iter().zip(all.peers()).filter(|([other, _], _)| Some(*other) == color).collect();
-        members.sort_by_key(|([_, key], _)| *key);
-        self.create_comm(comm, members.into_iter().map(|(_, &peer)| peer).collect(), None)
-    }
-
-    /// Splits into the ranks that can share memory. A rank that does not take part gets `None`.
-    pub fn split_comm_by_node(&mut self, comm: CommId, takes_part: bool, key: i32) -> Result<Option<CommId>> {
-        let node = launcher().node_of(self.me().0) as i32;
-        self.split_comm(comm, takes_part.then_some(node), key)
     }
 }

@@ -1,9 +1,16 @@
 //! The process's one engine: its lock, its life from `MPI_Init` to `MPI_Finalize`, and ending the job.
 
 mod blocking;
+mod bridge;
 mod bulletin;
+mod derive;
+mod exchange;
+mod life;
+mod names;
+mod ports;
 mod report;
 mod service;
+mod spawn;
 mod startup;
 mod wait;
 
@@ -12,13 +19,17 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use hawser_boot::Launcher;
+use hawser_net::Roster;
 use hawser_net::shm::{Presence, Segment};
 use hawser_proto::{Error, Result, error};
 use hawser_sys::biased_lock::{BiasedLock, Locked};
-pub use startup::{finalize, init};
+pub use life::{close_session, finalize, init, is_forked_child, open_session};
+pub use names::{lookup_name, publish_name, unpublish_name};
+pub use ports::{close_port, open_port};
+pub use spawn::Program;
 use wait::Idleness;
 
-use crate::Engine;
+use crate::{CommId, Engine};
 
 static STATE: BiasedLock<Option<State>> = BiasedLock::new(None);
 static STAGE: AtomicU8 = AtomicU8::new(Stage::Fresh as u8);
@@ -40,6 +51,12 @@ struct State {
     service: Option<service::Service>,
     report: bool,
     bulletin: bulletin::Bulletin,
+    roster: Arc<Roster>,
+    /// That of this rank's endpoint, once it has one.
+    address: Option<Vec<u8>>,
+    /// How many are open.
+    sessions: usize,
+    parent: Option<CommId>,
 }
 
 impl State {
@@ -77,6 +94,16 @@ fn not_running() -> Error {
 }
 
 impl Mpi {
+    /// The intercommunicator to the job that spawned this one, until the program takes it away.
+    pub fn parent(&mut self) -> &mut Option<CommId> {
+        &mut self.state().parent
+    }
+
+    /// Runs user code, or a call that may block, without the lock.
+    pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.0.unlocked(work)
+    }
+
     #[inline(always)]
     fn state(&mut self) -> &mut State {
         self.0.as_mut().expect("no thread is inside MPI during MPI_Finalize")

@@ -6,11 +6,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use hawser_net::Network;
 use hawser_net::shm::Segment;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, getpid, kill_process};
@@ -41,15 +42,27 @@ pub(super) fn note_activity() {
 pub(super) struct Service {
     thread: JoinHandle<()>,
     segment: Arc<Segment>,
+    network: Arc<OnceLock<Arc<OwnedFd>>>,
 }
 
 impl Service {
-    pub fn start(segment: Arc<Segment>, network: Option<Arc<OwnedFd>>) -> io::Result<Self> {
-        let own = segment.clone();
-        let thread = hawser_sys::thread::spawn_without_signals("hawser-service", move || {
-            serve(&own, network.as_deref())
-        })?;
-        Ok(Self { thread, segment })
+    pub fn start(segment: Arc<Segment>) -> io::Result<Self> {
+        // A session may start MPI again. Starting the thread orders these stores before its loads.
+        STOPPING.store(false, Ordering::Relaxed);
+        FINISHING.store(false, Ordering::Relaxed);
+        let network = Arc::new(OnceLock::new());
+        let (own, watched) = (segment.clone(), Arc::clone(&network));
+        let thread =
+            hawser_sys::thread::spawn_without_signals("hawser-service", move || serve(&own, &watched))?;
+        Ok(Self { thread, segment, network })
+    }
+
+    /// A job on one node has no network until it meets another job.
+    pub fn watch(&self, network: &Network) {
+        if let Some(fd) = network.wait_fd() {
+            self.network.get_or_init(|| fd);
+            self.segment.ring_doorbell(self.segment.me());
+        }
     }
 
     /// From now on the thread only answers; a path that fails is no longer an error.
@@ -66,11 +79,12 @@ impl Service {
     }
 }
 
-fn serve(segment: &Segment, network: Option<&OwnedFd>) {
+fn serve(segment: &Segment, network: &OnceLock<Arc<OwnedFd>>) {
     let mut seen = ACTIVITY.load(Ordering::Relaxed);
     let (mut watching, mut check) = (false, SHORTEST_CHECK);
-    let mut pause = network.map(|_| check);
+    let mut pause = None;
     loop {
+        let network = network.get().map(|fd| &**fd);
         let rung = sleep(segment, network.filter(|_| watching), pause);
         if STOPPING.load(Ordering::Relaxed) {
             return;

@@ -1,20 +1,19 @@
-//! `MPI_Init` and `MPI_Finalize`: finding the other ranks, and leaving them.
+//! Finding the other ranks of the job, and leaving them.
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use hawser_boot::{DeviceChoice, Launcher, Settings, Transports};
 use hawser_net::shm::{Doorbell, Rings, Segment};
-use hawser_net::{Directory, Endpoint, EndpointConfig};
+use hawser_net::{Card, Directory, Endpoint, EndpointConfig, Network, Roster};
 use hawser_proto::{Peer, Result, error};
 use hawser_sys::process::tell_user;
 use hawser_sys::random::random_bytes;
 
 use super::bulletin::Bulletin;
 use super::service::Service;
-use super::{STAGE, STATE, Stage, State, abort, is_initialized, launcher, lock, report};
-use crate::{Collective, CommId, Engine, EngineConfig, News};
+use super::{Mpi, State, launcher, lock, names, report};
+use crate::{Engine, EngineConfig, News};
 
 const SECRET_KEY: &str = "secret";
 const DOORBELL_KEY: &str = "doorbell";
@@ -35,42 +34,17 @@ impl Directory for LauncherDirectory {
     }
 }
 
-/// Joins the job. The calling thread gets the cheap way into the lock.
-pub fn init() -> Result<()> {
-    // SAFETY: no holder of the lock calls this.
-    let mut state = unsafe { STATE.lock() };
-    if is_initialized() {
-        return Err(error!(Other, "MPI has been initialized already"));
-    }
-    state.bias_to_this_thread();
-    std::panic::set_hook(Box::new(|panic| abort(1, &format!("internal error; please report it: {panic}"))));
-    *state = Some(join_job().map_err(|failure| error!(Other, "{failure}"))?);
-    STAGE.store(Stage::Running as u8, Ordering::Release);
-    Ok(())
-}
-
-fn join_job() -> std::result::Result<State, Failure> {
+pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let (settings, launcher) = (Settings::from_env()?, launcher());
-    let Transports { shm, rdma, tcp } = settings.transports;
+    let shm = settings.transports.shm;
     let (me, size) = (launcher.rank(), launcher.size());
     let neighbours = if shm { launcher.local_ranks() } else { std::slice::from_ref(&me) };
     let single_node = launcher.local_ranks().len() == size as usize;
 
     let doorbell = Doorbell::open(u64::from_ne_bytes(random_bytes()?))?;
     launcher.put(DOORBELL_KEY, doorbell.name())?;
-    let endpoint = (neighbours.len() < size as usize)
-        .then(|| {
-            Endpoint::open(EndpointConfig {
-                me: Peer(me),
-                host: launcher.host_name().into(),
-                tcp,
-                rdma,
-                devices: DeviceChoice::new(&settings.devices, |name| std::env::var(name).ok()),
-                single_node,
-                patience: settings.patience,
-            })
-        })
-        .transpose()?;
+    let endpoint =
+        (neighbours.len() < size as usize).then(|| open_endpoint(&settings, single_node)).transpose()?;
     let mut news = Vec::new();
     if let Some(endpoint) = &endpoint {
         news.extend(endpoint.notices().into_iter().map(News::Own));
@@ -88,16 +62,15 @@ fn join_job() -> std::result::Result<State, Failure> {
         format!("cannot set up shared memory: {failure}. HAWSER_TRANSPORTS=rdma,tcp runs without it")
     })?;
     let segment = Arc::new(segment);
-    let mut network =
-        endpoint.map(|endpoint| endpoint.start(secret, Arc::new(LauncherDirectory(launcher)))).transpose()?;
-    if let Some(network) = &mut network {
-        network.limit_paths(settings.connections);
-    }
-    let service = Service::start(segment.clone(), network.as_ref().and_then(|network| network.wait_fd()))?;
+    let (roster, address) = (Arc::new(Roster::new(secret, size)), endpoint.as_ref().map(Endpoint::address));
+    let service = Service::start(segment.clone())?;
+    let network =
+        endpoint.map(|endpoint| start_network(endpoint, &settings, &roster, &service)).transpose()?;
     let shared = (neighbours.len() > 1)
         .then(|| (Rings::new(segment.clone()), neighbours.iter().copied().map(Peer).collect()));
     let seed = u64::from_ne_bytes(random_bytes()?);
     let mut engine = Engine::new(EngineConfig { me: Peer(me), world_size: size, seed, shared, network });
+    engine.set_nodes((0..size).map(|rank| launcher.node_of(rank)).collect());
     let mut bulletin = Bulletin::new(launcher, settings.patience);
     bulletin.pass_on(news, &mut engine);
     Ok(State {
@@ -108,7 +81,54 @@ fn join_job() -> std::result::Result<State, Failure> {
         service: Some(service),
         report: settings.report,
         bulletin,
+        roster,
+        address,
+        sessions: 0,
+        parent: None,
     })
+}
+
+fn open_endpoint(settings: &Settings, single_node: bool) -> io::Result<Endpoint> {
+    let (launcher, Transports { rdma, tcp, .. }) = (launcher(), settings.transports);
+    Endpoint::open(EndpointConfig {
+        me: Peer(launcher.rank()),
+        host: launcher.host_name().into(),
+        tcp,
+        rdma,
+        devices: DeviceChoice::new(&settings.devices, |name| std::env::var(name).ok()),
+        single_node,
+        patience: settings.patience,
+    })
+}
+
+fn start_network(
+    endpoint: Endpoint,
+    settings: &Settings,
+    roster: &Arc<Roster>,
+    service: &Service,
+) -> io::Result<Network> {
+    let mut network = endpoint.start(roster.clone(), Arc::new(LauncherDirectory(launcher())))?;
+    network.limit_paths(settings.connections);
+    service.watch(&network);
+    Ok(network)
+}
+
+impl Mpi {
+    /// Opens the network if the job has needed none so far.
+    pub(super) fn own_card(&mut self) -> std::result::Result<Card, Failure> {
+        let state = self.state();
+        if state.address.is_none() {
+            let mut settings = Settings::from_env()?;
+            // Two jobs share no memory.
+            settings.transports.tcp |= !settings.transports.rdma;
+            let (endpoint, service) =
+                (open_endpoint(&settings, false)?, state.service.as_ref().expect("MPI is running"));
+            let address = endpoint.address();
+            state.engine.add_network(start_network(endpoint, &settings, &state.roster, service)?);
+            state.address = Some(address);
+        }
+        Ok(state.roster.card(state.address.clone().expect("it has just been set")))
+    }
 }
 
 /// The node's first rank checks each of the others, and each of them checks it, so both ends give this cause.
@@ -144,10 +164,11 @@ fn share_memory(
     })
 }
 
-/// Leaves the job, once every rank has come this far. Messages that nobody received are dropped.
-pub fn finalize() -> Result<()> {
-    let mut mpi = lock()?;
-    mpi.collective(CommId::WORLD, Collective::Barrier)?;
+/// Stops the engine, once every rank has come this far.
+pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
+    names::unpublish_all();
+    mpi.say_goodbye();
+    mpi.wait_for(|mpi| Ok((!mpi.owes_other_jobs()).then_some(())))?;
     if let Some(network) = mpi.network() {
         network.ask_for_acks();
         mpi.wait_for(|engine| Ok(engine.network().is_none_or(|network| network.is_drained()).then_some(())))?;
@@ -170,7 +191,6 @@ pub fn finalize() -> Result<()> {
         Ok(launcher.finalize()?)
     };
     let outcome = leave().map_err(|failure| error!(Other, "{failure}"));
-    STAGE.store(Stage::Finalized as u8, Ordering::Release);
     *lock()?.0 = None;
     outcome
 }

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use hawser_proto::Result;
 
 use super::{Mpi, abort, service};
-use crate::Engine;
 
 /// Idle polls between two looks at the clock.
 const POLLS_PER_LOOK: u32 = 64;
@@ -68,7 +67,7 @@ impl Mpi {
     #[inline(always)]
     pub fn test_for<T>(
         &mut self,
-        mut outcome: impl FnMut(&mut Engine) -> Result<Option<T>>,
+        mut outcome: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         if let Some(value) = outcome(self)? {
             return Ok(Some(value));
@@ -79,7 +78,7 @@ impl Mpi {
 
     /// Makes progress until `outcome` gives a value or an error.
     #[inline(always)]
-    pub fn wait_for<T>(&mut self, mut outcome: impl FnMut(&mut Engine) -> Result<Option<T>>) -> Result<T> {
+    pub fn wait_for<T>(&mut self, mut outcome: impl FnMut(&mut Self) -> Result<Option<T>>) -> Result<T> {
         let mut idleness = Idleness::default();
         loop {
             if let Some(value) = outcome(self)? {

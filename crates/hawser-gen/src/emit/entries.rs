@@ -78,6 +78,7 @@ fn owner(procedure: &Procedure) -> String {
     let given = |kind: &str| {
         let parameter = procedure.parameters.iter().find(|parameter| {
             parameter.direction != Direction::Out
+                && parameter.shape == Shape::Scalar
                 && matches!(parameter.kind, Kind::Handle(handle) if handle.name == kind)
         })?;
         let name = parameter.name;
@@ -87,6 +88,9 @@ fn owner(procedure: &Procedure) -> String {
             format!("{name}.as_ref().and_then(|handle| handle.id())")
         })
     };
+    if let Some(session) = given("session") {
+        return format!("Owner::Session({session})");
+    }
     match (given("file"), given("comm")) {
         (Some(file), _) => format!("Owner::File({file})"),
         (None, _) if procedure.module == "file" => "Owner::File(None)".to_owned(),
@@ -102,7 +106,8 @@ impl Call {
         let checked = match (kind, direction, shape) {
             (Kind::Unused { .. }, ..) => return,
             (Kind::Buffer, ..) => format!("Buffer::new::<A>({name}, {label})"),
-            (Kind::Callback { .. }, ..) | (Kind::Pointer, In, _) => name.to_owned(),
+            (Kind::Callback { .. } | Kind::Raw { .. }, ..) | (Kind::Pointer, In, _) => name.to_owned(),
+            (Kind::String, In, _) if parameter.lazy => format!("&|| arg::string({name}, {label})"),
             (Kind::String, In, _) => format!("arg::string({name}, {label})?"),
             (Kind::String, ..) => format!("Text::new({name}, {label})"),
             (Kind::Status, Out, Shape::Scalar) => format!("CStatus::wanted({name})"),
@@ -163,7 +168,7 @@ fn read(parameter: &Parameter, value: &str, label: &str) -> String {
 fn declaration(parameter: &Parameter, large: bool) -> String {
     let rust = rust_type(parameter.kind, large);
     let by_value = match parameter.kind {
-        Kind::Buffer | Kind::Callback { .. } | Kind::Unused { .. } => true,
+        Kind::Buffer | Kind::Callback { .. } | Kind::Raw { .. } | Kind::Unused { .. } => true,
         Kind::String | Kind::Status => false,
         _ => parameter.direction == Direction::In && parameter.shape == Shape::Scalar,
     };
@@ -185,7 +190,7 @@ fn rust_type(kind: Kind, large: bool) -> String {
         Kind::String => "c_char",
         Kind::Status => "CStatus<A>",
         Kind::Range => "[c_int; 3]",
-        Kind::Unused { rust, .. } => rust,
+        Kind::Raw { rust, .. } | Kind::Unused { rust, .. } => rust,
     };
     name.to_owned()
 }

@@ -92,7 +92,7 @@ fn declarator(parameter: &Parameter, large: bool) -> String {
     let input = parameter.direction == Direction::In;
     let constant = if input { "const " } else { "" };
     match (parameter.kind, parameter.shape) {
-        (Kind::Unused { .. }, _) => c.replace("{}", name),
+        (Kind::Raw { .. } | Kind::Unused { .. }, _) => c.replace("{}", name),
         (Kind::Range, _) => format!("{c} {name}[][3]"),
         (Kind::Pointer | Kind::Callback { .. }, _) => format!("{c} *{name}"),
         // Not an array even when it is one: compilers warn when MPI_STATUSES_IGNORE is passed for an array.
@@ -112,6 +112,6 @@ fn c_type(kind: Kind, large: bool) -> String {
         Kind::Status => "MPI_Status".to_owned(),
         Kind::Range => "int".to_owned(),
         Kind::Callback { typedef, large: true } if large => format!("{typedef}_c"),
-        Kind::Callback { typedef: c, .. } | Kind::Unused { c, .. } => c.to_owned(),
+        Kind::Callback { typedef: c, .. } | Kind::Raw { c, .. } | Kind::Unused { c, .. } => c.to_owned(),
     }
 }

@@ -18,7 +18,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::Local;
 use super::address::{self, Address};
-use super::handshake::{self, Hello, Reply, Transcript};
+use super::handshake::{self, Hello, Reply, Secret, Transcript};
 use super::inventory::Inventory;
 use super::race::{Attempt, Entrant, race};
 use crate::lane::Lane;
@@ -46,6 +46,9 @@ enum Way {
 struct Call {
     local: Arc<Local>,
     peer: Peer,
+    /// In its own job, whose secret this is.
+    rank: u32,
+    secret: Secret,
     incarnation: u32,
     port: u16,
     /// The likeliest first.
@@ -139,7 +142,7 @@ impl Local {
     }
 
     fn ips_of(&self, peer: Peer, ours: &Inventory, theirs: &Address) -> Vec<IpAddr> {
-        if self.directory.same_node(peer.rank()) {
+        if self.roster.card_of(peer.rank()).is_none() && self.directory.same_node(peer.rank()) {
             vec![Ipv4Addr::LOCALHOST.into()]
         } else {
             address::to_dial(&ours.interfaces, &theirs.ips)
@@ -149,10 +152,14 @@ impl Local {
     fn call(self: &Arc<Self>, dial: &Dial, ours: &Inventory, theirs: &Address) -> Call {
         let mut ips = self.ips_of(dial.peer, ours, theirs);
         ips.sort_by_cached_key(|ip| !self.answering().contains(ip));
+        let (name, card) = (self.roster.name_of(dial.peer.rank()), self.roster.card_of(dial.peer.rank()));
         Call {
             local: Arc::clone(self),
             peer: dial.peer,
-            incarnation: dial.incarnation,
+            rank: name.rank,
+            secret: card.and_then(Result::ok).map_or(self.roster.secret, |card| card.secret),
+            // Each of two jobs numbers the other's ranks after its own, so there the names decide who is odd.
+            incarnation: dial.incarnation ^ u32::from(name.job < self.roster.job()),
             port: theirs.port,
             ips,
             news: ours.address.news(),
@@ -229,8 +236,9 @@ impl Call {
         entrant: &Entrant,
     ) -> io::Result<(TcpStream, Transcript, Reply)> {
         let hello = Hello {
+            job: self.local.roster.job(),
             from: self.local.me.on_lane(self.peer.lane()).0,
-            to: self.peer.rank().0,
+            to: self.rank,
             incarnation: self.incarnation,
             nonce,
             rdma,
@@ -239,7 +247,7 @@ impl Call {
         loop {
             let (stream, ip) = self.connect(&ips)?;
             entrant.ask_for_time();
-            let mut transcript = Transcript::new(self.local.secret);
+            let mut transcript = Transcript::new(self.secret);
             let mut exchange = || {
                 handshake::prepare(&stream)?;
                 transcript.send(&stream, &hello)?;

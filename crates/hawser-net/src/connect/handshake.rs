@@ -31,6 +31,8 @@ pub type Secret = [u8; 32];
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
+    /// The dialler's job. The secret is that of the listener's.
+    pub job: u64,
     /// With the lane that the path is for.
     pub from: u32,
     pub to: u32,
@@ -191,7 +193,7 @@ mod tests {
     }
 
     fn hello(nonce: u128) -> Hello {
-        Hello { from: 1, to: 0, incarnation: 2, nonce, rdma: None, news_bytes: 0 }
+        Hello { job: 0, from: 1, to: 0, incarnation: 2, nonce, rdma: None, news_bytes: 0 }
     }
 
     #[test]
@@ -229,6 +231,7 @@ mod tests {
         let mut transcript = Transcript::new([1; 32]);
         let (from, to, incarnation) = (u32::MAX, u32::MAX, u32::MAX);
         transcript.seal(&Hello {
+            job: u64::MAX,
             from,
             to,
             incarnation,

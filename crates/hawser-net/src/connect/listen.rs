@@ -13,10 +13,11 @@ use hawser_proto::Peer;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::Local;
 use super::handshake::{self, BLOCK_BYTES, Hello, Reply, Transcript};
 use super::workers::Workers;
+use super::{Local, Name};
 use crate::bell::Bell;
+use crate::lane::Lane;
 use crate::rail::{NewPath, Outcome};
 use crate::verbs::{Connection, Identity, Pairing};
 
@@ -105,7 +106,7 @@ pub(super) fn serve(listener: &TcpListener, local: &Arc<Local>, stop: &Bell) {
 
 /// Whatever goes wrong from here on, the dialler sees it too, and it is the dialler who tries again.
 fn admit(stranger: Stranger, local: &Arc<Local>, workers: &Workers) {
-    let mut transcript = Transcript::new(local.secret);
+    let mut transcript = Transcript::new(local.roster.secret);
     let Some(hello) = transcript.open::<Hello>(&stranger.block).filter(|hello| hello.to == local.me.0) else {
         return;
     };
@@ -114,15 +115,20 @@ fn admit(stranger: Stranger, local: &Arc<Local>, workers: &Workers) {
         if let Ok(path) = local.answer(stranger.stream, transcript, &hello) {
             local.report(Outcome::Accepted(path));
             // Fetched now, while the launcher is in reach. If it is not, a dial will ask again.
-            _ = local.address_of(Peer(hello.from));
+            _ = local.address_of(local.dialler(&hello));
         }
     });
 }
 
 impl Local {
+    fn dialler(&self, hello: &Hello) -> Peer {
+        let from = Peer(hello.from);
+        self.roster.peer_named(Name { job: hello.job, rank: from.rank().0 }).on_lane(from.lane())
+    }
+
     fn answer(&self, stream: TcpStream, mut transcript: Transcript, hello: &Hello) -> io::Result<NewPath> {
         handshake::prepare(&stream)?;
-        self.learn(Peer(hello.from), transcript.receive_news(&stream, hello.news_bytes)?);
+        self.learn(self.dialler(hello), transcript.receive_news(&stream, hello.news_bytes)?);
         let inventory = self.inventory();
         let rdma = match hello.rdma {
             Some((pairing, far)) => self.answer_rdma(&pairing.reversed(), far, hello.nonce).map(Some),
@@ -145,9 +151,9 @@ impl Local {
         transcript.receive::<()>(&stream)?;
         match rdma {
             Some((port, connection)) => {
-                Ok(self.rdma_path(Peer(hello.from), hello.incarnation, port, connection))
+                Ok(self.rdma_path(self.dialler(hello), hello.incarnation, port, connection))
             }
-            None => self.tcp_path(Peer(hello.from), hello.incarnation, stream),
+            None => self.tcp_path(self.dialler(hello), hello.incarnation, stream),
         }
     }
 

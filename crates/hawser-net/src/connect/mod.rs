@@ -5,12 +5,14 @@
 
 mod address;
 mod dial;
+mod door;
 #[cfg(feature = "sim")]
 mod fuzz;
 mod handshake;
 mod inventory;
 mod listen;
 mod race;
+mod roster;
 mod workers;
 
 use std::io;
@@ -28,10 +30,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
 pub(crate) use self::address::share_prefix;
+pub use self::door::Door;
 #[cfg(feature = "sim")]
 pub use self::fuzz::parse_handshake;
-use self::handshake::Secret;
 use self::inventory::{Found, Inventory, Signs};
+pub use self::roster::{Card, Name, Roster};
 use self::workers::Workers;
 use crate::bell::{Bell, Waker};
 use crate::lane::Lane;
@@ -57,7 +60,7 @@ fn rail_of(port: usize) -> usize {
     1 + port
 }
 
-/// Where peers' addresses come from. It may block: only connecting threads call it.
+/// Where the addresses of this job's ranks come from. It may block: only connecting threads call it.
 pub trait Directory: Send + Sync {
     /// What that peer's [`Endpoint::address`] returned.
     fn address(&self, peer: Peer) -> io::Result<Vec<u8>>;
@@ -114,8 +117,8 @@ impl Endpoint {
         self.inventory.address.port
     }
 
-    /// Starts to answer dials from those who hold `secret`.
-    pub fn start(self, secret: [u8; 32], directory: Arc<dyn Directory>) -> io::Result<Network> {
+    /// Starts to answer dials from those who hold the job's secret.
+    pub fn start(self, roster: Arc<Roster>, directory: Arc<dyn Directory>) -> io::Result<Network> {
         let Self { config, locality, signs, inventory, found, listener } = self;
         let (me, patience) = (config.me, config.patience);
         let mut rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
@@ -124,7 +127,7 @@ impl Endpoint {
         let waker = Waker::new(bell.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
         let local = Arc::new(Local {
             me,
-            secret,
+            roster,
             inventory: Mutex::new(Arc::new(inventory)),
             locality,
             directory,
@@ -153,7 +156,7 @@ impl Endpoint {
 /// What the connecting threads share.
 struct Local {
     me: Peer,
-    secret: Secret,
+    roster: Arc<Roster>,
     inventory: Mutex<Arc<Inventory>>,
     locality: Locality,
     directory: Arc<dyn Directory>,
@@ -181,7 +184,10 @@ impl Local {
         if let Some(bytes) = self.addresses().get(&peer) {
             return Address::decode(bytes);
         }
-        let bytes = self.directory.address(peer)?;
+        let bytes = match self.roster.card_of(peer) {
+            Some(card) => card?.address,
+            None => self.directory.address(peer)?,
+        };
         Address::decode(self.addresses().entry(peer).or_insert(bytes))
     }
 

@@ -11,6 +11,7 @@ mod crowd;
 mod inbound;
 mod link;
 mod outbound;
+mod parting;
 mod rails;
 mod recovery;
 mod stripe;
@@ -28,6 +29,7 @@ use hawser_data::UserBuf;
 use hawser_proto::Peer;
 use hawser_proto::channel::Frame;
 use hawser_proto::frame::{self, Kind};
+use rustc_hash::FxHashSet;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use self::crowd::Crowd;
@@ -72,13 +74,18 @@ pub struct Usage {
 #[derive(Clone, Debug)]
 pub struct NetError {
     pub peer: Peer,
+    /// Its number then means nothing to the user.
+    pub of_other_job: bool,
     host: Option<String>,
     problem: String,
 }
 
 impl fmt::Display for NetError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "cannot talk to rank {}", self.peer.0)?;
+        match self.of_other_job {
+            true => write!(out, "cannot talk to a process of a connected job")?,
+            false => write!(out, "cannot talk to rank {}", self.peer.0)?,
+        }
         if let Some(host) = &self.host {
             write!(out, " on {host}")?;
         }
@@ -120,6 +127,7 @@ struct State {
     /// No link's timer is due before this.
     next_timer: Option<Duration>,
     notices: Vec<Notice>,
+    excused: FxHashSet<Peer>,
     fatal: Option<NetError>,
 }
 
@@ -144,6 +152,7 @@ impl Network {
             failed: Vec::new(),
             next_timer: None,
             notices: Vec::new(),
+            excused: FxHashSet::default(),
             fatal: None,
         };
         Self {
@@ -321,6 +330,6 @@ impl State {
     #[cold]
     fn give_up(&mut self, peer: Peer, problem: String) {
         let host = self.links.touch(peer).host.clone();
-        self.fatal.get_or_insert(NetError { peer: peer.rank(), host, problem });
+        self.fatal.get_or_insert(NetError { peer: peer.rank(), of_other_job: false, host, problem });
     }
 }

@@ -218,7 +218,7 @@ impl Network {
             self.settle(peer, now);
         }
         dead.into_iter().for_each(|failure| self.tell_of_dead_route(peer.rank(), failure));
-        if needed {
+        if needed && !(refused && self.write_off(peer)) {
             self.count_outage(peer, &failures, obstacle, refused, now);
         }
         self.state.links.enqueue(peer);
@@ -273,7 +273,9 @@ impl Network {
                 outage.lasted.as_secs_f64(),
                 Vec::from_iter(tried.chain(obstacle).chain(idle)).join("; ")
             );
-            self.state.give_up(peer, problem);
+            if !self.write_off(peer) {
+                self.state.give_up(peer, problem);
+            }
         } else if !connected
             && outage.lasted >= TELL_AFTER
             && let Some(Failure { route, cause }) = recovery.suspect.as_deref().or(failures.first())

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hawser_net::{Directory, Endpoint, EndpointConfig, NetError};
+use hawser_net::{Directory, Endpoint, EndpointConfig, NetError, Roster};
 use hawser_proto::Peer;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -45,7 +45,11 @@ fn open(rank: usize, tcp: bool) -> Endpoint {
 fn start(plan: Plan, endpoints: Vec<Endpoint>, addresses: Vec<Vec<u8>>) -> Vec<Rank> {
     let directory = Arc::new(Published(addresses));
     let start = |(rank, endpoint): (u32, Endpoint)| {
-        Rank::new(Peer(rank), plan, endpoint.start(SECRET, directory.clone()).unwrap())
+        Rank::new(
+            Peer(rank),
+            plan,
+            endpoint.start(Arc::new(Roster::new(SECRET, 1 << 20)), directory.clone()).unwrap(),
+        )
     };
     (0..).zip(endpoints).map(start).collect()
 }
@@ -192,7 +196,8 @@ fn a_dial_shows_no_secret_takes_no_impostor_and_opens_no_other_listener() {
     let (dialler, other_job) = (open(0, true), open(1, true));
     let (own_port, other_port) = (dialler.port(), other_job.port());
     let addresses = vec![dialler.address(), address_via(&other_job, &impostor)];
-    let _other_job = other_job.start([0; 32], Arc::new(Published(Vec::new()))).unwrap();
+    let _other_job =
+        other_job.start(Arc::new(Roster::new([0; 32], 1 << 20)), Arc::new(Published(Vec::new()))).unwrap();
     let rank = &mut start(plan, vec![dialler], addresses)[0];
 
     let mut stream = await_dial(rank, &impostor);

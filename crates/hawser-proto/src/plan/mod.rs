@@ -4,12 +4,19 @@
 //! operands never depends on arrival, so results repeat bit for bit. Messages between two ranks of one
 //! collective match in the order in which they are planned.
 
+mod between;
 mod movement;
+mod nodes;
 mod reduction;
 #[cfg(test)]
 mod tests;
 
+pub use between::Sides;
+pub use nodes::Nodes;
 pub use reduction::Operands;
+
+/// Peers that one rank has transfers open with at a time.
+const WINDOW: usize = 32;
 
 /// A range of packed bytes in one of the collective's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,11 +109,42 @@ impl Plan {
         Span { buffer: SCRATCH, offset, len }
     }
 
-    /// Turns a plan made for a subgroup into one in the ranks of its parent.
-    pub fn rename_ranks(&mut self, rename: impl Fn(usize) -> usize) {
-        for step in &mut self.steps {
+    /// Working memory for blocks that lie end to end: the whole, and each block.
+    fn packed(&mut self, lengths: impl Iterator<Item = usize> + Clone) -> (Span, Vec<Span>) {
+        let (all, mut end) = (self.scratch(lengths.clone().sum()), 0);
+        let block = |len| {
+            end += len;
+            all.part(end - len, len)
+        };
+        (all, lengths.map(block).collect())
+    }
+
+    /// Plans a stage for some of the ranks, of which this is number `rank` of `size`.
+    pub fn among(
+        &mut self,
+        rank: usize,
+        size: usize,
+        member: impl Fn(usize) -> usize,
+        build: impl FnOnce(&mut Self),
+    ) {
+        let (first, outer) = (self.steps.len(), (self.rank, self.size));
+        (self.rank, self.size) = (rank, size);
+        build(self);
+        (self.rank, self.size) = outer;
+        for step in &mut self.steps[first..] {
             if let Step::Send { to: rank, .. } | Step::Receive { from: rank, .. } = step {
-                *rank = rename(*rank);
+                *rank = member(*rank);
+            }
+        }
+    }
+
+    /// Waits after every few rounds, so that a rank never has transfers open with thousands.
+    #[inline]
+    fn in_windows(&mut self, rounds: std::ops::Range<usize>, mut plan_for: impl FnMut(&mut Self, usize)) {
+        for round in rounds {
+            plan_for(self, round);
+            if round > 0 && round % WINDOW == 0 {
+                self.wait();
             }
         }
     }
@@ -124,12 +162,12 @@ impl Plan {
     }
 
     #[inline]
-    fn send(&mut self, to: usize, data: Span) {
+    pub fn send(&mut self, to: usize, data: Span) {
         self.steps.push(Step::Send { to, data });
     }
 
     #[inline]
-    fn receive(&mut self, from: usize, into: Span) {
+    pub fn receive(&mut self, from: usize, into: Span) {
         self.steps.push(Step::Receive { from, into });
     }
 

@@ -10,8 +10,9 @@ const SHORT_BLOCK: usize = 2048;
 const FEW_RANKS: usize = 8;
 /// Up to this total, an all-gather takes logarithmic rounds; above it, neighbours only.
 const SHORT_ALLGATHER: usize = 512 << 10;
-/// Peers that one rank has transfers open with at a time.
-const WINDOW: usize = 32;
+/// Above this many ranks, an all-to-all of blocks up to [`RELAYED_BLOCK`] takes logarithmic rounds.
+const MANY_RANKS: usize = 64;
+const RELAYED_BLOCK: usize = 256;
 
 /// Block `index` of `count` nearly equal ones.
 fn share(data: Span, index: usize, count: usize) -> Span {
@@ -134,11 +135,17 @@ impl Plan {
             return self.allgather_blocks(mine, |rank| all.part(rank * block, block));
         }
         self.copy(mine, all.part(self.rank * block, block));
-        // Bruck's rounds with no rotation: a run of blocks that passes the end travels as two messages.
+        self.spread_by_doubling(all, |rank| rank * block);
+    }
+
+    /// Bruck's rounds with no rotation: a run of blocks that passes the end travels as two messages.
+    /// `start` gives the offset of a rank's block in `all`, and for the size the end of the last.
+    fn spread_by_doubling(&mut self, all: Span, start: impl Fn(usize) -> usize) {
+        let size = self.size;
         let run = |first: usize, count: usize| {
-            let before_end = count.min(size - first);
-            let wrapped = (count > before_end).then(|| all.part(0, (count - before_end) * block));
-            std::iter::once(all.part(first * block, before_end * block)).chain(wrapped)
+            let end = (first + count).min(size);
+            let wrapped = (first + count > size).then(|| all.part(0, start(first + count - size)));
+            std::iter::once(all.part(start(first), start(end) - start(first))).chain(wrapped)
         };
         for distance in doublings(size) {
             let (count, to, from) =
@@ -153,6 +160,15 @@ impl Plan {
         if self.size <= FEW_RANKS {
             return self.alltoall(|_| mine, block);
         }
+        let lengths = (0..self.size).map(|rank| block(rank).len);
+        if lengths.clone().sum::<usize>() <= SHORT_ALLGATHER {
+            let (all, packed) = self.packed(lengths);
+            self.copy(mine, packed[self.rank]);
+            self.spread_by_doubling(all, |rank| {
+                packed.get(rank).map_or(all.len, |at| at.offset - all.offset)
+            });
+            return packed.into_iter().enumerate().for_each(|(rank, from)| self.copy(from, block(rank)));
+        }
         self.copy(mine, block(self.rank));
         for round in 0..self.size - 1 {
             self.exchange(
@@ -161,6 +177,40 @@ impl Plan {
                 self.below(1),
                 block(self.below(round + 1)),
             );
+        }
+    }
+
+    /// An all-to-all whose blocks are all alike. With no `outgoing` it is in place.
+    pub fn alltoall_evenly(&mut self, outgoing: Option<Span>, incoming: Span) {
+        let size = self.size;
+        let blocks = |all: Span| move |rank: usize| all.part(rank * (all.len / size), all.len / size);
+        let relays = size > MANY_RANKS && incoming.len <= size * RELAYED_BLOCK;
+        match outgoing {
+            None if relays => self.relay(incoming, incoming),
+            Some(outgoing) if relays && outgoing.len == incoming.len => self.relay(outgoing, incoming),
+            Some(outgoing) => self.alltoall(blocks(outgoing), blocks(incoming)),
+            None => self.alltoall_in_place(blocks(incoming)),
+        }
+    }
+
+    /// Bruck's all-to-all: the block for the rank `d` places up moves on in the round of each bit of `d`.
+    fn relay(&mut self, outgoing: Span, incoming: Span) {
+        let (size, block) = (self.size, incoming.len / self.size);
+        let [held, leaving, arriving] = [size, size / 2, size / 2].map(|blocks| self.scratch(blocks * block));
+        self.rotate(outgoing, held, self.rank * block);
+        for distance in doublings(size) {
+            let runs = (distance..size).step_by(2 * distance).enumerate().map(|(index, first)| {
+                let len = distance.min(size - first) * block;
+                (held.part(first * block, len), index * distance * block)
+            });
+            let moving = runs.clone().map(|(run, _)| run.len).sum();
+            runs.clone().for_each(|(run, at)| self.copy(run, leaving.part(at, run.len)));
+            let (to, from) = (self.above(distance), self.below(distance));
+            self.exchange(to, leaving.part(0, moving), from, arriving.part(0, moving));
+            runs.for_each(|(run, at)| self.copy(arriving.part(at, run.len), run));
+        }
+        for distance in 0..size {
+            self.copy(held.part(distance * block, block), incoming.part(self.below(distance) * block, block));
         }
     }
 
@@ -189,12 +239,7 @@ impl Plan {
         }
     }
 
-    fn with_each_other(&mut self, mut plan_for: impl FnMut(&mut Self, usize)) {
-        for distance in 1..self.size {
-            plan_for(self, distance);
-            if distance % WINDOW == 0 {
-                self.wait();
-            }
-        }
+    fn with_each_other(&mut self, plan_for: impl FnMut(&mut Self, usize)) {
+        self.in_windows(1..self.size, plan_for);
     }
 }

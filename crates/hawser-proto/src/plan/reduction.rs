@@ -3,7 +3,9 @@
 use super::{Plan, Span, Step, Tree, doublings};
 
 /// From here ranks split the vector among them, which halves the traffic but doubles the rounds.
-const LONG_VECTOR: usize = 16 << 10;
+pub(super) const LONG_VECTOR: usize = 16 << 10;
+/// Below this many bytes a rank, a reduce-scatter is better off with few rounds than with little traffic.
+const SHORT_SHARE: usize = 2048;
 
 /// One rank's contiguous input, and how it may be combined.
 #[derive(Clone, Copy, Debug)]
@@ -164,7 +166,7 @@ impl Plan {
     pub fn reduce_scatter(&mut self, operands: Operands, starts: &[usize], output: Span) {
         let input = operands.input;
         let block = |of: Span, rank: usize| of.part(starts[rank], starts[rank + 1] - starts[rank]);
-        if !operands.commutes || input.len < LONG_VECTOR {
+        if !operands.commutes || input.len < LONG_VECTOR.max(self.size * SHORT_SHARE) {
             let all = self.scratch(input.len);
             self.allreduce(operands, all);
             self.wait();

@@ -1,4 +1,4 @@
-//! The arithmetic of Cartesian topologies (MPI 5.0, section 8.5). Ranks are in row-major order.
+//! Cartesian topologies. Ranks are in row-major order.
 
 use hawser_proto::{Result, error};
 

@@ -1,0 +1,39 @@
+//! Taking leave of the processes of other jobs, which end when they please.
+
+use hawser_proto::Peer;
+use hawser_proto::envelope::{Envelope, FrameKind};
+
+use super::links::Control;
+use super::request::{Owner, Request, Work};
+use crate::Engine;
+
+impl Engine {
+    /// Tells them that our end is no error, and takes theirs as none.
+    pub(crate) fn say_goodbye(&mut self) {
+        for peer in self.network().map(|network| network.acquaintances()).unwrap_or_default() {
+            if self.links.is_of_other_job(peer) && !self.links.parted.contains(&peer) {
+                self.links.network().excuse(peer);
+                self.send_control(peer, Control::new(FrameKind::Goodbye, Envelope::default(), &[]));
+            }
+        }
+    }
+
+    pub(super) fn hear_goodbye(&mut self, from: Peer) {
+        self.links.parted.insert(from);
+        self.links.network().excuse(from);
+    }
+
+    /// Whether one of them may yet want a message that only this process holds.
+    pub(crate) fn owes_other_jobs(&self) -> bool {
+        let stays = |peer: Peer| self.links.is_of_other_job(peer) && !self.links.parted.contains(&peer);
+        let is_owed = |request: &Request| {
+            matches!(request.work, Work::Send(_)) && request.owner == Owner::Nobody && stays(request.peer)
+        };
+        self.inbox.requests.iter().any(is_owed) || self.outbox.backlogged().any(stays)
+    }
+
+    /// Whether a communicator has any of `peers` in it.
+    pub(crate) fn is_connected_to(&self, peers: &[Peer]) -> bool {
+        self.comms.iter().any(|comm| peers.iter().any(|&peer| comm.members.everyone.rank_of(peer).is_some()))
+    }
+}

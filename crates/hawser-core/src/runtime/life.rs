@@ -1,0 +1,87 @@
+//! When the engine starts and stops, for the world model and for sessions (MPI 5.0, chapter 11).
+//!
+//! Both take every rank. So the first `MPI_Init` or `MPI_Session_init` starts it, and it stops at an
+//! `MPI_Finalize` with no session open, or else when the process exits: ranks may close sessions as they please.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use hawser_proto::{Result, error};
+
+use super::{STAGE, STATE, Stage, abort, is_finalized, is_initialized, launcher, lock, spawn, startup};
+use crate::{Collective, CommId};
+
+/// The process that started the engine. A forked child has its parent's rings and sockets, and must leave them be.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// The calling thread gets the cheap way into the lock.
+fn start_unless_running() -> Result<()> {
+    static HOOKS: Once = Once::new();
+    // SAFETY: no holder of the lock calls this.
+    let mut state = unsafe { STATE.lock() };
+    if state.is_some() {
+        return Ok(());
+    }
+    HOOKS.call_once(|| {
+        state.bias_to_this_thread();
+        std::panic::set_hook(Box::new(|panic| {
+            abort(1, &format!("internal error; please report it: {panic}"))
+        }));
+        hawser_sys::process::at_exit(finish_at_exit);
+    });
+    *state = Some(startup::join_job().map_err(|failure| error!(Other, "{failure}"))?);
+    // Relaxed: it only tells processes apart.
+    let is_first_start = OWNER.swap(std::process::id(), Ordering::Relaxed) == 0;
+    drop(state);
+    if let Some(port) = launcher().parent_port().filter(|_| is_first_start) {
+        let mut mpi = lock()?;
+        mpi.state().parent = Some(mpi.connect(CommId::WORLD, 0, || Ok((port.into(), None)))?);
+    }
+    Ok(())
+}
+
+pub fn is_forked_child() -> bool {
+    ![0, std::process::id()].contains(&OWNER.load(Ordering::Relaxed))
+}
+
+pub fn init() -> Result<()> {
+    if is_initialized() {
+        return Err(error!(Other, "MPI has been initialized already"));
+    }
+    start_unless_running().map(|()| STAGE.store(Stage::Running as u8, Ordering::Release))
+}
+
+/// Returns once every rank has come this far. Messages that nobody received are dropped.
+pub fn finalize() -> Result<()> {
+    let mut mpi = lock()?;
+    if !is_initialized() || is_finalized() {
+        return Err(super::not_running());
+    }
+    mpi.collective(CommId::WORLD, Collective::Barrier)?;
+    let outcome = if mpi.state().sessions == 0 { startup::leave_job(mpi) } else { Ok(()) };
+    STAGE.store(Stage::Finalized as u8, Ordering::Release);
+    outcome
+}
+
+pub fn open_session() -> Result<()> {
+    start_unless_running()?;
+    lock().map(|mut mpi| mpi.state().sessions += 1)
+}
+
+pub fn close_session() -> Result<()> {
+    lock().map(|mut mpi| mpi.state().sessions -= 1)
+}
+
+/// A process that fails, or has not finished with MPI, waits for nobody: its launcher ends the job.
+fn finish_at_exit(status: i32) {
+    if status != 0 || is_forked_child() || is_initialized() && !is_finalized() {
+        return;
+    }
+    if let Ok(mut mpi) = lock() {
+        if mpi.state().sessions > 0 {
+            return;
+        }
+        startup::leave_job(mpi).unwrap_or_else(|failure| abort(1, &failure.to_string()));
+    }
+    spawn::outlive_children();
+}

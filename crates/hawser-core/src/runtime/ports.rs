@@ -1,0 +1,75 @@
+//! Ports, and the calls that connect two jobs through one (MPI 5.0, section 11.9).
+
+use std::net::TcpStream;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use hawser_net::Door;
+use hawser_proto::{ErrorClass, Result, error};
+
+use super::Mpi;
+use crate::{Collective, CommId};
+
+static OPEN: Mutex<Vec<Arc<Door>>> = Mutex::new(Vec::new());
+
+fn open_ports() -> MutexGuard<'static, Vec<Arc<Door>>> {
+    OPEN.lock().expect("a panic ends the job")
+}
+
+fn find(name: &str) -> Result<Arc<Door>> {
+    let found = open_ports().iter().find(|door| door.name() == name).cloned();
+    found.ok_or_else(|| error!(Port, "this process has no open port called {name:?}"))
+}
+
+pub fn open_port() -> Result<String> {
+    let door = Door::open(false).map_err(|failure| error!(Port, "cannot open a port: {failure}"))?;
+    let name = door.name().into();
+    open_ports().push(Arc::new(door));
+    Ok(name)
+}
+
+pub fn close_port(name: &str) -> Result<()> {
+    find(name).map(|_| open_ports().retain(|door| door.name() != name))
+}
+
+impl Mpi {
+    /// `port` is called only at the root.
+    pub fn accept(&mut self, comm: CommId, root: i32, port: impl Fn() -> Result<String>) -> Result<CommId> {
+        self.bridge_by_stream(comm, root, ErrorClass::Port, || {
+            let name = port()?;
+            let still_open = || find(&name).map(drop).map_err(|_| std::io::Error::other("it was closed"));
+            find(&name)?
+                .answer(still_open)
+                .map_err(|failure| error!(Port, "cannot accept on {name:?}: {failure}"))
+        })
+    }
+
+    /// `port` is called only at the root, and gives a name and how long to wait for an answer.
+    pub fn connect(
+        &mut self,
+        comm: CommId,
+        root: i32,
+        port: impl Fn() -> Result<(String, Option<Duration>)>,
+    ) -> Result<CommId> {
+        self.bridge_by_stream(comm, root, ErrorClass::Port, || {
+            let (name, limit) = port()?;
+            Door::call(&name, limit).map_err(|failure| error!(Port, "cannot connect to {name:?}: {failure}"))
+        })
+    }
+
+    /// `MPI_Comm_join`, over the program's own socket.
+    pub fn join(&mut self, socket: std::os::fd::BorrowedFd) -> Result<CommId> {
+        self.bridge_by_stream(CommId::SELF, 0, ErrorClass::Other, || {
+            let copy = socket
+                .try_clone_to_owned()
+                .map_err(|failure| error!(Arg, "cannot use {socket:?}: {failure}"));
+            copy.map(TcpStream::from)
+        })
+    }
+
+    /// Waits until every member has finished with `comm`.
+    pub fn quiesce(&mut self, comm: CommId) -> Result<()> {
+        self.wait_for(|mpi| Ok((!mpi.has_pending(comm)).then_some(())))?;
+        self.collective(comm, Collective::Barrier)
+    }
+}

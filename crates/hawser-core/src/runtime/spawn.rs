@@ -1,0 +1,137 @@
+//! `MPI_Comm_spawn`: the root starts our `mpirun`, and the new job connects back to a port.
+//!
+//! So spawning works under any launcher. The new job's output passes through the root, which outlives it.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::JoinHandle;
+
+use hawser_boot::wire::PARENT_VARIABLE;
+use hawser_net::Door;
+use hawser_proto::{ErrorClass, Peer, Result, error};
+use hawser_sys::spawn;
+
+use super::{Mpi, abort, lock};
+use crate::CommId;
+
+/// One program of a job to spawn.
+#[derive(Default)]
+pub struct Program {
+    pub command: OsString,
+    pub arguments: Vec<OsString>,
+    pub ranks: usize,
+    pub hosts: Option<OsString>,
+    pub host_file: Option<OsString>,
+    pub directory: Option<OsString>,
+    /// `NAME=VALUE` each.
+    pub environment: Vec<OsString>,
+}
+
+/// What a spawned job's thread and its spawner tell each other.
+#[derive(Default)]
+struct Child {
+    ending: OnceLock<String>,
+    peers: OnceLock<Vec<Peer>>,
+}
+
+static WATCHERS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
+
+/// The `mpirun` of the tree that this library is in.
+fn find_mpirun() -> io::Result<PathBuf> {
+    let library = hawser_sys::process::own_library()?.canonicalize()?;
+    let found = library
+        .ancestors()
+        .skip(2)
+        .take(2)
+        .map(|prefix| prefix.join("bin/hawser"))
+        .find(|file| file.is_file());
+    let launcher =
+        found.ok_or_else(|| io::Error::other(format!("there is no bin/hawser beside {library:?}")))?;
+    Ok(launcher.with_file_name("mpirun"))
+}
+
+fn command_for(programs: &[Program], port: &str) -> io::Result<Command> {
+    let mut command = Command::new(find_mpirun()?);
+    // The parents are on these CPUs too. The port's name is a secret, so it stays off the command line.
+    command.args(["--spawned", "--oversubscribe", "--bind-to", "none"]).env(PARENT_VARIABLE, port);
+    for (index, program) in programs.iter().enumerate() {
+        if program.arguments.iter().any(|argument| argument == ":") {
+            return Err(io::Error::other("an argument may not be a lone colon"));
+        }
+        command.args((index > 0).then_some(":")).arg("-n").arg(program.ranks.to_string());
+        let options =
+            [("--host", &program.hosts), ("--hostfile", &program.host_file), ("--wdir", &program.directory)];
+        let options = options.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
+        for (flag, value) in options.chain(program.environment.iter().map(|setting| ("-x", setting))) {
+            command.arg(flag).arg(value);
+        }
+        command.arg("--").arg(&program.command).args(&program.arguments);
+    }
+    command.stdin(Stdio::null());
+    spawn::reset_signals(&mut command, &[]);
+    spawn::bind_life(&mut command);
+    spawn::unbind(&mut command);
+    Ok(command)
+}
+
+/// Runs on a thread of its own, with which the job dies.
+fn watch(mut command: Command, child: &Child) {
+    let outcome = command.status();
+    let ending =
+        outcome.as_ref().map_or_else(ToString::to_string, |status| format!("it ended with {status}"));
+    _ = child.ending.set(ending.clone());
+    // An error here means that the program has collected the status itself.
+    if let Ok(status) = outcome
+        && !status.success()
+        && child.peers.get().is_some_and(|peers| lock().is_ok_and(|mpi| mpi.is_connected_to(peers)))
+    {
+        abort(status.code().unwrap_or(1), &format!("a job that it spawned has failed: {ending}"));
+    }
+}
+
+/// Returns once every job that this process has spawned has ended.
+pub(super) fn outlive_children() {
+    let watchers = std::mem::take(&mut *WATCHERS.lock().expect("a panic ends the job"));
+    watchers.into_iter().for_each(|watcher| watcher.join().expect("a panic ends the job"));
+}
+
+impl Mpi {
+    /// `programs` is called only at the root.
+    pub fn spawn(
+        &mut self,
+        comm: CommId,
+        root: i32,
+        programs: impl Fn() -> Result<Vec<Program>>,
+    ) -> Result<CommId> {
+        let child = Arc::new(Child::default());
+        let start = |programs: Vec<Program>| {
+            let door =
+                Door::open(programs.iter().all(|each| each.hosts.is_none() && each.host_file.is_none()))?;
+            let (command, watched) = (command_for(&programs, door.name())?, child.clone());
+            let watcher = hawser_sys::thread::spawn_without_signals("hawser-spawned", move || {
+                watch(command, &watched)
+            })?;
+            let mut watchers = WATCHERS.lock().expect("a panic ends the job");
+            watchers.retain(|watcher| !watcher.is_finished());
+            watchers.push(watcher);
+            drop(watchers);
+            door.answer(|| {
+                child
+                    .ending
+                    .get()
+                    .map_or(Ok(()), |ending| Err(io::Error::other(format!("{ending} before MPI_Init"))))
+            })
+        };
+        let children = self.bridge_by_stream(comm, root, ErrorClass::Spawn, || {
+            let programs = programs()?;
+            let first =
+                programs.first().ok_or_else(|| error!(Arg, "there is no process to spawn"))?.command.clone();
+            start(programs).map_err(|failure| error!(Spawn, "cannot spawn {first:?}: {failure}"))
+        })?;
+        _ = child.peers.set(self.comm(children)?.members.remote.peers().to_vec());
+        Ok(children)
+    }
+}

@@ -1,0 +1,92 @@
+//! Who the peers are, across jobs.
+//!
+//! The ranks of this job are the first peers. A process of another job gets the next free number when it is
+//! first heard of, so a [`Peer`] means nothing outside this process, and a [`Name`] is what travels.
+
+use std::sync::{Mutex, MutexGuard};
+
+use hawser_proto::Peer;
+use hmac_sha256::HMAC;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::handshake::Secret;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Name {
+    pub job: u64,
+    pub rank: u32,
+}
+
+/// What a process of another job needs in order to dial this one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Card {
+    pub(super) secret: Secret,
+    pub(super) address: Vec<u8>,
+}
+
+pub struct Roster {
+    pub(super) secret: Secret,
+    job: u64,
+    size: u32,
+    others: Mutex<Others>,
+}
+
+#[derive(Default)]
+struct Others {
+    entries: Vec<(Name, Option<Card>)>,
+    places: FxHashMap<Name, usize>,
+}
+
+impl Roster {
+    /// For a job of `size` ranks that share `secret`.
+    pub fn new(secret: Secret, size: u32) -> Self {
+        let digest = HMAC::mac("job", secret);
+        let job = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"));
+        Self { secret, job, size, others: Mutex::default() }
+    }
+
+    pub fn job(&self) -> u64 {
+        self.job
+    }
+
+    pub fn name_of(&self, peer: Peer) -> Name {
+        match peer.0.checked_sub(self.size) {
+            None => Name { job: self.job, rank: peer.0 },
+            Some(place) => self.others().entries[place as usize].0,
+        }
+    }
+
+    pub fn peer_named(&self, name: Name) -> Peer {
+        if name.job == self.job {
+            return Peer(name.rank);
+        }
+        let Others { entries, places } = &mut *self.others();
+        let place = places.entry(name).or_insert_with(|| {
+            entries.push((name, None));
+            entries.len() - 1
+        });
+        Peer(self.size + *place as u32)
+    }
+
+    /// The card of the rank of this job whose endpoint has `address`.
+    pub fn card(&self, address: Vec<u8>) -> Card {
+        Card { secret: self.secret, address }
+    }
+
+    pub fn introduce(&self, name: Name, card: Card) {
+        if let Some(place) = self.peer_named(name).0.checked_sub(self.size) {
+            self.others().entries[place as usize].1 = Some(card);
+        }
+    }
+
+    /// `None` for a rank of this job. Another's card can come after its first dial.
+    pub(super) fn card_of(&self, peer: Peer) -> Option<std::io::Result<Card>> {
+        let card = self.others().entries[peer.0.checked_sub(self.size)? as usize].1.clone();
+        Some(card.ok_or_else(|| std::io::Error::other("it has not been introduced")))
+    }
+
+    fn others(&self) -> MutexGuard<'_, Others> {
+        self.others.lock().expect("no thread panics with the lock")
+    }
+}
