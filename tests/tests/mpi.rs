@@ -148,3 +148,8 @@ fn jobs_spawn_and_meet_each_other() {
 fn a_connected_job_that_fails_ends_its_parent() {
     mpirun(2).arg(program("spawn", Abi::Standard)).arg("doomed").run().failed(42, &["a job that it spawned"]);
 }
+
+#[test]
+fn tools_read_and_write_settings_and_counters() {
+    passes_on(BOTH, "tools", &[2], |job| job);
+}

@@ -1,7 +1,9 @@
 //! The one table of `HAWSER_*` settings. It feeds the parser, `mpirun`'s check and `hawser info`.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::{BootError, DeviceList};
@@ -11,6 +13,25 @@ pub struct Setting {
     pub name: &'static str,
     pub default: &'static str,
     pub help: &'static str,
+}
+
+/// What the program has set through the tool interface, which comes before the environment.
+static WRITTEN: Mutex<BTreeMap<&str, OsString>> = Mutex::new(BTreeMap::new());
+
+fn lookup(name: &str) -> Option<OsString> {
+    WRITTEN.lock().unwrap().get(name).cloned().or_else(|| std::env::var_os(name))
+}
+
+impl Setting {
+    pub fn value(&self) -> OsString {
+        lookup(self.name).filter(|value| !value.is_empty()).unwrap_or(self.default.into())
+    }
+
+    pub fn set(&self, value: &str) -> Result<(), BootError> {
+        Settings::from_lookup(|name| (name == self.name).then(|| value.into()))?;
+        WRITTEN.lock().unwrap().insert(self.name, value.into());
+        Ok(())
+    }
 }
 
 macro_rules! settings {
@@ -47,7 +68,7 @@ settings! {
 
 impl Settings {
     pub fn from_env() -> Result<Settings, BootError> {
-        Settings::from_lookup(|name| std::env::var_os(name))
+        Settings::from_lookup(lookup)
     }
 }
 

@@ -73,6 +73,8 @@ impl Kind {
     pub fn named(name: &str) -> Option<Kind> {
         let integer = |small, large, check| Kind::Integer { c: [small, large], check };
         let int = |check| integer("int", "int", check);
+        // The tool interface's handles are pointers that point nowhere.
+        let token = |c| integer(c, c, "offset");
         let raw = |name, c, rust| Kind::Raw { name, c, rust };
         let callback = |typedef| Kind::Callback { typedef, large: false };
         Some(match name {
@@ -119,6 +121,17 @@ impl Kind {
             "arguments" => raw("arguments", "char *{}[]", "*mut *mut c_char"),
             "commands" => raw("commands", "char *{}[]", "*mut *mut c_char"),
             "argument_lists" => raw("argument_lists", "char **{}[]", "*mut *mut *mut c_char"),
+            "t_safety" => integer("MPI_T_cb_safety", "MPI_T_cb_safety", "int"),
+            "t_order" => integer("MPI_T_source_order", "MPI_T_source_order", "int"),
+            "t_enum" => token("MPI_T_enum"),
+            "t_cvar" => token("MPI_T_cvar_handle"),
+            "t_pvar" => token("MPI_T_pvar_handle"),
+            "t_session" => token("MPI_T_pvar_session"),
+            "t_registration" => token("MPI_T_event_registration"),
+            "t_instance" => token("MPI_T_event_instance"),
+            "event_cb_function" => callback("MPI_T_event_cb_function"),
+            "free_cb_function" => callback("MPI_T_event_free_cb_function"),
+            "dropped_cb_function" => callback("MPI_T_event_dropped_cb_function"),
             "argc" => Kind::Unused { c: "int *{}", rust: "*mut c_int" },
             "argv" => Kind::Unused { c: "char ***{}", rust: "*mut c_void" },
             "words" => Kind::Unused { c: "char *{}[]", rust: "*mut c_void" },

@@ -27,6 +27,7 @@ pub struct Parameter {
     pub shape: Shape,
     pub nullable: bool,
     pub lazy: bool,
+    pub optional: bool,
     pub raw: bool,
 }
 
@@ -70,10 +71,21 @@ const TABLES: &[&str] = &[
     include_str!("../table/procedures/objects.txt"),
     include_str!("../table/procedures/point_to_point.txt"),
     include_str!("../table/procedures/processes.txt"),
+    include_str!("../table/procedures/tools.txt"),
 ];
 
-const FLAGS: &[&str] =
-    &["large", "nonblocking", "persistent", "generic", "form", "anytime", "hot", "standard", "removed"];
+const FLAGS: &[&str] = &[
+    "large",
+    "nonblocking",
+    "persistent",
+    "generic",
+    "form",
+    "anytime",
+    "hot",
+    "tool",
+    "standard",
+    "removed",
+];
 
 impl Procedure {
     pub fn is(&self, flag: &str) -> bool {
@@ -177,6 +189,7 @@ fn parameter(text: &'static str) -> Parameter {
         shape,
         nullable: false,
         lazy: false,
+        optional: false,
         raw: false,
     };
     for modifier in modifiers {
@@ -185,6 +198,7 @@ fn parameter(text: &'static str) -> Parameter {
             "inout" => parameter.direction = Direction::InOut,
             "nullable" => parameter.nullable = true,
             "lazy" => parameter.lazy = true,
+            "optional" => parameter.optional = true,
             "raw" => parameter.raw = true,
             _ => panic!("unknown modifier {modifier}: {text}"),
         }

@@ -263,6 +263,11 @@ impl Engine {
         self.inbox.has_truncated && requests.any(|id| self.request(id).is_ok_and(failed))
     }
 
+    pub fn pending_requests(&self) -> usize {
+        let is_pending = |request: &&Request| request.phase == Phase::Active && request.owner == Owner::User;
+        self.inbox.requests.iter().filter(is_pending).count()
+    }
+
     /// Whether a transfer on `comm` that the program has let go of is still under way.
     pub(crate) fn has_pending(&self, comm: CommId) -> bool {
         self.inbox.requests.iter().any(|request| request.comm == comm && request.owner == Owner::Nobody)

@@ -3,6 +3,7 @@
 mod blocking;
 mod bridge;
 mod bulletin;
+mod changes;
 mod derive;
 mod exchange;
 mod life;
@@ -18,6 +19,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
+pub use changes::{LinkChange, subscribe_to_link_changes};
 use hawser_boot::Launcher;
 use hawser_net::Roster;
 use hawser_net::shm::{Presence, Segment};
@@ -51,6 +53,7 @@ struct State {
     service: Option<service::Service>,
     report: bool,
     bulletin: bulletin::Bulletin,
+    link_changes: u64,
     roster: Arc<Roster>,
     /// That of this rank's endpoint, once it has one.
     address: Option<Vec<u8>>,
@@ -65,6 +68,7 @@ impl State {
     fn poll(&mut self) -> Result<bool> {
         let outcome = self.engine.poll();
         if let Some(news) = self.engine.take_news() {
+            self.link_changes += changes::publish(&news);
             self.bulletin.pass_on(news, &mut self.engine);
         }
         outcome

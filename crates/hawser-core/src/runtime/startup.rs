@@ -81,6 +81,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         service: Some(service),
         report: settings.report,
         bulletin,
+        link_changes: 0,
         roster,
         address,
         sessions: 0,

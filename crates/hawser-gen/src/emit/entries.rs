@@ -38,7 +38,7 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     call.arguments.extend(procedure.mode.map(|mode| format!("crate::body::collective::{mode:?}")));
 
     let Call { scalar_checks, array_checks, arguments, results, stores, .. } = call;
-    let generic = if procedure.is("generic") { "::<A>" } else { "" };
+    let generic = if procedure.is("generic") || procedure.is("tool") { "::<A>" } else { "" };
     let body =
         format!("crate::body::{}::{}{generic}({})", procedure.module, procedure.body, arguments.join(", "));
     let (result, code) = match procedure.returns {
@@ -51,15 +51,20 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
             )
         }
         Returns::ErrorCode => {
-            let started =
-                if procedure.is("anytime") || procedure.is("hot") { "" } else { "require_running()?;\n" };
+            let started = match () {
+                () if procedure.is("anytime") || procedure.is("hot") => "",
+                () if procedure.is("tool") => "crate::body::tool::require_initialized::<A>()?;\n",
+                () => "require_running()?;\n",
+            };
+            let failed = match procedure.is("tool") {
+                true => "crate::body::tool::code_of::<A>(failure)".to_owned(),
+                false => format!("raise::<A>(\"MPI_{}\", {}, failure)", procedure.name, owner(procedure)),
+            };
             let code = format!(
                 "let outcome = (|| -> Outcome<()> {{\n{started}{scalar_checks}{array_checks}let ({}) = {body}?;\n\
                  {stores}Ok(())\n}})();\n\
-                 match outcome {{\nOk(()) => 0,\nErr(failure) => raise::<A>(\"MPI_{}\", {}, failure),\n}}",
+                 match outcome {{\nOk(()) => 0,\nErr(failure) => {failed},\n}}",
                 results.join(", "),
-                procedure.name,
-                owner(procedure),
             );
             ("c_int".to_owned(), code)
         }
@@ -114,6 +119,8 @@ impl Call {
             (Kind::Status, Out, Shape::Array(length)) => format!("CStatus::wanted_array({name}, {length}_)"),
             (Kind::Status, In, _) => format!("arg::pointer({name}, {label})?.as_ref()"),
 
+            (_, InOut, _) | (_, Out, Shape::OpenArray) if parameter.optional => format!("{name}.as_mut()"),
+
             (_, In, Shape::Scalar) if parameter.raw => name.to_owned(),
             (_, In, Shape::Scalar) if parameter.lazy => format!("&|| {}", read(parameter, name, &label)),
             (Kind::Handle(_), In, Shape::Scalar) if !self.hot && !parameter.nullable => {
@@ -142,9 +149,13 @@ impl Call {
                     Kind::Pointer => format!("{name}_"),
                     _ => format!("arg::narrow::<A, _>({name}_)"),
                 };
-                self.scalar_checks += &format!("arg::pointer({name}, {label})?;\n");
                 self.results.push(format!("{name}_"));
-                self.stores += &format!("{name}.write({value});\n");
+                if parameter.optional {
+                    self.stores += &format!("if !{name}.is_null() {{ {name}.write({value}); }}\n");
+                } else {
+                    self.scalar_checks += &format!("arg::pointer({name}, {label})?;\n");
+                    self.stores += &format!("{name}.write({value});\n");
+                }
                 return;
             }
             _ => format!("arg::pointer({name}, {label})?.as_mut()"),
@@ -179,7 +190,7 @@ fn declaration(parameter: &Parameter, large: bool) -> String {
 fn rust_type(kind: Kind, large: bool) -> String {
     let name = match kind {
         Kind::Integer { c, .. } => match c[usize::from(large)] {
-            "int" | "MPI_Fint" | "MPI_F08_status" => "c_int",
+            "int" | "MPI_Fint" | "MPI_T_cb_safety" | "MPI_T_source_order" | "MPI_F08_status" => "c_int",
             "MPI_Aint" => "isize",
             _ => "i64",
         },

@@ -1,0 +1,52 @@
+//! This rank's own link changes, counted and passed on for tools.
+
+use std::sync::Mutex;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Instant;
+
+use hawser_net::{Change, Notice};
+
+use super::Mpi;
+use crate::News;
+
+#[derive(Clone, Copy)]
+pub struct LinkChange {
+    pub at: Instant,
+    /// 0 when traffic leaves a path, 1 when it returns to one, and 2 when it finds none.
+    pub kind: i32,
+}
+
+static SUBSCRIBERS: Mutex<Vec<Sender<LinkChange>>> = Mutex::new(Vec::new());
+
+pub fn subscribe_to_link_changes() -> Receiver<LinkChange> {
+    let (sender, receiver) = channel();
+    SUBSCRIBERS.lock().expect("a panic ends the job").push(sender);
+    receiver
+}
+
+/// Returns how many there were among `news`.
+#[cold]
+pub(super) fn publish(news: &[News]) -> u64 {
+    let mut count = 0;
+    for item in news {
+        let News::Own(Notice::Link { change, .. }) = item else { continue };
+        let kind = match change {
+            Change::Returned { .. } => 1,
+            Change::Stranded { .. } => 2,
+            _ => 0,
+        };
+        let change = LinkChange { at: Instant::now(), kind };
+        SUBSCRIBERS
+            .lock()
+            .expect("a panic ends the job")
+            .retain(|subscriber| subscriber.send(change).is_ok());
+        count += 1;
+    }
+    count
+}
+
+impl Mpi {
+    pub fn link_changes(&mut self) -> u64 {
+        self.state().link_changes
+    }
+}
