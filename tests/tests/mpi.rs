@@ -72,6 +72,17 @@ fn threads_communicate_at_once() {
 }
 
 #[test]
+fn windows_hold_what_each_epoch_left_in_them() {
+    passes_on(&[Abi::Standard], "one_sided", &[1, 2, 5], |job| job);
+    passes_on(&[Abi::OpenMpi, Abi::Mpich], "one_sided", &[3], |job| job);
+}
+
+#[test]
+fn accesses_finish_while_their_target_is_outside_mpi() {
+    passes_on(&[Abi::Standard], "absent_target", &[2], |job| job);
+}
+
+#[test]
 fn ranks_share_a_file() {
     let scratch = Scratch::default();
     passes_on(BOTH, "files", &[1, 3], |job| job.arg(scratch.path()));

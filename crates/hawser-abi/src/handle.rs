@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use hawser_core::{CommId, GroupId, MessageId, OpId, RequestId, TypeId};
+use hawser_core::{CommId, GroupId, MessageId, OpId, RequestId, TypeId, WinId};
 use hawser_proto::{Error, ErrorClass, Result};
 
 use crate::abi::{Abi, rival};
@@ -82,6 +82,7 @@ kinds! {
     8 OpId "operation" Op OP_HANDLES,
     9 RequestId "request" Request REQUEST_HANDLES,
     10 SessionId "session" Session SESSION_HANDLES,
+    11 WinId "window" Win WIN_HANDLES,
 }
 
 /// What C keeps a handle in, and where the tag and the id lie in one that Hawser creates.

@@ -10,9 +10,10 @@ pub mod runtime;
 pub mod topology;
 
 pub use engine::{
-    Attachment, Collective, Completion, Engine, EngineConfig, Fate, MAX_TAG, Mode, News, Pattern,
-    ROOT_ELSEWHERE, ROOT_HERE, Reduction, Source, Status, UserReduction,
+    Access, Action, Attachment, Collective, Completion, Engine, EngineConfig, Exposure, Fate, LockKind,
+    MAX_TAG, Mode, News, Pattern, ROOT_ELSEWHERE, ROOT_HERE, Reduction, Shape, Source, Status, Ticket,
+    UserReduction,
 };
 pub use objects::{
-    CommId, Comparison, Group, GroupId, Members, MessageId, OpId, RequestId, TypeId, UserFunction,
+    CommId, Comparison, Group, GroupId, Members, MessageId, OpId, RequestId, TypeId, UserFunction, WinId,
 };

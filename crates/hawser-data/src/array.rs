@@ -4,14 +4,14 @@ use hawser_proto::{Result, error};
 
 use crate::datatype::{Datatype, MAX_NESTING, TypeMap};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Order {
     C,
     Fortran,
 }
 
 /// The vectors have one entry per dimension.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Subarray {
     pub sizes: Vec<usize>,
     pub subsizes: Vec<usize>,
@@ -19,7 +19,7 @@ pub struct Subarray {
     pub order: Order,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Distribution {
     None,
     Block,
@@ -27,7 +27,7 @@ pub enum Distribution {
 }
 
 /// The vectors have one entry per dimension.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Darray {
     pub size: usize,
     pub rank: usize,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hawser_proto::{Error, Result, error};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::array::{Darray, Subarray};
 use crate::bounds::Bounds;
@@ -15,7 +16,7 @@ pub const MAX_NESTING: usize = 2000;
 /// The arguments of one `MPI_Type_` constructor, kept for `MPI_Type_get_contents`.
 ///
 /// Strides and displacements count bytes in the `H` forms and `Struct`, and extents of `inner` otherwise.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Constructor {
     Named(Primitive),
     Dup { inner: Datatype },
@@ -143,6 +144,19 @@ impl From<Primitive> for Datatype {
     }
 }
 
+/// A datatype travels as its constructors, and is compiled again on arrival.
+impl Serialize for Datatype {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        self.constructor().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Datatype {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        Self::new(Constructor::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}
+
 impl Datatype {
     pub fn new(constructor: Constructor) -> Result<Self> {
         Self::with_counts(constructor, false)
@@ -183,6 +197,21 @@ impl Datatype {
 
     pub fn constructor(&self) -> &Constructor {
         &self.0.constructor
+    }
+
+    /// Whether both are clones of one datatype.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Shows `visit` the offset and length of each piece of packed bytes `skip..skip + len`, in order,
+    /// over as many instances as that takes. Two pieces may touch.
+    pub fn for_each_run(&self, skip: usize, len: usize, visit: &mut impl FnMut(isize, usize)) {
+        match self.dense_at() {
+            _ if len == 0 => {}
+            Some(start) => visit(start.wrapping_add_unsigned(skip), len),
+            None => self.layout().visit_repeated(0, self.extent(), skip, len, visit),
+        }
     }
 
     pub fn has_large_counts(&self) -> bool {

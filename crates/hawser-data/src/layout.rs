@@ -91,6 +91,46 @@ impl Layout {
         }
     }
 
+    /// Shows `visit` the runs of packed bytes `skip..skip + len`, over instances `stride` apart from `base`.
+    pub(crate) fn visit_repeated(
+        &self,
+        base: isize,
+        stride: isize,
+        skip: usize,
+        mut len: usize,
+        visit: &mut impl FnMut(isize, usize),
+    ) {
+        let mut at = base.wrapping_add(stride.wrapping_mul((skip / self.size) as isize));
+        let mut within = skip % self.size;
+        while len > 0 {
+            let take = len.min(self.size - within);
+            self.visit(at, within, take, visit);
+            (at, within, len) = (at.wrapping_add(stride), 0, len - take);
+        }
+    }
+
+    fn visit(&self, base: isize, mut skip: usize, len: usize, visit: &mut impl FnMut(isize, usize)) {
+        let (base, end) = (base.wrapping_add(self.offset), skip + len);
+        match &self.shape {
+            Shape::Run => visit(base.wrapping_add_unsigned(skip), len),
+            Shape::Strided { stride, inner } => inner.visit_repeated(base, *stride, skip, len, visit),
+            Shape::List(parts) => {
+                let mut index = parts.partition_point(|part| part.end <= skip);
+                while skip < end {
+                    let start = index.checked_sub(1).map_or(0, |before| parts[before].end);
+                    let (part, take) = (&parts[index], parts[index].end.min(end) - skip);
+                    match &part.inner {
+                        None => {
+                            visit(base.wrapping_add(part.offset).wrapping_add_unsigned(skip - start), take)
+                        }
+                        Some(inner) => inner.visit(base, skip - start, take, visit),
+                    }
+                    (index, skip) = (index + 1, skip + take);
+                }
+            }
+        }
+    }
+
     /// Copies packed bytes `skip..skip + len` of one instance at `base`, to `packed` if `PACK` or else from it.
     ///
     /// # Safety

@@ -48,7 +48,7 @@ pub(crate) enum Kind {
 macro_rules! primitives {
     ($($variant:ident $name:literal $kind:expr,)+) => {
         /// A predefined datatype. `Lb` and `Ub` are MPI-1's markers, which old binaries still use.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
         #[repr(u8)]
         pub enum Primitive { $($variant,)+ }
 
@@ -155,6 +155,11 @@ impl Primitive {
             Kind::Opaque => 1,
             Kind::Marker => 0,
         }
+    }
+
+    /// Whether equal values have equal bits, as compare-and-swap needs: integers, logicals and bytes.
+    pub const fn is_integral(self) -> bool {
+        matches!(self.kind(), Kind::Integer(_) | Kind::Logical(_))
     }
 
     pub(crate) fn alignment(self) -> usize {

@@ -3,7 +3,7 @@
 use hawser_proto::{Result, error};
 
 use crate::datatype::Datatype;
-use crate::primitive::{Kind, Scalar};
+use crate::primitive::{Kind, Primitive, Scalar};
 use crate::user_buf::UserBuf;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,10 +56,13 @@ impl Kernel {
     /// Like the peers, this allows a derived type whose data is all of one predefined type.
     #[inline]
     pub fn select(op: BuiltinOp, datatype: &Datatype) -> Result<Self> {
-        let kernel = datatype.sole_primitive().and_then(|primitive| {
-            Some(Self { function: function(op, primitive.kind())?, unit: primitive.size() })
-        });
-        kernel.ok_or_else(|| undefined(op, datatype))
+        Self::of(op, datatype.sole_primitive().ok_or_else(|| undefined(op, None))?)
+    }
+
+    #[inline]
+    pub fn of(op: BuiltinOp, primitive: Primitive) -> Result<Self> {
+        let function = function(op, primitive.kind()).ok_or_else(|| undefined(op, Some(primitive)))?;
+        Ok(Self { function, unit: primitive.size() })
     }
 
     /// The size of one operand: data may be split at multiples of it.
@@ -83,9 +86,8 @@ impl Kernel {
 }
 
 #[cold]
-fn undefined(op: BuiltinOp, datatype: &Datatype) -> hawser_proto::Error {
-    let operand =
-        datatype.sole_primitive().map_or("a datatype that mixes predefined types", |sole| sole.name());
+fn undefined(op: BuiltinOp, sole: Option<Primitive>) -> hawser_proto::Error {
+    let operand = sole.map_or("a datatype that mixes predefined types", |sole| sole.name());
     error!(Op, "{} is not defined for {operand}", op.name())
 }
 

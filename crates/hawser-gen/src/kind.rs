@@ -66,7 +66,7 @@ pub static HANDLES: [HandleKind; 11] = [
     handle("op", "Op", Some("OpId"), 2048),
     handle("request", "Request", Some("RequestId"), 256),
     handle("session", "Session", Some("SessionId"), 512),
-    handle("win", "Win", None, 512),
+    handle("win", "Win", Some("WinId"), 512),
 ];
 
 impl Kind {
@@ -108,6 +108,9 @@ impl Kind {
             "comm_delete_attr_fn" => callback("MPI_Comm_delete_attr_function"),
             "type_copy_attr_fn" => callback("MPI_Type_copy_attr_function"),
             "type_delete_attr_fn" => callback("MPI_Type_delete_attr_function"),
+            "win_copy_attr_fn" => callback("MPI_Win_copy_attr_function"),
+            "win_delete_attr_fn" => callback("MPI_Win_delete_attr_function"),
+            "win_errhandler_fn" => callback("MPI_Win_errhandler_function"),
             "comm_errhandler_fn" => callback("MPI_Comm_errhandler_function"),
             "file_errhandler_fn" => callback("MPI_File_errhandler_function"),
             "session_errhandler_fn" => callback("MPI_Session_errhandler_function"),

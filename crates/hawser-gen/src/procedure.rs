@@ -72,6 +72,7 @@ const TABLES: &[&str] = &[
     include_str!("../table/procedures/point_to_point.txt"),
     include_str!("../table/procedures/processes.txt"),
     include_str!("../table/procedures/tools.txt"),
+    include_str!("../table/procedures/windows.txt"),
 ];
 
 const FLAGS: &[&str] = &[

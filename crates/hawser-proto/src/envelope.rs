@@ -47,6 +47,8 @@ pub enum FrameKind {
     Notice,
     /// From a process of another job: it has finalized, so its end is no error.
     Goodbye,
+    /// For the window that `context` names. The tag says what it asks.
+    OneSided,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -3,7 +3,8 @@
 use std::fmt;
 
 /// The standard's error classes. Each ABI numbers them in its own way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
+#[repr(u8)]
 pub enum ErrorClass {
     Buffer,
     Count,

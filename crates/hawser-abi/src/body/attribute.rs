@@ -191,7 +191,7 @@ fn find<K: Object>(object: K, key: c_int) -> Result<(Keyval, Option<Attribute>)>
     Ok((found.as_ref().map_or_else(|| keyval::<K>(key), |attribute| Ok(attribute.keyval))?, found))
 }
 
-fn create_keyval<K: Object>(copy: Address, delete: Address, extra_state: Address) -> Result<u32> {
+pub fn create_keyval<K: Object>(copy: Address, delete: Address, extra_state: Address) -> Result<u32> {
     let [copy, delete, extra_state] = [copy, delete, extra_state].map(Address::expose_provenance);
     Ok(KEYVALS.lock().insert(Keyval {
         kind: K::NUMBER,
@@ -202,7 +202,7 @@ fn create_keyval<K: Object>(copy: Address, delete: Address, extra_state: Address
     }))
 }
 
-fn free_keyval<A: Abi, K: Object>(key: &mut c_int) -> Result<()> {
+pub fn free_keyval<A: Abi, K: Object>(key: &mut c_int) -> Result<()> {
     // A key lasts while attributes use it, and libraries free it again from each one's delete callback.
     let has_it = |(&(kind, _), all): (&(u8, u32), &Vec<Attribute>)| {
         kind == K::NUMBER && all.iter().any(|each| each.key == *key)

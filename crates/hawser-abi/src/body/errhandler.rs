@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 
-use hawser_core::CommId;
+use hawser_core::{CommId, WinId};
 use hawser_proto::{Result, error};
 
 use crate::abi::{Abi, end_job};
@@ -36,12 +36,14 @@ pub enum Owner {
     Comm(Option<CommId>),
     File(Option<FileId>),
     Session(Option<SessionId>),
+    Win(Option<WinId>),
 }
 
 impl Owner {
     fn key(self) -> (u8, Option<u32>) {
         match self {
             Self::Comm(comm) => (CommId::NUMBER, comm.map(Kind::raw)),
+            Self::Win(window) => (WinId::NUMBER, window.map(Kind::raw)),
             Self::File(file) => (FileId::NUMBER, file.map(Kind::raw)),
             Self::Session(session) => (SessionId::NUMBER, session.map(Kind::raw)),
         }
@@ -191,6 +193,7 @@ fn invoke<A: Abi>((owner, handler): (Owner, ErrhandlerId), code: c_int, message:
         (Some(user), Owner::Comm(comm)) => user.call(Handle::<A, CommId>::new(comm), code),
         (Some(user), Owner::File(file)) => user.call(Handle::<A, FileId>::new(file), code),
         (Some(user), Owner::Session(session)) => user.call(Handle::<A, SessionId>::new(session), code),
+        (Some(user), Owner::Win(window)) => user.call(Handle::<A, WinId>::new(window), code),
         (None, _) if handler == ErrhandlerId::RETURN => {}
         (None, _) => end_job::<A>(code, &message()),
     }

@@ -2,6 +2,7 @@
 // The standard chooses the parameters.
 #![allow(clippy::too_many_arguments)]
 
+pub mod access;
 pub mod attribute;
 pub mod buffer;
 pub mod collective;
@@ -32,3 +33,4 @@ pub mod session;
 pub mod status;
 pub mod tool;
 pub mod topology;
+pub mod window;

@@ -16,6 +16,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes, TryFromBytes};
 use super::buffered::{Attached, Attachment};
 use super::links::Control;
 use super::request::{Held, Owner, Phase, Request, Status, Work};
+use super::window::{Task, Windows};
 use crate::objects::Slab;
 use crate::{CommId, RequestId};
 
@@ -57,6 +58,7 @@ pub(super) enum Chore {
     },
     ShowCongestion,
     Goodbye(Peer),
+    OneSided(Box<Task>),
 }
 
 pub enum News {
@@ -71,6 +73,7 @@ pub(crate) struct Inbox {
     pub matcher: Matcher<RequestId, Message>,
     pub(super) requests: Slab<Request>,
     pub(super) chores: VecDeque<Chore>,
+    pub(super) windows: Windows,
     /// Per rank of this node, the requests that wait for it to act.
     pub(super) awaited: Vec<u32>,
     /// Bytes held for sends that have returned.
@@ -105,6 +108,7 @@ impl Inbox {
                 ..Request::without_data(Work::Nothing, CommId::SELF)
             }]),
             chores: VecDeque::new(),
+            windows: Windows::default(),
             awaited: vec![0; local_ranks],
             copied_bytes: 0,
             buffers: BTreeMap::new(),
@@ -196,6 +200,7 @@ impl Inbox {
             }
             FrameKind::Notice => self.news.push(News::Relayed(payload.into())),
             FrameKind::Goodbye => self.chores.push_back(Chore::Goodbye(from)),
+            FrameKind::OneSided => self.accept_one_sided(from, envelope, payload),
             FrameKind::Pause => self.chores.push_back(Chore::Paused { by: from, paused: true }),
             FrameKind::Resume => self.chores.push_back(Chore::Paused { by: from, paused: false }),
         }
@@ -318,10 +323,10 @@ impl Sink for Inbox {
     }
 
     fn offer_done(&mut self, token: u64) {
-        self.complete(RequestId(token as u32));
+        self.finish_bulk(token);
     }
 
     fn pull_done(&mut self, token: u64) {
-        self.complete(RequestId(token as u32));
+        self.finish_bulk(token);
     }
 }

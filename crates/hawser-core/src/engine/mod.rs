@@ -16,6 +16,7 @@ mod partitioned;
 mod point_to_point;
 mod request;
 mod schedule;
+mod window;
 
 use std::collections::VecDeque;
 
@@ -33,6 +34,8 @@ pub use point_to_point::{MAX_TAG, Mode, Pattern, Source};
 pub use request::{Completion, Fate, Status};
 use schedule::Schedule;
 pub use schedule::UserReduction;
+pub use window::{Access, Action, Exposure, LockKind, Shape, Ticket};
+pub(crate) use window::{Guards, Near};
 
 use crate::objects::{Comm, CommId, Context, Group, Op, Slab, TypeEntry};
 
@@ -114,6 +117,9 @@ impl Engine {
             any |= self.flush();
             self.do_chores();
         }
+        if self.inbox.windows.awaits_neighbours() {
+            self.nudge_targets();
+        }
         match &self.inbox.unheard {
             Some(failure) => Err(error!(Truncate, "a request that was freed has failed: {failure}")),
             None => Ok(any),
@@ -138,6 +144,7 @@ impl Engine {
                 Chore::Withdrawn { send, offer } => self.finish_cancelled_send(send, &offer),
                 Chore::Paused { by, paused } => self.links.set_paused(by, paused),
                 Chore::Goodbye(from) => self.hear_goodbye(from),
+                Chore::OneSided(task) => self.do_one_sided(*task),
                 Chore::ShowCongestion => self.links.show_congestion(self.inbox.is_congested()),
             }
         }

@@ -14,6 +14,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::links::{Control, Route};
 use super::request::{Held, Owner, Request, Work};
+use super::window::Outgoing;
 use crate::{Attachment, Engine, Mode, RequestId};
 
 /// Programs count on short sends returning before their receives are posted. While the receiver's pool is
@@ -29,6 +30,7 @@ enum Waiting {
     Send(RequestId),
     Control(Box<Control>),
     Notice(Box<[u8]>),
+    OneSided(Box<Outgoing>),
 }
 
 /// A matched message on its way through a ring.
@@ -98,6 +100,12 @@ impl Engine {
         self.send_in_order(to, Waiting::Notice(notice.into()));
     }
 
+    pub(super) fn send_one_sided(&mut self, to: Peer, mut frame: Outgoing) {
+        if self.outbox.has_backlog(to) || !self.try_one_sided(to, &mut frame) {
+            self.queue(to, Waiting::OneSided(Box::new(frame)));
+        }
+    }
+
     fn send_in_order(&mut self, to: Peer, item: Waiting) {
         let left = if self.outbox.has_backlog(to) { Some(item) } else { self.transmit(to, item) };
         if let Some(item) = left {
@@ -125,6 +133,9 @@ impl Engine {
             Waiting::Notice(ref bytes) => {
                 return (!self.links.try_bytes(to, FrameKind::Notice, Envelope::default(), bytes))
                     .then_some(item);
+            }
+            Waiting::OneSided(mut frame) => {
+                return (!self.try_one_sided(to, &mut frame)).then_some(Waiting::OneSided(frame));
             }
             Waiting::Control(ref frame) => return (!self.links.try_control(to, frame)).then_some(item),
         };

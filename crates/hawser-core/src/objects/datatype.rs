@@ -3,7 +3,7 @@
 use hawser_data::{Constructor, Datatype, UserBuf};
 use hawser_proto::{Result, error};
 
-use super::TypeId;
+use super::{Slab, TypeId};
 use crate::Engine;
 
 pub(crate) struct TypeEntry {
@@ -30,6 +30,15 @@ fn unusable(id: TypeId, exists: bool) -> hawser_proto::Error {
     )
 }
 
+/// For callers that hold another part of the engine mutably.
+#[inline(always)]
+pub(crate) fn committed_in(types: &Slab<TypeEntry>, id: TypeId) -> Result<&Datatype> {
+    match types.get(id.0) {
+        Some(entry) if entry.committed => Ok(&entry.datatype),
+        entry => Err(unusable(id, entry.is_some())),
+    }
+}
+
 impl Engine {
     #[inline(always)]
     pub fn datatype(&self, id: TypeId) -> Result<&Datatype> {
@@ -38,10 +47,7 @@ impl Engine {
 
     #[inline(always)]
     pub fn committed_type(&self, id: TypeId) -> Result<&Datatype> {
-        match self.types.get(id.0) {
-            Some(entry) if entry.committed => Ok(&entry.datatype),
-            entry => Err(unusable(id, entry.is_some())),
-        }
+        committed_in(&self.types, id)
     }
 
     /// # Safety

@@ -109,7 +109,7 @@ impl Group {
 
 #[cold]
 #[inline(never)]
-fn no_such_rank(rank: i32, size: usize) -> hawser_proto::Error {
+pub(crate) fn no_such_rank(rank: i32, size: usize) -> hawser_proto::Error {
     error!(Rank, "invalid rank {rank}: the group has {size} processes")
 }
 

@@ -8,7 +8,8 @@ mod slab;
 
 pub use comm::Members;
 pub(crate) use comm::{Comm, Context};
-pub(crate) use datatype::TypeEntry;
+pub(crate) use datatype::{TypeEntry, committed_in};
+pub(crate) use group::no_such_rank;
 pub use group::{Comparison, Group};
 use hawser_data::{BuiltinOp, Primitive};
 pub use op::UserFunction;
@@ -29,6 +30,7 @@ ids! {
     TypeId,
     OpId,
     RequestId,
+    WinId,
     /// A message that a matched probe has taken out of the queue.
     MessageId,
 }
@@ -56,6 +58,12 @@ impl TypeId {
 impl OpId {
     pub const fn of(op: BuiltinOp) -> Self {
         Self(op as u32)
+    }
+
+    /// The operation that this is, if it is predefined.
+    #[inline]
+    pub fn builtin(self) -> Option<BuiltinOp> {
+        BuiltinOp::ALL.get(self.0 as usize).copied()
     }
 }
 

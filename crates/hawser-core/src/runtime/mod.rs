@@ -1,5 +1,6 @@
 //! The process's one engine: its lock, its life from `MPI_Init` to `MPI_Finalize`, and ending the job.
 
+mod agreement;
 mod blocking;
 mod bridge;
 mod bulletin;
@@ -14,6 +15,8 @@ mod service;
 mod spawn;
 mod startup;
 mod wait;
+mod window;
+mod window_memory;
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -30,6 +33,7 @@ pub use names::{lookup_name, publish_name, unpublish_name};
 pub use ports::{close_port, open_port};
 pub use spawn::Program;
 use wait::Idleness;
+pub use window_memory::Origin;
 
 use crate::{CommId, Engine};
 

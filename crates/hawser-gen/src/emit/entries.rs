@@ -96,6 +96,9 @@ fn owner(procedure: &Procedure) -> String {
     if let Some(session) = given("session") {
         return format!("Owner::Session({session})");
     }
+    if let Some(window) = given("win") {
+        return format!("Owner::Win({window})");
+    }
     match (given("file"), given("comm")) {
         (Some(file), _) => format!("Owner::File({file})"),
         (None, _) if procedure.module == "file" => "Owner::File(None)".to_owned(),

@@ -25,10 +25,14 @@ pub struct Doorbell {
 impl Doorbell {
     /// `unique` is random. The address is abstract, so it goes away with the process.
     pub fn open(unique: u64) -> io::Result<Self> {
-        let name = format!("hawser-{unique:016x}");
+        let name = Self::name_of(unique);
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
         net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         Ok(Self { socket, name })
+    }
+
+    pub fn name_of(unique: u64) -> String {
+        format!("hawser-{unique:016x}")
     }
 
     pub fn name(&self) -> &[u8] {
@@ -49,7 +53,7 @@ impl Doorbell {
             .and_then(|to| net::sendto(&self.socket, &[0], SendFlags::DONTWAIT, &to));
     }
 
-    pub(super) fn deliver(&self, name: &[u8], file: BorrowedFd<'_>, secret: &[u8]) -> io::Result<()> {
+    pub fn deliver(&self, name: &[u8], file: BorrowedFd<'_>, secret: &[u8]) -> io::Result<()> {
         let (to, files) = (SocketAddrUnix::new_abstract_name(name)?, [file]);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -60,7 +64,7 @@ impl Doorbell {
         Ok(())
     }
 
-    pub(super) fn await_delivery(&self, secret: &[u8]) -> io::Result<OwnedFd> {
+    pub fn await_delivery(&self, secret: &[u8]) -> io::Result<OwnedFd> {
         let mut bytes = vec![0; secret.len()];
         loop {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -1,0 +1,154 @@
+//! The one-sided calls that wait: accesses, flushes, fences, locks, and post and start.
+
+use std::sync::atomic::{Ordering, fence};
+
+use hawser_proto::Result;
+
+use super::Mpi;
+use crate::{Access, Collective, Group, LockKind, RequestId, WinId};
+
+/// Tries at a lock in shared memory before joining its owner's queue, which is fair but needs the owner.
+const LOCK_TRIES: u32 = 64;
+
+impl Mpi {
+    #[inline(always)]
+    pub fn access(&mut self, access: &Access) -> Result<RequestId> {
+        self.wait_for(|engine| engine.try_access(access))
+    }
+
+    /// See [`crate::Engine::start_flush`].
+    #[inline(always)]
+    fn settle(&mut self, window: WinId, rank: Option<i32>, remotely: bool) -> Result<bool> {
+        let Some(ticket) = self.start_flush(window, rank, remotely)? else { return Ok(false) };
+        self.wait_for(|engine| Ok(engine.is_flushed(ticket)?.then_some(true)))
+    }
+
+    #[inline(always)]
+    fn synchronise(&mut self, window: WinId, rank: Option<i32>, remotely: bool) -> Result<()> {
+        let waited = self.settle(window, rank, remotely)?;
+        if self.conclude_synchronisation(window)? && !waited {
+            self.progress();
+        }
+        Ok(())
+    }
+
+    /// `None` is every rank.
+    #[inline(always)]
+    pub fn flush_window(&mut self, window: WinId, rank: Option<i32>, remotely: bool) -> Result<()> {
+        self.check_passive(window, rank)?;
+        self.synchronise(window, rank, remotely)
+    }
+
+    /// `MPI_Win_sync`.
+    pub fn order_memory(&mut self, window: WinId) -> Result<()> {
+        if self.conclude_synchronisation(window)? {
+            self.progress();
+        }
+        // Pairs with the same fence in the other ranks' syncs and flushes.
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// `opens` is false under `MPI_MODE_NOSUCCEED`.
+    pub fn fence(&mut self, window: WinId, opens: bool) -> Result<()> {
+        self.meet(window, opens)?;
+        self.conclude_synchronisation(window).map(drop)
+    }
+
+    /// Returns once every rank's accesses are complete.
+    fn meet(&mut self, window: WinId, opens: bool) -> Result<()> {
+        self.mark_fence(window, opens)?;
+        self.settle(window, None, true)?;
+        let comm = self.window_comm(window)?;
+        self.collective(comm, Collective::Barrier)
+    }
+
+    /// Returns once no rank and no device will touch this rank's memory again. The window can then be removed.
+    pub fn quiesce_window(&mut self, window: WinId) -> Result<()> {
+        self.meet(window, false)?;
+        self.await_return(window)
+    }
+
+    pub fn detach_memory(&mut self, window: WinId, base: *mut u8) -> Result<()> {
+        self.detach(window, base)?;
+        self.await_return(window)
+    }
+
+    fn await_return(&mut self, window: WinId) -> Result<()> {
+        if self.is_window_lent(window)?
+            && let Some(network) = self.network()
+        {
+            network.ask_for_acks();
+        }
+        self.wait_for(|engine| Ok((!engine.is_window_lent(window)?).then_some(())))
+    }
+
+    /// `checked` is false under `MPI_MODE_NOCHECK`, here and below.
+    pub fn lock_window(&mut self, window: WinId, rank: i32, kind: LockKind, checked: bool) -> Result<()> {
+        self.open_lock(window, rank, checked)?;
+        if checked { self.acquire(window, rank, kind) } else { Ok(()) }
+    }
+
+    fn acquire(&mut self, window: WinId, rank: i32, kind: LockKind) -> Result<()> {
+        for _ in 0..LOCK_TRIES {
+            match self.try_lock(window, rank, kind)? {
+                Some(true) => return Ok(()),
+                Some(false) => self.progress(),
+                None => break,
+            }
+        }
+        self.ask_for_lock(window, rank, kind)?;
+        self.wait_for(|engine| Ok(engine.holds_lock(window, rank)?.then_some(())))
+    }
+
+    fn release(&mut self, window: WinId, rank: i32) -> Result<()> {
+        self.wait_for(|engine| Ok(engine.try_release(window, rank)?.then_some(())))
+    }
+
+    /// It waits for one lock only while it holds no other, since their holders may take them in any order.
+    pub fn lock_whole_window(&mut self, window: WinId, checked: bool) -> Result<()> {
+        let mut ranks = self.open_lock_all(window, checked)?;
+        let mut held = 0;
+        while let Some(&rank) = ranks.get(held) {
+            if self.try_lock(window, rank, LockKind::Shared)? == Some(true) {
+                held += 1;
+                continue;
+            }
+            ranks[..held].iter().try_for_each(|&other| self.release(window, other))?;
+            self.acquire(window, rank, LockKind::Shared)?;
+            ranks.swap(0, held);
+            held = 1;
+        }
+        Ok(())
+    }
+
+    /// `None` ends the epoch of [`Self::lock_whole_window`].
+    pub fn unlock_window(&mut self, window: WinId, rank: Option<i32>) -> Result<()> {
+        for rank in self.close_lock(window, rank)?.into_iter().chain(rank) {
+            self.release(window, rank)?;
+        }
+        self.synchronise(window, rank, true)
+    }
+
+    pub fn start_epoch(&mut self, window: WinId, targets: &Group, checked: bool) -> Result<()> {
+        for rank in self.open_start(window, targets)?.into_iter().filter(|_| checked) {
+            self.wait_for(|engine| Ok(engine.take_post(window, rank)?.then_some(())))?;
+        }
+        Ok(())
+    }
+
+    pub fn complete_epoch(&mut self, window: WinId) -> Result<()> {
+        let (ranks, may_refuse) = self.close_start(window)?;
+        self.settle(window, None, may_refuse)?;
+        ranks.into_iter().for_each(|rank| self.signal_completion(window, rank));
+        self.synchronise(window, None, false)
+    }
+
+    pub fn await_exposure(&mut self, window: WinId) -> Result<()> {
+        self.wait_for(|engine| Ok(engine.try_end_exposure(window)?.then_some(())))
+    }
+
+    pub fn test_exposure(&mut self, window: WinId) -> Result<bool> {
+        Ok(self.test_for(|engine| Ok(engine.try_end_exposure(window)?.then_some(())))?.is_some())
+    }
+}
