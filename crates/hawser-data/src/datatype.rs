@@ -19,25 +19,77 @@ pub const MAX_NESTING: usize = 2000;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Constructor {
     Named(Primitive),
-    Dup { inner: Datatype },
-    Contiguous { count: usize, inner: Datatype },
-    Vector { count: usize, length: usize, stride: isize, inner: Datatype },
-    Hvector { count: usize, length: usize, stride: isize, inner: Datatype },
-    Indexed { lengths: Vec<usize>, displacements: Vec<isize>, inner: Datatype },
-    Hindexed { lengths: Vec<usize>, displacements: Vec<isize>, inner: Datatype },
-    IndexedBlock { length: usize, displacements: Vec<isize>, inner: Datatype },
-    HindexedBlock { length: usize, displacements: Vec<isize>, inner: Datatype },
-    Struct { lengths: Vec<usize>, displacements: Vec<isize>, types: Vec<Datatype> },
-    Subarray { array: Subarray, inner: Datatype },
-    Darray { array: Darray, inner: Datatype },
-    Resized { lower_bound: isize, extent: isize, inner: Datatype },
+    /// What `MPI_Type_create_f90_` found for these arguments. An integer has no precision.
+    Selected {
+        primitive: Primitive,
+        is_complex: bool,
+        precision: Option<i32>,
+        range: i32,
+    },
+    Dup {
+        inner: Datatype,
+    },
+    Contiguous {
+        count: usize,
+        inner: Datatype,
+    },
+    Vector {
+        count: usize,
+        length: usize,
+        stride: isize,
+        inner: Datatype,
+    },
+    Hvector {
+        count: usize,
+        length: usize,
+        stride: isize,
+        inner: Datatype,
+    },
+    Indexed {
+        lengths: Vec<usize>,
+        displacements: Vec<isize>,
+        inner: Datatype,
+    },
+    Hindexed {
+        lengths: Vec<usize>,
+        displacements: Vec<isize>,
+        inner: Datatype,
+    },
+    IndexedBlock {
+        length: usize,
+        displacements: Vec<isize>,
+        inner: Datatype,
+    },
+    HindexedBlock {
+        length: usize,
+        displacements: Vec<isize>,
+        inner: Datatype,
+    },
+    Struct {
+        lengths: Vec<usize>,
+        displacements: Vec<isize>,
+        types: Vec<Datatype>,
+    },
+    Subarray {
+        array: Subarray,
+        inner: Datatype,
+    },
+    Darray {
+        array: Darray,
+        inner: Datatype,
+    },
+    Resized {
+        lower_bound: isize,
+        extent: isize,
+        inner: Datatype,
+    },
 }
 
 impl Constructor {
     /// The types that this one was built from.
     pub fn inner_types(&self) -> &[Datatype] {
         match self {
-            Self::Named(_) => &[],
+            Self::Named(_) | Self::Selected { .. } => &[],
             Self::Struct { types, .. } => types,
             Self::Dup { inner }
             | Self::Contiguous { inner, .. }
@@ -58,7 +110,7 @@ impl Constructor {
         let bytes = |extents: isize, inner: &Datatype| extents.checked_mul(inner.extent());
         let block = |inner: &Datatype, offset, length| inner.map().placed(offset, length, inner.extent());
         match self {
-            Self::Named(primitive) => {
+            Self::Named(primitive) | Self::Selected { primitive, .. } => {
                 let runs =
                     primitive.fields().into_iter().map(|(offset, size)| Layout::run(offset as isize, size));
                 Some(TypeMap { bounds: Bounds::of(*primitive), layout: Layout::joined(runs.collect()) })
@@ -171,7 +223,7 @@ impl Datatype {
         }
         let mut with_data = inner_types.iter().filter(|inner| inner.size() > 0).map(Self::sole_primitive);
         let sole_primitive = match &constructor {
-            Constructor::Named(primitive) => Some(*primitive),
+            Constructor::Named(primitive) | Constructor::Selected { primitive, .. } => Some(*primitive),
             _ => with_data.next().flatten().filter(|&first| with_data.all(|other| other == Some(first))),
         };
         match &constructor {
@@ -276,7 +328,7 @@ impl Datatype {
             return Some(done);
         }
         match self.constructor() {
-            Constructor::Named(primitive) => {
+            Constructor::Named(primitive) | Constructor::Selected { primitive, .. } => {
                 let (from, to) = units(primitive.fields()[0].1, 1);
                 (rest == from).then_some(done + to)
             }

@@ -29,6 +29,14 @@ impl Contents {
         let it = &mut contents;
         let combiner = match datatype.constructor() {
             Constructor::Named(_) => A::COMBINER_NAMED,
+            Constructor::Selected { is_complex, precision, range, .. } => {
+                it.integers.extend(precision.iter().chain([range]));
+                match (precision, is_complex) {
+                    (None, _) => A::COMBINER_F90_INTEGER,
+                    (_, false) => A::COMBINER_F90_REAL,
+                    (_, true) => A::COMBINER_F90_COMPLEX,
+                }
+            }
             Constructor::Dup { .. } => A::COMBINER_DUP,
             Constructor::Contiguous { count, .. } => {
                 it.counts(&[*count]);

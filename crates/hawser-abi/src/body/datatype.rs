@@ -1,14 +1,12 @@
 //! A datatype's life and measurements, addresses, and packing.
 
-use std::ffi::c_int;
-
 use hawser_core::runtime::lock;
 use hawser_core::{CommId, TypeId};
 use hawser_data::{Datatype, Primitive, UserBuf};
 use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
-use crate::arg::{self, Buffer};
+use crate::arg::Buffer;
 use crate::body::attribute;
 use crate::body::name::{self, Object};
 use crate::failure::Outcome;
@@ -61,20 +59,6 @@ pub fn type_lb(id: TypeId) -> Result<isize> {
 
 pub fn type_ub(id: TypeId) -> Result<isize> {
     type_get_extent(id).map(|(lower, extent)| lower + extent)
-}
-
-pub fn type_match_size<A: Abi>(class: c_int, size: c_int) -> Result<TypeId> {
-    use Primitive::*;
-    let classes: [(c_int, &[Primitive]); 3] = [
-        (A::TYPECLASS_INTEGER, &[Integer1, Integer2, Integer4, Integer8, Integer16]),
-        (A::TYPECLASS_REAL, &[Real2, Real4, Real8, Real16]),
-        (A::TYPECLASS_COMPLEX, &[Complex4, Complex8, Complex16, Complex32]),
-    ];
-    let candidates = arg::choice(class, classes, "typeclass", "an MPI_TYPECLASS_ constant")?;
-    let found = candidates.iter().find(|primitive| primitive.size() == size as usize);
-    found
-        .map(|&primitive| TypeId::of(primitive))
-        .ok_or_else(|| error!(Arg, "no type of that class has {size} bytes"))
 }
 
 pub fn get_address(location: Buffer) -> Result<usize> {

@@ -29,6 +29,7 @@ pub mod p2p;
 pub mod partitioned;
 pub mod process;
 pub mod request;
+pub mod selection;
 pub mod session;
 pub mod status;
 pub mod tool;

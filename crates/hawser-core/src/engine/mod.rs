@@ -32,12 +32,13 @@ use links::Links;
 use outbox::Outbox;
 pub use point_to_point::{MAX_TAG, Mode, Pattern, Source};
 pub use request::{Completion, Fate, Status};
+use rustc_hash::FxHashMap;
 use schedule::Schedule;
 pub use schedule::UserReduction;
 pub use window::{Access, Action, Exposure, LockKind, Shape, Ticket};
 pub(crate) use window::{Guards, Near};
 
-use crate::objects::{Comm, CommId, Context, Group, Op, Slab, TypeEntry};
+use crate::objects::{Comm, CommId, Context, Group, Op, Slab, TypeEntry, TypeId};
 
 pub struct EngineConfig {
     pub me: Peer,
@@ -58,6 +59,8 @@ pub struct Engine {
     pub(crate) comms: Slab<Comm>,
     pub(crate) groups: Slab<Group>,
     pub(crate) types: Slab<TypeEntry>,
+    /// The types of `MPI_Type_create_f90_`, by their arguments. They last like predefined ones.
+    pub(crate) selected_types: FxHashMap<(bool, Option<i32>, i32), TypeId>,
     pub(crate) ops: Slab<Op>,
     probed: Slab<Option<(CommId, hawser_proto::envelope::Envelope, Message)>>,
     /// Finished schedules, kept for their allocations.
@@ -79,6 +82,7 @@ impl Engine {
             comms: Slab::from_iter([]),
             groups: Slab::from_iter([Group::default()]),
             types: Primitive::ALL.iter().map(|&primitive| TypeEntry::new(primitive.into(), true)).collect(),
+            selected_types: FxHashMap::default(),
             ops: BuiltinOp::ALL.iter().copied().map(Op::Builtin).collect(),
             probed: Slab::from_iter([None]),
             spare_schedules: Vec::new(),

@@ -62,6 +62,10 @@ impl Engine {
     pub fn add_type(&mut self, datatype: Datatype) -> TypeId {
         match datatype.constructor() {
             Constructor::Named(primitive) => TypeId::of(*primitive),
+            &Constructor::Selected { is_complex, precision, range, .. } => *self
+                .selected_types
+                .entry((is_complex, precision, range))
+                .or_insert_with(|| TypeId(self.types.insert(TypeEntry::new(datatype, true)))),
             _ => TypeId(self.types.insert(TypeEntry::new(datatype, false))),
         }
     }
@@ -76,7 +80,9 @@ impl Engine {
         if let Some(primitive) = id.primitive() {
             return Err(error!(Type, "{} is predefined and cannot be freed", primitive.name()));
         }
-        self.datatype(id)?;
+        if let Constructor::Selected { .. } = self.datatype(id)?.constructor() {
+            return Err(error!(Type, "a datatype of MPI_Type_create_f90_ is predefined and cannot be freed"));
+        }
         self.release_type(id);
         Ok(())
     }
