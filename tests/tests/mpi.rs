@@ -89,6 +89,46 @@ fn ranks_share_a_file() {
 }
 
 #[test]
+fn views_pointers_and_representations_place_each_byte() {
+    let scratch = Scratch::default();
+    passes_on(&[Abi::Standard], "file_views", &[1, 4], |job| job.arg(scratch.path()));
+    passes_on(&[Abi::OpenMpi, Abi::Mpich], "file_views", &[2], |job| job.arg(scratch.path()));
+}
+
+#[test]
+fn a_failed_collective_write_fails_on_every_rank() {
+    let scratch = Scratch::default();
+    passes_on(&[Abi::Standard], "file_errors", &[1, 3], |job| job.arg(scratch.path()));
+}
+
+#[test]
+fn files_are_the_same_as_the_peers_write() {
+    let scratch = Scratch::default();
+    let (ours, passed) =
+        (scratch.path().join("ours"), |job: Job| assert_eq!(job.run().succeeded(), "passed\n"));
+    let hawser = |ranks| mpirun(ranks).arg(program("file_exchange", Abi::Standard));
+    passed(hawser(3).arg("write").arg(&ours));
+    // Each peer runs as a job of one rank, which needs no launcher and no network.
+    for abi in [Abi::OpenMpi, Abi::Mpich].into_iter().filter(|abi| abi.is_available()) {
+        let theirs = scratch.path().join(format!("{abi:?}"));
+        let peer = || {
+            Job::new(program("file_exchange", abi))
+                .env("OMPI_MCA_ess_singleton_isolated", "1")
+                .env("OMPI_MCA_pml", "ob1")
+                .env("OMPI_MCA_btl", "self")
+                .env("UCX_TLS", "self")
+        };
+        passed(peer().arg("read").arg(&ours));
+        passed(peer().arg("write").arg(&theirs));
+        passed(hawser(4).arg("read").arg(&theirs));
+        assert!(
+            std::fs::read(&ours).unwrap() == std::fs::read(&theirs).unwrap(),
+            "{abi:?} wrote other bytes"
+        );
+    }
+}
+
+#[test]
 fn the_standard_abi_takes_large_counts() {
     passes_on(&[Abi::Standard], "standard_abi", &[1, 3], |job| job);
 }

@@ -105,6 +105,24 @@ impl Constructor {
         }
     }
 
+    pub(crate) fn inner_types_mut(&mut self) -> &mut [Datatype] {
+        match self {
+            Self::Named(_) | Self::Selected { .. } => &mut [],
+            Self::Struct { types, .. } => types,
+            Self::Dup { inner }
+            | Self::Contiguous { inner, .. }
+            | Self::Vector { inner, .. }
+            | Self::Hvector { inner, .. }
+            | Self::Indexed { inner, .. }
+            | Self::Hindexed { inner, .. }
+            | Self::IndexedBlock { inner, .. }
+            | Self::HindexedBlock { inner, .. }
+            | Self::Subarray { inner, .. }
+            | Self::Darray { inner, .. }
+            | Self::Resized { inner, .. } => std::slice::from_mut(inner),
+        }
+    }
+
     /// `None` if a size or an offset overflows.
     fn compile(&self) -> Option<TypeMap> {
         let bytes = |extents: isize, inner: &Datatype| extents.checked_mul(inner.extent());

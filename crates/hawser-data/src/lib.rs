@@ -6,6 +6,7 @@
 mod array;
 mod bounds;
 mod datatype;
+mod external;
 mod layout;
 mod past_cache;
 mod primitive;
@@ -14,6 +15,7 @@ mod user_buf;
 
 pub use array::{Darray, Distribution, Order, Subarray};
 pub use datatype::{Constructor, Datatype, MAX_NESTING};
+pub use external::{Prefix, external32};
 pub use primitive::Primitive;
 pub use reduce::{BuiltinOp, Kernel};
 pub use user_buf::{Scratch, UserBuf, copy_bytes};

@@ -108,6 +108,8 @@ impl Kind {
             "comm_delete_attr_fn" => callback("MPI_Comm_delete_attr_function"),
             "type_copy_attr_fn" => callback("MPI_Type_copy_attr_function"),
             "type_delete_attr_fn" => callback("MPI_Type_delete_attr_function"),
+            "conversion_fn" => Kind::Callback { typedef: "MPI_Datarep_conversion_function", large: true },
+            "extent_fn" => callback("MPI_Datarep_extent_function"),
             "win_copy_attr_fn" => callback("MPI_Win_copy_attr_function"),
             "win_delete_attr_fn" => callback("MPI_Win_delete_attr_function"),
             "win_errhandler_fn" => callback("MPI_Win_errhandler_function"),

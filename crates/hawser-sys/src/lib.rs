@@ -6,6 +6,7 @@ pub mod interfaces;
 pub mod locality;
 pub mod process;
 pub mod random;
+pub mod range_lock;
 pub mod shared_memory;
 pub mod signals;
 pub mod spawn;

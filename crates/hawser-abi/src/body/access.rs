@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use hawser_core::runtime::{Mpi, lock};
 use hawser_core::{Access, Action, Engine, GroupId, LockKind, OpId, RequestId, TypeId, WinId};
-use hawser_data::{BuiltinOp, Datatype, UserBuf};
+use hawser_data::{BuiltinOp, Constructor, Datatype, UserBuf};
 use hawser_proto::{Error, ErrorClass, Result, error};
 
 use crate::abi::Abi;
@@ -118,8 +118,11 @@ fn operand(
 
 #[inline(always)]
 fn predefined(engine: &Engine, datatype: TypeId) -> Result<&Datatype> {
-    datatype.primitive().ok_or_else(|| error!(Type, "the datatype must be a predefined one"))?;
-    engine.datatype(datatype)
+    let compiled = engine.datatype(datatype)?;
+    match compiled.constructor() {
+        Constructor::Named(_) | Constructor::Selected { .. } => Ok(compiled),
+        _ => Err(error!(Type, "the datatype must be a predefined one")),
+    }
 }
 
 #[inline(always)]
@@ -152,7 +155,7 @@ pub fn compare_and_swap(
 ) -> Result<()> {
     let action = |engine: &Engine| {
         let compiled = predefined(engine, datatype)?;
-        if let Some(other) = datatype.primitive().filter(|primitive| !primitive.is_integral()) {
+        if let Some(other) = compiled.sole_primitive().filter(|primitive| !primitive.is_integral()) {
             return Err(error!(Type, "{} is not an integer, logical or byte type", other.name()));
         }
         let one = |buffer: Buffer| buffer.data(1, compiled);

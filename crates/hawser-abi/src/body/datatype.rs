@@ -74,7 +74,7 @@ pub fn aint_diff(first: isize, second: isize) -> isize {
 }
 
 /// The next `length` bytes of a buffer of packed data.
-fn packed_part(packed: Buffer, size: usize, position: &mut usize, length: usize) -> Result<UserBuf> {
+pub fn packed_part(packed: Buffer, size: usize, position: &mut usize, length: usize) -> Result<UserBuf> {
     let start = *position;
     if size.checked_sub(start).is_none_or(|room| room < length) {
         return Err(error!(

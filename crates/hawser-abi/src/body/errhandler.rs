@@ -76,9 +76,12 @@ struct Handlers {
     created: Registry<UserHandler>,
     /// An owner that is absent has its default.
     set: BTreeMap<(u8, Option<u32>), ErrhandlerId>,
+    /// The owners of private communicators, who hear of those communicators' failed requests.
+    redirected: BTreeMap<u32, Owner>,
 }
 
-static HANDLERS: Global<Handlers> = Global::new(Handlers { created: Registry::new(), set: BTreeMap::new() });
+static HANDLERS: Global<Handlers> =
+    Global::new(Handlers { created: Registry::new(), set: BTreeMap::new(), redirected: BTreeMap::new() });
 
 impl Handlers {
     fn of(&self, owner: Owner) -> ErrhandlerId {
@@ -126,6 +129,7 @@ impl Handlers {
         let own = Owner::Comm(Some(CommId::SELF));
         match owner {
             _ if self.set.contains_key(&owner.key()) => owner,
+            Owner::Comm(Some(comm)) if self.redirected.contains_key(&comm.0) => self.redirected[&comm.0],
             Owner::File(_) => Owner::File(None),
             Owner::Comm(Some(CommId::WORLD | CommId::SELF)) => owner,
             _ if self.set.contains_key(&own.key()) => own,
@@ -139,6 +143,14 @@ pub fn inherit(parent: Owner, child: Owner) {
     let mut handlers = HANDLERS.lock();
     let handler = handlers.of(parent);
     handlers.assign(child, handler);
+}
+
+pub fn redirect(private: CommId, owner: Option<Owner>) {
+    let redirected = &mut HANDLERS.lock().redirected;
+    match owner {
+        Some(owner) => redirected.insert(private.0, owner),
+        None => redirected.remove(&private.0),
+    };
 }
 
 pub fn forget(owner: Owner) {

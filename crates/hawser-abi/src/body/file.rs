@@ -1,37 +1,48 @@
-//! Files: their handles, access modes and each rank's position. The reading and writing is the engine's.
+//! Files: their handles, access modes, hints, views and pointers.
 
 use std::ffi::{OsStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use hawser_core::io::{self, Access, File};
-use hawser_core::{CommId, GroupId, Status, TypeId};
+use hawser_core::io::{self, Access, File, Hints, View, Whence};
+use hawser_core::runtime::lock;
+use hawser_core::{CommId, GroupId, TypeId};
+use hawser_data::Datatype;
 use hawser_proto::{ErrorClass, Result, error};
 
 use crate::abi::Abi;
-use crate::arg::{self, Buffer};
+use crate::arg::{self, Lazy, Text};
 use crate::body::comm::comm_group;
-use crate::body::datatype::user_data;
 use crate::body::errhandler::{self, Owner};
 use crate::body::info::{Info, InfoId};
+use crate::body::{datatype, representation};
 use crate::handle::{Handle, freed};
 use crate::registry::{Global, Registry};
-use crate::status::{Wanted, report};
+
+/// ROMIO's hints for reads and for writes, which many programs and libraries set.
+const ROMIO_SWITCHES: [&str; 2] = ["romio_cb_read", "romio_cb_write"];
+const SETTINGS: [(&str, Option<bool>); 5] = [
+    ("enable", Some(true)),
+    ("disable", Some(false)),
+    ("automatic", None),
+    ("true", None),
+    ("false", Some(false)),
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct FileId(pub u32);
 
+#[derive(Clone)]
 pub struct OpenFile {
-    file: File,
+    pub file: Arc<File>,
     mode: c_int,
-    /// Held for the whole of a read or write that moves it.
-    position: Global<i64>,
+    name: Arc<[u8]>,
 }
 
-static FILES: Global<Registry<Arc<OpenFile>>> = Global::new(Registry::new());
+static FILES: Global<Registry<OpenFile>> = Global::new(Registry::new());
 
-pub fn find(id: FileId) -> Result<Arc<OpenFile>> {
+pub fn find(id: FileId) -> Result<OpenFile> {
     FILES.lock().get(id.0).cloned().ok_or_else(freed::<FileId>)
 }
 
@@ -43,7 +54,27 @@ fn path(name: &[u8]) -> &Path {
     ))
 }
 
-fn access<A: Abi>(mode: c_int) -> Result<Access> {
+fn text<'a>(info: &'a Info, key: &str) -> Option<&'a str> {
+    str::from_utf8(info.get(key.as_bytes())?).ok().map(str::trim)
+}
+
+/// A hint is advice, so a value that makes no sense is passed over.
+fn accept_hints(file: &File, info: &Info) {
+    let number = |key| text(info, key)?.parse::<usize>().ok().filter(|&number| number > 0);
+    let setting = |key| {
+        let value = text(info, key)?;
+        SETTINGS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(value)).map(|(_, meaning)| meaning)
+    };
+    let old = file.hints();
+    let switch = |index: usize| setting(ROMIO_SWITCHES[index]).or(setting("collective_buffering"));
+    file.set_hints(Hints {
+        block_bytes: number("cb_buffer_size").unwrap_or(old.block_bytes).min(Hints::MAX_BLOCK_BYTES),
+        aggregators: number("cb_nodes").or(old.aggregators),
+        aggregates: [0, 1].map(|index| switch(index).unwrap_or(old.aggregates[index])),
+    });
+}
+
+fn access<A: Abi>(mode: c_int, info: &Info) -> Result<Access> {
     let has = |flags: c_int| mode & flags != 0;
     let directions = A::MODE_RDONLY | A::MODE_WRONLY | A::MODE_RDWR;
     let creation = A::MODE_CREATE | A::MODE_EXCL;
@@ -57,38 +88,45 @@ fn access<A: Abi>(mode: c_int) -> Result<Access> {
     } else if has(A::MODE_RDWR) && has(A::MODE_SEQUENTIAL) {
         "has both MPI_MODE_RDWR and MPI_MODE_SEQUENTIAL"
     } else {
+        let permissions = text(info, "file_perm").and_then(|octal| u32::from_str_radix(octal, 8).ok());
         return Ok(Access {
             read: !has(A::MODE_WRONLY),
             write: !has(A::MODE_RDONLY),
             create: has(A::MODE_CREATE),
             exclusive: has(A::MODE_EXCL),
+            permissions: permissions.unwrap_or(0o666) & 0o777,
         });
     };
     Err(error!(Amode, "amode {mode:#x} {mistake}"))
 }
 
-fn natural(value: i64, name: &str) -> Result<u64> {
-    arg::natural(value, name, ErrorClass::Arg)
+fn natural(value: i64, name: &str) -> Result<i64> {
+    arg::natural::<u64>(value, name, ErrorClass::Arg).and(Ok(value))
 }
 
 pub fn file_open<A: Abi>(comm: CommId, name: &[u8], mode: c_int, info: Option<InfoId>) -> Result<FileId> {
-    Info::of(info)?;
-    let file = File::open(comm, path(name), access::<A>(mode)?)?;
-    let position = if mode & A::MODE_APPEND != 0 { file.size_when_opened as i64 } else { 0 };
-    let id = FileId(FILES.lock().insert(Arc::new(OpenFile { file, mode, position: Global::new(position) })));
+    let info = Info::of(info)?;
+    let access = access::<A>(mode, &info).map(|access| (mode.into(), access));
+    let file =
+        File::open(comm, path(name), access, mode & A::MODE_APPEND != 0, mode & A::MODE_SEQUENTIAL != 0)?;
+    accept_hints(&file, &info);
+    let private = file.comm;
+    let id = FileId(FILES.lock().insert(OpenFile { file: Arc::new(file), mode, name: name.into() }));
     errhandler::inherit(Owner::File(None), Owner::File(Some(id)));
+    errhandler::redirect(private, Some(Owner::File(Some(id))));
     Ok(id)
 }
 
 pub fn file_close<A: Abi>(handle: &mut Handle<A, FileId>) -> Result<()> {
     let id = handle.get("fh")?;
-    let open = find(id)?;
+    let OpenFile { file, mode, .. } = find(id)?;
     // On failure the handle stays, so that the file's own handler hears of it and the program can try again.
-    open.file.close(open.mode & A::MODE_DELETE_ON_CLOSE != 0)?;
+    file.close(mode & A::MODE_DELETE_ON_CLOSE != 0)?;
     FILES.lock().remove(id.0);
     errhandler::forget(Owner::File(Some(id)));
+    errhandler::redirect(file.comm, None);
     handle.clear();
-    Ok(())
+    file.release()
 }
 
 pub fn file_delete(name: &[u8], info: Option<InfoId>) -> Result<()> {
@@ -101,11 +139,15 @@ pub fn file_get_size(id: FileId) -> Result<u64> {
 }
 
 pub fn file_set_size(id: FileId, size: i64) -> Result<()> {
-    find(id)?.file.set_size(natural(size, "size")?)
+    find(id)?.file.set_size(natural(size, "size"))
+}
+
+pub fn file_preallocate(id: FileId, size: i64) -> Result<()> {
+    find(id)?.file.preallocate(natural(size, "size"))
 }
 
 pub fn file_sync(id: FileId) -> Result<()> {
-    find(id)?.file.local.sync()
+    find(id)?.file.sync()
 }
 
 pub fn file_get_amode(id: FileId) -> Result<c_int> {
@@ -116,94 +158,92 @@ pub fn file_get_group(id: FileId) -> Result<GroupId> {
     comm_group(find(id)?.file.comm)
 }
 
-/// Hawser uses no hint for files, and the standard has a file report only those in use.
 pub fn file_set_info(id: FileId, info: Option<InfoId>) -> Result<()> {
-    find(id).and(Info::of(info)).map(drop)
-}
-
-pub fn file_get_info(id: FileId) -> Result<InfoId> {
-    find(id).map(|_| Info::default().publish())
-}
-
-pub fn file_seek<A: Abi>(id: FileId, offset: i64, whence: c_int) -> Result<()> {
-    let open = find(id)?;
-    let mut position = open.position.lock();
-    let end = if whence == A::SEEK_END { open.file.local.size()? as i64 } else { 0 };
-    let origins = [(A::SEEK_SET, 0), (A::SEEK_CUR, *position), (A::SEEK_END, end)];
-    let target = arg::choice(whence, origins, "whence", "an MPI_SEEK_ constant")?.saturating_add(offset);
-    natural(target, "the new position")?;
-    *position = target;
+    accept_hints(&find(id)?.file, &Info::of(info)?);
     Ok(())
+}
+
+/// The standard has a file report only the hints in use.
+pub fn file_get_info(id: FileId) -> Result<InfoId> {
+    let (OpenFile { file, name, .. }, mut info) = (find(id)?, Info::default());
+    let hints @ Hints { block_bytes, aggregates, .. } = file.hints();
+    info.set("filename", &*name);
+    info.set("cb_buffer_size", block_bytes.to_string());
+    info.set("cb_nodes", file.aggregators(hints).to_string());
+    info.set("collective_buffering", (aggregates != [Some(false); 2]).to_string());
+    for (key, value) in ROMIO_SWITCHES.into_iter().zip(aggregates) {
+        SETTINGS.iter().find(|(_, meaning)| *meaning == value).inspect(|(name, _)| info.set(key, *name));
+    }
+    Ok(info.publish())
+}
+
+pub fn file_set_atomicity(id: FileId, atomic: bool) -> Result<()> {
+    find(id)?.file.set_atomic(atomic)
+}
+
+pub fn file_get_atomicity(id: FileId) -> Result<bool> {
+    Ok(find(id)?.file.is_atomic())
+}
+
+pub fn file_set_view<A: Abi>(
+    id: FileId,
+    displacement: i64,
+    etype: Lazy<TypeId>,
+    filetype: Lazy<TypeId>,
+    datarep: &[u8],
+    info: Option<InfoId>,
+) -> Result<()> {
+    let (file, info) = (find(id)?.file, Info::of(info)?);
+    let committed = |id: Lazy<TypeId>| -> Result<Datatype> { lock()?.committed_type(id()?).cloned() };
+    file.set_view(|current| {
+        let displacement = match current {
+            Some(current) if displacement == A::DISPLACEMENT_CURRENT.into() => current,
+            _ => natural(displacement, "disp")? as u64,
+        };
+        let (representation, writable) = (representation::named(datarep)?, file.local.is_writable());
+        View::new(displacement, committed(etype)?, committed(filetype)?, representation, writable)
+    })?;
+    accept_hints(&file, &info);
+    Ok(())
+}
+
+pub fn file_get_view<A: Abi>(id: FileId, datarep: Text) -> Result<(u64, TypeId, TypeId)> {
+    let view = find(id)?.file.view();
+    datarep.write(view.representation.name(), A::MAX_DATAREP_STRING as usize)?;
+    let mut mpi = lock()?;
+    let mut publish = |datatype: &Datatype| {
+        let id = mpi.add_type(datatype.clone());
+        mpi.commit_type(id).and(Ok(id))
+    };
+    Ok((view.displacement, publish(&view.etype)?, publish(&view.filetype)?))
+}
+
+pub fn file_get_type_extent(id: FileId, datatype: TypeId) -> Result<isize> {
+    Ok(find(id)?.file.view().representation.stored(&datatype::find(datatype)?)?.extent())
+}
+
+pub fn file_get_byte_offset(id: FileId, offset: i64) -> Result<u64> {
+    let view = find(id)?.file.view();
+    view.byte_offset(view.position_of(offset)?)
+}
+
+fn whence<A: Abi>(whence: c_int) -> Result<Whence> {
+    let origins = [(A::SEEK_SET, Whence::Start), (A::SEEK_CUR, Whence::Current), (A::SEEK_END, Whence::End)];
+    arg::choice(whence, origins, "whence", "an MPI_SEEK_ constant")
+}
+
+pub fn file_seek<A: Abi>(id: FileId, offset: i64, origin: c_int) -> Result<()> {
+    find(id)?.file.seek(offset, whence::<A>(origin)?)
+}
+
+pub fn file_seek_shared<A: Abi>(id: FileId, offset: i64, origin: c_int) -> Result<()> {
+    find(id)?.file.seek_shared(offset, whence::<A>(origin))
 }
 
 pub fn file_get_position(id: FileId) -> Result<i64> {
-    Ok(*find(id)?.position.lock())
+    find(id)?.file.position()
 }
 
-type Transfer = fn(&io::LocalFile, u64, &hawser_data::UserBuf) -> Result<usize>;
-
-/// At `offset`, or else at the rank's position, which then moves past the data.
-fn transfer<A: Abi>(
-    how: Transfer,
-    id: FileId,
-    offset: Option<i64>,
-    buffer: Buffer,
-    count: usize,
-    datatype: TypeId,
-    status: Wanted<A>,
-) -> Result<()> {
-    let (open, data) = (find(id)?, user_data(buffer, count, datatype)?);
-    let bytes = match offset {
-        Some(offset) => how(&open.file.local, natural(offset, "offset")?, &data)?,
-        None => {
-            let mut position = open.position.lock();
-            let bytes = how(&open.file.local, *position as u64, &data)?;
-            *position += bytes as i64;
-            bytes
-        }
-    };
-    report(status, Status { bytes, ..Status::EMPTY });
-    Ok(())
-}
-
-pub fn file_read_at<A: Abi>(
-    id: FileId,
-    offset: i64,
-    buffer: Buffer,
-    count: usize,
-    datatype: TypeId,
-    status: Wanted<A>,
-) -> Result<()> {
-    transfer(io::LocalFile::read_at, id, Some(offset), buffer, count, datatype, status)
-}
-
-pub fn file_write_at<A: Abi>(
-    id: FileId,
-    offset: i64,
-    buffer: Buffer,
-    count: usize,
-    datatype: TypeId,
-    status: Wanted<A>,
-) -> Result<()> {
-    transfer(io::LocalFile::write_at, id, Some(offset), buffer, count, datatype, status)
-}
-
-pub fn file_read<A: Abi>(
-    id: FileId,
-    buffer: Buffer,
-    count: usize,
-    datatype: TypeId,
-    status: Wanted<A>,
-) -> Result<()> {
-    transfer(io::LocalFile::read_at, id, None, buffer, count, datatype, status)
-}
-
-pub fn file_write<A: Abi>(
-    id: FileId,
-    buffer: Buffer,
-    count: usize,
-    datatype: TypeId,
-    status: Wanted<A>,
-) -> Result<()> {
-    transfer(io::LocalFile::write_at, id, None, buffer, count, datatype, status)
+pub fn file_get_position_shared(id: FileId) -> Result<i64> {
+    find(id)?.file.shared_position()
 }

@@ -1,79 +1,242 @@
-//! MPI-IO. So far: files under the default view, where an offset counts bytes.
+//! MPI-IO: a file that several ranks have open, and the calls that change it as a whole.
 //!
-//! Each rank has its own descriptor. A collective call has one outcome, which every rank learns.
-//! The engine is never locked while the file system works.
+//! Each rank has its own descriptor, and the file holds nothing but the program's bytes. A collective call
+//! has one outcome, which every rank learns. The engine is never locked while the file system works.
 
+mod access;
+mod collective;
 mod local;
+mod pointer;
+mod representation;
+mod transfer;
+mod view;
+mod worker;
 
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use hawser_data::{BuiltinOp, Primitive, UserBuf};
-use hawser_proto::{Error, ErrorClass, Result};
+pub use access::{Call, Place};
+use hawser_proto::{Result, error};
 pub use local::{Access, LocalFile, delete};
+use pointer::SharedPointer;
+pub use representation::{Conversion, Custom, Data, Representation};
+use rustc_hash::FxHashSet;
+pub use view::View;
+use worker::Worker;
 
-use crate::runtime::lock;
-use crate::{Collective, CommId, OpId, Reduction, TypeId};
+use crate::runtime::Thread::Application;
+use crate::runtime::{Driver, host_mark, lock};
+use crate::{CommId, RequestId};
 
-/// A file that the ranks of a communicator opened together.
+/// How collective accesses are aggregated.
+#[derive(Clone, Copy)]
+pub struct Hints {
+    /// What an aggregator takes in one round. At most [`Self::MAX_BLOCK_BYTES`], and not zero.
+    pub block_bytes: usize,
+    /// `None` is one for each host.
+    pub aggregators: Option<usize>,
+    /// For reads and for writes. `None` leaves it to the shape of each access.
+    pub aggregates: [Option<bool>; 2],
+}
+
+impl Hints {
+    pub const MAX_BLOCK_BYTES: usize = 1 << 30;
+}
+
+impl Default for Hints {
+    fn default() -> Self {
+        Self { block_bytes: 16 << 20, aggregators: None, aggregates: [None; 2] }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Whence {
+    Start,
+    Current,
+    End,
+}
+
 pub struct File {
     pub local: LocalFile,
-    /// A private duplicate.
+    /// Private duplicates: for the program's threads, and for nonblocking collectives.
     pub comm: CommId,
-    /// Measured before any rank could write.
-    pub size_when_opened: u64,
+    background: CommId,
+    rank: usize,
+    size: usize,
+    /// The first rank of each host.
+    leaders: Vec<usize>,
+    sequential: bool,
+    hints: Mutex<Hints>,
+    view: Mutex<Arc<View>>,
+    position: Mutex<usize>,
+    shared: SharedPointer,
+    atomic: AtomicBool,
+    /// A split collective that has been begun, and whether it writes.
+    split: Mutex<Option<(bool, RequestId)>>,
+    /// For independent and for collective accesses.
+    workers: [Worker; 2],
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the job")
+}
+
+/// Fails on every rank if any has failed, or if their values of the argument `name` differ.
+fn same_everywhere(comm: CommId, value: Result<i64>, name: &str) -> Result<i64> {
+    let own = *value.as_ref().unwrap_or(&0);
+    match Application.greatest(comm, [value.is_err().into(), own, !own])? {
+        [1, ..] => Err(Application.share_failure(comm, value.err())),
+        [_, high, low] if high != !low => {
+            Err(error!(NotSame, "{name} is {} on one rank and {high} on another", !low))
+        }
+        _ => value,
+    }
 }
 
 impl File {
+    /// `mode` is the number that all ranks must agree on, and what it means.
+    ///
     /// The first rank creates the file, so that the others neither race for it nor trip over `exclusive`.
-    pub fn open(parent: CommId, path: &Path, access: Access) -> Result<Self> {
-        let first = on_first_rank(parent, || LocalFile::open(path, access))?;
-        let existing = Access { create: false, ..access };
-        let local = first.map_or_else(|| LocalFile::open(path, existing), Ok);
-        let (size_when_opened, local) = agree(parent, local.and_then(|local| Ok((local.size()?, local))))?;
-        Ok(Self { local, size_when_opened, comm: lock()?.duplicate_comm(parent)? })
+    pub fn open(
+        parent: CommId,
+        path: &Path,
+        mode: Result<(i64, Access)>,
+        appends: bool,
+        sequential: bool,
+    ) -> Result<Self> {
+        let size = lock()?.only_group(parent)?.size();
+        let rank = lock()?.comm_rank(parent)?;
+        same_everywhere(parent, mode.clone().map(|(number, _)| number), "amode")?;
+        let (_, access) = mode?;
+        let first =
+            Application.agree(parent, (rank == 0).then(|| LocalFile::open(path, access)).transpose())?;
+        let local = first.map_or_else(|| LocalFile::open(path, Access { create: false, ..access }), Ok);
+        // Measured before any rank can write.
+        let measured = local.and_then(|local| Ok((if appends { local.size()? as usize } else { 0 }, local)));
+        let (position, local) = Application.agree(parent, measured)?;
+        let shared = SharedPointer::new(parent, position)?;
+        let (mut mpi, mut hosts) = (lock()?, FxHashSet::default());
+        let marks = mpi.gather_from_everyone(parent, host_mark())?;
+        Ok(Self {
+            local,
+            comm: mpi.duplicate_comm(parent)?,
+            background: mpi.duplicate_comm(parent)?,
+            rank,
+            size,
+            leaders: (0..size).filter(|&rank| hosts.insert(marks[rank])).collect(),
+            sequential,
+            hints: Mutex::default(),
+            view: Mutex::default(),
+            position: position.into(),
+            shared,
+            atomic: false.into(),
+            split: Mutex::default(),
+            workers: Default::default(),
+        })
     }
 
-    pub fn set_size(&self, size: u64) -> Result<()> {
-        // Every rank's earlier reads and writes come first.
-        agree(self.comm, Ok(()))?;
-        on_first_rank(self.comm, || self.local.set_size(size)).map(drop)
-    }
-
-    /// Once this returns anywhere, every rank's writes are in the file.
+    /// Once this returns anywhere, every rank's writes are in the file. Then comes [`Self::release`].
     pub fn close(&self, and_delete: bool) -> Result<()> {
-        agree(self.comm, if and_delete { Ok(()) } else { self.local.sync() })?;
-        if and_delete {
-            on_first_rank(self.comm, || delete(self.local.path()))?;
-        }
-        lock()?.free_comm(self.comm)
+        self.workers.iter().for_each(Worker::finish);
+        Application.agree(self.comm, if and_delete { Ok(()) } else { self.local.sync() })?;
+        if and_delete { self.on_first_rank(|| delete(self.local.path())) } else { Ok(()) }
     }
-}
 
-fn on_first_rank<T>(comm: CommId, action: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-    let first = lock()?.comm_rank(comm)? == 0;
-    agree(comm, first.then(action).transpose())
-}
+    pub fn release(&self) -> Result<()> {
+        self.shared.free()?;
+        [self.comm, self.background].into_iter().try_for_each(|comm| lock()?.free_comm(comm))
+    }
 
-/// Fails on every rank if `outcome` is a failure on any.
-fn agree<T>(comm: CommId, outcome: Result<T>) -> Result<T> {
-    use ErrorClass::*;
-    const CLASSES: [ErrorClass; 9] =
-        [Io, NoSuchFile, FileExists, Access, ReadOnly, NoSpace, Quota, FileInUse, BadFile];
-    let index_of = |error: &Error| CLASSES.iter().position(|&class| class == error.class()).unwrap_or(0);
-    let mut worst = outcome.as_ref().err().map_or(0, |error| 1 + index_of(error) as u8);
-    // SAFETY: the collective ends before `worst` is looked at again.
-    let receive = unsafe { UserBuf::from_raw(&raw mut worst, 1) };
-    let reduction = Reduction {
-        send: None,
-        receive,
-        datatype: TypeId::of(Primitive::Uint8),
-        op: OpId::of(BuiltinOp::Max),
-    };
-    lock()?.collective(comm, Collective::Allreduce(reduction))?;
-    match worst.checked_sub(1) {
-        Some(index) if outcome.is_ok() => {
-            Err(Error::new(CLASSES[usize::from(index)], "another rank could not use the file"))
+    /// Call it after an agreement, so that every rank's earlier accesses come first.
+    fn on_first_rank(&self, action: impl FnOnce() -> Result<()>) -> Result<()> {
+        Application.agree(self.comm, if self.rank == 0 { action() } else { Ok(()) })
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        Application.agree(self.comm, self.local.sync())
+    }
+
+    pub fn set_size(&self, size: Result<i64>) -> Result<()> {
+        let size = same_everywhere(self.comm, size, "size")?;
+        self.on_first_rank(|| self.local.set_size(size as u64))
+    }
+
+    pub fn preallocate(&self, size: Result<i64>) -> Result<()> {
+        let size = same_everywhere(self.comm, size, "size")?;
+        self.on_first_rank(|| self.local.preallocate(size as u64))
+    }
+
+    pub fn set_atomic(&self, atomic: bool) -> Result<()> {
+        same_everywhere(self.comm, Ok(atomic.into()), "flag")
+            .map(|_| self.atomic.store(atomic, Ordering::Relaxed))
+    }
+
+    pub fn hints(&self) -> Hints {
+        *locked(&self.hints)
+    }
+
+    pub fn set_hints(&self, hints: Hints) {
+        *locked(&self.hints) = hints;
+    }
+
+    /// How many ranks aggregate.
+    pub fn aggregators(&self, hints: Hints) -> usize {
+        hints.aggregators.unwrap_or(self.leaders.len()).min(self.size)
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        locked(&self.view).clone()
+    }
+
+    /// `make` is given the displacement that `MPI_DISPLACEMENT_CURRENT` stands for, if the file allows that.
+    pub fn set_view(&self, make: impl FnOnce(Option<u64>) -> Result<View>) -> Result<()> {
+        let current = self.sequential.then(|| {
+            Application.agree(self.comm, Ok(()))?;
+            self.view().byte_offset(self.shared.advance(0)?)
+        });
+        let view = Application.agree(self.comm, current.transpose().and_then(make))?;
+        (*locked(&self.view), *locked(&self.position)) = (Arc::new(view), 0);
+        self.on_first_rank(|| self.shared.set(0))
+    }
+
+    fn check_random_access(&self) -> Result<()> {
+        if self.sequential {
+            return Err(error!(
+                UnsupportedOperation,
+                "a file opened with MPI_MODE_SEQUENTIAL has only its shared pointer"
+            ));
         }
-        _ => outcome,
+        Ok(())
+    }
+
+    /// In etypes.
+    pub fn position(&self) -> Result<i64> {
+        self.check_random_access().map(|()| self.view().offset_at(*locked(&self.position)))
+    }
+
+    pub fn shared_position(&self) -> Result<i64> {
+        Ok(self.view().offset_at(self.shared.advance(0)?))
+    }
+
+    fn sought(&self, offset: i64, whence: Whence, current: usize) -> Result<usize> {
+        self.check_random_access()?;
+        let view = self.view();
+        let origin = match whence {
+            Whence::Start => 0,
+            Whence::Current => current,
+            Whence::End => view.end(self.local.size()?),
+        };
+        view.position_of(view.offset_at(origin).saturating_add(offset))
+    }
+
+    pub fn seek(&self, offset: i64, whence: Whence) -> Result<()> {
+        let mut position = locked(&self.position);
+        self.sought(offset, whence, *position).map(|sought| *position = sought)
+    }
+
+    pub fn seek_shared(&self, offset: i64, whence: Result<Whence>) -> Result<()> {
+        same_everywhere(self.comm, whence.clone().and(Ok(offset)), "offset")?;
+        self.on_first_rank(|| self.shared.set(self.sought(offset, whence?, self.shared.advance(0)?)?))
     }
 }

@@ -9,7 +9,7 @@ use crate::{Collective, CommId};
 
 /// # Safety
 /// The transfer that gets the buffer ends before `values` is used again.
-unsafe fn lend<T: FromBytes + IntoBytes>(values: &mut [T]) -> UserBuf {
+pub(crate) unsafe fn lend<T: FromBytes + IntoBytes>(values: &mut [T]) -> UserBuf {
     let bytes = values.as_mut_bytes();
     // SAFETY: the caller's promise, and any bytes are a `T`.
     unsafe { UserBuf::from_raw(bytes.as_mut_ptr(), bytes.len()) }
@@ -28,7 +28,7 @@ fn zeroed<T: FromBytes>(count: usize) -> Vec<T> {
 
 impl Mpi {
     /// A value from each member, of both groups if there are two.
-    pub(super) fn gather_from_everyone<T: FromBytes + IntoBytes>(
+    pub(crate) fn gather_from_everyone<T: FromBytes + IntoBytes>(
         &mut self,
         comm: CommId,
         mine: T,

@@ -22,7 +22,9 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use agreement::{Driver, Thread, complete_for_worker};
 pub use changes::{LinkChange, subscribe_to_link_changes};
+pub(crate) use exchange::lend;
 use hawser_boot::Launcher;
 use hawser_net::Roster;
 use hawser_net::shm::{Presence, Segment};
@@ -34,6 +36,7 @@ pub use ports::{close_port, open_port};
 pub use spawn::Program;
 use wait::Idleness;
 pub use window_memory::Origin;
+pub(crate) use window_memory::host_mark;
 
 use crate::{CommId, Engine};
 

@@ -3,7 +3,7 @@
 //! The node's first rank makes one nameless file, with everyone's guards ahead of everyone's parts, and
 //! sends the others its descriptor. A window is made on all ranks or on none.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -15,7 +15,7 @@ use hawser_sys::shared_memory::{self, Mapping};
 use rustix::param::page_size;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Mpi, abort, launcher};
+use super::{Driver, Mpi, abort, launcher};
 use crate::engine::{Guards, Near};
 use crate::{CommId, Exposure, Shape, WinId};
 
@@ -42,6 +42,11 @@ struct Card {
     apart: u8,
 }
 
+/// Equal for the processes of one host, whichever jobs they belong to.
+pub(crate) fn host_mark() -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(launcher().host_name())
+}
+
 fn no_memory(failure: io::Error) -> Error {
     error!(NoMem, "cannot allocate the window's shared memory: {failure}")
 }
@@ -52,7 +57,7 @@ impl Mpi {
         self.only_group(parent)?;
         let comm = self.duplicate_comm(parent)?;
         let made = self.agree(comm, shape).and_then(|shape| match origin {
-            Origin::Given(exposure) => Ok((self.gather_all(comm, shape)?, Ok(exposure))),
+            Origin::Given(exposure) => Ok((self.gather_from_everyone(comm, shape)?, Ok(exposure))),
             Origin::Allocated => self.allocate(comm, shape, None),
             Origin::Shared { apart } => self.allocate(comm, shape, Some(apart)),
         });
@@ -76,9 +81,9 @@ impl Mpi {
     ) -> Result<(Vec<Shape>, Result<Exposure>)> {
         let drawn = || io::Result::Ok((u64::from_ne_bytes(random_bytes()?), random_bytes()?));
         let (letterbox, secret) = drawn().unwrap_or_else(|failure| abort(1, &failure.to_string()));
-        let host = rustc_hash::FxBuildHasher.hash_one(launcher().host_name());
         let apart = shared.unwrap_or(true).into();
-        let cards = self.gather_all(comm, Card { shape, host, letterbox, secret, apart })?;
+        let cards =
+            self.gather_from_everyone(comm, Card { shape, host: host_mark(), letterbox, secret, apart })?;
         if let Some(far) =
             cards.iter().position(|card| card.host != cards[0].host).filter(|_| shared.is_some())
         {

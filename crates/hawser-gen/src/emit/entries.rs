@@ -101,7 +101,9 @@ fn owner(procedure: &Procedure) -> String {
     }
     match (given("file"), given("comm")) {
         (Some(file), _) => format!("Owner::File({file})"),
-        (None, _) if procedure.module == "file" => "Owner::File(None)".to_owned(),
+        (None, _) if procedure.module == "file" || procedure.body == "register_datarep" => {
+            "Owner::File(None)".to_owned()
+        }
         (None, comm) => format!("Owner::Comm({})", comm.as_deref().unwrap_or("None")),
     }
 }
