@@ -23,6 +23,8 @@ static MPI_Datatype strided;
 static MPI_Request requests[MATCHED];
 static MPI_Status statuses[MATCHED];
 static _Atomic long *line;
+static MPI_Win counters;
+static long fetches, miscounted;
 
 static double now(void) {
     struct timespec t;
@@ -77,11 +79,21 @@ static int alltoall(int bytes) {
     return 1;
 }
 
+static int fetch(int bytes) {
+    long one = bytes / 8, seen;
+    if (rank != 0) return 1;
+    MPI_Fetch_and_op(&one, &seen, MPI_LONG, 1, 0, MPI_SUM, counters);
+    MPI_Win_flush(1, counters);
+    miscounted |= seen != fetches;
+    fetches += one;
+    return 1;
+}
+
 static const struct pattern {
     const char *name;
     int (*round)(int bytes);
 } PATTERNS[] = {{"latency", latency}, {"stream", stream},       {"vector", vector},
-                {"match", match},     {"allreduce", allreduce}, {"alltoall", alltoall}};
+                {"match", match},     {"allreduce", allreduce}, {"alltoall", alltoall}, {"fetch", fetch}};
 
 static const char *distance(void) {
     static long turn;
@@ -111,6 +123,20 @@ static void fail(const char *what, const char *detail) {
     MPI_Abort(MPI_COMM_WORLD, 2);
 }
 
+/* Only for the case that uses it, since a window changes how some runtimes poll. */
+static void open_counters(void) {
+    long *counter;
+    MPI_Win_allocate(sizeof *counter, sizeof *counter, MPI_INFO_NULL, MPI_COMM_WORLD, &counter, &counters);
+    *counter = fetches = 0;
+    MPI_Win_lock_all(0, counters);
+}
+
+static void close_counters(const char *name) {
+    MPI_Win_unlock_all(counters);
+    MPI_Win_free(&counters);
+    if (miscounted) fail("wrong data in", name);
+}
+
 /* A case is PATTERN:BYTES, with the bytes a multiple of 8. */
 static void measure(const char *name, int batches) {
     const struct pattern *pattern = NULL;
@@ -124,6 +150,7 @@ static void measure(const char *name, int batches) {
     long operations;
     double seconds;
     memset(in, 0, POOL);
+    if (pattern->round == fetch) open_counters();
     timed(pattern, bytes, 1, &operations);
     while ((seconds = timed(pattern, bytes, rounds, &operations)) < BATCH_SECONDS / 3) rounds *= 2;
     rounds = 1 + rounds * BATCH_SECONDS / seconds;
@@ -131,6 +158,10 @@ static void measure(const char *name, int batches) {
         const char *before = distance();
         seconds = timed(pattern, bytes, rounds, &operations);
         if (strcmp(before, distance()) == 0 && rank == 0) printf("%s %s %.4f\n", name, before, seconds / operations * 1e6);
+    }
+    if (pattern->round == fetch) {
+        close_counters(name);
+        return;
     }
     int last = bytes / 8 - 1 - (pattern->round == vector ? 3 : 0);
     double expected = out[last + (pattern->round == alltoall ? bytes / 8 : 0)] * (pattern->round == allreduce ? size : 1);

@@ -13,7 +13,7 @@ use clap::{Parser, ValueEnum};
 use runtimes::{Runtime, Suite};
 use table::Samples;
 
-const TWO_RANK_CASES: [&str; 9] = [
+const TWO_RANK_CASES: [&str; 10] = [
     "latency:8",
     "latency:1024",
     "latency:65536",
@@ -23,6 +23,7 @@ const TWO_RANK_CASES: [&str; 9] = [
     "allreduce:1048576",
     "vector:131072",
     "match:8",
+    "fetch:8",
 ];
 const START_CASE: &str = "start to finish";
 /// Few batches a turn and many turns, so that every runtime meets the machine in each of its moods.
