@@ -15,7 +15,7 @@ C_WARNINGS := -Wall -Wextra -Werror
 GUARD := $(STAGE)/lib/hawser/libhawser-guard.so
 SKIPPED := build/tests/skipped
 
-.PHONY: all launcher launcher-cargo libraries run install test test-packages lint faults bench clean FORCE
+.PHONY: all launcher cargo-build libraries run install test test-packages lint faults bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries
@@ -30,10 +30,11 @@ build/profile: FORCE
 
 launcher: $(STAGE)/bin/hawser $(GUARD)
 
-launcher-cargo:
-	$(CARGO) build --locked --profile $(PROFILE) -p hawser-cli
+# One call, so that the crates which these share are built once.
+cargo-build:
+	$(CARGO) build --locked --profile $(PROFILE) -p hawser-abi -p hawser-cli -p hawser-gen
 
-$(CARGO_OUT)/hawser: launcher-cargo ;
+$(CARGO_OUT)/hawser: cargo-build ;
 
 # lib/hawser/standard goes on the ranks' library path in place of lib, which may hold anything.
 $(STAGE)/bin/hawser: $(CARGO_OUT)/hawser

@@ -1,9 +1,7 @@
-# The headers and the MPI libraries. The including Makefile sets STAGE, PROFILE and CARGO_OUT.
+# The headers and the MPI libraries. The including Makefile sets STAGE, CARGO_OUT and the target cargo-build.
 #
 # Cargo builds one archive with the entry points of every ABI, and the C compiler links it once per ABI:
 # rustc's own export list would hide the MPI_ and PMPI_ aliases.
-
-CARGO ?= cargo
 
 ABIS := standard openmpi mpich
 ABI_ARCHIVE := $(CARGO_OUT)/libhawser_abi.a
@@ -22,14 +20,11 @@ STUBS_openmpi := $(PRIVATE)/openmpi/libmpi.so.40
 STUBS_mpich := $(addprefix $(PRIVATE)/mpich/,libmpi.so.12 libmpich.so.12 libmpicxx.so.12 libmpichcxx.so.12)
 STUBS := $(STUBS_openmpi) $(STUBS_mpich)
 
-.PHONY: libraries abi-cargo
+.PHONY: libraries
 libraries: $(ABI_LIBRARIES) $(STUBS) $(STAGE)/lib/libmpi_abi.so $(PRIVATE)/openmpi/libmpi.so $(PRIVATE)/mpich/libmpich.so
 
-abi-cargo:
-	$(CARGO) build --locked --profile $(PROFILE) -p hawser-abi -p hawser-gen
-
 # Cargo leaves these alone when nothing has changed, and then nothing below is made again.
-$(ABI_ARCHIVE) $(CARGO_OUT)/hawser-gen: abi-cargo ;
+$(ABI_ARCHIVE) $(CARGO_OUT)/hawser-gen: cargo-build ;
 
 $(GENERATED)/written: $(CARGO_OUT)/hawser-gen
 	$< $(@D)
