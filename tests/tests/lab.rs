@@ -26,16 +26,8 @@ impl Lab {
         let share = lab.folder.path().join("share");
         fs::create_dir(&share).unwrap();
         fs::set_permissions(&share, Permissions::from_mode(0o755)).unwrap();
-        Job::new("cp")
-            .arg("-R")
-            .args([
-                &prefix(),
-                &compile("soak", Abi::Standard),
-                &compile("engine/remap", Abi::Standard),
-                &share,
-            ])
-            .run()
-            .healthy();
+        let programs = ["soak", "engine/remap", "engine/rounds"].map(|name| compile(name, Abi::Standard));
+        Job::new("cp").arg("-R").arg(prefix()).args(programs).arg(&share).run().healthy();
         // The first boot on a machine installs QEMU and fetches a kernel.
         let mut boot = lab.command(&["up", "--ttl", "900", "--share"]).arg(&share).deadline(600).start();
         let booted = boot.wait();
@@ -72,13 +64,28 @@ impl Lab {
         self.run(&["exec", "node0", &read]).lines().map(|count| count.parse::<u64>().unwrap()).sum()
     }
 
-    /// Waits until each rail has carried a thousand packets more, which probes alone would not.
-    fn expect_both_rails_in_use(&self) {
-        for rail in ["0", "1"] {
+    /// Waits until each of the rails has carried a thousand packets more, which probes alone would not.
+    fn expect_in_use(&self, rails: &[&str]) {
+        for rail in rails {
             let packets = || self.run(&["packets", "node0", rail]).trim().parse::<u64>().unwrap();
             let before = packets();
             assert!(wait_until(Duration::from_secs(60), || packets() > before + 1000), "rail {rail} is idle");
         }
+    }
+
+    /// Traffic that lasts until [`Self::stop`].
+    fn start_traffic(&self, redirection: &str) -> Running {
+        let job = self.mpirun(&format!("{TWO_NODES} sh -c 'exec ./soak 200 stop {redirection}'"));
+        job.expect("connected", 1);
+        job
+    }
+
+    fn stop(&self, mut traffic: Running) -> Outcome {
+        let file = self.folder.path().join("share/stop");
+        fs::write(&file, "").unwrap();
+        let outcome = traffic.wait();
+        fs::remove_file(file).unwrap();
+        outcome
     }
 }
 
@@ -111,6 +118,7 @@ fn carried_by(outcome: &Outcome, paths: &[&str]) -> Vec<u64> {
 const TWO_NODES: &str = "-H node0,node1";
 /// How soon a second rail joins in is a matter of timing, so short jobs that count bytes have just one.
 const ONE_RAIL: &str = "-H node0,node1 -x HAWSER_DEVICES=rxe0";
+const FOUR_RANKS: &str = "--oversubscribe -H node0:2,node1:2 -x HAWSER_DEVICES=rxe0";
 
 fn rdma_is_chosen_and_long_messages_are_read_not_sent(lab: &Lab) {
     let bytes = carried_by(&lab.soak(ONE_RAIL, ""), &["rdma rxe0:1"])[0];
@@ -132,9 +140,8 @@ fn lammps_gives_its_usual_figures_over_rdma(lab: &Lab) {
 }
 
 fn the_choice_of_transports_is_obeyed(lab: &Lab) {
-    let four_ranks = "--oversubscribe -H node0:2,node1:2 -x HAWSER_DEVICES=rxe0";
-    carried_by(&lab.soak(four_ranks, ""), &["rdma rxe0:1", "shm"]);
-    carried_by(&lab.soak(&format!("{four_ranks} -x HAWSER_TRANSPORTS=rdma"), ""), &["rdma rxe0:1"]);
+    carried_by(&lab.soak(FOUR_RANKS, ""), &["rdma rxe0:1", "shm"]);
+    carried_by(&lab.soak(&format!("{FOUR_RANKS} -x HAWSER_TRANSPORTS=rdma"), ""), &["rdma rxe0:1"]);
     carried_by(&lab.soak(&format!("{TWO_NODES} -x HAWSER_TRANSPORTS=tcp"), ""), &["tcp mgmt"]);
 }
 
@@ -167,6 +174,14 @@ fn kept_registrations_follow_the_pages(lab: &Lab) {
     let outcome = lab.mpirun(&format!("{ONE_RAIL} ./remap")).wait();
     let bytes = carried_by(&outcome, &["rdma rxe0:1"])[0];
     assert!((lab.counter("rdma_sends") - before) * SEND_BYTES < bytes);
+    assert_eq!(outcome.stdout, "256 0\n256 0\n", "the buffer is registered once, and stays so");
+}
+
+fn idle_queue_pairs_are_closed_and_come_back(lab: &Lab) {
+    let outcome = lab.mpirun(&format!("{FOUR_RANKS} -x HAWSER_CONNECTIONS=1 ./rounds")).wait();
+    carried_by(&outcome, &["rdma rxe0:1", "shm"]);
+    let few = outcome.stdout.lines().filter(|count| ["0", "1"].contains(count));
+    assert_eq!(few.count(), 4, "each rank has two remote peers in {}", outcome.transcript);
 }
 
 fn ports_with_different_mtus_use_the_smaller(lab: &Lab) {
@@ -178,34 +193,40 @@ fn ports_with_different_mtus_use_the_smaller(lab: &Lab) {
 
 /// `make faults` has the full set of faults, and measures the stalls.
 fn rails_share_the_load_give_way_when_cut_and_are_regained(lab: &Lab) {
-    let mut job = lab.mpirun(&format!("{TWO_NODES} sh -c 'exec ./soak 200 stop 2>&1'"));
-    job.expect("connected", 1);
-    lab.expect_both_rails_in_use();
+    let job = lab.start_traffic("2>&1");
+    lab.expect_in_use(&["0", "1"]);
     lab.run(&["cut", "node1", "0"]);
     job.expect("traffic moved to rxe1:1. Nothing was lost", 1);
     lab.run(&["cut", "node1", "1", "carrier"]);
     job.expect("traffic moved to mgmt (TCP). Nothing was lost", 1);
     lab.run(&["heal", "node1", "all"]);
     job.expect("again; traffic moved back", 1);
-    lab.expect_both_rails_in_use();
-    fs::write(lab.folder.path().join("share/stop"), "").unwrap();
-    let outcome = job.wait();
+    lab.expect_in_use(&["0", "1"]);
+    let outcome = lab.stop(job);
     assert!(outcome.succeeded().contains("hawser: the job outlived"), "{}", outcome.transcript);
 }
 
-fn a_rail_that_is_silent_from_the_start_is_passed_over(lab: &Lab) {
+fn a_rail_that_is_silent_from_the_start_is_passed_over_and_told_of(lab: &Lab) {
     lab.run(&["cut", "node1", "0"]);
-    carried_by(&lab.soak(TWO_NODES, ""), &["rdma rxe1:1"]);
+    let job = lab.start_traffic("2>&1");
+    job.expect("over rxe0:1 (", 1);
+    let outcome = lab.stop(job);
+    let said = outcome.succeeded();
+    assert!(said.contains("outlived 1 link event,") && said.contains("rdma rxe1:1: "), "{said}");
+    assert!(!said.contains("rdma rxe0:1: ") && !said.contains("tcp "), "{said}");
     lab.run(&["heal", "node1", "0"]);
 }
 
-fn ports_that_are_down_are_passed_over(lab: &Lab) {
+fn ports_that_are_down_are_passed_over_in_silence_and_used_once_they_are_up(lab: &Lab) {
     lab.run(&["exec", "node1", "ip link set rail0 down"]);
     carried_by(&lab.soak(TWO_NODES, ""), &["rdma rxe1:1"]);
     lab.run(&["exec", "node1", "ip link set rail1 down"]);
-    carried_by(&lab.soak(TWO_NODES, ""), &["tcp mgmt"]);
     let only_rdma = lab.soak(&format!("{TWO_NODES} -x HAWSER_TRANSPORTS=rdma"), "");
     only_rdma.failed(1, &["no usable transport", "node1 has no usable RDMA port"]);
+    let job = lab.start_traffic("");
+    lab.run(&["exec", "node1", "ip link set rail1 up"]);
+    lab.expect_in_use(&["1"]);
+    carried_by(&lab.stop(job), &["rdma rxe1:1", "tcp mgmt"]);
 }
 
 #[test]
@@ -227,8 +248,9 @@ fn jobs_run_over_soft_roce() {
     a_low_memlock_means_copies_and_then_tcp_with_one_notice(&lab);
     lists_of_devices_are_obeyed(&lab);
     kept_registrations_follow_the_pages(&lab);
+    idle_queue_pairs_are_closed_and_come_back(&lab);
     ports_with_different_mtus_use_the_smaller(&lab);
     rails_share_the_load_give_way_when_cut_and_are_regained(&lab);
-    a_rail_that_is_silent_from_the_start_is_passed_over(&lab);
-    ports_that_are_down_are_passed_over(&lab);
+    a_rail_that_is_silent_from_the_start_is_passed_over_and_told_of(&lab);
+    ports_that_are_down_are_passed_over_in_silence_and_used_once_they_are_up(&lab);
 }

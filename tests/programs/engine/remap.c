@@ -1,7 +1,9 @@
 /* Long messages between buffers whose pages keep being replaced under the same address. A registration
- * that outlived its pages would send old data, or receive into pages that nobody sees. */
+ * that outlived its pages would send old data, or receive into pages that nobody sees.
+ * Each rank prints how many KiB stay pinned after a transfer, and how many more after its repetition. */
 #include <assert.h>
 #include <mpi.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -21,10 +23,25 @@ static void transfer(int rank, int *data, int mark) {
     for (int i = 0; i < WORDS; i++) assert(data[i] == mark + i);
 }
 
+static int pinned_kib(void) {
+    int kib = 0;
+    char line[256];
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status)) sscanf(line, "VmPin: %d", &kib);
+    fclose(status);
+    return kib;
+}
+
 int main(int argc, char **argv) {
     int rank, status, *data = map(NULL);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    int before = pinned_kib();
+    transfer(rank, data, 1);
+    int kept = pinned_kib();
+    transfer(rank, data, 2);
+    printf("%d %d\n", kept - before, pinned_kib() - kept);
+    fflush(stdout);
     for (int round = 0; round < ROUNDS; round++) {
         transfer(rank, data, round);
         switch (round % WAYS) {

@@ -1,17 +1,28 @@
 /* All-to-all exchanges with pauses in which connections fall idle. Each rank then waits up to 10 s for its
- * TCP connections to other ranks to be no more than HAWSER_CONNECTIONS, and prints how many there are. */
+ * connections to other ranks to be no more than HAWSER_CONNECTIONS, and prints how many there are. */
 #include <assert.h>
 #include <mpi.h>
 #include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { MOST_RANKS = 8, LONG = 20000 };
 static int out[MOST_RANKS * LONG], in[MOST_RANKS * LONG];
 
+/* Soft-RoCE maps each queue: a port's completions, its receives, and the sends of each connection. */
+static int queue_pairs(void) {
+    int queues = 0;
+    char line[512];
+    FILE *maps = fopen("/proc/self/maps", "r");
+    while (fgets(line, sizeof line, maps)) queues += strstr(line, "/dev/infiniband/") != NULL;
+    fclose(maps);
+    return queues ? queues - 2 : 0;
+}
+
 static int connections(void) {
-    int count = 0;
+    int count = queue_pairs();
     for (int fd = 3; fd < 200; fd++) {
         struct sockaddr_in6 peer;
         socklen_t length = sizeof peer;
