@@ -57,6 +57,8 @@ impl Gid {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reach {
     InfiniBand,
+    /// Separate InfiniBand fabrics mostly keep the default prefix, so between ports of different names it proves little.
+    InfiniBandByDefault,
     SubnetV2,
     SubnetV1,
     /// RoCE v2 between subnets, which works if there is a router.
@@ -68,7 +70,7 @@ pub(crate) enum Reach {
 
 impl Reach {
     pub fn is_sure(self) -> bool {
-        self < Self::Routed
+        matches!(self, Self::InfiniBand | Self::SubnetV2 | Self::SubnetV1)
     }
 }
 
@@ -150,6 +152,8 @@ fn pair((near_port, near): (u8, &PortInfo), (far_port, far): (u8, &PortInfo)) ->
     let (reach, near_gid, far_gid) = gid_pairs
         .filter_map(|(ours, theirs)| Some((reach(ours, theirs)?, ours, theirs)))
         .min_by_key(|found| found.0)?;
+    let by_default = reach == Reach::InfiniBand && near_gid.is_link_local() && near.name != far.name;
+    let reach = if by_default { Reach::InfiniBandByDefault } else { reach };
     let end = |port, info: &PortInfo, partition_index, gid: &Gid| End {
         port,
         partition_index,
@@ -308,6 +312,9 @@ mod tests {
         let port = |name: &str| PortInfo { name: name.into(), ..infiniband(1, "fe80", &[0xffff]) };
         assert_eq!(ports(&["a", "b"].map(port), &["b", "a"].map(port)), [(0, 1), (1, 0)]);
         assert_eq!(ports(&["a", "b"].map(port), &["b"].map(port)), [(1, 0), (0, 0)]);
+        let sure =
+            pairings(&["a", "b"].map(port), &["b"].map(port)).into_iter().map(|found| found.0.is_sure());
+        assert!(sure.eq([true, false]), "the other port may well be on another fabric");
     }
 
     #[test]
