@@ -4,7 +4,10 @@
  *
  * A hypervisor may move two CPUs together or apart at any moment, which changes shared-memory times
  * threefold. So around each batch two ranks bounce a cache line of the file PAGE, outside MPI, and label
- * the batch near or far; it is dropped if the label changed. With more than two ranks the label is "any". */
+ * the batch near or far; it is dropped if the label changed. With more than two ranks the label is "any".
+ *
+ * Between hosts, PAGE is the folder of a Soft-RoCE port's counters instead. The label is then "any", and two
+ * more lines give the "packets" and "sends" of one operation, both ways together. */
 #include <fcntl.h>
 #include <mpi.h>
 #include <stdatomic.h>
@@ -12,7 +15,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { KIB = 1 << 10, MIB = 1 << 20, POOL = 32 * MIB, MATCHED = 4096, STRIDED = 16384, BOUNCES = 2000 };
 static const double BATCH_SECONDS = 0.025, NEAR_SECONDS = 150e-9;
@@ -25,6 +30,7 @@ static MPI_Status statuses[MATCHED];
 static _Atomic long *line;
 static MPI_Win counters;
 static long fetches, miscounted;
+static const char *port_counters;
 
 static double now(void) {
     struct timespec t;
@@ -97,7 +103,7 @@ static const struct pattern {
 
 static const char *distance(void) {
     static long turn;
-    if (size != 2) return "any";
+    if (size != 2 || port_counters) return "any";
     double start = 0;
     for (int i = -10; i < BOUNCES; i++, turn += 2) {
         if (i == 0) start = now();
@@ -137,6 +143,34 @@ static void close_counters(const char *name) {
     if (miscounted) fail("wrong data in", name);
 }
 
+static double counter(const char *name) {
+    char path[4096];
+    double value = 0;
+    snprintf(path, sizeof path, "%s/%s", port_counters, name);
+    FILE *file = fopen(path, "r");
+    if (!file || fscanf(file, "%lf", &value) != 1) fail("cannot read", path);
+    fclose(file);
+    return value;
+}
+
+static void read_counters(double *packets, double *sends) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    usleep(20000); /* The kernel serves old values for 10 ms. */
+    *packets = counter("sent_pkts") + counter("rcvd_pkts");
+    *sends = counter("rdma_sends") + counter("rdma_recvs");
+}
+
+/* It takes enough operations that the barriers do not matter. */
+static void count_traffic(const char *name, const struct pattern *pattern, int bytes) {
+    double packets[2], sends[2];
+    long operations = 0;
+    read_counters(&packets[0], &sends[0]);
+    while (operations < (bytes < MIB ? 1024 : 32)) operations += pattern->round(bytes);
+    read_counters(&packets[1], &sends[1]);
+    if (rank == 0) printf("%s packets %.4f\n", name, (packets[1] - packets[0]) / operations);
+    if (rank == 0) printf("%s sends %.4f\n", name, (sends[1] - sends[0]) / operations);
+}
+
 /* A case is PATTERN:BYTES, with the bytes a multiple of 8. */
 static void measure(const char *name, int batches) {
     const struct pattern *pattern = NULL;
@@ -159,6 +193,7 @@ static void measure(const char *name, int batches) {
         seconds = timed(pattern, bytes, rounds, &operations);
         if (strcmp(before, distance()) == 0 && rank == 0) printf("%s %s %.4f\n", name, before, seconds / operations * 1e6);
     }
+    if (port_counters) count_traffic(name, pattern, bytes);
     if (pattern->round == fetch) {
         close_counters(name);
         return;
@@ -174,7 +209,9 @@ int main(int argc, char **argv) {
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     if (argc < 3 || size < 2) fail("usage, on two or more ranks:", "cases PAGE BATCHES [CASE...]");
     if (argc > 3) {
-        line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
+        struct stat page;
+        if (stat(argv[1], &page) == 0 && S_ISDIR(page.st_mode)) port_counters = argv[1];
+        else line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
         out = aligned_alloc(4 * KIB, POOL), in = aligned_alloc(4 * KIB, POOL);
         if (line == MAP_FAILED || !out || !in) fail("cannot allocate memory or map", argv[1]);
         for (size_t i = 0; i < POOL / sizeof *out; i++) out[i] = i + 1;

@@ -9,7 +9,7 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, ValueEnum};
+use clap::Parser;
 use runtimes::{Runtime, Suite};
 use table::Samples;
 
@@ -28,6 +28,9 @@ const TWO_RANK_CASES: [&str; 10] = [
 const START_CASE: &str = "start to finish";
 /// Few batches a turn and many turns, so that every runtime meets the machine in each of its moods.
 const BATCHES_PER_TURN: &str = "4";
+/// A job takes long to start in the lab, so there it is fewer turns and more batches.
+const BATCHES_PER_LAB_TURN: &str = "12";
+const LAB_COUNTERS: &str = "/sys/class/infiniband/rxe0/ports/1/hw_counters";
 
 #[derive(Parser)]
 #[command(about)]
@@ -41,13 +44,16 @@ struct Options {
     /// Where to build the programs
     #[arg(long)]
     out: PathBuf,
-    /// Turns that each runtime gets
-    #[arg(long, default_value_t = 6)]
-    turns: u32,
+    /// The command that controls a lab which is up, and whose nodes see the other paths
+    #[arg(long, default_value = "lab/rdma-lab")]
+    lab: PathBuf,
+    /// Turns that each runtime gets: 6 by default, and 3 in the lab
+    #[arg(long)]
+    turns: Option<u32>,
     /// Measure this PATTERN:BYTES instead of the usual cases; may be repeated
     #[arg(long = "case")]
     cases: Vec<String>,
-    /// All of them by default
+    #[arg(default_values = ["shm", "tcp", "crowded", "start"])]
     suites: Vec<Suite>,
 }
 
@@ -57,7 +63,7 @@ fn main() -> Result<()> {
     let source = options.out.join("cases.c");
     fs::write(&source, include_str!("../cases.c"))?;
     let runtimes = runtimes::build(&options.hawser, options.open_mpi_5.as_deref(), &source, &options.out)?;
-    for &suite in if options.suites.is_empty() { Suite::value_variants() } else { &options.suites } {
+    for &suite in &options.suites {
         print!("{}", run(suite, &runtimes, &options)?);
     }
     Ok(())
@@ -69,22 +75,30 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
         Suite::Tcp => ("TCP on loopback", &TWO_RANK_CASES[..7]),
         Suite::Crowded => ("8 ranks on 2 cores", &["allreduce:8", "alltoall:1024"][..]),
         Suite::Start => ("An empty job", &[START_CASE][..]),
+        Suite::Rdma => ("Soft-RoCE", &["latency:8", "stream:8", "stream:1048576"][..]),
     };
     let custom = !options.cases.is_empty() && suite != Suite::Start;
     let cases = if custom { options.cases.clone() } else { usual.iter().map(|&case| case.into()).collect() };
     let (names, mut commands): (Vec<_>, Vec<_>) =
         runtimes.iter().filter_map(|runtime| Some((runtime.name, runtime.command(suite)?))).unzip();
+    ensure!(names.len() > 1, "{title} needs Open MPI 5 with UCX as its peer");
     let page = options.out.join("page");
     for command in &mut commands {
-        command
-            .arg(&page)
-            .arg(BATCHES_PER_TURN)
-            .args(cases.iter().filter(|&case| case != START_CASE))
-            .stdin(Stdio::null());
+        let cases = cases.iter().filter(|&case| case != START_CASE);
+        if suite == Suite::Rdma {
+            *command = runtimes::in_lab(
+                &options.lab,
+                command.args([LAB_COUNTERS, BATCHES_PER_LAB_TURN]).args(cases),
+            )?;
+        } else {
+            command.arg(&page).arg(BATCHES_PER_TURN).args(cases);
+        }
+        command.stdin(Stdio::null());
     }
     let mut samples = Samples::default();
-    for turn in 1..=options.turns {
-        eprintln!("{title}: turn {turn} of {}", options.turns);
+    let turns = options.turns.unwrap_or(if suite == Suite::Rdma { 3 } else { 6 });
+    for turn in 1..=turns {
+        eprintln!("{title}: turn {turn} of {turns}");
         for (runtime, command) in commands.iter_mut().enumerate() {
             fs::write(&page, [0; 8])?;
             let start = Instant::now();

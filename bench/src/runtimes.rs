@@ -1,5 +1,7 @@
 //! The MPIs that take part, and the best-known way to start each on each transport.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -16,6 +18,8 @@ pub enum Suite {
     Crowded,
     /// A job of two ranks that does nothing, from start to finish.
     Start,
+    /// Two ranks over one Soft-RoCE rail in the lab. It needs root, and runs only when named.
+    Rdma,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +65,15 @@ pub fn build(hawser: &Path, open_mpi_5: Option<&Path>, source: &Path, out: &Path
     wanted.into_iter().enumerate().map(compile).collect()
 }
 
+/// The same command, run on the lab's first node.
+pub fn in_lab(lab: &Path, command: &Command) -> Result<Command> {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    let line = shlex::bytes::try_join(words.map(OsStrExt::as_bytes))?;
+    let mut remote = Command::new(lab);
+    remote.args(["exec", "node0"]).arg(OsStr::from_bytes(&line));
+    Ok(remote)
+}
+
 impl Runtime {
     /// `None` where this runtime has nothing to add.
     pub fn command(&self, suite: Suite) -> Option<Command> {
@@ -68,6 +81,10 @@ impl Runtime {
             // It only spins, which makes it hundreds of times slower with more ranks than cores.
             (Family::Mpich, Suite::Crowded) => return None,
             (OB1_NO_CMA, Suite::Tcp | Suite::Start) => return None,
+            (Family::Hawser, Suite::Rdma) => "-H node0,node1 -x HAWSER_DEVICES=rxe0:1",
+            (UCX, Suite::Rdma) => "-H node0,node1 -x UCX_NET_DEVICES=rxe0:1",
+            // Only UCX can use Soft-RoCE.
+            (_, Suite::Rdma) => return None,
             (Family::Hawser, Suite::Tcp) => "-x HAWSER_TRANSPORTS=tcp",
             (Family::Hawser, Suite::Crowded) => "--oversubscribe",
             (UCX, Suite::Tcp) => "-x UCX_TLS=tcp,self -x UCX_NET_DEVICES=lo",

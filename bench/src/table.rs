@@ -6,7 +6,7 @@ use std::fmt::Write;
 /// A median of fewer batches than this is not shown.
 const MIN_SAMPLES: usize = 3;
 
-/// Microseconds, by label, case and runtime. Runtime 0 is Hawser.
+/// Microseconds or counts, by label, case and runtime. Runtime 0 is Hawser.
 #[derive(Default)]
 pub struct Samples(BTreeMap<String, BTreeMap<(String, usize), Vec<f64>>>);
 
@@ -20,11 +20,12 @@ impl Samples {
     pub fn tables(&self, title: &str, cases: &[String], runtimes: &[&str]) -> String {
         let mut text = String::new();
         for (label, samples) in &self.0 {
-            let _ = writeln!(
-                text,
-                "\n{title}{}, in microseconds\n",
-                if label == "any" { String::new() } else { format!(", CPUs {label}") }
-            );
+            let unit = match label.as_str() {
+                "any" => "in microseconds".into(),
+                "near" | "far" => format!("CPUs {label}, in microseconds"),
+                counted => format!("in {counted}"),
+            };
+            let _ = writeln!(text, "\n{title}, {unit}\n");
             let _ = writeln!(
                 text,
                 "| {:<18} |{} {:>10} |",
