@@ -71,6 +71,16 @@ static int heard_class;
 
 static void hear(MPI_File *file, int *code, ...) { heard_on = *file, heard_class = class_of(*code); }
 
+static void replace_code(MPI_File *file, int *code, ...) { (void)file, *code = MPI_ERR_OTHER; }
+
+static void a_handler_may_replace_the_code(void) {
+    MPI_Errhandler handler;
+    MPI_File_create_errhandler(replace_code, &handler);
+    MPI_File_set_errhandler(MPI_FILE_NULL, handler);
+    MPI_Errhandler_free(&handler);
+    FAILS(MPI_File_delete(path, MPI_INFO_NULL), MPI_ERR_OTHER);
+}
+
 static void a_file_has_a_position_a_group_and_the_default_handler(void) {
     MPI_Errhandler handler;
     MPI_File file;
@@ -107,5 +117,6 @@ int main(int argc, char **argv) {
     RUN(ranks_read_what_others_wrote(400009));
     RUN(errors_are_returned_with_their_classes());
     RUN(a_file_has_a_position_a_group_and_the_default_handler());
+    RUN(a_handler_may_replace_the_code());
     return finish();
 }

@@ -167,7 +167,7 @@ static void an_access_out_of_range_touches_nothing(int count) {
     free(out), free(in);
 }
 
-static void shared_parts_lie_side_by_side(void) {
+static void shared_parts_lie_side_by_side_or_apart(void) {
     int *first, *theirs, unit;
     MPI_Aint bytes;
     MPI_Win_allocate_shared(4 * rank, 4, MPI_INFO_NULL, WORLD, &mine, &win);
@@ -181,6 +181,13 @@ static void shared_parts_lie_side_by_side(void) {
     HOLDS(theirs, right, right, 0);
     MPI_Win_unlock_all(win);
     MPI_Win_free(&win);
+
+    MPI_Info info;
+    MPI_Info_create(&info), MPI_Info_set(info, "alloc_shared_noncontig", "true");
+    MPI_Win_allocate_shared(rank % 2 ? 0 : 4, 4, info, WORLD, &mine, &win);
+    MPI_Win_shared_query(win, right, &bytes, &unit, &theirs);
+    CHECK((theirs == NULL) == right % 2 && (uintptr_t)theirs % 4096 == 0);
+    MPI_Info_free(&info), MPI_Win_free(&win);
 }
 
 static void one_datatype_reaches_several_attached_regions(void) {
@@ -265,6 +272,10 @@ static void mistakes_have_their_classes(void) {
     FAILS(MPI_Accumulate(&real, 1, MPI_DOUBLE, right, 0, 1, MPI_DOUBLE, MPI_BOR, win), MPI_ERR_OP);
     FAILS(MPI_Accumulate(&real, 1, MPI_DOUBLE, right, 0, 2, MPI_INT, MPI_SUM, win), MPI_ERR_TYPE);
     FAILS(MPI_Compare_and_swap(&real, &real, &real, MPI_DOUBLE, right, 0, win), MPI_ERR_TYPE);
+    MPI_Datatype empty;
+    MPI_Type_contiguous(0, MPI_INT, &empty);
+    EQUAL(MPI_Accumulate(NULL, 1, committed(&empty), right, 0, 0, MPI_DOUBLE, MPI_SUM, win), MPI_SUCCESS);
+    MPI_Type_free(&empty);
     MPI_Win_unlock(right, win);
     close_window();
 }
@@ -283,6 +294,7 @@ static void a_window_describes_itself(void) {
     MPI_Win_create_keyval(MPI_WIN_NULL_COPY_FN, note_deletion, &key, NULL);
     MPI_Win_set_attr(win, key, &deletions);
     MPI_Win_free_keyval(&key);
+    MPI_Win_get_name(MPI_WIN_NULL, text, &length), CHECK(strcmp(text, "MPI_WIN_NULL") == 0);
     MPI_Win_set_name(win, "halo"), MPI_Win_get_name(win, text, &length);
     CHECK(strcmp(text, "halo") == 0 && MPI_Win_f2c(MPI_Win_c2f(win)) == win);
     MPI_Info_create(&info), MPI_Info_set(info, "accumulate_ordering", "none");
@@ -303,7 +315,7 @@ int main(void) {
         }
         no_update_is_lost();
     }
-    shared_parts_lie_side_by_side();
+    shared_parts_lie_side_by_side_or_apart();
     one_datatype_reaches_several_attached_regions();
     the_deepest_datatype_reaches_its_target();
     a_window_describes_itself();

@@ -108,6 +108,7 @@ fn operand(
     let mine = engine.committed_type(datatype)?;
     if datatype != target
         && count > 0
+        && mine.size() > 0
         && let (Some(here), Some(there)) = (mine.sole_primitive(), engine.datatype(target)?.sole_primitive())
         && here.size() != there.size()
     {

@@ -63,12 +63,13 @@ struct UserHandler {
 }
 
 impl UserHandler {
-    fn call<A: Abi, K: Kind>(self, mut handle: Handle<A, K>, mut code: c_int) {
+    fn call<A: Abi, K: Kind>(self, mut handle: Handle<A, K>, mut code: c_int) -> c_int {
         let mut int = handle.to_int();
         let object =
             if self.language == Language::C { (&raw mut handle).cast() } else { (&raw mut int).cast() };
         // SAFETY: the user gave this function, in this language, for this kind of handle.
-        unsafe { (self.callback)(object, &mut code) }
+        unsafe { (self.callback)(object, &mut code) };
+        code
     }
 }
 
@@ -169,8 +170,7 @@ pub fn raise<A: Abi>(procedure: &str, owner: Owner, Failure(failure): Failure) -
     let owner = if failure.comm.is_some() { Owner::Comm(failure.comm) } else { owner };
     invoke::<A>(failure.handler.unwrap_or_else(|| responsible(owner)), code, &|| {
         format!("{procedure}: {} ({})", failure.error, row.name)
-    });
-    code
+    })
 }
 
 fn responsible(owner: Owner) -> (Owner, ErrhandlerId) {
@@ -195,7 +195,12 @@ pub fn before_owner<T>(
     })
 }
 
-fn invoke<A: Abi>((owner, handler): (Owner, ErrhandlerId), code: c_int, message: &dyn Fn() -> String) {
+/// Returns the code, which a handler may have replaced, as it may in the peers.
+fn invoke<A: Abi>(
+    (owner, handler): (Owner, ErrhandlerId),
+    code: c_int,
+    message: &dyn Fn() -> String,
+) -> c_int {
     // A procedure that failed early has not taken this, and the handler must not inherit it.
     Language::take();
     let mut handlers = HANDLERS.lock();
@@ -206,7 +211,7 @@ fn invoke<A: Abi>((owner, handler): (Owner, ErrhandlerId), code: c_int, message:
         (Some(user), Owner::File(file)) => user.call(Handle::<A, FileId>::new(file), code),
         (Some(user), Owner::Session(session)) => user.call(Handle::<A, SessionId>::new(session), code),
         (Some(user), Owner::Win(window)) => user.call(Handle::<A, WinId>::new(window), code),
-        (None, _) if handler == ErrhandlerId::RETURN => {}
+        (None, _) if handler == ErrhandlerId::RETURN => code,
         (None, _) => end_job::<A>(code, &message()),
     }
 }

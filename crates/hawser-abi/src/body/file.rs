@@ -167,6 +167,7 @@ pub fn file_set_info(id: FileId, info: Option<InfoId>) -> Result<()> {
 pub fn file_get_info(id: FileId) -> Result<InfoId> {
     let (OpenFile { file, name, .. }, mut info) = (find(id)?, Info::default());
     let hints @ Hints { block_bytes, aggregates, .. } = file.hints();
+    info.set_memory_kinds();
     info.set("filename", &*name);
     info.set("cb_buffer_size", block_bytes.to_string());
     info.set("cb_nodes", file.aggregators(hints).to_string());

@@ -47,7 +47,14 @@ pub fn set_name<A: Abi>(object: impl Object, name: &[u8]) -> Result<()> {
     Ok(())
 }
 
-pub fn get_name<A: Abi>(object: impl Object, out: Text) -> Result<usize> {
+/// A null handle has its own name (MPI 5.0, section 7.8).
+pub fn get_name<A: Abi>(object: Option<impl Object>, out: Text) -> Result<usize> {
+    fn null_name<A: Abi, K: Object>(_: &Option<K>) -> &'static [u8] {
+        K::predefined::<A>()[0].name.as_bytes()
+    }
+    let Some(object) = object else {
+        return out.write(null_name::<A, _>(&object), A::MAX_OBJECT_NAME as usize);
+    };
     object.check()?;
     let predefined = object.predefined_row::<A>().map_or("", |row| row.name).as_bytes();
     out.write(NAMES.lock().get(&object.key()).map_or(predefined, Vec::as_slice), A::MAX_OBJECT_NAME as usize)

@@ -84,6 +84,7 @@ fn create<A: Abi>(
     let base = base.expect("a rank is near itself");
     let mut hints = Info::default();
     HINTS.into_iter().for_each(|(key, value)| hints.set(key, value));
+    hints.set_memory_kinds();
     accept_hints(&mut hints, given);
     let (size, disp_unit) = (bytes as isize, arg::narrow::<A, _>(unit));
     let facts =

@@ -125,8 +125,16 @@ impl Mpi {
         });
         let exposure = file.and_then(|file| Mapping::new(file, total)).map_err(no_memory).map(|mapping| {
             let base = mapping.base();
+            // As in the peers, an empty part that stands apart has no address.
+            let start = |index: usize| match shared.is_some()
+                && alignment > 1
+                && starts[index] == starts[index + 1]
+            {
+                true => std::ptr::null_mut(),
+                false => base.as_ptr().wrapping_add(starts[index]),
+            };
             // SAFETY: the offsets lie in the mapping, which starts with zeroed guards and goes with the parts.
-            let part = |index| unsafe { Near::new(base.add(starts[index]).as_ptr(), base.cast().add(index)) };
+            let part = |index| unsafe { Near::new(start(index), base.cast().add(index)) };
             Exposure::shared(
                 ranks.iter().enumerate().map(|(index, &rank)| (rank as i32, part(index))),
                 mapping,
