@@ -177,7 +177,7 @@ impl Dialled {
 
 pub(crate) enum Outcome {
     Accepted(NewPath),
-    Dialled(Dialled),
+    Dialled(Box<Dialled>),
     /// A port has been opened, or with `None`, its device has been removed.
     Rail {
         index: usize,

@@ -73,7 +73,9 @@ impl Local {
         let (peer, ours) = (dial.peer, self.inventory());
         let theirs = match self.current_address(&dial, &ours) {
             Ok(address) => address,
-            Err(obstacle) => return Outcome::Dialled(Dialled::hindered(peer, dial.purpose, obstacle)),
+            Err(obstacle) => {
+                return Outcome::Dialled(Box::new(Dialled::hindered(peer, dial.purpose, obstacle)));
+            }
         };
         let paired = pairings(&ours.address.rdma, &theirs.rdma).into_iter();
         let mut ways = Vec::from_iter(paired.map(|(reach, pairing)| Way::Rdma(reach, pairing)));
@@ -112,7 +114,7 @@ impl Local {
         };
         let expected = ways.iter().filter(is_expected).map(|way| way.route(&ours)).collect();
         let (purpose, host, equals) = (dial.purpose, Some(theirs.host), self.equals(&ours, &ways));
-        Outcome::Dialled(Dialled {
+        Outcome::Dialled(Box::new(Dialled {
             peer,
             purpose,
             host,
@@ -123,7 +125,7 @@ impl Local {
             obstacle: None,
             refused,
             path,
-        })
+        }))
     }
 
     /// A survey first tells the peer of our new address, and so hears of any that the peer has.

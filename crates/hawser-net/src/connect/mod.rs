@@ -253,7 +253,7 @@ impl Connector for Threads {
         let (local, peer, purpose) = (Arc::clone(&self.local), dial.peer, dial.purpose.clone());
         if let Err(error) = self.diallers.run(move || local.report(local.dial(dial))) {
             let obstacle = format!("starting a thread to connect: {error}");
-            self.local.report(Outcome::Dialled(Dialled::hindered(peer, purpose, obstacle)));
+            self.local.report(Outcome::Dialled(Box::new(Dialled::hindered(peer, purpose, obstacle))));
         }
     }
 

@@ -152,7 +152,7 @@ impl Network {
                     self.move_to(path, now);
                     self.settle(peer, now);
                 }
-                Outcome::Dialled(dialled) => self.dial_ended(dialled, now),
+                Outcome::Dialled(dialled) => self.dial_ended(*dialled, now),
                 Outcome::Rail { index, rail } => self.replace_rail(index, rail),
                 Outcome::NewRoutes(only) => {
                     let concerns = |peer: Peer| peer.lane() == 0 && only.is_none_or(|only| only == peer);

@@ -215,7 +215,7 @@ impl Connector for FakeConnector {
         let outcome = |mail| match mail {
             Mail::Accepted { end } => Outcome::Accepted(self.path(end)),
             Mail::Dialled { outcome, end } => {
-                Outcome::Dialled(Dialled { path: end.map(|end| self.path(end)), ..*outcome })
+                Outcome::Dialled(Box::new(Dialled { path: end.map(|end| self.path(end)), ..*outcome }))
             }
         };
         mail.into_iter().map(outcome).collect()

@@ -125,14 +125,14 @@ impl Connector for Script {
             let (routes, host) = (vec![route.clone()], Some(format!("node{}", peer.0 / 100)));
             let path = Some(NewPath { peer, incarnation, rail: 0, connection: Box::new(()), route, device });
             let nothing = Dialled::hindered(peer, purpose, String::new());
-            Outcome::Dialled(Dialled {
+            Outcome::Dialled(Box::new(Dialled {
                 host,
                 equals: routes.clone(),
                 routes,
                 obstacle: None,
                 path,
                 ..nothing
-            })
+            }))
         };
         std::mem::take(&mut self.stage().dials).into_iter().map(succeed).collect()
     }
