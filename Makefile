@@ -23,7 +23,7 @@ all: launcher libraries
 -include mk/libraries.mk
 
 # What one profile staged can be newer than another's output, so a change of profile stages it again.
-$(STAGE)/bin/hawser $(ABI_LIBRARIES): build/profile
+$(STAGE)/bin/hawser $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES): build/profile
 
 build/profile: FORCE
 	@mkdir -p build && echo $(PROFILE) | cmp -s - $@ || echo $(PROFILE) >$@
@@ -39,15 +39,15 @@ $(CARGO_OUT)/hawser: cargo-build ;
 # lib/hawser/standard goes on the ranks' library path in place of lib, which may hold anything.
 $(STAGE)/bin/hawser: $(CARGO_OUT)/hawser
 	install -D $< $@
-	for name in mpirun mpiexec mpicc mpicxx; do ln -sf hawser $(@D)/$$name; done
+	for name in mpirun mpiexec mpicc mpicxx mpic++ mpiCC mpifort mpif90 mpif77; do ln -sf hawser $(@D)/$$name; done
 	mkdir -p $(STAGE)/lib/hawser/standard
 	ln -sf ../../bin/hawser $(STAGE)/lib/hawser/hawserd
 	ln -sf ../../libmpi_abi.so.1 $(STAGE)/lib/hawser/standard/
 
 # The guard's dlopen relies on -O2 for its tail call, so CFLAGS has no say.
-$(GUARD): guard/guard.c
+$(GUARD): guard/guard.c guard/sentinels.c fortran/sentinels.h
 	mkdir -p $(@D)
-	$(CC) -std=gnu11 -O2 $(C_WARNINGS) -fPIC -shared -o $@ $< $(LDFLAGS) -ldl
+	$(CC) -std=gnu11 -O2 $(C_WARNINGS) -fPIC -shared -o $@ $(filter %.c,$^) $(LDFLAGS) -ldl
 
 run: all
 	$(STAGE)/bin/mpicc -O2 $(C_WARNINGS) -o build/pi examples/pi.c

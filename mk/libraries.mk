@@ -1,27 +1,41 @@
-# The headers and the MPI libraries. The including Makefile sets STAGE, CARGO_OUT and the target cargo-build.
+# The headers and the MPI libraries. The including Makefile sets STAGE, PROFILE, CARGO_OUT, C_WARNINGS and the
+# target cargo-build.
 #
 # Cargo builds one archive with the entry points of every ABI, and the C compiler links it once per ABI:
-# rustc's own export list would hide the MPI_ and PMPI_ aliases.
+# rustc's own export list would hide the MPI_ and PMPI_ aliases. Each ABI's Fortran library is generated C that
+# calls its C library, so building it takes no Fortran compiler, and a change to a body does not rebuild it.
 
 ABIS := standard openmpi mpich
 ABI_ARCHIVE := $(CARGO_OUT)/libhawser_abi.a
 GENERATED := $(CARGO_OUT)/abi
 PRIVATE := $(STAGE)/lib/hawser
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
 LIBRARY_standard := $(STAGE)/lib/libmpi_abi.so.1
 LIBRARY_openmpi := $(PRIVATE)/libhawser-openmpi.so
 LIBRARY_mpich := $(PRIVATE)/libhawser-mpich.so
+FORTRAN_standard := $(STAGE)/lib/libhawser-fortran.so
+FORTRAN_openmpi := $(PRIVATE)/libhawser-openmpi-fortran.so
+FORTRAN_mpich := $(PRIVATE)/libhawser-mpich-fortran.so
 INCLUDE_standard := $(STAGE)/include
 INCLUDE_openmpi := $(STAGE)/include/hawser/openmpi
 INCLUDE_mpich := $(STAGE)/include/hawser/mpich
 ABI_LIBRARIES := $(foreach abi,$(ABIS),$(LIBRARY_$(abi)))
+FORTRAN_LIBRARIES := $(foreach abi,$(ABIS),$(FORTRAN_$(abi)))
 
 STUBS_openmpi := $(PRIVATE)/openmpi/libmpi.so.40
-STUBS_mpich := $(addprefix $(PRIVATE)/mpich/,libmpi.so.12 libmpich.so.12 libmpicxx.so.12 libmpichcxx.so.12)
-STUBS := $(STUBS_openmpi) $(STUBS_mpich)
+STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpi mpich mpicxx mpichcxx)
+FORTRAN_STUBS_openmpi := $(patsubst %,$(PRIVATE)/openmpi/libmpi_%.so.40,mpifh usempi usempi_ignore_tkr usempif08)
+FORTRAN_STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpifort mpichfort)
+STUBS := $(STUBS_openmpi) $(STUBS_mpich) $(FORTRAN_STUBS_openmpi) $(FORTRAN_STUBS_mpich)
+OPENMPI_CXX := $(PRIVATE)/openmpi/libmpi_cxx.so.40
+
+GLUE_FLAGS := -std=gnu11 $(if $(filter dev,$(PROFILE)),-O0,-O2) $(C_WARNINGS) -fPIC -fno-plt -Ifortran
+FORTRAN_SOURCES := fortran/callbacks.c fortran/marshal.c fortran/sections.c
 
 .PHONY: libraries
-libraries: $(ABI_LIBRARIES) $(STUBS) $(STAGE)/lib/libmpi_abi.so $(PRIVATE)/openmpi/libmpi.so $(PRIVATE)/mpich/libmpich.so
+libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(OPENMPI_CXX) \
+	$(STAGE)/lib/libmpi_abi.so $(PRIVATE)/openmpi/libmpi.so $(PRIVATE)/mpich/libmpich.so
 
 # Cargo leaves these alone when nothing has changed, and then nothing below is made again.
 $(ABI_ARCHIVE) $(CARGO_OUT)/hawser-gen: cargo-build ;
@@ -33,20 +47,31 @@ $(GENERATED)/written: $(CARGO_OUT)/hawser-gen
 # Programs copy Open MPI's predefined objects by relocation, so only functions may bind locally.
 # The service thread outlives any dlclose, hence nodelete.
 define abi_rules
-$(addprefix $(GENERATED)/$(1)/,mpi.h c.ld c.map): $(GENERATED)/written ;
+$(addprefix $(GENERATED)/$(1)/,mpi.h mpif.h modules.F90 fortran.c c.ld c.map): $(GENERATED)/written ;
 
-libraries: $(INCLUDE_$(1))/mpi.h
-$(INCLUDE_$(1))/mpi.h: $(GENERATED)/$(1)/mpi.h
+libraries: $(addprefix $(INCLUDE_$(1))/,mpi.h mpif.h mpi-ext.h) $(STAGE)/share/hawser/$(1)/modules.F90
+$(addprefix $(INCLUDE_$(1))/,mpi.h mpif.h): $(INCLUDE_$(1))/%: $(GENERATED)/$(1)/%
+	install -D -m 644 $$< $$@
+$(INCLUDE_$(1))/mpi-ext.h: mk/mpi-ext.h
+	install -D -m 644 $$< $$@
+$(STAGE)/share/hawser/$(1)/modules.F90: $(GENERATED)/$(1)/modules.F90
 	install -D -m 644 $$< $$@
 
-$(LIBRARY_$(1)): $(GENERATED)/$(1)/c.ld $(GENERATED)/$(1)/c.map $(ABI_ARCHIVE) mk/libraries.mk
+$(LIBRARY_$(1)): $(addprefix $(GENERATED)/$(1)/,c.ld c.map mpi.h) $(ABI_ARCHIVE) \
+		fortran/in_c_library.c fortran/sentinels.h mk/libraries.mk
 	mkdir -p $$(@D)
-	$(CC) -shared -o $$@ $$(LDFLAGS) -Wl,-soname,$$(@F) \
+	$(CC) $(GLUE_FLAGS) -I$(GENERATED)/$(1) -shared -o $$@ $$(LDFLAGS) -Wl,-soname,$$(@F) \
 		-Wl,--gc-sections,-Bsymbolic-functions,-z,defs,-z,nodelete,-z,relro,-z,now,-z,noexecstack \
-		-Wl,--version-script,$(GENERATED)/$(1)/c.map $$< $(ABI_ARCHIVE) \
+		-Wl,--version-script,$(GENERATED)/$(1)/c.map fortran/in_c_library.c $$< $(ABI_ARCHIVE) \
 		-Wl,--as-needed -lgcc_s -lutil -lrt -lpthread -lm -ldl
 
+$(FORTRAN_$(1)): $(addprefix $(GENERATED)/$(1)/,fortran.c mpi.h) $(FORTRAN_SOURCES) $(wildcard fortran/*.h) \
+		mk/libraries.mk | $(LIBRARY_$(1))
+	$(CC) $(GLUE_FLAGS) -I$(GENERATED)/$(1) -shared -o $$@ $$(LDFLAGS) -Wl,-soname,$$(@F),-rpath,'$$$$ORIGIN' \
+		-Wl,-z,defs,-z,nodelete,-z,relro,-z,now,-z,noexecstack $$< $(FORTRAN_SOURCES) $(LIBRARY_$(1)) -lpthread
+
 $(STUBS_$(1)): $(LIBRARY_$(1))
+$(FORTRAN_STUBS_$(1)): $(FORTRAN_$(1))
 endef
 $(foreach abi,$(ABIS),$(eval $(call abi_rules,$(abi))))
 
@@ -55,9 +80,26 @@ $(STUBS):
 	mkdir -p $(@D)
 	$(CC) -shared -nostdlib -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN/..',-z,noexecstack -Wl,--no-as-needed $^
 
+$(OPENMPI_CXX): cxx/openmpi.c $(LIBRARY_openmpi)
+	mkdir -p $(@D)
+	$(CC) $(GLUE_FLAGS) -I$(GENERATED)/openmpi -shared -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN/..' $^
+
 %/libmpi_abi.so: | %/libmpi_abi.so.1
 	ln -sf $(@F).1 $@
 %/libmpi.so: | %/libmpi.so.40
 	ln -sf $(@F).40 $@
 %/libmpich.so: | %/libmpich.so.12
 	ln -sf $(@F).12 $@
+
+# pkg_config(name, include folder, library folder, libraries). The paths are relative, so the tree can be moved.
+define pkg_config
+libraries: $(STAGE)/lib/pkgconfig/$(1).pc
+$(STAGE)/lib/pkgconfig/$(1).pc: mk/hawser.pc.in mk/libraries.mk Cargo.toml
+	mkdir -p $$(@D)
+	sed -e 's|@NAME@|$(1)|;s|@VERSION@|$(VERSION)|;s|@INCLUDE@|$(2)|;s|@LIB@|$(3)|;s|@LIBS@|$(4)|' $$< >$$@
+endef
+$(foreach name,hawser mpi mpi-c mpi-cxx,$(eval $(call pkg_config,$(name),include,lib,-lmpi_abi)))
+$(foreach name,hawser-fort mpi-fort,$(eval $(call pkg_config,$(name),include,lib,-lhawser-fortran -lmpi_abi)))
+$(foreach abi,openmpi mpich, \
+	$(eval $(call pkg_config,hawser-$(abi),include/hawser/$(abi),lib/hawser,-lhawser-$(abi))) \
+	$(eval $(call pkg_config,hawser-$(abi)-fort,include/hawser/$(abi),lib/hawser,-lhawser-$(abi)-fortran -lhawser-$(abi))))

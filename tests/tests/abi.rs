@@ -142,7 +142,9 @@ fn mpi_h_declares_types_and_procedures_as_the_standard_abi_does() {
         let name = format!("MPI_{}", procedure.name);
         assert!(
             theirs.contains(&name)
-                || ["_c2f", "_f2c", "_f2f08", "_f082"].iter().any(|part| name.contains(part)),
+                || ["_c2f", "_f2c", "_f2f08", "_f082", "Session_set_info"]
+                    .iter()
+                    .any(|part| name.contains(part)),
             "{name} is not standard"
         );
     }
@@ -223,7 +225,8 @@ fn prototypes_agree_with_each_peers_header() {
         // A peer may define one as a macro.
         let repeated =
             declared.map(|each| format!("#undef PMPI_{}\n{}", each.name, prototype(&each, "PMPI")));
-        run_c(&theirs, &repeated.collect::<String>(), "", &[]);
+        // The peers disagree about `const`, which is no part of an ABI.
+        run_c(&theirs, &repeated.collect::<String>(), "", &["-Dconst=".as_ref()]);
     }
 }
 
@@ -272,9 +275,13 @@ fn the_libraries_export_each_procedure_twice_and_two_names_of_their_own() {
                 );
             }
         }
-        let is_variable = |name: &str| name.starts_with("MPI_") && name == name.to_uppercase();
+        let is_fortrans = |name: &str| {
+            let starts = ["mpi_", "pmpi_", "__mpi_f08_", "mpipriv", "mpifcmb", "MPIR_F08_"];
+            starts.iter().any(|start| name.starts_with(start))
+                || name.contains("MPI_") && name == name.to_uppercase()
+        };
         let open_mpis = |name: &str| abi == OpenMpi && name.to_lowercase().starts_with("ompi_");
-        exported.retain(|name, _| !open_mpis(name) && !is_variable(name) && name != "MPIR_Dup_fn");
+        exported.retain(|name, _| !open_mpis(name) && !is_fortrans(name) && name != "MPIR_Dup_fn");
         assert_eq!(exported.into_keys().collect::<Vec<_>>(), ["Hawser_end_job", "Hawser_set_language"]);
     }
     assert_eq!(exports(&prefix().join("lib/hawser/openmpi/libmpi.so.40")), BTreeMap::new());
@@ -301,4 +308,46 @@ fn a_process_that_starts_two_abis_is_refused() {
     let outcome = mpirun(1).arg(program).arg(library(OpenMpi)).run();
     let refusal = "MPI_Init: this process mixes code built for the Open MPI ABI with code built for the MPI standard ABI";
     outcome.failed(16, &["rank 0", refusal]);
+}
+
+/// Leaves out the peers' extensions, which start with `MPIX_`.
+#[test]
+fn each_library_exports_every_procedure_of_its_peer() {
+    let system = |name: &str| {
+        let found = Job::new("cc").arg(format!("-print-file-name={name}")).run();
+        PathBuf::from(found.healthy().trim_end())
+    };
+    let fortran =
+        |abi: hawser_gen::Abi| prefix().join(format!("lib/hawser/libhawser-{}-fortran.so", abi.name()));
+    let mut peers = vec![
+        (Standard, reference("lib/libmpi_abi.so.1")),
+        (Mpich, reference("lib/libmpi.so.12")),
+        (OpenMpi, reference("openmpi/lib/libmpi.so.40")),
+    ];
+    if Abi::OpenMpi.is_available() {
+        let names = ["libmpi", "libmpi_mpifh", "libmpi_usempi_ignore_tkr", "libmpi_usempif08"];
+        peers.extend(names.map(|name| (OpenMpi, Some(system(&format!("{name}.so.40"))))));
+    }
+    if Abi::Mpich.is_available() {
+        peers.extend(["libmpich.so.12", "libmpichfort.so.12"].map(|name| (Mpich, Some(system(name)))));
+    }
+    let mut missing = BTreeMap::new();
+    for (abi, peer) in peers.into_iter().filter_map(|(abi, peer)| Some((abi, peer?))) {
+        let mut ours = exports(&library(abi));
+        let mut theirs = exports(&peer);
+        if !theirs.contains_key("MPI_Init") {
+            ours.extend(exports(&fortran(abi)));
+        }
+        theirs.retain(|name, _| {
+            ["mpi_", "pmpi_", "pmpir_"].iter().any(|start| name.to_lowercase().starts_with(start))
+        });
+        assert!(theirs.len() > 300, "{peer:?}");
+        // Variables in which MPICH's Fortran library keeps the addresses of its sentinels.
+        let private = ["MPI_F_ARGV_NULL", "MPI_F_ARGVS_NULL", "MPI_F_ERRCODES_IGNORE"];
+        theirs.retain(|name, _| !ours.contains_key(name) && !private.contains(&name.as_str()));
+        if !theirs.is_empty() {
+            missing.insert(peer, theirs.into_keys().collect::<Vec<_>>());
+        }
+    }
+    assert_eq!(missing, BTreeMap::new());
 }

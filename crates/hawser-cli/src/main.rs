@@ -30,7 +30,7 @@ Usage: hawser COMMAND
   --version   Show the version
   --help      Show this text
 
-Start jobs with mpirun (see mpirun --help), and build programs with mpicc or mpicxx.
+Start jobs with mpirun (see mpirun --help), and build programs with mpicc, mpicxx or mpifort.
 ";
 
 fn main() -> ExitCode {
@@ -39,16 +39,26 @@ fn main() -> ExitCode {
     let arguments: Vec<OsString> = words.collect();
     let outcome = match called.file_name().and_then(|name| name.to_str()) {
         Some("mpirun" | "mpiexec") => mpirun::main(arguments),
-        Some("mpicc") => compiler::main(&compiler::C, arguments),
-        Some("mpicxx") => compiler::main(&compiler::CXX, arguments),
         Some("hawserd") => daemon::main(),
-        _ => hawser(&arguments),
+        name => match name.and_then(wrapper) {
+            Some(language) => compiler::main(language, arguments),
+            None => hawser(&arguments),
+        },
     };
     outcome.unwrap_or_else(|error| {
         // A daemon that has lost mpirun has no standard error either.
         _ = writeln!(stderr(), "hawser: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+fn wrapper(name: &str) -> Option<&'static compiler::Language> {
+    match name {
+        "mpicc" => Some(&compiler::C),
+        "mpicxx" | "mpic++" | "mpiCC" => Some(&compiler::CXX),
+        "mpifort" | "mpif90" | "mpif77" => Some(&compiler::FORTRAN),
+        _ => None,
+    }
 }
 
 fn hawser(arguments: &[OsString]) -> Result<ExitCode> {

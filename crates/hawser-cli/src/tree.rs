@@ -26,6 +26,11 @@ impl Tree {
         self.0.join("lib")
     }
 
+    /// What `mpifort` builds the modules of `abi` from.
+    pub fn module_source(&self, abi: &str) -> PathBuf {
+        self.0.join("share/hawser").join(abi).join("modules.F90")
+    }
+
     /// A link to this binary, so that the command for a remote shell is one word.
     pub fn daemon(&self) -> PathBuf {
         self.lib().join("hawser/hawserd")

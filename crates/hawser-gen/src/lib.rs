@@ -2,11 +2,13 @@
 //!
 //! The facts live in `table/*.txt`. [`procedure`] and [`constant`] read them, [`kind`] says what each kind
 //! of parameter is in C and in Rust, and [`emit`] writes the entry points, `mpi.h` and the link scripts.
+//! [`fortran`] derives the Fortran bindings from the same rows.
 //! The table is part of the source, so a malformed row is a panic that quotes it.
 #![forbid(unsafe_code)]
 
 pub mod constant;
 pub mod emit;
+pub mod fortran;
 pub mod kind;
 pub mod procedure;
 

@@ -6,6 +6,7 @@ use std::{env, fs, io};
 
 use hawser_gen::Abi;
 use hawser_gen::emit::{header, link};
+use hawser_gen::fortran::{entries, interfaces, symbols};
 
 fn main() -> io::Result<()> {
     let directory =
@@ -13,9 +14,14 @@ fn main() -> io::Result<()> {
     for abi in Abi::ALL {
         let folder = directory.join(abi.name());
         fs::create_dir_all(&folder)?;
-        for (name, text) in
-            [("mpi.h", header::mpi_h(abi)), ("c.ld", link::aliases(abi)), ("c.map", link::exports(abi))]
-        {
+        for (name, text) in [
+            ("mpi.h", header::mpi_h(abi)),
+            ("c.ld", link::aliases(abi)),
+            ("c.map", link::exports(abi)),
+            ("mpif.h", interfaces::mpif_h(abi)),
+            ("modules.F90", interfaces::modules(abi)),
+            ("fortran.c", entries::entries(abi) + &symbols::others(abi)),
+        ] {
             // What has not changed keeps its date, so that make does not compile it again.
             if fs::read(folder.join(name)).ok().as_deref() != Some(text.as_bytes()) {
                 fs::write(folder.join(name), text)?;

@@ -75,18 +75,8 @@ const TABLES: &[&str] = &[
     include_str!("../table/procedures/windows.txt"),
 ];
 
-const FLAGS: &[&str] = &[
-    "large",
-    "nonblocking",
-    "persistent",
-    "generic",
-    "form",
-    "anytime",
-    "hot",
-    "tool",
-    "standard",
-    "removed",
-];
+const FLAGS: &[&str] =
+    &["large", "nonblocking", "persistent", "generic", "form", "anytime", "hot", "tool", "removed"];
 
 impl Procedure {
     pub fn is(&self, flag: &str) -> bool {

@@ -55,15 +55,7 @@ accessors! {
     error status_get_error status_set_error,
 }
 
-// A Fortran status has the bytes of a C one. Its two "ignore" values are the addresses of these.
-
-static mut IGNORED: [c_int; 2] = [0; 2];
-
-#[unsafe(no_mangle)]
-static mut MPI_F_STATUS_IGNORE: *mut c_int = (&raw mut IGNORED).cast();
-#[unsafe(no_mangle)]
-static mut MPI_F_STATUSES_IGNORE: *mut c_int = (&raw mut IGNORED).cast::<c_int>().wrapping_add(1);
-
+/// A Fortran status has the bytes of a C one.
 const fn ints_in_status<A: Abi>() -> usize {
     size_of::<CStatus<A>>() / size_of::<c_int>()
 }

@@ -87,7 +87,7 @@ pub fn failure_status(error: &anyhow::Error) -> i32 {
 }
 
 /// Looks on the search path, and then in the working directory as Open MPI does.
-fn find_program(program: &OsStr, search_path: &OsStr, directory: &Path) -> PathBuf {
+pub fn find_program(program: &OsStr, search_path: &OsStr, directory: &Path) -> PathBuf {
     let folders = std::env::split_paths(search_path).filter(|_| !program.as_bytes().contains(&b'/'));
     let mut files = folders.map(|folder| directory.join(folder).join(program));
     files

@@ -7,11 +7,15 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use elf::ElfStream;
+use elf::abi::{DT_NEEDED, DT_RPATH};
+use elf::endian::NativeEndian;
 
+use super::start::find_program;
 use crate::tree::Tree;
 
 const GUARD: &str = "libhawser-guard.so";
@@ -38,11 +42,40 @@ impl Swap {
         let ours = |name| Some(self.folder.join(name).into_os_string());
         let libraries =
             join([ours("openmpi"), ours("mpich"), ours("standard"), variable(command, "LD_LIBRARY_PATH")]);
-        let preloads = join([variable(command, "LD_PRELOAD"), ours(GUARD)]);
+        let preloads = join([variable(command, "LD_PRELOAD"), Some(self.early_stubs(command)), ours(GUARD)]);
         command.env("LD_LIBRARY_PATH", libraries).env("LD_PRELOAD", preloads);
         // Open MPI refuses to start when this names none of its components.
         command.env("OMPI_MCA_pml", "this_job_was_started_by_hawser");
     }
+
+    /// Our Fortran and C++ libraries, for each program on the command line whose `RPATH` would find a peer's.
+    /// Those need the insides of the peer's C library, so the loader would give up before the guard could run.
+    fn early_stubs(&self, command: &Command) -> OsString {
+        let search_path = variable(command, "PATH").unwrap_or_default();
+        let directory = command.get_current_dir().unwrap_or(Path::new("."));
+        let words = [command.get_program()].into_iter().chain(command.get_args());
+        let needs = words.filter_map(|word| {
+            needs_through_rpath(&directory.join(find_program(word, &search_path, directory)))
+        });
+        let bindings = needs
+            .flatten()
+            .filter(|name| ["mpif", "usempi", "fort", "cxx"].iter().any(|part| name.contains(part)));
+        let stubs =
+            bindings.flat_map(|name| ["openmpi", "mpich"].map(|abi| self.folder.join(abi).join(&name)));
+        stubs.filter(|stub| stub.exists()).map(PathBuf::into_os_string).collect::<Vec<_>>().join(":".as_ref())
+    }
+}
+
+/// The libraries that `file` needs, if it is a program with an `RPATH`.
+fn needs_through_rpath(file: &Path) -> Option<Vec<String>> {
+    // Opening a named pipe would wait for a writer.
+    let mut program =
+        ElfStream::<NativeEndian, _>::open_stream(File::open(file.is_file().then_some(file)?).ok()?).ok()?;
+    let entries: Vec<_> = program.dynamic().ok()??.iter().collect();
+    entries.iter().find(|entry| entry.d_tag == DT_RPATH)?;
+    let (_, names) = program.dynamic_symbol_table().ok()??;
+    let needed = entries.iter().filter(|entry| entry.d_tag == DT_NEEDED);
+    Some(needed.filter_map(|entry| Some(names.get(entry.d_val() as usize).ok()?.to_owned())).collect())
 }
 
 /// The value that `command` would see.

@@ -2,6 +2,7 @@
 
 use crate::Abi;
 use crate::constant::predefined;
+use crate::fortran::symbols::in_c_library;
 use crate::procedure::procedures;
 
 /// Open MPI's predefined attribute callbacks are functions, exported after `OMPI_C_MPI_` and an object's prefix.
@@ -30,11 +31,12 @@ fn functions(abi: Abi) -> Vec<(String, String)> {
     if abi == Abi::Mpich {
         functions.push(("MPIR_Dup_fn".to_owned(), "hawser_dup_fn".to_owned()));
     }
+    functions.extend(in_c_library(abi));
     functions
 }
 
 fn objects(abi: Abi) -> Vec<String> {
-    let mut objects = vec!["MPI_F_STATUS_IGNORE".to_owned(), "MPI_F_STATUSES_IGNORE".to_owned()];
+    let mut objects = Vec::new();
     if abi == Abi::OpenMpi {
         objects.extend(predefined().iter().filter_map(|handle| handle.openmpi_object).map(String::from));
         objects.dedup();
@@ -52,9 +54,24 @@ pub fn aliases(abi: Abi) -> String {
     aliases.chain(objects(abi).iter().map(|object| format!("EXTERN({object})\n"))).collect()
 }
 
+/// The variables of `fortran/in_c_library.c`.
+const SENTINELS: [&str; 7] = [
+    "MPI_F_STATUS*",
+    "MPI_F08_STATUS*",
+    "mpi_fortran_*",
+    "mpipriv*",
+    "mpifcmb*",
+    "MPIR_F08_*",
+    "__mpi_f08_link_constants_*",
+];
+
 /// An unnamed version script: no ABI versions its symbols.
 pub fn exports(abi: Abi) -> String {
-    let names = functions(abi).into_iter().map(|(name, _)| name).chain(objects(abi));
+    let names = functions(abi)
+        .into_iter()
+        .map(|(name, _)| name)
+        .chain(objects(abi))
+        .chain(SENTINELS.map(String::from));
     let globals: String = names.map(|name| format!("    {name};\n")).collect();
     format!("{{\n  global:\n{globals}  local: *;\n}};\n")
 }

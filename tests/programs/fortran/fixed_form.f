@@ -1,0 +1,13 @@
+C     A program as they were written for MPI-1.
+      PROGRAM FIXED
+      IMPLICIT NONE
+      INCLUDE 'mpif.h'
+      INTEGER RANK, TOTAL, IERR
+      CALL MPI_INIT(IERR)
+      CALL MPI_COMM_RANK(MPI_COMM_WORLD, RANK, IERR)
+      TOTAL = RANK + 1
+      CALL MPI_ALLREDUCE(MPI_IN_PLACE, TOTAL, 1, MPI_INTEGER, MPI_SUM,
+     &                   MPI_COMM_WORLD, IERR)
+      IF (RANK .EQ. 0) PRINT '(I1)', TOTAL
+      CALL MPI_FINALIZE(IERR)
+      END
