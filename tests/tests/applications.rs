@@ -92,3 +92,35 @@ fn netpipe_finds_every_message_intact() {
         }
     }
 }
+
+#[test]
+fn quantum_espresso_finds_the_known_energy_of_silicon() {
+    const PSEUDOPOTENTIALS: &str = "/usr/share/espresso/pseudo";
+    if have("Quantum ESPRESSO", &["pw.x", PSEUDOPOTENTIALS]) {
+        let input = format!(
+            "&control pseudo_dir='{PSEUDOPOTENTIALS}', outdir='./o'\n/\n\
+             &system ibrav=2, celldm(1)=10.2, nat=2, ntyp=1, ecutwfc=18\n/\n&electrons conv_thr=1e-10\n/\n\
+             ATOMIC_SPECIES\nSi 28.086 Si.pz-vbc.UPF\nATOMIC_POSITIONS alat\nSi 0 0 0\nSi .25 .25 .25\n\
+             K_POINTS automatic\n4 4 4 1 1 1\n"
+        );
+        let scratch = Scratch::default();
+        scratch.file("si.in", input);
+        let outcome = run(2, "shm", &scratch, &["pw.x", "-in", "si.in"]);
+        let words = outcome.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(words.contains("! total energy = -15.84452726 Ry"), "{}", outcome.transcript);
+    }
+}
+
+#[test]
+fn scalapack_passes_its_tests_of_lu_factorization() {
+    let folder = format!("/usr/lib/{}-linux-gnu/scalapack/openmpi-tests", std::env::consts::ARCH);
+    let program = format!("{folder}/xdlu");
+    if have("ScaLAPACK", &[&program]) {
+        let scratch = Scratch::default();
+        scratch.file("LU.dat", fs::read(format!("{folder}/LU.dat")).unwrap());
+        let outcome = run(4, "shm", &scratch, &[&program]);
+        for line in [" 240 tests completed and passed", " 0 tests completed and failed"] {
+            assert!(outcome.stdout.contains(line), "{}", outcome.transcript);
+        }
+    }
+}

@@ -140,7 +140,7 @@ fn modules_are_built_once_for_a_compiler_however_many_ask_at_once() {
 
 /// The peer's Fortran library would otherwise be loaded, and fail to find the insides of its C library.
 #[test]
-fn a_peers_binary_with_an_rpath_runs() {
+fn a_peers_binary_or_plug_in_with_an_rpath_runs() {
     for peer in ["openmpi", "mpich"].map(Builder::Peer).into_iter().filter(|peer| peer.is_available()) {
         let scratch = Scratch::default();
         peer.wrapper("mpifort", &scratch).arg(source("fixed_form.f")).run().healthy();
@@ -148,8 +148,14 @@ fn a_peers_binary_with_an_rpath_runs() {
         let library = listing.healthy().split_whitespace().find(|word| word.contains("/libmpi")).unwrap();
         let rpath =
             format!("-Wl,--disable-new-dtags,-rpath,{}", Path::new(library).parent().unwrap().display());
-        peer.wrapper("mpifort", &scratch).arg(source("fixed_form.f")).arg(rpath).run().healthy();
-        for command in [&["./a.out"][..], &["env", "./a.out"]] {
+        peer.wrapper("mpifort", &scratch).arg(source("fixed_form.f")).arg(&rpath).run().healthy();
+        // A plug-in has an MPI_IN_PLACE of its own, which must still be the one that we know.
+        let plug_in = ["-shared", "-fPIC", "-o", "plug-in.so", &rpath];
+        peer.wrapper("mpifort", &scratch).arg(source("fixed_form.f")).args(plug_in).run().healthy();
+        let loader =
+            Job::new("cc").directory(scratch.path()).arg(repository().join("tests/programs/launch/loader.c"));
+        loader.args(["-o", "loader", "-ldl"]).run().healthy();
+        for command in [&["./a.out"][..], &["env", "./a.out"], &["./loader", "./plug-in.so"]] {
             assert_eq!(mpirun(2).args(command).directory(scratch.path()).run().healthy(), "3\n");
         }
     }

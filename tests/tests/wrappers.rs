@@ -72,20 +72,16 @@ fn a_peers_cpp_binary_runs_with_the_peers_cpp_library_on_its_rpath() {
 }
 
 #[test]
-fn an_operation_of_open_mpis_cpp_bindings_reaches_the_users_function() {
+fn a_binary_that_uses_open_mpis_cpp_bindings_runs() {
     if have("C++ built by the peers", &["g++", "mpicxx.openmpi"]) {
         let scratch = Scratch::default();
-        let text = "#include <mpi.h>\n\
-            void add(const void *in, void *inout, int n, const MPI::Datatype &type) { *(int *)inout += n * type.Get_size(); }\n\
-            int main() { MPI_Init(0, 0); MPI::Op op; op.Init(add, true); int in[2] = {}, out[2] = {};\n\
-            MPI_Reduce_local(in, out, 2, MPI_INT, op); MPI_Finalize(); return out[0] != 8; }";
         Job::new("mpicxx.openmpi")
             .directory(scratch.path())
             .arg("-w")
-            .arg(scratch.file("op.cc", text))
+            .arg(program("mpi/bindings.cc"))
             .run()
             .healthy();
-        mpirun(1).arg(scratch.path().join("a.out")).run().healthy();
+        sums(&scratch.path().join("a.out"));
     }
 }
 
