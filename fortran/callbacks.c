@@ -7,20 +7,31 @@ struct generalized {
     void (*query)(MPI_Aint *extra_state, MPI_Status *status, int *ierror);
     void (*release)(MPI_Aint *extra_state, int *ierror);
     void (*cancel)(MPI_Aint *extra_state, int *is_complete, int *ierror);
-    MPI_Aint extra_state;
+    MPI_Aint extra_state, *variable;
 };
+
+/* The callbacks get a copy, since the program's variable may be gone. But both peers pass the variable itself,
+ * and programs written there change it. */
+static void pass_on_change(struct generalized *user, MPI_Aint seen) {
+    if (seen != user->extra_state)
+        *user->variable = user->extra_state = seen;
+}
 
 static int query_request(void *state, MPI_Status *status) {
     struct generalized *user = state;
     int code = MPI_SUCCESS;
-    user->query(&user->extra_state, status, &code);
+    MPI_Aint seen = user->extra_state;
+    user->query(&seen, status, &code);
+    pass_on_change(user, seen);
     return code;
 }
 
 static int release_request(void *state) {
     struct generalized *user = state;
     int code = MPI_SUCCESS;
-    user->release(&user->extra_state, &code);
+    MPI_Aint seen = user->extra_state;
+    user->release(&seen, &code);
+    pass_on_change(user, seen);
     free(user);
     return code;
 }
@@ -28,13 +39,15 @@ static int release_request(void *state) {
 static int cancel_request(void *state, int is_complete) {
     struct generalized *user = state;
     int code = MPI_SUCCESS;
-    user->cancel(&user->extra_state, &is_complete, &code);
+    MPI_Aint seen = user->extra_state;
+    user->cancel(&seen, &is_complete, &code);
+    pass_on_change(user, seen);
     return code;
 }
 
-int fortran_grequest_start(void *query, void *release, void *cancel, void *extra_state, MPI_Request *request) {
+int fortran_grequest_start(void *query, void *release, void *cancel, MPI_Aint *extra_state, MPI_Request *request) {
     struct generalized *user = allocate(sizeof *user);
-    *user = (struct generalized){query, release, cancel, (MPI_Aint)extra_state};
+    *user = (struct generalized){query, release, cancel, *extra_state, extra_state};
     int code = CALL(Grequest_start)(query_request, release_request, cancel_request, user, request);
     if (code != MPI_SUCCESS)
         free(user);

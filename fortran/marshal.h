@@ -105,8 +105,8 @@ int c_keyval(int key);
 MPI_Aint fortran_attribute(int key, void *value);
 enum language attribute_language(int key, enum language caller);
 
-/* These take C's arguments, with Fortran's callbacks and the value of its extra state. */
-int fortran_grequest_start(void *query, void *release, void *cancel, void *extra_state, MPI_Request *request);
+/* These take C's arguments, with Fortran's callbacks and extra state. */
+int fortran_grequest_start(void *query, void *release, void *cancel, MPI_Aint *extra_state, MPI_Request *request);
 int fortran_register_datarep(const char *name, void *read, void *write, void *extent, void *extra_state);
 int fortran_register_datarep_c(const char *name, void *read, void *write, void *extent, void *extra_state);
 

@@ -200,16 +200,32 @@ impl<A: Abi, K: Kind> Handle<A, K> {
         self.decode(move || self.recognise_or_explain(name))
     }
 
-    /// The same, as a call: for the many entry points whose size matters more than their speed.
+    /// The same, for an argument that may be the null handle.
+    #[inline(always)]
+    pub fn optional(self, name: &str) -> Result<Option<K>> {
+        if self.0 == Self::new(None).0 { Ok(None) } else { self.get(name).map(Some) }
+    }
+
+    // `new`, `id`, `get` and `optional` as calls, for where size matters more than speed.
+
+    #[inline(never)]
+    pub fn make(id: impl Into<Option<K>>) -> Self {
+        Self::new(id)
+    }
+
+    #[inline(never)]
+    pub fn owner(self) -> Option<K> {
+        self.id()
+    }
+
     #[inline(never)]
     pub fn fetch(self, name: &str) -> Result<K> {
         self.get(name)
     }
 
-    /// The same, for an argument that may be the null handle.
-    #[inline(always)]
-    pub fn optional(self, name: &str) -> Result<Option<K>> {
-        if self.0 == Self::new(None).0 { Ok(None) } else { self.get(name).map(Some) }
+    #[inline(never)]
+    pub fn fetch_optional(self, name: &str) -> Result<Option<K>> {
+        self.optional(name)
     }
 
     /// Garbage becomes -1, which [`Self::from_int`] turns into garbage again.

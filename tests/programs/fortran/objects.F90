@@ -26,6 +26,7 @@ contains
     integer(MPI_ADDRESS_KIND) :: extra_state
     integer :: ierror
     freed = extra_state
+    extra_state = 0
     ierror = MPI_SUCCESS
   end subroutine
 
@@ -92,12 +93,14 @@ contains
     HANDLE(MPI_Request) :: request
     STATUS(status)
     logical :: is_cancelled
-    call MPI_Grequest_start(query, release, cancel, 41_MPI_ADDRESS_KIND, request, e)
+    integer(MPI_ADDRESS_KIND), volatile :: state
+    state = 41
+    call MPI_Grequest_start(query, release, cancel, state, request, e)
     call MPI_Cancel(request, e)
     call MPI_Grequest_complete(request, e)
     call MPI_Wait(request, status, e)
     call MPI_Test_cancelled(status, is_cancelled, e)
-    CHECK(heard == 41 .and. freed == 41 .and. FIELD(status, MPI_TAG) == 41 .and. is_cancelled)
+    CHECK(state == 0 .and. heard == 41 .and. freed == 41 .and. FIELD(status, MPI_TAG) == 41 .and. is_cancelled)
   end subroutine
 
   subroutine graphs()

@@ -14,6 +14,7 @@ pub fn entries(abi: Abi) -> String {
 /// The pieces of an entry point, gathered a parameter at a time.
 #[derive(Default)]
 struct Call {
+    /// Otherwise handles are converted by calls, which keeps the many entry points quick to compile.
     hot: bool,
     scalar_checks: String,
     /// These come second, because they use lengths that have been checked.
@@ -88,9 +89,9 @@ fn owner(procedure: &Procedure) -> String {
         })?;
         let name = parameter.name;
         Some(if parameter.direction == Direction::In {
-            format!("{name}.id()")
+            format!("{name}.owner()")
         } else {
-            format!("{name}.as_ref().and_then(|handle| handle.id())")
+            format!("{name}.as_ref().and_then(|handle| handle.owner())")
         })
     };
     if let Some(session) = given("session") {
@@ -127,16 +128,13 @@ impl Call {
             (_, InOut, _) | (_, Out, Shape::OpenArray) if parameter.optional => format!("{name}.as_mut()"),
 
             (_, In, Shape::Scalar) if parameter.raw => name.to_owned(),
-            (_, In, Shape::Scalar) if parameter.lazy => format!("&|| {}", read(parameter, name, &label)),
-            (Kind::Handle(_), In, Shape::Scalar) if !self.hot && !parameter.nullable => {
-                format!("{name}.fetch({label})?")
-            }
-            (_, In, Shape::Scalar) => format!("{}?", read(parameter, name, &label)),
+            (_, In, Shape::Scalar) if parameter.lazy => format!("&|| {}", self.read(parameter, name, &label)),
+            (_, In, Shape::Scalar) => format!("{}?", self.read(parameter, name, &label)),
             (_, In, _) => {
                 let element = format!("array.cast::<{}>().add(index).read()", rust_type(kind, large));
                 let array = format!(
                     "Array::new({name}.cast(), {label}, |array, index| {})",
-                    read(parameter, &element, "\"it\"")
+                    self.read(parameter, &element, "\"it\"")
                 );
                 if let Shape::Array(length) = shape { format!("{array}.read({length}_)?") } else { array }
             }
@@ -144,13 +142,14 @@ impl Call {
             (_, _, Shape::OpenArray) => format!("arg::pointer({name}, {label})?"),
 
             (Kind::Integer { .. }, InOut, _) => {
-                let value = read(parameter, &format!("arg::pointer({name}, {label})?.read()"), &label);
+                let value = self.read(parameter, &format!("arg::pointer({name}, {label})?.read()"), &label);
                 self.stores += &format!("{name}.write(arg::narrow::<A, _>(*{name}_));\n");
                 format!("&mut {value}?")
             }
             (_, Out, _) if !parameter.lazy => {
                 let value = match kind {
-                    Kind::Handle(_) => format!("Handle::new({name}_)"),
+                    Kind::Handle(_) if self.hot => format!("Handle::new({name}_)"),
+                    Kind::Handle(_) => format!("Handle::make({name}_)"),
                     Kind::Pointer => format!("{name}_"),
                     _ => format!("arg::narrow::<A, _>({name}_)"),
                 };
@@ -169,15 +168,22 @@ impl Call {
         *checks += &format!("let {name}_ = {checked};\n");
         self.arguments.push(format!("{name}_"));
     }
-}
 
-/// An expression for the checked form of the C value `value`, as a `Result`.
-fn read(parameter: &Parameter, value: &str, label: &str) -> String {
-    match parameter.kind {
-        Kind::Integer { check, .. } => format!("arg::{check}({value} as i64, {label})"),
-        Kind::Handle(_) if parameter.nullable => format!("{value}.optional({label})"),
-        Kind::Handle(_) => format!("{value}.get({label})"),
-        _ => format!("Ok({value})"),
+    /// An expression for the checked form of the C value `value`, as a `Result`.
+    fn read(&self, parameter: &Parameter, value: &str, label: &str) -> String {
+        match parameter.kind {
+            Kind::Integer { check, .. } => format!("arg::{check}({value} as i64, {label})"),
+            Kind::Handle(_) => {
+                let method = match (self.hot, parameter.nullable) {
+                    (true, false) => "get",
+                    (true, true) => "optional",
+                    (false, false) => "fetch",
+                    (false, true) => "fetch_optional",
+                };
+                format!("{value}.{method}({label})")
+            }
+            _ => format!("Ok({value})"),
+        }
     }
 }
 

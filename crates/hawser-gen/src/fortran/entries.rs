@@ -169,6 +169,7 @@ impl Call {
                 return format!("c_attached_buffer({name})");
             }
             Role::Choice => return format!("c_buffer({name})"),
+            Role::Value if binding.stem() == "Grequest_start" => return name.to_owned(),
             Role::Value if direction == In => return format!("(void *)(MPI_Aint)*{name}"),
             Role::Integer(_)
             | Role::Logical
