@@ -181,8 +181,19 @@ fn constants_and_layouts_agree_with_each_peers_header() {
         let mut expressions: Vec<_> = names_in(&ours).intersection(&known).cloned().collect();
         let fields = ["MPI_SOURCE", "MPI_TAG", "MPI_ERROR"];
         // Releases differ in the version and in the datatypes that they were built without, Open MPI's header
-        // makes the removed markers an error, and the predefined callbacks are functions.
-        let varies = ["VERSION", "MPI_LB", "MPI_UB", "_FN", "MPI_INTEGER16", "MPI_F_STATUS", "MPI_F08_"];
+        // makes the removed names an error, and the predefined callbacks are functions.
+        let varies = [
+            "VERSION",
+            "MPI_LB",
+            "MPI_UB",
+            "_FN",
+            "MPI_INTEGER16",
+            "MPI_F_STATUS",
+            "MPI_F08_",
+            "HVECTOR_INTEGER",
+            "HINDEXED_INTEGER",
+            "STRUCT_INTEGER",
+        ];
         expressions.retain(|name| {
             *name == name.to_uppercase()
                 && !fields.contains(&&**name)

@@ -20,10 +20,10 @@ fn passes_on(abis: &[Abi], name: &str, rank_counts: &[u32], finish: impl Fn(Job)
     }
 }
 
-const BOTH: &[Abi] = &[Abi::Standard, Abi::OpenMpi, Abi::Mpich];
+const EVERY_ABI: &[Abi] = &[Abi::Standard, Abi::OpenMpi, Abi::Mpich];
 
 fn passes(name: &str) {
-    passes_on(BOTH, name, &RANKS, |job| job);
+    passes_on(EVERY_ABI, name, &RANKS, |job| job);
 }
 
 #[test]
@@ -85,7 +85,7 @@ fn accesses_finish_while_their_target_is_outside_mpi() {
 #[test]
 fn ranks_share_a_file() {
     let scratch = Scratch::default();
-    passes_on(BOTH, "files", &[1, 3], |job| job.arg(scratch.path()));
+    passes_on(EVERY_ABI, "files", &[1, 3], |job| job.arg(scratch.path()));
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn open_mpi_binaries_keep_the_removed_procedures() {
 
 #[test]
 fn garbage_and_stale_handles_are_errors_and_not_crashes() {
-    passes_on(BOTH, "misuse", &[2], |job| job);
+    passes_on(EVERY_ABI, "misuse", &[2], |job| job);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_fatal_error_names_the_procedure_and_the_value() {
 
 #[test]
 fn intercommunicators_carry_messages_and_collectives_between_two_groups() {
-    passes_on(BOTH, "intercomm", &[2, 7], |job| job);
+    passes_on(EVERY_ABI, "intercomm", &[2, 7], |job| job);
 }
 
 #[test]
@@ -190,7 +190,7 @@ fn sessions_work_alone_and_around_the_world_model() {
 #[test]
 fn jobs_spawn_and_meet_each_other() {
     let home = Scratch::default();
-    passes_on(BOTH, "spawn", &[2], |job| job.env("XDG_CACHE_HOME", home.path()));
+    passes_on(EVERY_ABI, "spawn", &[2], |job| job.env("XDG_CACHE_HOME", home.path()));
     let alone = Job::new(program("spawn", Abi::Standard)).env("XDG_CACHE_HOME", home.path());
     assert_eq!(alone.run().healthy(), "passed\n");
 }
@@ -202,5 +202,5 @@ fn a_connected_job_that_fails_ends_its_parent() {
 
 #[test]
 fn tools_read_and_write_settings_and_counters() {
-    passes_on(BOTH, "tools", &[2], |job| job);
+    passes_on(EVERY_ABI, "tools", &[2], |job| job);
 }
