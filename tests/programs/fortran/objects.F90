@@ -1,8 +1,9 @@
-! The arguments and callbacks of windows, generalized requests, graphs, spawned jobs and sessions.
+! The arguments and callbacks of windows, generalized requests, graphs, files, spawned jobs and sessions.
 #include "binding.h"
 
 module callbacks
   use checks
+  use, intrinsic :: iso_c_binding
   implicit none
   integer :: heard = 0
   integer(MPI_ADDRESS_KIND) :: freed = 0
@@ -37,6 +38,35 @@ contains
     heard = merge(-1, int(extra_state), is_complete)
     ierror = MPI_SUCCESS
   end subroutine
+
+#if BINDING == 2008
+  subroutine add_on_writing(from_address, datatype, count, to_address, position, extra_state, ierror)
+    type(c_ptr), value :: from_address, to_address
+    integer, pointer :: from(:), to(:)
+#else
+  subroutine add_on_writing(from, datatype, count, to, position, extra_state, ierror)
+    integer :: from(*), to(*)
+#endif
+    HANDLE(MPI_Datatype) :: datatype
+    integer :: count, ierror
+    integer(MPI_OFFSET_KIND) :: position
+    integer(MPI_ADDRESS_KIND) :: extra_state
+#if BINDING == 2008
+    call c_f_pointer(from_address, from, [position + count])
+    call c_f_pointer(to_address, to, [count])
+#endif
+    CHECK(datatype == MPI_INTEGER)
+    to(1:count) = from(position + 1:position + count) + int(extra_state)
+    ierror = MPI_SUCCESS
+  end subroutine
+
+  subroutine extent_in_file(datatype, extent, extra_state, ierror)
+    HANDLE(MPI_Datatype) :: datatype
+    integer(MPI_ADDRESS_KIND) :: extent, extra_state
+    integer :: ierror
+    extent = merge(4, 1, datatype == MPI_INTEGER)
+    ierror = MPI_SUCCESS
+  end subroutine
 end module
 
 program objects
@@ -52,8 +82,10 @@ program objects
     call windows()
     call generalized_requests()
     call graphs()
+    call representations()
     call spawning()
     call sessions()
+    call what_the_library_knows_of_fortran()
     call finish()
   end if
 contains
@@ -118,6 +150,20 @@ contains
     call MPI_Comm_free(ring, e)
   end subroutine
 
+  subroutine representations()
+    HANDLE(MPI_File) :: file
+    integer :: got(2)
+    call MPI_Register_datarep('shifted ', MPI_CONVERSION_FN_NULL, add_on_writing, extent_in_file, &
+                              100_MPI_ADDRESS_KIND, e)
+    call MPI_File_open(MPI_COMM_WORLD, 'numbers  ', MPI_MODE_CREATE + MPI_MODE_RDWR, MPI_INFO_NULL, file, e)
+    call MPI_File_set_view(file, 8_MPI_OFFSET_KIND * rank, MPI_INTEGER, MPI_INTEGER, 'shifted', MPI_INFO_NULL, e)
+    CHECK(e == MPI_SUCCESS)
+    call MPI_File_write(file, [rank, 7], 2, MPI_INTEGER, MPI_STATUS_IGNORE, e)
+    call MPI_File_read_at(file, 0_MPI_OFFSET_KIND, got, 2, MPI_INTEGER, MPI_STATUS_IGNORE, e)
+    CHECK(e == MPI_SUCCESS .and. all(got == [100 + rank, 107]))
+    call MPI_File_close(file, e)
+  end subroutine
+
   subroutine report_arguments()
     character(16) :: line, word
     integer :: at
@@ -172,6 +218,34 @@ contains
     CHECK(name == 'mpi://WORLD' .and. length == 11)
     call MPI_Session_finalize(session, e)
     CHECK(session == MPI_SESSION_NULL)
+#endif
+  end subroutine
+
+  subroutine what_the_library_knows_of_fortran()
+#if defined(MPI_4) && BINDING == 2008
+    type(MPI_Info) :: info
+    type(MPI_Status) :: status, again
+    integer :: ints(MPI_STATUS_SIZE)
+    character(4) :: value
+    logical :: truth, falsehood, is_set
+    call MPI_Abi_get_fortran_booleans(4, truth, falsehood, is_set)
+    CHECK(is_set .and. truth .and. .not. falsehood)
+    call MPI_Abi_get_fortran_info(info)
+    call MPI_Info_get(info, 'mpi_integer_size', 4, value, is_set)
+    CHECK(value == '4')
+    call MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN)
+    call MPI_Abi_set_fortran_booleans(4, .false., .true., e)
+    CHECK(e == MPI_ERR_ABI)
+    call MPI_Abi_set_fortran_booleans(4, .true., .false., e)
+    CHECK(e == MPI_SUCCESS)
+    call MPI_Abi_set_fortran_info(info, e)
+    CHECK(e == MPI_SUCCESS)
+    call MPI_Abi_set_fortran_info(info, e)
+    CHECK(e == MPI_ERR_ABI)
+    status%MPI_TAG = 12
+    call MPI_Status_f082f(status, ints)
+    call MPI_Status_f2f08(ints, again)
+    CHECK(ints(MPI_TAG) == 12 .and. again%MPI_TAG == 12)
 #endif
   end subroutine
 end program
