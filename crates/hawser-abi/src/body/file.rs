@@ -198,7 +198,7 @@ pub fn file_set_view<A: Abi>(
     let committed = |id: Lazy<TypeId>| -> Result<Datatype> { lock()?.committed_type(id()?).cloned() };
     file.set_view(|current| {
         let displacement = match current {
-            Some(current) if displacement == A::DISPLACEMENT_CURRENT.into() => current,
+            Some(current) if displacement == A::DISPLACEMENT_CURRENT => current,
             _ => natural(displacement, "disp")? as u64,
         };
         let (representation, writable) = (representation::named(datarep)?, file.local.is_writable());
