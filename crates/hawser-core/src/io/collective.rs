@@ -148,13 +148,13 @@ impl Team<'_> {
         let mut counts = vec![0u32; self.size];
         mine.iter().for_each(|share| counts[share.with] = share.runs.len() as u32);
         // SAFETY: the call blocks.
-        self.thread
-            .run(self.comm, Collective::Alltoall { send: None, receive: unsafe { lend(&mut counts) } })?;
+        let receive = unsafe { lend(&mut counts) };
+        self.thread.run(self.comm, Collective::Alltoall { send: None, receive })?;
         let share = |(with, &count)| Share { with, runs: vec![[0; 2]; count as usize], data: UserBuf::EMPTY };
         let mut theirs =
             Vec::from_iter(counts.iter().enumerate().filter(|(_, count)| **count > 0).map(share));
-        // SAFETY: the trade blocks.
         let lists = |shares: &mut [Share]| {
+            // SAFETY: the trade blocks.
             Vec::from_iter(shares.iter_mut().map(|share| (share.with, unsafe { lend(&mut share.runs) })))
         };
         self.trade(lists(&mut mine), lists(&mut theirs))?;
