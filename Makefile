@@ -2,6 +2,7 @@
 # make run                  build, and run an example job on this machine
 # make test                 install what the tests need, check the sources, and run every test
 # make install PREFIX=DIR   copy the tree to DIR, from where it can be moved anywhere
+# make conformance          run the suites of MPICH and mpi4py whole, and more applications
 # make faults               measure the stalls that link faults cause; needs root
 # make bench                time Hawser against its peers
 
@@ -15,7 +16,7 @@ C_WARNINGS := -Wall -Wextra -Werror
 GUARD := $(STAGE)/lib/hawser/libhawser-guard.so
 SKIPPED := build/tests/skipped
 
-.PHONY: all launcher cargo-build libraries run install test test-packages lint faults bench clean FORCE
+.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries
@@ -68,10 +69,23 @@ lint:
 	find . \( -name target -o -name build -o -name .git \) -prune -o -type f \
 		-exec awk '/^#!.*[ \/](ba)?sh/ { print FILENAME } { nextfile }' {} + | xargs shellcheck
 
+# The arguments choose among MPICH's tests and among mpi4py's. What was built for other headers goes first.
+define conformance
+	conformance/fetch
+	rm -rf build/conformance build/suites/mpi4py-standard
+	$(CARGO) run --locked -p hawser-conformance -- $(1)
+	conformance/mpi4py $(2)
+endef
+
 test: test-packages all lint
 	rm -f $(SKIPPED)
 	$(CARGO) test --locked --workspace --no-fail-fast
+	$(call conformance,--every 25,any shm 2 test_p2p_obj test_cco_obj test_rma_nb test_io test_dynproc)
 	@if [ -s $(SKIPPED) ]; then echo 'These tests could not run on this machine:'; sort -u $(SKIPPED); fi
+
+conformance: test-packages all
+	$(call conformance,,)
+	conformance/applications
 
 faults: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test link_faults -- --nocapture --test-threads 1 outage

@@ -279,8 +279,9 @@ fn the_libraries_export_each_procedure_twice_and_two_names_of_their_own() {
         let mut exported = exports(&library(abi));
         for procedure in procedures() {
             for prefix in ["MPI", "PMPI"] {
-                assert!(
+                assert_eq!(
                     exported.remove(&format!("{prefix}_{}", procedure.name)).is_some(),
+                    (abi, prefix) != (OpenMpi, "MPI") || !procedure.name.ends_with("_c"),
                     "{}",
                     procedure.name
                 );

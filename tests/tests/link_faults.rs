@@ -177,3 +177,19 @@ fn with_no_link_left_the_job_waits_for_its_patience_and_then_names_each() {
         assert!(said.contains(words), "{words:?} is not in {}", outcome.transcript);
     }
 }
+
+#[test]
+fn a_spawned_job_and_its_parent_outlive_a_cut_and_tools_hear_of_it() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let job = cluster.mpirun(1).args(["--mca", "btl_tcp_if_include", &LINKS.join(",")]);
+    let job =
+        job.args(["sh", "-c", "exec \"$0\" node1 stop 2>&1"]).arg(compile("engine/connected", Abi::Standard));
+    let mut job = job.directory(scratch.path()).start();
+    job.expect("connected", 1);
+    cluster.cut(1, "data0", Cut::Silent);
+    assert!(wait_until(Duration::from_secs(30), || job.stdout().contains("traffic moved to data1")));
+    scratch.file("stop", "");
+    let outcome = job.wait();
+    assert!(outcome.succeeded().contains("tools heard of a link that was left"), "{}", outcome.transcript);
+}

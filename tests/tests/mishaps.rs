@@ -28,11 +28,16 @@ fn in_time(job: Job) -> Outcome {
 
 #[track_caller]
 fn check(mishap: &str, status: i32, words: &[&str]) {
+    check_by_abi(mishap, |_| status, words);
+}
+
+#[track_caller]
+fn check_by_abi(mishap: &str, status: impl Fn(Abi) -> i32, words: &[&str]) {
     for (abi, transports) in Abi::available().into_iter().flat_map(|abi| [(abi, "shm"), (abi, "tcp")]) {
         let outcome = in_time(
             mpirun(3).arg(compile("launch/mishap", abi)).arg(mishap).env("HAWSER_TRANSPORTS", transports),
         );
-        outcome.failed(status, &[words, &[&rank_1()]].concat());
+        outcome.failed(status(abi), &[words, &[&rank_1()]].concat());
         assert_eq!(outcome.stdout.matches("ready\n").count(), 3, "output was lost by {}", outcome.transcript);
     }
 }
@@ -72,8 +77,8 @@ fn a_bad_argument_names_the_procedure_and_the_value() {
 
 #[test]
 fn a_truncated_message_names_both_ranks_both_sizes_and_the_tag() {
-    const MPI_ERR_TRUNCATE: i32 = 15;
-    check("truncate", MPI_ERR_TRUNCATE, &["rank 0", "40 bytes", "12 bytes", "77"]);
+    let mpi_err_truncate = |abi| if abi == Abi::Mpich { 14 } else { 15 };
+    check_by_abi("truncate", mpi_err_truncate, &["rank 0", "40 bytes", "12 bytes", "77"]);
 }
 
 #[test]

@@ -196,8 +196,17 @@ fn jobs_spawn_and_meet_each_other() {
 }
 
 #[test]
-fn a_connected_job_that_fails_ends_its_parent() {
-    mpirun(2).arg(program("spawn", Abi::Standard)).arg("doomed").run().failed(42, &["a job that it spawned"]);
+fn a_spawned_job_that_fails_ends_its_parent_unless_they_have_disconnected() {
+    let parent = |how| mpirun(2).arg(program("spawn", Abi::Standard)).arg(how).run();
+    for how in ["waiting", "finalized"] {
+        let outcome = parent(how);
+        assert!(
+            outcome.status == 42 && outcome.stderr.contains("a job that it spawned"),
+            "{}",
+            outcome.transcript
+        );
+    }
+    assert_eq!(parent("disconnected").succeeded(), "passed\n");
 }
 
 #[test]

@@ -11,7 +11,9 @@ use hawser_core::{CommId, GroupId, MessageId, OpId, RequestId, TypeId, WinId};
 use hawser_data::{BuiltinOp, Primitive};
 use hawser_proto::ErrorClass;
 
+use crate::abi::Abi;
 use crate::arg::{self, Array, Buffer, Form, Text};
+use crate::body::collective;
 use crate::body::environment::require_running;
 use crate::body::errhandler::{ErrhandlerId, Owner, raise};
 use crate::body::error_codes::ClassRow;

@@ -309,6 +309,17 @@ impl<A: Abi, K: Kind> Handle<A, K> {
     }
 }
 
+impl<A: Abi> Handle<A, TypeId> {
+    /// The datatype of a message of `count` items. MPICH lets an empty one have none.
+    #[inline(always)]
+    pub fn for_items(self, count: usize, name: &str) -> Result<TypeId> {
+        match self.get(name) {
+            Err(_) if A::FOLLOWS_MPICH && count == 0 => Ok(TypeId::of(hawser_data::Primitive::Byte)),
+            outcome => outcome,
+        }
+    }
+}
+
 /// The error for a handle that was once valid.
 pub fn freed<K: Kind>() -> Error {
     Error::new(K::CLASS, format_args!("the {} has been freed", K::NOUN))

@@ -16,10 +16,11 @@ pub(crate) struct Alone {
 impl Alone {
     pub(crate) fn place() -> Place {
         let host_name = hawser_sys::process::host_name();
+        let universe_size = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
         Place {
             rank: 0,
             nodes: vec![0],
-            universe_size: 1,
+            universe_size,
             app_number: 0,
             host_name,
             crowded: false,

@@ -13,6 +13,7 @@ pub(crate) enum Scalar {
     U32,
     U64,
     F16,
+    Bf16,
     F32,
     F64,
     F128,
@@ -24,7 +25,7 @@ impl Scalar {
     pub(crate) const fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 => 1,
-            Self::I16 | Self::U16 | Self::F16 => 2,
+            Self::I16 | Self::U16 | Self::F16 | Self::Bf16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
             Self::I128 | Self::F128 | Self::LongDouble => 16,
@@ -141,6 +142,9 @@ primitives! {
     TwoInteger "MPI_2INTEGER" Pair(I32, I32),
     TwoReal "MPI_2REAL" Pair(F32, F32),
     TwoDoublePrecision "MPI_2DOUBLE_PRECISION" Pair(F64, F64),
+    Float16 "MPIX_C_FLOAT16" Float(F16),
+    Float16Complex "MPIX_C_SHORT_FLOAT_COMPLEX" Complex(F16),
+    Bfloat16 "MPIX_BFLOAT16" Float(Bf16),
     Lb "MPI_LB" Marker,
     Ub "MPI_UB" Marker,
 }

@@ -89,6 +89,12 @@ impl Procedure {
         format!("hawser_{}_{}", abi.name(), self.name.to_lowercase())
     }
 
+    /// Open MPI's ABI is that of MPI 3.1, and programs that probe for large counts hold it to that. Its
+    /// libraries have those forms only under the `PMPI_` names, which the Fortran bindings call.
+    pub fn is_public(&self, abi: Abi) -> bool {
+        abi != Abi::OpenMpi || !self.name.ends_with("_c")
+    }
+
     fn forms(self) -> Vec<Procedure> {
         let mut forms = vec![self.clone()];
         if self.is("nonblocking") {

@@ -53,7 +53,8 @@ static void a_distributed_graph_tells_each_rank_its_edges(void) {
         EQUAL(weight, pattern(round, rank, 0));
     }
     MPI_Request_free(&request);
-    MPI_Dist_graph_create_adjacent(WORLD, 1, &left, MPI_UNWEIGHTED, 1, &right, MPI_UNWEIGHTED, MPI_INFO_NULL, 0, &star);
+    MPI_Dist_graph_create_adjacent(WORLD, 1, &left, MPI_UNWEIGHTED, 2, (int[]){MPI_PROC_NULL, right}, MPI_UNWEIGHTED,
+                                   MPI_INFO_NULL, 0, &star);
     MPI_Dist_graph_neighbors_count(star, &in, &out, &weighted);
     CHECK(!weighted);
     MPI_Ineighbor_allgather(&rank, 1, MPI_INT, &source, 1, MPI_INT, star, &request);

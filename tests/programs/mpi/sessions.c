@@ -31,9 +31,17 @@ static void use_a_session(void) {
     CHECK(session == MPI_SESSION_NULL);
 }
 
+static MPI_Session last = MPI_SESSION_NULL;
+
+/* Registered before MPI starts, as a C++ global's destructor is, so it runs after the library's own handler. */
+static void close_the_last(void) {
+    if (last != MPI_SESSION_NULL) MPI_Session_finalize(&last);
+}
+
 int main(int argc, char **argv) {
     (void)argv;
     int flag;
+    atexit(close_the_last);
     use_a_session();
     MPI_Initialized(&flag);
     CHECK(!flag);
@@ -49,6 +57,7 @@ int main(int argc, char **argv) {
         MPI_Finalize();
     }
     use_a_session();
+    if (rank == 1) MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &last);
     if (rank == 0) puts("passed");
     return 0;
 }

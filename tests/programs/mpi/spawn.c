@@ -51,8 +51,14 @@ static int play(char **argv, MPI_Comm parent) {
         MPI_Comm_get_attr(WORLD, MPI_APPNUM, &number, &flag);
         MPI_Buffer_attach(malloc(8 * LONG), 8 * LONG);
         MPI_Bsend(filled(LONG, *number, atoi(getenv("GIVEN"))), LONG, MPI_INT, 0, 0, parent);
+    } else if (!strcmp(argv[1], "vanish")) {
+        MPI_Barrier(parent);
+        MPI_Comm_disconnect(&parent);
+        usleep(500000);
+        exit(42);
     } else {
         MPI_Barrier(parent);
+        usleep(300000);
         exit(42);
     }
     return MPI_Finalize();
@@ -92,17 +98,21 @@ static void mistakes_are_errors_at_every_rank(void) {
     FAILS(MPI_Unpublish_name("unheard of", MPI_INFO_NULL, port), MPI_ERR_SERVICE);
 }
 
+static int go_on_while_a_child_fails(const char *how) {
+    MPI_Comm child = spawn(strcmp(how, "disconnected") ? "fail" : "vanish", 1);
+    MPI_Barrier(child);
+    if (!strcmp(how, "waiting")) MPI_Recv(NULL, 0, MPI_INT, 0, 0, child, MPI_STATUS_IGNORE);
+    if (!strcmp(how, "disconnected")) MPI_Comm_disconnect(&child);
+    return finish();
+}
+
 int main(int argc, char **argv) {
     start();
     self = argv[0];
     MPI_Comm other;
     MPI_Comm_get_parent(&other);
     if (other != MPI_COMM_NULL) return play(argv, other);
-    if (argc > 1) {
-        other = spawn("fail", 1);
-        MPI_Barrier(other);
-        MPI_Recv(NULL, 0, MPI_INT, 0, 0, other, MPI_STATUS_IGNORE);
-    }
+    if (argc > 1) return go_on_while_a_child_fails(argv[1]);
     other = spawn("mingle", 2);
     mingle(other, 0);
     MPI_Comm_disconnect(&other);

@@ -33,7 +33,7 @@ static MPI_T_pvar_handle watch(MPI_T_pvar_session session, const char *name, int
 static void counters_count_while_started(void) {
     enum { COUNT = 1000 };
     MPI_T_pvar_session session;
-    unsigned long long value;
+    unsigned long long value, after[3];
     int *data = blank(COUNT);
     WORKS(MPI_T_pvar_session_create(&session));
     MPI_T_pvar_handle tcp = watch(session, "tcp_bytes_sent", MPI_T_PVAR_CLASS_COUNTER),
@@ -44,9 +44,12 @@ static void counters_count_while_started(void) {
         MPI_Sendrecv_replace(data, COUNT, MPI_INT, right, 0, left, 0, WORLD, MPI_STATUS_IGNORE);
         MPI_Barrier(WORLD);
         WORKS(MPI_T_pvar_stop(session, tcp));
+        WORKS(MPI_T_pvar_read(session, tcp, &after[round]));
     }
+    /* Crossed dials can replay the first round's message, so only a lower bound holds. */
+    CHECK(after[0] == 0 && after[1] >= 4 * COUNT && after[2] == after[1]);
     WORKS(MPI_T_pvar_readreset(session, tcp, &value));
-    CHECK(value >= 4 * COUNT && value < 8 * COUNT);
+    EQUAL(value, after[2]);
     WORKS(MPI_T_pvar_read(session, tcp, &value));
     EQUAL(value, 0);
     WORKS(MPI_T_pvar_read(session, shm, &value));

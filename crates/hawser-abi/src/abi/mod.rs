@@ -20,6 +20,8 @@ pub trait Abi: Facts + Copy + Send + Sync + 'static {
     const ABI_VERSION: (c_int, c_int);
     /// Whether a call that completes several requests sets their error fields even when none fails.
     const MARKS_SUCCESS: bool;
+    /// Whether to do as MPICH does where it differs from Open MPI: in choices, and in the mistakes that it refuses.
+    const FOLLOWS_MPICH: bool = false;
     /// The ABI's own values of `split_type`, beside the standard's.
     const OWN_SPLIT_TYPES: &[(c_int, Part)] = &[];
     /// The width of a handle, other than a file's.

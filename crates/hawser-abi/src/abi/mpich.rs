@@ -12,7 +12,8 @@ pub struct Mpich;
 impl Abi for Mpich {
     const LIBRARY: Library = Library { soname: c"libhawser-mpich.so", description: "the MPICH ABI" };
     const ABI_VERSION: (c_int, c_int) = (-1, -1);
-    const MARKS_SUCCESS: bool = false;
+    const MARKS_SUCCESS: bool = true;
+    const FOLLOWS_MPICH: bool = true;
 
     type Handle = u32;
     type Status = Status;

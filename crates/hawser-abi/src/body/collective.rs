@@ -3,6 +3,7 @@
 //! An argument that the standard calls insignificant at this rank is never looked at.
 
 use std::ffi::c_int;
+use std::marker::PhantomData;
 
 use hawser_core::runtime::{Mpi, lock};
 use hawser_core::{
@@ -17,6 +18,12 @@ pub trait Manner {
     type Output;
 
     fn run(mpi: &mut Mpi, comm: CommId, call: Collective) -> Result<Self::Output>;
+}
+
+pub struct Called<M> {
+    pub manner: PhantomData<M>,
+    /// See [`Collective::check_strictly`].
+    pub is_strict: bool,
 }
 
 pub struct Blocking;
@@ -63,7 +70,7 @@ pub struct Call<'a> {
 #[inline(always)]
 pub fn run<M: Manner>(
     comm: CommId,
-    _: M,
+    Called { is_strict, .. }: Called<M>,
     describe: impl FnOnce(Call) -> Result<Collective>,
 ) -> Result<M::Output> {
     let mut mpi = lock()?;
@@ -71,6 +78,9 @@ pub fn run<M: Manner>(
     let remote_size = mpi.remote_group(comm)?.map(|remote| remote.size());
     let (size, is_between) = (remote_size.unwrap_or(local_size), remote_size.is_some());
     let call = describe(Call { engine: &mpi, rank, local_size, size, is_between })?;
+    if is_strict && !is_between {
+        call.check_strictly(rank, size)?;
+    }
     M::run(&mut mpi, comm, call)
 }
 
@@ -202,7 +212,7 @@ impl Call<'_> {
 }
 
 #[inline(always)]
-pub fn barrier<M: Manner>(comm: CommId, manner: M) -> Result<M::Output> {
+pub fn barrier<M: Manner>(comm: CommId, manner: Called<M>) -> Result<M::Output> {
     run(comm, manner, |_| Ok(Collective::Barrier))
 }
 
@@ -213,7 +223,7 @@ pub fn bcast<M: Manner>(
     datatype: TypeId,
     root: c_int,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let count = if root == ROOT_ELSEWHERE { 0 } else { count };
@@ -230,7 +240,7 @@ pub fn gather<M: Manner>(
     datatype: Lazy<TypeId>,
     root: c_int,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let receive = if call.is(root) { call.all(receive, count()?, datatype()?)? } else { UserBuf::EMPTY };
@@ -248,7 +258,7 @@ pub fn gatherv<M: Manner>(
     datatype: Lazy<TypeId>,
     root: c_int,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let receive =
@@ -266,7 +276,7 @@ pub fn scatter<M: Manner>(
     receive_type: Lazy<TypeId>,
     root: c_int,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let send = if call.is(root) { call.all(send, count()?, datatype()?)? } else { UserBuf::EMPTY };
@@ -288,7 +298,7 @@ pub fn scatterv<M: Manner>(
     receive_type: Lazy<TypeId>,
     root: c_int,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let send = if call.is(root) { call.blocks(send, &counts, &places, datatype()?)? } else { Vec::new() };
@@ -308,7 +318,7 @@ pub fn allgather<M: Manner>(
     count: usize,
     datatype: TypeId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         Ok(Collective::Allgather {
@@ -327,7 +337,7 @@ pub fn allgatherv<M: Manner>(
     places: Array<isize>,
     datatype: TypeId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let receive = call.blocks(receive, &counts, &places, datatype)?;
@@ -343,7 +353,7 @@ pub fn alltoall<M: Manner>(
     count: usize,
     datatype: TypeId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let send = unless_in_place(send, || call.all(send, send_count()?, send_type()?))?;
@@ -361,7 +371,7 @@ pub fn alltoallv<M: Manner>(
     places: Array<isize>,
     datatype: TypeId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let send = unless_in_place(send, || call.blocks(send, &send_counts, &send_places, send_type()?))?;
@@ -379,7 +389,7 @@ pub fn alltoallw<M: Manner>(
     places: Array<isize>,
     types: Array<TypeId>,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let send =
@@ -397,7 +407,7 @@ pub fn reduce<M: Manner>(
     op: OpId,
     root: c_int,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         let [inputs, outputs] = [call.takes_part(root), call.is(root)].map(|has| if has { count } else { 0 });
@@ -414,7 +424,7 @@ pub fn allreduce<M: Manner>(
     datatype: TypeId,
     op: OpId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
         call.reduction(send, count, receive, count, datatype, op).map(Collective::Allreduce)
@@ -428,7 +438,7 @@ pub fn reduce_scatter<M: Manner>(
     datatype: TypeId,
     op: OpId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| call.reduce_scatter(send, receive, counts.read(call.local_size)?, datatype, op))
 }
@@ -440,7 +450,7 @@ pub fn reduce_scatter_block<M: Manner>(
     datatype: TypeId,
     op: OpId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| call.reduce_scatter(send, receive, vec![count; call.local_size], datatype, op))
 }
@@ -452,7 +462,7 @@ pub fn scan<M: Manner>(
     datatype: TypeId,
     op: OpId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| call.reduction(send, count, receive, count, datatype, op).map(Collective::Scan))
 }
@@ -464,10 +474,10 @@ pub fn exscan<M: Manner>(
     datatype: TypeId,
     op: OpId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     run(comm, manner, |call| {
-        let outputs = if call.rank == 0 { 0 } else { count };
+        let outputs = if call.rank == 0 && receive.address() != send.address() { 0 } else { count };
         call.reduction(send, count, receive, outputs, datatype, op).map(Collective::Exscan)
     })
 }

@@ -61,8 +61,8 @@ pub fn type_ub(id: TypeId) -> Result<isize> {
     type_get_extent(id).map(|(lower, extent)| lower + extent)
 }
 
-pub fn get_address(location: Buffer) -> Result<usize> {
-    Ok(location.address().expose_provenance())
+pub fn get_address<A: Abi>(location: Buffer) -> Result<usize> {
+    Ok(if location.is_in_place() { A::IN_PLACE } else { location.address().expose_provenance() })
 }
 
 pub fn aint_add(base: isize, displacement: isize) -> isize {

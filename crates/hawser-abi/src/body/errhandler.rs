@@ -1,6 +1,6 @@
 //! Error handlers, and [`raise`], through which every failure reaches one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
 
 use hawser_core::{CommId, WinId};
@@ -77,12 +77,18 @@ struct Handlers {
     created: Registry<UserHandler>,
     /// An owner that is absent has its default.
     set: BTreeMap<(u8, Option<u32>), ErrhandlerId>,
+    /// The owners whose handler nobody has chosen, for them or for what they came from.
+    unchosen: BTreeSet<(u8, Option<u32>)>,
     /// The owners of private communicators, who hear of those communicators' failed requests.
     redirected: BTreeMap<u32, Owner>,
 }
 
-static HANDLERS: Global<Handlers> =
-    Global::new(Handlers { created: Registry::new(), set: BTreeMap::new(), redirected: BTreeMap::new() });
+static HANDLERS: Global<Handlers> = Global::new(Handlers {
+    created: Registry::new(),
+    set: BTreeMap::new(),
+    unchosen: BTreeSet::new(),
+    redirected: BTreeMap::new(),
+});
 
 impl Handlers {
     fn of(&self, owner: Owner) -> ErrhandlerId {
@@ -119,6 +125,7 @@ impl Handlers {
 
     fn assign(&mut self, owner: Owner, handler: ErrhandlerId) {
         self.retain(handler);
+        self.unchosen.remove(&owner.key());
         if let Some(old) = self.set.insert(owner.key(), handler) {
             self.release(old);
         }
@@ -144,6 +151,9 @@ pub fn inherit(parent: Owner, child: Owner) {
     let mut handlers = HANDLERS.lock();
     let handler = handlers.of(parent);
     handlers.assign(child, handler);
+    if !handlers.set.contains_key(&parent.key()) || handlers.unchosen.contains(&parent.key()) {
+        handlers.unchosen.insert(child.key());
+    }
 }
 
 pub fn redirect(private: CommId, owner: Option<Owner>) {
@@ -156,6 +166,7 @@ pub fn redirect(private: CommId, owner: Option<Owner>) {
 
 pub fn forget(owner: Owner) {
     let mut handlers = HANDLERS.lock();
+    handlers.unchosen.remove(&owner.key());
     if let Some(old) = handlers.set.remove(&owner.key()) {
         handlers.release(old);
     }
@@ -168,13 +179,17 @@ pub fn raise<A: Abi>(procedure: &str, owner: Owner, Failure(failure): Failure) -
     let row = row_of::<A>(failure.error.class());
     let code = failure.error.code().unwrap_or(row.code);
     let owner = if failure.comm.is_some() { Owner::Comm(failure.comm) } else { owner };
-    invoke::<A>(failure.handler.unwrap_or_else(|| responsible(owner)), code, &|| {
+    invoke::<A>(failure.handler.unwrap_or_else(|| responsible::<A>(owner)), code, &|| {
         format!("{procedure}: {} ({})", failure.error, row.name)
     })
 }
 
-fn responsible(owner: Owner) -> (Owner, ErrhandlerId) {
+/// In MPICH, an object whose handler was never chosen follows that of `MPI_COMM_WORLD`.
+fn responsible<A: Abi>(owner: Owner) -> (Owner, ErrhandlerId) {
     let handlers = HANDLERS.lock();
+    let follows =
+        A::FOLLOWS_MPICH && !matches!(owner, Owner::File(_)) && handlers.unchosen.contains(&owner.key());
+    let owner = if follows { Owner::Comm(None) } else { owner };
     let owner = handlers.resolve(owner);
     (owner, handlers.of(owner))
 }
@@ -244,7 +259,7 @@ pub fn get(owner: Owner) -> ErrhandlerId {
 
 pub fn call<A: Abi>(procedure: &str, owner: Owner, code: c_int) {
     let text = || describe::<A>(code).map(|(_, text)| text).unwrap_or_default();
-    invoke::<A>(responsible(owner), code, &|| {
+    invoke::<A>(responsible::<A>(owner), code, &|| {
         format!(
             "{procedure}: the program raised error code {code} \"{}\"",
             String::from_utf8_lossy(&text()).escape_debug()

@@ -43,6 +43,12 @@ pub fn describe<A: Abi>(code: c_int) -> Result<(c_int, Vec<u8>)> {
         Some(row) => format!("{}: {}", row.name, row.text),
         None if code == A::SUCCESS => "MPI_SUCCESS: no error".to_owned(),
         None if code == A::ERR_LASTCODE => "MPI_ERR_LASTCODE: the highest predefined error code".to_owned(),
+        // The peers' own classes, and the tool interface's codes.
+        None if (0..A::ERR_LASTCODE.min(128)).contains(&code)
+            || (A::T_ERR_CANNOT_INIT..=A::T_ERR_PVAR_NO_ATOMIC).contains(&code) =>
+        {
+            format!("error class {code}")
+        }
         None => {
             let added = ADDED.lock();
             let added = added.get(&code).ok_or_else(|| error!(Arg, "{code} is not an error code"))?;

@@ -30,12 +30,16 @@ fn only_once(stated: &AtomicBool) -> Result<()> {
     if stated.swap(true, Ordering::Relaxed) { Err(error!(Abi, "only the first call counts")) } else { Ok(()) }
 }
 
-pub fn abi_get_fortran_info<A: Abi>() -> Result<InfoId> {
+/// The peers' ABIs have none: which types their headers name depends on how they were built.
+pub fn abi_get_fortran_info<A: Abi>() -> Result<Option<InfoId>> {
+    if A::ABI_VERSION.0 < 0 {
+        return Ok(None);
+    }
     let mut info = Info::default();
     for (key, value) in properties::<A>() {
         info.set(key, value);
     }
-    Ok(info.publish())
+    Ok(Some(info.publish()))
 }
 
 /// A compiler may lack a type that the library has.

@@ -109,7 +109,7 @@ pub fn dist_graph_create_adjacent<A: Abi>(
         destinations: edges_to::<A>(destinations, destination_weights)?,
         weighted: [source_weights, destination_weights].iter().any(|weights| weights.addr() != A::UNWEIGHTED),
     };
-    adjacency.check(place_in(comm)?.1)?;
+    adjacency.check(place_in(comm)?.1, A::PROC_NULL)?;
     split(comm, Some(0), Topology::Distributed(adjacency))
 }
 

@@ -70,8 +70,9 @@ impl Info {
                 info.set("argv", arguments.join(&b' '));
             }
         }
-        if runtime::is_initialized() {
-            info.set("maxprocs", runtime::launcher().size().to_string());
+        let size = runtime::is_initialized().then(|| runtime::launcher().size().to_string());
+        if let Some(size) = size.or_else(|| std::env::var("OMPI_COMM_WORLD_SIZE").ok()) {
+            info.set("maxprocs", size);
         }
         info.set("host", hawser_sys::process::host_name());
         info.set("arch", std::env::consts::ARCH);

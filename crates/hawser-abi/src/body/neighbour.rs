@@ -5,14 +5,14 @@ use hawser_data::UserBuf;
 use hawser_proto::{Result, error};
 
 use crate::arg::{Array, Buffer};
-use crate::body::collective::{Call, Manner, run};
+use crate::body::collective::{Call, Called, Manner, run};
 use crate::body::comm::comm_rank;
 use crate::body::topology;
 
 /// Describes the blocks that go one way. The call's size is the number of neighbours on that side.
 type Side<'a> = &'a dyn Fn(&Call) -> Result<Vec<UserBuf>>;
 
-fn exchange<M: Manner>(comm: CommId, manner: M, send: Side, receive: Side) -> Result<M::Output> {
+fn exchange<M: Manner>(comm: CommId, manner: Called<M>, send: Side, receive: Side) -> Result<M::Output> {
     let topology = topology::of(comm)?.ok_or_else(|| error!(Topology, "the communicator has no topology"))?;
     let neighbours = topology.neighbours(comm_rank(comm)? as i32)?;
     run(comm, manner, |call| {
@@ -30,7 +30,7 @@ pub fn neighbor_allgather<M: Manner>(
     count: usize,
     datatype: TypeId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     exchange(comm, manner, &|call| call.copies(send, send_count, send_type), &|call| {
         call.even_blocks(receive, count, datatype)
@@ -46,7 +46,7 @@ pub fn neighbor_allgatherv<M: Manner>(
     places: Array<isize>,
     datatype: TypeId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     exchange(comm, manner, &|call| call.copies(send, send_count, send_type), &|call| {
         call.blocks(receive, &counts, &places, datatype)
@@ -61,7 +61,7 @@ pub fn neighbor_alltoall<M: Manner>(
     count: usize,
     datatype: TypeId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     exchange(comm, manner, &|call| call.even_blocks(send, send_count, send_type), &|call| {
         call.even_blocks(receive, count, datatype)
@@ -78,7 +78,7 @@ pub fn neighbor_alltoallv<M: Manner>(
     places: Array<isize>,
     datatype: TypeId,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     exchange(comm, manner, &|call| call.blocks(send, &send_counts, &send_places, send_type), &|call| {
         call.blocks(receive, &counts, &places, datatype)
@@ -95,7 +95,7 @@ pub fn neighbor_alltoallw<M: Manner>(
     places: Array<isize>,
     types: Array<TypeId>,
     comm: CommId,
-    manner: M,
+    manner: Called<M>,
 ) -> Result<M::Output> {
     exchange(
         comm,

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use hawser_core::runtime::lock;
-use hawser_core::{OpId, TypeId, UserFunction};
+use hawser_core::{OpId, Reduction, TypeId, UserFunction};
 use hawser_proto::Result;
 
 use crate::abi::Abi;
@@ -93,9 +93,12 @@ pub fn op_commutative(op: OpId) -> Result<bool> {
     lock()?.op_commutes(op)
 }
 
-pub fn reduce_local(input: Buffer, inout: Buffer, count: usize, id: TypeId, op: OpId) -> Result<()> {
+pub fn reduce_local<A: Abi>(input: Buffer, inout: Buffer, count: usize, id: TypeId, op: OpId) -> Result<()> {
     let mut mpi = lock()?;
     let datatype = mpi.committed_type(id)?;
     let (input, inout) = (input.data(count, datatype)?, inout.data(count, datatype)?);
+    if A::FOLLOWS_MPICH {
+        Reduction { send: Some(input.clone()), receive: inout.clone(), datatype: id, op }.check_strictly()?;
+    }
     mpi.reduce_local(input, inout, id, op)
 }

@@ -68,7 +68,7 @@ pub fn comm_join(fd: c_int) -> Result<CommId> {
 pub fn comm_disconnect<A: Abi>(handle: &mut Handle<A, CommId>) -> Outcome<()> {
     let comm = handle.get("comm")?;
     if !matches!(comm, CommId::WORLD | CommId::SELF) {
-        lock()?.quiesce(comm)?;
+        lock()?.disconnect(comm)?;
     }
     comm_free(handle)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use hawser_core::CommId;
 use hawser_core::runtime::lock;
-use hawser_core::topology::{Cartesian, Topology, fill_dimensions};
+use hawser_core::topology::{Balance, Cartesian, Topology, fill_dimensions};
 use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
@@ -66,8 +66,8 @@ pub fn fill(out: &mut [c_int], values: impl Iterator<Item = c_int>) {
     out.iter_mut().zip(values).for_each(|(out, value)| *out = value);
 }
 
-pub fn dims_create(ranks: c_int, _dimensions: usize, lengths: &mut [c_int]) -> Result<()> {
-    fill_dimensions(ranks, lengths)
+pub fn dims_create<A: Abi>(ranks: c_int, _dimensions: usize, lengths: &mut [c_int]) -> Result<()> {
+    fill_dimensions(ranks, lengths, if A::FOLLOWS_MPICH { Balance::Evenest } else { Balance::Greedy })
 }
 
 pub fn cart_create(

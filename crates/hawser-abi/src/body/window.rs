@@ -90,7 +90,7 @@ fn create<A: Abi>(
     let facts =
         Facts { base: base.expose_provenance(), size, disp_unit, flavor, model: A::WIN_UNIFIED, hints };
     FACTS.lock().insert(window.0, Box::new(facts));
-    errhandler::set::<WinId>(Owner::Win(Some(window)), ErrhandlerId::FATAL)?;
+    errhandler::inherit(Owner::Win(None), Owner::Win(Some(window)));
     Ok((base.cast(), window))
 }
 

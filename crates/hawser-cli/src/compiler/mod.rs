@@ -58,6 +58,8 @@ struct Flags {
 pub fn main(language: &Language, mut arguments: Vec<OsString>) -> Result<ExitCode> {
     let abi = abi(take_option(&mut arguments, &["--abi="]))?;
     let compiler = compiler(language, take_option(&mut arguments, language.options))?;
+    // Other packages' flags name the MPI that they were built on, which would take our place.
+    arguments.retain(|word| word != "-lmpi" && word != "-lmpich");
     let question = arguments.extract_if(.., |word| question(word).is_some()).last();
     let question = question.as_deref().and_then(self::question);
     let is_input = |word: &OsString| word == "-" || !word.as_bytes().starts_with(b"-");

@@ -31,6 +31,8 @@ const SIGNAL_GRACE: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_millis(1500);
 /// `timeout` sends its signal twice within this time, and means it once.
 const ECHO: Duration = Duration::from_millis(100);
+/// `ETIMEDOUT`, which Open MPI exits with too.
+const OUT_OF_TIME: i32 = 110;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Event {
@@ -81,6 +83,7 @@ struct Job {
     leave_at: Option<Instant>,
     /// From when another interrupt means that the user will not wait.
     impatient_from: Option<Instant>,
+    out_of_time_at: Option<Instant>,
     output_lost: bool,
     printed_all: bool,
 }
@@ -103,6 +106,7 @@ pub fn run(plan: Plan) -> Result<i32> {
     let mut job = Job {
         // A host that lets us listen nowhere can still run the job.
         gate: is_spread.then(|| Gate::open(secret, Welcome::AnyDaemon).ok()).flatten(),
+        out_of_time_at: plan.options.timeout.map(|limit| Instant::now() + limit),
         plan,
         nodes,
         seats: Vec::new(),
@@ -146,6 +150,7 @@ impl Job {
         self.gate.iter().for_each(|gate| gate.watch(&mut poller, Event::Gate));
         if self.ending.is_none() {
             self.input.watch(&mut poller, Event::Input);
+            poller.until(self.out_of_time_at);
         }
         poller.until(self.leave_at);
         for event in poller.wait()? {
@@ -160,6 +165,15 @@ impl Job {
                     }
                 }
             }
+        }
+        if let Some(limit) =
+            self.plan.options.timeout.filter(|_| self.ending.is_none() && is_due(self.out_of_time_at))
+        {
+            self.fail(
+                OUT_OF_TIME,
+                Some(format!("the job has reached its time limit of {} s", limit.as_secs())),
+            );
+            self.end(Some(Signal::TERM), SIGNAL_GRACE);
         }
         for host in 0..self.nodes.len() {
             self.listen(host);

@@ -4,6 +4,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hawser_boot::wire::PARENT_VARIABLE;
@@ -27,6 +28,9 @@ pub struct Options {
     pub oversubscribe: bool,
     pub agent: Option<String>,
     pub parent: Option<String>,
+    /// That of the parent.
+    pub universe_size: u32,
+    pub timeout: Option<Duration>,
 }
 
 /// One program of a job, with the options that came before it.
@@ -49,6 +53,7 @@ enum Flag {
     Oversubscribe,
     Agent,
     Mca,
+    Timeout,
     Spawned,
     Ignored,
     Version,
@@ -57,7 +62,7 @@ enum Flag {
 
 /// Each flag with its names, the values that it takes, and its help.
 #[rustfmt::skip]
-const FLAGS: [(Flag, &[&str], &[&str], &str); 13] = [
+const FLAGS: [(Flag, &[&str], &[&str], &str); 14] = [
     (Flag::Ranks, &["n", "np", "c"], &["N"], "Start N ranks. Without it, one for each slot"),
     (Flag::Hosts, &["H", "host", "hosts"], &["A,B:N"], "Run on these hosts: a slot for each mention, or N"),
     (Flag::HostFile, &["hostfile", "machinefile"], &["FILE"], "Run on the hosts in FILE"),
@@ -67,7 +72,8 @@ const FLAGS: [(Flag, &[&str], &[&str], &str); 13] = [
     (Flag::Oversubscribe, &["oversubscribe"], &[], "Say nothing when ranks outnumber CPUs"),
     (Flag::Agent, &["agent"], &["CMD"], "Reach hosts by CMD HOST COMMAND in place of ssh"),
     (Flag::Mca, &["mca", "gmca"], &["KEY", "VALUE"], "Set OMPI_MCA_KEY; plm_rsh_agent is the same as --agent"),
-    (Flag::Spawned, &["spawned"], &[], "Used by MPI_Comm_spawn: connect the job to its parent"),
+    (Flag::Timeout, &["timeout"], &["SECONDS"], "End the job after this long; MPIEXEC_TIMEOUT does the same"),
+    (Flag::Spawned, &["spawned"], &["UNIVERSE"], "Used by MPI_Comm_spawn: connect the job to its parent"),
     (Flag::Ignored, &["allow-run-as-root"], &[], "Accepted; root needs no flag"),
     (Flag::Version, &["V", "version"], &[], "Show the version"),
     (Flag::Help, &["h", "help"], &[], "Show this text"),
@@ -88,7 +94,9 @@ pub fn help() -> String {
 
 /// `variable` looks up what `-x NAME` passes on.
 pub fn parse(words: &[OsString], variable: &impl Fn(&OsStr) -> Option<OsString>) -> Result<Command> {
-    let mut options = Options::default();
+    let limit = variable("MPIEXEC_TIMEOUT".as_ref()).filter(|limit| !limit.is_empty());
+    let timeout = limit.map_or(Ok(None), |limit| time_limit("MPIEXEC_TIMEOUT", &limit))?;
+    let mut options = Options { timeout, ..Options::default() };
     for mut words in words.split(|word| word == ":") {
         let mut part = Part::default();
         while let Some((flag, values)) = take_flag(&mut words)? {
@@ -114,9 +122,11 @@ pub fn parse(words: &[OsString], variable: &impl Fn(&OsStr) -> Option<OsString>)
                     }
                     options.environment.push((format!("OMPI_MCA_{}", text()).into(), values[1].into()));
                 }
+                Flag::Timeout => options.timeout = time_limit("--timeout", values[0])?,
                 Flag::Spawned => {
                     let port = variable(PARENT_VARIABLE.as_ref())
                         .context("only MPI_Comm_spawn may pass --spawned")?;
+                    options.universe_size = rank_count(&text())?;
                     options.parent = Some(port.to_string_lossy().into());
                 }
                 Flag::Ignored => {}
@@ -160,6 +170,16 @@ fn split_at_equals(word: &OsStr) -> (&OsStr, Option<&OsStr>) {
 fn rank_count(text: &str) -> Result<u32> {
     let count = text.trim().parse().ok().filter(|count| (1..=MAX_RANKS).contains(count));
     count.with_context(|| format!("the number of ranks must be from 1 to {MAX_RANKS}, not {text:?}"))
+}
+
+/// As in the peers, a number below 1 sets none.
+fn time_limit(name: &str, text: &OsStr) -> Result<Option<Duration>> {
+    let seconds: i32 = text
+        .to_string_lossy()
+        .trim()
+        .parse()
+        .with_context(|| format!("{name} must be a whole number of seconds, not {text:?}"))?;
+    Ok((seconds > 0).then(|| Duration::from_secs(seconds as u64)))
 }
 
 /// Gives nothing for a variable that is not set, since job scripts name those freely.
@@ -235,6 +255,7 @@ mod tests {
             ("--frobnicate app", "no option \"--frobnicate\""),
             ("--oversubscribe=no app", "takes no value"),
             ("--bind-to l3 app", "not \"l3\""),
+            ("--timeout 2m app", "whole number of seconds"),
             ("-x -n 2 app", "-x needs NAME"),
         ] {
             let error = parsed(line).unwrap_err().to_string();

@@ -47,6 +47,8 @@ impl Plan {
             programs.push((part.ranks, hosts::of_part(part, &this_host)?));
         }
         let agent = options.agent.clone().or_else(|| std::env::var("OMPI_MCA_plm_rsh_agent").ok());
+        // A rank that spawns a job reaches hosts in the same way.
+        options.environment.extend(agent.iter().map(|agent| ("OMPI_MCA_plm_rsh_agent".into(), agent.into())));
         let agent = agent.as_deref().unwrap_or("ssh");
         let agent_words = shlex::split(agent).filter(|words| !words.is_empty());
         Ok(Plan {
@@ -95,7 +97,7 @@ impl Plan {
                 apps: self.options.parts.iter().map(|part| part.app.clone()).collect(),
                 ranks,
                 nodes: nodes.clone(),
-                universe_size: slots.max(nodes.len() as u32),
+                universe_size: slots.max(nodes.len() as u32).max(self.options.universe_size),
                 host_name: self.demand.names[host].rsplit('@').next().unwrap_or_default().into(),
                 directory: self.directory.clone().into(),
                 environment: self.options.environment.clone(),

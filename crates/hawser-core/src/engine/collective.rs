@@ -86,20 +86,20 @@ pub struct Reduction {
 
 impl Engine {
     pub fn start_collective(&mut self, comm: CommId, call: Collective) -> Result<RequestId> {
-        self.start_collective_and_look(comm, call, 1)
+        self.start_collective_and_look(comm, call, None)
     }
 
-    /// For a caller that will wait anyway, and so can spare `looks` at a ring for each message.
+    /// A blocking call waits anyway, and so can spare `looks` at a ring for each message.
     #[inline]
     pub(crate) fn start_collective_and_look(
         &mut self,
         comm: CommId,
         call: Collective,
-        looks: u32,
+        looks: Option<u32>,
     ) -> Result<RequestId> {
         let mut schedule = self.planned(comm, call)?;
-        schedule.looks = looks;
-        let envelope = self.next_collective(comm);
+        schedule.looks = looks.unwrap_or(1);
+        let envelope = self.next_collective(comm, looks.is_some());
         Ok(self.launch(comm, envelope, schedule))
     }
 
@@ -108,7 +108,7 @@ impl Engine {
         let mut schedule = self.schedule_for(comm)?;
         self.plan(&mut schedule, None, call)?;
         schedule.allocate()?;
-        let envelope = self.next_collective(comm);
+        let envelope = self.next_collective(comm, true);
         Ok(self.launch(comm, envelope, schedule))
     }
 
@@ -135,10 +135,11 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn next_collective(&mut self, comm: CommId) -> Envelope {
+    pub(super) fn next_collective(&mut self, comm: CommId, blocks: bool) -> Envelope {
         let comm = &mut self.comms[comm.0];
-        comm.collectives = comm.collectives.wrapping_add(1) & MAX_TAG;
-        Envelope { context: comm.context.collective(), source: comm.place() as i32, tag: comm.collectives }
+        let tag = comm.collectives[usize::from(blocks)].wrapping_add(2) & MAX_TAG;
+        comm.collectives[usize::from(blocks)] = tag;
+        Envelope { context: comm.context.collective(), source: comm.place() as i32, tag }
     }
 
     #[inline]

@@ -20,7 +20,7 @@ impl Engine {
     /// this, and members that differ are disjoint.
     pub fn start_comm(&mut self, parent: CommId, members: Members) -> Result<(Option<CommId>, RequestId)> {
         self.ranks_in(parent, &members.everyone)?;
-        let (mut schedule, envelope) = (self.schedule_for(parent)?, self.next_collective(parent));
+        let (mut schedule, envelope) = (self.schedule_for(parent)?, self.next_collective(parent, false));
         let comm =
             self.plan_comm(&mut schedule, members, |schedule, drawn| schedule.plan.broadcast(drawn, 0))?;
         Ok((comm, self.launch(parent, envelope, schedule)))

@@ -16,6 +16,7 @@ mod partitioned;
 mod point_to_point;
 mod request;
 mod schedule;
+mod strict;
 mod window;
 
 use std::collections::VecDeque;

@@ -1,18 +1,18 @@
 //! Taking leave of the processes of other jobs, which end when they please.
 
-use hawser_proto::Peer;
 use hawser_proto::envelope::{Envelope, FrameKind};
+use hawser_proto::{Peer, Result};
 
 use super::links::Control;
 use super::request::{Owner, Request, Work};
-use crate::Engine;
+use crate::{CommId, Engine};
 
 impl Engine {
     /// Tells them that our end is no error, and takes theirs as none.
     pub(crate) fn say_goodbye(&mut self) {
         for peer in self.network().map(|network| network.acquaintances()).unwrap_or_default() {
             if self.links.is_of_other_job(peer) && !self.links.parted.contains(&peer) {
-                self.links.network().excuse(peer);
+                self.links.network().excuse(peer, true);
                 self.send_control(peer, Control::new(FrameKind::Goodbye, Envelope::default(), &[]));
             }
         }
@@ -20,7 +20,7 @@ impl Engine {
 
     pub(super) fn hear_goodbye(&mut self, from: Peer) {
         self.links.parted.insert(from);
-        self.links.network().excuse(from);
+        self.links.network().excuse(from, true);
     }
 
     /// Whether one of them may yet want a message that only this process holds.
@@ -32,8 +32,22 @@ impl Engine {
         self.inbox.requests.iter().any(is_owed) || self.outbox.backlogged().any(stays)
     }
 
+    /// Takes the end of those whom only `comm` connects us to as no error.
+    pub(crate) fn part_with(&mut self, comm: CommId) -> Result<()> {
+        for &peer in self.comm(comm)?.members.everyone.clone().peers() {
+            if self.links.is_of_other_job(peer) && self.comms_with(peer) == 1 {
+                self.links.network().excuse(peer, true);
+            }
+        }
+        Ok(())
+    }
+
+    fn comms_with(&self, peer: Peer) -> usize {
+        self.comms.iter().filter(|comm| comm.members.everyone.rank_of(peer).is_some()).count()
+    }
+
     /// Whether a communicator has any of `peers` in it.
     pub(crate) fn is_connected_to(&self, peers: &[Peer]) -> bool {
-        self.comms.iter().any(|comm| peers.iter().any(|&peer| comm.members.everyone.rank_of(peer).is_some()))
+        peers.iter().any(|&peer| self.comms_with(peer) > 0)
     }
 }

@@ -76,7 +76,7 @@ impl From<Group> for Members {
 
 impl Members {
     /// Those of an intercommunicator. Exactly one of its two groups says that it `comes_first`.
-    pub(crate) fn between(group: Group, remote: Group, comes_first: bool) -> Self {
+    pub fn between(group: Group, remote: Group, comes_first: bool) -> Self {
         let (low, high) = if comes_first { (&group, &remote) } else { (&remote, &group) };
         let everyone = low.peers().iter().chain(high.peers()).copied().collect();
         Self { first: if comes_first { 0 } else { remote.size() }, group, remote, everyone }
@@ -86,7 +86,7 @@ impl Members {
     #[inline(always)]
     pub(crate) fn sides(&self) -> Option<Sides> {
         let (own, all) = (self.group.size(), self.everyone.size());
-        (own < all).then(|| match self.first {
+        (own < all).then_some(match self.first {
             0 => Sides { local: 0..own, remote: own..all },
             first => Sides { local: first..all, remote: 0..first },
         })
@@ -97,8 +97,9 @@ pub(crate) struct Comm {
     pub members: Members,
     pub rank: usize,
     pub context: Context,
-    /// Counts collectives. It is their tag, so that nonblocking ones stay apart.
-    pub collectives: i32,
+    /// Counts the other collectives and the blocking ones, which gives each a tag of its own. As in the peers,
+    /// ranks need not agree on the order between the two kinds.
+    pub collectives: [i32; 2],
     pub persistent_collectives: i32,
     /// Counts partitioned requests by whether they send, rank and tag. Those with equal numbers match.
     pub partitioned: FxHashMap<(bool, i32, i32), u64>,
@@ -186,7 +187,7 @@ impl Engine {
             members,
             rank,
             context,
-            collectives: 0,
+            collectives: [0, 1],
             persistent_collectives: 0,
             partitioned: FxHashMap::default(),
             nodes: OnceCell::new(),

@@ -80,7 +80,7 @@ impl Mpi {
     #[inline]
     pub fn collective(&mut self, comm: CommId, call: Collective) -> Result<()> {
         let looks = self.looks();
-        let request = self.start_collective_and_look(comm, call, looks)?;
+        let request = self.start_collective_and_look(comm, call, Some(looks))?;
         self.wait_for_success(request)
     }
 

@@ -63,6 +63,8 @@ impl Mpi {
                 all(theirs).collect()
             })?;
             theirs.iter().zip(cards).for_each(|(&name, card)| self.state().roster.introduce(name, card));
+            let network = self.network().expect("a process that has a card has a network");
+            remote.peers().iter().for_each(|&peer| network.excuse(peer, false));
         }
         let members = Members::between(group, remote, names[0] < theirs[0]);
         Ok(self.add_comm(members, Context(drawn)).expect("this process is a member"))

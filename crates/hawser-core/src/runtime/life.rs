@@ -4,7 +4,7 @@
 //! `MPI_Finalize` with no session open, or else when the process exits: ranks may close sessions as they please.
 
 use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use hawser_proto::{Result, error};
 
@@ -13,6 +13,8 @@ use crate::{Collective, CommId};
 
 /// The process that started the engine. A forked child has its parent's rings and sockets, and must leave them be.
 static OWNER: AtomicU32 = AtomicU32::new(0);
+/// Our exit handler has run, so one of the program's that ends MPI must do its work. Only that thread looks.
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// The calling thread gets the cheap way into the lock.
 fn start_unless_running() -> Result<()> {
@@ -58,9 +60,9 @@ pub fn finalize() -> Result<()> {
         return Err(super::not_running());
     }
     mpi.collective(CommId::WORLD, Collective::Barrier)?;
-    let outcome = if mpi.state().sessions == 0 { startup::leave_job(mpi) } else { Ok(()) };
+    let outcome = (mpi.state().sessions == 0).then_some(mpi).map_or(Ok(()), startup::leave_job);
     STAGE.store(Stage::Finalized as u8, Ordering::Release);
-    outcome
+    outcome.map(|()| finish_if_exiting())
 }
 
 pub fn open_session() -> Result<()> {
@@ -69,12 +71,19 @@ pub fn open_session() -> Result<()> {
 }
 
 pub fn close_session() -> Result<()> {
-    lock().map(|mut mpi| mpi.state().sessions -= 1)
+    lock()?.state().sessions -= 1;
+    finish_if_exiting();
+    Ok(())
 }
 
 /// A process that fails, or has not finished with MPI, waits for nobody: its launcher ends the job.
 fn finish_at_exit(status: i32) {
-    if status != 0 || is_forked_child() || is_initialized() && !is_finalized() {
+    IS_EXITING.store(status == 0 && !is_forked_child(), Ordering::Relaxed);
+    finish_if_exiting();
+}
+
+fn finish_if_exiting() {
+    if !IS_EXITING.load(Ordering::Relaxed) || is_initialized() && !is_finalized() {
         return;
     }
     if let Ok(mut mpi) = lock() {

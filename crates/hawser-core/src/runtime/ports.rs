@@ -8,7 +8,7 @@ use hawser_net::Door;
 use hawser_proto::{ErrorClass, Result, error};
 
 use super::Mpi;
-use crate::{Collective, CommId};
+use crate::CommId;
 
 static OPEN: Mutex<Vec<Arc<Door>>> = Mutex::new(Vec::new());
 
@@ -67,9 +67,9 @@ impl Mpi {
         })
     }
 
-    /// Waits until every member has finished with `comm`.
-    pub fn quiesce(&mut self, comm: CommId) -> Result<()> {
+    /// For `MPI_Comm_disconnect`. It waits for no other member, since programs often leave one side's call out.
+    pub fn disconnect(&mut self, comm: CommId) -> Result<()> {
         self.wait_for(|mpi| Ok((!mpi.has_pending(comm)).then_some(())))?;
-        self.collective(comm, Collective::Barrier)
+        self.part_with(comm)
     }
 }

@@ -14,7 +14,7 @@ use hawser_net::Door;
 use hawser_proto::{ErrorClass, Peer, Result, error};
 use hawser_sys::spawn;
 
-use super::{Mpi, abort, lock};
+use super::{Mpi, abort, launcher, lock};
 use crate::CommId;
 
 /// One program of a job to spawn.
@@ -35,9 +35,17 @@ pub struct Program {
 struct Child {
     ending: OnceLock<String>,
     peers: OnceLock<Vec<Peer>>,
+    /// Set when the engine stops.
+    stayed_connected: OnceLock<bool>,
 }
 
-static WATCHERS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
+impl Child {
+    fn is_connected(&self, mpi: &Mpi) -> bool {
+        self.peers.get().is_some_and(|peers| mpi.is_connected_to(peers))
+    }
+}
+
+static WATCHERS: Mutex<Vec<(Arc<Child>, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 /// The `mpirun` of the tree that this library is in.
 fn find_mpirun() -> io::Result<PathBuf> {
@@ -56,7 +64,8 @@ fn find_mpirun() -> io::Result<PathBuf> {
 fn command_for(programs: &[Program], port: &str) -> io::Result<Command> {
     let mut command = Command::new(find_mpirun()?);
     // The parents are on these CPUs too. The port's name is a secret, so it stays off the command line.
-    command.args(["--spawned", "--oversubscribe", "--bind-to", "none"]).env(PARENT_VARIABLE, port);
+    command.args(["--oversubscribe", "--bind-to", "none", "--spawned"]);
+    command.arg(launcher().universe_size().to_string()).env(PARENT_VARIABLE, port);
     for (index, program) in programs.iter().enumerate() {
         if program.arguments.iter().any(|argument| argument == ":") {
             return Err(io::Error::other("an argument may not be a lone colon"));
@@ -86,16 +95,27 @@ fn watch(mut command: Command, child: &Child) {
     // An error here means that the program has collected the status itself.
     if let Ok(status) = outcome
         && !status.success()
-        && child.peers.get().is_some_and(|peers| lock().is_ok_and(|mpi| mpi.is_connected_to(peers)))
+        && child
+            .stayed_connected
+            .get()
+            .copied()
+            .unwrap_or_else(|| lock().is_ok_and(|mpi| child.is_connected(&mpi)))
     {
         abort(status.code().unwrap_or(1), &format!("a job that it spawned has failed: {ending}"));
+    }
+}
+
+/// A job that is still connected when the engine stops can fail this one for as long as it runs.
+pub(super) fn note_connected_children(mpi: &Mpi) {
+    for (child, _) in WATCHERS.lock().expect("a panic ends the job").iter() {
+        child.stayed_connected.get_or_init(|| child.is_connected(mpi));
     }
 }
 
 /// Returns once every job that this process has spawned has ended.
 pub(super) fn outlive_children() {
     let watchers = std::mem::take(&mut *WATCHERS.lock().expect("a panic ends the job"));
-    watchers.into_iter().for_each(|watcher| watcher.join().expect("a panic ends the job"));
+    watchers.into_iter().for_each(|(_, watcher)| watcher.join().expect("a panic ends the job"));
 }
 
 impl Mpi {
@@ -115,8 +135,8 @@ impl Mpi {
                 watch(command, &watched)
             })?;
             let mut watchers = WATCHERS.lock().expect("a panic ends the job");
-            watchers.retain(|watcher| !watcher.is_finished());
-            watchers.push(watcher);
+            watchers.retain(|(_, watcher)| !watcher.is_finished());
+            watchers.push((child.clone(), watcher));
             drop(watchers);
             door.answer(|| {
                 child

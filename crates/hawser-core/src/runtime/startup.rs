@@ -12,7 +12,7 @@ use hawser_sys::random::random_bytes;
 
 use super::bulletin::Bulletin;
 use super::service::Service;
-use super::{Mpi, State, launcher, lock, names, report};
+use super::{Mpi, State, launcher, lock, names, report, spawn};
 use crate::{Engine, EngineConfig, News};
 
 const SECRET_KEY: &str = "secret";
@@ -168,6 +168,7 @@ fn share_memory(
 /// Stops the engine, once every rank has come this far.
 pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
     names::unpublish_all();
+    spawn::note_connected_children(&mpi);
     mpi.say_goodbye();
     mpi.wait_for(|mpi| Ok((!mpi.owes_other_jobs()).then_some(())))?;
     if let Some(network) = mpi.network() {

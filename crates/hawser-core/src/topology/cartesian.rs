@@ -93,11 +93,17 @@ impl Cartesian {
     }
 }
 
-/// `MPI_Dims_create`: replaces each zero so that the product is `ranks`, in descending order.
-///
-/// Each prime, largest first, goes to the shortest dimension. That is not always the evenest grid, but it
-/// is the one that Open MPI gives, and a program's digits depend on its decomposition.
-pub fn fill_dimensions(ranks: i32, lengths: &mut [i32]) -> Result<()> {
+/// How `MPI_Dims_create` chooses. The peers differ, and a program's digits depend on its decomposition.
+#[derive(Clone, Copy)]
+pub enum Balance {
+    /// Open MPI's: each prime, largest first, goes to the shortest dimension.
+    Greedy,
+    /// MPICH's: the least difference between longest and shortest, and then the longest short ones.
+    Evenest,
+}
+
+/// Replaces each zero so that the product is `ranks`, in descending order.
+pub fn fill_dimensions(ranks: i32, lengths: &mut [i32], balance: Balance) -> Result<()> {
     if ranks < 1 || lengths.iter().any(|&length| length < 0) {
         return Err(error!(Dims, "{ranks} ranks and dimensions {lengths:?} cannot make a grid"));
     }
@@ -106,14 +112,50 @@ pub fn fill_dimensions(ranks: i32, lengths: &mut [i32]) -> Result<()> {
     if i64::from(ranks) % fixed != 0 || (open.is_empty() && fixed != ranks.into()) {
         return Err(error!(Dims, "{ranks} ranks do not fill dimensions {lengths:?}"));
     }
-    for prime in prime_factors(ranks / fixed as i32).into_iter().rev() {
+    let primes = prime_factors(ranks / fixed as i32);
+    for &prime in primes.iter().rev() {
         *open.iter_mut().min().expect("ranks that are left over have a dimension") *= prime;
     }
     open.sort_unstable();
+    // With a dimension for each prime, there is nothing to improve.
+    if matches!(balance, Balance::Evenest) && (2..primes.len()).contains(&open.len()) {
+        let mut divisors = vec![1];
+        for &prime in &primes {
+            divisors.extend(Vec::from_iter(divisors.iter().map(|divisor| divisor * prime)));
+            divisors.sort_unstable();
+            divisors.dedup();
+        }
+        even_out(ranks / fixed as i32, &divisors, &mut Vec::new(), &mut open);
+    }
     for (length, chosen) in lengths.iter_mut().filter(|length| **length == 0).zip(open.into_iter().rev()) {
         *length = chosen;
     }
     Ok(())
+}
+
+/// Tries each way to go on from the ascending lengths in `chosen` with factors of `rest`, and keeps the best.
+fn even_out(rest: i32, divisors: &[i32], chosen: &mut Vec<i32>, best: &mut [i32]) {
+    let spread = |lengths: &[i32]| lengths[lengths.len() - 1] - lengths[0];
+    let left = (best.len() - chosen.len()) as u32;
+    if left == 1 {
+        chosen.push(rest);
+        if (spread(chosen), &*best) < (spread(best), &chosen[..]) {
+            best.copy_from_slice(chosen);
+        }
+        chosen.pop();
+        return;
+    }
+    let fitting = divisors.partition_point(|&length| i64::from(length).saturating_pow(left) <= rest.into());
+    for (index, &length) in
+        divisors[..fitting].iter().enumerate().rev().filter(|(_, length)| rest % *length == 0)
+    {
+        let longest = i64::from(*chosen.first().unwrap_or(&length)) + i64::from(spread(best));
+        if longest.saturating_pow(left - 1) >= (rest / length).into() {
+            chosen.push(length);
+            even_out(rest / length, &divisors[index..], chosen, best);
+            chosen.pop();
+        }
+    }
 }
 
 /// Ascending, with repeats.
@@ -134,7 +176,7 @@ mod tests {
     use super::*;
 
     fn filled<const N: usize>(ranks: i32, mut lengths: [i32; N]) -> Option<[i32; N]> {
-        fill_dimensions(ranks, &mut lengths).ok().map(|()| lengths)
+        fill_dimensions(ranks, &mut lengths, Balance::Greedy).ok().map(|()| lengths)
     }
 
     #[test]
@@ -147,6 +189,15 @@ mod tests {
         assert_eq!(filled(i32::MAX, [0; 2]), Some([i32::MAX, 1]));
         assert_eq!(filled(2_095_133_040, [0; 40]).map(|lengths| lengths[0]), Some(19));
         assert_eq!(filled(1, []), Some([]));
+    }
+
+    #[test]
+    fn the_evenest_dimensions_are_those_that_mpich_gives() {
+        for expected in [&[9, 8][..], &[118, 76, 75], &[101, 14, 9, 8, 7], &[14, 13, 9, 9, 8]] {
+            let mut lengths = vec![0; expected.len()];
+            fill_dimensions(expected.iter().product(), &mut lengths, Balance::Evenest).unwrap();
+            assert_eq!(lengths, expected);
+        }
     }
 
     #[test]

@@ -58,8 +58,13 @@ pub struct Adjacency {
 }
 
 impl Adjacency {
-    pub fn check(&self, size: usize) -> Result<()> {
-        self.sources.iter().chain(&self.destinations).try_for_each(|edge| check_rank(edge.rank, size))
+    /// As in the peers, an edge may lead to `nobody`, which is negative.
+    pub fn check(&self, size: usize, nobody: i32) -> Result<()> {
+        self.sources
+            .iter()
+            .chain(&self.destinations)
+            .filter(|edge| edge.rank != nobody)
+            .try_for_each(|edge| check_rank(edge.rank, size))
     }
 
     /// Tells both ends of each edge that this rank knows, given as its source and the rest.

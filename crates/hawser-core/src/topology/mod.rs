@@ -3,7 +3,7 @@
 mod cartesian;
 mod graph;
 
-pub use cartesian::{Cartesian, fill_dimensions};
+pub use cartesian::{Balance, Cartesian, fill_dimensions};
 pub use graph::{Adjacency, Edge, Graph};
 use hawser_proto::Result;
 
@@ -24,7 +24,8 @@ impl Topology {
     pub fn neighbours(&self, rank: i32) -> Result<Neighbours> {
         let both =
             |ranks: Vec<_>, is_grid| Neighbours { sources: ranks.clone(), destinations: ranks, is_grid };
-        let ranks_of = |edges: &[Edge]| edges.iter().map(|edge| Some(edge.rank)).collect();
+        let ranks_of =
+            |edges: &[Edge]| edges.iter().map(|edge| (edge.rank >= 0).then_some(edge.rank)).collect();
         Ok(match self {
             Self::Cartesian(grid) => {
                 let steps = (0..grid.axes().len() as i32).flat_map(|axis| [(axis, -1), (axis, 1)]);

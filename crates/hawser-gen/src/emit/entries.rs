@@ -16,6 +16,8 @@ pub fn entries(abi: Abi) -> String {
 struct Call {
     /// Otherwise handles are converted by calls, which keeps the many entry points quick to compile.
     hot: bool,
+    /// The parameter before this one, if that counts a message's items.
+    count: Option<&'static str>,
     scalar_checks: String,
     /// These come second, because they use lengths that have been checked.
     array_checks: String,
@@ -28,6 +30,9 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     let mut call = Call { hot: procedure.is("hot"), ..Call::default() };
     for parameter in &procedure.parameters {
         call.add(parameter, procedure.large);
+        let is_count = matches!(parameter.kind, Kind::Integer { check: "count", .. })
+            && parameter.shape == Shape::Scalar;
+        call.count = (is_count && !parameter.lazy && procedure.module == "p2p").then_some(parameter.name);
     }
     if procedure.is("form") {
         call.arguments.push(format!("Form::{}", if procedure.large { "Large" } else { "Small" }));
@@ -36,7 +41,9 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
         // Its hints are checked and then ignored, so that one body serves every twin.
         call.scalar_checks += &format!("let _ = {};\n", call.arguments.pop().expect("the info"));
     }
-    call.arguments.extend(procedure.mode.map(|mode| format!("crate::body::collective::{mode:?}")));
+    call.arguments.extend(procedure.mode.map(|mode| {
+        format!("collective::Called {{ manner: std::marker::PhantomData::<collective::{mode:?}>, is_strict: A::FOLLOWS_MPICH }}")
+    }));
 
     let Call { scalar_checks, array_checks, arguments, results, stores, .. } = call;
     let generic = if procedure.is("generic") || procedure.is("tool") { "::<A>" } else { "" };
@@ -127,6 +134,9 @@ impl Call {
 
             (_, InOut, _) | (_, Out, Shape::OpenArray) if parameter.optional => format!("{name}.as_mut()"),
 
+            (Kind::Handle(_), In, Shape::Scalar) if self.count.is_some() => {
+                format!("{name}.for_items({}_, {label})?", self.count.unwrap_or_default())
+            }
             (_, In, Shape::Scalar) if parameter.raw => name.to_owned(),
             (_, In, Shape::Scalar) if parameter.lazy => format!("&|| {}", self.read(parameter, name, &label)),
             (_, In, Shape::Scalar) => format!("{}?", self.read(parameter, name, &label)),
@@ -158,6 +168,10 @@ impl Call {
                     self.stores += &format!("if !{name}.is_null() {{ {name}.write({value}); }}\n");
                 } else {
                     self.scalar_checks += &format!("arg::pointer({name}, {label})?;\n");
+                    if matches!(kind, Kind::Handle(HandleKind { name: "comm", .. })) {
+                        // Programs take a null communicator as the sign of a failure.
+                        self.array_checks += &format!("{name}.write(Handle::new(None));\n");
+                    }
                     self.stores += &format!("{name}.write({value});\n");
                 }
                 return;

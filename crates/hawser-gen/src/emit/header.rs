@@ -22,8 +22,10 @@ pub fn mpi_h(abi: Abi) -> String {
 
     let mut procedures = procedures();
     procedures.retain(|procedure| abi != Abi::Standard || !procedure.is("removed"));
-    let prototypes =
-        |prefix| procedures.iter().map(|procedure| prototype(procedure, prefix)).collect::<String>();
+    let prototypes = |prefix| {
+        let declared = procedures.iter().filter(|procedure| prefix == "PMPI" || procedure.is_public(abi));
+        declared.map(|procedure| prototype(procedure, prefix)).collect::<String>()
+    };
     let layouts = match abi {
         Abi::Standard => include_str!("../../table/header/standard.h.in"),
         Abi::OpenMpi => include_str!("../../table/header/openmpi.h.in"),

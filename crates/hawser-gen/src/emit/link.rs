@@ -14,9 +14,9 @@ fn functions(abi: Abi) -> Vec<(String, String)> {
     let mut functions = vec![("Hawser_end_job".to_owned(), "hawser_end_job".to_owned())];
     functions.push(("Hawser_set_language".to_owned(), "hawser_set_language".to_owned()));
     for procedure in procedures() {
-        functions.extend(
-            ["MPI", "PMPI"].map(|prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi))),
-        );
+        let prefixes = procedure.is_public(abi).then_some("MPI").into_iter().chain(["PMPI"]);
+        functions
+            .extend(prefixes.map(|prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi))));
     }
     if abi == Abi::OpenMpi {
         functions.push(("ompi_op_set_cxx_callback".to_owned(), "hawser_set_cxx_function".to_owned()));

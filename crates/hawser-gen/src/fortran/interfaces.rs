@@ -95,6 +95,10 @@ pub fn mpif_h(abi: Abi) -> String {
     for binding in bindings() {
         let Some(result) = result_type(&binding) else { continue };
         let name = binding.procedure.name.to_uppercase();
+        // MPICH's mpif.h leaves these two out, so programs written for it declare them themselves.
+        if abi == Abi::Mpich && name.starts_with("AINT_") {
+            continue;
+        }
         text += &format!("      {result} MPI_{name}, PMPI_{name}\n      external MPI_{name}, PMPI_{name}\n");
     }
     text

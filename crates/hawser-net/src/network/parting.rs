@@ -11,9 +11,13 @@ impl Network {
         self.state.links.peers_where(|link| link.peer.lane() == 0)
     }
 
-    /// From now on it is no error if `peer` ends without acknowledging what it was sent.
-    pub fn excuse(&mut self, peer: Peer) {
-        self.state.excused.insert(peer);
+    /// Says whether it is no error if `peer` ends without acknowledging what it was sent.
+    pub fn excuse(&mut self, peer: Peer, is_excused: bool) {
+        if is_excused {
+            self.state.excused.insert(peer)
+        } else {
+            self.state.excused.remove(&peer)
+        };
     }
 
     /// For a peer that cannot be reached: forgets what it owes if it is excused, and says whether it was.

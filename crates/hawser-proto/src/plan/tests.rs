@@ -218,7 +218,8 @@ fn short_collectives_take_logarithmic_rounds_among_thousands_of_ranks() {
 
 #[test]
 fn collectives_by_node_give_the_same_results_and_cross_the_network_only_from_one_rank_a_node() {
-    let placements: [(usize, fn(usize) -> u32); 4] = [
+    type NodeOf = fn(usize) -> u32;
+    let placements: [(usize, NodeOf); 4] = [
         (7, |rank| rank as u32 / 3),
         (13, |rank| 9 - rank as u32 % 4),
         (6, |rank| u32::from(rank > 0)),

@@ -1,0 +1,33 @@
+//! The programs that are left out or that fail. The docs' table is the one list of them.
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Exception {
+    LeftOut,
+    Fails,
+}
+
+/// Paths, or with a closing slash, folders.
+#[derive(Default)]
+pub struct Exceptions(Vec<(&'static str, Exception)>);
+
+impl Exceptions {
+    pub fn of_the_docs() -> Self {
+        let row = |row: &'static str| {
+            let ["", paths, verdict, ..] = row.split('|').map(str::trim).collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let exception = match verdict {
+                "left out" => Exception::LeftOut,
+                "fails" => Exception::Fails,
+                _ => return None,
+            };
+            Some(paths.split('`').skip(1).step_by(2).map(move |path| (path, exception)))
+        };
+        Self(include_str!("../../docs/conformance.md").lines().filter_map(row).flatten().collect())
+    }
+
+    pub fn of(&self, path: &str) -> Option<Exception> {
+        let covers = |listed: &str| listed == path || listed.ends_with('/') && path.starts_with(listed);
+        self.0.iter().find(|(listed, _)| covers(listed)).map(|(_, exception)| *exception)
+    }
+}
