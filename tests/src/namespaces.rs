@@ -78,7 +78,7 @@ impl Cluster {
         }
         // The kernel reports a carrier up to a second late.
         for namespace in self.namespaces() {
-            let all_up = || ip(&namespace, "link show type veth").lines().all(is_not_a_down_link);
+            let all_up = || ip(&namespace, "link show type veth").lines().all(is_up);
             assert!(wait_until(Duration::from_secs(10), all_up), "links stay down in {namespace}");
         }
     }
@@ -169,15 +169,16 @@ impl Drop for Cluster {
     }
 }
 
-fn is_not_a_down_link(line: &str) -> bool {
-    !line.contains(" state ") || line.contains(" state UP ")
+fn is_up(link: &str) -> bool {
+    link.split_whitespace().nth(1) == Some("UP")
 }
 
-/// Runs `ip` commands, one a line, and returns what they print.
+/// Runs `ip` commands, one a line, and returns what they print. Long output would look up the name of every
+/// namespace, and complain about one that another test is just making.
 #[track_caller]
 fn ip(namespace: &str, commands: &str) -> String {
     Job::new("ip")
-        .args(["-n", namespace, "-batch", "-"])
+        .args(["-brief", "-n", namespace, "-batch", "-"])
         .input(format!("{commands}\n"))
         .run()
         .healthy()
