@@ -18,3 +18,6 @@ mod handle;
 mod language;
 mod registry;
 mod status;
+
+#[global_allocator]
+static ALLOCATOR: hawser_sys::heap::Allocator = hawser_sys::heap::Allocator;

@@ -2,11 +2,23 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::thread::{Builder, JoinHandle};
+
+pub use crate::pthread::JoinHandle;
+use crate::pthread::spawn;
+use crate::sanitizer::unobserved;
+
+/// Enough for the most deeply nested datatype.
+const STACK_BYTES: usize = 2 << 20;
+const SMALL_STACK_BYTES: usize = 256 << 10;
 
 /// Starts a thread with every signal blocked, so that the application's signals go to its own threads.
 pub fn spawn_without_signals(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    without_signals(|| Builder::new().name(name.into()).spawn(|| crate::sanitizer::unobserved(work)))
+    without_signals(|| spawn(name, STACK_BYTES, || unobserved(work)))
+}
+
+/// The same, for work that touches no datatype and calls nothing of the program's.
+pub fn spawn_small(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    without_signals(|| spawn(name, SMALL_STACK_BYTES, || unobserved(work)))
 }
 
 /// Any thread that `work` starts inherits a mask that blocks every signal but its own faults.
@@ -30,9 +42,7 @@ pub(crate) fn run_aside<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<T> {
-    Ok(without_signals(|| Builder::new().name(name.into()).spawn(work))?
-        .join()
-        .expect("a panic ends the job"))
+    Ok(without_signals(|| spawn(name, STACK_BYTES, work))?.join().expect("a panic ends the job"))
 }
 
 /// How many CPUs this process's control group lets it use, whatever it is bound to.

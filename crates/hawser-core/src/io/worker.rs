@@ -2,9 +2,8 @@
 
 use std::sync::Mutex;
 use std::sync::mpsc::{Sender, channel};
-use std::thread::JoinHandle;
 
-use hawser_sys::thread::spawn_without_signals;
+use hawser_sys::thread::{JoinHandle, spawn_without_signals};
 
 use crate::runtime::abort;
 

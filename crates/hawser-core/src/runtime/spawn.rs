@@ -6,12 +6,12 @@ use std::ffi::OsString;
 use std::io;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::JoinHandle;
 
 use hawser_boot::wire::PARENT_VARIABLE;
 use hawser_net::Door;
 use hawser_proto::{ErrorClass, Peer, Result, error};
 use hawser_sys::spawn;
+use hawser_sys::thread::JoinHandle;
 
 use super::{Mpi, abort, launcher, lock};
 use crate::CommId;

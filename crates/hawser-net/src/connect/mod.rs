@@ -21,14 +21,13 @@ use std::io;
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use hawser_boot::{DeviceChoice, Fabric, PortRange};
 use hawser_proto::Peer;
 use hawser_sys::locality::Locality;
 use hawser_sys::sanitizer::note_lock;
-use hawser_sys::thread::spawn_without_signals;
+use hawser_sys::thread::{JoinHandle, spawn_without_signals};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;

@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, io, mem};
 
+use rustix::fs::{Dir, DirEntry, Mode, OFlags, open};
 use zerocopy::transmute;
 
 use self::ffi::*;
@@ -98,8 +99,13 @@ pub fn open_devices() -> Vec<Arc<Device>> {
 
 /// A text that changes whenever a port comes, goes, changes its state or gets another LID.
 pub fn port_states() -> String {
-    let entries =
-        |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    // The standard library's way calls `malloc`.
+    let entries = |folder: PathBuf| {
+        let listing = open(&folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).and_then(Dir::new);
+        let name = |entry: DirEntry| entry.file_name().to_string_lossy().into_owned();
+        let names = listing.into_iter().flatten().flatten().map(name);
+        names.filter(|name| !name.starts_with('.')).map(move |name| folder.join(name))
+    };
     let ports = entries("/sys/class/infiniband".into()).flat_map(|device| entries(device.join("ports")));
     let describe = |port: PathBuf| {
         let [state, lid] =

@@ -13,7 +13,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use hawser_boot::OnDeadlock;
@@ -21,7 +20,7 @@ use hawser_boot::status::{self, Question};
 use hawser_net::Hotline;
 use hawser_proto::Peer;
 use hawser_sys::crash::Trap;
-use hawser_sys::thread::spawn_without_signals;
+use hawser_sys::thread::{JoinHandle, spawn_without_signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 

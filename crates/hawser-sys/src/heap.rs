@@ -1,0 +1,184 @@
+//! An allocator that keeps our threads out of `malloc`.
+//!
+//! glibc gives every thread that calls `malloc` or `free` an arena of 64 MiB of address space, and a block from there
+//! that the program's thread frees is the next one that the program gets. So our threads allocate from a heap of their
+//! own, and leave the blocks of `malloc` for the program's threads to free. Those threads use `malloc` as ever.
+//! A byte after each block says where it came from.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use dlmalloc::Dlmalloc;
+
+thread_local! {
+    static IS_OUR_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+static OWN_HEAP: Mutex<Dlmalloc> = Mutex::new(Dlmalloc::new());
+/// Blocks of `malloc` that wait to be freed. Each starts with the address of the next.
+static LEFT_OVER: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+
+/// For the C libraries. A Rust program chooses its own allocator.
+pub struct Allocator;
+
+/// From now on this thread uses our own heap.
+pub(crate) fn keep_apart() {
+    IS_OUR_THREAD.set(true);
+}
+
+fn own_heap() -> MutexGuard<'static, Dlmalloc> {
+    OWN_HEAP.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// With room for the mark, and for a link in [`LEFT_OVER`].
+#[inline(always)]
+fn padded(bytes: usize) -> usize {
+    (bytes + 1).max(size_of::<usize>())
+}
+
+#[inline(always)]
+fn padded_layout(layout: Layout) -> Option<Layout> {
+    Layout::from_size_align(padded(layout.size()), layout.align()).ok()
+}
+
+/// # Safety
+/// `block` must be null, or have room for `bytes` and the mark.
+#[inline(always)]
+unsafe fn marked(block: *mut u8, bytes: usize, is_ours: bool) -> *mut u8 {
+    if !block.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { block.add(bytes).write(is_ours.into()) };
+    }
+    block
+}
+
+#[cold]
+fn free_left_over() {
+    let mut next = LEFT_OVER.swap(null_mut(), Ordering::Acquire);
+    while !next.is_null() {
+        let block = next;
+        // SAFETY: the swap has made the list ours, and its blocks came from `malloc`.
+        unsafe {
+            next = block.cast::<*mut u8>().read_unaligned();
+            libc::free(block.cast());
+        }
+    }
+}
+
+impl Allocator {
+    #[inline(always)]
+    fn allocate(layout: Layout, zeroed: bool) -> *mut u8 {
+        let (Some(whole), is_ours) = (padded_layout(layout), IS_OUR_THREAD.get()) else { return null_mut() };
+        if !is_ours && !LEFT_OVER.load(Ordering::Relaxed).is_null() {
+            free_left_over();
+        }
+        // SAFETY: the padded layout is valid and not empty, and has room for the mark.
+        unsafe {
+            let block = match (is_ours, zeroed) {
+                (false, false) => System.alloc(whole),
+                (false, true) => System.alloc_zeroed(whole),
+                (true, false) => own_heap().malloc(whole.size(), whole.align()),
+                (true, true) => own_heap().calloc(whole.size(), whole.align()),
+            };
+            marked(block, layout.size(), is_ours)
+        }
+    }
+}
+
+// SAFETY: every block comes from one of two sound allocators, and its mark sends it back to the same one.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        Self::allocate(layout, false)
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        Self::allocate(layout, true)
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the block was made here with this layout, so it has a mark, and room for a link.
+        unsafe {
+            if block.add(layout.size()).read() != 0 {
+                own_heap().free(block, padded(layout.size()), layout.align());
+            } else if IS_OUR_THREAD.get() {
+                _ = LEFT_OVER.fetch_update(Ordering::Release, Ordering::Relaxed, |next| {
+                    block.cast::<*mut u8>().write_unaligned(next);
+                    Some(block)
+                });
+            } else {
+                libc::free(block.cast());
+            }
+        }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
+        // SAFETY: the block was made here with this layout, and the caller vouches for the new size.
+        unsafe {
+            let (was_ours, is_ours) = (block.add(layout.size()).read() != 0, IS_OUR_THREAD.get());
+            let wanted = Layout::from_size_align_unchecked(bytes, layout.align());
+            let (Some(old), Some(new)) = (padded_layout(layout), padded_layout(wanted)) else {
+                return null_mut();
+            };
+            match (was_ours, is_ours) {
+                (false, false) => marked(System.realloc(block, old, new.size()), bytes, false),
+                (true, true) => {
+                    marked(own_heap().realloc(block, old.size(), old.align(), new.size()), bytes, true)
+                }
+                _ => {
+                    let moved = self.alloc(wanted);
+                    if !moved.is_null() {
+                        moved.copy_from_nonoverlapping(block, bytes.min(layout.size()));
+                        self.dealloc(block, layout);
+                    }
+                    moved
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::thread::spawn_without_signals;
+
+    /// Each block is filled with its length.
+    fn resize_all(blocks: Vec<(usize, Layout)>, size: impl Fn(usize) -> usize) -> Vec<(usize, Layout)> {
+        let resize = |(address, layout): (usize, Layout)| {
+            let bytes = size(layout.size());
+            // SAFETY: each block is live, and has its layout.
+            unsafe {
+                let block = Allocator.realloc(address as *mut u8, layout, bytes);
+                let kept = std::slice::from_raw_parts(block, bytes.min(layout.size()));
+                assert!(kept.iter().all(|&byte| byte == layout.size() as u8));
+                assert_eq!(block.addr() % layout.align(), 0);
+                block.write_bytes(bytes as u8, bytes);
+                (block as usize, Layout::from_size_align(bytes, layout.align()).unwrap())
+            }
+        };
+        blocks.into_iter().map(resize).collect()
+    }
+
+    #[test]
+    fn blocks_keep_their_bytes_and_alignment_as_they_pass_between_the_two_kinds_of_thread() {
+        let fresh = |index: usize| {
+            let layout = Layout::from_size_align(256 * index, 1 << (index % 13)).unwrap();
+            // SAFETY: the layout is not empty.
+            (unsafe { Allocator.alloc_zeroed(layout) } as usize, layout)
+        };
+        let mut blocks = Vec::from_iter((1..200).map(fresh));
+        for _ in 0..3 {
+            let (sender, receiver) = std::sync::mpsc::channel();
+            let work =
+                move || sender.send(resize_all(resize_all(blocks, |old| old / 300 + 1), |old| 70 * old));
+            spawn_without_signals("hawser-test", || work().unwrap()).unwrap().join().unwrap();
+            blocks = resize_all(resize_all(receiver.recv().unwrap(), |old| old + 3), |old| 5 * old);
+        }
+        // SAFETY: each block is live, and has its layout.
+        blocks.into_iter().for_each(|(block, layout)| unsafe { Allocator.dealloc(block as *mut u8, layout) });
+        assert!(LEFT_OVER.load(Ordering::Relaxed).is_null());
+    }
+}
