@@ -141,6 +141,14 @@ impl Cluster {
         };
     }
 
+    /// Applies these rules of `nft` to what `host` receives, in place of any earlier ones.
+    pub fn filter(&self, host: usize, rules: &str) {
+        let chain = format!("chain input {{ type filter hook input priority 0\n{rules}\n}}");
+        let table =
+            format!("table inet filter\ndelete table inet filter\ntable inet filter {{\n{chain}\n}}\n");
+        self.on(host, "nft").args(["-f", "-"]).input(table).run().healthy();
+    }
+
     /// Ends either kind of cut.
     pub fn heal(&self, host: usize, network: &str) {
         ip(&self.switch(), &format!("link set {network}-{host} master {network}"));

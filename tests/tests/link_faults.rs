@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use hawser_tests::{Abi, Cluster, Cut, Running, Scratch, compile, wait_until};
+use hawser_tests::{Abi, Cluster, Cut, NETWORKS, Running, Scratch, compile, have, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 
 const GROUP: &str = "link faults between namespaces";
@@ -190,6 +190,136 @@ fn with_no_link_left_the_job_waits_for_its_patience_and_then_names_each() {
     let said = outcome.stdout + &outcome.stderr;
     for words in ["nor over any other path", "no path has worked for", "data0 (TCP): ", "data1 (TCP): "] {
         assert!(said.contains(words), "{words:?} is not in {}", outcome.transcript);
+    }
+    assert!(!said.contains("may be down"), "the management network works in {}", outcome.transcript);
+}
+
+#[test]
+fn a_host_that_is_silent_on_every_network_may_be_down() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let soak = Soak::start(&cluster, 1, "60", 0);
+    NETWORKS.iter().for_each(|network| cluster.cut(1, network, Cut::Silent));
+    sleep(OUTAGE + OUTAGE / 2);
+    NETWORKS.iter().for_each(|network| cluster.heal(1, network));
+    soak.job.expect("nor over any other path. That host does not answer at all, and may be down.", 1);
+    soak.finish();
+}
+
+fn with_firewall(hosts: usize) -> Option<Cluster> {
+    Cluster::new(GROUP, hosts).filter(|_| have(GROUP, &["nft"]))
+}
+
+/// Waits until `link` has brought host 1 ten more mebibytes.
+#[track_caller]
+fn expect_traffic(cluster: &Cluster, link: &str) {
+    let received = || {
+        let counter = cluster.on(1, "cat").arg(format!("/sys/class/net/{link}/statistics/rx_bytes")).run();
+        counter.healthy().trim().parse::<u64>().unwrap()
+    };
+    let before = received();
+    assert!(wait_until(Duration::from_secs(30), || received() > before + (10 << 20)), "{link} stays idle");
+}
+
+#[test]
+fn a_link_that_drops_full_packets_either_way_is_left_for_one_that_failed_earlier() {
+    for host in [0, 1] {
+        let Some(cluster) = with_firewall(2) else { return };
+        let soak = Soak::start(&cluster, 1, "60", 0);
+        for link in LINKS {
+            cluster.cut(1, link, Cut::Silent);
+            sleep(Duration::from_secs(1));
+            cluster.heal(1, link);
+        }
+        expect_traffic(&cluster, "data0");
+        cluster.filter(host, "iifname data0 meta length > 1000 drop");
+        expect_traffic(&cluster, "data1");
+        expect_traffic(&cluster, "data1");
+        assert!(!soak.finish().contains("small packets"));
+    }
+}
+
+#[test]
+fn when_every_link_drops_full_packets_small_ones_are_used_until_one_heals() {
+    let Some(cluster) = with_firewall(2) else { return };
+    // Linux passes trains of packets between namespaces in one piece.
+    for (host, link) in [0, 1].into_iter().flat_map(|host| LINKS.map(|link| (host, link))) {
+        cluster.on(host, "ip").args(["link", "set", link, "gso_max_segs", "1"]).run().healthy();
+    }
+    let soak = Soak::start(&cluster, 1, "60", 0);
+    cluster.filter(1, "iifname { data0, data1 } meta length > 1000 drop");
+    soak.job.expect("(TCP in small packets)", 1);
+    expect_traffic(&cluster, "data0");
+    cluster.filter(1, "iifname data0 meta length > 1000 drop");
+    expect_traffic(&cluster, "data1");
+    assert!(soak.finish().contains("drops full-sized packets"));
+}
+
+const RESET: &str = "meta l4proto tcp reject with tcp reset";
+/// Longer than it takes to give a rank up for dead.
+const RESETS_LAST: Duration = Duration::from_secs(9);
+
+#[test]
+fn resets_on_every_network_are_no_death_while_the_ranks_daemon_has_reported_none() {
+    let Some(cluster) = with_firewall(2) else { return };
+    let soak = Soak::start(&cluster, 1, "60", 0);
+    // The launcher's connections are spared.
+    let ports = cluster.on(1, "ss").arg("-Htlnp").run();
+    let listener = ports.healthy().lines().find(|line| line.contains("soak")).unwrap();
+    let port = listener.split_whitespace().nth(3).unwrap().trim_start_matches("*:");
+    cluster.filter(1, &format!("iifname {{ data0, data1 }} {RESET}\ntcp dport {port} {RESET}"));
+    sleep(RESETS_LAST);
+    cluster.filter(1, "");
+    expect_traffic(&cluster, "data0");
+    assert!(!soak.finish().contains("may be down"));
+}
+
+#[test]
+fn a_link_that_resets_is_left_and_regained() {
+    let Some(cluster) = with_firewall(2) else { return };
+    let soak = Soak::start(&cluster, 1, "60", 0);
+    cluster.filter(1, &format!("iifname data0 {RESET}"));
+    soak.job.expect("traffic moved to data1 (TCP)", 1);
+    cluster.filter(1, "");
+    soak.job.expect("over data0 (TCP) again", 1);
+    soak.finish();
+}
+
+/// Under hydra there is no daemon of ours, so the word comes over another network, or else from a third host.
+#[test]
+fn resets_are_no_death_under_another_launcher_while_anyone_reaches_the_rank() {
+    let from_node0 = "ip saddr { 10.77.1.10, 10.77.2.10 }";
+    let walls = [
+        (2, from_node0.to_owned()),
+        (3, format!("{from_node0} {RESET}\nip saddr 10.77.0.10 tcp dport 5000")),
+    ];
+    let jobs = walls.into_iter().filter(|_| have(GROUP, &["mpirun.mpich"])).filter_map(|(hosts, wall)| {
+        let (cluster, scratch) = (with_firewall(hosts)?, Scratch::default());
+        let skip_options = "while [ \"${1#-}\" != \"$1\" ]; do shift; done; host=$1; shift";
+        let agent =
+            scratch.script("ssh", &format!("{skip_options}; exec {:?} \"$host\" \"$*\"", cluster.agent()));
+        let job = cluster.on(0, "mpirun.mpich").args(["-launcher", "rsh", "-launcher-exec"]).arg(agent);
+        let names = Vec::from_iter((0..hosts).map(Cluster::name)).join(",");
+        let job = job.args([
+            "-localhost",
+            &Cluster::address(0, "mgmt"),
+            "-hosts",
+            &names,
+            "-n",
+            &hosts.to_string(),
+        ]);
+        let job = job.env("HAWSER_DEVICES", LINKS.join(",")).env("HAWSER_TCP_PORTS", "5000");
+        let job = job.arg(compile("soak", Abi::Standard)).args(["100", "stop"]);
+        let job = job.directory(scratch.path()).deadline(120).start();
+        job.expect("connected", 1);
+        cluster.filter(1, &format!("{wall} {RESET}"));
+        Some((cluster, scratch, job))
+    });
+    let jobs = Vec::from_iter(jobs);
+    sleep(RESETS_LAST);
+    for (cluster, scratch, mut job) in jobs {
+        cluster.filter(1, "");
+        scratch.file("stop", "");
+        assert!(job.wait_for_all().succeeded().contains("checked"));
     }
 }
 

@@ -20,7 +20,7 @@ impl Bell {
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
-    fn clear(&self) {
+    pub fn clear(&self) {
         // The only failure is a bell that was not ringing.
         let _ = rustix::io::read(self, &mut [0; 8]);
     }

@@ -10,6 +10,7 @@ mod route;
 pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod tasks;
 mod tcp;
 mod trial;
 mod verbs;

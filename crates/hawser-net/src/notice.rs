@@ -10,7 +10,7 @@ pub enum Change {
     /// Traffic is back on a device that it had left.
     Returned { to: String },
     /// No path works, and all are being tried.
-    Stranded { from: String, cause: String },
+    Stranded { from: String, cause: String, host_is_silent: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

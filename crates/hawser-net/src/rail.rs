@@ -138,6 +138,18 @@ pub(crate) struct NewPath {
     pub device: String,
 }
 
+/// What a dial has learnt about the peer, apart from its routes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Presence {
+    Answers,
+    /// Nothing at all has come back from its host.
+    Silent,
+    /// Connections are refused, but that may be a firewall's doing.
+    Refuses,
+    /// Its host says that it is no longer there, and nobody says otherwise.
+    Gone,
+}
+
 pub(crate) struct Dialled {
     pub peer: Peer,
     pub purpose: Purpose,
@@ -152,8 +164,7 @@ pub(crate) struct Dialled {
     pub failures: Vec<Failure>,
     /// What kept the dial from trying any route.
     pub obstacle: Option<String>,
-    /// The peer's host says that the peer is no longer there.
-    pub refused: bool,
+    pub presence: Presence,
     pub path: Option<NewPath>,
 }
 
@@ -169,7 +180,7 @@ impl Dialled {
             expected: Vec::new(),
             failures,
             obstacle,
-            refused: false,
+            presence: Presence::Answers,
             path: None,
         }
     }

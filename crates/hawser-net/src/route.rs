@@ -26,6 +26,8 @@ pub(crate) enum Route {
     Tcp {
         to: IpAddr,
         interface: Option<String>,
+        /// The last resort on a route that drops full ones.
+        small_packets: bool,
     },
 }
 
@@ -42,8 +44,13 @@ impl fmt::Display for Route {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rdma { port } => out.write_str(port),
-            Self::Tcp { interface: Some(interface), .. } => write!(out, "{interface} (TCP)"),
-            Self::Tcp { to, interface: None } => write!(out, "TCP to {to}"),
+            Self::Tcp { to, interface, small_packets } => {
+                let tcp = if *small_packets { "TCP in small packets" } else { "TCP" };
+                match interface {
+                    Some(interface) => write!(out, "{interface} ({tcp})"),
+                    None => write!(out, "{tcp} to {to}"),
+                }
+            }
         }
     }
 }
@@ -54,12 +61,35 @@ pub(crate) struct Failure {
     pub cause: String,
 }
 
+impl Failure {
+    pub const NARROW: &str = "it drops full-sized packets; compare the MTUs along it";
+}
+
+/// How many paths each route has had, within one outage, that opened and then carried nothing.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Strikes(Vec<(Route, u32)>);
+
+impl Strikes {
+    pub fn add(&mut self, route: &Route) {
+        match self.0.iter_mut().find(|(known, _)| known == route) {
+            Some((_, count)) => *count += 1,
+            None => self.0.push((route.clone(), 1)),
+        }
+    }
+
+    /// Not counting the first, which may have been a false alarm.
+    pub fn against(&self, route: &Route) -> u32 {
+        self.0.iter().find(|(known, _)| known == route).map_or(0, |(_, count)| count - 1)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Purpose {
-    /// Any route will do. The suspect has first claim, so that a false alarm changes nothing.
-    Connect { suspect: Option<Route> },
-    /// The path works, but crawls: any route will do that is not known to be down.
-    Escape { from: Route },
+    /// Any route will do. The suspect has first claim, so that a false alarm changes nothing. But routes with strikes
+    /// wait until all others have as many, so that one which only passes handshakes cannot keep the rest untried.
+    Connect { suspect: Option<Route>, strikes: Strikes },
+    /// The path works, but crawls: any route will do that is not known to be down, or else one that is `due` again.
+    Escape { from: Route, due: Vec<Route> },
     /// The path works, but these routes are better.
     Return { to: Vec<Route> },
     /// The path works, but either end's address has changed: the routes are only listed anew.
@@ -79,10 +109,15 @@ impl Dial {
         let down = |index: usize| self.health.is_down(host, &routes[index]);
         let mut order = Vec::from_iter(0..routes.len());
         match &self.purpose {
-            Purpose::Connect { suspect } => {
-                order.sort_by_cached_key(|&index| (down(index), suspect.as_ref() != Some(&routes[index])));
+            Purpose::Connect { suspect, strikes } => order.sort_by_cached_key(|&index| {
+                (strikes.against(&routes[index]), down(index), suspect.as_ref() != Some(&routes[index]))
+            }),
+            Purpose::Escape { from, due } => {
+                order.retain(|&index| {
+                    routes[index] != *from && (!down(index) || due.contains(&routes[index]))
+                });
+                order.sort_by_cached_key(|&index| down(index));
             }
-            Purpose::Escape { from } => order.retain(|&index| routes[index] != *from && !down(index)),
             Purpose::Return { to } => order.retain(|&index| to.contains(&routes[index])),
             Purpose::Survey => order.clear(),
         }
@@ -173,6 +208,14 @@ impl Health {
         self.with(host, route, claim).unwrap_or(true)
     }
 
+    /// Claims every route that is down and whose hold is over.
+    pub fn claim_lost(&self, host: &str, now: Duration) -> Vec<Route> {
+        let mut routes =
+            Vec::from_iter(self.books().get(host).into_iter().flatten().map(|record| record.route.clone()));
+        routes.retain(|route| self.is_down(host, route) && self.claim(host, route, now));
+        routes
+    }
+
     fn with<T>(&self, host: &str, route: &Route, action: impl FnOnce(&mut Record) -> T) -> Option<T> {
         self.books().get_mut(host)?.iter_mut().find(|record| record.route == *route).map(action)
     }
@@ -220,9 +263,17 @@ mod tests {
         let order = |host, purpose| {
             Dial { peer: Peer(1), incarnation: 2, purpose, health: health.clone() }.order(host, &routes)
         };
-        assert_eq!(order("other", Purpose::Connect { suspect: None }), [0, 1, 2]);
-        assert_eq!(order("far", Purpose::Connect { suspect: None }), [1, 2, 0]);
-        assert_eq!(order("far", Purpose::Connect { suspect: Some(routes[2].clone()) }), [2, 1, 0]);
-        assert_eq!(order("far", Purpose::Escape { from: routes[1].clone() }), [2]);
+        let connect = |suspect, struck: &[usize]| {
+            let mut strikes = Strikes::default();
+            struck.iter().for_each(|&index| strikes.add(&routes[index]));
+            Purpose::Connect { suspect, strikes }
+        };
+        assert_eq!(order("other", connect(None, &[])), [0, 1, 2]);
+        assert_eq!(order("far", connect(None, &[])), [1, 2, 0]);
+        assert_eq!(order("far", connect(Some(routes[2].clone()), &[2])), [2, 1, 0]);
+        assert_eq!(order("far", connect(Some(routes[2].clone()), &[1, 1, 2, 2])), [0, 2, 1]);
+        let escape = |now| Purpose::Escape { from: routes[1].clone(), due: health.claim_lost("far", now) };
+        assert_eq!(order("far", escape(Duration::ZERO)), [2]);
+        assert_eq!(order("far", escape(LONGEST_HOLD)), [2, 0]);
     }
 }

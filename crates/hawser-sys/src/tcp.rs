@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use zerocopy::FromZeros;
@@ -12,6 +12,8 @@ pub struct Backlog {
     pub bytes: usize,
     /// The far kernel has no room, and answers when it is asked about that. Known since Linux 5.4.
     pub held_back: bool,
+    /// What a full packet carries.
+    pub segment_bytes: u16,
     pub round_trip: Duration,
     pub since_last_ack: Duration,
 }
@@ -49,9 +51,28 @@ pub fn backlog(stream: &TcpStream) -> io::Result<Backlog> {
         bytes: bytes as usize,
         // A kernel answers at most two such probes a second, so one may go unanswered.
         held_back: has_no_room && info.unacked == 0 && info.probes < 2,
+        segment_bytes: info.snd_mss.try_into().unwrap_or(u16::MAX),
         round_trip: Duration::from_micros(info.rtt.into()),
         since_last_ack: Duration::from_millis(info.last_ack_recv.into()),
     })
+}
+
+/// For a socket that has yet to connect. The far end is told, and keeps to it too.
+pub fn limit_segments(socket: BorrowedFd<'_>, bytes: u16) -> io::Result<()> {
+    let (bytes, length) = (libc::c_int::from(bytes), size_of::<libc::c_int>() as libc::socklen_t);
+    // SAFETY: the call reads one `int`.
+    match unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_MAXSEG,
+            (&raw const bytes).cast(),
+            length,
+        )
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 #[cfg(test)]

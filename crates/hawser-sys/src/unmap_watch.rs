@@ -20,6 +20,7 @@ const UFFDIO_API: u32 = 0xC018_AA3F;
 const UFFDIO_REGISTER: u32 = 0xC020_AA00;
 const UFFDIO_UNREGISTER: u32 = 0x8010_AA01;
 const UFFDIO_WRITEPROTECT: u32 = 0xC018_AA06;
+const UFFDIO_CONTINUE: u32 = 0xC020_AA07;
 const MODE_WRITE_PROTECT: u64 = 2;
 /// Absent for huge-page files, which `shmdt` can take away with no event.
 const OFFERS_ZERO_PAGES: u64 = 1 << 4;
@@ -94,12 +95,29 @@ impl UnmapWatch {
         Some(Self { shared, taken: 0 })
     }
 
-    /// Whether changes to these whole pages will be reported. Those of a file, for one, will not.
+    /// Whether changes to these whole pages will be reported. Those of a file, for one, will not, nor those of
+    /// shared memory, which any process can discard by truncating it or punching a hole in it.
     pub fn watch(&self, pages: &Range<usize>) -> bool {
         let registered = self
             .shared
             .request(UFFDIO_REGISTER, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0]);
-        registered.is_ok_and(|[.., offered]| offered & OFFERS_ZERO_PAGES != 0)
+        registered.is_ok_and(|[.., offered]| offered & OFFERS_ZERO_PAGES != 0) && self.is_anonymous(pages)
+    }
+
+    /// For registered pages. Only anonymous memory refuses to map pages from the page cache, which does no harm to
+    /// the other kind. Kernels that lack the request cannot register that kind.
+    fn is_anonymous(&self, pages: &Range<usize>) -> bool {
+        let outcome = self.shared.request(UFFDIO_CONTINUE, [pages.start as u64, pages.len() as u64, 0, 0]);
+        let page = rustix::param::page_size();
+        match outcome.err().and_then(|error| error.raw_os_error()) {
+            Some(libc::EINVAL) => true,
+            // They lie in several mappings.
+            Some(libc::ENOENT) if pages.len() > page => {
+                let middle = pages.start + pages.len() / page / 2 * page;
+                self.is_anonymous(&(pages.start..middle)) && self.is_anonymous(&(middle..pages.end))
+            }
+            _ => false,
+        }
     }
 
     /// Lets the kernel merge the mappings that watching has split.

@@ -1,7 +1,9 @@
 /* Long messages between buffers whose pages keep being replaced under the same address. A registration
  * that outlived its pages would send old data, or receive into pages that nobody sees.
  * Each rank prints how many KiB stay pinned after a transfer, and how many more after its repetition. */
+#define _GNU_SOURCE
 #include <assert.h>
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,6 +23,18 @@ static void transfer(int rank, int *data, int mark) {
     for (int i = 0; i < WORDS; i++) data[i] = rank == 0 ? mark + i : -1;
     MPI_Bcast(data, WORDS, MPI_INT, 0, MPI_COMM_WORLD);
     for (int i = 0; i < WORDS; i++) assert(data[i] == mark + i);
+}
+
+/* Through its file, so that nothing happens to the mapping itself. */
+static void discard_shared_pages(int rank) {
+    int file = memfd_create("shared", 0);
+    assert(ftruncate(file, BYTES) == 0);
+    int *shared = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    transfer(rank, shared, 1);
+    assert(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, BYTES / 4, BYTES / 2) == 0);
+    transfer(rank, shared, 2);
+    assert(ftruncate(file, 0) == 0 && ftruncate(file, BYTES) == 0);
+    transfer(rank, shared, 3);
 }
 
 static int pinned_kib(void) {
@@ -62,5 +76,6 @@ int main(int argc, char **argv) {
             break;
         }
     }
+    discard_shared_pages(rank);
     return MPI_Finalize();
 }

@@ -120,7 +120,7 @@ pub fn measure(crew: &mut Crew, seconds: f64) -> Result<Option<Measurement>> {
         Change::Moved { from, cause, to } => {
             Some(format!("{from} failed ({cause}), and traffic moved to {to}"))
         }
-        Change::Stranded { from, cause } => {
+        Change::Stranded { from, cause, .. } => {
             Some(format!("{from} failed ({cause}), and no other path worked"))
         }
         Change::Returned { .. } => None,

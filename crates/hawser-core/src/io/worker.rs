@@ -1,40 +1,56 @@
 //! A thread that does a file's nonblocking accesses, in the order in which they were started.
 
-use std::sync::Mutex;
-use std::sync::mpsc::{Sender, channel};
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex};
 
 use hawser_sys::thread::{JoinHandle, spawn_without_signals};
 
+use super::locked;
 use crate::runtime::abort;
 
 type Job = Box<dyn FnOnce() + Send>;
 
+/// `None` ends the thread. A channel's receiver would call `malloc`.
+#[derive(Default)]
+struct Queue(Mutex<VecDeque<Option<Job>>>, Condvar);
+
+impl Queue {
+    fn push(&self, job: Option<Job>) {
+        locked(&self.0).push_back(job);
+        self.1.notify_one();
+    }
+
+    fn next(&self) -> Option<Job> {
+        self.1
+            .wait_while(locked(&self.0), |jobs| jobs.is_empty())
+            .expect("a panic ends the job")
+            .pop_front()?
+    }
+}
+
 /// The thread starts with the first job.
 #[derive(Default)]
-pub(super) struct Worker(Mutex<Option<(Sender<Job>, JoinHandle<()>)>>);
+pub(super) struct Worker(Mutex<Option<(Arc<Queue>, JoinHandle<()>)>>);
 
 impl Worker {
     pub fn give(&self, job: impl FnOnce() + Send + 'static) {
-        let mut running = self.0.lock().expect("a panic ends the job");
+        let mut running = locked(&self.0);
         let (jobs, _) = running.get_or_insert_with(|| {
-            let (jobs, queue) = channel::<Job>();
-            let thread = spawn_without_signals("hawser-io", || queue.into_iter().for_each(|job| job()));
+            let jobs = Arc::new(Queue::default());
+            let queue = Arc::clone(&jobs);
+            let work = move || std::iter::from_fn(|| queue.next()).for_each(|job| job());
             // The other ranks may count on this one's part, and cannot be told.
-            (
-                jobs,
-                thread.unwrap_or_else(|failure| {
-                    abort(1, &format!("cannot start a thread for file access: {failure}"))
-                }),
-            )
+            let fail = |failure| abort(1, &format!("cannot start a thread for file access: {failure}"));
+            (jobs, spawn_without_signals("hawser-io", work).unwrap_or_else(fail))
         });
-        jobs.send(Box::new(job)).expect("the thread lives as long as its queue");
+        jobs.push(Some(Box::new(job)));
     }
 
     /// Returns once every job is done.
     pub fn finish(&self) {
-        let running = self.0.lock().expect("a panic ends the job").take();
+        let running = locked(&self.0).take();
         if let Some((jobs, thread)) = running {
-            drop(jobs);
+            jobs.push(None);
             thread.join().expect("a panic ends the job");
         }
     }

@@ -202,8 +202,13 @@ impl Bulletin {
             Change::Returned { to } => {
                 (format!("{host} reaches {far_host} over {to} again; traffic moved back."), String::new())
             }
-            Change::Stranded { from, cause } => (
-                format!("{host} cannot reach {far_host} over {from} ({cause}), nor over any other path."),
+            Change::Stranded { from, cause, host_is_silent } => (
+                format!("{host} cannot reach {far_host} over {from} ({cause}), nor over any other path.")
+                    + if *host_is_silent {
+                        " That host does not answer at all, and may be down."
+                    } else {
+                        ""
+                    },
                 format!(
                     " Nothing was lost. Trying them all for {} s (HAWSER_PATIENCE).",
                     self.patience.as_secs_f64()
@@ -303,7 +308,7 @@ mod tests {
 
     #[test]
     fn losing_every_path_and_getting_one_back_are_each_told_once() {
-        let stranded = Change::Stranded { from: "x".into(), cause: "silence".into() };
+        let stranded = Change::Stranded { from: "x".into(), cause: "silence".into(), host_is_silent: true };
         let script = [
             (1, "a", "b", stranded.clone()),
             (9, "b", "a", stranded),

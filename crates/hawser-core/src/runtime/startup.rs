@@ -38,6 +38,18 @@ impl Directory for LauncherDirectory {
     fn same_node(&self, peer: Peer) -> bool {
         self.0.node_of(peer.0) == self.0.node_of(self.0.rank())
     }
+
+    fn is_supervised(&self) -> bool {
+        self.0.has_daemon()
+    }
+
+    /// Two on its host, where no firewall is in the way, and one on a third host.
+    fn witnesses(&self, peer: Peer) -> Vec<Peer> {
+        let (me, node) = (self.0.rank(), |rank| self.0.node_of(rank));
+        let others = (peer.0 + 1..self.0.size()).chain(0..peer.0).filter(|rank| *rank != me);
+        let third = others.clone().find(|rank| ![node(me), node(peer.0)].contains(&node(*rank)));
+        others.filter(|rank| node(*rank) == node(peer.0)).take(2).chain(third).map(Peer).collect()
+    }
 }
 
 pub(super) fn join_job() -> std::result::Result<State, Failure> {

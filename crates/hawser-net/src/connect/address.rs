@@ -19,6 +19,8 @@ pub(super) struct Address {
     pub host: String,
     pub port: u16,
     pub ips: Vec<IpAddr>,
+    /// On interfaces that the user keeps data off. They only show that the rank lives.
+    pub spare_ips: Vec<IpAddr>,
     /// Whether it lets TCP carry data. The handshake may use it regardless.
     pub tcp: bool,
     pub rdma: Vec<PortInfo>,

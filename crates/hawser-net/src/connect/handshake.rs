@@ -4,6 +4,7 @@
 //! before it. So both ends prove that they hold the secret without showing it, a recorded handshake
 //! cannot be played again, and a listener says nothing to a stranger. What follows is not encrypted.
 //! An end whose address has changed since it was published sends the new one after its first block.
+//! For a TCP path, each then adds a full packet of padding.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -20,10 +21,8 @@ use crate::verbs::{Identity, Pairing};
 const BODY_BYTES: usize = 160;
 pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
 /// Starts every chain of seals, so that ends with another protocol or byte order are strangers.
-const PROTOCOL: u32 = 4;
-const NEWS_PER_BLOCK: usize = BODY_BYTES - 2;
-/// Allows for a confirmation that is lost twice.
-const RECEIPT_TIMEOUT: Duration = Duration::from_secs(1);
+const PROTOCOL: u32 = 5;
+pub(super) const NEWS_PER_BLOCK: usize = BODY_BYTES - 2;
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -38,9 +37,26 @@ pub(super) struct Hello {
     pub to: u32,
     pub incarnation: u32,
     pub nonce: u128,
-    /// Without this, the TCP connection itself becomes the path.
-    pub rdma: Option<(Pairing, Identity)>,
+    pub errand: Errand,
     pub news_bytes: u16,
+    /// The listener sends as much.
+    pub padding_bytes: u16,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Errand {
+    /// The connection itself becomes the path.
+    Tcp {
+        small_packets: bool,
+    },
+    Rdma(Pairing, Identity),
+    Hotline,
+    /// The two ends only tell each other their addresses.
+    News,
+    /// Can the listener reach this rank of its job?
+    Witness {
+        rank: u32,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,24 +89,8 @@ impl Transcript {
 
     pub fn receive<M: DeserializeOwned>(&mut self, mut stream: &TcpStream) -> io::Result<M> {
         let mut block = [0; BLOCK_BYTES];
-        stream.read_exact(&mut block).map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => io::Error::other(format!("no answer in {} s", TIMEOUT.as_secs())),
-            io::ErrorKind::UnexpectedEof => io::Error::other("the other end hung up during the handshake"),
-            _ => error,
-        })?;
-        self.open(&block).ok_or_else(|| io::Error::other("the other end is not part of this job"))
-    }
-
-    pub(super) fn send_news(&mut self, stream: &TcpStream, news: &[u8]) -> io::Result<()> {
-        news.chunks(NEWS_PER_BLOCK).try_for_each(|part| self.send(stream, &part))
-    }
-
-    pub(super) fn receive_news(&mut self, stream: &TcpStream, bytes: u16) -> io::Result<Vec<u8>> {
-        let mut news = Vec::new();
-        for _ in 0..usize::from(bytes).div_ceil(NEWS_PER_BLOCK) {
-            news.extend(self.receive::<Vec<u8>>(stream)?);
-        }
-        Ok(news)
+        stream.read_exact(&mut block).map_err(explain)?;
+        self.open(&block).ok_or_else(stranger)
     }
 
     pub fn seal(&mut self, message: &impl Serialize) -> [u8; BLOCK_BYTES] {
@@ -118,82 +118,69 @@ impl Transcript {
     }
 }
 
+/// For a read or a write that has failed.
+pub(super) fn explain(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::WouldBlock => io::Error::other(format!("no answer in {} s", TIMEOUT.as_secs())),
+        io::ErrorKind::UnexpectedEof => io::Error::other("the other end hung up during the handshake"),
+        _ => error,
+    }
+}
+
+pub(super) fn stranger() -> io::Error {
+    io::Error::other("the other end is not part of this job")
+}
+
 pub fn nonce() -> io::Result<u128> {
     hawser_sys::random::random_bytes().map(u128::from_ne_bytes)
 }
 
-/// Readies a new connection for the handshake. Its rail later asks not to wait, call by call.
+/// Readies a connection for a thread that may wait on it.
 pub(super) fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_nonblocking(false)?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(TIMEOUT))
 }
 
+/// While this is on, the connection fails soon after the far kernel falls silent. A path has it off, because it
+/// must outlast any time without room at the far end.
+pub(super) fn probe_kernel(stream: &TcpStream, is_on: bool) -> io::Result<()> {
+    const SECOND: Duration = Duration::from_secs(1);
+    if is_on {
+        sockopt::set_tcp_keepidle(stream, SECOND)?;
+        sockopt::set_tcp_keepintvl(stream, SECOND)?;
+    }
+    sockopt::set_socket_keepalive(stream, is_on)?;
+    Ok(sockopt::set_tcp_user_timeout(stream, if is_on { 3000 } else { 0 })?)
+}
+
 /// Waits for the other end to speak, for as long as its kernel answers: a stopped process is no fault.
 pub(super) fn await_peer(stream: &TcpStream, is_pointless: impl Fn() -> bool) -> io::Result<()> {
-    const SECOND: Duration = Duration::from_secs(1);
-    sockopt::set_tcp_keepidle(stream, SECOND)?;
-    sockopt::set_tcp_keepintvl(stream, SECOND)?;
-    let probe_kernel = |on| {
-        sockopt::set_socket_keepalive(stream, on)?;
-        sockopt::set_tcp_user_timeout(stream, if on { 3000 } else { 0 })
-    };
-    probe_kernel(true)?;
+    probe_kernel(stream, true)?;
     let pause = Timespec { tv_sec: 1, tv_nsec: 0 };
     while poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&pause)) != Ok(1) {
         if is_pointless() {
             return Err(io::Error::other("no answer"));
         }
     }
-    // As a path, the connection must outlast any time without room at the far end.
-    Ok(probe_kernel(false)?)
-}
-
-/// After confirming an RDMA path. Without the confirmation the peer never adopts its queue pair, whose adapter
-/// would acknowledge our messages all the same.
-pub(super) fn await_receipt(mut stream: &TcpStream) -> io::Result<()> {
-    stream.set_read_timeout(Some(RECEIPT_TIMEOUT))?;
-    // The peer hangs up once it has read it. If it is stopped, its kernel's word will do.
-    _ = stream.read(&mut [0]);
-    match hawser_sys::tcp::backlog(stream)?.bytes {
-        0 => Ok(()),
-        _ => Err(io::Error::other("the handshake was cut off")),
-    }
+    probe_kernel(stream, false)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::{Ipv4Addr, TcpListener};
-
     use super::*;
 
-    fn connected() -> [TcpStream; 2] {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0]
-    }
-
-    #[test]
-    fn a_confirmation_counts_only_once_the_far_kernel_has_it() {
-        let [mut near, _stopped] = connected();
-        near.write_all(&[0; BLOCK_BYTES]).unwrap();
-        await_receipt(&near).unwrap();
-        near.set_nonblocking(true).unwrap();
-        while near.write(&[0; 1 << 16]).is_ok() {}
-        assert!(await_receipt(&near).is_err());
-    }
-
-    #[test]
-    fn news_of_any_length_arrives_whole() {
-        let ([near, far], [mut ours, mut theirs]) = (connected(), [[1; 32]; 2].map(Transcript::new));
-        for length in [0, 1, NEWS_PER_BLOCK, NEWS_PER_BLOCK + 1, 1000] {
-            let news = Vec::from_iter((0..length).map(|index| index as u8));
-            ours.send_news(&near, &news).unwrap();
-            assert_eq!(theirs.receive_news(&far, length as u16).unwrap(), news);
-        }
-    }
-
     fn hello(nonce: u128) -> Hello {
-        Hello { job: 0, from: 1, to: 0, incarnation: 2, nonce, rdma: None, news_bytes: 0 }
+        Hello {
+            job: 0,
+            from: 1,
+            to: 0,
+            incarnation: 2,
+            nonce,
+            errand: Errand::News,
+            news_bytes: 0,
+            padding_bytes: 0,
+        }
     }
 
     #[test]
@@ -225,7 +212,7 @@ mod tests {
         // Every field at its widest, by way of the encoding: 0xff bytes continue a varint.
         let (short, long) = (&[0xff, 0xff, 3][..], &[0xff, 0xff, 0xff, 0xff, 15][..]);
         let end = [&[255], short, short, &[255; 17]].concat();
-        let rdma = postcard::from_bytes(
+        let (pairing, identity) = postcard::from_bytes(
             &[&end, &end, short, &[255, 1], long, long, &[255; 9], &[1], long, short].concat(),
         )
         .unwrap();
@@ -237,7 +224,8 @@ mod tests {
             to,
             incarnation,
             nonce: u128::MAX,
-            rdma: Some(rdma),
+            errand: Errand::Rdma(pairing, identity),
+            padding_bytes: u16::MAX,
             news_bytes: u16::MAX,
         });
         transcript.seal(&Reply {

@@ -10,9 +10,10 @@ use std::time::Instant;
 use hawser_proto::Peer;
 
 use super::Local;
-
-/// No path has this incarnation.
-pub(super) const INCARNATION: u32 = 0;
+use super::handshake::{self, Errand, TIMEOUT};
+use super::line::Line;
+use crate::rail::Presence;
+use crate::tasks::{no_answer, promise, within};
 
 pub(super) type Answerer = Box<dyn Fn(TcpStream) + Send + Sync>;
 
@@ -20,13 +21,44 @@ pub(super) type Answerer = Box<dyn Fn(TcpStream) + Send + Sync>;
 pub struct Hotline(pub(super) Arc<Local>);
 
 impl Hotline {
-    /// `ConnectionRefused` comes only from an address that used to lead to the rank: it is gone, or behind a new firewall.
+    /// `ConnectionRefused` comes only from an address that used to lead to the rank, and only if nobody says that
+    /// the rank lives. Asking them can take a little beyond the deadline.
     pub fn call(&self, rank: Peer, deadline: Instant) -> io::Result<TcpStream> {
-        self.0.call_hotline(rank, deadline)
+        let (local, (keeper, outcome)) = (Arc::clone(&self.0), promise());
+        self.0.tasks.spawn(async move { keeper.keep(local.call_hotline(rank, deadline).await) });
+        outcome.wait().unwrap_or_else(|| Err(io::Error::other("the network has been closed")))
     }
 
-    /// Has each call from now on answered, on a thread of its own.
+    /// Has each call from now on answered, one at a time, on a thread that does nothing else.
     pub fn answer_with(&self, answerer: impl Fn(TcpStream) + Send + Sync + 'static) {
         _ = self.0.answerer.set(Box::new(answerer));
+    }
+}
+
+impl Local {
+    async fn call_hotline(self: &Arc<Self>, peer: Peer, deadline: Instant) -> io::Result<TcpStream> {
+        let left = || deadline.saturating_duration_since(Instant::now());
+        let call = self.call(peer, 0, &within(left(), self.address_of(peer)).await.ok_or_else(no_answer)??);
+        match within(left(), call.ask(Errand::Hotline)).await.ok_or_else(no_answer)? {
+            Ok((mut line, _)) => {
+                line.send(()).await?;
+                handshake::prepare(&line.stream).and(Ok(line.stream))
+            }
+            Err(error) if call.presence(false).await == Presence::Gone => {
+                Err(io::Error::new(io::ErrorKind::ConnectionRefused, error))
+            }
+            Err(error) => Err(io::Error::other(error)),
+        }
+    }
+
+    pub(super) async fn answer_hotline(self: &Arc<Self>, mut line: Line) -> io::Result<()> {
+        line.receive::<()>().await?;
+        // A caller that is stopped before its question must not keep the others waiting.
+        within(TIMEOUT, line.readable()).await.ok_or_else(no_answer)?;
+        handshake::prepare(&line.stream)?;
+        let local = Arc::clone(self);
+        self.operator
+            .run(0, move || local.answerer.get().map(|answer| answer(line.stream)).ok_or_else(no_answer))
+            .await
     }
 }

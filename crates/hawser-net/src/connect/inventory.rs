@@ -6,20 +6,22 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hawser_boot::Device;
 use hawser_sys::interfaces::{Interface, live_interfaces};
 use hawser_sys::locality::Locality;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::address::{self, Address, share_prefix};
 use super::{EndpointConfig, Local, rail_of};
-use crate::bell::Bell;
 use crate::rail::{Outcome, Rail};
 use crate::route::Route;
+use crate::tasks::sleep;
 use crate::verbs::{self, Port, VerbsRail};
 
-const LOOK_EVERY: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// Launchers limit the size of what a rank publishes.
+const MAX_SPARE_ADDRESSES: usize = 2;
 
 #[derive(Clone)]
 pub(super) struct Inventory {
@@ -48,7 +50,8 @@ fn add_new<'a>(known: &mut Vec<Interface>, found: impl Iterator<Item = &'a Inter
 impl Inventory {
     pub fn empty(config: &EndpointConfig, port: u16, listens_on_ipv6: bool) -> Self {
         let (host, tcp) = (config.host.clone(), config.tcp);
-        let address = Address { host, port, ips: Vec::new(), tcp, rdma: Vec::new(), edition: 0 };
+        let address =
+            Address { host, port, ips: Vec::new(), spare_ips: Vec::new(), tcp, rdma: Vec::new(), edition: 0 };
         Self { address, interfaces: Vec::new(), ports: Vec::new(), for_tcp: Vec::new(), listens_on_ipv6 }
     }
 
@@ -112,8 +115,16 @@ impl Inventory {
         self.interfaces.iter().find(|own| share_prefix(own.address, to, own.prefix_bits))
     }
 
-    pub fn tcp_route(&self, to: IpAddr) -> Route {
-        Route::Tcp { to, interface: self.interface_towards(to).map(|own| own.name.clone()) }
+    pub fn tcp_route(&self, to: IpAddr, small_packets: bool) -> Route {
+        Route::Tcp { to, interface: self.interface_towards(to).map(|own| own.name.clone()), small_packets }
+    }
+
+    /// Once, after the first [`Self::add_live`].
+    pub fn add_spare_addresses(&mut self) {
+        let is_spare = |one: &&Interface| !self.for_tcp.contains(one) && address::leads_to_other_hosts(one);
+        let spare = Vec::from_iter(self.interfaces.iter().filter(is_spare).cloned());
+        self.address.spare_ips = address::to_publish(&spare, self.listens_on_ipv6);
+        self.address.spare_ips.truncate(MAX_SPARE_ADDRESSES);
     }
 }
 
@@ -131,10 +142,11 @@ impl Signs {
     }
 }
 
-/// Follows the host's devices until `stop` rings.
-pub(super) fn watch(local: &Local, config: &EndpointConfig, mut seen: Signs, stop: &Bell) {
-    let mut changed_last_time = false;
-    while poll(&mut [PollFd::new(stop, PollFlags::IN)], Some(&LOOK_EVERY)) != Ok(1) {
+/// Follows the host's devices for as long as tasks run.
+pub(super) async fn watch(local: Arc<Local>, config: EndpointConfig, mut seen: Signs) {
+    let (mut changed_last_time, config) = (false, &config);
+    loop {
+        sleep(LOOK_EVERY).await;
         let Ok(signs) = Signs::read(config) else { continue };
         let changed = local.close_removed_ports() || signs != seen;
         // The kernel fills in a port's GIDs a little after its addresses, so each change gets two looks.

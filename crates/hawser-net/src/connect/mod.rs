@@ -1,9 +1,11 @@
 //! Opening this rank's ports, and making connections to its peers.
 //!
-//! Everything here may block, so it runs on threads of its own, and [`Network`] learns of the results
+//! All of it runs as tasks of one thread, however many peers there are, and [`Network`] learns of the results
 //! through a mailbox. The rails are TCP, and then the RDMA ports in their published order.
 
 mod address;
+mod answer;
+mod call;
 mod dial;
 mod door;
 #[cfg(feature = "sim")]
@@ -11,11 +13,12 @@ mod fuzz;
 mod handshake;
 mod hotline;
 mod inventory;
+mod line;
 mod listen;
 mod race;
 mod roster;
 mod survey;
-mod workers;
+mod witness;
 
 use std::io;
 use std::net::{IpAddr, TcpListener, TcpStream};
@@ -27,7 +30,6 @@ use hawser_boot::{DeviceChoice, Fabric, PortRange};
 use hawser_proto::Peer;
 use hawser_sys::locality::Locality;
 use hawser_sys::sanitizer::note_lock;
-use hawser_sys::thread::{JoinHandle, spawn_without_signals};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
@@ -39,11 +41,11 @@ pub use self::hotline::Hotline;
 use self::inventory::{Found, Inventory, Signs};
 pub use self::roster::{Card, Name, Roster};
 pub use self::survey::{Outlet, Prospect, Survey};
-use self::workers::Workers;
 use crate::bell::{Bell, Waker};
 use crate::lane::Lane;
-use crate::rail::{Connector, Dialled, NewPath, Outcome, Rail, device_removed};
+use crate::rail::{Connector, NewPath, Outcome, Rail, device_removed};
 use crate::route::Dial;
+use crate::tasks::{Running, Tasks, Workers};
 use crate::tcp::TcpRail;
 use crate::verbs::Connection;
 use crate::{Network, Notice};
@@ -55,21 +57,28 @@ pub mod meeting {
     pub use super::listen::bind;
 }
 
-/// A dial to a stopped peer keeps its thread until the peer resumes.
-const DIALLING_THREADS: usize = 32;
-
 const TCP_RAIL: usize = 0;
 
 fn rail_of(port: usize) -> usize {
     1 + port
 }
 
-/// Where the addresses of this job's ranks come from. It may block: only connecting threads call it.
+/// Where the addresses of this job's ranks come from, and what else the launcher knows of them.
 pub trait Directory: Send + Sync {
-    /// What that peer's [`Endpoint::address`] returned.
+    /// What that peer's [`Endpoint::address`] returned. Only this may block.
     fn address(&self, peer: Peer) -> io::Result<Vec<u8>>;
     /// If so, TCP goes over the loopback interface.
     fn same_node(&self, peer: Peer) -> bool;
+
+    /// Whether a daemon ends the job when a rank dies. While the job goes on, every rank then lives.
+    fn is_supervised(&self) -> bool {
+        false
+    }
+
+    /// A few ranks that might reach `peer` when this one cannot.
+    fn witnesses(&self, _peer: Peer) -> Vec<Peer> {
+        Vec::new()
+    }
 }
 
 #[derive(Clone)]
@@ -96,6 +105,8 @@ pub struct Endpoint {
     inventory: Inventory,
     found: Found,
     listener: TcpListener,
+    /// Whether a TCP route must carry a full packet to count.
+    pads: bool,
 }
 
 impl Endpoint {
@@ -108,7 +119,10 @@ impl Endpoint {
         let (bound, locality) = (listener.local_addr()?, Locality::here());
         let mut inventory = Inventory::empty(&config, bound.port(), bound.is_ipv6());
         let found = inventory.add_live(&config, &locality, &signs.interfaces);
-        Ok(Self { config, locality, signs, inventory, found, listener })
+        if !config.single_node {
+            inventory.add_spare_addresses();
+        }
+        Ok(Self { config, locality, signs, inventory, found, listener, pads: true })
     }
 
     /// What kept this rank from the ports that the user asked for or could have had.
@@ -127,11 +141,11 @@ impl Endpoint {
 
     /// Starts to answer dials from those who hold the job's secret.
     pub fn start(self, roster: Arc<Roster>, directory: Arc<dyn Directory>) -> io::Result<Network> {
-        let Self { config, locality, signs, inventory, found, listener } = self;
+        let Self { config, locality, signs, inventory, found, listener, pads } = self;
         let (me, patience) = (config.me, config.patience);
         let mut rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
         rails.extend(found.rails.into_iter().map(|(_, rail)| Box::new(rail) as Box<dyn Rail>));
-        let (bell, stop) = (Bell::new()?, Bell::new()?);
+        let (bell, (tasks, running)) = (Bell::new()?, Tasks::start("hawser-connect")?);
         let waker = Waker::new(bell.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
         let local = Arc::new(Local {
             me,
@@ -140,6 +154,10 @@ impl Endpoint {
             inventory: Mutex::new(Arc::new(inventory)),
             locality,
             directory,
+            pads,
+            tasks,
+            lookups: Workers::start("hawser-lookup", 1)?,
+            operator: Workers::start("hawser-hotline", 1)?,
             addresses: Mutex::default(),
             answering: Mutex::default(),
             answerer: OnceLock::new(),
@@ -147,23 +165,17 @@ impl Endpoint {
             has_outcome: AtomicBool::new(false),
             bell,
         });
-        let serve = {
-            let (local, stop) = (Arc::clone(&local), stop.clone());
-            move || listen::serve(&listener, &local, &stop)
-        };
-        let mut running = vec![spawn_without_signals("hawser-listen", serve)?];
+        local.tasks.spawn(listen::serve(listener, Arc::clone(&local)));
         if !config.single_node {
-            let (local, stop) = (Arc::clone(&local), stop.clone());
-            let watch = move || inventory::watch(&local, &config, signs, &stop);
-            running.push(spawn_without_signals("hawser-devices", watch)?);
+            local.tasks.spawn(inventory::watch(Arc::clone(&local), config, signs));
         }
-        let connector = Box::new(Threads { local, diallers: Workers::new(DIALLING_THREADS), running, stop });
+        let connector = Box::new(Switchboard { _running: running, local });
         let epoch = Instant::now();
         Ok(Network::new(me, rails, connector, patience, Box::new(move || epoch.elapsed()), Some(waker)))
     }
 }
 
-/// What the connecting threads share.
+/// What the connecting tasks share.
 struct Local {
     me: Peer,
     roster: Arc<Roster>,
@@ -171,6 +183,12 @@ struct Local {
     inventory: Mutex<Arc<Inventory>>,
     locality: Locality,
     directory: Arc<dyn Directory>,
+    pads: bool,
+    tasks: Tasks,
+    /// Waits for the launcher.
+    lookups: Workers,
+    /// Answers the hotline, which can take as long as asking every other rank.
+    operator: Workers,
     /// What peers have published, kept because the launcher may be out of reach when a link fails.
     addresses: Mutex<FxHashMap<Peer, Vec<u8>>>,
     /// Addresses that have led to a rank of this job.
@@ -191,14 +209,15 @@ impl Local {
         self.addresses.lock().expect("no thread panics with the lock")
     }
 
-    fn address_of(&self, peer: Peer) -> io::Result<Address> {
+    async fn address_of(&self, peer: Peer) -> io::Result<Address> {
         let peer = peer.rank();
         if let Some(bytes) = self.addresses().get(&peer) {
             return Address::decode(bytes);
         }
+        let directory = Arc::clone(&self.directory);
         let bytes = match self.roster.card_of(peer) {
             Some(card) => card?.address,
-            None => self.directory.address(peer)?,
+            None => self.lookups.run(0, move || directory.address(peer)).await?,
         };
         Address::decode(self.addresses().entry(peer).or_insert(bytes))
     }
@@ -243,35 +262,34 @@ impl Local {
         NewPath { peer, incarnation, rail: rail_of(port), connection: Box::new(connection), route, device }
     }
 
-    fn tcp_path(&self, peer: Peer, incarnation: u32, stream: TcpStream) -> io::Result<NewPath> {
+    fn tcp_path(
+        &self,
+        peer: Peer,
+        incarnation: u32,
+        stream: TcpStream,
+        small_packets: bool,
+    ) -> io::Result<NewPath> {
         let (near, inventory) = (stream.local_addr()?.ip().to_canonical(), self.inventory());
-        let route = inventory.tcp_route(stream.peer_addr()?.ip().to_canonical());
+        let route = inventory.tcp_route(stream.peer_addr()?.ip().to_canonical(), small_packets);
         let interface = inventory.interfaces.iter().find(|interface| interface.address == near);
         let device = interface.map_or_else(|| near.to_string(), |interface| interface.name.clone());
         Ok(NewPath { peer, incarnation, rail: TCP_RAIL, connection: Box::new(stream), route, device })
     }
 }
 
-/// Dials and answers have separate workers: two ranks whose threads were all dialling could not answer.
-struct Threads {
+struct Switchboard {
+    _running: Running,
     local: Arc<Local>,
-    diallers: Workers,
-    /// These end when `stop` rings.
-    running: Vec<JoinHandle<()>>,
-    stop: Bell,
 }
 
-impl Connector for Threads {
+impl Connector for Switchboard {
     fn hotline(&self) -> Option<Hotline> {
         Some(Hotline(Arc::clone(&self.local)))
     }
 
     fn dial(&mut self, dial: Dial) {
-        let (local, peer, purpose) = (Arc::clone(&self.local), dial.peer, dial.purpose.clone());
-        if let Err(error) = self.diallers.run(move || local.report(local.dial(dial))) {
-            let obstacle = format!("starting a thread to connect: {error}");
-            self.local.report(Outcome::Dialled(Box::new(Dialled::hindered(peer, purpose, obstacle))));
-        }
+        let local = Arc::clone(&self.local);
+        self.local.tasks.spawn(async move { local.report(local.dial(dial).await) });
     }
 
     fn has_outcome(&self) -> bool {
@@ -283,12 +301,5 @@ impl Connector for Threads {
         note_lock(&self.local.outcomes, true);
         self.local.has_outcome.store(false, Ordering::Relaxed);
         std::mem::take(&mut outcomes)
-    }
-}
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.stop.ring();
-        self.running.drain(..).for_each(|thread| thread.join().expect("a panic ends the job"));
     }
 }

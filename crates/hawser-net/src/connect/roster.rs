@@ -84,6 +84,19 @@ impl Roster {
         }
     }
 
+    pub(super) fn own_rank(&self, rank: u32) -> Option<Peer> {
+        (rank < self.size).then_some(Peer(rank))
+    }
+
+    /// Other processes of the job of `peer`, which is not ours, that can be dialled. Its neighbours come first.
+    pub(super) fn companions_of(&self, peer: Peer, most: usize) -> Vec<Peer> {
+        let (of, others) = (self.name_of(peer), self.others());
+        let mut known = Vec::from_iter(others.entries.iter().zip(self.size..));
+        known.retain(|((name, card), _)| name.job == of.job && *name != of && card.is_some());
+        known.sort_by_key(|((name, _), _)| name.rank.abs_diff(of.rank));
+        known.into_iter().take(most).map(|(_, number)| Peer(number)).collect()
+    }
+
     /// `None` for a rank of this job. Another's card can come after its first dial.
     pub(super) fn card_of(&self, peer: Peer) -> Option<std::io::Result<Card>> {
         let card = self.others().entries[peer.0.checked_sub(self.size)? as usize].1.clone();

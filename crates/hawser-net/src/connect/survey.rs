@@ -152,8 +152,9 @@ impl Endpoint {
         if let Outlet::Port(name) = outlet {
             config.devices.keep_to_port(name);
         }
-        let mut endpoint = Self::open(config)?;
+        let mut endpoint = Self { pads: false, ..Self::open(config)? };
         let address = &mut endpoint.inventory.address;
+        address.spare_ips.clear();
         match outlet {
             Outlet::Port(name) if !address.rdma.iter().map(|port| &port.name).eq([name]) => {
                 return Err(io::Error::other(format!("{name} is down, or cannot be opened")));

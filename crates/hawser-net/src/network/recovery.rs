@@ -17,8 +17,8 @@ use super::link::{Link, Path};
 use super::watch::ERROR_SCORE;
 use super::{Network, State, Usage};
 use crate::lane::Lane;
-use crate::rail::{Dialled, NewPath, Outcome, device_removed};
-use crate::route::{Dial, Failure, Purpose, Route};
+use crate::rail::{Dialled, NewPath, Outcome, Presence, device_removed};
+use crate::route::{Dial, Failure, Purpose, Route, Strikes};
 use crate::{Change, Notice};
 
 /// Long enough for a peer's new path to turn up after it closed the old one.
@@ -34,6 +34,8 @@ const MOURNING: Duration = Duration::from_secs(5);
 const SURVEY_PAUSE: Duration = Duration::from_secs(5);
 /// After this many new paths that carried nothing, connecting no longer counts as success.
 const MOST_FRUITLESS_ALARMS: u32 = 4;
+/// Crossed dials can close this many paths in a row. More is the doing of the route.
+const MOST_FRUITLESS_CLOSINGS: u32 = 3;
 
 /// What a link knows about its routes.
 #[derive(Default)]
@@ -66,12 +68,16 @@ pub(super) struct Outage {
     counted_until: Duration,
     next_dial: Duration,
     alarms: u32,
+    closings: u32,
+    strikes: Strikes,
 }
 
 impl Recovery {
     pub fn raise_alarm(&mut self, failure: Failure, now: Duration) {
+        let outage = self.outage(now);
+        outage.alarms += 1;
+        outage.strikes.add(&failure.route);
         self.suspect.get_or_insert(Box::new(failure));
-        self.outage(now).alarms += 1;
     }
 
     pub fn seeks_better(&self) -> bool {
@@ -105,7 +111,8 @@ impl Network {
         let due = link.recovery.outage(now).next_dial;
         if due <= now {
             let suspect = link.recovery.suspect.as_ref().map(|suspect| suspect.route.clone());
-            self.dial(peer, Purpose::Connect { suspect });
+            let strikes = link.recovery.outage(now).strikes.clone();
+            self.dial(peer, Purpose::Connect { suspect, strikes });
         } else if link.path.is_none() {
             self.state.set_timer(peer, due);
         }
@@ -170,11 +177,12 @@ impl Network {
     }
 
     fn dial_ended(&mut self, dialled: Dialled, now: Duration) {
-        let Dialled { peer, purpose, host, routes, equals, expected, failures, obstacle, refused, path } =
+        let Dialled { peer, purpose, host, routes, equals, expected, failures, obstacle, presence, path } =
             dialled;
+        let is_gone = presence == Presence::Gone;
         if !routes.is_empty() {
             self.state.links.touch(peer.rank()).recovery.equals =
-                Some(if refused { Vec::new() } else { equals });
+                Some(if is_gone { Vec::new() } else { equals });
         }
         let link = self.state.links.touch(peer);
         let (in_use, connected) = (link.working_route().cloned(), path.is_some());
@@ -184,7 +192,7 @@ impl Network {
         *(if needed { &mut recovery.dialling } else { &mut recovery.improving }) = false;
         // A route is to blame only while another one shows that the peer is there.
         let mut dead = Vec::new();
-        if let Some(host) = link.host.as_ref().filter(|_| connected || !(needed || refused)) {
+        if let Some(host) = link.host.as_ref().filter(|_| connected || !(needed || is_gone)) {
             for failure in &failures {
                 if !needed && expected.contains(&failure.route) && self.health.is_down(host, &failure.route) {
                     dead.push(failure);
@@ -192,8 +200,16 @@ impl Network {
                 self.health.lost(host, &failure.route, now);
             }
         }
-        if refused {
+        if is_gone {
             recovery.better.clear();
+        }
+        // That says more than the silence which raised the alarm.
+        if let Some(suspect) = &mut recovery.suspect
+            && failures
+                .iter()
+                .any(|failure| failure.route == suspect.route && failure.cause == Failure::NARROW)
+        {
+            suspect.cause = Failure::NARROW.into();
         }
         if let Some(path) = path {
             recovery.suspect.take_if(|suspect| suspect.route == path.route);
@@ -202,7 +218,7 @@ impl Network {
             if peer.lane() == 0 && !is_overtaken {
                 recovery.better = routes.into_iter().take_while(|route| *route != path.route).collect();
             }
-            if let Purpose::Escape { from } = purpose {
+            if let Purpose::Escape { from, .. } = purpose {
                 let cause = "it keeps stalling".into();
                 recovery.suspect.get_or_insert(Box::new(Failure { route: from, cause }));
             }
@@ -220,8 +236,8 @@ impl Network {
             self.settle(peer, now);
         }
         dead.into_iter().for_each(|failure| self.tell_of_dead_route(peer.rank(), failure));
-        if needed && !(refused && self.write_off(peer)) {
-            self.count_outage(peer, &failures, obstacle, refused, now);
+        if needed && !(is_gone && self.write_off(peer)) {
+            self.count_outage(peer, &failures, obstacle, presence, now);
         }
         self.state.links.enqueue(peer);
     }
@@ -244,7 +260,7 @@ impl Network {
         peer: Peer,
         failures: &[Failure],
         obstacle: Option<String>,
-        refused: bool,
+        presence: Presence,
         now: Duration,
     ) {
         let link = self.state.links.touch(peer);
@@ -252,25 +268,34 @@ impl Network {
             link.recovery.outage = None;
             return;
         }
-        let (connected, recovery) = (link.working_route().is_some(), &mut link.recovery);
+        let (route, recovery) = (link.working_route().cloned(), &mut link.recovery);
+        let (connected, is_gone, host_is_silent) =
+            (route.is_some(), presence == Presence::Gone, presence == Presence::Silent);
         let Some(outage) = &mut recovery.outage else { return };
         let round = LONGEST_ROUND.min(now - std::mem::replace(&mut outage.counted_until, now));
         outage.lasted += round;
-        outage.refused_for = if refused { outage.refused_for + round } else { Duration::ZERO };
+        outage.refused_for = if is_gone { outage.refused_for + round } else { Duration::ZERO };
         if connected && outage.alarms < MOST_FRUITLESS_ALARMS {
             return;
         }
         outage.next_dial = now + (outage.lasted / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        if refused {
+        // The last dial begins after the patience has run out, and no route that opens is left untried.
+        let is_hopeless = outage.lasted - round >= self.patience
+            && route.is_none_or(|route| outage.strikes.against(&route) > 0);
+        if is_gone {
             if outage.refused_for >= MOURNING {
                 let problem = "it has ended: its host answers, but refuses connections to it";
                 self.state.give_up(peer, problem.into());
             }
-        } else if outage.lasted >= self.patience {
+        } else if is_hopeless {
             let tried = failures.iter().map(|failure| format!("{}: {}", failure.route, failure.cause));
             let idle = connected.then(|| "connections open, but carry nothing".into());
+            let advice = match link.host.as_ref().filter(|_| host_is_silent && !connected) {
+                Some(host) => format!("{host} does not answer at all, and may be down. Check that host, and"),
+                None => "Check".into(),
+            };
             let problem = format!(
-                "no path has worked for {:.0} s ({}). Check the links and firewalls between the two hosts, \
+                "no path has worked for {:.0} s ({}). {advice} the links and firewalls between the two hosts, \
                  or wait longer with HAWSER_PATIENCE",
                 outage.lasted.as_secs_f64(),
                 Vec::from_iter(tried.chain(obstacle).chain(idle)).join("; ")
@@ -279,11 +304,11 @@ impl Network {
                 self.state.give_up(peer, problem);
             }
         } else if !connected
-            && outage.lasted >= TELL_AFTER
+            && outage.lasted >= if presence == Presence::Refuses { MOURNING } else { TELL_AFTER }
             && let Some(Failure { route, cause }) = recovery.suspect.as_deref().or(failures.first())
             && !std::mem::replace(&mut recovery.told_stranded, true)
         {
-            let change = Change::Stranded { from: route.to_string(), cause: cause.clone() };
+            let change = Change::Stranded { from: route.to_string(), cause: cause.clone(), host_is_silent };
             self.state.tell(peer, change);
         }
     }
@@ -321,9 +346,12 @@ impl Network {
         }
         // A peer that closes a path has moved to a better one, or has finished: the route is not to blame.
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        if matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
-            link.recovery.outage(now).next_dial = now + SHORTEST_PAUSE;
-        } else {
+        let is_closed = matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof);
+        let outage = link.recovery.outage(now);
+        if is_closed {
+            (outage.next_dial, outage.closings) = (now + SHORTEST_PAUSE, outage.closings + 1);
+        }
+        if !is_closed || outage.closings > MOST_FRUITLESS_CLOSINGS {
             link.recovery.stall_score += ERROR_SCORE;
             link.recovery.raise_alarm(Failure { route, cause: cause.to_string() }, now);
         }

@@ -87,7 +87,8 @@ impl Network {
         } else if recovery.stall_score >= CRAWL_SCORE && !recovery.is_busy() {
             recovery.stall_score = 0;
             let from = path.route.clone();
-            self.dial(peer, Purpose::Escape { from });
+            let due = link.host.as_ref().map_or(Vec::new(), |host| self.health.claim_lost(host, now));
+            self.dial(peer, Purpose::Escape { from, due });
         }
     }
 }

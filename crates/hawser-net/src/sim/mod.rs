@@ -55,13 +55,19 @@ pub enum Fault {
     },
     /// Dials succeed, but data moves only now and then.
     Crawl,
+    /// Dials succeed, but no data moves at all.
+    Hollow,
+    /// Dials succeed, but a connection that is written to is reset.
+    Resets,
+    /// As a firewall does: connections are reset, and dials refused.
+    Refuses,
 }
 
 #[derive(Clone)]
 pub struct Simulator(Arc<Mutex<World>>);
 
 impl Simulator {
-    pub const PATIENCE: Duration = Duration::from_secs(120);
+    pub const PATIENCE: Duration = Duration::from_secs(15 * 60);
 
     /// Each rank gets `rdma_rails` rails that can read, and then one that behaves like TCP.
     pub fn new(seed: u64, ranks: usize, rdma_rails: usize) -> Self {

@@ -10,7 +10,7 @@ use hawser_sys::verbs::Rights;
 
 use super::Fault;
 use crate::lane::Lane;
-use crate::rail::{Dialled, Pulse, Remote};
+use crate::rail::{Dialled, Presence, Pulse, Remote};
 use crate::route::{Dial, Failure, Route};
 
 /// After this many steps in which nothing moved, time passes faster.
@@ -135,7 +135,11 @@ impl World {
         if rail < self.rdma_rails {
             Route::Rdma { port: name }
         } else {
-            Route::Tcp { to: std::net::Ipv4Addr::UNSPECIFIED.into(), interface: Some(name) }
+            Route::Tcp {
+                to: std::net::Ipv4Addr::UNSPECIFIED.into(),
+                interface: Some(name),
+                small_packets: false,
+            }
         }
     }
 
@@ -169,9 +173,9 @@ impl World {
 
     fn drops(&self, rail: usize, from: Peer) -> bool {
         match self.fault_on(rail) {
-            Some(Fault::Silent) => true,
+            Some(Fault::Silent | Fault::Refuses) => true,
             Some(Fault::OneWay { from: mute }) => from == mute,
-            Some(Fault::Crawl) | None => false,
+            Some(Fault::Crawl | Fault::Hollow | Fault::Resets) | None => false,
         }
     }
 
@@ -179,7 +183,8 @@ impl World {
     fn is_blocked(&self, index: usize) -> bool {
         let end = &self.ends[index];
         let crawls = self.fault_on(end.rail) == Some(Fault::Crawl) && self.now.as_millis() % 300 > 50;
-        end.cut || crawls || self.now < end.congested_until || self.drops(end.rail, end.owner)
+        let is_hollow = matches!(self.fault_on(end.rail), Some(Fault::Hollow | Fault::Resets));
+        end.cut || crawls || is_hollow || self.now < end.congested_until || self.drops(end.rail, end.owner)
     }
 
     fn works_both_ways(&self, index: usize) -> bool {
@@ -291,6 +296,13 @@ impl World {
             }
             break;
         }
+        let all_have = |fault| (0..=self.rdma_rails).all(|rail| self.fault_on(rail) == Some(fault));
+        let presence = match () {
+            () if refused => Presence::Gone,
+            () if all_have(Fault::Refuses) => Presence::Refuses,
+            () if all_have(Fault::Silent) => Presence::Silent,
+            () => Presence::Answers,
+        };
         let (purpose, host, equals) = (dial.purpose, Some(host), routes[..self.rdma_rails].to_vec());
         let outcome = Dialled {
             peer: dial.peer,
@@ -301,7 +313,7 @@ impl World {
             equals,
             failures,
             obstacle: None,
-            refused,
+            presence,
             path: None,
         };
         self.in_transit.push((from, Mail::Dialled { outcome: Box::new(outcome), end }));
@@ -364,6 +376,8 @@ impl World {
             || needs_answer && self.is_blocked(index ^ 1);
         if !lost {
             self.quiet_steps = 0;
+        } else if matches!(self.fault_on(self.ends[index].rail), Some(Fault::Resets | Fault::Refuses)) {
+            self.ends[index].error.get_or_insert(io::ErrorKind::ConnectionReset);
         } else if !self.ends[index].mute
             && self.fault_on(self.ends[index].rail) != Some(Fault::Crawl)
             && self.one_in(16)

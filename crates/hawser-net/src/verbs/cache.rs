@@ -226,6 +226,32 @@ mod tests {
     }
 
     #[test]
+    fn memory_that_another_process_can_discard_is_never_kept_unlike_that_of_several_private_mappings() {
+        let Some(mut fixture) = Fixture::new(64 * MIB) else { return };
+        let file =
+            std::fs::File::from(rustix::fs::memfd_create("shared", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(MIB as u64).unwrap();
+        let (rights, fixed) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::FIXED);
+        // SAFETY: each acts on a mapping of the test's own, which no reference points into.
+        let kinds: [(&dyn Fn(*mut _), bool); 4] = unsafe {
+            [
+                (&|at| _ = mm::mmap(at, MIB, rights, fixed | MapFlags::SHARED, &file, 0).unwrap(), false),
+                (&|at| _ = mm::mmap(at, MIB, rights, fixed | MapFlags::PRIVATE, &file, 0).unwrap(), false),
+                (&|at| _ = mm::mmap_anonymous(at, MIB, rights, fixed | MapFlags::SHARED).unwrap(), false),
+                (&|at| mm::madvise(at, MIB, Advice::LinuxDontDump).unwrap(), true),
+            ]
+        };
+        for (make, is_kept) in kinds {
+            for (offset, length) in [(MIB, MIB), (0, 3 * MIB)] {
+                let start = map(0, 3 * MIB);
+                make((start + MIB) as *mut _);
+                let [first, second] = [(); 2].map(|()| fixture.transfer(start + offset, length));
+                assert_eq!(first == second, is_kept);
+            }
+        }
+    }
+
+    #[test]
     fn gpu_memory_is_kept_by_its_allocation_and_not_by_its_address() {
         let Some(mut fixture) = Fixture::new(64 * MIB) else { return };
         // Nothing is mapped here, so it could not be watched.

@@ -4,12 +4,9 @@
 //! the end that answers a handshake listens for this one connection.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::mpsc::channel;
-use std::time::Instant;
 
-use hawser_sys::verbs::{Completion, Device, Endpoint, QueuePair, Rights, Terms};
+use hawser_sys::verbs::{Completion, Device, QueuePair, Rights};
 
 use super::slots::{SLOT_BYTES, Slots};
 use super::window::{RECEIVES, Window};
@@ -90,13 +87,4 @@ impl VerbsRail {
         });
         self.debtors = debtors;
     }
-}
-
-/// On a thread that keeps the pair for as long as the kernel holds on to it, which can be well past the deadline.
-pub(super) fn dial(from: IpAddr, to: SocketAddr, mut pair: QueuePair, terms: Terms) -> io::Result<QueuePair> {
-    let (report, outcome) = channel();
-    let call = move || _ = report.send(Endpoint::dial(from, to, &mut pair, terms).map(|()| pair));
-    hawser_sys::thread::spawn_without_signals("hawser-iwarp", call)?;
-    let limit = terms.deadline.saturating_duration_since(Instant::now());
-    outcome.recv_timeout(limit).unwrap_or_else(|_| Err(io::Error::other("no answer")))
 }

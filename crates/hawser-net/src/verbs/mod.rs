@@ -111,7 +111,7 @@ impl VerbsRail {
             slots_per_path: sends / 2,
             signals_left: signals,
             pinner: Pinner::new(device),
-            port: Arc::new(Port::new(facts.number, queues, Beacon::new(device)?)),
+            port: Arc::new(Port::new(facts, queues, Beacon::new(device)?)?),
         };
         (0..receives as u16).try_for_each(|slot| rail.post_receive(slot))?;
         Ok(rail)

@@ -1,18 +1,18 @@
-//! The side of an RDMA port that connecting threads use, and the queue pairs that they make.
+//! The side of an RDMA port that connecting tasks use, and the queue pairs that they make.
 //!
 //! A queue pair can receive before its rail has adopted it, so it is announced here from birth, and
 //! the rail parks its early bytes here. One that is never adopted is left here for the rail to destroy.
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
-use std::sync::mpsc::{Sender, channel};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use hawser_boot::Fabric;
-use hawser_sys::verbs::{Completion, Destination, Endpoint, QueuePair, Queues, Terms, Work};
+use hawser_sys::verbs::{Completion, Destination, Endpoint, PortFacts, QueuePair, Queues, Terms, Work};
 use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
 use super::iwarp::{self, Inbox};
@@ -20,6 +20,7 @@ use super::pairing::Pairing;
 use super::slots::Beacon;
 use super::window::RECEIVES;
 use super::{INLINE_BYTES, QUEUE_DEPTH, RECEIVE, work_id};
+use crate::tasks::{Keeper, Workers, no_answer, promise, ready, within};
 
 /// Longer than the device takes to give up by itself, which says more.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,10 +28,14 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const IWARP_DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
 /// A dialler that gives up hangs up, which ends the wait sooner.
 const IWARP_ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A far port that is dead holds up one of them.
+const WORKERS_ON_ETHERNET: usize = 2;
 
 pub(crate) struct Port {
     pub(super) number: u8,
     pub(super) queues: Arc<Queues>,
+    /// On Ethernet, connecting waits for a neighbour or for the connection manager.
+    workers: Option<Workers>,
     unadopted: Mutex<Unadopted>,
     // After the queue pairs that may still be reading into it.
     pub(super) beacon: Beacon,
@@ -49,7 +54,7 @@ pub(super) struct Unadopted {
     pub early: FxHashMap<u32, Early>,
     pub abandoned: Vec<QueuePair>,
     /// Connections that wait for the end of a probe.
-    probes: FxHashMap<u32, Sender<io::Result<()>>>,
+    probes: FxHashMap<u32, Keeper<io::Result<()>>>,
     pub serials: Serials,
 }
 
@@ -113,8 +118,10 @@ pub(super) struct Adopted {
 }
 
 impl Port {
-    pub(super) fn new(number: u8, queues: Arc<Queues>, beacon: Beacon) -> Self {
-        Self { number, queues, unadopted: Mutex::default(), beacon }
+    pub(super) fn new(facts: &PortFacts, queues: Arc<Queues>, beacon: Beacon) -> io::Result<Self> {
+        let workers =
+            facts.ethernet.then(|| Workers::start("hawser-port", WORKERS_ON_ETHERNET)).transpose()?;
+        Ok(Self { number: facts.number, queues, workers, unadopted: Mutex::default(), beacon })
     }
 
     pub fn is_removed(&self) -> bool {
@@ -153,12 +160,9 @@ impl Port {
     /// The rail has found a completion that belongs to none of its paths.
     #[cold]
     pub(super) fn probed(&self, serial: u32, completion: &Completion) {
-        if let Some(prober) = self.unadopted().probes.remove(&serial) {
-            _ = prober.send(if completion.succeeded() {
-                Ok(())
-            } else {
-                Err(self.queues.explain(completion))
-            });
+        let prober = self.unadopted().probes.remove(&serial);
+        if let Some(prober) = prober {
+            prober.keep(if completion.succeeded() { Ok(()) } else { Err(self.queues.explain(completion)) });
         }
     }
 
@@ -169,46 +173,64 @@ impl Port {
 
 impl Connection {
     /// Both ends give the same random `nonce`, so that stray packets and callers are refused.
-    pub fn dial(&mut self, pairing: &Pairing, fabric: &Fabric, far: Identity, nonce: u128) -> io::Result<()> {
+    pub async fn dial(
+        mut self,
+        pairing: Pairing,
+        fabric: &Fabric,
+        far: Identity,
+        nonce: u128,
+    ) -> io::Result<Self> {
         self.far = Some(far);
         if self.inbox.is_none() {
-            return self.aim(pairing, fabric, far, nonce as u32);
+            return self.aim(pairing, fabric, far, nonce as u32).await;
         }
         let (from, to) = (
             pairing.near.gid.to_canonical(),
             SocketAddr::new(pairing.far.gid.to_canonical(), far.iwarp_port),
         );
-        let pair = self.pair.take().expect("a connection dials once");
-        self.pair = Some(iwarp::dial(from, to, pair, terms(pairing, nonce, IWARP_DIAL_TIMEOUT))?);
-        Ok(())
+        let terms = terms(&pairing, nonce, IWARP_DIAL_TIMEOUT);
+        // The worker keeps the pair for as long as the kernel holds on to it, which can be well past the deadline.
+        let call = self.aside(pairing.far.gid.to_bits(), move |pair| Endpoint::dial(from, to, pair, terms));
+        within(IWARP_DIAL_TIMEOUT, call).await.unwrap_or_else(|| Err(no_answer()))
     }
 
     /// The other end of [`Self::dial`]. Once the dialler has been sent our identity, [`Self::accept`] follows.
-    pub fn answer(
-        &mut self,
-        pairing: &Pairing,
+    pub async fn answer(
+        mut self,
+        pairing: Pairing,
         fabric: &Fabric,
         far: Identity,
         nonce: u128,
-    ) -> io::Result<()> {
+    ) -> io::Result<Self> {
         self.far = Some(far);
         if self.inbox.is_none() {
-            return self.aim(pairing, fabric, far, nonce as u32);
+            return self.aim(pairing, fabric, far, nonce as u32).await;
         }
         let (listener, port) = Endpoint::listen(pairing.near.gid.to_canonical())?;
         self.identity.iwarp_port = port;
-        self.listener = Some((listener, terms(pairing, nonce, IWARP_ACCEPT_TIMEOUT)));
-        Ok(())
+        self.listener = Some((listener, terms(&pairing, nonce, IWARP_ACCEPT_TIMEOUT)));
+        Ok(self)
     }
 
     /// On iWARP, waits for the dialler's call, or until its `handshake` hangs up.
-    pub fn accept(&mut self, handshake: BorrowedFd) -> io::Result<()> {
-        let pair = self.pair.as_mut().expect("only adoption takes the pair");
-        self.listener.take().map_or(Ok(()), |(listener, terms)| listener.accept(pair, terms, handshake))
+    pub async fn accept(mut self, handshake: BorrowedFd<'_>) -> io::Result<Self> {
+        let Some((listener, terms)) = self.listener.take() else { return Ok(self) };
+        if within(IWARP_ACCEPT_TIMEOUT, ready(&[listener.as_fd(), handshake], PollFlags::IN)).await != Some(0)
+        {
+            return Err(no_answer());
+        }
+        let alarm = handshake.try_clone_to_owned()?;
+        self.aside(0, move |pair| listener.accept(pair, terms, alarm.as_fd())).await
     }
 
-    fn aim(&self, pairing: &Pairing, fabric: &Fabric, far: Identity, packet_number: u32) -> io::Result<()> {
-        self.pair.as_ref().expect("only adoption takes the pair").connect(&Destination {
+    async fn aim(
+        self,
+        pairing: Pairing,
+        fabric: &Fabric,
+        far: Identity,
+        packet_number: u32,
+    ) -> io::Result<Self> {
+        let destination = Destination {
             port: self.port.number,
             partition_index: pairing.near.partition_index,
             mtu_bytes: pairing.mtu_bytes,
@@ -219,19 +241,37 @@ impl Connection {
             packet_number: packet_number & 0xff_ffff,
             service_level: fabric.service_level,
             traffic_class: fabric.traffic_class,
-        })
+        };
+        self.aside(pairing.far.gid.to_bits(), move |pair| pair.connect(&destination)).await
     }
 
-    /// Reads a packet of full size from the far end. The rail must be polled meanwhile.
-    pub fn probe(&self) -> io::Result<()> {
-        let (Some(pair), Some(far)) = (&self.pair, self.far) else {
-            unreachable!("only connected pairs probe")
-        };
-        let (serial, (report, outcome)) = (self.identity.serial, channel());
-        self.port.unadopted().probes.insert(serial, report);
-        // SAFETY: the beacon outlives every queue pair of its port.
-        unsafe { pair.post(work_id(serial, 0), far.probe(), self.port.beacon.landing(Beacon::BYTES)) }?;
-        outcome.recv_timeout(PROBE_TIMEOUT).unwrap_or_else(|_| Err(io::Error::other("no answer")))
+    /// Makes a call that may block, on one of the port's workers if it has any.
+    async fn aside(
+        mut self,
+        key: u128,
+        call: impl FnOnce(&mut QueuePair) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Self> {
+        let port = Arc::clone(&self.port);
+        let call = move || call(self.pair.as_mut().expect("only adoption takes the pair")).and(Ok(self));
+        match &port.workers {
+            Some(workers) => workers.run(key, call).await,
+            None => call(),
+        }
+    }
+
+    /// Writes a packet of full size to the far end and reads one, so many times. The rail must be polled meanwhile.
+    pub async fn probe(self, times: usize) -> io::Result<Self> {
+        let (serial, far) = (self.identity.serial, self.far.expect("only connected pairs probe"));
+        let write = Work::Write { address: far.beacon.0, key: far.beacon.1 };
+        for work in [write, far.probe()].repeat(times) {
+            let (keeper, outcome) = promise();
+            self.port.unadopted().probes.insert(serial, keeper);
+            let pair = self.pair.as_ref().expect("only adoption takes the pair");
+            // SAFETY: the beacon outlives every queue pair of its port.
+            unsafe { pair.post(work_id(serial, 0), work, self.port.beacon.landing(Beacon::BYTES)) }?;
+            within(PROBE_TIMEOUT, outcome).await.flatten().ok_or_else(no_answer)??;
+        }
+        Ok(self)
     }
 
     /// A card that is plugged in again has a new port under the old name.

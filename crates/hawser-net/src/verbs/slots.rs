@@ -53,7 +53,7 @@ impl Slots {
     }
 }
 
-/// Zeroes that peers may read to prove a path, and the place where our own such reads land.
+/// Zeroes that peers may read and write to prove a path, and our own end of such probes.
 pub(super) struct Beacon {
     source: Slots,
     landing: Slots,
@@ -68,7 +68,7 @@ impl Beacon {
 
     pub fn new(device: &Arc<Device>) -> io::Result<Self> {
         let slot = |rights| Slots::new(device, 1, rights);
-        Ok(Self { source: slot(Rights::PeerReads)?, landing: slot(Rights::DeviceWrites)? })
+        Ok(Self { source: slot(Rights::PeerReadsAndWrites)?, landing: slot(Rights::DeviceWrites)? })
     }
 
     pub fn address_and_key(&self) -> (u64, u32) {

@@ -217,6 +217,21 @@ fn a_dial_shows_no_secret_takes_no_impostor_and_opens_no_other_listener() {
     assert_eq!(rank.network.usage(), []);
 }
 
+/// An endpoint that has not started is like a stopped rank: its kernel accepts, and nothing answers.
+#[test]
+fn a_crowd_of_stopped_peers_holds_up_no_dial_to_another() {
+    let mut endpoints = Vec::from_iter((0..200).map(|rank| open(rank, true)));
+    let (addresses, _stopped) = (endpoints.iter().map(Endpoint::address).collect(), endpoints.split_off(2));
+    let mut ranks = start(Plan { seed: 8, ranks: 2, messages: 1, size_bits: 18 }, endpoints, addresses);
+    (2..200).for_each(|peer| ranks[0].network.send(Peer(peer), &[0], None).unwrap());
+    ranks[0].network.send(Peer(1), &[0], None).unwrap();
+    let is_connected = || {
+        ranks[0].work(0).unwrap();
+        !ranks[0].network.usage().is_empty()
+    };
+    assert!(hawser_tests::wait_until(DEADLINE, is_connected));
+}
+
 #[test]
 fn with_tcp_off_and_no_rdma_the_error_comes_at_once_and_says_why() {
     let endpoints = vec![open(0, false), open(1, false)];

@@ -324,25 +324,59 @@ fn an_idle_path_that_the_peer_closes_is_no_event_and_is_not_replaced() {
 }
 
 #[test]
-fn an_outage_of_every_rail_is_told_and_outlived_if_it_ends_in_time() {
-    let mut job = talking(0, 2);
-    job.set_faults(0..3, Some(Fault::Silent));
-    job.run_for(Simulator::PATIENCE - Duration::from_secs(5)).unwrap();
-    assert_eq!(job.told(), ["sim0 to nowhere"]);
-    job.set_faults(1..2, None);
-    job.trickle_for(3);
-    assert_eq!((job.told(), job.in_use()), (vec!["sim0 to sim1".into()], vec!["sim1".into()]));
+fn an_outage_of_every_rail_for_fifteen_minutes_is_told_and_outlived() {
+    for (seed, fault) in (0..).zip([Fault::Silent, Fault::Refuses]) {
+        let mut job = talking(seed, 2);
+        job.set_faults(0..3, Some(fault));
+        job.run_for(Duration::from_secs(15 * 60)).unwrap();
+        assert_eq!(job.told(), ["sim0 to nowhere"]);
+        job.set_faults(1..2, None);
+        job.trickle_for(3);
+        assert_eq!(job.in_use(), ["sim1"]);
+    }
 }
 
 #[test]
-fn with_no_path_left_the_error_names_the_peer_its_host_and_each_route() {
-    let mut job = pair(1);
-    job.set_faults(0..3, Some(Fault::Silent));
-    let error = job.run_for(Simulator::PATIENCE + Duration::from_secs(5)).unwrap_err();
-    assert!(job.sim.now() >= Simulator::PATIENCE);
-    let peer = format!("rank {0} on host{0}", error.peer.0);
-    for words in [&peer, "sim0: no answer", "sim1: no answer", "sim2 (TCP): no answer"] {
-        assert!(error.to_string().contains(words), "{words:?} is not in: {error}");
+fn with_no_path_left_the_error_names_the_peer_each_route_and_a_host_that_is_silent() {
+    for fault in [Fault::Silent, Fault::Refuses] {
+        let mut job = pair(1);
+        job.set_faults(0..3, Some(fault));
+        let error = job.run_for(Simulator::PATIENCE + Duration::from_secs(10)).unwrap_err();
+        assert!(job.sim.now() >= Simulator::PATIENCE);
+        let (peer, error) = (format!("rank {0} on host{0}", error.peer.0), error.to_string());
+        for words in [&peer, "sim0: no answer", "sim1: no answer", "sim2 (TCP): no answer"] {
+            assert!(error.contains(words), "{words:?} is not in: {error}");
+        }
+        assert_eq!(error.contains("may be down"), fault == Fault::Silent, "{error}");
+    }
+}
+
+#[test]
+fn rails_that_only_pass_handshakes_give_way_to_one_that_failed_earlier() {
+    for (seed, fault) in (0..12).zip([Fault::Hollow, Fault::Resets, Fault::Crawl].into_iter().cycle()) {
+        let mut job = talking(seed, 2);
+        // The last rail fails while it is in use, and nothing ever returns to it.
+        job.set_faults(0..2, Some(Fault::Silent));
+        job.trickle_for(3);
+        job.set_faults(0..2, None);
+        job.set_faults(2..3, Some(Fault::Silent));
+        job.trickle_for(15);
+        job.set_faults(2..3, None);
+        job.set_faults(0..2, Some(fault));
+        let before = job.ranks[0].network.usage();
+        assert!(job.trickle_for(60) < Duration::from_secs(30), "{fault:?}, seed {seed}");
+        let last = job.ranks[0].network.usage().into_iter().find(|usage| usage.device == "sim2").unwrap();
+        assert!(!before.contains(&last), "{fault:?}, seed {seed}");
+    }
+}
+
+#[test]
+fn a_job_whose_paths_all_open_but_carry_nothing_ends_after_its_patience() {
+    for fault in [Fault::Hollow, Fault::Resets] {
+        let mut job = talking(0, 1);
+        job.set_faults(0..2, Some(fault));
+        let error = job.run_for(3 * Simulator::PATIENCE).unwrap_err().to_string();
+        assert!(job.sim.now() >= Simulator::PATIENCE && error.contains("carry nothing"), "{error}");
     }
 }
 

@@ -152,6 +152,7 @@ constants! {
     IBV_QP_SQ_PSN: c_int = 1 << 16;
     IBV_QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
     IBV_QP_DEST_QPN: c_int = 1 << 20;
+    IBV_WR_RDMA_WRITE: u32 = 0;
     IBV_WR_SEND: u32 = 2;
     IBV_WR_RDMA_READ: u32 = 4;
     IBV_SEND_SIGNALED: u32 = 2;

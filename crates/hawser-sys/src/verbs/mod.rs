@@ -294,6 +294,9 @@ impl Device {
             Rights::DeviceWrites if self.is_iwarp => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
             Rights::DeviceWrites => IBV_ACCESS_LOCAL_WRITE,
             Rights::PeerReads => IBV_ACCESS_REMOTE_READ,
+            Rights::PeerReadsAndWrites => {
+                IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE
+            }
         };
         // SAFETY: as the caller promises.
         let region =
@@ -321,6 +324,7 @@ impl Drop for Device {
 pub enum Rights {
     DeviceWrites,
     PeerReads,
+    PeerReadsAndWrites,
 }
 
 pub struct Region {

@@ -177,6 +177,10 @@ pub enum Work {
         address: u64,
         key: u32,
     },
+    Write {
+        address: u64,
+        key: u32,
+    },
 }
 
 pub struct QueuePair {
@@ -242,7 +246,7 @@ impl QueuePair {
     pub fn connect(&self, to: &Destination) -> io::Result<()> {
         self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, |set| {
             (set.pkey_index, set.port_num) = (to.partition_index, to.port);
-            set.qp_access_flags = IBV_ACCESS_REMOTE_READ as u32;
+            set.qp_access_flags = (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) as u32;
         })?;
         let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
         self.modify(
@@ -320,6 +324,10 @@ impl QueuePair {
             Work::Read { address, key } => {
                 (request.remote_addr, request.rkey) = (address, key);
                 (IBV_WR_RDMA_READ, IBV_SEND_SIGNALED)
+            }
+            Work::Write { address, key } => {
+                (request.remote_addr, request.rkey) = (address, key);
+                (IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED)
             }
         };
         // SAFETY: the request is read during the call, and the caller vouches for the segment.

@@ -1,0 +1,159 @@
+//! A connection during its handshake, for tasks: no call blocks.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::handshake::{self, BLOCK_BYTES, NEWS_PER_BLOCK, TIMEOUT, Transcript};
+use crate::tasks::{ready, within};
+
+/// Allows for a confirmation that is lost twice.
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(super) struct Line {
+    pub stream: TcpStream,
+    transcript: Transcript,
+}
+
+impl Line {
+    pub fn new(stream: TcpStream, transcript: Transcript) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        stream.set_nodelay(true)?;
+        Ok(Self { stream, transcript })
+    }
+
+    pub async fn send(&mut self, message: impl Serialize) -> io::Result<()> {
+        let block = self.transcript.seal(&message);
+        self.write(&block).await
+    }
+
+    pub async fn receive<M: DeserializeOwned>(&mut self) -> io::Result<M> {
+        let mut block = [0; BLOCK_BYTES];
+        self.read(&mut block).await?;
+        self.transcript.open(&block).ok_or_else(handshake::stranger)
+    }
+
+    pub async fn send_news(&mut self, news: &[u8]) -> io::Result<()> {
+        for part in news.chunks(NEWS_PER_BLOCK) {
+            self.send(part).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn receive_news(&mut self, bytes: u16) -> io::Result<Vec<u8>> {
+        let mut news = Vec::new();
+        for _ in 0..usize::from(bytes).div_ceil(NEWS_PER_BLOCK) {
+            news.extend(self.receive::<Vec<u8>>().await?);
+        }
+        Ok(news)
+    }
+
+    /// Bytes that only fill a packet.
+    pub async fn send_padding(&self, bytes: u16) -> io::Result<()> {
+        self.write(&vec![0; bytes.into()]).await
+    }
+
+    pub async fn receive_padding(&self, bytes: u16) -> io::Result<()> {
+        self.read(&mut vec![0; bytes.into()]).await
+    }
+
+    /// Until the other end has spoken or hung up.
+    pub async fn readable(&self) {
+        ready(&[self.stream.as_fd()], PollFlags::IN).await;
+    }
+
+    /// Waits for the other end to speak, for as long as its kernel answers: a stopped process is no fault.
+    pub async fn await_peer(&self) -> io::Result<()> {
+        handshake::probe_kernel(&self.stream, true)?;
+        self.readable().await;
+        handshake::probe_kernel(&self.stream, false)
+    }
+
+    /// After confirming an RDMA path. Without the confirmation the peer never adopts its queue pair, whose adapter
+    /// would acknowledge our messages all the same.
+    pub async fn await_receipt(&self) -> io::Result<()> {
+        // The peer hangs up once it has read it. If it is stopped, its kernel's word will do.
+        within(RECEIPT_TIMEOUT, self.readable()).await;
+        match hawser_sys::tcp::backlog(&self.stream)?.bytes {
+            0 => Ok(()),
+            _ => Err(io::Error::other("the handshake was cut off")),
+        }
+    }
+
+    async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            bytes = &bytes[self.when_ready(PollFlags::OUT, || (&self.stream).write(bytes)).await?..];
+        }
+        Ok(())
+    }
+
+    async fn read(&self, bytes: &mut [u8]) -> io::Result<()> {
+        let mut filled = 0;
+        while filled < bytes.len() {
+            filled += self.when_ready(PollFlags::IN, || (&self.stream).read(&mut bytes[filled..])).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns how many bytes `transfer` has moved, which is at least one.
+    async fn when_ready(
+        &self,
+        events: PollFlags,
+        mut transfer: impl FnMut() -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            match transfer() {
+                Ok(0) => return Err(handshake::explain(io::ErrorKind::UnexpectedEof.into())),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    let descriptors = [self.stream.as_fd()];
+                    within(TIMEOUT, ready(&descriptors, events))
+                        .await
+                        .ok_or_else(|| handshake::explain(error))?;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+    use crate::tasks::finish;
+
+    fn connected() -> [Line; 2] {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0]
+            .map(|stream| Line::new(stream, Transcript::new([1; 32])).unwrap())
+    }
+
+    #[test]
+    fn a_confirmation_counts_only_once_the_far_kernel_has_it() {
+        finish(async {
+            let [mut near, _stopped] = connected();
+            near.send(()).await.unwrap();
+            near.await_receipt().await.unwrap();
+            while near.stream.write(&[0; 1 << 16]).is_ok() {}
+            assert!(near.await_receipt().await.is_err());
+        });
+    }
+
+    #[test]
+    fn news_of_any_length_arrives_whole() {
+        finish(async {
+            let [mut near, mut far] = connected();
+            for length in [0, 1, NEWS_PER_BLOCK, NEWS_PER_BLOCK + 1, 1000] {
+                let news = Vec::from_iter((0..length).map(|index| index as u8));
+                near.send_news(&news).await.unwrap();
+                assert_eq!(far.receive_news(length as u16).await.unwrap(), news);
+            }
+        });
+    }
+}

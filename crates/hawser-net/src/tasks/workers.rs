@@ -1,0 +1,99 @@
+//! A fixed set of threads for calls that block.
+//!
+//! Calls with one key run one at a time, so that a host which makes them slow holds up only one thread.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Condvar, Mutex};
+
+use hawser_sys::thread::spawn_small;
+
+use super::{locked, promise};
+
+type Job = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+struct Queue {
+    jobs: VecDeque<(u128, Job)>,
+    keys_in_use: Vec<u128>,
+    is_closed: bool,
+}
+
+/// Once it is dropped, each thread ends when its call returns.
+pub(crate) struct Workers(Arc<(Mutex<Queue>, Condvar)>);
+
+impl Workers {
+    pub fn start(name: &str, threads: usize) -> io::Result<Self> {
+        let workers = Self(Arc::default());
+        for _ in 0..threads {
+            let shared = Arc::clone(&workers.0);
+            spawn_small(name, move || work(&shared.0, &shared.1))?;
+        }
+        Ok(workers)
+    }
+
+    /// If this is cancelled before a thread is free, the call is never made.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        key: u128,
+        call: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (keeper, outcome) = promise();
+        let job = move || {
+            if keeper.is_awaited() {
+                keeper.keep(call());
+            }
+        };
+        locked(&self.0.0).jobs.push_back((key, Box::new(job)));
+        self.0.1.notify_one();
+        outcome.await.expect("a panic ends the job")
+    }
+}
+
+fn work(shared: &Mutex<Queue>, changed: &Condvar) {
+    let mut queue = locked(shared);
+    while !queue.is_closed {
+        let next = queue.jobs.iter().position(|(key, _)| !queue.keys_in_use.contains(key));
+        let Some((key, job)) = next.and_then(|place| queue.jobs.remove(place)) else {
+            queue = changed.wait(queue).expect("no thread panics with the lock");
+            continue;
+        };
+        queue.keys_in_use.push(key);
+        drop(queue);
+        job();
+        queue = locked(shared);
+        queue.keys_in_use.retain(|other| *other != key);
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        locked(&self.0.0).is_closed = true;
+        self.0.1.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::tasks::{finish, within};
+
+    #[test]
+    fn calls_that_hang_under_one_key_hold_up_no_other_and_cancelled_ones_are_never_made() {
+        finish(async {
+            let (workers, (release, released)) = (Workers::start("hawser-test", 2).unwrap(), promise::<()>());
+            let (begin, begun) = promise::<()>();
+            let mut hangs = std::pin::pin!(workers.run(1, move || Ok((drop(begin), released.wait()))));
+            assert!(within(Duration::ZERO, &mut hangs).await.is_none());
+            begun.await;
+            let (mark, marked) = promise();
+            assert!(within(Duration::ZERO, workers.run(1, move || Ok(mark.keep(())))).await.is_none());
+            assert_eq!(workers.run(2, || Ok(5)).await.unwrap(), 5);
+            drop(release);
+            hangs.await.unwrap();
+            assert_eq!(marked.await, None);
+        });
+    }
+}

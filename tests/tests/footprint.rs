@@ -1,0 +1,48 @@
+//! Our threads are few, and leave the program's heap and address space alone.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use hawser_tests::{Abi, Cluster, Job, Outcome, cannot_run, compile, have, prefix};
+use tempfile::TempDir;
+
+const GROUP: &str = "a rank's footprint";
+/// The program's own, and those for service, the watch, connecting, the launcher's answers and the hotline.
+const THREADS: u32 = 6;
+
+#[track_caller]
+fn expect_small(outcome: Outcome) {
+    let figures = outcome.healthy().split_whitespace().map(|figure| figure.parse().unwrap());
+    let [threads, arenas, mebibytes] = figures.collect::<Vec<u32>>()[..] else {
+        panic!("{}", outcome.transcript)
+    };
+    assert_eq!((threads, arenas), (THREADS, 1), "threads and arenas");
+    assert!(mebibytes < 32, "{mebibytes} MiB of address space");
+}
+
+/// The limit does not bind root, and counts all of a user's threads, so the job runs as a user that has no others.
+#[test]
+fn sixty_five_ranks_all_talk_to_all_over_tcp_within_limits_on_threads_and_address_space() {
+    if !rustix::process::geteuid().is_root() {
+        return cannot_run(GROUP, "becoming another user needs root");
+    }
+    if !have(GROUP, &["setpriv", "prlimit"]) {
+        return;
+    }
+    let folder = TempDir::new().unwrap();
+    fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    let program = compile("engine/footprint", Abi::Standard);
+    Job::new("cp").arg("-R").args([prefix(), program]).arg(folder.path()).run().healthy();
+    let user = ["--reuid=61234", "--regid=61234", "--clear-groups"];
+    let job = Job::new("setpriv").args(user).args(["prlimit", "--nproc=1024", "--as=500000000"]);
+    let job = job.arg(folder.path().join(prefix().file_name().unwrap()).join("bin/mpirun"));
+    let job = job.args(["--oversubscribe", "-n", "65", "./footprint", "0"]).env("HAWSER_TRANSPORTS", "tcp");
+    expect_small(job.directory(&folder).deadline(240).run());
+}
+
+/// It lasts long enough for the ranks to look at their hosts' devices.
+#[test]
+fn a_job_of_several_hosts_takes_no_more() {
+    let Some(cluster) = Cluster::new(GROUP, 3) else { return };
+    expect_small(cluster.mpirun(2).arg(compile("engine/footprint", Abi::Standard)).arg("3").run());
+}
