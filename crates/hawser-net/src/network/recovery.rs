@@ -304,6 +304,7 @@ impl Network {
                 self.state.give_up(peer, problem);
             }
         } else if !connected
+            && outage.lasted < self.patience
             && outage.lasted >= if presence == Presence::Refuses { MOURNING } else { TELL_AFTER }
             && let Some(Failure { route, cause }) = recovery.suspect.as_deref().or(failures.first())
             && !std::mem::replace(&mut recovery.told_stranded, true)
