@@ -16,7 +16,11 @@ fn run(ranks: u32, transport: &str, scratch: &Scratch, command: &[&str]) -> Outc
     if transport != "shm" {
         job = job.env("HAWSER_TRANSPORTS", transport);
     }
-    let job = job.env("HAWSER_REPORT", "1").env("OMP_NUM_THREADS", "1").env("OPENBLAS_NUM_THREADS", "1");
+    // The last digits depend on the BLAS. The figures are the reference one's, whichever the system prefers.
+    let folders =
+        ["blas", "lapack"].map(|name| format!("/usr/lib/{}-linux-gnu/{name}", std::env::consts::ARCH));
+    let job =
+        job.env("HAWSER_REPORT", "1").env("OMP_NUM_THREADS", "1").env("LD_LIBRARY_PATH", folders.join(":"));
     let outcome = job.directory(scratch.path()).deadline(300).run();
     outcome.succeeded();
 
@@ -32,6 +36,9 @@ fn run(ranks: u32, transport: &str, scratch: &Scratch, command: &[&str]) -> Outc
         file.contains("/libopen-") || file.contains("/libmpi") && !file.contains("/lib/hawser/")
     };
     assert_eq!(loaded.iter().find(is_open_mpi), None);
+    let mut algebra = loaded.iter().filter(|file| file.contains("/libblas.") || file.contains("/liblapack."));
+    let other = algebra.find(|file| !folders.iter().any(|folder| file.starts_with(folder)));
+    assert_eq!(other, None, "install libblas3 and liblapack3");
 
     let (_, report) = outcome.stderr.split_once("hawser: ").expect("a report");
     assert_eq!(
