@@ -42,6 +42,11 @@ fn datatypes_select_what_their_constructors_say() {
 }
 
 #[test]
+fn extents_are_those_of_the_programs_own_mpi() {
+    passes_on(EVERY_ABI, "extents", &[2], |job| job);
+}
+
+#[test]
 fn collectives_move_exactly_their_data() {
     passes("collectives");
 }

@@ -90,12 +90,17 @@ impl Bounds {
         Some(Self { lower_marker: Some(lower), upper_marker: Some(lower.checked_add(extent)?), ..self })
     }
 
-    /// Pads the extent to the alignment, as a C compiler would, and checks that the results fit.
-    pub fn finished(mut self) -> Option<Self> {
+    /// The same bounds, which in a type built from this one count for no more than those of its other members.
+    pub fn without_markers(self) -> Self {
+        Self { padded: Some((self.lower(), self.upper())), lower_marker: None, upper_marker: None, ..self }
+    }
+
+    /// Checks that the results fit, and may pad the extent to the alignment, as a C compiler would.
+    pub fn finished(mut self, pads: bool) -> Option<Self> {
         isize::try_from(self.size).ok()?;
         self.data.map_or(Some(0), |(low, high)| high.checked_sub(low))?;
         let extent = self.upper().checked_sub(self.lower())?;
-        if let (None, Some((_, high))) = (self.upper_marker, &mut self.padded) {
+        if let (true, None, Some((_, high))) = (pads, self.upper_marker, &mut self.padded) {
             let padding = extent.wrapping_neg().rem_euclid(self.alignment as isize);
             extent.checked_add(padding)?;
             *high = high.checked_add(padding)?;

@@ -193,6 +193,15 @@ impl TypeMap {
     }
 }
 
+/// How a type's extent follows from its members'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ExtentRule {
+    /// It is padded to its alignment, unless it holds a resized type, whose bounds then win.
+    Standard,
+    /// It is not padded, and if it is resized, its bounds count for no more than any other member's.
+    Unpadded,
+}
+
 /// An immutable datatype. Clones share it, so pending work keeps a freed type alive.
 #[derive(Clone, Debug)]
 pub struct Datatype(Arc<Compiled>);
@@ -205,6 +214,7 @@ struct Compiled {
     sole_primitive: Option<Primitive>,
     nesting: usize,
     large_counts: bool,
+    rule: ExtentRule,
     constructor: Constructor,
 }
 
@@ -217,23 +227,24 @@ impl From<Primitive> for Datatype {
 /// A datatype travels as its constructors, and is compiled again on arrival.
 impl Serialize for Datatype {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        self.constructor().serialize(serializer)
+        (self.constructor(), self.extent_rule()).serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Datatype {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        Self::new(Constructor::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+        let (constructor, rule) = Deserialize::deserialize(deserializer)?;
+        Self::with_choices(constructor, false, rule).map_err(serde::de::Error::custom)
     }
 }
 
 impl Datatype {
     pub fn new(constructor: Constructor) -> Result<Self> {
-        Self::with_counts(constructor, false)
+        Self::with_choices(constructor, false, ExtentRule::Standard)
     }
 
     /// `large_counts` records a call to a `_c` constructor, whose contents are reported differently.
-    pub fn with_counts(constructor: Constructor, large_counts: bool) -> Result<Self> {
+    pub fn with_choices(constructor: Constructor, large_counts: bool, rule: ExtentRule) -> Result<Self> {
         let inner_types = constructor.inner_types();
         let nesting = inner_types.iter().map(|inner| inner.0.nesting + 1).max().unwrap_or(0);
         if nesting > MAX_NESTING {
@@ -250,7 +261,14 @@ impl Datatype {
             _ => {}
         }
         let TypeMap { bounds, layout } = constructor.compile().ok_or_else(too_large)?;
-        let bounds = bounds.finished().ok_or_else(too_large)?;
+        let bounds = match (rule, &constructor) {
+            (ExtentRule::Standard, _) => bounds.finished(true),
+            (_, Constructor::Resized { .. } | Constructor::Subarray { .. } | Constructor::Darray { .. }) => {
+                bounds.without_markers().finished(false)
+            }
+            _ => bounds.finished(false),
+        };
+        let bounds = bounds.ok_or_else(too_large)?;
         let extent = bounds.upper() - bounds.lower();
         let dense_at = layout.single_run().filter(|_| bounds.size == 0 || extent == bounds.size as isize);
         let map = TypeMap { bounds, layout };
@@ -261,6 +279,7 @@ impl Datatype {
             sole_primitive,
             nesting,
             large_counts,
+            rule,
             constructor,
         })))
     }
@@ -282,6 +301,10 @@ impl Datatype {
             Some(start) => visit(start.wrapping_add_unsigned(skip), len),
             None => self.layout().visit_repeated(0, self.extent(), skip, len, visit),
         }
+    }
+
+    pub(crate) fn extent_rule(&self) -> ExtentRule {
+        self.0.rule
     }
 
     pub fn has_large_counts(&self) -> bool {

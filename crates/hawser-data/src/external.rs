@@ -59,7 +59,7 @@ impl Datatype {
         for inner in constructor.inner_types_mut() {
             *inner = inner.as_stored(size_of)?;
         }
-        Self::new(constructor)
+        Self::with_choices(constructor, false, self.extent_rule())
     }
 
     /// As much of `count` instances as `stored` bytes of such a representation hold.

@@ -18,7 +18,7 @@ mod user_buf;
 mod vectors;
 
 pub use array::{Darray, Distribution, Order, Subarray};
-pub use datatype::{Constructor, Datatype, MAX_NESTING};
+pub use datatype::{Constructor, Datatype, ExtentRule, MAX_NESTING};
 pub use external::{Prefix, external32};
 pub use line::{LINE, claim_line, fetch_line};
 pub use pipeline::Pipeline;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use hawser_core::TypeId;
 use hawser_core::runtime::lock;
-use hawser_data::{Constructor, Darray, Datatype, Distribution, Order, Subarray};
+use hawser_data::{Constructor, Darray, Datatype, Distribution, ExtentRule, Order, Subarray};
 use hawser_proto::{ErrorClass, Result};
 
 use crate::abi::Abi;
@@ -13,70 +13,79 @@ use crate::body::attribute;
 use crate::body::datatype::find;
 use crate::failure::Outcome;
 
-fn create(constructor: Constructor, form: Form) -> Result<TypeId> {
-    let datatype = Datatype::with_counts(constructor, form == Form::Large)?;
+fn create<A: Abi>(constructor: Constructor, form: Form) -> Result<TypeId> {
+    // MPICH 4 and 5 pad only a struct whose members differ in type.
+    let is_mixed = constructor.inner_types().windows(2).any(|pair| !pair[0].is(&pair[1]));
+    let rule = if A::FOLLOWS_MPICH && !is_mixed { ExtentRule::Unpadded } else { ExtentRule::Standard };
+    let datatype = Datatype::with_choices(constructor, form == Form::Large, rule)?;
     Ok(lock()?.add_type(datatype))
 }
 
-pub fn type_contiguous(count: usize, old: TypeId, form: Form) -> Result<TypeId> {
-    create(Constructor::Contiguous { count, inner: find(old)? }, form)
+pub fn type_contiguous<A: Abi>(count: usize, old: TypeId, form: Form) -> Result<TypeId> {
+    create::<A>(Constructor::Contiguous { count, inner: find(old)? }, form)
 }
 
-pub fn type_vector(count: usize, length: usize, stride: isize, old: TypeId, form: Form) -> Result<TypeId> {
-    create(Constructor::Vector { count, length, stride, inner: find(old)? }, form)
-}
-
-pub fn type_create_hvector(
+pub fn type_vector<A: Abi>(
     count: usize,
     length: usize,
     stride: isize,
     old: TypeId,
     form: Form,
 ) -> Result<TypeId> {
-    create(Constructor::Hvector { count, length, stride, inner: find(old)? }, form)
+    create::<A>(Constructor::Vector { count, length, stride, inner: find(old)? }, form)
 }
 
-pub fn type_indexed(
+pub fn type_create_hvector<A: Abi>(
+    count: usize,
+    length: usize,
+    stride: isize,
+    old: TypeId,
+    form: Form,
+) -> Result<TypeId> {
+    create::<A>(Constructor::Hvector { count, length, stride, inner: find(old)? }, form)
+}
+
+pub fn type_indexed<A: Abi>(
     _count: usize,
     lengths: Vec<usize>,
     displacements: Vec<isize>,
     old: TypeId,
     form: Form,
 ) -> Result<TypeId> {
-    create(Constructor::Indexed { lengths, displacements, inner: find(old)? }, form)
+    create::<A>(Constructor::Indexed { lengths, displacements, inner: find(old)? }, form)
 }
 
-pub fn type_create_hindexed(
+pub fn type_create_hindexed<A: Abi>(
     _count: usize,
     lengths: Vec<usize>,
     displacements: Vec<isize>,
     old: TypeId,
     form: Form,
 ) -> Result<TypeId> {
-    create(Constructor::Hindexed { lengths, displacements, inner: find(old)? }, form)
+    create::<A>(Constructor::Hindexed { lengths, displacements, inner: find(old)? }, form)
 }
 
-pub fn type_create_indexed_block(
+pub fn type_create_indexed_block<A: Abi>(
     _count: usize,
     length: usize,
     displacements: Vec<isize>,
     old: TypeId,
     form: Form,
 ) -> Result<TypeId> {
-    create(Constructor::IndexedBlock { length, displacements, inner: find(old)? }, form)
+    create::<A>(Constructor::IndexedBlock { length, displacements, inner: find(old)? }, form)
 }
 
-pub fn type_create_hindexed_block(
+pub fn type_create_hindexed_block<A: Abi>(
     _count: usize,
     length: usize,
     displacements: Vec<isize>,
     old: TypeId,
     form: Form,
 ) -> Result<TypeId> {
-    create(Constructor::HindexedBlock { length, displacements, inner: find(old)? }, form)
+    create::<A>(Constructor::HindexedBlock { length, displacements, inner: find(old)? }, form)
 }
 
-pub fn type_create_struct(
+pub fn type_create_struct<A: Abi>(
     _count: usize,
     lengths: Vec<usize>,
     displacements: Vec<isize>,
@@ -84,11 +93,16 @@ pub fn type_create_struct(
     form: Form,
 ) -> Result<TypeId> {
     let types = types.into_iter().map(find).collect::<Result<_>>()?;
-    create(Constructor::Struct { lengths, displacements, types }, form)
+    create::<A>(Constructor::Struct { lengths, displacements, types }, form)
 }
 
-pub fn type_create_resized(old: TypeId, lower_bound: isize, extent: isize, form: Form) -> Result<TypeId> {
-    create(Constructor::Resized { lower_bound, extent, inner: find(old)? }, form)
+pub fn type_create_resized<A: Abi>(
+    old: TypeId,
+    lower_bound: isize,
+    extent: isize,
+    form: Form,
+) -> Result<TypeId> {
+    create::<A>(Constructor::Resized { lower_bound, extent, inner: find(old)? }, form)
 }
 
 pub fn orders<A: Abi>() -> [(c_int, Order); 2] {
@@ -117,7 +131,7 @@ pub fn type_create_subarray<A: Abi>(
     form: Form,
 ) -> Result<TypeId> {
     let array = Subarray { sizes, subsizes, starts, order: order::<A>(layout)? };
-    create(Constructor::Subarray { array, inner: find(old)? }, form)
+    create::<A>(Constructor::Subarray { array, inner: find(old)? }, form)
 }
 
 pub fn type_create_darray<A: Abi>(
@@ -144,11 +158,11 @@ pub fn type_create_darray<A: Abi>(
     let block_sizes = arguments.iter().zip(&distributions).map(block_size).collect::<Result<_>>()?;
     let array =
         Darray { size, rank, sizes, distributions, block_sizes, processes, order: order::<A>(layout)? };
-    create(Constructor::Darray { array, inner: find(old)? }, form)
+    create::<A>(Constructor::Darray { array, inner: find(old)? }, form)
 }
 
 pub fn type_dup<A: Abi>(old: TypeId) -> Outcome<TypeId> {
-    let new = create(Constructor::Dup { inner: find(old)? }, Form::Small)?;
+    let new = create::<A>(Constructor::Dup { inner: find(old)? }, Form::Small)?;
     if lock()?.committed_type(old).is_ok() {
         lock()?.commit_type(new)?;
     }
