@@ -48,7 +48,7 @@ static int cancel_request(void *state, int is_complete) {
 int fortran_grequest_start(void *query, void *release, void *cancel, MPI_Aint *extra_state, MPI_Request *request) {
     struct generalized *user = allocate(sizeof *user);
     *user = (struct generalized){query, release, cancel, *extra_state, extra_state};
-    int code = CALL(Grequest_start)(query_request, release_request, cancel_request, user, request);
+    int code = PROFILED(MPI_Grequest_start)(query_request, release_request, cancel_request, user, request);
     if (code != MPI_SUCCESS)
         free(user);
     return code;
@@ -84,29 +84,17 @@ static int file_extent(MPI_Datatype datatype, MPI_Aint *extent, void *state) {
     return code;
 }
 
-/* One function, but a program that is not position-independent gives each name an address of its own. */
-extern conversion mpi_conversion_fn_null, mpi_conversion_fn_null_, mpi_conversion_fn_null__,
-    mpi_conversion_fn_null_c_, __mpi_f08_callbacks_MOD_mpi_conversion_fn_null,
-    __mpi_f08_callbacks_MOD_mpi_conversion_fn_null_c;
-
-static int converts(conversion *function) {
-    return function != mpi_conversion_fn_null && function != mpi_conversion_fn_null_ &&
-           function != mpi_conversion_fn_null__ && function != mpi_conversion_fn_null_c_ &&
-           function != __mpi_f08_callbacks_MOD_mpi_conversion_fn_null &&
-           function != __mpi_f08_callbacks_MOD_mpi_conversion_fn_null_c;
-}
-
 /* A representation is never withdrawn, so its state lasts. */
 #define REGISTER(name, procedure, reader, writer)                                                                 \
     int name(const char *datarep, void *read, void *write, void *extent, void *extra_state) {                     \
         struct representation *user = allocate(sizeof *user);                                                     \
         *user = (struct representation){read, write, extent, (MPI_Aint)extra_state};                              \
-        int code = CALL(procedure)(datarep, converts(read) ? reader : NULL, converts(write) ? writer : NULL,      \
-                                   file_extent, user);                                                            \
+        int code = PROFILED(procedure)(datarep, converts(read) ? reader : NULL, converts(write) ? writer : NULL,  \
+                                       file_extent, user);                                                        \
         if (code != MPI_SUCCESS)                                                                                  \
             free(user);                                                                                           \
         return code;                                                                                              \
     }
 
-REGISTER(fortran_register_datarep, Register_datarep, read_small, write_small)
-REGISTER(fortran_register_datarep_c, Register_datarep_c, read_large, write_large)
+REGISTER(fortran_register_datarep, MPI_Register_datarep, read_small, write_small)
+REGISTER(fortran_register_datarep_c, MPI_Register_datarep_c, read_large, write_large)

@@ -15,12 +15,13 @@ SENTINELS(DECLARE_SENTINEL)
 /* crates/hawser-abi/src/language.rs has the same numbers. */
 enum language { C, FORTRAN, FORTRAN77 };
 void Hawser_set_language(enum language language);
+_Noreturn void Hawser_end_job(int status, const char *cause, size_t cause_bytes);
 
 /* A tool that wraps only C sees Fortran's calls under MPICH and not under Open MPI, and is written for that. */
 #ifdef OPEN_MPI
-#define CALL(name) PMPI_##name
+#define PROFILED(name) P##name
 #else
-#define CALL(name) MPI_##name
+#define PROFILED(name) name
 #endif
 
 /* Gives a static function or object an exported name, which may be one that mpi.h defines as a macro. */
@@ -29,11 +30,12 @@ void Hawser_set_language(enum language language);
 
 #pragma GCC visibility push(hidden)
 
-static inline int is_either(const void *address, const void *one, const void *other) {
-    return address == one || address == other;
-}
-#define BOTH(mpif_h, mpi_f08) mpif_h, mpi_f08
-#define IS(name, address) is_either(address, SENTINEL_##name(BOTH))
+#define IS_AT(symbol, offset) || sought == symbol + offset
+#define IS(name, address)                 \
+    ({                                    \
+        const void *sought = address;     \
+        0 SENTINEL_##name(IS_AT);         \
+    })
 
 static inline void *c_buffer(void *buffer) {
     return IS(IN_PLACE, buffer) ? MPI_IN_PLACE : IS(BOTTOM, buffer) ? MPI_BOTTOM : buffer;
@@ -43,9 +45,8 @@ static inline void *c_attached_buffer(void *buffer) {
     return IS(BUFFER_AUTOMATIC, buffer) ? MPI_BUFFER_AUTOMATIC : buffer;
 }
 
-#define IN_MPI_F08(mpif_h, mpi_f08) (void *)(mpi_f08)
 static inline void *fortran_detached_buffer(void *buffer) {
-    return buffer == MPI_BUFFER_AUTOMATIC ? SENTINEL_BUFFER_AUTOMATIC(IN_MPI_F08) : buffer;
+    return buffer == MPI_BUFFER_AUTOMATIC ? F08_BUFFER_AUTOMATIC : buffer;
 }
 
 /* Programs confuse the two, which in C are the same. */
@@ -104,6 +105,9 @@ int destinations(MPI_Fint comm);
 int c_keyval(int key);
 MPI_Aint fortran_attribute(int key, void *value);
 enum language attribute_language(int key, enum language caller);
+
+/* Whether `function` is other than MPI_CONVERSION_FN_NULL. */
+int converts(void *function);
 
 /* These take C's arguments, with Fortran's callbacks and extra state. */
 int fortran_grequest_start(void *query, void *release, void *cancel, MPI_Aint *extra_state, MPI_Request *request);

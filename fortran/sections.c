@@ -13,27 +13,18 @@ struct shape {
 };
 
 struct staging {
-    struct staging *next;
     struct shape shape;
     int flags, is_in_flight;
-    MPI_Fint request;
-    /* While held: where its request is among the call's. */
-    int position;
     _Alignas(max_align_t) char copy[];
 };
 
-struct staging *_Atomic staged;
-/* Guards the list. Reading its head alone needs none: whoever was given a request has seen its staging. */
-static pthread_mutex_t staged_lock = PTHREAD_MUTEX_INITIALIZER;
-
 /* Counts each element as units of `unit_bytes`. Gives the number of units in all. */
-static ptrdiff_t measure(struct shape *shape, const struct descriptor *array, ptrdiff_t unit_bytes) {
+static ptrdiff_t measure(struct shape *shape, const struct array *array, ptrdiff_t unit_bytes) {
     ptrdiff_t units = array->element_bytes / unit_bytes;
     *shape = (struct shape){array->base, array->rank + 1, {units}, {unit_bytes}};
     for (int level = 1; level < shape->levels; level++) {
-        const struct dimension *dimension = &array->dimensions[level - 1];
-        shape->strides[level] = dimension->stride * array->bytes_per_stride;
-        units *= shape->extents[level] = dimension->upper - dimension->lower + 1;
+        shape->strides[level] = array->strides[level - 1];
+        units *= shape->extents[level] = array->extents[level - 1];
     }
     return units;
 }
@@ -99,22 +90,24 @@ static MPI_Aint unit_of(MPI_Datatype datatype, size_t element_bytes) {
     return extent > 0 && element_bytes % extent == 0 && first >= 0 && first + span <= extent ? extent : 0;
 }
 
-int open_section(struct section *section, const struct descriptor *array, int flags, MPI_Count count,
+int open_section(struct section *section, const struct descriptor *descriptor, int flags, MPI_Count count,
                  const MPI_Fint *datatype) {
     struct shape shape;
-    *section = (struct section){.address = array->base};
-    if (is_contiguous(array) || array->element_bytes == 0 || (datatype && count <= 0))
+    struct array array;
+    read_descriptor(&array, descriptor);
+    *section = (struct section){.address = array.base};
+    if (!has_gaps(&array) || array.element_bytes == 0 || (datatype && count <= 0))
         return 1;
-    MPI_Aint unit = datatype ? unit_of(PMPI_Type_f2c(*datatype), array->element_bytes) : 0;
+    MPI_Aint unit = datatype ? unit_of(PMPI_Type_f2c(*datatype), array.element_bytes) : 0;
     if (unit) {
-        if (count > measure(&shape, array, unit))
+        if (count > measure(&shape, &array, unit))
             return 0;
         section->datatype = PMPI_Type_c2f(describe(&shape, count, PMPI_Type_f2c(*datatype)));
         return section->is_described = 1;
     }
     if (!(flags & MAY_STAGE))
         return 0;
-    size_t bytes = measure(&shape, array, 1);
+    size_t bytes = measure(&shape, &array, 1);
     struct staging *staging = section->staging = allocate(sizeof *staging + bytes);
     *staging = (struct staging){.shape = shape, .flags = flags};
     if (!(flags & PERSISTENT))
@@ -123,11 +116,18 @@ int open_section(struct section *section, const struct descriptor *array, int fl
     return 1;
 }
 
-static void keep(struct staging *staging) {
-    pthread_mutex_lock(&staged_lock);
-    staging->next = staged;
-    staged = staging;
-    pthread_mutex_unlock(&staged_lock);
+/* crates/hawser-abi/src/body/staging.rs has the same numbers, and calls `notify`. */
+enum event { STARTING, COMPLETE, GONE };
+int Hawser_watch_request(MPI_Request request, void notify(struct staging *, enum event), struct staging *staging,
+                         int is_written);
+
+static void notify(struct staging *staging, enum event event) {
+    if (event == STARTING && !staging->is_in_flight)
+        gather(staging);
+    else if (event == COMPLETE)
+        land(staging);
+    else if (event == GONE)
+        free(staging);
 }
 
 void close_section(struct section *section, const MPI_Fint *request) {
@@ -135,11 +135,10 @@ void close_section(struct section *section, const MPI_Fint *request) {
         MPI_Datatype datatype = PMPI_Type_f2c(section->datatype);
         PMPI_Type_free(&datatype);
     } else if (section->staging && request) {
-        section->staging->request = *request;
-        keep(section->staging);
+        Hawser_watch_request(PMPI_Request_f2c(*request), notify, section->staging, section->staging->flags & WRITTEN);
     } else if (section->staging) {
-        land(section->staging);
-        free(section->staging);
+        notify(section->staging, COMPLETE);
+        notify(section->staging, GONE);
     }
 }
 
@@ -156,49 +155,4 @@ int refuse_section(void) {
     pthread_once(&once, add_refusal);
     PMPI_Comm_call_errhandler(MPI_COMM_WORLD, refusal);
     return refusal;
-}
-
-static void land_if_done(struct staging *staging) {
-    int is_done = 0;
-    if (staging->is_in_flight)
-        PMPI_Request_get_status(PMPI_Request_f2c(staging->request), &is_done, MPI_STATUS_IGNORE);
-    if (is_done)
-        land(staging);
-}
-
-struct staging *hold_all(const MPI_Fint *requests, int count, enum purpose purpose) {
-    struct staging *held = NULL, *others = NULL;
-    pthread_mutex_lock(&staged_lock);
-    for (struct staging *each = staged, *next; each; each = next) {
-        next = each->next;
-        for (each->position = 0; each->position < count && requests[each->position] != each->request;)
-            each->position++;
-        struct staging **list = each->position < count ? &held : &others;
-        each->next = *list;
-        *list = each;
-    }
-    staged = others;
-    pthread_mutex_unlock(&staged_lock);
-
-    for (struct staging *each = held; each; each = each->next)
-        if (purpose == FREEING)
-            land_if_done(each);
-        else if (purpose == STARTING && !each->is_in_flight)
-            gather(each);
-    return held;
-}
-
-void release_all(struct staging *held, const MPI_Fint *requests, enum purpose purpose) {
-    for (struct staging *each = held, *next; each; each = next) {
-        next = each->next;
-        if (PMPI_Request_f2c(requests[each->position]) != MPI_REQUEST_NULL) {
-            if (purpose == COMPLETING)
-                land_if_done(each);
-            keep(each);
-        } else if (purpose != FREEING || !each->is_in_flight) {
-            land(each);
-            free(each);
-        }
-        /* Nothing will say when MPI has finished with the copy of a request freed in flight, so that one stays. */
-    }
 }

@@ -29,13 +29,14 @@ FORTRAN_STUBS_openmpi := $(patsubst %,$(PRIVATE)/openmpi/libmpi_%.so.40,mpifh us
 FORTRAN_STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpifort mpichfort)
 STUBS := $(STUBS_openmpi) $(STUBS_mpich) $(FORTRAN_STUBS_openmpi) $(FORTRAN_STUBS_mpich)
 OPENMPI_CXX := $(PRIVATE)/openmpi/libmpi_cxx.so.40
+ILP64 := $(PRIVATE)/mpich/libmpi_ilp64.so.4
 BOOKMARK := $(PRIVATE)/libhawser-bookmark.so
 
 GLUE_FLAGS := -std=gnu11 $(if $(filter dev,$(PROFILE)),-O0,-O2) $(C_WARNINGS) -fPIC -fno-plt -Ifortran
-FORTRAN_SOURCES := fortran/callbacks.c fortran/marshal.c fortran/sections.c
+FORTRAN_SOURCES := fortran/callbacks.c fortran/descriptor.c fortran/marshal.c fortran/sections.c
 
 .PHONY: libraries
-libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(OPENMPI_CXX) $(BOOKMARK) \
+libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(OPENMPI_CXX) $(ILP64) $(BOOKMARK) \
 	$(STAGE)/lib/libmpi_abi.so $(PRIVATE)/openmpi/libmpi.so $(PRIVATE)/mpich/libmpich.so
 
 # Cargo leaves these alone when nothing has changed, and then nothing below is made again.
@@ -48,12 +49,10 @@ $(GENERATED)/written: $(CARGO_OUT)/hawser-gen
 # Programs copy Open MPI's predefined objects by relocation, so only functions may bind locally.
 # The service thread outlives any dlclose, hence nodelete.
 define abi_rules
-$(addprefix $(GENERATED)/$(1)/,mpi.h mpif.h modules.F90 fortran.c c.ld c.map): $(GENERATED)/written ;
+$(addprefix $(GENERATED)/$(1)/,mpi.h mpi-ext.h mpif.h modules.F90 fortran.c ilp64.c c.ld c.map): $(GENERATED)/written ;
 
 libraries: $(addprefix $(INCLUDE_$(1))/,mpi.h mpif.h mpi-ext.h) $(STAGE)/share/hawser/$(1)/modules.F90
-$(addprefix $(INCLUDE_$(1))/,mpi.h mpif.h): $(INCLUDE_$(1))/%: $(GENERATED)/$(1)/%
-	install -D -m 644 $$< $$@
-$(INCLUDE_$(1))/mpi-ext.h: mk/mpi-ext.h
+$(addprefix $(INCLUDE_$(1))/,mpi.h mpi-ext.h mpif.h): $(INCLUDE_$(1))/%: $(GENERATED)/$(1)/%
 	install -D -m 644 $$< $$@
 $(STAGE)/share/hawser/$(1)/modules.F90: $(GENERATED)/$(1)/modules.F90
 	install -D -m 644 $$< $$@
@@ -90,6 +89,10 @@ $(OPENMPI_CXX): cxx/openmpi.c $(LIBRARY_openmpi)
 	mkdir -p $(@D)
 	$(CC) $(GLUE_FLAGS) -I$(GENERATED)/openmpi -shared -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN/..' $^
 
+$(ILP64): $(GENERATED)/mpich/ilp64.c $(FORTRAN_mpich)
+	mkdir -p $(@D)
+	$(CC) $(GLUE_FLAGS) -I$(<D) -shared -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN/..' $< $(LIBRARY_mpich)
+
 %/libmpi_abi.so: | %/libmpi_abi.so.1
 	ln -sf $(@F).1 $@
 %/libmpi.so: | %/libmpi.so.40
@@ -97,15 +100,23 @@ $(OPENMPI_CXX): cxx/openmpi.c $(LIBRARY_openmpi)
 %/libmpich.so: | %/libmpich.so.12
 	ln -sf $(@F).12 $@
 
-# pkg_config(name, include folder, library folder, libraries). The paths are relative, so the tree can be moved.
+# pkg_config(file, way from its folder to the tree, include folder, library folder, libraries).
+# The paths are relative, so the tree can be moved.
 define pkg_config
-libraries: $(STAGE)/lib/pkgconfig/$(1).pc
-$(STAGE)/lib/pkgconfig/$(1).pc: mk/hawser.pc.in mk/libraries.mk Cargo.toml
+libraries: $(1).pc
+$(1).pc: mk/hawser.pc.in mk/libraries.mk Cargo.toml
 	mkdir -p $$(@D)
-	sed -e 's|@NAME@|$(1)|;s|@VERSION@|$(VERSION)|;s|@INCLUDE@|$(2)|;s|@LIB@|$(3)|;s|@LIBS@|$(4)|' $$< >$$@
+	sed -e 's|@NAME@|$(notdir $(1))|;s|@VERSION@|$(VERSION)|;s|@ROOT@|$(2)|;s|@INCLUDE@|$(3)|;s|@LIB@|$(4)|;s|@LIBS@|$(5)|' \
+		$$< >$$@
 endef
-$(foreach name,hawser mpi mpi-c mpi-cxx,$(eval $(call pkg_config,$(name),include,lib,-lmpi_abi)))
-$(foreach name,hawser-fort mpi-fort,$(eval $(call pkg_config,$(name),include,lib,-lhawser-fortran -lmpi_abi)))
+standard_pc = $(eval $(call pkg_config,$(STAGE)/lib/pkgconfig/$(1),../..,include,lib,$(2) -lmpi_abi))
+$(foreach name,hawser mpi mpi-c mpi-cxx,$(call standard_pc,$(name),))
+$(foreach name,hawser-fort mpi-fort,$(call standard_pc,$(name),-lhawser-fortran))
+
+# `hawser env` puts an ABI's own folder first, so that `mpi` means the same to pkg-config as to mpicc.
+peer_pc = $(eval $(call pkg_config,$(2),$(3),include/hawser/$(1),lib/hawser,$(4) -lhawser-$(1)))
 $(foreach abi,openmpi mpich, \
-	$(eval $(call pkg_config,hawser-$(abi),include/hawser/$(abi),lib/hawser,-lhawser-$(abi))) \
-	$(eval $(call pkg_config,hawser-$(abi)-fort,include/hawser/$(abi),lib/hawser,-lhawser-$(abi)-fortran -lhawser-$(abi))))
+	$(call peer_pc,$(abi),$(STAGE)/lib/pkgconfig/hawser-$(abi),../..,) \
+	$(call peer_pc,$(abi),$(STAGE)/lib/pkgconfig/hawser-$(abi)-fort,../..,-lhawser-$(abi)-fortran) \
+	$(foreach name,mpi mpi-c mpi-cxx,$(call peer_pc,$(abi),$(PRIVATE)/pkgconfig/$(abi)/$(name),../../../..,)) \
+	$(call peer_pc,$(abi),$(PRIVATE)/pkgconfig/$(abi)/mpi-fort,../../../..,-lhawser-$(abi)-fortran))

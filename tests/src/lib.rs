@@ -15,6 +15,7 @@
 mod compile;
 mod gpu;
 mod job;
+mod libraries;
 mod machine;
 mod namespaces;
 mod scratch;
@@ -25,6 +26,7 @@ use std::path::{Path, PathBuf};
 pub use compile::{Abi, compile, compile_with};
 pub use gpu::TestDriver;
 pub use job::{Job, Outcome, Running, mpirun, tool, wait_until};
+pub use libraries::{exports, reference};
 pub use machine::{cannot_run, have};
 pub use namespaces::{Cluster, Cut, NETWORKS};
 pub use scratch::Scratch;

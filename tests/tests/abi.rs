@@ -8,25 +8,13 @@ use hawser_gen::Abi::{Mpich, OpenMpi, Standard};
 use hawser_gen::constant::predefined;
 use hawser_gen::emit::header::prototype;
 use hawser_gen::kind::HANDLES;
-use hawser_gen::procedure::procedures;
+use hawser_gen::procedure::{extensions, procedures};
 use hawser_tests::{
-    Abi, Job, Scratch, cannot_run, compile, compile_with, have, mpirun, prefix, repository, tool,
+    Abi, Job, Scratch, compile, compile_with, exports, have, mpirun, prefix, reference, repository, tool,
 };
 
 fn our_header() -> PathBuf {
     prefix().join("include/mpi.h")
-}
-
-/// A file of MPICH 5 or Open MPI 5, which `make test` installs.
-fn reference(file: &str) -> Option<PathBuf> {
-    let path = repository().join("build/reference").join(file);
-    if !path.exists() {
-        cannot_run(
-            "comparisons with MPICH 5 and Open MPI 5",
-            "they come from PyPI, and pip did not install them",
-        );
-    }
-    path.exists().then_some(path)
 }
 
 fn reference_header() -> Option<PathBuf> {
@@ -97,16 +85,6 @@ fn print(expression: &str) -> String {
     format!("printf(\"%s %lld\\n\", {expression:?}, (long long)({expression}));\n")
 }
 
-/// The exported symbols of a library, with their sizes.
-fn exports(library: &Path) -> BTreeMap<String, u64> {
-    let listing = Job::new("nm").args(["-D", "--defined-only", "-P", "-t", "d"]).arg(library).run();
-    let symbol = |line: &str| {
-        let columns: Vec<_> = line.split_whitespace().collect();
-        (columns[0].to_owned(), columns.get(3).map_or(0, |size| size.parse().unwrap()))
-    };
-    listing.succeeded().lines().map(symbol).collect()
-}
-
 #[test]
 fn mpi_h_has_every_constant_and_layout_of_the_standard_abi() {
     let Some(reference) = reference_header() else { return };
@@ -171,6 +149,21 @@ fn mpi_h_is_clean_in_every_dialect() {
         let flags =
             [language, &format!("-std={dialect}"), "-pedantic", "-Wall", "-Wextra", "-Werror", "-O2", "-c"];
         tool("mpicc").args(flags).arg(&source).directory(scratch.path()).run().healthy();
+    }
+}
+
+#[test]
+fn every_constant_suits_cpp_that_forbids_old_casts_and_zero_pointers() {
+    if !have("mpi.h in C++", &["g++"]) {
+        return;
+    }
+    for folder in ["", "hawser/openmpi", "hawser/mpich"].map(|name| prefix().join("include").join(name)) {
+        let header = fs::read_to_string(folder.join("mpi.h")).unwrap();
+        let names = header.lines().filter_map(|line| line.strip_prefix("#define MPI_")?.split(' ').next());
+        let uses: String = names.map(|name| format!("auto is_{name} = MPI_{name};\n")).collect();
+        let warnings = ["-Wold-style-cast", "-Wzero-as-null-pointer-constant", "-Wall", "-Wextra", "-Werror"];
+        let job = Job::new("g++").args(warnings).args(["-fsyntax-only", "-xc++", "-", "-I"]).arg(folder);
+        job.input(format!("#include <mpi-ext.h>\n{uses}")).run().healthy();
     }
 }
 
@@ -274,7 +267,7 @@ fn every_predefined_object_of_open_mpi_is_exported_at_its_size() {
 }
 
 #[test]
-fn the_libraries_export_each_procedure_twice_the_gpu_queries_and_two_names_of_their_own() {
+fn the_libraries_export_each_procedure_twice_their_extensions_and_two_more_names() {
     for abi in hawser_gen::Abi::ALL {
         let mut exported = exports(&library(abi));
         for procedure in procedures() {
@@ -287,13 +280,15 @@ fn the_libraries_export_each_procedure_twice_the_gpu_queries_and_two_names_of_th
                 );
             }
         }
-        let mpichs = ["GPU_query", "Query_hip", "Query_ze"].into_iter().filter(|_| abi == Mpich);
-        for query in ["Query_cuda", "Query_rocm"].into_iter().chain(mpichs) {
-            assert!(exported.remove(&format!("MPIX_{query}_support")).is_some(), "{query}");
+        for procedure in extensions(abi) {
+            for name in procedure.prefixes(abi).iter().map(|prefix| format!("{prefix}_{}", procedure.name)) {
+                assert!(exported.remove(&name).is_some(), "{name}");
+            }
         }
         let is_fortrans = |name: &str| {
-            let starts = ["mpi_", "pmpi_", "__mpi_f08_", "mpipriv", "mpifcmb", "MPIR_F08_"];
-            starts.iter().any(|start| name.starts_with(start))
+            let starts =
+                ["mpi_", "pmpi_", "__mpi_f08_", "_QMmpi_f08_", "mpipriv", "mpifcmb", "mpir_f", "mpirinitf_"];
+            starts.iter().any(|start| name.starts_with(start) || name.to_lowercase().starts_with(start))
                 || name.contains("MPI_") && name == name.to_uppercase()
         };
         let open_mpis = |name: &str| abi == OpenMpi && name.to_lowercase().starts_with("ompi_");
@@ -324,46 +319,4 @@ fn a_process_that_starts_two_abis_is_refused() {
     let outcome = mpirun(1).arg(program).arg(library(OpenMpi)).run();
     let refusal = "MPI_Init: this process mixes code built for the Open MPI ABI with code built for the MPI standard ABI";
     outcome.failed(16, &["rank 0", refusal]);
-}
-
-/// Leaves out the peers' extensions, which start with `MPIX_`.
-#[test]
-fn each_library_exports_every_procedure_of_its_peer() {
-    let system = |name: &str| {
-        let found = Job::new("cc").arg(format!("-print-file-name={name}")).run();
-        PathBuf::from(found.healthy().trim_end())
-    };
-    let fortran =
-        |abi: hawser_gen::Abi| prefix().join(format!("lib/hawser/libhawser-{}-fortran.so", abi.name()));
-    let mut peers = vec![
-        (Standard, reference("lib/libmpi_abi.so.1")),
-        (Mpich, reference("lib/libmpi.so.12")),
-        (OpenMpi, reference("openmpi/lib/libmpi.so.40")),
-    ];
-    if Abi::OpenMpi.is_available() {
-        let names = ["libmpi", "libmpi_mpifh", "libmpi_usempi_ignore_tkr", "libmpi_usempif08"];
-        peers.extend(names.map(|name| (OpenMpi, Some(system(&format!("{name}.so.40"))))));
-    }
-    if Abi::Mpich.is_available() {
-        peers.extend(["libmpich.so.12", "libmpichfort.so.12"].map(|name| (Mpich, Some(system(name)))));
-    }
-    let mut missing = BTreeMap::new();
-    for (abi, peer) in peers.into_iter().filter_map(|(abi, peer)| Some((abi, peer?))) {
-        let mut ours = exports(&library(abi));
-        let mut theirs = exports(&peer);
-        if !theirs.contains_key("MPI_Init") {
-            ours.extend(exports(&fortran(abi)));
-        }
-        theirs.retain(|name, _| {
-            ["mpi_", "pmpi_", "pmpir_"].iter().any(|start| name.to_lowercase().starts_with(start))
-        });
-        assert!(theirs.len() > 300, "{peer:?}");
-        // Variables in which MPICH's Fortran library keeps the addresses of its sentinels.
-        let private = ["MPI_F_ARGV_NULL", "MPI_F_ARGVS_NULL", "MPI_F_ERRCODES_IGNORE"];
-        theirs.retain(|name, _| !ours.contains_key(name) && !private.contains(&name.as_str()));
-        if !theirs.is_empty() {
-            missing.insert(peer, theirs.into_keys().collect::<Vec<_>>());
-        }
-    }
-    assert_eq!(missing, BTreeMap::new());
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use hawser_tests::{Job, Scratch, build_folder, have, mpirun, prefix, repository, tool};
+use hawser_tests::{Abi, Job, Scratch, build_folder, compile_with, have, mpirun, prefix, repository, tool};
 
 const BINDINGS: [u32; 3] = [77, 90, 2008];
 
@@ -103,6 +103,31 @@ fn each_binding_of_mpich_runs() {
 fn array_sections_act_as_if_they_were_contiguous() {
     for builder in [Builder::Ours("standard"), Builder::Ours("mpich"), Builder::Peer("mpich")] {
         builder.passes("sections.F90", &[]);
+    }
+}
+
+#[test]
+fn sentinels_are_known_under_each_name_mangling() {
+    for (abi, binding, flag) in [
+        ("standard", 77, "-fno-underscoring"),
+        ("standard", 2008, "-fsecond-underscore"),
+        ("openmpi", 90, "-ff2c"),
+        ("mpich", 77, "-fno-underscoring"),
+        ("mpich", 2008, "-fno-underscoring"),
+    ] {
+        Builder::Ours(abi).passes("sentinels.F90", &[&format!("-DBINDING={binding}"), flag]);
+    }
+}
+
+#[test]
+fn other_compilers_descriptors_and_modules_are_read_and_unknown_ones_end_the_job() {
+    let program =
+        compile_with("fortran/descriptors", Abi::Standard, &["--abi=mpich", "-lhawser-mpich-fortran"]);
+    for layout in ["flang", "flang-20", "intel", "intel-offset"] {
+        assert_eq!(mpirun(2).arg(&program).arg(layout).run().healthy(), "passed\n");
+    }
+    for layout in ["flang-future", "gfortran-7", "zeros"] {
+        mpirun(1).arg(&program).arg(layout).run().failed(1, &["array descriptor", "rebuild"]);
     }
 }
 

@@ -21,6 +21,7 @@ use crate::body::error_codes::ClassRow;
 use crate::body::file::FileId;
 use crate::body::info::InfoId;
 use crate::body::session::SessionId;
+use crate::body::staging::{self, Purpose};
 use crate::failure::Outcome;
 use crate::handle::{Handle, Predefined};
 use crate::status::CStatus;

@@ -13,7 +13,6 @@ mod body;
 mod express;
 mod failure;
 mod generated;
-mod gpu_queries;
 mod handle;
 mod language;
 mod registry;

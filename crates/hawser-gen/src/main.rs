@@ -16,11 +16,13 @@ fn main() -> io::Result<()> {
         fs::create_dir_all(&folder)?;
         for (name, text) in [
             ("mpi.h", header::mpi_h(abi)),
+            ("mpi-ext.h", header::mpi_ext_h(abi)),
             ("c.ld", link::aliases(abi)),
             ("c.map", link::exports(abi)),
             ("mpif.h", interfaces::mpif_h(abi)),
             ("modules.F90", interfaces::modules(abi)),
             ("fortran.c", entries::entries(abi) + &symbols::others(abi)),
+            ("ilp64.c", entries::ilp64()),
         ] {
             // What has not changed keeps its date, so that make does not compile it again.
             if fs::read(folder.join(name)).ok().as_deref() != Some(text.as_bytes()) {

@@ -49,7 +49,9 @@ pub enum Mode {
 /// One exported function, with its `PMPI_` twin.
 #[derive(Clone)]
 pub struct Procedure {
-    /// The name after `MPI_`.
+    /// `MPI`, unless it is an extension.
+    pub prefix: &'static str,
+    /// The name after the prefix.
     pub name: String,
     pub module: &'static str,
     pub body: String,
@@ -86,6 +88,11 @@ const FLAGS: &[&str] = &[
     "express",
     "tool",
     "removed",
+    "c_only",
+    "alias",
+    "standard",
+    "openmpi",
+    "mpich",
 ];
 
 impl Procedure {
@@ -94,9 +101,25 @@ impl Procedure {
         self.flags.contains(&flag)
     }
 
+    pub fn whole_name(&self) -> String {
+        format!("{}_{}", self.prefix, self.name)
+    }
+
+    /// The prefixes under which it is exported: its own, and that for profiling tools.
+    pub fn prefixes(&self, abi: Abi) -> Vec<String> {
+        let own = self.is_public(abi).then(|| self.prefix.to_owned());
+        own.into_iter().chain(self.prefix.starts_with("MPI").then(|| format!("P{}", self.prefix))).collect()
+    }
+
+    /// What Hawser would need to have for this extension to work.
+    pub fn absent_feature(&self) -> Option<&'static str> {
+        self.module.strip_prefix("no ")
+    }
+
     /// The name of the entry point in the archive that all ABIs share.
     pub fn symbol(&self, abi: Abi) -> String {
-        format!("hawser_{}_{}", abi.name(), self.name.to_lowercase())
+        let extension = if self.prefix == "MPI" || self.is("alias") { "" } else { "x_" };
+        format!("hawser_{}_{extension}{}", abi.name(), self.name.to_lowercase())
     }
 
     /// Open MPI's ABI is that of MPI 3.1, and programs that probe for large counts hold it to that. Its
@@ -130,11 +153,29 @@ impl Procedure {
     }
 }
 
-/// Every procedure. Each ABI has them all.
+/// Every procedure of the standard. Each ABI has them all.
 pub fn procedures() -> Vec<Procedure> {
+    read(TABLES)
+}
+
+/// What an ABI has beyond those. An `alias` shares the entry point of the standard's procedure of its name.
+pub fn extensions(abi: Abi) -> Vec<Procedure> {
+    let mut all = read(&[include_str!("../table/procedures/extensions.txt")]);
+    all.retain(|procedure| procedure.is(abi.name()));
+    if abi == Abi::OpenMpi {
+        // Open MPI 4 had persistent collectives before the standard did.
+        let persistent = procedures()
+            .into_iter()
+            .filter(|each| matches!(each.mode, Some(Mode::Persistent)) && !each.large);
+        all.extend(persistent.map(|each| Procedure { prefix: "MPIX", flags: vec!["alias"], ..each }));
+    }
+    all
+}
+
+fn read(tables: &[&'static str]) -> Vec<Procedure> {
     let mut module = "";
     let mut all = Vec::new();
-    let mut rows = TABLES.iter().flat_map(|table| lines(table)).peekable();
+    let mut rows = tables.iter().flat_map(|table| lines(table)).peekable();
     while let Some(line) = rows.next() {
         if line.starts_with('[') {
             module = line.trim_matches(['[', ']']);
@@ -154,7 +195,12 @@ fn row(module: &'static str, text: &'static str) -> Procedure {
     let [name, list, words] = text.split(['(', ')']).collect::<Vec<_>>()[..] else {
         panic!("a row is Name(parameters) flags: {text}");
     };
+    let (prefix, name) = name
+        .split_once('_')
+        .filter(|(prefix, _)| ["MPIX", "QMPI", "OMPI", "Hawser"].contains(prefix))
+        .unwrap_or(("MPI", name));
     let mut procedure = Procedure {
+        prefix,
         name: name.to_owned(),
         module,
         body: name.to_lowercase(),

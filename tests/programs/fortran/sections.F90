@@ -9,6 +9,15 @@ program sections
     double precision :: mass
     integer :: cell(3)
   end type
+  interface
+    subroutine c_completes(request, way) bind(C)
+      integer :: request
+      integer, value :: way
+    end subroutine
+    subroutine c_starts(request) bind(C)
+      integer, value :: request
+    end subroutine
+  end interface
   integer :: i
   call start()
   CHECK(MPI_SUBARRAYS_SUPPORTED)
@@ -16,6 +25,7 @@ program sections
   call collectives()
   call datatypes_that_span_elements()
   call too_short()
+  call completed_from_c()
   call finish()
 contains
   subroutine messages()
@@ -90,5 +100,37 @@ contains
     call MPI_Send(values(::2), 4, MPI_INTEGER, MPI_PROC_NULL, 0, MPI_COMM_WORLD, code)
     call MPI_Error_class(code, class)
     CHECK(class == MPI_ERR_BUFFER)
+  end subroutine
+
+  subroutine completed_from_c()
+    integer, asynchronous :: values(5), got(4)
+    type(MPI_Datatype) :: pair
+    type(MPI_Request) :: sum, sending, receiving
+    integer :: way, code, class
+    call MPI_Type_contiguous(2, MPI_INTEGER, pair)
+    call MPI_Type_commit(pair)
+    call MPI_Send_init(values(:3:2), 1, pair, right, 3, MPI_COMM_WORLD, sending)
+    do way = 0, 8
+      values = [way, 2, 3, 4, 5]
+      got = 0
+      call MPI_Iallreduce(MPI_IN_PLACE, values(::2), 3, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, sum)
+      call c_completes(sum%MPI_VAL, way)
+      CHECK(all(values == [way * ranks, 2, 3 * ranks, 4, 5 * ranks]))
+      call MPI_Irecv(got(::2), 1, pair, left, 3, MPI_COMM_WORLD, receiving)
+      if (way == 0) then
+        ! Nothing could copy this one back.
+        call MPI_Request_free(receiving, code)
+        call MPI_Error_class(code, class)
+        CHECK(class == MPI_ERR_REQUEST)
+      end if
+      call MPI_Barrier(MPI_COMM_WORLD)
+      call c_starts(sending%MPI_VAL)
+      call c_completes(receiving%MPI_VAL, way)
+      CHECK(all(got == [way * ranks, 0, 3 * ranks, 0]))
+      call MPI_Wait(sending, MPI_STATUS_IGNORE)
+      call MPI_Wait(sum, MPI_STATUS_IGNORE)
+      call MPI_Wait(receiving, MPI_STATUS_IGNORE)
+    end do
+    call MPI_Request_free(sending)
   end subroutine
 end program

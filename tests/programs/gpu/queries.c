@@ -24,6 +24,7 @@ int main(void) {
     EQUAL(MPIX_Query_hip_support(), support);
     EQUAL(MPIX_Query_ze_support(), 0);
     EACH(i, 3) EQUAL(MPIX_GPU_query_support(kinds[i], &answer), MPI_SUCCESS), EQUAL(answer, support && i < 2);
+    return_errors();
     FAILS(MPIX_GPU_query_support(7, &answer), MPI_ERR_ARG);
 #endif
     MPI_Info info;

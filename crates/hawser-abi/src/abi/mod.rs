@@ -103,7 +103,7 @@ pub fn rival<A: Abi>() -> Option<Rival> {
 impl Rival {
     pub fn explain<A: Abi>(&self) -> String {
         format!(
-            "this process mixes code built for {} with code built for {}; build all of it with one MPI",
+            "this process mixes code built for {} with code built for {}; build all of it for one, which HAWSER_ABI chooses",
             A::LIBRARY.description,
             self.library.description
         )

@@ -73,7 +73,7 @@ impl Swap {
         });
         let bindings = needs
             .flatten()
-            .filter(|name| ["mpif", "usempi", "fort", "cxx"].iter().any(|part| name.contains(part)));
+            .filter(|name| ["mpif", "usempi", "fort", "cxx", "ilp64"].iter().any(|part| name.contains(part)));
         let stubs =
             bindings.flat_map(|name| ["openmpi", "mpich"].map(|abi| self.folder.join(abi).join(&name)));
         stubs.filter(|stub| stub.exists()).map(PathBuf::into_os_string).collect::<Vec<_>>().join(":".as_ref())

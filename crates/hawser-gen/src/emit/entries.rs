@@ -5,10 +5,68 @@
 
 use crate::Abi;
 use crate::kind::{HandleKind, Kind};
-use crate::procedure::{Direction, Mode, Parameter, Procedure, Returns, Shape, procedures};
+use crate::procedure::{Direction, Mode, Parameter, Procedure, Returns, Shape, extensions, procedures};
 
 pub fn entries(abi: Abi) -> String {
-    procedures().iter().map(|procedure| entry(procedure, abi)).collect()
+    let own = extensions(abi).into_iter().filter(|procedure| !procedure.is("alias"));
+    let text = |procedure: Procedure| match procedure.absent_feature() {
+        Some(feature) => refusal(&procedure, feature, abi),
+        None => entry(&procedure, abi),
+    };
+    procedures().into_iter().chain(own).map(text).collect()
+}
+
+fn signature(procedure: &Procedure) -> String {
+    Vec::from_iter(procedure.parameters.iter().map(|each| declaration(each, procedure.large))).join(", ")
+}
+
+fn names(procedure: &Procedure) -> String {
+    Vec::from_iter(procedure.parameters.iter().map(|parameter| parameter.name)).join(", ")
+}
+
+/// The entry point of an extension that Hawser lacks. It leaves null handles, for programs that ignore its code.
+fn refusal(procedure: &Procedure, feature: &str, abi: Abi) -> String {
+    let made = procedure.parameters.iter().filter(|parameter| {
+        parameter.direction == Direction::Out && matches!(parameter.kind, Kind::Handle(_))
+    });
+    let clear: String = made.map(|each| format!("{}.as_mut().map(Handle::clear);\n", each.name)).collect();
+    let (result, end) = match procedure.returns {
+        Returns::ErrorCode => ("c_int", ""),
+        _ => ("*mut c_void", ";\nstd::ptr::null_mut()"),
+    };
+    format!(
+        "#[allow(unused_variables)]\n#[unsafe(no_mangle)]\npub unsafe extern \"C\" fn {}({}) -> {result} {{\n{clear}\
+         raise::<A>({:?}, {}, crate::body::extension::absent({feature:?}).into()){end}\n}}\n\n",
+        procedure.symbol(abi),
+        signature(procedure),
+        procedure.whole_name(),
+        owner(procedure),
+    )
+}
+
+/// What a call that starts, completes or frees requests does first, for the sake of Fortran's array sections.
+fn staging(procedure: &Procedure, abi: Abi) -> Option<String> {
+    let purpose = match procedure.name.as_str() {
+        _ if procedure.module != "request" => return None,
+        "Cancel" => return None,
+        "Start" | "Startall" => "Starting",
+        "Request_free" => "Freeing",
+        _ => "Completing",
+    };
+    let is_request =
+        |each: &&Parameter| matches!(each.kind, Kind::Handle(handle) if handle.name == "request");
+    let Parameter { name, shape, direction, .. } = procedure.parameters.iter().find(is_request)?;
+    let requests = match (shape, direction) {
+        (Shape::Array(length), _) => format!("{name}, {length}"),
+        (_, Direction::In) => format!("&{name}, 1"),
+        _ => format!("{name}, 1"),
+    };
+    Some(format!(
+        "if staging::is_in_use() && let Some(code) = staging::around::<A>({requests}, Purpose::{purpose}, \
+         &move || {}({})) {{ return code; }}\n",
+        procedure.symbol(abi),
+        names(procedure),
+    ))
 }
 
 /// The pieces of an entry point, gathered a parameter at a time.
@@ -49,15 +107,13 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     let generic = if procedure.is("generic") || procedure.is("tool") { "::<A>" } else { "" };
     let body =
         format!("crate::body::{}::{}{generic}({})", procedure.module, procedure.body, arguments.join(", "));
+    let (whole_name, staging) = (procedure.whole_name(), staging(procedure, abi));
     let (result, code) = match procedure.returns {
         Returns::Double => ("f64".to_owned(), body),
-        Returns::Value(kind) => {
-            let names: Vec<_> = procedure.parameters.iter().map(|parameter| parameter.name).collect();
-            (
-                rust_type(kind, false),
-                format!("crate::body::{}::{}({})", procedure.module, procedure.body, names.join(", ")),
-            )
-        }
+        Returns::Value(kind) => (
+            rust_type(kind, false),
+            format!("crate::body::{}::{}({})", procedure.module, procedure.body, names(procedure)),
+        ),
         Returns::ErrorCode => {
             let started = match () {
                 () if procedure.is("anytime") || procedure.is("hot") => "",
@@ -66,13 +122,13 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
             };
             let failed = match procedure.is("tool") {
                 true => "crate::body::tool::code_of::<A>(failure)".to_owned(),
-                false => format!("raise::<A>(\"MPI_{}\", {}, failure)", procedure.name, owner(procedure)),
+                false => format!("raise::<A>({whole_name:?}, {}, failure)", owner(procedure)),
             };
             // A call that works with or without MPI, such as MPI_Initialized, is not worth naming as the last.
             let (enter, leave) =
                 match procedure.is("anytime") && procedure.name != "Finalize" || procedure.is("tool") {
                     true => (String::new(), ""),
-                    false => (format!("calls::enter(c\"MPI_{}\");\n", procedure.name), "calls::leave();\n"),
+                    false => (format!("calls::enter(c{whole_name:?});\n"), "calls::leave();\n"),
                 };
             let code = format!(
                 "{enter}let outcome = (|| -> Outcome<()> {{\n{started}{scalar_checks}{array_checks}let ({}) = {body}?;\n\
@@ -83,9 +139,9 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
             ("c_int".to_owned(), code)
         }
     };
-    let signature: Vec<_> =
-        procedure.parameters.iter().map(|each| declaration(each, procedure.large)).collect();
-    let (symbol, signature) = (procedure.symbol(abi), signature.join(", "));
+    let is_staged = if staging.is_some() { "staging::is_in_use() || " } else { "" };
+    let code = staging.unwrap_or_default() + &code;
+    let (symbol, signature) = (procedure.symbol(abi), signature(procedure));
     let exported =
         format!("#[unsafe(no_mangle)]\npub unsafe extern \"C\" fn {symbol}({signature}) -> {result}");
     if !procedure.is("express")
@@ -94,10 +150,10 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     {
         return format!("{exported} {{\n{code}\n}}\n\n");
     }
-    let names = Vec::from_iter(procedure.parameters.iter().map(|parameter| parameter.name)).join(", ");
+    let names = names(procedure);
     format!(
         "{exported} {{\ncalls::enter(c\"MPI_{}\");\n\
-         if crate::express::{}::<A>({names}).is_none() {{ return general_{symbol}({names}); }}\ncalls::leave();\n0\n}}\n\n\
+         if {is_staged}crate::express::{}::<A>({names}).is_none() {{ return general_{symbol}({names}); }}\ncalls::leave();\n0\n}}\n\n\
          #[inline(never)]\nunsafe extern \"C\" fn general_{symbol}({signature}) -> {result} {{\n{code}\n}}\n\n",
         procedure.name,
         procedure.name.to_lowercase(),

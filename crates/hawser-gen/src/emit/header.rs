@@ -3,7 +3,7 @@
 use crate::Abi;
 use crate::constant::{Constant, constants, error_classes, predefined};
 use crate::kind::{HANDLES, HandleKind, Kind};
-use crate::procedure::{Direction, Parameter, Procedure, Returns, Shape, procedures};
+use crate::procedure::{Direction, Parameter, Procedure, Returns, Shape, extensions, procedures};
 
 pub fn mpi_h(abi: Abi) -> String {
     let constants: Vec<_> =
@@ -33,21 +33,47 @@ pub fn mpi_h(abi: Abi) -> String {
     };
     include_str!("../../table/header/mpi.h.in")
         .replace("@LAYOUTS@\n", layouts)
+        .replace("@ABI@", abi.name())
         .replace("@VERSION@", env!("CARGO_PKG_VERSION"))
         .replace("@HANDLES@\n", &HANDLES.iter().map(|kind| handles(kind, abi)).collect::<String>())
         .replace("@CONSTANTS@\n", &defined)
         .replace("@PROCEDURES@\n", &prototypes("MPI"))
         .replace("@PROFILING@\n", &prototypes("PMPI"))
+        .replace("@EXTENSIONS@\n", &if abi == Abi::Mpich { working_extensions(abi) } else { String::new() })
+}
+
+/// Open MPI declares its extensions in a header of their own. MPICH has them in `mpi.h`.
+pub fn mpi_ext_h(abi: Abi) -> String {
+    let mut declared = if abi == Abi::Mpich { String::new() } else { working_extensions(abi) };
+    if abi == Abi::OpenMpi {
+        declared.insert_str(0, "#define OMPI_HAVE_MPI_EXT_PCOLLREQ 1\n\n");
+    }
+    include_str!("../../table/header/mpi-ext.h.in").replace("@EXTENSIONS@\n", &declared)
+}
+
+/// Those that could only fail are left out, so that new code learns of it when it is compiled.
+fn working_extensions(abi: Abi) -> String {
+    let mut working = extensions(abi);
+    working.retain(|procedure| procedure.prefix == "MPIX" && procedure.absent_feature().is_none());
+    working
+        .iter()
+        .flat_map(|procedure| ["MPIX", "PMPIX"].map(|prefix| prototype(procedure, prefix)))
+        .collect()
 }
 
 fn definition(constant: &Constant, abi: Abi) -> Option<String> {
     let value = match (constant.value(abi)?, &constant.c) {
-        (value, Some(c)) => format!("(({c}){value})"),
+        (value, Some(c)) if constant.is_address() => pointer(c, value),
+        (value, Some(c)) => format!("HAWSER_CONVERT({c}, {value})"),
         // Build systems read the version with a regular expression, so only negative values get brackets.
         (value @ ..0, None) => format!("({value})"),
         (value, None) => value.to_string(),
     };
     Some(format!("#define MPI_{} {value}\n", constant.name))
+}
+
+fn pointer(c: &str, value: i32) -> String {
+    if value == 0 { format!("HAWSER_NULL({c})") } else { format!("HAWSER_POINTER({c}, {value})") }
 }
 
 /// The tags of the structs are the peers', because C++ puts them in the names of functions.
@@ -68,15 +94,18 @@ fn handles(kind: &HandleKind, abi: Abi) -> String {
         let (Some(name), Some(int)) = (handle.name, handle.int(abi)) else { continue };
         text += &match handle.openmpi_object.filter(|_| abi == Abi::OpenMpi) {
             Some(object) => format!(
-                "extern struct ompi_predefined_{tag}_t {object};\n#define MPI_{name} ((MPI_{c})(void *)&{object})\n"
+                "extern struct ompi_predefined_{tag}_t {object};\n#define MPI_{name} HAWSER_OBJECT(MPI_{c}, {object})\n"
             ),
-            None => format!("#define MPI_{name} ((MPI_{c}){int:#x})\n"),
+            None if abi == Abi::Mpich && kind.name != "file" => {
+                format!("#define MPI_{name} HAWSER_CONVERT(MPI_{c}, {int:#x})\n")
+            }
+            None => format!("#define MPI_{name} {}\n", pointer(&format!("MPI_{c}"), int)),
         };
     }
     text
 }
 
-/// The declaration of `procedure` under the prefix `MPI` or `PMPI`, on a line of its own.
+/// The declaration of `procedure` under a prefix such as `PMPI`, on a line of its own.
 pub fn prototype(procedure: &Procedure, prefix: &str) -> String {
     let result = match procedure.returns {
         Returns::ErrorCode => "int".to_owned(),

@@ -3,29 +3,19 @@
 use crate::Abi;
 use crate::constant::predefined;
 use crate::fortran::symbols::in_c_library;
-use crate::procedure::procedures;
+use crate::procedure::{extensions, procedures};
 
 /// Open MPI's predefined attribute callbacks are functions, exported after `OMPI_C_MPI_` and an object's prefix.
 const OPENMPI_CALLBACKS: [&str; 3] = ["NULL_COPY_FN", "DUP_FN", "NULL_DELETE_FN"];
-
-const MPICH_GPU_QUERIES: [(&str, &str); 3] = [
-    ("MPIX_GPU_query_support", "hawser_gpu_query_support"),
-    ("MPIX_Query_hip_support", "hawser_query_gpu_support"),
-    ("MPIX_Query_ze_support", "hawser_query_ze_support"),
-];
 
 /// Each exported function, with the symbol that it has in the archive.
 fn functions(abi: Abi) -> Vec<(String, String)> {
     // How one of our libraries ends the job through another that is in the same process.
     let mut functions = vec![("Hawser_end_job".to_owned(), "hawser_end_job".to_owned())];
     functions.push(("Hawser_set_language".to_owned(), "hawser_set_language".to_owned()));
-    for procedure in procedures() {
-        let prefixes = procedure.is_public(abi).then_some("MPI").into_iter().chain(["PMPI"]);
-        functions
-            .extend(prefixes.map(|prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi))));
-    }
-    for kind in ["cuda", "rocm"] {
-        functions.push((format!("MPIX_Query_{kind}_support"), "hawser_query_gpu_support".to_owned()));
+    for procedure in procedures().into_iter().chain(extensions(abi)) {
+        let named = |prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi));
+        functions.extend(procedure.prefixes(abi).into_iter().map(named));
     }
     if abi == Abi::OpenMpi {
         functions.push(("ompi_op_set_cxx_callback".to_owned(), "hawser_set_cxx_function".to_owned()));
@@ -39,7 +29,6 @@ fn functions(abi: Abi) -> Vec<(String, String)> {
     }
     if abi == Abi::Mpich {
         functions.push(("MPIR_Dup_fn".to_owned(), "hawser_dup_fn".to_owned()));
-        functions.extend(MPICH_GPU_QUERIES.map(|(name, symbol)| (name.to_owned(), symbol.to_owned())));
     }
     functions.extend(in_c_library(abi));
     functions
@@ -64,16 +53,9 @@ pub fn aliases(abi: Abi) -> String {
     aliases.chain(objects(abi).iter().map(|object| format!("EXTERN({object})\n"))).collect()
 }
 
-/// The variables of `fortran/in_c_library.c`.
-const SENTINELS: [&str; 7] = [
-    "MPI_F_STATUS*",
-    "MPI_F08_STATUS*",
-    "mpi_fortran_*",
-    "mpipriv*",
-    "mpifcmb*",
-    "MPIR_F08_*",
-    "__mpi_f08_link_constants_*",
-];
+/// What `fortran/in_c_library.c` defines under its own names.
+const SENTINELS: &str = "MPI_F_* MPI_F08_STATUS* MPIR_F_* MPIR_F08_* mpi_fortran_* MPI_FORTRAN_* mpipriv* MPIPRIV* \
+    mpifcmb* MPIFCMB* *mpi_f08_link_constants* mpirinitf_";
 
 /// An unnamed version script: no ABI versions its symbols.
 pub fn exports(abi: Abi) -> String {
@@ -81,7 +63,7 @@ pub fn exports(abi: Abi) -> String {
         .into_iter()
         .map(|(name, _)| name)
         .chain(objects(abi))
-        .chain(SENTINELS.map(String::from));
+        .chain(SENTINELS.split(' ').map(String::from));
     let globals: String = names.map(|name| format!("    {name};\n")).collect();
     format!("{{\n  global:\n{globals}  local: *;\n}};\n")
 }

@@ -68,6 +68,18 @@ fn handles(abi: Abi, declare: impl Fn(&str, &str, i32) -> String) -> String {
         .collect()
 }
 
+fn common_blocks(abi: Abi) -> String {
+    let open_mpis = include_str!("../../table/fortran/commons.f.in");
+    match abi {
+        Abi::Mpich => include_str!("../../table/fortran/commons_mpich.f.in").to_owned(),
+        Abi::OpenMpi => open_mpis.to_owned(),
+        // By this one `mpifort` tells an object file from one of Open MPI's.
+        Abi::Standard => {
+            format!("{open_mpis}      integer HAWSER_ABI\n      common /hawser_abi_standard/ HAWSER_ABI\n")
+        }
+    }
+}
+
 /// What `mpif.h` and `use mpi` declare alike, beside the integers.
 fn older_declarations(abi: Abi) -> String {
     let mut text = handles(abi, |_, name, int| parameter("integer", name, int));
@@ -76,10 +88,7 @@ fn older_declarations(abi: Abi) -> String {
             .map(|name| parameter("logical", name, ".false.")),
     );
     text += include_str!("../../table/fortran/sentinels.f.in");
-    text += match abi {
-        Abi::Mpich => include_str!("../../table/fortran/commons_mpich.f.in"),
-        _ => include_str!("../../table/fortran/commons.f.in"),
-    };
+    text += &common_blocks(abi);
     text.extend(
         callbacks()
             .iter()
@@ -120,10 +129,7 @@ pub fn modules(abi: Abi) -> String {
     );
     let f08_sentinels = match abi {
         Abi::Mpich => include_str!("../../table/fortran/sentinels_mpich.f08.in").to_owned(),
-        _ => {
-            include_str!("../../table/fortran/sentinels.f08.in").to_owned()
-                + include_str!("../../table/fortran/commons.f.in")
-        }
+        _ => include_str!("../../table/fortran/sentinels.f08.in").to_owned() + &common_blocks(abi),
     };
     include_str!("../../table/fortran/modules.F90.in")
         .replace("@INTEGERS@\n", &integers(abi))

@@ -6,11 +6,12 @@
 
 pub mod entries;
 pub mod interfaces;
+mod module_symbols;
 pub mod symbols;
 
 use crate::kind::{HandleKind, Kind};
-use crate::lines;
-use crate::procedure::{Direction, Parameter, Procedure, Returns, Shape, procedures};
+use crate::procedure::{Direction, Parameter, Procedure, Returns, Shape, extensions, procedures};
+use crate::{Abi, lines};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -71,6 +72,15 @@ pub struct Binding {
 const MPI_1_ATTRIBUTES: [&str; 5] = ["Keyval_create", "Keyval_free", "Attr_put", "Attr_get", "Attr_delete"];
 
 pub fn bindings() -> Vec<Binding> {
+    bind(procedures())
+}
+
+/// The peers' modules declare these, and ours do not.
+fn extension_bindings(abi: Abi) -> Vec<Binding> {
+    bind(extensions(abi))
+}
+
+fn bind(procedures: Vec<Procedure>) -> Vec<Binding> {
     let only_c = |name: &str| {
         name.starts_with("T_")
             || ["_c2f", "_f2c", "_c2f08", "_f082c", "_toint", "_fromint"]
@@ -86,7 +96,11 @@ pub fn bindings() -> Vec<Binding> {
         });
         Binding { arguments: arguments.collect(), procedure }
     };
-    procedures().into_iter().filter(|procedure| !only_c(&procedure.name)).map(bind).collect()
+    procedures
+        .into_iter()
+        .filter(|procedure| !only_c(&procedure.name) && !procedure.is("c_only"))
+        .map(bind)
+        .collect()
 }
 
 /// The name without the ending of a large-count form.
@@ -178,6 +192,12 @@ impl Binding {
 
     fn has_ierror(&self) -> bool {
         matches!(self.procedure.returns, Returns::ErrorCode) && self.stem() != "Pcontrol"
+            || self.is_gpu_query()
+    }
+
+    /// MPICH makes subroutines of these, which leave the answer in `ierror`.
+    fn is_gpu_query(&self) -> bool {
+        self.procedure.module == "gpu_queries" && self.arguments.is_empty()
     }
 
     /// The arguments that Fortran passes, before `ierror`.

@@ -1,9 +1,11 @@
-//! What Fortran programs import beside MPI's procedures: the predefined callbacks, `MPI_SIZEOF`, and the
-//! contents of the peers' modules under the names that gfortran gives them.
+//! What Fortran programs import beside MPI's procedures: the predefined callbacks, `MPI_SIZEOF` and the
+//! comparison of handles.
+
+use std::collections::BTreeSet;
 
 use super::entries::older_names;
+use super::module_symbols::{self, in_module};
 use crate::Abi;
-use crate::constant::predefined;
 use crate::kind::HANDLES;
 
 /// The ways in which compilers spell an external name.
@@ -35,7 +37,7 @@ pub fn in_c_library(abi: Abi) -> Vec<(String, String)> {
     let mut all = Vec::new();
     for (name, symbol) in callbacks() {
         all.extend(spellings(&name).map(|spelling| (spelling, symbol.clone())));
-        all.push((format!("__mpi_f08_callbacks_MOD_{}", name.to_lowercase()), symbol.clone()));
+        all.extend(in_module("mpi_f08_callbacks", &name.to_lowercase()).map(|name| (name, symbol.clone())));
         if abi == Abi::Mpich {
             all.extend(spellings(&format!("P{name}")).map(|spelling| (spelling, symbol.clone())));
         }
@@ -72,25 +74,49 @@ pub(super) const SIZES: [(&str, &[&str], usize); 12] = [
 pub fn others(abi: Abi) -> String {
     let mut text = String::from(include_str!("../../table/fortran/others.c.in"));
     let synchronisers = ["mpi", "pmpi", "pmpir"]
-        .map(|prefix| ["f08", "f08ts"].map(|end| format!("{prefix}_f_sync_reg_{end}_")));
-    text += &export(older_names("F_sync_reg", abi).into_iter().chain(synchronisers.concat()), "f_sync_reg");
-    text + &sizes(abi) + &comparisons(abi) + &module_data(abi)
+        .map(|prefix| ["f08", "f08ts"].map(|end| format!("{prefix}_f_sync_reg_{end}")));
+    let synchronisers = synchronisers.as_flattened().iter().flat_map(|name| spellings(name));
+    text += &export(older_names("MPI_F_sync_reg", abi).into_iter().chain(synchronisers), "f_sync_reg");
+    text + &converts(abi) + &sizes(abi) + &comparisons(abi) + &module_symbols::of_peer(abi)
+}
+
+/// There is one function, but a program that is not position-independent gives each name an address of its own.
+fn converts(abi: Abi) -> String {
+    let mut names = in_c_library(abi);
+    names.retain(|(_, symbol)| symbol.ends_with("conversion_fn_null"));
+    let (mut declarations, mut tests) = (String::new(), String::new());
+    for (number, (name, _)) in names.iter().enumerate() {
+        declarations += &format!("void no_conversion_{number}(void) __asm__({name:?});\n");
+        tests += &format!(" && function != no_conversion_{number}");
+    }
+    format!("{declarations}int converts(void *function) {{ return 1{tests}; }}\n")
 }
 
 fn sizes(abi: Abi) -> String {
     let mut text = String::new();
     for (name, mpichs, bytes) in SIZES {
-        let mut names = vec![format!("hawser_sizeof_{name}_")];
+        let mut names = Vec::from(spellings(&format!("hawser_sizeof_{name}")));
         if abi == Abi::OpenMpi {
             for rank in (1..=15).map(|rank| format!("r{rank}")).chain(["scalar".to_owned()]) {
-                names.extend(["mpi", "pmpi"].map(|prefix| format!("{prefix}_sizeof_{name}_{rank}_")));
+                names.extend(
+                    ["mpi", "pmpi"]
+                        .map(|prefix| spellings(&format!("{prefix}_sizeof_{name}_{rank}")))
+                        .concat(),
+                );
             }
         }
         if abi == Abi::Mpich {
             let has_kind = name.ends_with(|last: char| last.is_ascii_digit());
-            names.push(format!("__mpi_f08_types_MOD_mpi_sizeof_{}{name}", if has_kind { "x" } else { "" }));
+            names.extend(in_module(
+                "mpi_f08_types",
+                &format!("mpi_sizeof_{}{name}", if has_kind { "x" } else { "" }),
+            ));
             for name in mpichs {
-                names.extend(["", "v"].map(|end| format!("__mpi_sizeofs_MOD_mpi_sizeof_{name}{end}")));
+                names.extend(
+                    ["", "v"]
+                        .map(|end| in_module("mpi_sizeofs", &format!("mpi_sizeof_{name}{end}")))
+                        .concat(),
+                );
             }
         }
         text += &format!("SIZEOF(sizeof_{name}, {bytes})\n{}", export(names, &format!("sizeof_{name}")));
@@ -101,56 +127,24 @@ fn sizes(abi: Abi) -> String {
 fn comparisons(abi: Abi) -> String {
     let mut text = String::new();
     for (function, short, long) in [("same", "eq", "eq"), ("different", "ne", "neq")] {
-        for kind in HANDLES.iter().map(|kind| kind.name) {
-            let theirs = match abi {
-                Abi::Standard => Vec::new(),
-                Abi::OpenMpi => ["mpi_f08_types", "mpi_types"]
-                    .map(|module| format!("__{module}_MOD_ompi_{kind}_op_{short}"))
-                    .into(),
-                Abi::Mpich => vec![
-                    format!("__mpi_constants_MOD_{kind}{long}"),
-                    format!("__mpi_f08_types_MOD_mpi_{kind}_{long}"),
-                    format!("__mpi_f08_types_MOD_mpi_{kind}_f08_{long}_f"),
-                    format!("__mpi_f08_types_MOD_mpi_{kind}_f_{long}_f08"),
-                ],
-            };
-            text += &export(theirs.into_iter().chain([format!("hawser_{kind}_{short}_")]), function);
+        let streams = (abi == Abi::Mpich).then_some(("mpix", "stream"));
+        for (prefix, kind) in HANDLES.iter().map(|kind| ("mpi", kind.name)).chain(streams) {
+            let mut names = BTreeSet::from(spellings(&format!("hawser_{kind}_{short}")));
+            if abi == Abi::OpenMpi {
+                for module in ["mpi_f08_types", "mpi_types"] {
+                    names.extend(in_module(module, &format!("ompi_{kind}_op_{short}")));
+                }
+            }
+            if abi == Abi::Mpich {
+                names.extend(in_module("mpi_constants", &format!("{kind}{long}")));
+                // Intel MPI and MPICH 3 have the short spelling where a handle meets an integer.
+                let mixed = [short, long].map(|word| [format!("f08_{word}_f"), format!("f_{word}_f08")]);
+                for ending in mixed.concat().into_iter().chain([long.to_owned()]) {
+                    names.extend(in_module("mpi_f08_types", &format!("{prefix}_{kind}_{ending}")));
+                }
+            }
+            text += &export(names, function);
         }
-    }
-    text
-}
-
-/// The named handles, and the tables with which gfortran passes a type as `class(*)`.
-fn module_data(abi: Abi) -> String {
-    let (modules, constants) = match abi {
-        Abi::Standard => return String::new(),
-        Abi::OpenMpi => (["mpi_f08_types", "mpi_types"], &["__mpi_f08_types_MOD", "ompi_f08"][..]),
-        Abi::Mpich => (["mpi_f08_types", "mpi_constants"], &["__mpi_f08_compile_constants_MOD"][..]),
-    };
-    let mut text = String::new();
-    for handle in predefined() {
-        let (Some(name), Some(int)) = (handle.name, handle.int(abi)) else { continue };
-        text.extend(
-            constants
-                .iter()
-                .map(|prefix| format!("const int {prefix}_mpi_{} = {int};\n", name.to_lowercase())),
-        );
-    }
-    let types = HANDLES.iter().map(|kind| (kind.name, "MPI_Fint")).chain([("status", "MPI_Status")]);
-    for (number, (name, c)) in types.enumerate() {
-        text.extend(
-            modules.map(|module| format!("DERIVED_TYPE({module}, Mpi_{name}, {c}, {})\n", number + 1)),
-        );
-    }
-    if abi == Abi::Mpich {
-        // MPICH 4.0 had these three before the standard named them.
-        for what in ["class", "code", "string"] {
-            let names = ["mpi", "pmpir"].map(|prefix| format!("{prefix}_delete_error_{what}_f08_"));
-            text += &export(names, &format!("f_remove_error_{what}"));
-        }
-        let conversions = ["f2f08", "f082f", "c2f08", "f082c"];
-        text +=
-            &export(conversions.map(|way| format!("__mpi_f08_types_MOD_mpi_status_{way}")), "f_status_f2f08");
     }
     text
 }
