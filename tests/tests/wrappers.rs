@@ -97,6 +97,44 @@ fn the_peers_variables_and_options_name_the_compiler() {
 }
 
 #[test]
+fn every_query_and_option_of_the_peers_wrappers_is_taken() {
+    let scratch = Scratch::default();
+    let mpicc = |words: &str| tool("mpicc").args(words.split(' ')).directory(scratch.path());
+    let shown = |words: &str| mpicc(words).run().healthy().to_owned();
+    for (query, same) in [
+        ("-show-compile-info", "--showme:compile"),
+        ("-show-link-info", "-showme:link"),
+        ("--showme:libs_static", "--showme:libs"),
+        ("--showme:libdirs_static", "--showme:libdirs"),
+        ("-help", "--showme:help"),
+        ("--show --openmpi:linkall -lpmpi a.c", "-link_info a.c"),
+        ("-nativelinking -show a.c", "-compile_info a.c"),
+        ("-show -mpi-abi", "-show --abi=standard"),
+    ] {
+        assert_eq!(shown(query), shown(same));
+    }
+    assert!(shown("-help").contains("--showme:PART"));
+    assert!(mpicc("-v").run().succeeded().starts_with("Hawser version "));
+    assert!(shown("-profile=tau -show").ends_with(" -ltau -lmpi_abi\n"));
+    scratch.file("traced.conf", "PROFILE_PRELIB=-lpre\nPROFILE_POSTLIB='-lpost -lm'\n");
+    assert!(shown("-profile=traced -show").ends_with(" -lpre -lmpi_abi -lpost -lm\n"));
+    let flagged =
+        mpicc("-show").env("OMPI_CFLAGS", "-O3").env("OMPI_LIBS", "-lmpi -lm").env("OMPI_MPICC", "icx").run();
+    let line = flagged.healthy();
+    assert!(
+        line.starts_with("icx ") && line.contains(" -O3 ") && line.ends_with(" -lmpi_abi -lm\n"),
+        "{line}"
+    );
+
+    let built = mpicc("-echo -static-mpi -config=gcc").arg(program("launch/hello.c")).run();
+    built.succeeded();
+    let starts = ["hawser: -static-mpi is ignored", "hawser: -config=gcc is ignored", "cc -I"];
+    assert_eq!(built.stderr.lines().zip(starts).filter(|(line, start)| line.starts_with(start)).count(), 3);
+    greets(&scratch.path().join("a.out"));
+    mpicc("-static a.c").run().failed(1, &["no static library"]);
+}
+
+#[test]
 fn cmake_finds_each_language() {
     if !have("CMake", &["cmake", "make", "g++", "gfortran"]) {
         return;

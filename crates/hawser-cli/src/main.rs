@@ -39,7 +39,7 @@ Usage: hawser COMMAND
   devices     List this host's RDMA ports, and which of them Hawser would use
   doctor      Check hosts and test every rail between them: hawser doctor [HOST...]
   perf        Measure latency and bandwidth between two hosts: hawser perf A B
-  env         Print what puts a shell on Hawser: eval \"$(hawser env)\"; or --csh, --module
+  env         Print what puts a shell on Hawser: eval \"$(hawser env)\"; or --csh, --module, --abi=NAME
   explain     Say what went wrong in a log of any MPI, UCX, NCCL, Slurm or fabric tool
   inspect     Show what the ranks of a running job are doing: inspect [--json] [JOB]
   info        Show every setting, its value and where that is from
@@ -100,7 +100,7 @@ fn hawser(arguments: &[OsString]) -> Result<ExitCode> {
         _ if fabric::COMMANDS.contains(&&*words[0]) => Ok(fabric::main(&words[0], &arguments[1..])),
         _ if words[0] == "setup" => setup::main(&arguments[1..]),
         _ if words[0] == "manual" => manual::main(&words[1..].join(" ")),
-        _ if words[0] == "env" => shell::main(&words[1..].join(" ")),
+        _ if words[0] == "env" => shell::main(&words[1..]),
         other => bail!("there is no command {other:?}; see hawser --help"),
     }
 }

@@ -16,8 +16,14 @@ use crate::BootError;
 const PREFIXES: [&str; 3] = ["HAWSER_", "OMPI_MCA_", "UCX_"];
 const MAX_FILE_BYTES: u64 = 64 << 20;
 /// Ours, but not settings of a job.
-const OTHER_VARIABLES: [&str; 5] =
-    [crate::wire::TICKET_VARIABLE, "HAWSER_ABI", "HAWSER_CC", "HAWSER_CXX", "HAWSER_FC"];
+const OTHER_VARIABLES: [&str; 6] = [
+    crate::wire::TICKET_VARIABLE,
+    "HAWSER_ABI",
+    "HAWSER_DEFAULT_ABI",
+    "HAWSER_CC",
+    "HAWSER_CXX",
+    "HAWSER_FC",
+];
 
 #[derive(Default)]
 pub struct Sources {

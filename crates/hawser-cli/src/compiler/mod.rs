@@ -2,30 +2,42 @@
 //!
 //! They answer the questions that build systems put to the peers' wrappers, and obey the peers' variables.
 
+mod flags;
+mod mixed_link;
 mod modules;
+mod provenance;
+pub mod target;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use hawser_boot::Sources;
 
+use self::flags::Flags;
+use self::target::Target;
 use crate::tree::Tree;
 
-/// For the manual page. `--help` is the compiler's.
+/// For `-help` and the manual page. `--help` is the compiler's.
 pub const HELP: &str = "\
 Runs cc, c++ or gfortran with the flags for Hawser added. Options that are not listed here go to the compiler.
 
 Usage: mpicc | mpicxx | mpifort [OPTIONS] FILE...
 
-  --abi=NAME          Build for the standard ABI, which is the default, or for that of openmpi or mpich
+  --abi=NAME          Build for the standard ABI, or for that of openmpi or mpich
   -cc=, -cxx=, -fc=   Name another compiler
   -show, --showme     Print the command, and do not run it
   --showme:PART       Print a part: compile, link, command, incdirs, libdirs, libs or version
+  -echo               Print the command, and run it
+  -profile=NAME       Link the library NAME ahead of MPI, or what the file NAME.conf names
+  -nativelinking      Link without MPI
 
-HAWSER_ABI, HAWSER_CC, HAWSER_CXX and HAWSER_FC do the same as those options. So do OMPI_CC, MPICH_CC and their like.
+HAWSER_ABI, HAWSER_CC, HAWSER_CXX and HAWSER_FC, in the environment or the site's file, do the same as those options.
+So do OMPI_CC, MPICH_CC and their like. With no choice, the ABI is that of the mpicc that hawser env shadowed, or else
+the standard one.
 ";
 
 #[derive(PartialEq)]
@@ -36,53 +48,69 @@ pub struct Language {
     variables: &'static [&'static str],
     /// The same, as MPICH's option.
     options: &'static [&'static str],
+    flags_variable: &'static str,
+    profile_variable: &'static str,
 }
 
 pub const C: Language = Language {
     name: "C",
     compiler: "cc",
-    variables: &["HAWSER_CC", "OMPI_CC", "MPICH_CC"],
+    variables: &["HAWSER_CC", "OMPI_MPICC", "OMPI_CC", "MPICH_CC"],
     options: &["-cc="],
+    flags_variable: "OMPI_CFLAGS",
+    profile_variable: "MPICC_PROFILE",
 };
 pub const CXX: Language = Language {
     name: "C++",
     compiler: "c++",
-    variables: &["HAWSER_CXX", "OMPI_CXX", "MPICH_CXX"],
-    options: &["-cxx="],
+    variables: &["HAWSER_CXX", "OMPI_MPICXX", "OMPI_CXX", "MPICH_CXX"],
+    options: &["-cxx=", "-CC="],
+    flags_variable: "OMPI_CXXFLAGS",
+    profile_variable: "MPICXX_PROFILE",
 };
 pub const FORTRAN: Language = Language {
     name: "Fortran",
     compiler: "gfortran",
-    variables: &["HAWSER_FC", "OMPI_FC", "MPICH_FC", "MPICH_F90", "MPICH_F77"],
+    variables: &["HAWSER_FC", "OMPI_MPIFC", "OMPI_FC", "MPICH_FC", "MPICH_F90", "MPICH_F77"],
     options: &["-fc=", "-f90=", "-f77="],
+    flags_variable: "OMPI_FCFLAGS",
+    profile_variable: "MPIFORT_PROFILE",
 };
 
-const ABIS: [&str; 3] = ["standard", "openmpi", "mpich"];
 const STOP_BEFORE_LINKING: [&str; 6] = ["-c", "-S", "-E", "-M", "-MM", "-fsyntax-only"];
 
-/// What one ABI adds to a command.
-#[derive(Default)]
-struct Flags {
-    include_folders: Vec<PathBuf>,
-    library_folders: Vec<PathBuf>,
-    run_time_folder: PathBuf,
-    libraries: Vec<String>,
-}
-
 pub fn main(language: &Language, mut arguments: Vec<OsString>) -> Result<ExitCode> {
-    let abi = abi(take_option(&mut arguments, &["--abi="]))?;
-    let compiler = compiler(language, take_option(&mut arguments, language.options))?;
-    // Other packages' flags name the MPI that they were built on, which would take our place.
-    arguments.retain(|word| word != "-lmpi" && word != "-lmpich");
+    let sources = Sources::new(std::env::vars_os(), Some(Tree::locate()?.root()))?;
+    let standard = take_flag(&mut arguments, &["-mpi-abi", "-mpi_abi"]).then(|| "standard".to_owned());
+    let target =
+        Target::of_wrapper(take_option(&mut arguments, &["--abi="]).or(standard).as_deref(), &sources)?;
+    let compiler = compiler(language, take_option(&mut arguments, language.options), &sources)?;
+    let profile = take_option(&mut arguments, &["-profile="]).or_else(|| variable(language.profile_variable));
+    let echoes = take_flag(&mut arguments, &["-echo"]);
+    let is_native = take_flag(&mut arguments, &["-nativelinking"]);
+    drop_needless(&mut arguments);
     let question = arguments.extract_if(.., |word| question(word).is_some()).last();
     let question = question.as_deref().and_then(self::question);
+    match question {
+        Some("help") => return crate::show(HELP),
+        // Meson reads the first three numbers as the version.
+        Some("version") => {
+            return crate::show(format!("Hawser {} (Language: {})\n", crate::VERSION, language.name));
+        }
+        None if arguments == ["-v"] => _ = crate::show(format!("Hawser version {}\n", crate::VERSION))?,
+        _ => {}
+    }
+
     let is_input = |word: &OsString| word == "-" || !word.as_bytes().starts_with(b"-");
     // A library would count as an input, and turn `mpicc -v` into a link.
-    let needs_flags = question.is_some_and(|asked| asked != "version") || arguments.iter().any(is_input);
-    let flags = if needs_flags { Flags::new(language, abi, &compiler)? } else { Flags::default() };
-
-    let links =
-        needs_flags && !arguments.iter().any(|word| STOP_BEFORE_LINKING.iter().any(|flag| word == flag));
+    let needs_flags = question.is_some() || arguments.iter().any(is_input);
+    let mut flags = Flags::default();
+    if needs_flags {
+        flags = Flags::new(language, target, &compiler, &arguments)?;
+        profile.map(|name| flags.add_profile(&name)).transpose()?;
+    }
+    let stops = arguments.iter().any(|word| STOP_BEFORE_LINKING.iter().any(|flag| word == flag));
+    let links = needs_flags && !stops && !is_native;
     let command = |links: bool| {
         let (search, link) = if links { (flags.search(), flags.link()) } else { Default::default() };
         // Our folders come first, so that another MPI's header or library among the user's is not taken.
@@ -90,6 +118,17 @@ pub fn main(language: &Language, mut arguments: Vec<OsString>) -> Result<ExitCod
     };
     let answer = match question {
         None => {
+            if links {
+                ensure!(
+                    !arguments.contains(&"-static".into()),
+                    "Hawser has no static library; link without -static"
+                );
+                let inputs = [&arguments[..], &flags.before_libraries, &flags.after_libraries].concat();
+                mixed_link::check(target.abi, &compiler, &inputs)?;
+            }
+            if echoes {
+                eprint!("{}", String::from_utf8_lossy(&line(&command(links))?));
+            }
             let error = Command::new(&compiler[0]).args(&command(links)[1..]).exec();
             bail!(
                 "cannot run the compiler {:?}: {error}; install it, or name another in {}",
@@ -97,27 +136,44 @@ pub fn main(language: &Language, mut arguments: Vec<OsString>) -> Result<ExitCod
                 language.variables[0]
             )
         }
-        // Meson reads the first three numbers as the version.
-        Some("version") => {
-            return crate::show(format!("Hawser {} (Language: {})\n", crate::VERSION, language.name));
-        }
         Some("" | "link-info") => command(links),
         Some("compile-info") => command(false),
         Some("command") => compiler.clone(),
         Some("compile") => flags.compile(),
+        Some("link") if is_native => Vec::new(),
         Some("link") => [flags.search(), flags.link()].concat(),
         Some("incdirs") => flags.include_folders.iter().map(Into::into).collect(),
-        Some("libdirs") => flags.library_folders.iter().map(Into::into).collect(),
-        Some("libs") => flags.libraries.iter().map(Into::into).collect(),
+        Some("libdirs" | "libdirs_static") => flags.library_folders.iter().map(Into::into).collect(),
+        Some("libs" | "libs_static") => flags.libraries.iter().map(Into::into).collect(),
         Some(other) => {
             bail!(
-                "there is no --showme:{other}; ask for command, compile, link, incdirs, libdirs, libs or version"
+                "there is no --showme:{other}; ask for command, compile, link, incdirs, libdirs, libs, version or help"
             )
         }
     };
-    let mut line = answer.iter().map(|word| quoted(word)).collect::<Result<Vec<_>>>()?.join(&b' ');
+    crate::show(line(&answer)?)
+}
+
+/// Other packages' flags name the MPI that they were built on, which would take our place.
+fn is_peers_library(word: &OsString) -> bool {
+    ["-lmpi", "-lmpich", "-lpmpi"].iter().any(|library| word == library)
+}
+
+fn drop_needless(arguments: &mut Vec<OsString>) {
+    // We always link all that there is.
+    arguments.retain(|word| !is_peers_library(word) && word != "--openmpi:linkall");
+    if take_flag(arguments, &["-static-mpi"]) {
+        eprintln!("hawser: -static-mpi is ignored, as Hawser has no static library");
+    }
+    if let Some(name) = take_option(arguments, &["-config="]) {
+        eprintln!("hawser: -config={name} is ignored; name a compiler with -cc=, -cxx= or -fc=");
+    }
+}
+
+fn line(words: &[OsString]) -> Result<Vec<u8>> {
+    let mut line = words.iter().map(|word| quoted(word)).collect::<Result<Vec<_>>>()?.join(&b' ');
     line.push(b'\n');
-    crate::show(line)
+    Ok(line)
 }
 
 /// Build systems split what they are shown at spaces, so only a word that needs quotes has them.
@@ -138,6 +194,9 @@ fn question(word: &OsStr) -> Option<&str> {
         "show" | "showme" => Some(""),
         "compile-info" | "compile_info" => Some("compile-info"),
         "link-info" | "link_info" => Some("link-info"),
+        "show-compile-info" => Some("compile"),
+        "show-link-info" => Some("link"),
+        _ if word == "help" => Some("help"),
         other => other.strip_prefix("showme:"),
     }
 }
@@ -154,77 +213,28 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-fn abi(option: Option<String>) -> Result<&'static str> {
-    let source = if option.is_some() { "--abi" } else { "HAWSER_ABI" };
-    let Some(chosen) = option.or_else(|| variable("HAWSER_ABI")) else { return Ok(ABIS[0]) };
-    let known = ABIS.into_iter().find(|abi| abi.eq_ignore_ascii_case(chosen.trim()));
-    known.with_context(|| format!("{source} is {chosen:?}, which is not standard, openmpi or mpich"))
+/// Removes each of `names`, and says whether one was there.
+fn take_flag(arguments: &mut Vec<OsString>, names: &[&str]) -> bool {
+    arguments.extract_if(.., |word| names.iter().any(|name| word == name)).count() > 0
 }
 
-fn compiler(language: &Language, option: Option<String>) -> Result<Vec<OsString>> {
-    let option = option.map(|value| (language.options[0], value));
-    let chosen = option.or_else(|| language.variables.iter().find_map(|&name| Some((name, variable(name)?))));
+fn words_of(source: &str, text: &str) -> Result<Vec<OsString>> {
+    let words = shlex::split(text).with_context(|| format!("{source} has an unclosed quote"))?;
+    Ok(words.into_iter().map(Into::into).collect())
+}
+
+fn compiler(language: &Language, option: Option<String>, sources: &Sources) -> Result<Vec<OsString>> {
+    let ours = language.variables[0];
+    let chosen = option
+        .map(|value| (language.options[0], value))
+        .or_else(|| language.variables.iter().find_map(|&name| Some((name, variable(name)?))))
+        .or_else(|| Some((ours, sources.variable(ours)?.to_owned())));
     let Some((source, command)) = chosen else { return Ok(vec![language.compiler.into()]) };
-    let words = shlex::split(&command).with_context(|| format!("{source} has an unclosed quote"))?;
+    let words = words_of(source, &command)?;
     let Some(program) = words.first() else { bail!("{source} names no compiler") };
     // Otherwise each would start the other for ever.
     if Path::new(program).file_name().and_then(OsStr::to_str).and_then(crate::wrapper).is_some() {
         bail!("{source} is {command:?}, which is an MPI wrapper; name the compiler itself");
     }
-    Ok(words.into_iter().map(Into::into).collect())
-}
-
-impl Flags {
-    fn new(language: &Language, abi: &str, compiler: &[OsString]) -> Result<Flags> {
-        let tree = Tree::locate()?;
-        let (include, lib, c, fortran) = match abi {
-            "standard" => (tree.include(), tree.lib(), "mpi_abi".to_owned(), "hawser-fortran".to_owned()),
-            peer => (
-                tree.include().join("hawser").join(peer),
-                tree.lib().join("hawser"),
-                format!("hawser-{peer}"),
-                format!("hawser-{peer}-fortran"),
-            ),
-        };
-        let mut flags = Flags {
-            include_folders: vec![include],
-            library_folders: vec![lib.clone()],
-            run_time_folder: lib,
-            libraries: vec![c],
-        };
-        if *language == FORTRAN {
-            flags.libraries.insert(0, fortran);
-            if let Some(folder) = modules::folder(&tree.module_source(abi), compiler)? {
-                flags.include_folders.push(folder.clone());
-                flags.library_folders.push(folder);
-                flags.libraries.push(modules::LIBRARY.to_owned());
-            }
-        }
-        Ok(flags)
-    }
-
-    fn compile(&self) -> Vec<OsString> {
-        self.include_folders.iter().map(|folder| joined("-I", folder)).collect()
-    }
-
-    fn search(&self) -> Vec<OsString> {
-        self.library_folders.iter().map(|folder| joined("-L", folder)).collect()
-    }
-
-    fn link(&self) -> Vec<OsString> {
-        let folder = &self.run_time_folder;
-        // `-Wl,` would split a path at its commas, but it is what every compiler and build system knows.
-        let mut words: Vec<OsString> = if folder.as_os_str().as_bytes().contains(&b',') {
-            vec!["-Xlinker".into(), "-rpath".into(), "-Xlinker".into(), folder.into()]
-        } else {
-            vec![joined("-Wl,-rpath,", folder)]
-        };
-        words.push("-Wl,--enable-new-dtags".into());
-        words.extend(self.libraries.iter().map(|library| format!("-l{library}").into()));
-        words
-    }
-}
-
-fn joined(flag: &str, path: &Path) -> OsString {
-    [OsStr::new(flag), path.as_os_str()].into_iter().collect()
+    Ok(words)
 }
