@@ -4,7 +4,7 @@
 # make install PREFIX=DIR   copy the tree to DIR, from where it can be moved anywhere
 # make dist [ARCH=aarch64]  make the packages in build/dist, for glibc 2.17; needs micromamba
 # make check-dist           install each package outside the checkout, and run programs on it
-# make conformance          run the suites of MPICH and mpi4py whole, rsmpi's examples, and more applications
+# make conformance          run the suites of MPICH and mpi4py whole, rsmpi's examples, more applications; needs micromamba
 # make faults               measure the stalls that link faults cause; needs root
 # make iwarp                cut a rail under a job on Soft-iWARP; needs root
 # make bench                time Hawser against its peers
@@ -20,6 +20,7 @@ CARGO_OUT := $(or $(CARGO_TARGET_DIR),target)/$(addsuffix /,$(CARGO_BUILD_TARGET
 C_WARNINGS := -Wall -Wextra -Werror
 GUARD := $(STAGE)/lib/hawser/libhawser-guard.so
 SKIPPED := build/tests/skipped
+RUFF := build/ruff/bin/ruff
 
 .PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults iwarp bench clean FORCE
 .DELETE_ON_ERROR:
@@ -69,7 +70,13 @@ test-packages:
 	scripts/install-packages scripts/test-packages.txt
 	scripts/fetch-reference-header build/reference
 
-lint:
+$(RUFF):
+	python3 -m venv $(dir $(@D))
+	$(@D)/pip install --quiet --disable-pip-version-check ruff==0.17.8
+
+lint: $(RUFF)
+	$(RUFF) check --no-cache conformance
+	$(RUFF) format --no-cache --check conformance
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	find . \( -name target -o -name build -o -name .git \) -prune -o -type f \
@@ -93,6 +100,8 @@ conformance: test-packages all
 	$(call conformance,,)
 	conformance/rsmpi
 	conformance/applications
+	conformance/fenics
+	$(CARGO) test --locked -p hawser-tests --test exports -- --ignored
 
 faults: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test link_faults -- --nocapture --test-threads 1 outage
