@@ -1,4 +1,4 @@
-//! A real Slurm on a [`Cluster`]: the controller on host 0, and a node of 32 make-believe CPUs on each host.
+//! A real Slurm on a [`Cluster`]: the controller on host 0, and a node of 32 make-believe CPUs and 4 GPUs on each host.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::{Cluster, Job, Running, have, wait_until};
+use crate::{Cluster, Job, Running, Scratch, have, wait_until};
 
 pub struct Slurm {
     /// Dropping these ends them.
@@ -31,14 +31,25 @@ impl Slurm {
              TmpFS={folder}/tmp-%n\nStateSaveLocation={folder}/state\nSlurmdSpoolDir={folder}/spool-%n\n\
              SlurmctldPidFile={folder}/controller.pid\nSlurmdPidFile={folder}/%n.pid\nProctrackType=proctrack/linuxproc\n\
              SlurmdParameters=config_overrides\nSelectType=select/cons_tres\nSelectTypeParameters=CR_CPU\n\
+             GresTypes=gpu\nSchedulerParameters=sched_interval=1,batch_sched_delay=0\n\
              PartitionName=all Nodes=ALL Default=YES\n",
             Cluster::address(0, "mgmt")
         );
         for host in 0..hosts {
             fs::create_dir(format!("{folder}/tmp-node{host}")).unwrap();
-            settings += &format!("NodeName=node{host} NodeAddr={} CPUs=32\n", Cluster::address(host, "mgmt"));
+            settings += &format!(
+                "NodeName=node{host} NodeAddr={} CPUs=32 Gres=gpu:4\n",
+                Cluster::address(host, "mgmt")
+            );
         }
         fs::write(format!("{folder}/slurm.conf"), settings).unwrap();
+        for gpu in 0..4 {
+            Job::new("mknod")
+                .args([&format!("{folder}/gpu{gpu}"), "c", "240", &gpu.to_string()])
+                .run()
+                .healthy();
+        }
+        fs::write(format!("{folder}/gres.conf"), format!("Name=gpu File={folder}/gpu[0-3]\n")).unwrap();
         // Nothing here uses control groups, but slurmd would look for them.
         fs::write(format!("{folder}/cgroup.conf"), "CgroupPlugin=cgroup/v1\n").unwrap();
         Job::new("/usr/sbin/mungekey").args(["-c", "-k", &format!("{folder}/key")]).run().healthy();
@@ -65,6 +76,24 @@ impl Slurm {
     pub fn shell(&self, line: &str) -> Job {
         let job = self.on(0, "bash").arg("-c").arg(format!("eval \"$(\"$0\" env)\"; {line}"));
         job.arg(crate::prefix().join("bin/hawser"))
+    }
+
+    /// Runs `script` under `sbatch` with these options, after `hawser env`, and returns its sorted output.
+    #[track_caller]
+    pub fn batch(&self, options: &str, script: &str) -> Vec<String> {
+        let scratch = Scratch::default();
+        scratch
+            .script("job", &format!("set -e\nfinish() {{ echo $? >status; }}\ntrap finish EXIT\n{script}"));
+        // The job's processes carry this command's mark, and so last only as long as it is kept.
+        let mut submitted =
+            self.shell(&format!("sbatch -Q -o log {options} job")).directory(scratch.path()).start();
+        assert_eq!(submitted.wait().status, 0, "{}", submitted.stderr());
+        let read = |name| fs::read_to_string(scratch.path().join(name)).unwrap_or_default();
+        wait_until(Duration::from_secs(60), || !read("status").is_empty());
+        assert_eq!(read("status"), "0\n", "{}", read("log"));
+        let mut lines = Vec::from_iter(read("log").lines().map(String::from));
+        lines.sort();
+        lines
     }
 
     fn logs(&self) -> String {

@@ -74,12 +74,13 @@ fn one_binary_is_one_job_under_srun_and_inside_salloc() {
     );
 
     let whereabouts = "sh -c 'echo $OMPI_COMM_WORLD_RANK $SLURMD_NODENAME $SLURM_CPUS_PER_TASK $(nproc)'";
+    let cpus = Job::new("nproc").env("OMP_NUM_THREADS", "").run().stdout.trim().to_owned();
     let outcome = slurm
         .shell(&format!("{IN_ALLOCATION} -c1 mpirun {whereabouts}"))
         .env("OMP_NUM_THREADS", "")
         .start()
         .wait_for_all();
-    assert_eq!(outcome.sorted_lines(), ["0 node0 1 1", "1 node1 1 1"]);
+    assert_eq!(outcome.sorted_lines(), [format!("0 node0 1 {cpus}"), format!("1 node1 1 {cpus}")]);
     slurm.shell(&format!("{IN_ALLOCATION} mpirun -H node7 true")).run().failed(1, &["node7", "allocation"]);
     let refused = slurm.shell(&format!("{IN_ALLOCATION} env SLURM_GRES=absent:1 mpirun true")).run();
     refused.failed(1, &["cannot start the daemon on node0, node1", "srun ended", "resource"]);
@@ -95,6 +96,58 @@ fn ranks_in_an_allocation_see_its_shape_and_not_that_of_the_daemons_step() {
     let (mpiruns, ranks) = outcome.healthy().split_once("\n\n").unwrap();
     assert!(ranks.contains("SLURM_NNODES=2\n"), "{ranks}");
     assert_eq!(mpiruns, ranks.trim_end());
+}
+
+#[test]
+fn in_a_batch_job_mpiruns_own_host_comes_first_and_needs_no_step() {
+    let Some(slurm) = Slurm::start(GROUP, 2) else { return };
+    let script = format!(
+        r#"where='echo $0 $OMPI_COMM_WORLD_RANK $(hostname) step ${{SLURM_STEP_ID-none}}'
+        mpirun -q -n 2 sh -c "$where" alone
+        mpirun -q -n 3 sh -c "$where" across
+        srun --overlap -N1 -n1 -w node1 --mpi=none mpirun -q -n 2 sh -c "$where" farm
+        mpirun -n 1 {0:?} 3
+        {0:?} 2"#,
+        compile("launch/workers", Abi::Standard)
+    );
+    let expected = [
+        "across 0 node0 step none",
+        "across 1 node0 step none",
+        "across 2 node1 step 0",
+        "alone 0 node0 step none",
+        "alone 1 node0 step none",
+        "farm 0 node1 step 1",
+        "farm 1 node1 step 1",
+        "node0 node1",
+        "node0 node1 node1",
+    ];
+    assert_eq!(slurm.batch("-N2 --ntasks-per-node=2", &script), expected);
+
+    // Slurm sends this only to steps.
+    let script = r#"rank='$SIG{USR1} = sub { print "saved"; exit }; open my $up, ">", $ENV{OMPI_COMM_WORLD_RANK}; sleep 30'
+        mpirun perl -le "$rank" &
+        timeout 30 sh -c 'until [ -e 0 ] && [ -e 1 ]; do sleep 0.05; done'
+        scancel -s USR1 $SLURM_JOB_ID; wait $!"#;
+    assert_eq!(slurm.batch("-N2 -n2", script), ["saved"; 2]);
+}
+
+#[test]
+fn ranks_see_all_the_gpus_that_the_job_has_on_their_host() {
+    let Some(slurm) = Slurm::start(GROUP, 3) else { return };
+    let script = r#"scontrol -d show job $SLURM_JOB_ID | sed -n 's/^ *Nodes=\([^ ]*\).*GRES=gpu:\([0-9]\).*/\1 \2/p' |
+            while read -r nodes gpus; do scontrol show hostnames "$nodes" | sed "s/$/ $gpus/"; done
+        mpirun -N 1 sh -c 'echo $(hostname) $(echo $CUDA_VISIBLE_DEVICES | tr , " " | wc -w)'"#;
+    for (options, gpus) in [
+        ("-n7 --gpus-per-task=1", 7),
+        ("-n9 --gpus-per-task=1", 9),
+        ("-n3 --gpus=12", 12),
+        ("-n3 --gres=gpu:2", 6),
+    ] {
+        // Each host is listed once by Slurm and once by its rank.
+        let lines = slurm.batch(&format!("-N3 {options}"), script);
+        assert!(lines.len() == 6 && lines.chunks(2).all(|pair| pair[0] == pair[1]), "{options}: {lines:?}");
+        assert_eq!(lines.iter().map(|line| line[6..].parse::<u32>().unwrap()).sum::<u32>(), 2 * gpus);
+    }
 }
 
 #[test]

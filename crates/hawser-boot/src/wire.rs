@@ -19,6 +19,11 @@ pub const HEADER_BYTES: usize = size_of::<u32>();
 pub const TICKET_VARIABLE: &str = "HAWSER_TICKET";
 /// Gives `mpirun --spawned` the port that its job connects to.
 pub const PARENT_VARIABLE: &str = "SPAWNED_BY_HAWSER_PORT";
+/// Tells it where the free slots are: the root's host, a space and the value of [`SLOTS_KEY`]; or, under another
+/// launcher, how many slots are taken.
+pub const SLOTS_VARIABLE: &str = "SPAWNED_BY_HAWSER_SLOTS";
+/// What `mpirun` publishes for rank 0, if the job has slots on several hosts.
+pub const SLOTS_KEY: &str = "mpirun.slots";
 /// A daemon's socket and its process share a name that starts with this, so that a rank whose
 /// environment was cleared still finds the socket among its ancestors.
 pub const DAEMON_PREFIX: &str = "hawserd-";

@@ -1,10 +1,12 @@
 //! What `mpirun` and a node's daemon say to each other.
 //!
-//! Unless it calls back, the daemon writes [`GREETING`] and [`protocol_version`]. All else travels in a [`crate::session`]. It says
+//! Unless it calls back, the daemon writes [`GREETING`] and [`protocol_version`], and is answered with an empty
+//! message. All else travels in a [`crate::session`]. It says
 //! [`Up::Ready`], and is sent [`Down::Routes`] if it is remote, [`Down::Launch`] if it has ranks, and always
 //! [`Down::End`], which it answers with [`Up::Done`].
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use hawser_boot::{NodeMap, PortRange};
@@ -20,8 +22,11 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// A daemon stops sending a rank's stream while this much of it has yet to be printed.
 pub const OUTPUT_WINDOW_BYTES: usize = 64 << 10;
 
+/// The exit status of a daemon whose agent does not carry its input and output. It is started again, to call back.
+pub const UNHEARD: u8 = 86;
+
 /// Raised with every change to the messages below, or to how they travel.
-const REVISION: u32 = 4;
+const REVISION: u32 = 5;
 
 pub fn protocol_version() -> String {
     format!("{} ({}.{REVISION})", crate::VERSION, hawser_boot::wire::VERSION)
@@ -106,6 +111,8 @@ pub enum Up {
     },
     NoDirectory(OsString),
     Terminated,
+    /// Slurm has sent this signal to every process of the daemon's step.
+    StepSignalled(i32),
     Done,
 }
 
@@ -135,6 +142,32 @@ pub struct App {
     pub directory: Option<OsString>,
     /// Where to look for the program first.
     pub search_path: Option<OsString>,
+    /// After all variables are set.
+    pub edits: Vec<Edit>,
+}
+
+/// A change to a rank's start that depends on its host or on its number.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Edit {
+    /// Removes the variables that this [`covers`].
+    Unset(OsString),
+    /// Sets a variable, unless the host has a value of its own.
+    Default(OsString, OsString),
+    Extend {
+        name: OsString,
+        separator: OsString,
+        value: OsString,
+        at_front: bool,
+    },
+    /// Shows each rank so many of the host's GPUs.
+    Gpus(u32),
+    /// Adds the rank's number to the name that its program is called by.
+    IndexName,
+}
+
+/// Whether `pattern` is `name`, or its start and a `*`.
+pub fn covers(pattern: &OsStr, name: &OsStr) -> bool {
+    pattern.as_bytes().strip_suffix(b"*").map_or(pattern == name, |start| name.as_bytes().starts_with(start))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -163,16 +196,6 @@ impl Readers {
     pub fn include(self, rank: u32) -> bool {
         self == Readers::All || self == Readers::One(rank)
     }
-}
-
-/// What the daemons that `srun` starts read from their input, after `mpirun`'s version.
-#[derive(Serialize, Deserialize)]
-pub struct Invitation {
-    pub secret: Secret,
-    pub mpirun: Whereabouts,
-    pub mpirun_host: String,
-    /// The number and the Slurm name of each.
-    pub hosts: Vec<(usize, String)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ mod fabric;
 mod framed;
 mod info;
 mod inspect;
+mod invitation;
 mod manual;
 mod mpirun;
 mod poller;

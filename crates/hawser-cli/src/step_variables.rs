@@ -2,48 +2,58 @@
 //! is not the job's shape: ranks get these as `mpirun` had them.
 
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+
+use crate::control::covers;
 
 /// `srun` would take these for the shape of our step.
-const WITHHELD_PREFIXES: [&str; 14] = [
-    "SLURM_CPUS_PER_TASK",
-    "SRUN_CPUS_PER_TASK",
-    "SLURM_TRES_PER_TASK",
+const WITHHELD: [&str; 22] = [
+    "SLURM_CPUS_PER_TASK*",
+    "SRUN_CPUS_PER_TASK*",
+    "SLURM_TRES_PER_TASK*",
+    "SLURM_TRES_BIND",
+    "SLURM_GPUS",
     "SLURM_GPUS_PER_TASK",
-    "SLURM_NTASKS",
-    "SLURM_NPROCS",
-    "SLURM_CPU_BIND",
-    "SLURM_MEM_BIND",
-    "SLURM_DIST",
-    "SLURM_EXACT",
-    "SLURM_HINT",
-    "SLURM_HOSTFILE",
-    "SLURM_LABELIO",
-    "SLURM_TASKS_PER_NODE",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_GPU_BIND",
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_THREADS_PER_CORE",
+    "SLURM_PLANESIZE",
+    "SLURM_ARBITRARY_NODELIST",
+    "SLURM_NTASKS*",
+    "SLURM_NPROCS*",
+    "SLURM_CPU_BIND*",
+    "SLURM_MEM_BIND*",
+    "SLURM_DIST*",
+    "SLURM_EXACT*",
+    "SLURM_HINT*",
+    "SLURM_HOSTFILE*",
+    "SLURM_LABELIO*",
+    "SLURM_TASKS_PER_NODE*",
 ];
 
 /// These it may see, but it or we set them anew.
-const OVERWRITTEN_PREFIXES: [&str; 10] = [
-    "SLURM_NNODES",
-    "SLURM_JOB_NUM_NODES",
-    "SLURM_NODELIST",
+const OVERWRITTEN: [&str; 11] = [
+    "SLURM_NNODES*",
+    "SLURM_JOB_NUM_NODES*",
+    "SLURM_NODELIST*",
     "SLURM_OVERLAP",
-    "SLURM_MPI_TYPE",
-    "SLURM_EXPORT_ENV",
-    "SLURM_KILL_BAD_EXIT",
-    "SLURM_STEP_NUM_",
-    "SLURM_STEP_NODELIST",
-    "SLURM_STEP_TASKS_PER_NODE",
+    "SLURM_EXTERNAL_LAUNCHER",
+    "SLURM_MPI_TYPE*",
+    "SLURM_EXPORT_ENV*",
+    "SLURM_KILL_BAD_EXIT*",
+    "SLURM_STEP_NUM_*",
+    "SLURM_STEP_NODELIST*",
+    "SLURM_STEP_TASKS_PER_NODE*",
 ];
 
 pub fn is_withheld(name: &OsStr) -> bool {
-    has_prefix(name, &WITHHELD_PREFIXES)
+    is_among(name, &WITHHELD)
 }
 
 pub fn is_restored(name: &OsStr) -> bool {
-    is_withheld(name) || has_prefix(name, &OVERWRITTEN_PREFIXES)
+    is_withheld(name) || is_among(name, &OVERWRITTEN)
 }
 
-fn has_prefix(name: &OsStr, prefixes: &[&str]) -> bool {
-    prefixes.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+fn is_among(name: &OsStr, patterns: &[&str]) -> bool {
+    patterns.iter().any(|pattern| covers(pattern.as_ref(), name))
 }

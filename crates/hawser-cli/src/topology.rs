@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -74,7 +74,13 @@ impl Topology {
         let mut numbers =
             Vec::from_iter(places.into_iter().map(|place| self.0[place][Level::Thread as usize]));
         numbers.sort_unstable();
+        numbers.dedup();
         numbers
+    }
+
+    /// The place of the CPU that the kernel gives this number.
+    pub fn place_of(&self, number: u32) -> Option<usize> {
+        self.0.iter().position(|cpu| cpu[Level::Thread as usize] == number)
     }
 
     pub fn only(&self, places: impl Iterator<Item = usize>) -> Topology {
@@ -82,16 +88,20 @@ impl Topology {
     }
 }
 
-/// A list such as `0-3,8`.
-pub fn parse_list(text: &str) -> Option<Vec<u32>> {
-    const MAX_NUMBER: u32 = 1 << 16;
+const MAX_NUMBER: u32 = 1 << 16;
+
+/// A list such as `0-3,8`, not spelled out.
+pub fn parse_ranges(text: &str) -> Option<Vec<RangeInclusive<u32>>> {
     let range = |item: &str| {
         let (low, high) = item.split_once('-').unwrap_or((item, item));
         Some(low.trim().parse().ok()?..=high.trim().parse().ok()?)
             .filter(|range| !range.is_empty() && *range.end() < MAX_NUMBER)
     };
-    let ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
-    Some(ranges.into_iter().flatten().take(MAX_NUMBER as usize).collect())
+    text.split(',').map(range).collect()
+}
+
+pub fn parse_list(text: &str) -> Option<Vec<u32>> {
+    Some(parse_ranges(text)?.into_iter().flatten().take(MAX_NUMBER as usize).collect())
 }
 
 /// Ascending numbers, in the form that [`parse_list`] reads.

@@ -124,6 +124,7 @@ fn program(command: &[u8], arguments: Vec<OsString>, ranks: c_int, info: Option<
         hosts: hint("host").or(hint("hosts")).or(hint("add-host")),
         host_file: hint("hostfile").or(hint("add-hostfile")),
         directory: hint("wdir"),
+        initial_handler: hint("mpi_initial_errhandler"),
         environment: settings
             .map(<[u8]>::trim_ascii)
             .filter(|line| !line.is_empty())

@@ -117,8 +117,8 @@ settings! {
         "The range, such as 50000-50999, that ranks, daemons and mpirun listen in. Each of them on a host needs a port.";
     grace: Duration = "HAWSER_GRACE", "3",
         "How many seconds ranks have to save their work when a signal or the time limit ends the job.";
-    agent: String = "HAWSER_AGENT", "ssh",
-        "The command that mpirun calls, with a host and a command, to reach that host.";
+    agent: String = "HAWSER_AGENT", "auto",
+        "The command that mpirun calls, with a host and a command, to reach that host. auto is the batch system's own, or else ssh.";
     fan_out: NonZeroUsize = "HAWSER_FAN_OUT", "32",
         "How many hosts one host logs in to. Beyond that, mpirun starts the job as a tree.";
     pmix: String = "HAWSER_PMIX", "libpmix.so.2",

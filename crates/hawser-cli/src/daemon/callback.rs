@@ -1,63 +1,103 @@
-//! How a daemon that `srun` has started finds `mpirun`. One `srun` starts them all, so its streams cannot be their logins.
+//! How a daemon gets in touch with `mpirun`: over its input and output, or else by calling back.
+//!
+//! One `srun` starts all daemons, so its streams cannot be their logins, and `pbs_tmrsh` carries none.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{Read, stdin};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use data_encoding::HEXLOWER;
 use hawser_boot::wire;
-use hawser_net::meeting;
-use hawser_sys::interfaces::live_interfaces;
-use serde::de::DeserializeOwned;
 
-use crate::control::{self, Invitation};
+use crate::control;
 use crate::framed::Framed;
+use crate::invitation::Invitation;
 use crate::poller::{Poller, is_due};
-use crate::session::{Badge, News, Role, Route};
 
 const LONGEST_TRY: Duration = Duration::from_secs(30);
+/// How long `mpirun` has to show that it hears us.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 
-fn read_input<T: DeserializeOwned>() -> Result<T> {
-    wire::read(std::io::stdin()).context("srun has passed on no word from mpirun")
+/// The connection, and a name for it. The arguments are none, `call` in a step, or `call HOST FILE...`.
+pub fn reach_mpirun(arguments: &[OsString]) -> Result<(Framed, String)> {
+    let connection = match arguments {
+        [] => return Ok((log_in()?, "the login".into())),
+        [_] => {
+            let invitation = read(stdin())?.context("srun has passed on no word from mpirun")?;
+            let node = std::env::var("SLURMD_NODENAME").context("Slurm has not set SLURMD_NODENAME")?;
+            let host = invitation.hosts.iter().find(|(_, name)| *name == node);
+            invitation
+                .call(host.with_context(|| format!("{node} is not one of the job's hosts"))?.0, LONGEST_TRY)?
+        }
+        [_, host, files @ ..] => {
+            let host =
+                host.to_str().and_then(|host| host.parse().ok()).context("only mpirun may start this")?;
+            find_invitation(files)?.call(host, LONGEST_TRY)?
+        }
+    };
+    Ok((connection.wire, connection.name))
 }
 
-/// The connection, and a name for it.
-pub fn call_mpirun() -> Result<(Framed, String)> {
-    let (here, ours, theirs) =
-        (hawser_sys::process::host_name(), control::protocol_version(), read_input::<String>()?);
+/// Whether our input has something, or has ended, within `limit`.
+fn has_input(limit: Duration) -> Result<bool> {
+    let (input, mut poller) = (stdin(), Poller::new());
+    poller.readable(input.as_fd(), ());
+    poller.until(Some(Instant::now() + limit));
+    Ok(!poller.wait()?.is_empty())
+}
+
+fn log_in() -> Result<Framed> {
+    // mpirun speaks second, so this is the input's end, and a greeting would only litter the batch job's output.
+    if has_input(Duration::ZERO)? {
+        std::process::exit(control::UNHEARD.into());
+    }
+    let (mut login, end) = (super::greet_on_stdio()?, Some(Instant::now() + LONGEST_SILENCE));
+    loop {
+        login.flush();
+        let mut poller = Poller::new();
+        login.watch(&mut poller, ());
+        poller.until(end);
+        poller.wait()?;
+        login.fill();
+        if login.take::<()>()?.is_some() {
+            return Ok(login);
+        } else if !login.is_open() || is_due(end) {
+            std::process::exit(control::UNHEARD.into());
+        }
+    }
+}
+
+/// The files' names are in hexadecimal, which passes through an agent with or without a shell.
+fn find_invitation(files: &[OsString]) -> Result<Invitation> {
+    let decode =
+        |word: &OsStr| Some(PathBuf::from(OsString::from_vec(HEXLOWER.decode(word.as_bytes()).ok()?)));
+    let files = Vec::from_iter(files.iter().filter_map(|word| decode(word)));
+    for file in files.iter().filter_map(|file| File::open(file).ok()) {
+        if let Some(invitation) = read(file)? {
+            return Ok(invitation);
+        }
+    }
+    let passed = if has_input(LONGEST_SILENCE)? { read(stdin())? } else { None };
+    passed.with_context(|| {
+        format!(
+            "the agent carries no input, and {} cannot read any of {files:?}; \
+             run mpirun in a directory that all hosts share",
+            hawser_sys::process::host_name()
+        )
+    })
+}
+
+fn read(mut source: impl Read) -> Result<Option<Invitation>> {
+    let Ok(theirs) = wire::read::<String>(&mut source) else { return Ok(None) };
+    let (here, ours) = (hawser_sys::process::host_name(), control::protocol_version());
     ensure!(
         ours == theirs,
         "{here} has Hawser {ours} and mpirun's host has {theirs}; install the same on both"
     );
-    let Invitation { secret, mpirun, mpirun_host, hosts } = read_input()?;
-    let node = std::env::var("SLURMD_NODENAME").context("Slurm has not set SLURMD_NODENAME")?;
-    let (host, _) = hosts
-        .into_iter()
-        .find(|(_, name)| *name == node)
-        .with_context(|| format!("{node} is not one of the job's hosts"))?;
-
-    let mut ips = meeting::to_dial(&live_interfaces()?, &mpirun.ips);
-    ips.splice(..0, (mpirun_host == here).then_some(Ipv4Addr::LOCALHOST.into()));
-    let mut routes = Vec::from_iter(ips.into_iter().map(|ip| Route::new(SocketAddr::new(ip, mpirun.port))));
-    let (badge, end) = (Badge { secret, role: Role::Daemon, host }, Some(Instant::now() + LONGEST_TRY));
-    while !is_due(end) {
-        let mut poller = Poller::new();
-        poller.until(end);
-        for (index, route) in routes.iter().enumerate() {
-            route.watch(&mut poller, index);
-            poller.until(route.deadline(true));
-        }
-        let ready = poller.wait()?;
-        for (index, route) in routes.iter_mut().enumerate() {
-            if (ready.contains(&index) || is_due(route.deadline(true)))
-                && let Some(News::Opened(connection)) = route.advance(&badge)
-            {
-                return Ok((connection.wire, connection.name));
-            }
-        }
-    }
-    let tried = routes.iter().map(Route::account).collect::<Vec<_>>().join("; ");
-    bail!(
-        "{node} cannot reach mpirun at port {} ({tried}). HAWSER_TCP_PORTS names ports that a firewall allows",
-        mpirun.port
-    )
+    Ok(wire::read(source).ok())
 }

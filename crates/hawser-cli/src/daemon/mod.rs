@@ -5,6 +5,7 @@
 
 mod callback;
 mod door;
+mod edits;
 mod keeper;
 mod rank;
 mod relay;
@@ -28,6 +29,7 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, wait};
 use self::door::{Caller, Door};
 use self::rank::{Cache, Rank};
 use self::start::Starter;
+pub use self::start::find_program;
 use self::streams::{Inlet, Outlet};
 use self::swap::Swap;
 use crate::control::{self, Down, Exit, Launch, Phase, Slot, Up};
@@ -59,7 +61,7 @@ pub fn main(arguments: &[OsString]) -> Result<ExitCode> {
     if let Some(daemon) = keeper::split().context("cannot start the daemon")? {
         return Ok(keeper::keep(daemon)?.into());
     }
-    let outcome = Daemon::new(signals, keeper, arguments == ["call"]).and_then(|mut daemon| daemon.run());
+    let outcome = Daemon::new(signals, keeper, arguments).and_then(|mut daemon| daemon.run());
     keeper::kill_and_reap_all();
     outcome.map(|()| ExitCode::SUCCESS)
 }
@@ -105,15 +107,15 @@ struct Daemon {
 }
 
 impl Daemon {
-    fn new(signals: Signals, keeper: Pid, calls_back: bool) -> Result<Daemon> {
+    fn new(signals: Signals, keeper: Pid, arguments: &[OsString]) -> Result<Daemon> {
         let open_files = raise_descriptor_limit();
-        let starter = Starter { swap: Swap::new(&Tree::locate()?)?, open_files, is_in_step: calls_back };
+        let starter =
+            Starter { swap: Swap::new(&Tree::locate()?)?, open_files, is_in_step: arguments == ["call"] };
         let door = Door::open().context("cannot open a socket for ranks")?;
         // This heeds the affinity mask and the cgroup's quota.
         let cpus = std::thread::available_parallelism()?.get();
 
-        let (login, name) =
-            if calls_back { callback::call_mpirun()? } else { (greet_on_stdio()?, "the login".into()) };
+        let (login, name) = callback::reach_mpirun(arguments)?;
         let mut link = Session::new(login, name);
         link.send(&Up::Ready { topology: Topology::of_this_host(), cpus: cpus as u32 });
         Ok(Daemon {
@@ -332,6 +334,9 @@ impl Daemon {
                 Signal::TERM => self.link.send(&Up::Terminated),
                 keeper::KEEPER_DIED if getppid() != Some(self.keeper) => {
                     bail!("the daemon's keeper was killed")
+                }
+                _ if self.starter.is_in_step && MEANT_FOR_RANKS.contains(&signal) => {
+                    self.link.send(&Up::StepSignalled(signal.as_raw()))
                 }
                 _ => {}
             }

@@ -54,5 +54,5 @@ pub fn main() -> Result<ExitCode> {
             }
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(if children.is_empty() { crate::control::UNHEARD.into() } else { ExitCode::SUCCESS })
 }

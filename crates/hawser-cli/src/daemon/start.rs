@@ -51,6 +51,7 @@ impl Starter {
             .filter(|(name, _)| self.is_in_step && crate::step_variables::is_restored(name))
             .for_each(|(name, _)| _ = command.env_remove(name));
         command.envs(environment.clone().cloned());
+        super::edits::apply(&mut command, app, rank, index)?;
         // These belong to whatever started mpirun, and would make the rank join that job.
         let names = std::env::vars_os().chain(environment.cloned()).map(|(name, _)| name);
         names

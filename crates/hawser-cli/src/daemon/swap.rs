@@ -93,7 +93,7 @@ fn needs_through_rpath(file: &Path) -> Option<Vec<String>> {
 }
 
 /// The value that `command` would see.
-fn variable(command: &Command, name: &str) -> Option<OsString> {
+pub(super) fn variable(command: &Command, name: &str) -> Option<OsString> {
     match command.get_envs().find(|(other, _)| *other == name) {
         Some((_, value)) => value.map(Into::into),
         None => std::env::var_os(name),

@@ -1,35 +1,80 @@
 //! The hosts and slots that a batch system has given to the job that `mpirun` runs in.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 
+use super::access::allows;
 use super::hosts::{self, Host};
+use super::placement::Task;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum System {
+    Slurm,
+    Pbs,
+    Lsf,
+    GridEngine,
+    LoadLeveler,
+    Cobalt,
+}
+
+/// Each with Open MPI's name for it, and a variable that names a file of its hosts.
+const HOST_FILES: [(System, &str, &str); 5] = [
+    (System::Pbs, "tm", "PBS_NODEFILE"),
+    (System::Lsf, "lsf", "LSB_DJOB_HOSTFILE"),
+    (System::GridEngine, "gridengine", "PE_HOSTFILE"),
+    (System::LoadLeveler, "loadleveler", "LOADL_HOSTFILE"),
+    (System::Cobalt, "cobalt", "COBALT_NODEFILE"),
+];
 
 pub struct Allocation {
+    pub system: System,
     pub hosts: Vec<Host>,
-    pub threads_per_task: Option<u32>,
-    pub is_slurms: bool,
+    pub task: Option<Task>,
 }
 
 impl Allocation {
-    pub fn find(variable: &impl Fn(&str) -> Option<String>) -> Result<Option<Allocation>> {
+    /// `wanted` is Open MPI's list of the batch systems to heed.
+    pub fn find(
+        variable: &impl Fn(&str) -> Option<String>,
+        wanted: Option<&str>,
+    ) -> Result<Option<Allocation>> {
         let variable = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
-        let mut mentions = Vec::new();
-        if let Some(list) =
-            variable("SLURM_JOB_ID").and(variable("SLURM_JOB_NODELIST").or(variable("SLURM_NODELIST")))
-        {
+        let nodes =
+            variable("SLURM_JOB_ID").and(variable("SLURM_JOB_NODELIST").or(variable("SLURM_NODELIST")));
+        if let Some(list) = nodes.filter(|_| allows(wanted, "slurm")) {
             return slurms(&list, &variable).context("Slurm's allocation").map(Some);
-        } else if let Some(file) = variable("PBS_NODEFILE").or(variable("LSB_DJOB_HOSTFILE")) {
-            hosts::read_file(file.as_ref(), &mut mentions)
-                .with_context(|| format!("the batch system's host file {file:?}"))?;
-        } else if let Some(pairs) = variable("LSB_MCPU_HOSTS") {
-            let words = Vec::from_iter(pairs.split_whitespace());
-            let list = words.chunks(2).map(|pair| pair.join(":")).collect::<Vec<_>>().join(",");
-            mentions = hosts::parse_list(&list).context("LSB_MCPU_HOSTS")?;
-        } else {
-            return Ok(None);
         }
+        let mut files = HOST_FILES.into_iter().filter(|(_, name, _)| allows(wanted, name));
+        let file = files.find_map(|(system, _, name)| Some((system, variable(name)?)));
+        let pairs = variable("LSB_MCPU_HOSTS").filter(|_| allows(wanted, "lsf"));
+        let mut mentions = Vec::new();
+        let system = match (file, pairs) {
+            // LSF's file is only on the job's first host.
+            (Some((system, file)), pairs)
+                if system != System::Lsf || pairs.is_none() || Path::new(&file).exists() =>
+            {
+                hosts::read_file(file.as_ref(), &mut mentions)
+                    .with_context(|| format!("the batch system's host file {file:?}"))?;
+                system
+            }
+            (_, Some(pairs)) => {
+                let words = Vec::from_iter(pairs.split_whitespace());
+                let list = words.chunks(2).map(|pair| pair.join(":")).collect::<Vec<_>>().join(",");
+                mentions = hosts::parse_list(&list).context("LSB_MCPU_HOSTS")?;
+                System::Lsf
+            }
+            _ => return Ok(None),
+        };
         mentions.iter_mut().for_each(|host| _ = host.slots.get_or_insert(1));
-        Ok(Some(Allocation { hosts: hosts::merge(mentions), threads_per_task: None, is_slurms: false }))
+        Ok(Some(Allocation { system, hosts: hosts::merge(mentions), task: None }))
+    }
+
+    /// So that each of many `mpirun`s, one on each host, keeps to its own.
+    pub fn put_first(&mut self, this_host: &str) {
+        if let Some(at) = self.hosts.iter().position(|host| hosts::is_this_host(&host.name, this_host)) {
+            self.hosts[..=at].rotate_right(1);
+        }
     }
 }
 
@@ -47,9 +92,12 @@ fn slurms(list: &str, variable: &impl Fn(&str) -> Option<String>) -> Result<Allo
         hosts.len()
     );
     hosts.iter_mut().zip(fitting.into_iter().flatten()).for_each(|(host, slots)| host.slots = Some(*slots));
-    let threads_per_task =
-        variable("SLURM_CPUS_PER_TASK").and_then(|text| text.parse().ok()).filter(|cpus| *cpus > 0);
-    Ok(Allocation { hosts, threads_per_task, is_slurms: true })
+    let number = |name| variable(name).and_then(|text| text.parse().ok()).filter(|number| *number > 0);
+    let hint = variable("SLURM_HINT")
+        .filter(|hint| hint.contains("nomultithread") || hint.contains("compute_bound"));
+    let threads_per_core = number("SLURM_THREADS_PER_CORE").or(hint.map(|_| 1));
+    let task = number("SLURM_CPUS_PER_TASK").map(|cpus| Task { cpus, threads_per_core });
+    Ok(Allocation { system: System::Slurm, hosts, task })
 }
 
 /// Spells out `4(x2),1`.
@@ -70,7 +118,7 @@ mod tests {
         let lookup = |name: &str| {
             variables.iter().find(|(known, _)| *known == name).map(|(_, value)| value.to_string())
         };
-        let hosts = Allocation::find(&lookup)?.map_or(Vec::new(), |allocation| allocation.hosts);
+        let hosts = Allocation::find(&lookup, None)?.map_or(Vec::new(), |allocation| allocation.hosts);
         Ok(hosts.iter().map(|host| format!("{}:{} ", host.name, host.slots.unwrap())).collect())
     }
 
@@ -96,5 +144,12 @@ mod tests {
             assert_eq!(found(&[(name, file.path().to_str().unwrap())]).unwrap(), "a:2 b:1 ");
         }
         assert_eq!(found(&[("LSB_MCPU_HOSTS", "a 2 b 1 ")]).unwrap(), "a:2 b:1 ");
+    }
+
+    #[test]
+    fn grid_engine_gives_a_count_for_each_host_and_queue() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "a 2 all.q@a UNDEFINED\nb 1 all.q@b 0,0:0,1\na 3 long.q@a <NULL>\n").unwrap();
+        assert_eq!(found(&[("PE_HOSTFILE", file.path().to_str().unwrap())]).unwrap(), "a:5 b:1 ");
     }
 }

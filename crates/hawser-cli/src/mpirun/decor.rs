@@ -1,18 +1,21 @@
 //! Tags and time stamps on the ranks' lines, and the files that keep each rank's output.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
+use super::keyword::complete;
 use crate::control::{Source, Stream};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Tag {
     OpenMpi,
-    Hydra,
+    /// Hydra's, for [`Decorator::fill`].
+    Pattern(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +29,10 @@ pub struct Decor {
     pub tag: Option<Tag>,
     pub has_time: bool,
     pub merges: bool,
+    /// For each stream, hydra's pattern for the files that take it in place of our own.
+    pub redirections: [Option<String>; 2],
+    /// The only rank whose output is printed.
+    pub only_from: Option<u32>,
     files: Option<Files>,
     only_files: bool,
 }
@@ -33,28 +40,34 @@ pub struct Decor {
 impl Decor {
     /// Takes one word of Open MPI 5's `--output`.
     pub fn set(&mut self, word: &str) -> Result<()> {
-        let bare = word.strip_suffix(":nocopy").or(word.strip_suffix(":NOCOPY"));
-        self.only_files |= bare.is_some();
-        let word = bare.unwrap_or(word).trim_end_matches(":raw").trim_end_matches(":copy");
+        let mut word = word;
+        while let Some((rest, last)) = word.rsplit_once(':')
+            && ["nocopy", "copy", "raw"].contains(&last.to_lowercase().as_str())
+        {
+            self.only_files |= last.eq_ignore_ascii_case("nocopy");
+            word = rest;
+        }
         let (name, value) = word.split_once('=').unwrap_or((word, ""));
-        match name.to_lowercase().as_str() {
+        let known = [
+            "tag",
+            "tag-detailed",
+            "tag-fullname",
+            "rank",
+            "timestamp",
+            "merge-stderr-to-stdout",
+            "directory",
+            "filename",
+        ];
+        match complete(name, &known).unwrap_or_default() {
             "tag" | "tag-detailed" | "tag-fullname" => self.tag = Some(Tag::OpenMpi),
+            "rank" => self.tag = Some(Tag::Pattern("[%r] ".into())),
             "timestamp" => self.has_time = true,
-            "merge" | "merge-stderr-to-stdout" => self.merges = true,
-            "dir" | "directory" if !value.is_empty() => self.files = Some(Files::InFolder(value.into())),
-            "file" | "filename" if !value.is_empty() => self.files = Some(Files::WithStem(value.into())),
+            "merge-stderr-to-stdout" => self.merges = true,
+            "directory" if !value.is_empty() => self.files = Some(Files::InFolder(value.into())),
+            "filename" if !value.is_empty() => self.files = Some(Files::WithStem(value.into())),
             _ => bail!("{word:?} is not tag, timestamp, merge, dir=DIR or file=NAME"),
         }
         Ok(())
-    }
-
-    fn prefix(&self, Source { rank, stream }: Source) -> String {
-        let time = if self.has_time { chrono::Local::now().format("%c").to_string() } else { String::new() };
-        match self.tag {
-            Some(Tag::OpenMpi) => format!("{time}[1,{rank}]<{}>:", stream.name()),
-            Some(Tag::Hydra) => format!("{time}[{rank}] "),
-            None => format!("{time}<{}>:", stream.name()),
-        }
     }
 }
 
@@ -62,56 +75,114 @@ impl Decor {
 #[derive(Default)]
 pub struct Decorator {
     decor: Decor,
-    digits: usize,
-    /// For each stream of ours, whose line is unfinished there.
-    unfinished: [Option<Source>; 2],
-    begun: HashSet<Source>,
+    /// For each rank, a position in `names`.
+    hosts: Vec<usize>,
+    names: Vec<String>,
+    began: Option<Instant>,
+    /// For each stream of ours and each file that takes its place, whose line is unfinished there.
+    unfinished: HashMap<(Stream, Option<PathBuf>), Source>,
+    begun: HashSet<PathBuf>,
 }
 
 impl Decorator {
-    /// Makes the folder now, so that a bad path costs no run.
-    pub fn new(decor: Decor, ranks: usize) -> io::Result<Decorator> {
-        let decorator = Decorator { decor, digits: ranks.to_string().len(), ..Decorator::default() };
-        decorator.open(Source { rank: 0, stream: Stream::Stdout }).and(Ok(decorator))
+    /// Makes the first files now, so that a bad path costs no run.
+    pub fn new(decor: Decor, hosts: Vec<usize>, names: Vec<String>) -> io::Result<Decorator> {
+        let mut decorator =
+            Decorator { decor, hosts, names, began: Some(Instant::now()), ..Decorator::default() };
+        let first = |stream| Source { rank: 0, stream };
+        decorator.store(first(Stream::Stdout), b"")?;
+        for file in [Stream::Stdout, Stream::Stderr]
+            .map(|stream| decorator.redirection(first(stream)))
+            .iter()
+            .flatten()
+        {
+            decorator.append(file, b"")?;
+        }
+        Ok(decorator)
     }
 
-    /// What to print for these bytes.
-    pub fn decorate(&mut self, source: Source, bytes: Vec<u8>) -> Vec<u8> {
-        if self.decor.only_files {
-            return Vec::new();
-        } else if self.decor.tag.is_none() && !self.decor.has_time {
-            return bytes;
+    /// Puts the rank for `%r`, its host's name for `%h` and number for `%p`, 0 for `%g`, and the job's age for `%t`.
+    fn fill(&self, pattern: &str, rank: u32, age: Duration) -> String {
+        let (host, mut characters, mut text) = (self.hosts[rank as usize], pattern.chars(), String::new());
+        while let Some(character) = characters.next() {
+            text += &match (character == '%').then(|| characters.next()).flatten() {
+                Some('r') => rank.to_string(),
+                Some('h') => self.names[host].clone(),
+                Some('p') => host.to_string(),
+                Some('g') => "0".into(),
+                Some('t') => format!("{:.6}", age.as_secs_f64()),
+                Some('%') | None => character.into(),
+                Some(other) => format!("%{other}"),
+            };
         }
-        let (prefix, unfinished) = (self.decor.prefix(source), &mut self.unfinished[source.stream as usize]);
+        text
+    }
+
+    fn prefix(&self, Source { rank, stream }: Source) -> String {
+        let time =
+            if self.decor.has_time { chrono::Local::now().format("%c").to_string() } else { String::new() };
+        let age = self.began.map(|began| began.elapsed()).unwrap_or_default();
+        match &self.decor.tag {
+            Some(Tag::OpenMpi) => format!("{time}[1,{rank}]<{}>:", stream.name()),
+            Some(Tag::Pattern(pattern)) => time + &self.fill(pattern, rank, age),
+            None => format!("{time}<{}>:", stream.name()),
+        }
+    }
+
+    fn redirection(&self, source: Source) -> Option<PathBuf> {
+        let pattern = self.decor.redirections[source.stream as usize].as_ref()?;
+        Some(self.fill(pattern, source.rank, Duration::ZERO).into())
+    }
+
+    /// What to print for these bytes, unless they go to a file.
+    pub fn decorate(&mut self, source: Source, bytes: Vec<u8>) -> io::Result<Vec<u8>> {
+        if self.decor.only_files || self.decor.only_from.is_some_and(|rank| rank != source.rank) {
+            return Ok(Vec::new());
+        }
+        let file = self.redirection(source);
+        let is_plain = self.decor.tag.is_none() && !self.decor.has_time;
+        let text = if is_plain { bytes } else { self.tag(source, file.clone(), &bytes) };
+        match file {
+            Some(file) => self.append(&file, &text).and(Ok(Vec::new())),
+            None => Ok(text),
+        }
+    }
+
+    fn tag(&mut self, source: Source, file: Option<PathBuf>, bytes: &[u8]) -> Vec<u8> {
+        let (prefix, place) = (self.prefix(source), (source.stream, file));
+        let mut unfinished = self.unfinished.remove(&place);
         // A line has one owner, so another's that is unfinished is broken off.
         let mut text = Vec::from_iter(unfinished.take_if(|owner| *owner != source).map(|_| b'\n'));
         for line in bytes.split_inclusive(|byte| *byte == b'\n') {
             text.extend(if unfinished.is_none() { prefix.as_bytes() } else { b"" });
             text.extend(line);
-            *unfinished = (!line.ends_with(b"\n")).then_some(source);
+            unfinished = (!line.ends_with(b"\n")).then_some(source);
         }
+        self.unfinished.extend(unfinished.map(|owner| (place, owner)));
         text
     }
 
-    /// No file stays open, since a job may have more ranks than we have descriptors.
+    /// Keeps a copy, if Open MPI's options ask for one.
     pub fn store(&mut self, source: Source, bytes: &[u8]) -> io::Result<()> {
-        let Some(mut file) = self.open(source)? else { return Ok(()) };
-        self.begun.insert(source);
-        file.write_all(bytes)
+        let Some(files) = &self.decor.files else { return Ok(()) };
+        let digits = self.hosts.len().to_string().len();
+        let (rank, stream) = (format!("{:0digits$}", source.rank), source.stream.name());
+        let path = match files {
+            Files::InFolder(folder) => folder.join(format!("1/rank.{rank}/{stream}")),
+            Files::WithStem(stem) => format!("{stem}.{rank}.{}", &stream[3..]).into(),
+        };
+        self.append(&path, bytes)
     }
 
-    fn open(&self, source: Source) -> io::Result<Option<File>> {
-        let (rank, stream) = (format!("{:01$}", source.rank, self.digits), source.stream.name());
-        let path = match &self.decor.files {
-            None => return Ok(None),
-            Some(Files::InFolder(folder)) => folder.join(format!("1/rank.{rank}/{stream}")),
-            Some(Files::WithStem(stem)) => format!("{stem}.{rank}.{}", &stream[3..]).into(),
+    /// No file stays open, since a job may have more ranks than we have descriptors.
+    fn append(&mut self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let opened = match self.begun.contains(path) {
+            true => File::options().append(true).open(path),
+            false => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(path)),
         };
-        let opened = match self.begun.contains(&source) {
-            true => File::options().append(true).open(&path),
-            false => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(&path)),
-        };
-        opened.map(Some).map_err(|error| io::Error::other(format!("cannot write {path:?}: {error}")))
+        let written =
+            opened.inspect(|_| _ = self.begun.insert(path.into())).and_then(|mut file| file.write_all(bytes));
+        written.map_err(|error| io::Error::other(format!("cannot write {path:?}: {error}")))
     }
 }
 
@@ -121,10 +192,16 @@ mod tests {
 
     #[test]
     fn every_line_has_its_owners_tag_however_the_pieces_fall() {
-        let mut decorator = Decorator::new(Decor { tag: Some(Tag::OpenMpi), ..Decor::default() }, 2).unwrap();
+        let mut decorator = Decorator::new(
+            Decor { tag: Some(Tag::OpenMpi), ..Decor::default() },
+            vec![0; 2],
+            vec!["a".into()],
+        )
+        .unwrap();
         let pieces = [(0, "a\nb"), (0, "c"), (1, "x\n\n"), (0, "d\n")];
-        let text = pieces
-            .map(|(rank, text)| decorator.decorate(Source { rank, stream: Stream::Stdout }, text.into()));
+        let text = pieces.map(|(rank, text)| {
+            decorator.decorate(Source { rank, stream: Stream::Stdout }, text.into()).unwrap()
+        });
         let expected =
             "[1,0]<stdout>:a\n[1,0]<stdout>:bc\n[1,1]<stdout>:x\n[1,1]<stdout>:\n[1,0]<stdout>:d\n";
         assert_eq!(String::from_utf8(text.concat()).unwrap(), expected);

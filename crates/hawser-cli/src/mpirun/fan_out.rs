@@ -2,11 +2,8 @@
 //!
 //! A relay only carries bytes, so each daemon still has a session of its own with `mpirun`, which outlives the relay.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::ExitStatus;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
@@ -63,7 +60,7 @@ impl FanOut<'_> {
         } else {
             others.len().div_ceil(most.min(others.len().div_ceil(most)))
         };
-        let agent = Path::new(&plan.agent[0]).file_name().unwrap_or_default().display().to_string();
+        let agent = plan.access.name().to_owned();
         let (own_name, agent) = match &relay {
             Some((relay, _)) => (relay.name.clone(), format!("{agent} from {}", plan.demand.names[own[0]])),
             None => ("hawserd".into(), agent),
@@ -93,12 +90,10 @@ impl FanOut<'_> {
         Ok(daemons)
     }
 
-    /// Only the daemon's path passes through a remote shell. All else travels as data.
     fn login(&self, group: &[usize]) -> Result<Order> {
-        let mut command = shlex::bytes::try_quote(self.plan.daemon.as_os_str().as_bytes())?.into_owned();
-        command.extend(if group.len() > 1 { &b" relay"[..] } else { b"" });
-        let words = self.plan.agent.iter().chain([&self.plan.demand.names[group[0]]]).map(OsString::from);
-        Ok(Order { words: words.chain([OsString::from_vec(command)]).collect(), is_agent: true })
+        let mut words = self.plan.login(group[0])?;
+        words.last_mut().into_iter().filter(|_| group.len() > 1).for_each(|command| command.push(" relay"));
+        Ok(Order { words, is_agent: true })
     }
 
     fn start_through(

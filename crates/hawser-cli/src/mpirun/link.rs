@@ -1,5 +1,7 @@
 //! `mpirun`'s hold on one daemon: the command that started it, and the session that begins on its streams.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
 
 use super::agent::{Agent, Started};
@@ -7,6 +9,9 @@ use crate::control::{self, Up};
 use crate::framed::Framed;
 use crate::poller::Poller;
 use crate::session::{Introduced, Loss, Part, Session};
+
+/// How long a daemon has to call back, if its agent has left it in the background.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 /// How far a daemon or a relay is with showing its version.
 #[derive(Default)]
@@ -38,12 +43,16 @@ impl Login {
 }
 
 pub struct Link {
-    /// On this host, the daemon's keeper. A daemon that has called back has none of its own.
+    /// On this host, the daemon's keeper. A daemon in a step has none of its own.
     agent: Option<Agent>,
-    /// One of these two is present.
+    /// One of these two is present, once there is a connection.
     login: Option<(Login, Framed)>,
     session: Option<Session>,
     is_agent_killed: bool,
+    /// For a daemon that calls back, the agent's output, which is only drained.
+    chatter: Option<Framed>,
+    /// Present while such a daemon has yet to call.
+    call_due: Option<Instant>,
 }
 
 impl Link {
@@ -54,7 +63,36 @@ impl Link {
             login: Some((Login::default(), wire)),
             session: None,
             is_agent_killed: false,
+            chatter: None,
+            call_due: None,
         })
+    }
+
+    pub fn awaiting_call(started: Started) -> Result<Link> {
+        let mut link = Link::new(started)?;
+        link.chatter = link.login.take().map(|(_, wire)| wire);
+        Ok(Link { call_due: Some(Instant::now() + LONGEST_WAIT), ..link })
+    }
+
+    /// Takes a connection that the daemon has made.
+    pub fn answer(&mut self, connection: Introduced) {
+        match &mut self.session {
+            Some(session) => session.adopt(connection),
+            None if self.call_due.take().is_some() => {
+                self.session = Some(Session::new(connection.wire, connection.name))
+            }
+            None => {}
+        }
+    }
+
+    /// Whether the agent behaves as one that starts the daemon, but does not carry its input and output.
+    pub fn is_unheard(&mut self) -> bool {
+        let (is_open, is_greeted) = (self.is_open(), self.session.is_some());
+        let Some(agent) = self.agent.as_mut().filter(|_| self.chatter.is_none()) else { return false };
+        match agent.exit_status() {
+            Some(status) => status.code() == Some(control::UNHEARD.into()) || status.success() && !is_greeted,
+            None => !is_open,
+        }
     }
 
     pub fn called_back(connection: Introduced) -> Link {
@@ -63,6 +101,8 @@ impl Link {
             login: None,
             session: Some(Session::new(connection.wire, connection.name)),
             is_agent_killed: false,
+            chatter: None,
+            call_due: None,
         }
     }
 
@@ -73,6 +113,8 @@ impl Link {
         label: impl Fn(Option<Part>) -> Label,
     ) {
         self.login.iter().for_each(|(_, wire)| wire.watch(poller, label(None)));
+        self.chatter.iter().for_each(|wire| wire.watch(poller, label(None)));
+        poller.until(self.call_due.filter(|due| *due > Instant::now()));
         self.agent.iter().filter_map(Agent::errors).for_each(|errors| poller.readable(errors, label(None)));
         self.session.iter().for_each(|session| session.watch(poller, |part| label(Some(part))));
     }
@@ -87,9 +129,14 @@ impl Link {
             session.attend(part);
         } else if let Some(agent) = &mut self.agent {
             agent.listen();
+            if let Some(chatter) = self.chatter.as_mut().filter(|wire| wire.is_open()) {
+                chatter.fill();
+                chatter.skip_past(control::GREETING);
+            }
             let Some((login, wire)) = &mut self.login else { return Ok(()) };
             wire.fill();
             if login.is_complete(wire, &mut agent.complaint)? {
+                wire.send(&());
                 self.session = self.login.take().map(|(_, wire)| Session::new(wire, agent.name.clone()));
             }
         }
@@ -132,7 +179,10 @@ impl Link {
 
     pub fn has_exited(&mut self) -> bool {
         match &mut self.agent {
-            Some(agent) => agent.exit_status().is_some(),
+            Some(agent) => {
+                let may_call = !self.is_agent_killed && self.call_due.is_some_and(|due| Instant::now() < due);
+                agent.exit_status().is_some_and(|status| !(status.success() && may_call))
+            }
             None => self.session.as_ref().is_none_or(|session| !session.has_login()),
         }
     }

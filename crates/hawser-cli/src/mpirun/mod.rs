@@ -1,20 +1,29 @@
 //! `mpirun`: reads the command line, starts a daemon on each host, and runs the job through them.
 
+mod access;
 mod agent;
 mod allocation;
+mod caller;
 mod decor;
+mod demand;
+mod environment;
 mod exchange;
 mod fan_out;
 mod flags;
+mod gres;
+mod habits;
 mod hosts;
 mod input;
 mod job;
+mod keyword;
+mod ledger;
 mod lines;
 mod link;
 mod options;
 mod placement;
 mod plan;
 mod printer;
+mod spawned;
 mod step;
 mod verdict;
 
@@ -26,19 +35,39 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 pub use self::flags::help;
-use self::options::Command;
+use self::options::{Command, Variables};
 
 pub fn main(arguments: Vec<OsString>) -> Result<ExitCode> {
-    match options::parse(&arguments, &|name| std::env::var_os(name))? {
+    let variables = Variables::from_iter(std::env::vars_os());
+    match read(&arguments, &variables)? {
         Command::Help => crate::show(help()),
         Command::Version => crate::show(crate::version_for_tools("mpirun")),
         Command::Run(options) => {
             if let Some(file) = &options.pid_file {
                 report_pid(file).with_context(|| format!("--report-pid cannot write {file:?}"))?;
             }
-            Ok(hawser_boot::exit_status(job::run(plan::Plan::new(*options)?)?).into())
+            Ok(hawser_boot::exit_status(job::run(plan::Plan::new(*options, &variables)?)?).into())
         }
     }
+}
+
+/// Hydra's variables count only where its habits do, which the first reading tells.
+fn read(arguments: &[OsString], variables: &Variables) -> Result<Command> {
+    let mut command = options::parse(arguments, variables)?;
+    if let Command::Run(options) = &command
+        && options.parent.is_none()
+        && habits::apply_to(options, variables)
+    {
+        let implied = habits::options_in(variables, options);
+        if !implied.is_empty() {
+            command = options::parse(&[&implied, arguments].concat(), variables)
+                .context("with hydra's variables")?;
+        }
+        if let Command::Run(options) = &mut command {
+            options.wishes.are_hydras = true;
+        }
+    }
+    Ok(command)
 }
 
 fn report_pid(file: &Path) -> io::Result<()> {
@@ -53,7 +82,8 @@ fn report_pid(file: &Path) -> io::Result<()> {
 /// Each host in `lists` and `files` once, as a job would name it. With none, the allocation's, or this one.
 pub fn host_names(lists: &[String], files: &[PathBuf]) -> Result<Vec<String>> {
     let this_host = hawser_sys::process::host_name();
-    let allocated = allocation::Allocation::find(&|name| std::env::var(name).ok())?.map(|found| found.hosts);
+    let allocated =
+        allocation::Allocation::find(&|name| std::env::var(name).ok(), None)?.map(|found| found.hosts);
     let site = hosts::Site::new(&this_host, allocated.as_deref());
     let mut mentions = Vec::new();
     for file in files {

@@ -1,18 +1,19 @@
 //! `mpirun`'s command line. As in Open MPI, every option takes one dash or two, and what follows a
 //! program belongs to that program, up to a lone `:`.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use hawser_boot::Sources;
 
 use super::decor::{Decor, Tag};
-use super::flags::{FLAGS, Flag, UNMISTAKABLE};
+use super::flags::{self, Flag, INITIAL_HANDLER, UNMISTAKABLE};
 use super::placement::Wishes;
-use crate::control::{App, Readers};
+use crate::control::{App, Edit, Readers};
 
 #[derive(Debug, PartialEq)]
 pub enum Command {
@@ -26,20 +27,45 @@ pub struct Options {
     pub parts: Vec<Part>,
     /// For every rank.
     pub environment: Vec<(OsString, OsString)>,
-    /// Whether all of our variables go to every host. With hydra's options they do, unless the user objects.
+    /// For every rank, after those.
+    pub edits: Vec<Edit>,
+    /// Whether all of our variables go to every host, if the user has said.
     pub exports_all: Option<bool>,
+    /// What goes before each program.
+    pub wrapper: Vec<OsString>,
     pub wishes: Wishes,
+    /// Hosts beyond those that the job would have.
+    pub added: Part,
+    pub default_host_file: Option<PathBuf>,
+    pub most_hosts: Option<u32>,
+    /// By their slots.
+    pub host_order: Option<Order>,
+    /// The place among the hosts of each rank's, repeated as needed.
+    pub rank_map: Vec<u32>,
+    /// Whether an option that only hydra has was given.
+    pub speaks_hydra: bool,
+    /// Whether `-H` was, which hydra lacks.
+    pub lists_like_open_mpi: bool,
+    /// What has no effect, each with the reason.
+    pub ignored: Vec<String>,
     pub shows_map: bool,
+    pub shows_hosts: bool,
     pub is_dry: bool,
     pub is_quiet: bool,
     pub decor: Decor,
     pub readers: Readers,
     pub parent: Option<String>,
-    /// That of the parent.
-    pub universe_size: u32,
+    /// The user's, or that of the parent.
+    pub universe_size: Option<u32>,
     pub timeout: Option<Duration>,
     pub surveys_at_timeout: bool,
     pub pid_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    Ascending,
+    Descending,
 }
 
 /// One program of a job, with the options that came before it.
@@ -47,16 +73,29 @@ pub struct Options {
 pub struct Part {
     pub app: App,
     pub ranks: Option<u32>,
+    /// The standard's `-soft`: the largest of these that is not over `ranks` is started.
+    pub allowed_ranks: Vec<u32>,
     pub host_lists: Vec<String>,
     pub host_files: Vec<PathBuf>,
+    /// In place of [`Options::exports_all`].
+    pub exports_all: Option<bool>,
 }
+
+impl Part {
+    pub fn names_hosts(&self) -> bool {
+        !self.host_lists.is_empty() || !self.host_files.is_empty()
+    }
+}
+
+pub type Variables = BTreeMap<OsString, OsString>;
 
 /// Those of one option.
 pub struct Values<'a>(pub Vec<&'a OsStr>);
 
 impl Values<'_> {
+    /// Empty for an optional one that was left out.
     pub fn text(&self, index: usize) -> String {
-        self.0[index].to_string_lossy().into()
+        self.0.get(index).map(|value| value.to_string_lossy().into()).unwrap_or_default()
     }
 }
 
@@ -64,48 +103,96 @@ pub struct Reader<'a> {
     pub options: Options,
     pub part: Part,
     pub answer: Option<Command>,
-    lookup: &'a dyn Fn(&OsStr) -> Option<OsString>,
+    variables: &'a Variables,
+    /// The option in hand, as it was written.
+    flag: String,
     /// From a file, to be read once the command line has been.
     programs: Option<Vec<OsString>>,
 }
 
-/// `lookup` finds what `-x NAME` passes on.
-pub fn parse(words: &[OsString], lookup: &dyn Fn(&OsStr) -> Option<OsString>) -> Result<Command> {
-    let mut reader =
-        Reader { options: Options::default(), part: Part::default(), answer: None, lookup, programs: None };
+/// `variables` are those that `-x NAME` passes on.
+pub fn parse(words: &[OsString], variables: &Variables) -> Result<Command> {
+    let (options, part, flag) = Default::default();
+    let mut reader = Reader { options, part, answer: None, variables, flag, programs: None };
     if let Some(limit) = reader.variable("MPIEXEC_TIMEOUT").filter(|limit| !limit.is_empty()) {
         reader.options.timeout = time_limit(&limit).context("MPIEXEC_TIMEOUT")?;
     }
-    reader.read(words)?;
+    reader.read(words, false)?;
     if let Some(words) = reader.programs.take() {
-        reader.read(&words)?;
+        reader.read(&words, true)?;
         ensure!(reader.programs.is_none(), "a file of programs may not name another");
+        let is_complete = !reader.options.parts.is_empty() && reader.part.ranks.is_none();
+        ensure!(is_complete || reader.answer.is_some(), "the file of programs ends with no program to run");
     }
     Ok(reader.answer.unwrap_or(Command::Run(Box::new(reader.options))))
 }
 
 impl Reader<'_> {
-    fn read(&mut self, words: &[OsString]) -> Result<()> {
+    fn read(&mut self, words: &[OsString], is_file: bool) -> Result<()> {
         for mut words in words.split(|word| word == ":") {
             while let Some((name, flag, values)) = take_flag(&mut words)? {
+                self.options.speaks_hydra |= flag.is_hydras();
+                self.flag = name.clone();
                 (flag.act)(self, &values).context(name)?;
                 if self.answer.is_some() {
                     return Ok(());
                 }
             }
             match words.split_first() {
-                Some((program, arguments)) => {
-                    (self.part.app.program, self.part.app.arguments) = (program.clone(), arguments.to_vec());
-                    self.options.parts.push(std::mem::take(&mut self.part));
-                }
-                None => ensure!(self.programs.is_some(), "no program to run was given; see mpirun --help"),
+                Some((program, arguments)) => self.finish_part(program, arguments)?,
+                // In a file, a line may end in a colon, or hold only options for the next.
+                None => ensure!(
+                    is_file || self.programs.is_some(),
+                    "no program to run was given; see mpirun --help"
+                ),
             }
         }
         Ok(())
     }
 
+    fn finish_part(&mut self, program: &OsStr, arguments: &[OsString]) -> Result<()> {
+        let mut part = std::mem::take(&mut self.part);
+        (part.app.program, part.app.arguments) = (program.into(), arguments.into());
+        if !part.allowed_ranks.is_empty() {
+            let allowed =
+                part.allowed_ranks.iter().filter(|count| part.ranks.is_none_or(|most| **count <= most));
+            part.ranks = Some(*allowed.max().context("-soft allows no number of ranks up to that of -n")?);
+        }
+        self.options.parts.push(part);
+        Ok(())
+    }
+
     pub fn variable(&self, name: &str) -> Option<OsString> {
-        (self.lookup)(name.as_ref())
+        self.variables.get(OsStr::new(name)).cloned()
+    }
+
+    /// The option in hand has no effect.
+    pub fn ignore(&mut self, reason: &str) {
+        self.options.ignored.push(format!("{} ({reason})", self.flag));
+    }
+
+    /// Nor has this word among its values.
+    pub fn ignore_word(&mut self, word: &str, reason: &str) {
+        self.options.ignored.push(format!("{} {} ({reason})", self.flag, word.escape_debug()));
+    }
+
+    /// What comes before the first program holds for all, except among those that are spawned together.
+    fn is_for_all(&self) -> bool {
+        self.options.parts.is_empty() && self.options.parent.is_none()
+    }
+
+    pub fn edit(&mut self, edit: Edit) {
+        if self.is_for_all() { &mut self.options.edits } else { &mut self.part.app.edits }.push(edit);
+    }
+
+    pub fn name_hosts(&mut self, list: String) {
+        self.options.lists_like_open_mpi |= self.flag.ends_with('H');
+        self.part.host_lists.push(list);
+    }
+
+    pub fn reach_by(&mut self, agent: &OsStr) {
+        self.set("HAWSER_AGENT", agent);
+        self.set("OMPI_MCA_plm", "rsh");
     }
 
     pub fn set(&mut self, name: &str, value: impl AsRef<OsStr>) {
@@ -119,15 +206,19 @@ impl Reader<'_> {
             !name.is_empty() && !name.as_bytes().starts_with(b"-"),
             "it needs NAME or NAME=VALUE, not {word:?}"
         );
-        let value = value.map(Into::into).or_else(|| (self.lookup)(name));
-        // Before the first program it holds for all of them.
-        let holder = if self.options.parts.is_empty() {
-            &mut self.options.environment
-        } else {
-            &mut self.part.app.environment
+        let found = match value {
+            Some(value) => vec![(name.into(), value.into())],
+            None => self.matching(name),
         };
-        holder.extend(value.map(|value| (name.into(), value)));
+        if self.is_for_all() { &mut self.options.environment } else { &mut self.part.app.environment }
+            .extend(found);
         Ok(())
+    }
+
+    /// Our variable of that name, or all that `NAME*` covers.
+    pub fn matching(&self, pattern: &OsStr) -> Vec<(OsString, OsString)> {
+        let found = self.variables.iter().filter(|(name, _)| crate::control::covers(pattern, name));
+        found.map(|(name, value)| (name.clone(), value.clone())).collect()
     }
 
     pub fn map_by(&mut self, how: String) {
@@ -137,12 +228,6 @@ impl Reader<'_> {
     pub fn qualify(&mut self, name: &str, values: &Values) {
         let value = values.0.first().map(|value| value.to_string_lossy());
         self.options.wishes.qualifiers.push(format!("{name}={}", value.unwrap_or_default()));
-    }
-
-    pub fn like_hydra(&mut self, each: Option<u32>) -> &mut Part {
-        self.options.wishes.turns = Some(each.or(self.options.wishes.turns.flatten()));
-        self.options.exports_all.get_or_insert(true);
-        &mut self.part
     }
 
     /// What the command line sets comes first.
@@ -161,8 +246,8 @@ impl Reader<'_> {
         let split = |(line, number)| {
             shlex::split(line).with_context(|| format!("line {number} of {file:?} lacks a closing quote"))
         };
-        let mut lines = text.lines().zip(1..).map(split).collect::<Result<Vec<_>>>()?;
-        lines.retain(|words| !words.is_empty());
+        let text = text.replace("\\\n", " ");
+        let lines = text.lines().zip(1..).map(split).collect::<Result<Vec<_>>>()?;
         self.programs = Some(lines.join(&":".to_owned()).into_iter().map(Into::into).collect());
         Ok(())
     }
@@ -189,11 +274,13 @@ impl Options {
             .qualifiers
             .splice(..0, switches.into_iter().filter(|(name, _)| is_on(*name)).map(|(_, word)| word.into()));
         self.shows_map |= is_on("hwloc_base_report_bindings");
-        self.decor.tag = self.decor.tag.or(is_on("orte_tag_output").then_some(Tag::OpenMpi));
-        if self.parts.iter().all(|part| part.host_lists.is_empty() && part.host_files.is_empty()) {
-            self.parts[0]
-                .host_files
-                .extend(parameter(&["orte_default_hostfile", "prte_default_hostfile"]).map(Into::into));
+        self.decor.tag = self.decor.tag.take().or(is_on("orte_tag_output").then_some(Tag::OpenMpi));
+        let default = parameter(&["orte_default_hostfile", "prte_default_hostfile"]);
+        self.default_host_file = default.filter(|file| file != "none").map(Into::into);
+        if let Some(handler) = parameter(&["mpi_initial_errhandler"]) {
+            let handler = flags::error_handler(&handler).map_or(handler, String::from);
+            let is_unset = sources.variable(INITIAL_HANDLER).is_none();
+            self.environment.extend(is_unset.then(|| (INITIAL_HANDLER.into(), handler.into())));
         }
         for word in parameter(&["mca_base_env_list"]).iter().flat_map(|list| list.split(';')) {
             let (name, value) = split_at_equals(word.as_ref());
@@ -233,11 +320,12 @@ fn take_flag<'a>(words: &mut &'a [OsString]) -> Result<Option<(String, &'static 
     }
     let (name, attached) = split_at_equals(word);
     let name = name.to_string_lossy().into_owned();
-    let Some(flag) = FLAGS.iter().find(|flag| flag.names.contains(&name.trim_start_matches('-'))) else {
-        bail!("mpirun has no option {name:?}; see mpirun --help");
-    };
+    let flag = flags::find(&name)?;
     let mut values = Vec::from_iter(attached);
     ensure!(values.len() <= flag.values.len(), "{name} takes no value");
+    if flag.values.first().is_some_and(|value| value.starts_with('[')) {
+        return Ok(Some((name, flag, Values(values))));
+    }
     // Hydra also takes `-genv NAME=VALUE`.
     if let (["NAME", "VALUE"], Some((name, Some(value)))) =
         (flag.values, words.first().map(|word| split_at_equals(word)))
@@ -273,7 +361,7 @@ mod tests {
 
     fn parsed(line: &str) -> Result<Options> {
         let words: Vec<OsString> = line.split_whitespace().map(Into::into).collect();
-        match parse(&words, &|name| (name == "SET").then(|| "inherited".into()))? {
+        match parse(&words, &[("SET".into(), "inherited".into())].into())? {
             Command::Run(options) => Ok(*options),
             other => panic!("{other:?}"),
         }
@@ -281,7 +369,7 @@ mod tests {
 
     #[test]
     fn options_take_one_dash_or_two_and_an_attached_value() {
-        let plain = parsed("-np 4 --bind-to core --host a app").unwrap();
+        let plain = parsed("-np 4 --bind-to core --H=a app").unwrap();
         assert_eq!((plain.parts[0].ranks, plain.wishes.bind_to.as_deref()), (Some(4), Some("core")));
         assert_eq!(parsed("--n=4 -bind-to=core -H a -- app").unwrap(), plain);
     }
@@ -313,6 +401,44 @@ mod tests {
     }
 
     #[test]
+    fn hydras_file_of_programs_may_have_colons_and_lines_of_options() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let expected = parsed("-genv A b -n 1 one a : -n 2 two").unwrap();
+        for text in [
+            "-genv A b -n 1 one a :\n-n 2 two\n",
+            "-genv A b\n-n 1 one a\n:\n-n 2 two :\n",
+            "-genv A b -n 1 \\\r\n one a : -n 2 two",
+        ] {
+            std::fs::write(&file, text).unwrap();
+            assert_eq!(
+                parsed(&format!("-configfile {}", file.path().display())).unwrap(),
+                expected,
+                "{text}"
+            );
+        }
+        std::fs::write(&file, "-n 1 one :\n-n 2\n").unwrap();
+        assert!(parsed(&format!("-configfile {}", file.path().display())).is_err());
+    }
+
+    #[test]
+    fn the_start_of_a_name_or_of_a_keyword_will_do() {
+        assert_eq!(
+            parsed("--report-bind --hostf f --output tag,time --runtime-o timeout=1:05 -x SE* app").unwrap(),
+            parsed("--report-bindings --hostfile f --tag-output --timestamp-output --timeout 65 -x SET app")
+                .unwrap()
+        );
+    }
+
+    #[test]
+    fn soft_picks_the_most_ranks_that_are_allowed() {
+        for (line, ranks) in
+            [("-n 9 -soft 2:10:2,7 app", 8), ("-soft 1:3 app", 3), ("-soft 10:2:-3 -n 9 app", 7)]
+        {
+            assert_eq!(parsed(line).unwrap().parts[0].ranks, Some(ranks));
+        }
+    }
+
+    #[test]
     fn only_an_unmistakable_option_after_the_program_gets_a_notice() {
         assert!(
             parsed("app -in x --mca btl tcp")
@@ -337,6 +463,10 @@ mod tests {
             ("-np app", "not \"app\""),
             ("--frobnicate app", "no option \"--frobnicate\""),
             ("--oversubscribe=no app", "takes no value"),
+            ("--report app", "could be any of --report-bindings, "),
+            ("--initial-errhandler ignore app", "mpi_errors_return, not \"ignore\""),
+            ("--runtime-options fast app", "\"fast\" is no runtime option"),
+            ("-n 1 -soft 2:4 app", "-soft allows no number"),
             ("--stdin some app", "a rank, all or none"),
             ("--timeout 2m app", "whole number of seconds"),
             ("-x -n 2 app", "-x: it needs NAME"),

@@ -1,25 +1,23 @@
 //! Everything that is settled before a daemon starts, and the orders that follow once all have answered.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use hawser_boot::wire::SLOTS_VARIABLE;
 use hawser_boot::{NodeMap, Settings, Sources};
 
-use super::allocation::Allocation;
-use super::hosts::{Host, Site};
-use super::options::Options;
-use super::placement::rankfile::{self, Entry};
-use super::placement::{Dealing, Demand, Policy, Seat};
-use super::step;
+use super::access::{Access, Way};
+use super::allocation::{Allocation, System};
+use super::demand::demand_of;
+use super::environment::{self, Daemons};
+use super::hosts::{self, without_user};
+use super::options::{Options, Variables};
+use super::placement::{Demand, MAX_RANKS, Seat};
+use super::spawned::Parent;
 use crate::control::{Launch, Slot};
 use crate::tree::Tree;
-
-/// Variables with these prefixes reach every host without `-x`.
-const FORWARDED_PREFIXES: [&str; 3] = ["HAWSER_", "OMPI_MCA_", "UCX_"];
-/// These describe the host or the login, so even hydra's options leave them behind.
-const LOCAL_PREFIXES: [&str; 5] = ["HOSTNAME=", "DISPLAY=", "SSH_", "XDG_", "KRB5CCNAME="];
 
 pub struct Plan {
     pub options: Options,
@@ -29,14 +27,17 @@ pub struct Plan {
     pub this_host: String,
     /// To be printed as the job starts.
     pub notices: Vec<String>,
-    pub uses_srun: bool,
-    pub agent: Vec<String>,
+    pub access: Access,
+    pub is_under_slurm: bool,
+    /// In the shell that `salloc` starts we are outside the job, with none of its CPUs, GPUs or signals.
+    is_outside_job: bool,
+    pub parent: Parent,
     pub daemon: PathBuf,
 }
 
 impl Plan {
-    pub fn new(mut options: Options) -> Result<Plan> {
-        let (tree, this_host) = (Tree::locate()?, hawser_sys::process::host_name());
+    pub fn new(mut options: Options, variables: &Variables) -> Result<Plan> {
+        let tree = Tree::locate()?;
         let sources_with = |own: &[(OsString, OsString)]| {
             Sources::new(
                 std::env::vars_os().chain(options.environment.iter().chain(own).cloned()),
@@ -57,35 +58,59 @@ impl Plan {
             notices.extend(sources.misspellings().into_iter().chain(options.misplaced()));
         }
 
-        let names_hosts =
-            options.parts.iter().any(|part| !part.host_lists.is_empty() || !part.host_files.is_empty());
-        let shuns_slurm =
-            |name| sources.variable(name).is_some_and(|list| list.starts_with('^') == list.contains("slurm"));
-        let allocation = Allocation::find(&|name| std::env::var(name).ok())?.filter(|found| {
-            (names_hosts || options.parent.is_none()) && !(found.is_slurms && shuns_slurm("OMPI_MCA_ras"))
-        });
-        let uses_srun = allocation.as_ref().is_some_and(|found| found.is_slurms)
-            && !shuns_slurm("OMPI_MCA_plm")
-            && step::has_srun();
+        let variable = |name: &str| variables.get(OsStr::new(name))?.to_str().map(String::from);
+        let is_spawned = options.parent.is_some();
+        let mut parent = variable(SLOTS_VARIABLE)
+            .filter(|_| is_spawned)
+            .map_or(Parent::default(), |text| Parent::new(&text));
+        let names_hosts = options.parts.iter().any(|part| part.names_hosts());
+        let found = Allocation::find(&variable, sources.variable("OMPI_MCA_ras"));
+        // Only a job's first host has PBS's file, without which no other can be reached.
+        let is_stranded = is_spawned && found.is_err();
+        let mut allocation = if is_stranded { None } else { found? };
+        let system = allocation.as_ref().map(|found| found.system);
+        let node = variable("SLURMD_NODENAME").filter(|_| system == Some(System::Slurm));
+        let is_outside_job = node.is_none() && variable("SLURM_SUBMIT_HOST").is_some();
+        let this_host = node.or(parent.host.clone()).unwrap_or_else(hawser_sys::process::host_name);
+        allocation.iter_mut().for_each(|found| found.put_first(&this_host));
 
-        let exports_all = options.exports_all == Some(true) && !uses_srun;
-        let is_forwarded = |(name, _): &(OsString, OsString)| {
-            let has = |prefixes: &[&str]| {
-                prefixes.iter().any(|prefix| [name.as_bytes(), b"="].concat().starts_with(prefix.as_bytes()))
-            };
-            has(&FORWARDED_PREFIXES)
-                || exports_all && !has(&LOCAL_PREFIXES)
-                || uses_srun && crate::step_variables::is_restored(name)
+        let mut demand = match is_spawned && !names_hosts {
+            true => {
+                let free =
+                    (!is_stranded).then(|| parent.free_slots(&options, allocation.as_ref(), &this_host));
+                free.transpose()?.flatten().map_or_else(|| demand_of(&mut options, None, &this_host), Ok)?
+            }
+            false => demand_of(&mut options, allocation.as_ref(), &this_host)?,
         };
-        options.environment.splice(..0, std::env::vars_os().filter(is_forwarded));
-        let extra = sources.variable("OMPI_MCA_plm_rsh_args").or(sources.variable("OMPI_MCA_plm_ssh_args"));
+        demand.policy.pins_are_physical = sources.is_on("OMPI_MCA_rmaps_rank_file_physical");
+        if !options.ignored.is_empty() {
+            options.ignored.dedup();
+            notices.push(format!("ignored: {}", options.ignored.join("; ")));
+        }
+
+        let access = Access::choose(system, &settings, &sources)?;
+        let daemons = match (access.way, system) {
+            (Way::Step, _) => Daemons::InStep,
+            (_, Some(_)) => Daemons::InAllocation,
+            (_, None) => Daemons::LogIn,
+        };
+        let forwards_all = system.is_some() || is_spawned || options.wishes.are_hydras;
+        environment::forward(&mut options, variables, forwards_all, daemons);
+        if let Some((wrapper, arguments)) = options.wrapper.split_first() {
+            for app in options.parts.iter_mut().map(|part| &mut part.app) {
+                let program = std::mem::replace(&mut app.program, wrapper.clone());
+                app.arguments.splice(..0, arguments.iter().cloned().chain([program]));
+            }
+        }
         Ok(Plan {
-            demand: demand_of(&options, allocation.as_ref(), &this_host)?,
             directory: working_directory()?,
-            agent: agent_words(&settings.agent, extra.unwrap_or_default())?,
             daemon: tree.daemon(),
+            is_under_slurm: system == Some(System::Slurm),
+            demand,
+            access,
+            is_outside_job,
+            parent,
             notices,
-            uses_srun,
             settings,
             this_host,
             options,
@@ -93,7 +118,30 @@ impl Plan {
     }
 
     pub fn is_remote(&self, host: usize) -> bool {
-        !super::hosts::is_this_host(&self.demand.names[host], &self.this_host)
+        self.access.way != Way::Fork && !hosts::is_this_host(&self.demand.names[host], &self.this_host)
+    }
+
+    /// Whether `srun` starts its daemon.
+    pub fn is_in_step(&self, host: usize) -> bool {
+        self.access.way == Way::Step && (self.is_outside_job || self.is_remote(host))
+    }
+
+    /// The agent's command that starts a daemon there. Only the daemon's path passes through a remote shell.
+    pub fn login(&self, host: usize) -> Result<Vec<OsString>> {
+        let (host, daemon) = (&self.demand.hosts[host], self.daemon.as_os_str().as_bytes());
+        let mut words = self.access.agent.clone();
+        words.extend(
+            host.port
+                .iter()
+                .filter(|_| self.access.way == Way::Login)
+                .flat_map(|port| ["-p".into(), port.to_string()]),
+        );
+        words.push(match host.user.as_ref().filter(|_| self.access.way == Way::Login) {
+            Some(user) => format!("{user}@{}", without_user(&host.name)),
+            None => host.name.clone(),
+        });
+        let daemon = if self.access.has_shell() { shlex::bytes::try_quote(daemon)? } else { daemon.into() };
+        Ok(words.into_iter().map(OsString::from).chain([OsString::from_vec(daemon.into_owned())]).collect())
     }
 
     pub fn cannot_start(&self, host: usize) -> String {
@@ -101,7 +149,7 @@ impl Plan {
     }
 
     /// The order for each host that has ranks.
-    pub fn launches(&self, seats: &[Seat], slots: u32) -> impl Iterator<Item = (usize, Launch)> {
+    pub fn launches(&self, seats: &[Seat], slots: &[u32]) -> impl Iterator<Item = (usize, Launch)> + use<'_> {
         let mut node_of_host = vec![None; self.demand.names.len()];
         let mut used: Vec<(usize, Vec<Slot>)> = Vec::new();
         let mut nodes = Vec::new();
@@ -114,13 +162,15 @@ impl Plan {
             nodes.push(node as u32);
         }
         let nodes = NodeMap::new(&nodes);
+        let slots = slots.iter().fold(0, |sum: u32, slots| sum.saturating_add(*slots)).min(MAX_RANKS);
+        let universe_size = self.options.universe_size.unwrap_or(slots).max(nodes.ranks());
         used.into_iter().map(move |(host, ranks)| {
             let launch = Launch {
                 apps: self.options.parts.iter().map(|part| part.app.clone()).collect(),
                 ranks,
                 nodes: nodes.clone(),
-                universe_size: slots.max(nodes.ranks()).max(self.options.universe_size),
-                host_name: self.demand.names[host].rsplit('@').next().unwrap_or_default().into(),
+                universe_size,
+                host_name: without_user(&self.demand.names[host]).into(),
                 directory: self.directory.clone().into(),
                 environment: self.options.environment.clone(),
                 readers: self.options.readers,
@@ -130,57 +180,6 @@ impl Plan {
             (host, launch)
         })
     }
-}
-
-pub fn demand_of(options: &Options, allocation: Option<&Allocation>, this_host: &str) -> Result<Demand> {
-    let mut policy = Policy::new(&options.wishes)?;
-    policy.threads_per_task = allocation.and_then(|allocation| allocation.threads_per_task);
-    let site = Site::new(this_host, allocation.map(|allocation| &allocation.hosts[..]));
-    let listed = match (&policy.dealing, &policy.file) {
-        (Dealing::Rankfile, file) => {
-            let file = file.as_ref().context("--map-by rankfile needs :file=FILE")?;
-            let spell = |entry: Entry| match entry.host.starts_with('+') {
-                true => Ok(entry),
-                false => Ok(Entry { host: site.name_of(&entry.host)?, ..entry }),
-            };
-            let entries = rankfile::read(file).and_then(|entries| entries.into_iter().map(spell).collect());
-            entries.with_context(|| format!("rank file {file:?}"))?
-        }
-        (Dealing::Sequence, file) => {
-            let names = site.sequence(&options.parts[0], file.as_deref())?;
-            ensure!(!names.is_empty(), "--map-by seq needs a host file");
-            names.into_iter().map(|host| Entry { host, pin: None }).collect()
-        }
-        _ => Vec::new(),
-    };
-    let adjust = |mut hosts: Vec<Host>| {
-        for host in &mut hosts {
-            if policy.avoids_this_host && super::hosts::is_this_host(&host.name, this_host) {
-                host.slots = Some(0);
-            } else if let Dealing::Turns(_) = policy.dealing {
-                host.slots.get_or_insert(1);
-            }
-        }
-        hosts
-    };
-    let programs = options.parts.iter().map(|part| Ok((part.ranks, adjust(site.hosts_of(part)?))));
-    let programs = programs.collect::<Result<_>>()?;
-    let mut otherwise = allocation.map_or(Vec::new(), |allocation| allocation.hosts.clone());
-    if otherwise.is_empty() {
-        otherwise.extend(
-            listed.iter().filter(|entry| !entry.host.starts_with('+')).map(|entry| Host::named(&entry.host)),
-        );
-        otherwise.push(Host::named(this_host));
-    }
-    let otherwise = adjust(otherwise);
-    Demand::new(programs, otherwise, policy, listed)
-}
-
-/// Open MPI's parameter may list several agents, as in `ssh : rsh`.
-fn agent_words(agents: &str, extra: &str) -> Result<Vec<String>> {
-    let first = agents.split(" : ").next().unwrap_or_default();
-    let words = shlex::split(&format!("{first} {extra}")).filter(|words| !words.is_empty());
-    words.with_context(|| format!("the agent {agents:?} is not a command"))
 }
 
 /// As the user's shell spells it: where links lead, and where a folder is mounted, can differ between hosts.

@@ -20,7 +20,7 @@ const LINE_PATIENCE: Duration = Duration::from_secs(1);
 enum Task {
     Print(Source, Vec<u8>),
     Say(String),
-    Decorate(Decorator),
+    Decorate(Box<Decorator>),
     /// Print all that is waiting, then this last message, and stop.
     Finish(Option<String>),
 }
@@ -62,7 +62,7 @@ impl Printer {
     }
 
     pub fn decorate(&self, decorator: Decorator) {
-        _ = self.tasks.send(Task::Decorate(decorator));
+        _ = self.tasks.send(Task::Decorate(decorator.into()));
     }
 
     /// Prints a message of our own.
@@ -108,7 +108,7 @@ impl Writer {
                     self.decorator.store(source, &bytes).unwrap_or_else(|error| self.lose_output(&error));
                     lines.add(source, &bytes);
                 }
-                Ok(Task::Decorate(decorator)) => self.decorator = decorator,
+                Ok(Task::Decorate(decorator)) => self.decorator = *decorator,
                 Ok(Task::Say(message)) => self.say(&message),
                 Ok(Task::Finish(message)) => break message,
                 Err(RecvTimeoutError::Timeout) => lines.give_way(),
@@ -135,8 +135,10 @@ impl Writer {
             if !bytes.is_empty() {
                 completed |= bytes.ends_with(b"\n");
                 let (length, text) = (bytes.len(), self.decorator.decorate(source, bytes));
-                if !text.is_empty() {
-                    self.write(source.stream, &text);
+                match text {
+                    Ok(text) if text.is_empty() => {}
+                    Ok(text) => self.write(source.stream, &text),
+                    Err(error) => self.lose_output(&error),
                 }
                 self.report(Progress::Printed(source, length));
             }

@@ -7,7 +7,7 @@ use std::io;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use hawser_boot::wire::PARENT_VARIABLE;
+use hawser_boot::wire::{PARENT_VARIABLE, SLOTS_KEY, SLOTS_VARIABLE};
 use hawser_net::Door;
 use hawser_proto::{ErrorClass, Peer, Result, error};
 use hawser_sys::spawn;
@@ -25,6 +25,7 @@ pub struct Program {
     pub hosts: Option<OsString>,
     pub host_file: Option<OsString>,
     pub directory: Option<OsString>,
+    pub initial_handler: Option<OsString>,
     /// `NAME=VALUE` each.
     pub environment: Vec<OsString>,
 }
@@ -32,6 +33,7 @@ pub struct Program {
 /// What a spawned job's thread and its spawner tell each other.
 #[derive(Default)]
 struct Child {
+    ranks: OnceLock<usize>,
     ending: OnceLock<String>,
     peers: OnceLock<Vec<Peer>>,
     /// Set when the engine stops.
@@ -46,18 +48,48 @@ impl Child {
 
 static WATCHERS: Mutex<Vec<(Arc<Child>, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
-fn command_for(programs: &[Program], port: &str) -> io::Result<Command> {
+/// One of these is set in a batch job that may have slots on other hosts.
+const BATCH_VARIABLES: [&str; 5] =
+    ["SLURM_JOB_ID", "PBS_NODEFILE", "LSB_MCPU_HOSTS", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE"];
+
+/// The value of [`SLOTS_VARIABLE`]. With none, the new job stays on this host.
+fn free_slots() -> Option<String> {
+    let launcher = launcher();
+    // A job on one host that does without shared memory listens only on the loopback interface.
+    let is_on_one_host = launcher.local_ranks().len() == launcher.size() as usize;
+    if is_on_one_host && hawser_boot::Settings::from_env().is_ok_and(|settings| !settings.transports.shm) {
+        return None;
+    }
+    if launcher.has_daemon() {
+        let ledger = String::from_utf8(launcher.get(0, SLOTS_KEY).ok()?).ok()?;
+        return Some(format!("{} {ledger}", launcher.host_name()));
+    }
+    BATCH_VARIABLES.into_iter().find_map(std::env::var_os)?;
+    let watchers = WATCHERS.lock().expect("a panic ends the job");
+    let running = watchers.iter().filter(|(child, _)| child.ending.get().is_none());
+    Some(
+        (launcher.size() as usize + running.filter_map(|(child, _)| child.ranks.get()).sum::<usize>())
+            .to_string(),
+    )
+}
+
+fn command_for(programs: &[Program], port: &str, slots: Option<String>) -> io::Result<Command> {
     let mut command = Command::new(hawser_boot::tree_of_library()?.join("bin/mpirun"));
     // The parents are on these CPUs too. The port's name is a secret, so it stays off the command line.
     command.args(["--oversubscribe", "--bind-to", "none", "--spawned"]);
     command.arg(launcher().universe_size().to_string()).env(PARENT_VARIABLE, port);
+    command.env(SLOTS_VARIABLE, slots.unwrap_or_default()).env_remove("HAWSER_INITIAL_ERRHANDLER");
     for (index, program) in programs.iter().enumerate() {
         if program.arguments.iter().any(|argument| argument == ":") {
             return Err(io::Error::other("an argument may not be a lone colon"));
         }
         command.args((index > 0).then_some(":")).arg("-n").arg(program.ranks.to_string());
-        let options =
-            [("--host", &program.hosts), ("--hostfile", &program.host_file), ("--wdir", &program.directory)];
+        let options = [
+            ("--host", &program.hosts),
+            ("--hostfile", &program.host_file),
+            ("--wdir", &program.directory),
+            ("--initial-errhandler", &program.initial_handler),
+        ];
         let options = options.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
         for (flag, value) in options.chain(program.environment.iter().map(|setting| ("-x", setting))) {
             command.arg(flag).arg(value);
@@ -113,9 +145,11 @@ impl Mpi {
     ) -> Result<CommId> {
         let child = Arc::new(Child::default());
         let start = |programs: Vec<Program>| {
-            let door =
-                Door::open(programs.iter().all(|each| each.hosts.is_none() && each.host_file.is_none()))?;
-            let (command, watched) = (command_for(&programs, door.name())?, child.clone());
+            let names_none = programs.iter().all(|each| each.hosts.is_none() && each.host_file.is_none());
+            let slots = free_slots();
+            let door = Door::open(names_none && slots.is_none())?;
+            let (command, watched) = (command_for(&programs, door.name(), slots)?, child.clone());
+            _ = child.ranks.set(programs.iter().map(|each| each.ranks).sum());
             let watcher = hawser_sys::thread::spawn_without_signals("hawser-spawned", move || {
                 watch(command, &watched)
             })?;

@@ -69,8 +69,9 @@ struct Job {
     nodes: Vec<Node>,
     /// Only in a job with a remote host.
     gate: Option<Gate>,
-    /// The `srun` that starts the daemons.
-    step: Option<Agent>,
+    /// The `srun`s that start the daemons.
+    steps: Vec<Agent>,
+    start: start::Start,
     /// After the nodes, whose links keep the relays at work.
     relays: Relays,
     /// By rank. Empty until every daemon has answered.
@@ -106,7 +107,8 @@ pub fn run(plan: Plan) -> Result<i32> {
     let signals = Signals::catch(&caught)?;
     let mut job = Job {
         gate: None,
-        step: None,
+        steps: Vec::new(),
+        start: start::Start::default(),
         relays: Relays::default(),
         nodes: plan.demand.names.iter().map(|_| Node::default()).collect(),
         out_of_time_at: plan.options.timeout.map(|limit| Instant::now() + limit),
@@ -130,7 +132,7 @@ pub fn run(plan: Plan) -> Result<i32> {
     while job.nodes.iter().any(|node| node.link.is_some() || node.is_awaited) && !is_due(job.leave_at) {
         job.turn()?;
     }
-    job.step.iter_mut().for_each(|srun| _ = srun.await_exit(PATIENCE));
+    job.steps.iter_mut().for_each(|srun| _ = srun.await_exit(PATIENCE));
     job.printer.finish(job.failure.as_mut().and_then(|(_, message)| message.take()));
     job.leave_at = job.leave_at.map(|_| Instant::now() + GRACE / 4);
     while !job.printed_all && !is_due(job.leave_at) {
@@ -153,7 +155,7 @@ impl Job {
             }
         }
         self.gate.iter().for_each(|gate| gate.watch(&mut poller, Event::Gate));
-        self.step.iter().filter_map(Agent::errors).for_each(|errors| poller.readable(errors, Event::Step));
+        self.steps.iter().filter_map(Agent::errors).for_each(|errors| poller.readable(errors, Event::Step));
         if self.ending.is_none() {
             self.input.watch(&mut poller, Event::Input);
             poller.until(self.out_of_time_at);
@@ -163,7 +165,7 @@ impl Job {
             match event {
                 Event::Node(host, part) => self.attend(host, part),
                 Event::Gate => self.answer_gate(),
-                Event::Step => self.step.iter_mut().for_each(Agent::listen),
+                Event::Step => self.steps.iter_mut().for_each(Agent::listen),
                 Event::Signal => self.take_signals()?,
                 Event::Printer => self.follow_printer(),
                 Event::Input => {
@@ -290,12 +292,13 @@ impl Job {
                 );
                 self.end(Some(Signal::TERM), self.plan.settings.grace);
             }
+            Up::StepSignalled(signal) => self.pass_on_signal(host, signal),
             Up::Done => self.nodes[host].done = true,
         }
     }
 
     fn sender_of_term(&self) -> &'static str {
-        if self.step.is_some() { ", as Slurm sends for scancel or its time limit" } else { "" }
+        if self.plan.is_under_slurm { ", as Slurm sends for scancel or its time limit" } else { "" }
     }
 
     fn check_fence(&mut self) {
@@ -362,10 +365,8 @@ impl Job {
     }
 
     fn lose(&mut self, host: usize, reason: &str) {
-        // One daemon's failure to start ends the others, and only srun can say whose it was.
-        if self.step.is_some() && self.seats.is_empty() && self.ending.is_none() {
-            self.nodes[host].link = None;
-            return self.nodes[host].is_awaited = true;
+        if self.awaits_again(host) {
+            return;
         }
         let what = match self.nodes[host].machine {
             None => self.plan.cannot_start(host),

@@ -18,7 +18,9 @@ impl Job {
         let mut message = format!("the job has reached its time limit of {} s", limit.as_secs());
         if self.plan.options.surveys_at_timeout {
             // Ranks that srun's daemons have started do not descend from us.
-            let batch_job = std::env::var("SLURM_JOB_ID").ok().filter(|_| self.step.is_some());
+            let is_in_step_here = |host| self.plan.is_in_step(host) && !self.plan.is_remote(host);
+            let batch_job =
+                std::env::var("SLURM_JOB_ID").ok().filter(|_| (0..self.nodes.len()).any(is_in_step_here));
             let name = batch_job.unwrap_or_else(|| std::process::id().to_string());
             // On a thread, since the ranks may need us for each other's addresses.
             let start = || std::thread::spawn(move || crate::inspect::describe(&name));

@@ -1,24 +1,29 @@
 //! Where each rank runs. As in Open MPI, ranks are dealt out to hosts, seated on their CPUs, and then numbered.
 
+mod pattern;
 mod policy;
 pub mod rankfile;
+pub mod rankmap;
 mod seating;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::pattern::Pattern;
 use self::policy::{Binding, Ranking};
-pub use self::policy::{Dealing, Policy, Wishes, count};
+pub use self::policy::{Dealing, Policy, Task, Wishes, count};
 use self::rankfile::Entry;
 use self::seating::{Seater, Spot};
-use super::hosts::Host;
+use self::turns::Turns;
+use super::hosts::{Host, Named};
 use crate::topology::Topology;
 
 pub const MAX_RANKS: u32 = 1 << 20;
-const MAX_RANKS_PER_HOST: u32 = 4096;
+pub const MAX_RANKS_PER_HOST: u32 = 4096;
 
 /// What a host's daemon has found.
 #[derive(Clone)]
@@ -32,6 +37,8 @@ pub struct Machine {
 pub struct Demand {
     /// The name of every host, once.
     pub names: Vec<String>,
+    /// The same hosts, as they were first named.
+    pub hosts: Vec<Host>,
     pub policy: Policy,
     programs: Vec<Program>,
     /// For each rank, if the user has listed them: a position in `names`, and the entry.
@@ -42,6 +49,8 @@ struct Program {
     ranks: Option<u32>,
     /// Each with its position in `names`.
     hosts: Vec<(usize, Host)>,
+    /// Where a host is named more than once: the position and the slots of each mention.
+    mentions: Vec<(usize, u32)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,15 +74,17 @@ struct Offer {
 impl Demand {
     /// A program that names no host may use any that another names, or else `otherwise`.
     pub fn new(
-        programs: Vec<(Option<u32>, Vec<Host>)>,
+        programs: Vec<(Option<u32>, Named)>,
         otherwise: Vec<Host>,
         policy: Policy,
         listed: Vec<Entry>,
     ) -> Result<Demand> {
         let mut all: Vec<Host> = Vec::new();
         let mut positions = HashMap::new();
-        let named = programs.iter().flat_map(|(_, hosts)| hosts);
-        for host in named.clone().chain(otherwise.iter().filter(|_| named.clone().next().is_none())) {
+        let naming =
+            Vec::from_iter(programs.iter().map(|(_, named)| named).filter(|named| !named.hosts.is_empty()));
+        let otherwise = otherwise.iter().filter(|_| naming.is_empty());
+        for host in naming.iter().flat_map(|named| &named.hosts).chain(otherwise) {
             positions.entry(host.name.to_lowercase()).or_insert_with(|| {
                 all.push(host.clone());
                 all.len() - 1
@@ -86,21 +97,28 @@ impl Demand {
                 .or(positions.get(&entry.host.to_lowercase()).copied());
             Ok((
                 position.with_context(|| {
-                    format!("the rank file names {}, which is not among the job's hosts", entry.host)
+                    format!("a rank is to run on {}, which is not among the job's hosts", entry.host)
                 })?,
                 entry,
             ))
         };
         let listed = listed.into_iter().map(locate).collect::<Result<_>>()?;
-        let program = |(ranks, hosts): (_, Vec<Host>)| {
-            let hosts = match hosts.is_empty() {
+        let position = |host: &Host| positions.get(&host.name.to_lowercase()).copied();
+        let program = |(ranks, named): &(_, Named)| {
+            let hosts = match named.hosts.is_empty() {
                 true => all.iter().cloned().enumerate().collect(),
-                false => hosts.into_iter().map(|host| (positions[&host.name.to_lowercase()], host)).collect(),
+                false => {
+                    named.hosts.iter().filter_map(|host| Some((position(host)?, host.clone()))).collect()
+                }
             };
-            Program { ranks, hosts }
+            let named = if let [only] = naming[..] { only } else { named };
+            let mentions = named.mentions.iter().filter(|_| named.mentions.len() > named.hosts.len());
+            let mentions = mentions.filter_map(|host| Some((position(host)?, host.slots.unwrap_or(1))));
+            Program { ranks: *ranks, hosts, mentions: mentions.collect() }
         };
-        let programs = programs.into_iter().map(program).collect();
-        Ok(Demand { names: all.into_iter().map(|host| host.name).collect(), policy, programs, listed })
+        let programs = programs.iter().map(program).collect();
+        let names = all.iter().map(|host| host.name.clone()).collect();
+        Ok(Demand { names, hosts: all, policy, programs, listed })
     }
 
     /// The hosts that may get a rank, whatever their CPUs turn out to be.
@@ -111,12 +129,12 @@ impl Demand {
         match seaters.and_then(|seaters| self.deal(&seaters)) {
             Ok(dealt) => dealt.into_iter().flatten().for_each(|host| needed[host] = true),
             // Larger hosts may have the room.
-            Err(_) => self.hosts().for_each(|(at, host)| needed[*at] |= host.slots != Some(0)),
+            Err(_) => self.offered().for_each(|(at, host)| needed[*at] |= host.slots != Some(0)),
         }
         needed
     }
 
-    fn hosts(&self) -> impl Iterator<Item = &(usize, Host)> {
+    fn offered(&self) -> impl Iterator<Item = &(usize, Host)> {
         self.programs.iter().flat_map(|program| &program.hosts)
     }
 
@@ -132,14 +150,14 @@ impl Demand {
         machines.iter().zip(&self.names).map(seater).collect()
     }
 
-    /// The slots of all hosts, with one for a host whose CPUs are not known.
-    pub fn slots(&self, machines: &[Option<&Machine>]) -> Result<u32> {
-        let (seaters, mut slots) = (self.seaters(machines)?, vec![0; self.names.len()]);
-        for (at, host) in self.hosts() {
-            slots[*at] =
-                host.slots.or(seaters[*at].as_ref().map(|(_, slots)| *slots)).unwrap_or(1).max(slots[*at]);
+    /// The slots of each host. One that has not been asked for its CPUs is taken to be like the first that has.
+    pub fn slots(&self, machines: &[Option<&Machine>]) -> Result<Vec<u32>> {
+        let found = Vec::from_iter(self.seaters(machines)?.into_iter().map(|seater| Some(seater?.1)));
+        let (usual, mut slots) = (found.iter().flatten().next().unwrap_or(&1), vec![0; self.names.len()]);
+        for (at, host) in self.offered() {
+            slots[*at] = host.slots.or(found[*at]).unwrap_or(*usual).max(slots[*at]);
         }
-        Ok(slots.into_iter().fold(0, u32::saturating_add).min(MAX_RANKS))
+        Ok(slots)
     }
 
     fn offer(&self, at: usize, host: &Host, (seater, slots): &(Seater, u32)) -> Offer {
@@ -160,12 +178,24 @@ impl Demand {
     fn deal(&self, seaters: &[Option<(Seater, u32)>]) -> Result<Vec<Vec<usize>>> {
         let (mut used, mut all) = (vec![0u32; self.names.len()], Vec::new());
         let (mut listed, mut total) = (self.listed.iter().map(|(host, _)| *host), 0);
+        let mut turns = Turns::default();
         for (number, program) in (1..).zip(&self.programs) {
             let wanted = program.ranks.unwrap_or(MAX_RANKS + 1) as usize;
             let mut dealt = Vec::from_iter(listed.by_ref().take(wanted));
+            for &host in &dealt {
+                used[host] += 1;
+                let name = &self.names[host];
+                ensure!(used[host] <= MAX_RANKS_PER_HOST, "{name} is given over {MAX_RANKS_PER_HOST} ranks");
+            }
             let offer = |(at, host): &(usize, Host)| Some(self.offer(*at, host, seaters[*at].as_ref()?));
-            let offers =
+            let mut offers =
                 Vec::from_iter(program.hosts.iter().filter(|_| self.listed.is_empty()).filter_map(offer));
+            if let Dealing::Turns(each) = self.policy.dealing {
+                let mentions = if each.is_none() { &program.mentions[..] } else { &[] };
+                let may_overflow = self.policy.oversubscribe != Some(false);
+                dealt.extend(turns.deal(&offers, mentions, program.ranks, may_overflow, &mut used));
+                offers.clear();
+            }
             let mut rounds = |turn: &dyn Fn(&Offer) -> u32, limit: &dyn Fn(&Offer) -> u32| {
                 let mut open = Vec::from_iter(&offers);
                 while !open.is_empty() && dealt.len() < wanted {
@@ -186,10 +216,8 @@ impl Demand {
                 _ if self.policy.oversubscribe == Some(false) => {
                     "the slots are full, and oversubscribing is forbidden"
                 }
-                ref dealing => {
-                    rounds(&|offer| if let Dealing::Turns(_) = dealing { offer.turn } else { 1 }, &|offer| {
-                        offer.most
-                    });
+                _ => {
+                    rounds(&|_| 1, &|offer| offer.most);
                     &format!("a host takes at most its max_slots, and never over {MAX_RANKS_PER_HOST}")
                 }
             };
@@ -222,16 +250,16 @@ impl Demand {
         let mut earlier = vec![0; self.names.len()];
         let finish = |(rank, (app, host, spot)): (usize, (u32, usize, Spot))| {
             let seater = &seaters[&host];
-            let places = match (
-                self.listed.get(rank).and_then(|(_, entry)| entry.pin.as_ref()),
-                self.policy.binding,
-            ) {
-                (Some(pin), _) => {
-                    seater.pinned(pin).with_context(|| format!("rank {rank} on {}", self.names[host]))?
-                }
-                (None, Binding::Share) => seater.share(earlier[host], here[host]),
-                _ => spot.places,
+            let pin = self.listed.get(rank).and_then(|(_, entry)| entry.pin.as_ref());
+            let pattern = self.hosts[host].binding.as_ref().or(self.policy.pattern.as_ref());
+            let places = match (pin, pattern, self.policy.binding) {
+                (Some(pin), ..) => seater.pinned(pin),
+                (_, Some(pattern), _) => pattern.places(&seater.topology, earlier[host]),
+                (.., Binding::Share) => Ok(seater.share(earlier[host], here[host])),
+                (.., Binding::Ordered) => Ok(seater.next_in_list(earlier[host])),
+                _ => Ok(spot.places),
             };
+            let places = places.with_context(|| format!("rank {rank} on {}", self.names[host]))?;
             earlier[host] += 1;
             Ok(Seat { host, app, cpus: seater.topology.numbers(places) })
         };

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 
 use super::MAX_RANKS;
+use super::pattern::{self, Pattern};
+use crate::mpirun::keyword::complete;
 use crate::topology::{Level, parse_list};
 
 /// How ranks are dealt out to the hosts.
@@ -48,6 +50,24 @@ pub enum Binding {
     To(Level),
     /// Open MPI's choice for the mapping, and none on a host that has more ranks than CPUs.
     Implied,
+    /// The next CPU of the list.
+    Ordered,
+}
+
+/// What a batch system has given to each task.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Task {
+    pub cpus: u32,
+    /// How many of a core's threads count as CPUs, if not all.
+    pub threads_per_core: Option<u32>,
+}
+
+impl Task {
+    /// How many cores that is, or threads, where each has `threads`.
+    pub fn units(self, threads: usize) -> usize {
+        (self.cpus as usize)
+            .div_ceil(self.threads_per_core.map_or(threads, |most| threads.min(most as usize)))
+    }
 }
 
 /// The words that a user has given, from flags or from MCA parameters.
@@ -59,6 +79,8 @@ pub struct Wishes {
     pub rank_by: Option<String>,
     pub bind_to: Option<String>,
     pub turns: Option<Option<u32>>,
+    /// Words that both peers have mean what they do to hydra.
+    pub are_hydras: bool,
 }
 
 #[derive(Debug, Default)]
@@ -70,14 +92,28 @@ pub struct Policy {
     pub binding: Binding,
     /// CPUs for each rank.
     pub width: Option<u32>,
-    /// What the batch system has given to each task, in hardware threads.
-    pub threads_per_task: Option<u32>,
+    pub task: Option<Task>,
+    /// Hydra's binding, in place of `binding`.
+    pub pattern: Option<Pattern>,
     /// A CPU is a hardware thread, and not a core.
     pub counts_threads: bool,
     pub cpu_list: Option<Vec<u32>>,
     pub file: Option<PathBuf>,
     pub oversubscribe: Option<bool>,
     pub avoids_this_host: bool,
+    pub is_ordered: bool,
+    /// A rank file has the kernel's numbers.
+    pub pins_are_physical: bool,
+    /// Wishes that have no effect, each with the reason.
+    pub ignored: Vec<String>,
+}
+
+const LEVEL_WORDS: [&str; 10] =
+    ["node", "board", "socket", "package", "numa", "l3cache", "l2cache", "l1cache", "core", "hwthread"];
+
+/// The level or the one of `others` that `word` is short for, or else `word` in lower case.
+fn spelled_out(word: &str, others: &[&'static str]) -> String {
+    complete(word, &[others, &LEVEL_WORDS].concat()).map_or(word.to_lowercase(), String::from)
 }
 
 fn level(word: &str) -> Option<Level> {
@@ -102,14 +138,42 @@ pub fn count(text: &str) -> Result<u32> {
 
 impl Policy {
     pub fn new(wishes: &Wishes) -> Result<Policy> {
-        let mut policy =
-            Policy { dealing: wishes.turns.map_or(Dealing::Fill, Dealing::Turns), ..Policy::default() };
+        let open_mpis = Policy::like_open_mpi(wishes);
+        let only_counts = |word: &String| word.contains("oversubscribe") || word.starts_with("nolocal");
+        let is_plain = wishes.rank_by.is_none() && wishes.qualifiers.iter().all(only_counts);
+        match open_mpis.is_err() || wishes.are_hydras && is_plain {
+            true => Policy::like_hydra(wishes).map_or(open_mpis, Ok),
+            false => open_mpis,
+        }
+    }
+
+    fn dealing_as(wishes: &Wishes) -> Policy {
+        Policy { dealing: wishes.turns.map_or(Dealing::Fill, Dealing::Turns), ..Policy::default() }
+    }
+
+    /// If hydra has these words.
+    fn like_hydra(wishes: &Wishes) -> Option<Policy> {
+        let mut policy = Policy::dealing_as(wishes);
+        wishes.qualifiers.iter().try_for_each(|word| policy.qualify(word)).ok()?;
+        let (bind_to, map_by) = (wishes.bind_to.as_deref(), wishes.map_by.as_deref());
+        match bind_to.into_iter().chain(map_by).find(|word| pattern::is_beyond_us(word)) {
+            Some(word) => policy.ignored.push(format!("binding by {word:?} (ranks get equal shares)")),
+            None => policy.pattern = Some(Pattern::new(bind_to.or(map_by)?, map_by)?),
+        }
+        Some(policy)
+    }
+
+    fn like_open_mpi(wishes: &Wishes) -> Result<Policy> {
+        let mut policy = Policy::dealing_as(wishes);
         if let Some(text) = &wishes.map_by {
             policy.map_by(text).with_context(|| format!("--map-by {text:?}"))?;
         }
         wishes.qualifiers.iter().try_for_each(|word| policy.qualify(word))?;
         if let Some(text) = &wishes.bind_to {
             policy.bind_to(text).with_context(|| format!("--bind-to {text:?}"))?;
+        }
+        if policy.is_ordered && policy.binding != Binding::None {
+            policy.binding = Binding::Ordered;
         }
         let is_mapped = wishes.map_by.as_ref().is_some_and(|text| !text.starts_with(':'));
         if let Binding::To(level) = policy.binding
@@ -124,6 +188,14 @@ impl Policy {
             policy.rank_by(text).with_context(|| format!("--rank-by {text:?}"))?;
         }
         Ok(policy)
+    }
+
+    /// Open MPI's implied binding packs ranks together, which would idle cores that a batch system has granted.
+    pub fn within_allocation(&mut self, task: Option<Task>) {
+        self.task = task;
+        if self.binding == Binding::Implied && self.parts.is_none() {
+            self.binding = Binding::Share;
+        }
     }
 
     pub fn unit(&self) -> Level {
@@ -144,17 +216,18 @@ impl Policy {
         let mut words = text.trim().split(':');
         let first = words.next().unwrap_or_default();
         let part = |word: &str| {
-            level(&word.to_lowercase())
+            level(&spelled_out(word, &[]))
                 .with_context(|| format!("it takes slot, node, {LEVELS}, ppr:N:PART, seq or rankfile"))
         };
-        (self.dealing, self.parts) = match first.to_lowercase().as_str() {
+        let known = ["slot", "sequential", "rankfile", "distance", "ppr"];
+        (self.dealing, self.parts) = match spelled_out(first, &known).as_str() {
             "" => return words.try_for_each(|word| self.qualify(word)),
             "slot" => (Dealing::Fill, None),
             "node" => (Dealing::ByNode, None),
-            "seq" => (Dealing::Sequence, None),
+            "sequential" => (Dealing::Sequence, None),
             "rankfile" => (Dealing::Rankfile, None),
-            // How far each NUMA node is from the device is not taken into account.
-            "dist" => {
+            "distance" => {
+                self.ignored.push("the device in --map-by dist (NUMA nodes are taken in order)".into());
                 let is_device = |word: &str| {
                     word.to_lowercase().starts_with("device=")
                         || !word.contains('=') && word.ends_with(|last: char| last.is_ascii_digit())
@@ -179,7 +252,21 @@ impl Policy {
 
     fn qualify(&mut self, word: &str) -> Result<()> {
         let (name, value) = word.split_once('=').unwrap_or((word, ""));
-        match name.to_lowercase().as_str() {
+        let known = [
+            "pe-list",
+            "file",
+            "pe",
+            "span",
+            "ordered",
+            "hwtcpus",
+            "corecpus",
+            "oversubscribe",
+            "nooversubscribe",
+            "nolocal",
+            "inherit",
+            "noinherit",
+        ];
+        match complete(name, &known).unwrap_or(name) {
             "pe-list" => {
                 self.cpu_list =
                     Some(parse_list(value).with_context(|| format!("{value:?} is not a list of CPUs"))?);
@@ -190,7 +277,7 @@ impl Policy {
             _ if word.contains(',') => return word.split(',').try_for_each(|word| self.qualify(word)),
             "pe" => (self.width, self.binding) = (Some(count(value)?), Binding::To(Level::Core)),
             "span" if self.dealing == Dealing::Fill => self.dealing = Dealing::Span,
-            "ordered" => self.binding = Binding::To(self.unit()),
+            "ordered" => self.is_ordered = true,
             "hwtcpus" => self.counts_threads = true,
             "corecpus" => self.counts_threads = false,
             "oversubscribe" => self.oversubscribe = Some(true),
@@ -207,17 +294,23 @@ impl Policy {
     fn bind_to(&mut self, text: &str) -> Result<()> {
         let text = text.trim().to_lowercase();
         let mut words = text.split([':', ',']);
-        match words.next().unwrap_or_default() {
+        match spelled_out(words.next().unwrap_or_default(), &["none", "slot", "cpu-list"]).as_str() {
+            "slot" => self.binding = Binding::To(self.unit()),
             "none" => self.binding = Binding::None,
             "" | "cpu-list" => {}
             word => {
                 self.binding = Binding::To(level(word).with_context(|| format!("it takes none, {LEVELS}"))?)
             }
         }
-        words.try_for_each(|word| match word {
+        let known = ["ordered", "overload-allowed", "no-overload", "if-supported", "report"];
+        words.try_for_each(|word| match complete(word, &known).unwrap_or(word) {
             "ordered" => self.qualify(word),
             // Open MPI needs these to do what we do anyway.
-            "overload-allowed" | "overload" | "no-overload" | "if-supported" => Ok(()),
+            "overload-allowed" | "no-overload" | "if-supported" => Ok(()),
+            _ if word == "report" || word.starts_with("limit=") => {
+                self.ignored.push(format!("{word:?} in --bind-to (Hawser has no such qualifier)"));
+                Ok(())
+            }
             _ => bail!("{word:?} is not overload-allowed, if-supported or ordered"),
         })
     }
@@ -225,6 +318,7 @@ impl Policy {
     fn rank_by(&mut self, text: &str) -> Result<()> {
         let text = text.trim().to_lowercase();
         let (first, manner) = text.split_once(':').unwrap_or((&text, ""));
+        let first = &*spelled_out(first, &["slot", "fill", "span"]);
         let mapped = self.parts.unwrap_or(Level::Host);
         self.ranking = Some(match (first, level(first), manner) {
             ("slot", ..) => Ranking::BySlot,

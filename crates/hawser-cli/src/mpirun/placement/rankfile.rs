@@ -1,16 +1,39 @@
 //! Open MPI's rank files: `rank 0=node1 slot=1:0-2`.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use super::MAX_RANKS;
-use crate::topology::parse_list;
+use crate::topology::parse_ranges;
 
-/// Sockets, each with these of its CPUs or with all; or, with no sockets, CPUs of the host.
+/// Sockets, each with these of its CPUs or with all; or, with no sockets, these or all CPUs of the host.
 pub type Pin = Vec<PinPart>;
-type PinPart = (Option<Vec<u32>>, Option<Vec<u32>>);
+type PinPart = (Option<Set>, Option<Set>);
+
+/// Numbers, each once and not spelled out, so that a line costs no more than its length and its host's CPUs.
+pub struct Set(Vec<RangeInclusive<u32>>);
+
+impl Set {
+    fn parse(text: &str) -> Option<Set> {
+        let mut ranges = parse_ranges(text)?;
+        ranges.sort_unstable_by_key(|range| *range.start());
+        ranges.dedup_by(|next, kept| {
+            let overlaps = next.start() <= kept.end();
+            if overlaps {
+                *kept = *kept.start()..=*kept.end().max(next.end());
+            }
+            overlaps
+        });
+        Some(Set(ranges))
+    }
+
+    pub fn numbers(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().cloned().flatten()
+    }
+}
 
 /// Where one rank is to run.
 pub struct Entry {
@@ -54,6 +77,9 @@ fn parse(line: &str) -> Option<(u32, Entry)> {
 }
 
 fn parse_pin(text: &str) -> Option<PinPart> {
-    let Some((sockets, cpus)) = text.split_once(':') else { return Some((None, Some(parse_list(text)?))) };
-    Some((Some(parse_list(sockets)?), if cpus.trim() == "*" { None } else { Some(parse_list(cpus)?) }))
+    let cpus = |text: &str| if text.trim() == "*" { Some(None) } else { Set::parse(text).map(Some) };
+    match text.split_once(':') {
+        Some((sockets, text)) => Some((Some(Set::parse(sockets)?), cpus(text)?)),
+        None => Some((None, cpus(text)?)),
+    }
 }

@@ -1,11 +1,12 @@
 //! Which CPUs each of a host's ranks gets.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 
 use super::policy::{Binding, Dealing, Policy};
-use super::rankfile::Pin;
+use super::rankfile::{Pin, Set};
 use crate::topology::{Level, Topology};
 
 /// A rank's place in its host's [`Topology`].
@@ -26,15 +27,14 @@ pub struct Seater<'a> {
 }
 
 /// The places of the `chosen` among `parts`.
-fn pick(parts: &[Range<usize>], chosen: &[u32], what: &str) -> Result<Vec<usize>> {
-    let part = |&index: &u32| {
-        parts
-            .get(index as usize)
-            .cloned()
-            .with_context(|| format!("there is no {what} {index}, only {}", parts.len()))
-    };
-    let mut places =
-        Vec::from_iter(chosen.iter().map(part).collect::<Result<Vec<_>>>()?.into_iter().flatten());
+fn pick(parts: &[Range<usize>], chosen: impl Iterator<Item = u32>, what: &str) -> Result<Vec<usize>> {
+    let mut places = Vec::new();
+    for index in chosen {
+        let part = parts.get(index as usize);
+        places.extend(
+            part.with_context(|| format!("there is no {what} {index}, only {}", parts.len()))?.clone(),
+        );
+    }
     places.sort_unstable();
     places.dedup();
     Ok(places)
@@ -43,7 +43,9 @@ fn pick(parts: &[Range<usize>], chosen: &[u32], what: &str) -> Result<Vec<usize>
 impl<'a> Seater<'a> {
     pub fn new(policy: &'a Policy, whole: &Topology) -> Result<Seater<'a>> {
         let topology = match &policy.cpu_list {
-            Some(list) => whole.only(pick(&whole.parts(policy.unit()), list, "CPU")?.into_iter()),
+            Some(list) => {
+                whole.only(pick(&whole.parts(policy.unit()), list.iter().copied(), "CPU")?.into_iter())
+            }
             None => whole.clone(),
         };
         let units = topology.parts(policy.unit());
@@ -78,11 +80,10 @@ impl<'a> Seater<'a> {
             Binding::Implied if here <= self.units.len() => {
                 Some(policy.parts.unwrap_or(if in_all <= 2 { policy.unit() } else { Level::Numa }))
             }
-            Binding::Implied | Binding::None | Binding::Share => None,
+            Binding::Implied | Binding::None | Binding::Share | Binding::Ordered => None,
         };
-        let allotted = policy.threads_per_task.filter(|_| level >= Some(Level::Core));
-        let allotted = allotted
-            .map(|threads| (threads as usize).div_ceil(self.units[0].len()).min(self.units.len() / here));
+        let allotted = policy.task.filter(|_| level >= Some(Level::Core));
+        let allotted = allotted.map(|task| task.units(self.units[0].len()).min(self.units.len() / here));
         let width = policy.width.map(|width| width as usize).or(allotted.filter(|units| *units > 1));
         let bounds = level.map(|level| self.topology.parts(level));
         let mut next = 0;
@@ -126,33 +127,63 @@ impl<'a> Seater<'a> {
     }
 
     /// The places for the `index`th of the host's `ranks` ranks under [`Binding::Share`].
+    ///
+    /// The shares cover the host and load it evenly, so jobs side by side whose ranks fit it can all have a core each.
     pub fn share(&self, index: usize, ranks: usize) -> Vec<usize> {
         let cores = self.topology.parts(Level::Core);
         let units = if ranks <= cores.len() { cores } else { self.topology.parts(Level::Thread) };
-        let allotted = self.policy.threads_per_task.zip(units.first());
-        let most = allotted.map_or(usize::MAX, |(threads, unit)| (threads as usize).div_ceil(unit.len()));
-        // With more ranks than CPUs the share is empty: the scheduler balances those better than we can.
-        let (start, width) = (index * units.len() / ranks, most.min(units.len() / ranks));
-        units[start..start + width].iter().cloned().flatten().collect()
+        // The scheduler balances more ranks than CPUs better than we can.
+        if ranks > units.len() {
+            return Vec::new();
+        }
+        let own = &units[index * units.len() / ranks..(index + 1) * units.len() / ranks];
+        let own = own[0].start..own[own.len() - 1].end;
+        if ranks == units.len() || 2 * ranks <= units.len() {
+            return own.collect();
+        }
+        // Most shares would be one CPU, from which a rank could not give way to another job's.
+        let nodes = self.topology.parts(Level::Numa).into_iter();
+        nodes.filter(|node| node.start < own.end && own.start < node.end).flatten().collect()
+    }
+
+    /// The places for the `index`th rank under [`Binding::Ordered`].
+    pub fn next_in_list(&self, index: usize) -> Vec<usize> {
+        let Some(list) = &self.policy.cpu_list else {
+            return self.units.iter().cycle().nth(index).cloned().unwrap_or_default().collect();
+        };
+        // The topology has only the listed CPUs, in the order of the hardware.
+        let width = self.policy.width.unwrap_or(1) as usize;
+        let mut sorted = list.clone();
+        sorted.sort_unstable();
+        sorted.dedup();
+        let own = list.iter().cycle().skip(index * width % list.len()).take(width.min(list.len()));
+        own.flat_map(|cpu| self.units[sorted.partition_point(|other| other < cpu)].clone()).collect()
     }
 
     pub fn pinned(&self, pin: &Pin) -> Result<Vec<usize>> {
-        let mut places = Vec::new();
-        for (sockets, units) in pin {
-            let Some(sockets) = sockets else {
-                places.extend(pick(&self.units, units.as_deref().unwrap_or_default(), "CPU")?);
-                continue;
-            };
-            for socket in sockets {
-                let all = pick(&self.topology.parts(Level::Socket), &[*socket], "socket")?;
-                let own = &self.units[self.units_in(&(all[0]..all[0] + all.len()))];
-                places.extend(
-                    units
-                        .as_ref()
-                        .map_or(Ok(all), |units| pick(own, units, "CPU in that socket with number"))?,
-                );
+        let (mut places, sockets_here) = (BTreeSet::new(), self.topology.parts(Level::Socket));
+        for part in pin {
+            match part {
+                (None, None) => places.extend(self.units.iter().cloned().flatten()),
+                (None, Some(cpus)) if self.policy.pins_are_physical => {
+                    for cpu in cpus.numbers() {
+                        let place = self.topology.place_of(cpu);
+                        let place = place.with_context(|| format!("the job may not use CPU {cpu}"))?;
+                        places.extend(self.units[self.units_in(&(place..place + 1)).start].clone());
+                    }
+                }
+                (None, Some(units)) => places.extend(pick(&self.units, units.numbers(), "CPU")?),
+                (Some(sockets), units) => {
+                    for socket in sockets.numbers() {
+                        let all = pick(&sockets_here, [socket].into_iter(), "socket")?;
+                        let own = &self.units[self.units_in(&(all[0]..all[0] + all.len()))];
+                        let chosen =
+                            |units: &Set| pick(own, units.numbers(), "CPU in that socket with number");
+                        places.extend(units.as_ref().map_or(Ok(all), chosen)?);
+                    }
+                }
             }
         }
-        Ok(places)
+        Ok(places.into_iter().collect())
     }
 }

@@ -2,8 +2,9 @@ use std::ffi::OsString;
 use std::fs;
 
 use super::*;
-use crate::mpirun::options::{Command, parse};
-use crate::mpirun::plan::demand_of;
+use crate::mpirun::allocation::{Allocation, System};
+use crate::mpirun::demand::demand_of;
+use crate::mpirun::options::Command;
 use crate::topology::show_list;
 
 /// Two sockets of two NUMA nodes of two cores. CPU `n + 8` is the second thread of core `n`.
@@ -29,11 +30,17 @@ fn machine(cores: &[u32]) -> Machine {
 const ALL: [u32; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
 
 /// Each rank's host and CPUs, with the threads numbered as hwloc would: core by core.
-fn placed_on(machine: &Machine, line: &str, threads_per_task: Option<u32>) -> Result<String> {
+fn placed_on(machine: &Machine, line: &str, task: Option<Task>) -> Result<String> {
     let words: Vec<OsString> = line.split_whitespace().chain(["true"]).map(Into::into).collect();
-    let Command::Run(options) = parse(&words, &|_| None)? else { panic!("{line}") };
-    let mut demand = demand_of(&options, None, "m")?;
-    demand.policy.threads_per_task = threads_per_task;
+    let Command::Run(mut options) = crate::mpirun::read(&words, &Default::default())? else {
+        panic!("{line}")
+    };
+    let allocation = task.map(|task| Allocation {
+        system: System::Slurm,
+        hosts: vec![Host::named("m")],
+        task: Some(task),
+    });
+    let demand = demand_of(&mut options, allocation.as_ref(), "m")?;
     let machines = Vec::from_iter(demand.needed_hosts().into_iter().map(|needed| needed.then_some(machine)));
     let show = |seat: &Seat| {
         let mut threads = Vec::from_iter(seat.cpus.iter().map(|cpu| cpu % 8 * 2 + cpu / 8));
@@ -79,6 +86,7 @@ fn open_mpi_4s_own_rankings_and_flags_work_too() {
     assert_eq!(placed("-n 2 --cpu-set 1,5 --bind-to core"), "m:2-3 m:10-11");
     assert_eq!(placed("-n 2 --cpu-set 1,5"), "m:2-3,10-11 m:2-3,10-11");
     assert_eq!(placed("-n 3 -bynode -bind-to-core -H a:2,b:2"), "a:0-1 b:0-1 a:2-3");
+    assert_eq!(placed("-n 2 --map-by PACK:hwt --bind-to L3:overl"), "m:0-3 m:8-11");
     assert_eq!(placed("--ppr 1:socket --hetero-nodes"), "m:0-7 m:8-15");
     assert_eq!(placed("-n 3 --map-by dist:device=mlx5_0"), "m:0-3 m:0-3 m:4-7");
     assert_eq!(placed("-n 3 --map-by dist:mlx5_0,span"), "m:0-3 m:4-7 m:8-11");
@@ -88,7 +96,8 @@ fn open_mpi_4s_own_rankings_and_flags_work_too() {
 #[test]
 fn with_no_wish_ranks_get_equal_shares_then_threads_and_then_no_binding() {
     assert_eq!(placed("-n 2"), "m:0-7 m:8-15");
-    assert_eq!(placed("-n 3 true : -n 3"), "m:0-1 m:2-3 m:4-5 m:8-9 m:10-11 m:12-13");
+    assert_eq!(placed("-n 3 true : -n 3"), "m:0-3 m:0-3 m:4-7 m:8-11 m:8-11 m:12-15");
+    assert_eq!(placed("-n 3"), "m:0-3 m:4-9 m:10-15");
     let small = machine(&[0, 1]);
     assert_eq!(placed_on(&small, "-n 4", None).unwrap(), "m:0 m:1 m:2 m:3");
     assert_eq!(placed_on(&small, "-n 5", None).unwrap(), "m: m: m: m: m:");
@@ -96,11 +105,82 @@ fn with_no_wish_ranks_get_equal_shares_then_threads_and_then_no_binding() {
 }
 
 #[test]
-fn a_batch_systems_cpus_per_task_set_the_width_while_they_fit() {
-    let placed = |line| placed_on(&machine(&ALL), line, Some(4)).unwrap();
-    assert_eq!(placed("-n 2"), "m:0-3 m:8-11");
-    assert_eq!(placed("-n 2 --bind-to core"), "m:0-3 m:4-7");
-    assert!(placed("-n 8 --bind-to core").starts_with("m:0-1 m:2-3 "));
+fn no_granted_core_is_left_idle() {
+    let placed = |line, threads_per_core| {
+        placed_on(&machine(&ALL), line, Some(Task { cpus: 4, threads_per_core })).unwrap()
+    };
+    for line in ["-n 2", "-N 2", "-n 2 --map-by node", "-n 2 --map-by slot"] {
+        assert_eq!([placed(line, None), placed(line, Some(1))], ["m:0-7 m:8-15"; 2], "{line}");
+    }
+    assert_eq!(placed("-n 2 --bind-to core", None), "m:0-3 m:4-7");
+    assert_eq!(placed("-n 2 --bind-to core", Some(1)), "m:0-7 m:8-15");
+    assert!(placed("-n 8 --bind-to core", None).starts_with("m:0-1 m:2-3 "));
+}
+
+#[test]
+fn any_jobs_that_fit_a_host_together_can_have_a_core_for_each_rank() {
+    let machine = machine(&ALL);
+    let cores = |ranks: usize| {
+        let hosts = Named { hosts: vec![Host::named("m")], ..Named::default() };
+        let demand =
+            Demand::new(vec![(Some(ranks as u32), hosts)], Vec::new(), Policy::default(), Vec::new());
+        let seats = demand.unwrap().place(&[Some(&machine)]).unwrap();
+        Vec::from_iter(seats.iter().map(|seat| seat.cpus.iter().fold(0u8, |set, cpu| set | 1 << (cpu % 8))))
+    };
+    let jobs = Vec::from_iter((0..=8).map(|ranks| if ranks == 0 { Vec::new() } else { cores(ranks) }));
+    // Each bit cuts the eight ranks into one more job. By Hall's theorem, no set of cores may confine more ranks than it has.
+    for cuts in 0..128 {
+        let ranks = Vec::from_iter(0..8);
+        let sizes = ranks.chunk_by(|rank, _| cuts >> rank & 1 == 0).map(<[i32]>::len);
+        let masks = Vec::from_iter(sizes.flat_map(|size| &jobs[size]));
+        let is_roomy =
+            |set: u8| masks.iter().filter(|mask| ***mask & !set == 0).count() <= set.count_ones() as usize;
+        assert!((0..=255).all(is_roomy), "{masks:?}");
+    }
+}
+
+#[test]
+fn an_ordered_list_gives_each_rank_the_next_of_its_cpus() {
+    for line in [
+        "--cpu-set 5,1 --map-by slot:ordered",
+        "--cpu-list 5,1 --bind-to cpu-list:ordered",
+        "--map-by :ordered:pe-list=5,1",
+    ] {
+        assert_eq!(placed(&format!("-n 3 {line}")), "m:10-11 m:2-3 m:10-11", "{line}");
+    }
+}
+
+/// As hydra 4.0.2 reports for a synthetic topology of this shape.
+#[test]
+fn ranks_are_bound_as_hydra_binds_them() {
+    for (line, expected) in [
+        ("-bind-to core:2", "m:0-3 m:4-7 m:8-11 m:12-15 m:0-3"),
+        ("-bind-to core:3", "m:0-5 m:6-11 m:0-1,12-15 m:2-7 m:8-13"),
+        ("-l -bind-to core -map-by socket", "m:0-1 m:8-9 m:2-3 m:10-11 m:4-5"),
+        ("-l -bind-to socket -map-by core", "m:0-7 m:0-7 m:0-7 m:0-7 m:8-15"),
+        ("-bind-to core:2 -map-by socket", "m:0-3 m:8-11 m:4-7 m:12-15 m:0-3"),
+        ("-bind-to hwthread -map-by core:2", "m:0 m:4 m:8 m:12 m:1"),
+        ("-l -bind-to socket", "m:0-7 m:8-15 m:0-7 m:8-15 m:0-7"),
+        ("-bind-to rr", "m:0 m:2 m:4 m:6 m:8"),
+        ("-bind-to user:0+2,1", "m:0,4 m:2 m:0,4 m:2 m:0,4"),
+    ] {
+        assert_eq!(placed(&format!("-n 5 {line}")), expected, "{line}");
+    }
+}
+
+#[test]
+fn a_rank_file_costs_its_length_however_it_repeats_itself() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let line = format!("-rf {}", file.path().display());
+    let many = ["0-1"; 100_000].join(",");
+    fs::write(&file, format!("rank 0=a slot={many}:{many}")).unwrap();
+    assert_eq!(placed(&line), "a:0-3,8-11");
+    fs::write(
+        &file,
+        String::from_iter((0..50_000).map(|rank| format!("rank {rank}=h{} slot=0-65535\n", rank / 20))),
+    )
+    .unwrap();
+    assert!(placed(&line).contains("there is no CPU 8"));
 }
 
 #[test]
@@ -111,6 +191,8 @@ fn slots_fill_in_order_and_ranks_beyond_them_are_dealt_evenly() {
     assert_eq!(hosts("-n 1 -H a:2,b:2 true :"), "aabb");
     assert_eq!(hosts("-n 1 -H b true : -n 2 -H a"), "baa");
     assert_eq!(hosts("-n 2 -H m,a:2 --nolocal"), "aa");
+    assert_eq!(hosts("--add-host m:1,b:2"), "mbb");
+    assert_eq!(hosts("-n 3 -H a,b,c --max-vm-size 2"), "aab");
 }
 
 #[test]
@@ -119,6 +201,11 @@ fn hydras_options_deal_round_and_round() {
     assert_eq!(hosts("-n 7 -hosts a:2,b"), "aabaaba");
     assert_eq!(hosts("-n 6 -ppn 2 -hosts a,b"), "aabbaa");
     assert_eq!(hosts("-ppn 3 -hosts a,b"), "aaabbb");
+    assert_eq!(hosts("-n 5 -hosts a,b,a"), "abaab");
+    assert_eq!(hosts("-n 3 -hosts a:2,b:2 true : -n 3"), "aabbaa");
+    assert_eq!(hosts("-n 3 -hosts a,b:2 -order-nodes descending"), "bba");
+    assert_eq!(hosts("-n 7 -hosts a,b,c -rankmap 2,(0,2,2)"), "caabbca");
+    assert_eq!(hosts("-n 3 -hosts m,a,b -skip-launch-node"), "aba");
 }
 
 #[test]
@@ -143,9 +230,10 @@ fn what_cannot_be_placed_is_explained() {
         (placed("-n 1048576"), "never over 4096"),
         (placed("-n 5 --map-by ppr:2:socket"), "too few parts"),
         (placed("-n 9 --nooversubscribe"), "oversubscribing is forbidden"),
-        (placed("--map-by sockets"), "--map-by \"sockets\": it takes"),
+        (placed("--map-by racks"), "--map-by \"racks\": it takes"),
         (placed("--map-by socket:PE=0"), "not \"0\""),
-        (placed("--bind-to l3"), "--bind-to \"l3\""),
+        (placed("--bind-to l"), "--bind-to \"l\""),
+        (placed("--bind-to user:99"), "may not use CPU 99"),
         (placed("--cpu-set 8"), "there is no CPU 8"),
     ] {
         assert!(outcome.contains(words), "{words:?} is not in {outcome:?}");
@@ -155,6 +243,12 @@ fn what_cannot_be_placed_is_explained() {
 #[test]
 fn hosts_that_cannot_get_a_rank_are_not_needed() {
     let hosts = vec![Host { slots: Some(2), ..Host::named("a") }, Host::named("b"), Host::named("c")];
-    let demand = Demand::new(vec![(Some(3), hosts)], Vec::new(), Policy::default(), Vec::new()).unwrap();
+    let demand = Demand::new(
+        vec![(Some(3), Named { hosts, ..Named::default() })],
+        Vec::new(),
+        Policy::default(),
+        Vec::new(),
+    )
+    .unwrap();
     assert_eq!(demand.needed_hosts(), [true, true, false]);
 }

@@ -1,0 +1,66 @@
+//! How a process that has no login's streams to talk over finds `mpirun`, and proves that it belongs to the job.
+//!
+//! An invitation holds the job's secret, so it is never on a command line, which every user of a host can read.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use hawser_net::meeting::{self, Secret};
+use hawser_sys::interfaces::live_interfaces;
+use hawser_sys::process::host_name;
+use serde::{Deserialize, Serialize};
+
+use crate::poller::{Poller, is_due};
+use crate::session::{Badge, Gate, Introduced, News, Role, Route, Whereabouts};
+
+#[derive(Serialize, Deserialize)]
+pub struct Invitation {
+    secret: Secret,
+    mpirun: Whereabouts,
+    mpirun_host: String,
+    /// For the daemons of a Slurm step, the number and the name of each host.
+    pub hosts: Vec<(usize, String)>,
+}
+
+impl Invitation {
+    pub fn new(gate: &Gate, hosts: Vec<(usize, String)>) -> Invitation {
+        Invitation { secret: gate.secret, mpirun: gate.whereabouts.clone(), mpirun_host: host_name(), hosts }
+    }
+
+    /// For a daemon, with our version first.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [hawser_boot::wire::frame(&crate::control::protocol_version()), hawser_boot::wire::frame(self)]
+            .concat()
+    }
+
+    /// Tries all of `mpirun`'s addresses at once, as the daemon of `host`.
+    pub fn call(&self, host: usize, patience: Duration) -> Result<Introduced> {
+        let (here, port) = (host_name(), self.mpirun.port);
+        let mut ips = meeting::to_dial(&live_interfaces()?, &self.mpirun.ips);
+        ips.splice(..0, (self.mpirun_host == here).then_some(Ipv4Addr::LOCALHOST.into()));
+        let mut routes = Vec::from_iter(ips.into_iter().map(|ip| Route::new(SocketAddr::new(ip, port))));
+        let (badge, end) =
+            (Badge { secret: self.secret, role: Role::Daemon, host }, Some(Instant::now() + patience));
+        while !is_due(end) {
+            let mut poller = Poller::new();
+            poller.until(end);
+            for (index, route) in routes.iter().enumerate() {
+                route.watch(&mut poller, index);
+                poller.until(route.deadline(true));
+            }
+            let ready = poller.wait()?;
+            for (index, route) in routes.iter_mut().enumerate() {
+                if (ready.contains(&index) || is_due(route.deadline(true)))
+                    && let Some(News::Opened(connection)) = route.advance(&badge)
+                {
+                    return Ok(connection);
+                }
+            }
+        }
+        let tried = routes.iter().map(Route::account).collect::<Vec<_>>().join("; ");
+        bail!(
+            "{here} cannot reach mpirun at port {port} ({tried}). HAWSER_TCP_PORTS names ports that a firewall allows"
+        )
+    }
+}
