@@ -66,6 +66,10 @@ fn ten_times_the_requests_communicators_and_blocks_cost_no_more_each() {
         for case in ["requests", "communicators", "blocks"] {
             assert!(many[case] <= few[case] * 5 / 4, "instructions: {few:?}, then {many:?}");
         }
+        // Some of these are trees, whose depth grows by two fifths. A list would cost sixteen times as much.
+        for case in ["cancelling", "freeing", "attributes", "info"] {
+            assert!(many[case] <= few[case] * 3 / 2, "instructions: {few:?}, then {many:?}");
+        }
         let bytes =
             |text: &str| Vec::from_iter(text.split_whitespace().map(|word| word.parse::<u64>().unwrap()));
         let is_linear = |(few, many): (u64, u64)| (1..=few * 5 / 4).contains(&many);

@@ -93,6 +93,37 @@ fn accesses_finish_while_their_target_is_outside_mpi() {
 }
 
 #[test]
+fn window_locks_neither_deadlock_nor_starve() {
+    passes_on(&[Abi::Standard], "window_locks", &[4], |job| job);
+}
+
+#[test]
+fn reductions_round_as_their_caller_does_on_any_thread() {
+    passes_on(&[Abi::Standard], "rounding", &[2], |job| job);
+}
+
+#[test]
+fn partitions_arrive_as_they_become_ready() {
+    passes_on(&[Abi::Standard], "partitions", &[2], |job| job);
+}
+
+#[test]
+fn communicators_buffers_and_exchanges_last_as_long_as_their_uses() {
+    passes_on(&[Abi::Standard], "lifetimes", &[1, 3], |job| job);
+}
+
+#[test]
+fn counts_that_disagree_in_a_collective_are_errors() {
+    passes_on(&[Abi::Standard], "mismatch", &[2, 4, 5], |job| job);
+}
+
+#[test]
+fn the_initial_error_handler_serves_before_during_and_after_mpi() {
+    let returning = |job: Job| job.env("HAWSER_INITIAL_ERRHANDLER", "MPI_ERRORS_RETURN");
+    passes_on(&[Abi::Standard, Abi::Mpich], "initial_handler", &[2], returning);
+}
+
+#[test]
 fn ranks_share_a_file() {
     let scratch = Scratch::default();
     passes_on(EVERY_ABI, "files", &[1, 3], |job| job.arg(scratch.path()));

@@ -15,6 +15,7 @@ mod failure;
 mod generated;
 mod handle;
 mod language;
+mod ordered;
 mod registry;
 mod status;
 

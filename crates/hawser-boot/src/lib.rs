@@ -17,7 +17,7 @@ pub use error::BootError;
 pub use launchers::{Launcher, MAX_KEY_BYTES, MAX_VALUE_BYTES, abort_message, crash_message, exit_status};
 pub use node_map::NodeMap;
 pub use settings::{
-    Device, DeviceChoice, DeviceList, Fabric, OnDeadlock, Origin, PortRange, REFUSED_PML, SETTINGS, Setting,
-    Settings, Sources, Transports, read_assignments, read_text,
+    Device, DeviceChoice, DeviceList, Fabric, InitialErrhandler, OnDeadlock, Origin, PortRange, REFUSED_PML,
+    SETTINGS, Setting, Settings, Sources, Transports, read_assignments, read_text,
 };
 pub use tree::tree_of_library;

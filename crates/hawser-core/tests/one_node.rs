@@ -1,8 +1,9 @@
 //! Many engines in one thread, over real rings, polled in a seeded order.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use hawser_core::{CommId, Completion, Engine, EngineConfig, Mode, Pattern, RequestId, Source};
+use hawser_core::{CommId, Completion, Engine, EngineConfig, Mode, Pattern, RequestId, Source, Subject};
 use hawser_data::UserBuf;
 use hawser_net::shm::{Doorbell, Rings, Segment};
 use hawser_proto::{ErrorClass, Peer};
@@ -115,14 +116,30 @@ fn messages_of_all_sizes_and_modes_arrive_whole_and_in_order() {
 }
 
 #[test]
-fn short_sends_still_return_while_the_receivers_pool_is_full() {
-    let mut node = Node::new(2, 1);
+fn a_full_pool_holds_short_sends_back_until_the_receiver_waits_too() {
+    let (mut node, mut holds) = (Node::new(2, 1), 0);
     let data = node.buffer(vec![0; 8192]);
     for serial in 0..4000u32 {
         data.write_at(8188, &serial.to_ne_bytes());
         let request = node.send(0, 1, 0, &data, Mode::Standard);
+        node.settle();
+        // The clock only spaces searches out.
+        let later = Instant::now() + Duration::from_secs(serial.into());
+        for waiting in
+            [1, 2].into_iter().filter(|_| !node.engines[0].is_done(request).unwrap()).collect::<Vec<_>>()
+        {
+            for _ in 0..5 {
+                node.engines[..waiting]
+                    .iter_mut()
+                    .for_each(|engine| _ = engine.look_for_knots(Subject::Unknown, later));
+                node.settle();
+            }
+            assert_eq!(node.engines[0].is_done(request).unwrap(), waiting == 2);
+            holds += waiting - 1;
+        }
         node.wait(0, request);
     }
+    assert!((3..7).contains(&holds), "31 MiB were held {holds} times");
     for serial in 0..4000u32 {
         let (request, into) = node.receive(1, 0, Some(0), 8192);
         node.wait(1, request);

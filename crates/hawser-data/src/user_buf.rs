@@ -81,6 +81,12 @@ impl UserBuf {
         self.scattered.is_none().then_some(self.base)
     }
 
+    /// Whether a message of `bytes` would fill only part of an element of a scattered datatype.
+    pub fn is_cut_at(&self, bytes: usize) -> bool {
+        let is_cut = |whole: &Scattered| whole.skip == 0 && whole.datatype.elements_in(bytes).is_none();
+        bytes < self.len && self.scattered.as_ref().is_some_and(is_cut)
+    }
+
     /// Packed bytes `offset..offset + len`.
     #[inline]
     pub fn part(&self, offset: usize, len: usize) -> Self {

@@ -30,18 +30,18 @@ impl Envelope {
 pub enum FrameKind {
     /// A whole message.
     Eager,
-    /// A message without its data. The payload is an [`Announcement`], then over a network an offer,
-    /// and within a node the address of the data if that is in one piece.
+    /// A message whose sender waits for the match. The payload is an [`Announcement`], and then the data if that
+    /// is at most [`CARRIED_BYTES`]; or else over a network an offer, and within a node the data's address or zero.
     Announce,
     /// Asks for an announced message's data. The payload is a [`Fetch`], and then perhaps an IPC handle.
     Fetch,
-    /// In place of a `Fetch`, with the same payload: the receiver has read the data itself.
+    /// In place of a `Fetch`, with the same payload: the receiver has the data already.
     Taken,
     /// The next bytes for the receive that `context` names.
     Chunk,
     /// Asks to drop an announced message if it is still unmatched. The payload is the send's id.
     Cancel,
-    /// The message was dropped. The payload is that of its `Announce`.
+    /// The message was dropped. The payload is the send's id and its offer.
     Cancelled,
     /// Unmatched messages fill the receiver's pool: announce, until `Resume`.
     Pause,
@@ -54,7 +54,20 @@ pub enum FrameKind {
     OneSided,
     /// In place of chunks, with the `Fetch` as its payload: the sender has copied the data to the handle's memory.
     Placed,
+    /// Asks whether an announced message still waits for its receive. The payload is the send's id.
+    Unmatched,
+    /// It does. The envelope and the payload are the question's. Otherwise the send's end is the answer.
+    StillUnmatched,
+    /// Asks a rank to say whom it waits for, once it does. `context` numbers the [search](crate::knot).
+    Inquiry,
+    /// The answer, with the same envelope.
+    Waiting,
+    /// The held sends of the rank that gets this are part of a deadlock. `context` is how much more it may buffer.
+    Relief,
 }
+
+/// An announcement with this much data still fits in one cache line.
+pub const CARRIED_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

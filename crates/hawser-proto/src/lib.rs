@@ -5,6 +5,7 @@ pub mod channel;
 pub mod envelope;
 pub mod error;
 pub mod frame;
+pub mod knot;
 pub mod matching;
 pub mod plan;
 

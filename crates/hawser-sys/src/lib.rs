@@ -2,6 +2,7 @@
 
 pub mod biased_lock;
 pub mod crash;
+pub mod float_mode;
 pub mod fork;
 pub mod gpu;
 pub mod hardware;

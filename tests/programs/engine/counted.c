@@ -96,11 +96,45 @@ static void count_growth(int count) {
     printf("%ld %ld %ld\n", most[0] / count, most[1] / count, most[2] / count);
 }
 
+/* Each undoes things in an order that suits no list: a prime stride through them. */
+static void count_undoing(int count) {
+    MPI_Request *pending = calloc(count, sizeof *pending);
+    MPI_Comm *comms = calloc(count, sizeof *comms);
+    int *keys = calloc(count, sizeof *keys), found;
+    char key[MPI_MAX_INFO_KEY];
+    void *value;
+    MPI_Info info;
+#define ANY_ONE (int)(i * 7919L % count)
+    COUNT("cancelling", count, EACH(count) MPI_Irecv(words, 1, MPI_INT, 0, 0, MPI_COMM_SELF, pending + i);
+          EACH(count) MPI_Cancel(pending + ANY_ONE);
+          MPI_Waitall(count, pending, MPI_STATUSES_IGNORE);
+          EACH(count) MPI_Issend(words, 1, MPI_INT, 0, 0, MPI_COMM_SELF, pending + i);
+          EACH(count) MPI_Cancel(pending + ANY_ONE);
+          MPI_Waitall(count, pending, MPI_STATUSES_IGNORE));
+    COUNT("freeing", count, EACH(count) MPI_Comm_dup(MPI_COMM_SELF, comms + i);
+          EACH(count) MPI_Irecv(words, 1, MPI_INT, 0, 0, comms[i], pending + i);
+          EACH(count) MPI_Comm_free(comms + ANY_ONE);
+          EACH(count) MPI_Cancel(pending + i);
+          MPI_Waitall(count, pending, MPI_STATUSES_IGNORE));
+    COUNT("attributes", count, EACH(count) MPI_Comm_create_keyval(MPI_COMM_DUP_FN, MPI_COMM_NULL_DELETE_FN, keys + i, NULL);
+          EACH(count) MPI_Comm_set_attr(MPI_COMM_SELF, keys[i], keys);
+          EACH(count) MPI_Comm_get_attr(MPI_COMM_SELF, keys[i], &value, &found);
+          MPI_Comm_dup(MPI_COMM_SELF, comms);
+          EACH(count) MPI_Comm_delete_attr(MPI_COMM_SELF, keys[ANY_ONE]);
+          EACH(count) MPI_Comm_free_keyval(keys + i);
+          MPI_Comm_free(comms));
+    MPI_Info_create(&info);
+    COUNT("info", count, EACH(count) sprintf(key, "%07d", i), MPI_Info_set(info, key, "");
+          EACH(count) MPI_Info_get_nthkey(info, i, key);
+          EACH(count) sprintf(key, "%07d", ANY_ONE), MPI_Info_delete(info, key));
+}
+
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     if (argc > 1) {
         count_growth(atoi(argv[1]));
+        count_undoing(atoi(argv[1]));
         return MPI_Finalize();
     }
     MPI_Win window;

@@ -4,6 +4,7 @@
 //! the language of its callbacks, and a value the language that set it (MPI 5.0, section 19.3.7).
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use crate::body::name::Object;
 use crate::failure::{Failure, Outcome};
 use crate::handle::Handle;
 use crate::language::Language;
+use crate::ordered::Ordered;
 use crate::registry::{Global, Registry};
 
 type Address = *mut c_void;
@@ -76,12 +78,39 @@ struct Attribute {
 }
 
 static KEYVALS: Global<Registry<Keyval>> = Global::new(Registry::new());
-/// Each object's attributes, oldest first.
-static ATTRIBUTES: Global<BTreeMap<(u8, u32), Vec<Attribute>>> = Global::new(BTreeMap::new());
+static ATTRIBUTES: Global<Attributes> =
+    Global::new(Attributes { of: BTreeMap::new(), uses: BTreeMap::new() });
+
+struct Attributes {
+    /// Each object's, oldest first.
+    of: BTreeMap<(u8, u32), Ordered<c_int, Attribute>>,
+    /// How many objects of a kind have each key.
+    uses: BTreeMap<(u8, c_int), usize>,
+}
+
+impl Attributes {
+    fn remove(&mut self, object: (u8, u32), key: c_int) {
+        let Some(all) = self.of.get_mut(&object) else { return };
+        if all.remove(&key).is_some()
+            && let Entry::Occupied(mut uses) = self.uses.entry((object.0, key))
+        {
+            *uses.get_mut() -= 1;
+            if *uses.get() == 0 {
+                uses.remove();
+            }
+        }
+        if all.len() == 0 {
+            self.of.remove(&object);
+        }
+    }
+}
 
 impl Attribute {
-    fn attach(self, object: impl Object) {
-        ATTRIBUTES.lock().entry(object.key()).or_default().push(self);
+    fn attach<K: Object>(self, object: K) {
+        let (key, Attributes { of, uses }) = (self.key, &mut *ATTRIBUTES.lock());
+        if of.entry(object.key()).or_default().insert(key, self).is_none() {
+            *uses.entry((K::NUMBER, key)).or_default() += 1;
+        }
     }
 
     /// The attribute stays if its callback fails.
@@ -110,13 +139,7 @@ impl Attribute {
             }
             Failure::check_callback(code, "an attribute's delete callback")?;
         }
-        let mut all = ATTRIBUTES.lock();
-        if let Some(attributes) = all.get_mut(&object.key()) {
-            attributes.retain(|attribute| attribute.key != self.key);
-            if attributes.is_empty() {
-                all.remove(&object.key());
-            }
-        }
+        ATTRIBUTES.lock().remove(object.key(), self.key);
         Ok(())
     }
 
@@ -152,7 +175,7 @@ impl Attribute {
 }
 
 fn all_of(object: impl Object) -> Vec<Attribute> {
-    ATTRIBUTES.lock().get(&object.key()).cloned().unwrap_or_default()
+    ATTRIBUTES.lock().of.get(&object.key()).map_or(Vec::new(), |all| all.values().cloned().collect())
 }
 
 /// If a callback fails, the copies made so far are deleted again.
@@ -164,14 +187,14 @@ pub fn copy_all<A: Abi, K: Object>(from: K, to: K) -> Outcome<()> {
         Ok(())
     });
     if copied.is_err() && delete_all::<A, K>(to).is_err() {
-        ATTRIBUTES.lock().remove(&to.key());
+        all_of(to).iter().for_each(|left| ATTRIBUTES.lock().remove(to.key(), left.key));
     }
     copied
 }
 
 /// Newest first, as `MPI_Finalize` requires of `MPI_COMM_SELF`. A callback may add or delete others.
 pub fn delete_all<A: Abi, K: Object>(object: K) -> Outcome<()> {
-    let newest = || ATTRIBUTES.lock().get(&object.key())?.last().cloned();
+    let newest = || ATTRIBUTES.lock().of.get(&object.key())?.values().next_back().cloned();
     while let Some(attribute) = newest() {
         attribute.delete::<A, K>(object)?;
     }
@@ -186,8 +209,7 @@ fn keyval<K: Object>(key: c_int) -> Result<Keyval> {
 /// The callbacks of `key`, and the attribute that `object` has under it.
 fn find<K: Object>(object: K, key: c_int) -> Result<(Keyval, Option<Attribute>)> {
     object.check()?;
-    let found =
-        ATTRIBUTES.lock().get(&object.key()).and_then(|all| all.iter().find(|each| each.key == key).cloned());
+    let found = ATTRIBUTES.lock().of.get(&object.key()).and_then(|all| all.get(&key).cloned());
     Ok((found.as_ref().map_or_else(|| keyval::<K>(key), |attribute| Ok(attribute.keyval))?, found))
 }
 
@@ -204,10 +226,7 @@ pub fn create_keyval<K: Object>(copy: Address, delete: Address, extra_state: Add
 
 pub fn free_keyval<A: Abi, K: Object>(key: &mut c_int) -> Result<()> {
     // A key lasts while attributes use it, and libraries free it again from each one's delete callback.
-    let has_it = |(&(kind, _), all): (&(u8, u32), &Vec<Attribute>)| {
-        kind == K::NUMBER && all.iter().any(|each| each.key == *key)
-    };
-    if !ATTRIBUTES.lock().iter().any(has_it) {
+    if !ATTRIBUTES.lock().uses.contains_key(&(K::NUMBER, *key)) {
         keyval::<K>(*key)?;
     }
     KEYVALS.lock().remove(*key as u32);

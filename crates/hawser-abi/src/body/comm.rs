@@ -45,15 +45,17 @@ pub fn adopt_one(parent: CommId, child: CommId) -> CommId {
     child
 }
 
-/// Our tables go first: once the engine lets go of the id, another thread may be given it.
+/// Our tables are cleared under the engine's lock, since another thread may be given a free id at once.
 fn release(comm: CommId) -> Result<()> {
-    errhandler::forget(Owner::Comm(Some(comm)));
-    name::forget(comm);
-    topology::forget(comm);
-    ASSERTED.lock().remove(&comm.0);
     let mut mpi = lock()?;
     mpi.parent().take_if(|parent| *parent == comm);
-    mpi.free_comm(comm)
+    for gone in mpi.release_comm(comm)? {
+        errhandler::forget(Owner::Comm(Some(gone)));
+        name::forget(gone);
+        topology::forget(gone);
+        ASSERTED.lock().remove(&gone.0);
+    }
+    Ok(())
 }
 
 #[inline(always)]
@@ -148,9 +150,8 @@ pub fn furnish_from_group(
     handler: Option<ErrhandlerId>,
     make: impl FnOnce() -> Result<Option<(CommId, Info)>>,
 ) -> Outcome<Option<CommId>> {
-    let Some((comm, hints)) = errhandler::before_owner(Owner::Comm(None), handler, make)? else {
-        return Ok(None);
-    };
+    errhandler::check(Owner::Comm(None), handler)?;
+    let Some((comm, hints)) = make()? else { return Ok(None) };
     errhandler::comm_set_errhandler(comm, handler.unwrap_or(ErrhandlerId::FATAL))?;
     accept_hints(comm, &hints);
     Ok(Some(comm))

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
 
+use hawser_boot::{InitialErrhandler, Settings};
 use hawser_core::{CommId, WinId};
 use hawser_proto::{Result, error};
 
@@ -12,7 +14,7 @@ use crate::body::error_codes::{describe, row_of};
 use crate::body::file::{self, FileId};
 use crate::body::name::Object;
 use crate::body::session::SessionId;
-use crate::failure::{Failure, Outcome};
+use crate::failure::Failure;
 use crate::handle::{Handle, Kind, freed};
 use crate::language::Language;
 use crate::registry::{Global, Registry};
@@ -28,6 +30,12 @@ impl ErrhandlerId {
     fn is_predefined(self) -> bool {
         self.0 <= Self::RETURN.0
     }
+}
+
+/// The handler that the job was started with (MPI 5.0, section 11.5). A bad setting is `MPI_Init`'s to report.
+pub fn initial() -> InitialErrhandler {
+    static INITIAL: OnceLock<InitialErrhandler> = OnceLock::new();
+    *INITIAL.get_or_init(|| Settings::from_env().unwrap_or_default().initial_errhandler)
 }
 
 /// What an error handler is set on. `None` is an error with no communicator, or `MPI_FILE_NULL`.
@@ -92,9 +100,15 @@ static HANDLERS: Global<Handlers> = Global::new(Handlers {
 
 impl Handlers {
     fn of(&self, owner: Owner) -> ErrhandlerId {
-        let default =
-            if matches!(owner, Owner::File(_)) { ErrhandlerId::RETURN } else { ErrhandlerId::FATAL };
-        self.set.get(&owner.key()).copied().unwrap_or(default)
+        self.set.get(&owner.key()).copied().unwrap_or_else(|| match owner {
+            Owner::File(_) => ErrhandlerId::RETURN,
+            Owner::Win(_) | Owner::Session(_) => ErrhandlerId::FATAL,
+            Owner::Comm(_) => match initial() {
+                InitialErrhandler::Fatal => ErrhandlerId::FATAL,
+                InitialErrhandler::Abort => ErrhandlerId::ABORT,
+                InitialErrhandler::Return => ErrhandlerId::RETURN,
+            },
+        })
     }
 
     /// Fails unless `handler` can serve objects of that kind.
@@ -194,20 +208,23 @@ fn responsible<A: Abi>(owner: Owner) -> (Owner, ErrhandlerId) {
     (owner, handlers.of(owner))
 }
 
-/// Runs `make`, whose failure goes to `handler` as if `nobody` had it. With none it goes the usual way.
-pub fn before_owner<T>(
+/// The same for a procedure that makes an object: `given` is the object's handler, which hears as if `nobody` had it.
+#[cold]
+#[inline(never)]
+pub fn raise_to<A: Abi>(
+    procedure: &str,
     nobody: Owner,
-    handler: Option<ErrhandlerId>,
-    make: impl FnOnce() -> Result<T>,
-) -> Outcome<T> {
-    if let Some(handler) = handler {
-        HANDLERS.lock().check(handler, nobody.key().0)?;
-    }
-    make().map_err(|error| {
-        let mut failure = Failure::from(error);
-        failure.0.handler = handler.map(|handler| (nobody, handler));
-        failure
-    })
+    given: Handle<A, ErrhandlerId>,
+    mut failure: Failure,
+) -> c_int {
+    let given = given.id().filter(|&handler| check(nobody, Some(handler)).is_ok());
+    failure.0.handler = given.map(|handler| (nobody, handler));
+    raise::<A>(procedure, nobody, failure)
+}
+
+/// Fails unless `handler` can serve an object like `owner`.
+pub fn check(owner: Owner, handler: Option<ErrhandlerId>) -> Result<()> {
+    handler.map_or(Ok(()), |handler| HANDLERS.lock().check(handler, owner.key().0))
 }
 
 /// Returns the code, which a handler may have replaced, as it may in the peers.

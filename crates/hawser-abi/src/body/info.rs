@@ -8,7 +8,9 @@ use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
 use crate::arg::Text;
+use crate::body::errhandler;
 use crate::handle::{Handle, freed};
+use crate::ordered::Ordered;
 use crate::registry::{Global, Registry};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,26 +21,22 @@ impl InfoId {
 }
 
 #[derive(Clone, Default)]
-pub struct Info(Vec<(Vec<u8>, Vec<u8>)>);
+pub struct Info(Ordered<Vec<u8>, Vec<u8>>);
 
 static INFOS: Global<Registry<Info>> = Global::new(Registry::new());
 
 impl Info {
     /// A copy of an argument. The null handle holds no hints.
     pub fn of(info: Option<InfoId>) -> Result<Self> {
-        info.map_or(Ok(Self::default()), |info| read(info, Self::clone))
+        info.map_or(Ok(Self::default()), |info| read(info, |info| info.clone()))
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&[u8]> {
-        self.position(key).map(|index| &self.0[index].1[..])
+        self.0.get(key).map(Vec::as_slice)
     }
 
     pub fn set(&mut self, key: impl Into<Vec<u8>>, value: impl Into<Vec<u8>>) {
-        let key = key.into();
-        match self.position(&key) {
-            Some(index) => self.0[index].1 = value.into(),
-            None => self.0.push((key, value.into())),
-        }
+        self.0.insert(key.into(), value.into());
     }
 
     /// Says which kinds of memory buffers may be in (MPI 5.0, section 11.4.3). A program looks for the very
@@ -59,10 +57,6 @@ impl Info {
         InfoId(INFOS.lock().insert(self))
     }
 
-    fn position(&self, key: &[u8]) -> Option<usize> {
-        self.0.iter().position(|(known, _)| known == key)
-    }
-
     /// `MPI_INFO_ENV` (MPI 5.0, section 11.2.1).
     fn environment() -> Self {
         let mut info = Self::default();
@@ -80,6 +74,7 @@ impl Info {
         if let Some(requested) = std::env::var_os("OMPI_MCA_mpi_memory_alloc_kinds") {
             info.set("mpi_memory_alloc_kinds", requested.into_vec());
         }
+        info.set("mpi_initial_errhandler", errhandler::initial().name());
         info.set("host", hawser_sys::process::host_name());
         info.set("arch", std::env::consts::ARCH);
         if let Ok(directory) = std::env::current_dir() {
@@ -89,8 +84,8 @@ impl Info {
     }
 }
 
-fn read<T>(info: InfoId, reader: impl FnOnce(&Info) -> T) -> Result<T> {
-    if info == InfoId::ENV { Ok(reader(&Info::environment())) } else { change(info, |info| reader(info)) }
+fn read<T>(info: InfoId, reader: impl FnOnce(&mut Info) -> T) -> Result<T> {
+    if info == InfoId::ENV { Ok(reader(&mut Info::environment())) } else { change(info, reader) }
 }
 
 fn change<T>(info: InfoId, changer: impl FnOnce(&mut Info) -> T) -> Result<T> {
@@ -144,7 +139,7 @@ pub fn info_set<A: Abi>(info: InfoId, key: &[u8], value: &[u8]) -> Result<()> {
 
 pub fn info_delete<A: Abi>(info: InfoId, key: &[u8]) -> Result<()> {
     check_key::<A>(key)?;
-    let removed = change(info, |info| info.position(key).map(|index| info.0.remove(index)))?;
+    let removed = change(info, |info| info.0.remove(key))?;
     removed.map(drop).ok_or_else(|| error!(InfoNokey, "there is no key \"{}\"", key.escape_ascii()))
 }
 
@@ -173,8 +168,8 @@ pub fn info_get_nkeys(info: InfoId) -> Result<usize> {
 
 pub fn info_get_nthkey<A: Abi>(info: InfoId, n: usize, out: Text) -> Result<()> {
     read(info, |Info(pairs)| {
-        let (key, _) =
-            pairs.get(n).ok_or_else(|| error!(Arg, "n is {n}, but there are {} keys", pairs.len()))?;
+        let keys = pairs.len();
+        let key = pairs.nth_key(n).ok_or_else(|| error!(Arg, "n is {n}, but there are {keys} keys"))?;
         out.write(key, A::MAX_INFO_KEY as usize).map(drop)
     })?
 }

@@ -28,9 +28,33 @@ macro_rules! sends {
 }
 
 sends! {
-    send -> () { send Standard, ssend Synchronous, bsend Buffered }
-    start_send -> RequestId { isend Standard, issend Synchronous, ibsend Buffered }
+    send -> () { send Standard, ssend Synchronous }
+    start_send -> RequestId { isend Standard, issend Synchronous }
     init_send -> RequestId { send_init Standard, ssend_init Synchronous, bsend_init Buffered }
+}
+
+pub fn bsend(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    to: Option<c_int>,
+    tag: c_int,
+    comm: CommId,
+) -> Result<()> {
+    let request = ibsend(buffer, count, datatype, to, tag, comm)?;
+    lock()?.wait_for_success(request)
+}
+
+pub fn ibsend(
+    buffer: Buffer,
+    count: usize,
+    datatype: TypeId,
+    to: Option<c_int>,
+    tag: c_int,
+    comm: CommId,
+) -> Result<RequestId> {
+    let data = user_data(buffer, count, datatype)?;
+    lock()?.with_buffer_room(|mpi| mpi.start_send(comm, to, tag, data.clone(), Mode::Buffered))
 }
 
 #[inline(always)]

@@ -29,18 +29,19 @@ inits! {
 }
 
 pub fn pready(partition: c_int, request: RequestId) -> Result<()> {
-    lock()?.mark_ready(request, partition)
+    pready_range(partition, partition, request)
 }
 
 pub fn pready_range(low: c_int, high: c_int, request: RequestId) -> Result<()> {
     if low > high {
         return Err(error!(Arg, "partition_low is {low}, which is above partition_high, {high}"));
     }
-    (low..=high).try_for_each(|partition| pready(partition, request))
+    lock()?.mark_ready(request, low..=high)
 }
 
 pub fn pready_list(_length: usize, partitions: Vec<c_int>, request: RequestId) -> Result<()> {
-    partitions.into_iter().try_for_each(|partition| pready(partition, request))
+    let mut runs = partitions.chunk_by(|&earlier, &later| earlier.checked_add(1) == Some(later));
+    runs.try_for_each(|run| pready_range(run[0], run[run.len() - 1], request))
 }
 
 pub fn parrived(request: Option<RequestId>, partition: c_int) -> Result<bool> {

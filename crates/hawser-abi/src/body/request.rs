@@ -394,10 +394,13 @@ pub fn cancel<A: Abi>(request: &mut Request<A>) -> Result<()> {
 }
 
 pub fn start<A: Abi>(request: &mut Request<A>) -> Result<()> {
-    lock()?.start(request.get("request")?)
+    startall(1, std::slice::from_mut(request))
 }
 
 pub fn startall<A: Abi>(_count: usize, requests: &mut [Request<A>]) -> Result<()> {
     let mut mpi = lock()?;
-    requests.iter().try_for_each(|request| mpi.start(request.get("a request")?))
+    requests.iter().try_for_each(|request| {
+        let id = request.get("the request")?;
+        mpi.with_buffer_room(|mpi| mpi.start(id))
+    })
 }

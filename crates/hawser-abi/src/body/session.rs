@@ -12,7 +12,6 @@ use crate::body::comm::{comm_group, comm_size};
 use crate::body::errhandler::{self, ErrhandlerId, Owner};
 use crate::body::info::{Info, InfoId};
 use crate::body::{buffer, environment};
-use crate::failure::Outcome;
 use crate::handle::{Handle, freed};
 use crate::registry::{Global, Registry};
 
@@ -37,13 +36,25 @@ pub fn process_set(name: &[u8]) -> Result<CommId> {
         .ok_or_else(|| error!(Arg, "there is no process set \"{}\"", name.escape_ascii()))
 }
 
-pub fn session_init<A: Abi>(info: Option<InfoId>, handler: Option<ErrhandlerId>) -> Outcome<SessionId> {
-    errhandler::before_owner(Owner::Session(None), handler, || {
-        Info::of(info)?;
-        environment::start::<A>(runtime::open_session)?;
-        let session = SessionId(SESSIONS.lock().insert(()));
-        session_set_errhandler(session, handler.unwrap_or(ErrhandlerId::FATAL)).and(Ok(session))
-    })
+pub fn session_init<A: Abi>(info: Option<InfoId>, handler: Option<ErrhandlerId>) -> Result<SessionId> {
+    errhandler::check(Owner::Session(None), handler)?;
+    Info::of(info)?.get(b"thread_level").map_or(Ok(()), check_thread_level)?;
+    environment::start::<A>(runtime::open_session)?;
+    let session = SessionId(SESSIONS.lock().insert(()));
+    session_set_errhandler(session, handler.unwrap_or(ErrhandlerId::FATAL)).and(Ok(session))
+}
+
+fn check_thread_level(level: &[u8]) -> Result<()> {
+    let levels = ["MPI_THREAD_SINGLE", "MPI_THREAD_FUNNELED", "MPI_THREAD_SERIALIZED", "MPI_THREAD_MULTIPLE"];
+    if levels.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(level.trim_ascii())) {
+        return Ok(());
+    }
+    Err(error!(
+        InfoValue,
+        "thread_level is \"{}\", which is none of {}",
+        level.escape_ascii(),
+        levels.join(", ")
+    ))
 }
 
 pub fn session_finalize<A: Abi>(handle: &mut Handle<A, SessionId>) -> Result<()> {

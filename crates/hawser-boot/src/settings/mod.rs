@@ -19,7 +19,7 @@ pub use self::devices::{Device, DeviceChoice, DeviceList};
 pub use self::peers::REFUSED_PML;
 pub use self::sources::{Origin, Sources, read_text};
 use self::value::{Auto, Value};
-pub use self::value::{OnDeadlock, PortRange, Transports};
+pub use self::value::{InitialErrhandler, OnDeadlock, PortRange, Transports};
 use crate::BootError;
 
 pub struct Setting {
@@ -99,6 +99,8 @@ settings! {
         "For how many seconds to keep trying when no path leads to a host, before the job is ended. From 1 to 1,000,000.";
     on_deadlock: OnDeadlock = "HAWSER_DEADLOCK", "end",
         "What to do about a proven deadlock: end the job, only warn, or off.";
+    initial_errhandler: InitialErrhandler = "HAWSER_INITIAL_ERRHANDLER", "mpi_errors_are_fatal",
+        "The error handler that a program starts with: mpi_errors_are_fatal, mpi_errors_abort or mpi_errors_return.";
     gid_index: Auto<255> = "HAWSER_GID_INDEX", "auto",
         "The entry of each port's GID table to use, in place of the one that suits each peer.";
     partition: Auto<0xffff> = "HAWSER_PARTITION", "auto",

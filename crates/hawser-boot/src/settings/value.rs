@@ -85,6 +85,34 @@ impl Value for OnDeadlock {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum InitialErrhandler {
+    Fatal,
+    Abort,
+    Return,
+}
+
+impl InitialErrhandler {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fatal => "mpi_errors_are_fatal",
+            Self::Abort => "mpi_errors_abort",
+            Self::Return => "mpi_errors_return",
+        }
+    }
+}
+
+impl Value for InitialErrhandler {
+    /// Open MPI takes the last word alone too.
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.to_lowercase();
+        let is_meant =
+            |handler: &Self| handler.name() == text || handler.name().rsplit('_').next() == Some(&text);
+        let found = [Self::Fatal, Self::Abort, Self::Return].into_iter().find(is_meant);
+        found.ok_or_else(|| "use mpi_errors_are_fatal, mpi_errors_abort or mpi_errors_return".into())
+    }
+}
+
 /// The TCP ports to listen on. Port 0 leaves the choice to the kernel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PortRange(pub RangeInclusive<u16>);

@@ -5,9 +5,9 @@ use hawser_proto::Peer;
 use hawser_proto::envelope::{ANY, Envelope};
 
 use super::collective::name_of_tag;
-use super::request::{Owner, Phase, Request, Work};
+use super::request::{Held, Owner, Phase, Request, Work};
 use crate::objects::Context;
-use crate::{CommId, Engine, Pattern, RequestId, Source, WinId};
+use crate::{CommId, Engine, LockKind, Pattern, RequestId, Source, WinId};
 
 /// How many transfers or messages of one rank are described.
 const MOST: usize = 4;
@@ -20,6 +20,7 @@ pub enum Subject {
     /// With a rank in the window's group.
     Lock(WinId, i32),
     Post(WinId, i32),
+    Pass(LockKind),
     /// Any of the pending requests.
     Unknown,
 }
@@ -74,6 +75,12 @@ impl Engine {
         let Request { comm, envelope, peer, .. } = *request;
         let is_collective = matches!(request.owner, Owner::Collective(_));
         Some(match request.work {
+            _ if Context::is_partitioned(envelope.context) => {
+                let Some(Held::Partitions(partitions)) = &request.held else { return None };
+                let (wait, (_, tag)) = (partitions.describe(), partitions.partner?);
+                let comm = self.name_comm(self.comms.get(comm.0)?.context.0);
+                format!("{wait} {} with tag {tag} on {comm}", self.name_peer(peer))
+            }
             Work::Receive | Work::Send(_) if is_collective => {
                 let sender = || self.comms.get(comm.0)?.members.everyone.peer(envelope.source).ok();
                 let other = if request.work == Work::Receive { sender()? } else { peer };
@@ -104,26 +111,19 @@ impl Engine {
             Subject::Post(window, rank) => status
                 .waits
                 .extend(self.name_in_window(window, rank).map(|rank| format!("for MPI_Win_post on {rank}"))),
+            Subject::Pass(LockKind::Shared) => {
+                status.waits.push("for the exclusive locks on the window to end".into())
+            }
+            Subject::Pass(LockKind::Exclusive) => {
+                status.waits.push("for MPI_Win_unlock_all on other ranks".into())
+            }
             Subject::Probe(pattern) if pattern.source != Source::Null => {
                 let envelope = self.resolve(pattern).ok().flatten().map(|(_, envelope)| envelope);
                 status.waits.extend(envelope.map(|envelope| self.name_pattern(pattern.comm, envelope)));
                 contexts.extend(envelope.map(|envelope| envelope.context));
             }
             _ => {
-                let requests = &self.inbox.requests;
-                let is_awaited = |request: &&Request| match (subject, request.owner) {
-                    (Subject::Request(id), Owner::Collective(whole) | Owner::Whole(whole)) => whole == id,
-                    (Subject::Request(id), _) => {
-                        requests.get(id.0).is_some_and(|wanted| std::ptr::eq(wanted, *request))
-                    }
-                    (_, owner) => owner != Owner::Nobody,
-                };
-                for request in requests
-                    .iter()
-                    .filter(|request| request.phase == Phase::Active)
-                    .filter(is_awaited)
-                    .take(MOST + 1)
-                {
+                for request in self.awaited_requests(subject).take(MOST + 1) {
                     status.waits.extend(self.name_transfer(request));
                     status.collectives.extend(self.collective_call(self.me(), request.envelope));
                     contexts.push(request.envelope.context);
@@ -153,6 +153,9 @@ impl Engine {
     }
 
     fn name_message(&self, from: Peer, envelope: Envelope, bytes: usize) -> String {
+        if Context::is_partitioned(envelope.context) {
+            return format!("{bytes} bytes from {} in a partitioned send", self.name_peer(from));
+        }
         let kind = self
             .collective_call(from, envelope)
             .map_or(format!("with tag {}", envelope.tag), |call| format!("in {}", call.name));
@@ -166,6 +169,7 @@ impl Engine {
             while let Some((envelope, message)) =
                 self.inbox.matcher.take_message(&Envelope { context, source: ANY, tag: ANY })
             {
+                self.inbox.unpark(&message);
                 count += 1;
                 if first.len() < MOST {
                     first.push(self.name_message(message.from, envelope, message.bytes));

@@ -73,7 +73,7 @@ impl Engine {
         let comm = self.comms.get(comm.0)?;
         let peer = *comm.members.remote.peers().get(from as usize)?;
         let pattern = Envelope { context: comm.context.point_to_point(), source: from, tag: wanted(tag)? };
-        self.receive_directly(peer, &pattern, &into.buffer(), self.looks)
+        self.receive_directly(peer, &pattern, &into.buffer(), 0, self.looks)
     }
 
     #[inline(always)]
@@ -98,7 +98,7 @@ impl Engine {
             #[inline(always)]
             || Request::new(Work::Receive, Owner::User, id, Peer(0), pattern, into.buffer()),
         );
-        self.inbox.matcher.post(&pattern, receive);
+        self.inbox.requests[receive.0].place = self.inbox.matcher.post(&pattern, receive);
         Some(receive)
     }
 

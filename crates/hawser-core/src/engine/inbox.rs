@@ -1,28 +1,27 @@
 //! What happens to a frame that has arrived: matching, copying and parking.
-//!
-//! A parked message costs about 110 bytes, plus its data if that came along and does not fit inline. Such
-//! data comes out of one pool per rank; while that is full, senders announce instead.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use hawser_net::shm::INLINE_BYTES;
 use hawser_net::{Notice, Offer, Sink};
-use hawser_proto::envelope::{Announcement, Envelope, Fetch, FrameKind};
-use hawser_proto::matching::Matcher;
+use hawser_proto::envelope::{Announcement, CARRIED_BYTES, Envelope, Fetch, FrameKind};
+use hawser_proto::matching::{Matcher, Place};
 use hawser_proto::{Error, Peer, error};
 use hawser_sys::gpu::Export;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, FromZeros, IntoBytes, TryFromBytes};
 
-use super::buffered::{Attached, Attachment};
+use super::buffered::Buffers;
+use super::flow::Flow;
 use super::links::Control;
 use super::race::Race;
 use super::request::{Held, Owner, Phase, Request, Status, Work};
 use super::window::{Task, Windows};
-use crate::objects::Slab;
+use crate::objects::{Context, Slab};
 use crate::{CommId, RequestId};
 
-const POOL_BYTES: usize = 16 << 20;
+/// An emptied index of announcements keeps room for this many.
+const KEPT_ANNOUNCEMENTS: usize = 1 << 14;
 
 pub(crate) struct Message {
     pub(super) from: Peer,
@@ -33,6 +32,11 @@ pub(crate) struct Message {
 pub(super) enum Data {
     Inline([u8; INLINE_BYTES]),
     Pooled(Box<[u8]>),
+    /// It came with the announcement of a send that waits for the match.
+    Carried {
+        send: u64,
+        bytes: [u8; CARRIED_BYTES],
+    },
     /// Still at the sender. Within a node the offer is the address of the data, or zero.
     Announced {
         send: u64,
@@ -40,9 +44,37 @@ pub(super) enum Data {
     },
 }
 
+impl Message {
+    fn announced(from: Peer, Announcement { send, bytes }: Announcement, rest: &[u8]) -> Self {
+        let data = match bytes as usize {
+            ..=CARRIED_BYTES => Data::Carried { send, bytes: padded(rest) },
+            _ => Data::Announced { send, offer: parse(rest).0 },
+        };
+        Self { from, bytes: bytes as usize, data }
+    }
+
+    /// The send that waits for its match, if one does.
+    fn send(&self) -> Option<(Peer, RequestId)> {
+        match self.data {
+            Data::Carried { send, .. } | Data::Announced { send, .. } => {
+                Some((self.from, RequestId(send as u32)))
+            }
+            _ => None,
+        }
+    }
+
+    fn heap_bytes(&self) -> usize {
+        if let Data::Pooled(pooled) = &self.data { pooled.len() } else { 0 }
+    }
+}
+
 pub(super) enum Chore {
     /// The collective has no transfer open.
     Advance(RequestId),
+    /// It has failed.
+    Abandon(RequestId),
+    /// Something has come in this partitioned context.
+    Pieces(u64),
     Fetch {
         receive: RequestId,
         send: u64,
@@ -83,16 +115,16 @@ pub(crate) struct Inbox {
     /// How many of those are sends.
     pub(super) awaiting_sends: u32,
     pub(super) race: Race,
-    /// Bytes held for sends that have returned.
-    pub(super) copied_bytes: usize,
-    pub(super) buffers: BTreeMap<Attachment, Attached>,
+    pub(super) flow: Flow,
+    pub(super) buffers: Buffers,
+    /// The partitioned receives that expect more, by context.
+    pub(super) partitioned: FxHashMap<u64, RequestId>,
+    /// Where each announcement was parked, until it has a receive.
+    announcements: FxHashMap<(Peer, RequestId), Place>,
     /// Set for good by the first truncation. Until then nobody need look for failed requests.
     pub(super) has_truncated: bool,
     /// The failure of a request that was freed, which can only end the job (MPI 5.0, section 3.7.3).
     pub(super) unheard: Option<Error>,
-    pooled_bytes: usize,
-    congested: bool,
-    paused: FxHashSet<Peer>,
 }
 
 /// Frames come from this job's own engines, over transports that check them, so a short one is our bug.
@@ -100,9 +132,10 @@ fn parse<T: FromBytes>(payload: &[u8]) -> (T, &[u8]) {
     T::read_from_prefix(payload).unwrap_or_else(|_| panic!("a frame of {} bytes is too short", payload.len()))
 }
 
-fn parse_announcement(payload: &[u8]) -> (Announcement, Offer) {
-    let (announcement, rest) = parse(payload);
-    (announcement, if rest.is_empty() { Offer::new_zeroed() } else { parse(rest).0 })
+fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    let mut padded = [0; N];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    padded
 }
 
 impl Inbox {
@@ -119,18 +152,13 @@ impl Inbox {
             awaited: vec![0; local_ranks],
             awaiting_sends: 0,
             race: Race::default(),
-            copied_bytes: 0,
-            buffers: BTreeMap::new(),
+            flow: Flow::default(),
+            buffers: Buffers::default(),
+            partitioned: FxHashMap::default(),
+            announcements: FxHashMap::default(),
             has_truncated: false,
             unheard: None,
-            pooled_bytes: 0,
-            congested: false,
-            paused: FxHashSet::default(),
         }
-    }
-
-    pub(super) fn is_congested(&self) -> bool {
-        self.congested
     }
 
     /// Returns whether to read on from this sender. Stopping once nothing more is expected keeps the next
@@ -150,26 +178,40 @@ impl Inbox {
     pub(super) fn accept_eager(&mut self, from: Peer, envelope: &Envelope, payload: &[u8]) {
         match self.matcher.take_receive(envelope) {
             Some(receive) => self.fill(receive, from, envelope, payload),
-            None => self.park(from, envelope, payload),
+            None => self.park_eager(from, envelope, payload),
         }
     }
 
     #[inline(never)]
-    fn park(&mut self, from: Peer, envelope: &Envelope, payload: &[u8]) {
+    fn park_eager(&mut self, from: Peer, envelope: &Envelope, payload: &[u8]) {
         let bytes = payload.len();
-        let data = if bytes <= INLINE_BYTES {
-            let mut inline = [0; INLINE_BYTES];
-            inline[..bytes].copy_from_slice(payload);
-            Data::Inline(inline)
-        } else {
-            self.pooled_bytes += bytes;
-            if self.pooled_bytes > POOL_BYTES && !self.congested {
-                self.congested = true;
-                self.chores.push_back(Chore::ShowCongestion);
+        let data =
+            if bytes <= INLINE_BYTES { Data::Inline(padded(payload)) } else { Data::Pooled(payload.into()) };
+        self.park(envelope, Message { from, bytes, data });
+    }
+
+    #[inline(always)]
+    fn park(&mut self, envelope: &Envelope, message: Message) {
+        self.charge_pool(message.heap_bytes());
+        let (send, place) = (message.send(), self.matcher.park(envelope, message));
+        if let Some(send) = send {
+            self.announcements.insert(send, place);
+        }
+        if Context::is_partitioned(envelope.context) {
+            self.chores.push_back(Chore::Pieces(envelope.context));
+        }
+    }
+
+    /// For a message that has been taken out of the queue for good.
+    #[inline(always)]
+    pub(super) fn unpark(&mut self, message: &Message) {
+        self.discharge_pool(message.heap_bytes());
+        if let Some(send) = message.send() {
+            self.announcements.remove(&send);
+            if self.announcements.is_empty() {
+                self.announcements.shrink_to(KEPT_ANNOUNCEMENTS);
             }
-            Data::Pooled(payload.into())
-        };
-        self.matcher.park(envelope, Message { from, bytes, data });
+        }
     }
 
     #[inline(never)]
@@ -177,8 +219,8 @@ impl Inbox {
         match FrameKind::try_read_from_bytes(&[kind]).expect("the peer's frame is of a known kind") {
             FrameKind::Eager => self.accept_eager(from, &envelope, payload),
             FrameKind::Announce => {
-                let (announcement, offer) = parse_announcement(payload);
-                self.accept_announcement(from, &envelope, announcement, offer);
+                let (announcement, rest) = parse(payload);
+                self.accept_message(&envelope, Message::announced(from, announcement, rest));
             }
             FrameKind::Fetch => self.chores.push_back(match parse(payload) {
                 (fetch, []) => Chore::Stream(fetch),
@@ -202,17 +244,29 @@ impl Inbox {
                 }
             }
             FrameKind::Cancel => {
-                let send = parse(payload).0;
-                if let Some(offer) = self.drop_announcement(from, &envelope, send) {
-                    let parts = [Announcement { send, bytes: 0 }];
+                let send: u64 = parse(payload).0;
+                if let Some(offer) = self.drop_announcement(from, &envelope, RequestId(send as u32)) {
                     let reply =
-                        Control::new(FrameKind::Cancelled, envelope, &[parts.as_bytes(), offer.as_bytes()]);
+                        Control::new(FrameKind::Cancelled, envelope, &[send.as_bytes(), offer.as_bytes()]);
                     self.chores.push_back(Chore::Send(from, reply));
                 }
             }
             FrameKind::Cancelled => {
-                let (Announcement { send, .. }, offer) = parse_announcement(payload);
-                self.chores.push_back(Chore::Withdrawn { send: RequestId(send as u32), offer });
+                let (send, rest) = parse::<u64>(payload);
+                self.chores
+                    .push_back(Chore::Withdrawn { send: RequestId(send as u32), offer: parse(rest).0 });
+            }
+            FrameKind::Unmatched => {
+                if self.announcements.contains_key(&(from, RequestId(parse::<u64>(payload).0 as u32))) {
+                    let reply = Control::new(FrameKind::StillUnmatched, envelope, &[payload]);
+                    self.chores.push_back(Chore::Send(from, reply));
+                }
+            }
+            FrameKind::StillUnmatched => {
+                self.buffers.hear_of_unmatched(RequestId(parse::<u64>(payload).0 as u32), envelope.context)
+            }
+            kind @ (FrameKind::Inquiry | FrameKind::Waiting | FrameKind::Relief) => {
+                self.flow.accept(from, kind, envelope.context, payload)
             }
             FrameKind::Notice => self.news.push(News::Relayed(payload.into())),
             FrameKind::Goodbye => self.chores.push_back(Chore::Goodbye(from)),
@@ -222,52 +276,42 @@ impl Inbox {
         }
     }
 
-    pub(super) fn accept_announcement(
-        &mut self,
-        from: Peer,
-        envelope: &Envelope,
-        announcement: Announcement,
-        offer: Offer,
-    ) {
-        let data = Data::Announced { send: announcement.send, offer };
-        let message = Message { from, bytes: announcement.bytes as usize, data };
+    pub(super) fn accept_message(&mut self, envelope: &Envelope, message: Message) {
         match self.matcher.take_receive(envelope) {
             Some(receive) => self.deliver(receive, envelope, message),
-            None => self.matcher.park(envelope, message),
+            None => self.park(envelope, message),
         }
     }
 
-    /// `None` if the message has been matched.
+    /// Returns the message's offer, which is zero if it has none; or `None` if the message has been matched.
     pub(super) fn drop_announcement(
         &mut self,
         from: Peer,
         envelope: &Envelope,
-        wanted: u64,
+        send: RequestId,
     ) -> Option<Offer> {
-        let offer_of = |message: &Message| match message.data {
-            Data::Announced { send, offer } if send == wanted && message.from == from => Some(offer),
-            _ => None,
-        };
-        offer_of(&self.matcher.cancel_message(envelope, |message| offer_of(message).is_some())?)
+        let place = *self.announcements.get(&(from, send))?;
+        let is_it = |message: &Message| message.send() == Some((from, send));
+        let message = self.matcher.cancel_message(envelope.context, place, is_it)?;
+        self.unpark(&message);
+        Some(if let Data::Announced { offer, .. } = message.data { offer } else { Offer::new_zeroed() })
     }
 
-    pub(super) fn deliver(
-        &mut self,
-        receive: RequestId,
-        envelope: &Envelope,
-        Message { from, bytes, data }: Message,
-    ) {
+    pub(super) fn deliver_parked(&mut self, receive: RequestId, envelope: &Envelope, message: Message) {
+        self.unpark(&message);
+        self.deliver(receive, envelope, message);
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, receive: RequestId, envelope: &Envelope, Message { from, bytes, data }: Message) {
         match data {
             Data::Inline(inline) => self.fill(receive, from, envelope, &inline[..bytes]),
-            Data::Pooled(pooled) => {
-                self.fill(receive, from, envelope, &pooled);
-                self.pooled_bytes -= bytes;
-                if self.congested && self.pooled_bytes < POOL_BYTES / 2 {
-                    self.congested = false;
-                    self.chores.push_back(Chore::ShowCongestion);
-                    let resume = Control::new(FrameKind::Resume, Envelope::default(), &[]);
-                    self.chores.extend(self.paused.drain().map(|peer| Chore::Send(peer, resume)));
-                }
+            Data::Pooled(pooled) => self.fill(receive, from, envelope, &pooled),
+            Data::Carried { send, bytes: carried } => {
+                self.fill(receive, from, envelope, &carried[..bytes]);
+                let taken = Fetch { send, receive: 0, bytes: 0 };
+                let reply = Control::new(FrameKind::Taken, Envelope::default(), &[taken.as_bytes()]);
+                self.chores.push_back(Chore::Send(from, reply));
             }
             Data::Announced { send, offer } => {
                 let request = &mut self.requests[receive.0];
@@ -301,8 +345,17 @@ fn note_match(
     if kept < bytes {
         *has_truncated = true;
         request.error = Some(truncated(request, from, envelope, bytes));
+    } else if request.buffer.contiguous().is_none() && request.buffer.is_cut_at(bytes) {
+        *has_truncated = true;
+        request.error = Some(cut(from, bytes));
     }
     kept
+}
+
+#[cold]
+#[inline(never)]
+fn cut(Peer(sender): Peer, bytes: usize) -> Error {
+    error!(Type, "the {bytes} bytes that rank {sender} sent end within an element of the receive's datatype")
 }
 
 #[cold]
@@ -332,17 +385,17 @@ impl Sink for Inbox {
         let (kind, rest) = parse(bytes);
         let (envelope, payload) = parse(rest);
         self.accept_other(from, kind, envelope, payload);
-        if self.congested && self.paused.insert(from) {
-            self.chores
-                .push_back(Chore::Send(from, Control::new(FrameKind::Pause, Envelope::default(), &[])));
-        }
+        self.flow.note_arrival();
+        self.pause_if_congested(from);
     }
 
     fn offer_done(&mut self, token: u64) {
+        self.flow.note_arrival();
         self.finish_bulk(token);
     }
 
     fn pull_done(&mut self, token: u64) {
+        self.flow.note_arrival();
         self.finish_bulk(token);
     }
 }

@@ -5,8 +5,16 @@ use hawser_proto::envelope::Envelope;
 use hawser_proto::{Error, Peer, Result, error};
 
 use super::inbox::Inbox;
+use super::outbox::copy_of;
 use super::request::{Held, Owner, Phase, Request, Work};
 use crate::{CommId, Engine, Mode, Pattern, RequestId, Status};
+
+/// The parts of a request that can be cancelled. One that has ended has given its id to others.
+pub(super) struct Parts {
+    pub send: Option<RequestId>,
+    pub receive: Option<RequestId>,
+    pub _memory: Option<Box<Scratch>>,
+}
 
 impl Inbox {
     /// One part less for `id` to wait for. `received` is the status of a part that was a receive.
@@ -14,7 +22,7 @@ impl Inbox {
         let whole = &mut self.requests[id.0];
         whole.error = whole.error.take().or(error);
         match (received, &mut whole.held) {
-            (Some(piece), Some(Held::Partitions(partitions))) => {
+            (Some(piece), Some(Held::Partitions(partitions))) if piece != Status::NO_PROC => {
                 partitions.note_arrival(piece);
                 whole.status.bytes += piece.bytes;
             }
@@ -23,23 +31,45 @@ impl Inbox {
         }
         whole.remaining -= 1;
         if whole.remaining == 0 {
+            whole.held.take_if(|held| matches!(held, Held::Parts(_)));
             self.complete(id);
         }
     }
 }
 
 impl Engine {
-    pub(super) fn send_part(&mut self, whole: RequestId, to: Peer, envelope: Envelope, data: UserBuf) {
+    pub(super) fn send_part(
+        &mut self,
+        whole: RequestId,
+        to: Peer,
+        envelope: Envelope,
+        data: UserBuf,
+    ) -> RequestId {
         let (comm, work) = (self.inbox.requests[whole.0].comm, Work::Send(Mode::Standard));
         let part = self.inbox.add(|| Request::new(work, Owner::Whole(whole), comm, to, envelope, data));
         self.begin_send(part).expect("only a buffered send can be refused");
+        part
     }
 
-    pub(super) fn receive_part(&mut self, whole: RequestId, pattern: Envelope, into: UserBuf) {
+    fn receive_part(&mut self, whole: RequestId, pattern: Envelope, into: UserBuf) -> RequestId {
         let comm = self.inbox.requests[whole.0].comm;
         let part =
             self.inbox.add(|| Request::new(Work::Receive, Owner::Whole(whole), comm, Peer(0), pattern, into));
         self.begin_receive(part, &pattern);
+        part
+    }
+
+    /// Once the receive has matched, the send goes on too: the status could not tell that it was lost.
+    pub(super) fn cancel_parts(&mut self, whole: RequestId) {
+        let Some(Held::Parts(parts)) = &self.inbox.requests[whole.0].held else { return };
+        let is_open = |part: &RequestId| {
+            self.inbox.requests.get(part.0).is_some_and(|part| part.owner == Owner::Whole(whole))
+        };
+        let (send, receive) = (parts.send.filter(is_open), parts.receive.map(|id| Some(id).filter(is_open)));
+        let may_cancel = receive.is_none_or(|open| open.is_some_and(|id| self.cancel_receive(id)));
+        if let Some(send) = send.filter(|_| may_cancel) {
+            self.cancel_send(send);
+        }
     }
 
     /// With `into` as `None`, the message received replaces the one sent.
@@ -52,26 +82,17 @@ impl Engine {
         into: Option<UserBuf>,
     ) -> Result<RequestId> {
         let (address, wanted) = (self.address(pattern.comm, to, tag)?, self.resolve(pattern)?);
-        let (data, into, held) = match into {
+        let (data, into, _memory) = match into {
             Some(into) => (data, into, None),
-            None => {
-                let memory = Box::new(Scratch::new(data.len())?);
-                // SAFETY: the request holds the memory until its send has ended.
-                let copy = unsafe { memory.lend(data.len()) };
-                copy.copy_from(&data);
-                (copy, data, Some(Held::Memory { _memory: memory }))
-            }
+            None => copy_of(&data).map(|(memory, copy)| (copy, data, Some(memory)))?,
         };
         // One more than the parts, so that the first of them cannot end the whole.
         let remaining = 1 + usize::from(address.is_some()) + usize::from(wanted.is_some());
         let blank = Request::without_data(Work::Joint, pattern.comm);
-        let id = self.inbox.add(|| Request { remaining, held, status: Status::NO_PROC, ..blank });
-        if let Some((_, envelope)) = wanted {
-            self.receive_part(id, envelope, into);
-        }
-        if let Some((peer, envelope)) = address {
-            self.send_part(id, peer, envelope, data);
-        }
+        let id = self.inbox.add(|| Request { remaining, status: Status::NO_PROC, ..blank });
+        let receive = wanted.map(|(_, envelope)| self.receive_part(id, envelope, into));
+        let send = address.map(|(peer, envelope)| self.send_part(id, peer, envelope, data));
+        self.inbox.requests[id.0].held = Some(Held::Parts(Box::new(Parts { send, receive, _memory })));
         self.inbox.close_part(id, None, None);
         self.do_chores();
         Ok(id)

@@ -1,10 +1,10 @@
 //! Which transport reaches each peer, and putting one frame on it.
 
 use hawser_data::UserBuf;
+use hawser_net::Network;
 use hawser_net::shm::{INLINE_BYTES, Rings};
-use hawser_net::{Network, Offer};
 use hawser_proto::Peer;
-use hawser_proto::envelope::{Envelope, Fetch, FrameKind};
+use hawser_proto::envelope::{Announcement, CARRIED_BYTES, Envelope, FrameKind};
 use rustc_hash::FxHashSet;
 use zerocopy::IntoBytes;
 
@@ -12,9 +12,11 @@ use zerocopy::IntoBytes;
 const RING_EAGER_BYTES: usize = 16 << 10;
 /// A message to oneself has no second core to gain from, so it is copied up to a larger size.
 const OWN_EAGER_BYTES: usize = 64 << 10;
+/// Open MPI sends up to this much over TCP unasked, and programs count on that.
+const NETWORK_SHORT_BYTES: usize = 64 << 10;
 /// A network frame starts with the kind and the envelope.
 const NETWORK_HEAD: usize = 1 + size_of::<Envelope>();
-const MAX_CONTROL_BYTES: usize = size_of::<Fetch>() + size_of::<Offer>();
+const MAX_CONTROL_BYTES: usize = size_of::<Announcement>() + CARRIED_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Route {
@@ -108,15 +110,18 @@ impl Links {
         }
     }
 
-    /// Whether `to` has room for an unmatched message of this length. Inline ones take none from its pool.
+    /// The longest message whose standard send should return before its receive is known.
+    pub fn short_limit(&mut self, route: Route) -> usize {
+        if route == Route::Network { NETWORK_SHORT_BYTES } else { self.eager_limit(route) }
+    }
+
+    /// Whether `to` has room for an unexpected message.
     #[inline(always)]
-    pub fn welcomes(&mut self, to: Peer, route: Route, len: usize) -> bool {
-        len <= INLINE_BYTES
-            || len <= self.eager_limit(route)
-                && match route {
-                    Route::Ring(local) => !self.rings().is_congested(local.into()),
-                    Route::Network | Route::Own => self.paused_by.is_empty() || !self.is_paused_by(to),
-                }
+    pub fn is_welcome(&mut self, to: Peer, route: Route) -> bool {
+        match route {
+            Route::Ring(local) => !self.rings().is_congested(local.into()),
+            Route::Network | Route::Own => self.paused_by.is_empty() || !self.is_paused_by(to),
+        }
     }
 
     #[inline(never)]
@@ -143,7 +148,8 @@ impl Links {
     #[inline(always)]
     pub fn try_eager(&mut self, to: Peer, envelope: Envelope, data: &UserBuf, may_wait: bool) -> bool {
         let route = self.route(to);
-        self.welcomes(to, route, data.len())
+        (data.len() <= INLINE_BYTES || data.len() <= self.eager_limit(route))
+            && self.is_welcome(to, route)
             && match route {
                 Route::Ring(local) => {
                     self.rings().try_send(local.into(), FrameKind::Eager, envelope, data, 0..data.len())

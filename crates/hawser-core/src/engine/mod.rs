@@ -4,6 +4,7 @@
 //! it leaves as a [`Chore`], and the engine does those before any call returns.
 
 mod account;
+mod awaited;
 mod between;
 mod buffered;
 mod circle;
@@ -11,6 +12,7 @@ mod collective;
 mod creation;
 mod empty;
 mod express;
+mod flow;
 mod gpu;
 mod inbox;
 mod joint;
@@ -47,9 +49,9 @@ use rustc_hash::FxHashMap;
 use schedule::Schedule;
 pub use schedule::UserReduction;
 pub use window::{Access, Action, Exposure, LockKind, Place, Shape, Ticket};
-pub(crate) use window::{Guards, Near};
+pub(crate) use window::{FIRST_INSISTENCE, Guards, Near};
 
-use crate::objects::{Comm, CommId, Context, Group, Op, RequestId, Slab, TypeEntry, TypeId};
+use crate::objects::{Comm, CommId, Context, Group, Op, Released, RequestId, Slab, TypeEntry, TypeId};
 
 pub struct EngineConfig {
     pub me: Peer,
@@ -75,6 +77,11 @@ pub struct Engine {
     pub(crate) selected_types: FxHashMap<(bool, Option<i32>, i32), TypeId>,
     pub(crate) ops: Slab<Op>,
     probed: Slab<Option<(CommId, hawser_proto::envelope::Envelope, Message)>>,
+    /// What a program that polls may be waiting for.
+    last_probe: Option<Pattern>,
+    pub(crate) released: Released,
+    /// By rank of this node. See [`Self::nudge_absent_neighbours`].
+    frames_heard: Vec<u32>,
     /// Finished schedules, kept for their allocations.
     #[allow(clippy::vec_box, reason = "a request takes the box as it is")]
     spare_schedules: Vec<Box<Schedule>>,
@@ -102,6 +109,9 @@ impl Engine {
             selected_types: FxHashMap::default(),
             ops: BuiltinOp::ALL.iter().copied().map(Op::Builtin).collect(),
             probed: Slab::from_iter([None]),
+            last_probe: None,
+            released: Released::default(),
+            frames_heard: Vec::new(),
             spare_schedules: Vec::new(),
             user_reductions: VecDeque::new(),
             node_of: Vec::new(),
@@ -170,11 +180,13 @@ impl Engine {
         while let Some(chore) = self.inbox.chores.pop_front() {
             match chore {
                 Chore::Advance(collective) => self.advance(collective),
+                Chore::Abandon(collective) => self.abandon(collective),
+                Chore::Pieces(context) => self.receive_pieces(context),
                 Chore::Fetch { receive, send, offer } => self.fetch(receive, send, &offer),
                 Chore::Stream(fetch) => self.start_stream(fetch),
                 Chore::Place(invitation) => self.place(invitation.0, &invitation.1),
                 Chore::Taken(Fetch { send, bytes, .. }) => {
-                    self.links.rings().note_read(bytes);
+                    self.links.rings.iter_mut().for_each(|rings| rings.note_read(bytes));
                     self.inbox.complete(RequestId(send as u32));
                 }
                 Chore::Send(to, frame) => self.send_control(to, frame),
@@ -182,19 +194,32 @@ impl Engine {
                 Chore::Paused { by, paused } => self.links.set_paused(by, paused),
                 Chore::Goodbye(from) => self.hear_goodbye(from),
                 Chore::OneSided(task) => self.do_one_sided(*task),
-                Chore::ShowCongestion => self.links.show_congestion(self.inbox.is_congested()),
+                Chore::ShowCongestion => self.links.show_congestion(self.inbox.flow.is_congested()),
             }
         }
     }
 
     /// Wakes the service threads of the node's ranks that we are stuck on, in case they are outside MPI.
     pub(crate) fn nudge_neighbours(&self) {
+        self.nudge_where(|_| true);
+    }
+
+    /// The same, for those that have sent nothing since the last such call.
+    pub(crate) fn nudge_absent_neighbours(&mut self) {
+        let Some(rings) = &self.links.rings else { return };
+        let before = std::mem::replace(&mut self.frames_heard, rings.frames_taken().collect());
+        self.nudge_where(|local| before.get(local) == self.frames_heard.get(local));
+    }
+
+    fn nudge_where(&self, may_be_absent: impl Fn(usize) -> bool) {
         let Some(rings) = &self.links.rings else { return };
         let awaited = |&local: &usize| {
             self.inbox.awaited[local] > 0 || self.outbox.has_backlog(self.links.local_peers[local])
         };
         for local in (0..self.links.local_peers.len()).filter(awaited).chain(rings.backlogged_senders()) {
-            rings.segment().ring_doorbell(local);
+            if may_be_absent(local) {
+                rings.segment().ring_doorbell(local);
+            }
         }
     }
 

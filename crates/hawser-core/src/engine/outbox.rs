@@ -6,24 +6,23 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-use hawser_data::{Pipeline, Scratch};
+use hawser_data::{Pipeline, Scratch, UserBuf};
 use hawser_net::Offer;
 use hawser_net::shm::Rings;
-use hawser_proto::envelope::{Announcement, Envelope, Fetch, FrameKind};
+use hawser_proto::envelope::{Announcement, CARRIED_BYTES, Envelope, Fetch, FrameKind};
 use hawser_proto::{Peer, Result};
 use rustc_hash::FxHashMap;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::gpu::invitation;
+use super::inbox::{Data, Message};
+use super::joint::Parts;
 use super::links::{Control, Route};
 use super::race;
 use super::request::{Held, Owner, Request, Work};
 use super::window::Outgoing;
 use crate::{Attachment, Engine, Mode, RequestId};
 
-/// Programs count on short sends returning before their receives are posted. While the receiver's pool is
-/// full, the sender keeps up that appearance with copies of its own, up to this many bytes.
-const MAX_COPIED_BYTES: usize = 256 << 20;
 /// A stream is cut into about this many chunks, so that both ends copy at once.
 const CHUNKS_PER_STREAM: usize = 8;
 /// Shorter chunks cost more in frames than they gain, unless the stream would have fewer than four.
@@ -39,10 +38,18 @@ const ASKS_AFTER_SENDER_BYTES: usize = 64 << 10;
 enum Waiting {
     /// Eager or announced, as the receiver's pool allows when its turn comes.
     Send(RequestId),
+    Cancelled,
     Control(Box<Control>),
-    /// A frame that is too long for a [`Control`], and has no envelope.
-    Bytes(FrameKind, Box<[u8]>),
+    /// A frame that is too long for a [`Control`].
+    Bytes(Box<(FrameKind, Envelope, Box<[u8]>)>),
     OneSided(Box<Outgoing>),
+}
+
+#[derive(Default)]
+struct Backlog {
+    items: VecDeque<Waiting>,
+    /// The number of the first.
+    first: usize,
 }
 
 /// A matched message on its way through a ring.
@@ -54,7 +61,7 @@ struct Stream {
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    backlogs: FxHashMap<Peer, VecDeque<Waiting>>,
+    backlogs: FxHashMap<Peer, Backlog>,
     /// A queue for each rank of this node, so that a poll never walks the streams behind a full ring.
     streams: Vec<VecDeque<Stream>>,
     /// The ranks whose queues are not empty.
@@ -82,6 +89,15 @@ impl Outbox {
     }
 }
 
+/// The buffer is valid for as long as the memory beside it is kept.
+pub(super) fn copy_of(data: &UserBuf) -> Result<(Box<Scratch>, UserBuf)> {
+    let memory = Box::new(Scratch::new(data.len())?);
+    // SAFETY: each caller gives the memory to a request that lasts as long as the transfer from the buffer.
+    let copy = unsafe { memory.lend(data.len()) };
+    copy.copy_from(data);
+    Ok((memory, copy))
+}
+
 impl Engine {
     pub(super) fn start_stream(&mut self, fetch: Fetch) {
         let Outbox { streams, streaming, .. } = &mut self.outbox;
@@ -100,7 +116,7 @@ impl Engine {
         let (to, len) = (request.peer, request.buffer.len());
         let mut send = id;
         if request.work == Work::Send(Mode::Buffered) {
-            let buffer = self.inbox.choose_buffer(request.comm, len, MAX_COPIED_BYTES)?;
+            let buffer = self.inbox.buffers.choose(request.comm, len)?;
             send = self.continue_from_copy(id, Some(buffer))?;
         }
         self.send_in_order(to, Waiting::Send(send));
@@ -115,7 +131,11 @@ impl Engine {
 
     /// Makes a few kilobytes at most turn up as news at another rank.
     pub fn relay(&mut self, to: Peer, notice: Vec<u8>) {
-        self.send_in_order(to, Waiting::Bytes(FrameKind::Notice, notice.into()));
+        self.send_bytes(to, FrameKind::Notice, Envelope::default(), notice.into());
+    }
+
+    pub(super) fn send_bytes(&mut self, to: Peer, kind: FrameKind, envelope: Envelope, payload: Box<[u8]>) {
+        self.send_in_order(to, Waiting::Bytes(Box::new((kind, envelope, payload))));
     }
 
     pub(super) fn send_one_sided(&mut self, to: Peer, mut frame: Outgoing) {
@@ -135,7 +155,11 @@ impl Engine {
         if !self.outbox.has_backlog(to) {
             self.show_backlog(to, true);
         }
-        self.outbox.backlogs.entry(to).or_default().push_back(item);
+        let Backlog { items, first } = self.outbox.backlogs.entry(to).or_default();
+        if let Waiting::Send(id) = item {
+            self.inbox.requests[id.0].remaining = *first + items.len();
+        }
+        items.push_back(item);
     }
 
     fn show_backlog(&mut self, to: Peer, backlogged: bool) {
@@ -148,8 +172,9 @@ impl Engine {
     fn transmit(&mut self, to: Peer, item: Waiting) -> Option<Waiting> {
         let id = match item {
             Waiting::Send(id) => id,
-            Waiting::Bytes(kind, ref bytes) => {
-                return (!self.links.try_bytes(to, kind, Envelope::default(), bytes)).then_some(item);
+            Waiting::Cancelled => return None,
+            Waiting::Bytes(ref frame) => {
+                return (!self.links.try_bytes(to, frame.0, frame.1, &frame.2)).then_some(item);
             }
             Waiting::OneSided(mut frame) => {
                 return (!self.try_one_sided(to, &mut frame)).then_some(Waiting::OneSided(frame));
@@ -157,26 +182,32 @@ impl Engine {
             Waiting::Control(ref frame) => return (!self.links.try_control(to, frame)).then_some(item),
         };
         let route = self.links.route(to);
-        let Request { work, owner, envelope, ref buffer, ref held, .. } = self.inbox.requests[id.0];
-        let len = buffer.len();
-        let may_return_early = work != Work::Send(Mode::Synchronous) && len <= self.links.eager_limit(route);
-        if may_return_early && self.links.welcomes(to, route, len) {
+        let Request { work, owner, envelope, ref buffer, .. } = self.inbox.requests[id.0];
+        let (len, is_standard) = (buffer.len(), work != Work::Send(Mode::Synchronous));
+        let is_eager = is_standard && len <= self.links.eager_limit(route);
+        let is_welcome = self.links.is_welcome(to, route);
+        if is_eager && (is_welcome || self.inbox.flow.can_overdraw()) {
             if route == Route::Own {
                 let packed = buffer.to_vec();
                 self.inbox.accept_eager(to, &envelope, &packed);
             } else if !self.links.try_frame(to, FrameKind::Eager, envelope, buffer) {
                 return Some(item);
             }
+            if !is_welcome {
+                self.inbox.flow.overdraw(len);
+            }
             self.inbox.complete(id);
             return None;
         }
-        // A collective may always wait, which keeps a root from running far ahead of the rest.
-        let copies = may_return_early
-            && !matches!(owner, Owner::Collective(_))
-            && held.is_none()
-            && self.inbox.copied_bytes + len <= MAX_COPIED_BYTES;
-        // With no memory for a copy, the send simply waits for its receive.
-        let send = if copies { self.continue_from_copy(id, None).unwrap_or(id) } else { id };
+        // A collective may always wait, so it is not worth a copy.
+        let is_short = is_eager
+            || is_standard && len <= self.links.short_limit(route) && !matches!(owner, Owner::Collective(_));
+        let send = match () {
+            () if !is_short || owner == Owner::Nobody => id,
+            // With no memory for a copy, the send simply waits for its receive.
+            () if self.inbox.flow.can_copy(is_welcome) => self.continue_from_copy(id, None).unwrap_or(id),
+            () => self.hold(id),
+        };
         let frame = self.announce(send, route)?;
         (!self.links.try_control(to, &frame)).then(|| Waiting::Control(Box::new(frame)))
     }
@@ -184,44 +215,71 @@ impl Engine {
     /// Completes a send, and returns the request that carries on with a copy of its data.
     fn continue_from_copy(&mut self, id: RequestId, buffered: Option<Attachment>) -> Result<RequestId> {
         let Request { comm, peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
-        let memory = Box::new(Scratch::new(buffer.len())?);
-        // SAFETY: the new request holds the memory for as long as it holds the buffer.
-        let copy = unsafe { memory.lend(buffer.len()) };
-        copy.copy_from(buffer);
-        self.inbox.copied_bytes += copy.len();
-        buffered.into_iter().for_each(|to| self.inbox.charge_buffer(to));
+        let ((memory, copy), len) = (copy_of(buffer)?, buffer.len());
+        let send = self
+            .inbox
+            .add(|| Request::new(Work::Send(Mode::Standard), Owner::Nobody, comm, peer, envelope, copy));
+        let charge = buffered.map(|to| self.inbox.buffers.charge(to, send, len));
+        if charge.is_none() {
+            self.inbox.flow.charge_copy(len);
+        }
+        self.inbox.requests[send.0].held = Some(Held::Copy { _memory: memory, charge });
         self.inbox.complete(id);
-        let request = Request::new(Work::Send(Mode::Standard), Owner::Nobody, comm, peer, envelope, copy);
-        Ok(self.inbox.add(|| Request { held: Some(Held::Copy { _memory: memory, buffered }), ..request }))
+        Ok(send)
+    }
+
+    /// Returns the request to announce. That is never the program's own, whose id may be free before the match.
+    fn hold(&mut self, id: RequestId) -> RequestId {
+        let Request { work, owner, comm, peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
+        let mut send = id;
+        if owner == Owner::User {
+            let part = Request::new(work, Owner::Whole(id), comm, peer, envelope, buffer.clone());
+            send = self.inbox.add(|| part);
+            let (whole, parts) =
+                (&mut self.inbox.requests[id.0], Parts { send: Some(send), receive: None, _memory: None });
+            (whole.remaining, whole.held) = (1, Some(Held::Parts(Box::new(parts))));
+        }
+        self.inbox.requests[send.0].held = Some(Held::Back(Offer::new_zeroed()));
+        self.inbox.flow.note_held();
+        send
     }
 
     /// The frame that announces a send, unless the send is to this rank itself.
     fn announce(&mut self, id: RequestId, route: Route) -> Option<Control> {
-        let Request { peer, envelope, ref buffer, .. } = self.inbox.requests[id.0];
-        let announcement = Announcement { send: id.0.into(), bytes: buffer.len() as u64 };
-        match route {
-            Route::Ring(local) => {
-                let address = buffer.contiguous().map_or(0, |start| start.expose_provenance() as u64);
-                self.inbox.await_neighbour(id, local);
-                Some(Control::new(
-                    FrameKind::Announce,
-                    envelope,
-                    &[announcement.as_bytes(), address.as_bytes()],
-                ))
+        let Request { peer, envelope, ref buffer, ref mut held, .. } = self.inbox.requests[id.0];
+        let (send, bytes) = (u64::from(id.0), buffer.len());
+        let frame = |rest: &[u8]| {
+            let announcement = Announcement { send, bytes: bytes as u64 };
+            Control::new(FrameKind::Announce, envelope, &[announcement.as_bytes(), rest])
+        };
+        let frame = match route {
+            Route::Own => {
+                let data = Data::Announced { send, offer: Offer::new_zeroed() };
+                self.inbox.accept_message(&envelope, Message { from: peer, bytes, data });
+                return None;
+            }
+            _ if bytes <= CARRIED_BYTES => {
+                let carried = &mut [0; CARRIED_BYTES][..bytes];
+                buffer.read_at(0, carried);
+                frame(carried)
+            }
+            Route::Ring(_) => {
+                // A held send may move to a copy.
+                let start = buffer.contiguous().filter(|_| !matches!(held, Some(Held::Back(_))));
+                frame(start.map_or(0, |start| start.expose_provenance() as u64).as_bytes())
             }
             Route::Network => {
-                let offer = self.links.network().offer(peer, buffer.clone(), announcement.send);
-                Some(Control::new(
-                    FrameKind::Announce,
-                    envelope,
-                    &[announcement.as_bytes(), offer.as_bytes()],
-                ))
+                let offer = self.links.network().offer(peer, buffer.clone(), send);
+                if let Some(Held::Back(kept)) = held {
+                    *kept = offer;
+                }
+                frame(offer.as_bytes())
             }
-            Route::Own => {
-                self.inbox.accept_announcement(peer, &envelope, announcement, Offer::new_zeroed());
-                None
-            }
+        };
+        if let Route::Ring(local) = route {
+            self.inbox.await_neighbour(id, local);
         }
+        Some(frame)
     }
 
     /// Asks for the data of an announced message that `receive` has matched.
@@ -250,7 +308,7 @@ impl Engine {
                 let kind = if is_taken { FrameKind::Taken } else { FrameKind::Fetch };
                 // Data in GPU memory is announced without an address.
                 match (address == 0).then(|| invitation(&fetch, buffer)).flatten() {
-                    Some(payload) => self.send_in_order(peer, Waiting::Bytes(kind, payload)),
+                    Some(payload) => self.send_bytes(peer, kind, Envelope::default(), payload),
                     None => {
                         self.send_control(peer, Control::new(kind, Envelope::default(), &[fetch.as_bytes()]))
                     }
@@ -278,12 +336,12 @@ impl Engine {
         if !self.outbox.backlogs.is_empty() {
             let mut backlogs = std::mem::take(&mut self.outbox.backlogs);
             backlogs.retain(|&to, backlog| {
-                while let Some(item) = backlog.pop_front() {
+                while let Some(item) = backlog.items.pop_front() {
                     if let Some(left) = self.transmit(to, item) {
-                        backlog.push_front(left);
+                        backlog.items.push_front(left);
                         return true;
                     }
-                    any = true;
+                    (backlog.first, any) = (backlog.first + 1, true);
                 }
                 self.show_backlog(to, false);
                 false
@@ -342,17 +400,19 @@ impl Engine {
     }
 
     pub(super) fn cancel_send(&mut self, id: RequestId) {
-        let Request { peer, envelope, .. } = self.inbox.requests[id.0];
+        let Request { peer, envelope, remaining: number, ref held, .. } = self.inbox.requests[id.0];
         let send = u64::from(id.0);
-        if let Some(backlog) = self.outbox.backlogs.get_mut(&peer)
-            && let Some(at) =
-                backlog.iter().position(|item| matches!(item, Waiting::Send(waiting) if *waiting == id))
+        if let Some(Held::Parts(_)) = held {
+            self.cancel_parts(id);
+        } else if let Some(Backlog { items, first }) = self.outbox.backlogs.get_mut(&peer)
+            && let Some(item) = items.get_mut(number.wrapping_sub(*first))
+            && matches!(item, Waiting::Send(waiting) if *waiting == id)
         {
-            backlog.remove(at);
+            *item = Waiting::Cancelled;
             self.inbox.complete_cancelled(id);
         } else if peer != self.me() {
             self.send_control(peer, Control::new(FrameKind::Cancel, envelope, &[send.as_bytes()]));
-        } else if self.inbox.drop_announcement(peer, &envelope, send).is_some() {
+        } else if self.inbox.drop_announcement(peer, &envelope, id).is_some() {
             self.inbox.complete_cancelled(id);
         }
     }

@@ -43,7 +43,8 @@ impl Engine {
     }
 
     fn comms_with(&self, peer: Peer) -> usize {
-        self.comms.iter().filter(|comm| comm.members.everyone.rank_of(peer).is_some()).count()
+        let live = self.comms.entries().filter(|&(id, _)| !self.released.contains(CommId(id)));
+        live.filter(|(_, comm)| comm.members.everyone.rank_of(peer).is_some()).count()
     }
 
     /// Whether a communicator has any of `peers` in it.

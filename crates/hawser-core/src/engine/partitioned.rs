@@ -1,55 +1,85 @@
 //! Partitioned communication (MPI 5.0, chapter 4).
 //!
-//! The two ends may cut the buffer differently, so the data travels in pieces of a fixed size, each a message
-//! that leaves once all of its bytes are ready. A pair of requests has a context of its own, which both ends
+//! The two ends may cut the buffer differently. So each run of partitions that is marked ready leaves at once, as a
+//! message whose envelope holds its offset, and the receiver makes a receive for it when it comes. An empty message
+//! opens each round, with the total in its envelope. A pair of requests has a context of its own, which both ends
 //! work out from the order of their calls, so they need no handshake.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use hawser_data::UserBuf;
-use hawser_proto::envelope::Envelope;
+use hawser_proto::envelope::{ANY, Envelope};
 use hawser_proto::{Peer, Result, error};
 use zerocopy::IntoBytes;
 
 use super::request::{Held, Owner, Phase, Request, Work};
 use crate::objects::Context;
-use crate::{CommId, Engine, RequestId, Status};
+use crate::{CommId, Engine, RequestId, Source, Status};
 
-const PIECE_BYTES: usize = 128 << 10;
+/// Of an offset, the bits that go in the tag. The rest go in the source.
+const TAG_BITS: u32 = 31;
 
 pub(super) struct Partitions {
     sends: bool,
     bytes_each: usize,
     /// The other end's rank and the tag; `None` for `MPI_PROC_NULL`.
-    partner: Option<(i32, i32)>,
-    ready: Vec<bool>,
-    /// For each piece, the partitions that it still waits for; at the receiver, 1 until it has arrived.
+    pub partner: Option<(i32, i32)>,
+    /// For each partition, the bytes that have yet to arrive; at the sender, 1 until it is ready.
     missing: Vec<usize>,
+    /// The partitions that are not ready; at the receiver, once the round is open, the bytes with no receive yet.
+    left: Option<usize>,
+}
+
+fn envelope_at(context: u64, offset: usize) -> Envelope {
+    Envelope { context, source: (offset >> TAG_BITS) as i32, tag: (offset % (1 << TAG_BITS)) as i32 }
+}
+
+fn offset_of(source: i32, tag: i32) -> usize {
+    (source as usize) << TAG_BITS | tag as usize
 }
 
 impl Partitions {
-    /// The pieces that a partition has bytes in. An empty message is one piece.
-    fn pieces(&self, partition: usize) -> Range<usize> {
-        let start = partition * self.bytes_each;
-        start / PIECE_BYTES..(start + self.bytes_each).div_ceil(PIECE_BYTES).max(1)
-    }
-
-    fn reset(&mut self) {
-        self.ready.fill(false);
-        self.missing.fill((!self.sends && self.partner.is_some()).into());
-        for partition in 0..if self.sends { self.ready.len() } else { 0 } {
-            self.pieces(partition).for_each(|piece| self.missing[piece] += 1);
+    /// What it waits for, with `partner` to follow.
+    pub fn describe(&self) -> String {
+        let (waiting, all) =
+            (self.missing.iter().filter(|&&missing| missing > 0).count(), self.missing.len());
+        match (self.sends, waiting) {
+            (true, 0) => "for the receive of its partitions by".into(),
+            (true, _) => format!("for MPI_Pready on {waiting} of {all} partitions for"),
+            (false, _) => format!("for {waiting} of {all} partitions from"),
         }
     }
 
     pub fn note_arrival(&mut self, piece: Status) {
-        self.missing[piece.tag.expect("a message has a tag") as usize] = 0;
+        let (Source::Rank(source), Some(tag), 1..) = (piece.source, piece.tag, piece.bytes) else { return };
+        let (start, end) = (offset_of(source, tag), offset_of(source, tag) + piece.bytes);
+        for partition in start / self.bytes_each..end.div_ceil(self.bytes_each) {
+            let first = partition * self.bytes_each;
+            self.missing[partition] -= end.min(first + self.bytes_each) - start.max(first);
+        }
+    }
+
+    /// Partitions beyond a short message have nothing to wait for.
+    fn expect(&mut self, total: usize) {
+        self.left = Some(total);
+        for (partition, missing) in self.missing.iter_mut().enumerate() {
+            *missing = total.saturating_sub(partition * self.bytes_each).min(self.bytes_each);
+        }
     }
 
     fn index(&self, partition: i32) -> Result<usize> {
-        let count = self.ready.len();
+        let count = self.missing.len();
         let index = usize::try_from(partition).ok().filter(|&index| index < count);
         index.ok_or_else(|| error!(Arg, "invalid partition {partition}: the request has {count}"))
+    }
+}
+
+impl Request {
+    fn partitions(&mut self) -> &mut Partitions {
+        let Some(Held::Partitions(partitions)) = &mut self.held else {
+            unreachable!("it was made with them")
+        };
+        partitions
     }
 }
 
@@ -69,16 +99,16 @@ impl Engine {
         if let Some(rank) = partner {
             let number = self.comms[comm.0].partitioned.entry((sends, rank, tag)).or_default();
             *number += 1;
-            envelope.context =
-                Context::derived([envelope.context, tag as u64, *number].as_bytes()).point_to_point();
-            envelope.source = if sends { envelope.source } else { rank };
+            let sender = if sends { envelope.source } else { rank };
+            let facts = [envelope.context, sender as u64, tag as u64, *number];
+            envelope.context = Context::derived(facts.as_bytes()).partitioned();
         }
         let held = Some(Held::Partitions(Box::new(Partitions {
             sends,
             bytes_each: data.len().checked_div(partitions).unwrap_or(0),
             partner: partner.map(|rank| (rank, tag)),
-            ready: vec![false; partitions],
-            missing: vec![0; data.len().div_ceil(PIECE_BYTES).max(1)],
+            missing: vec![0; partitions],
+            left: None,
         })));
         let request = Request::new(Work::Partitioned, Owner::User, comm, peer, envelope, data);
         Ok(self.inbox.add(|| Request { phase: Phase::Inactive, persistent: true, held, ..request }))
@@ -99,60 +129,96 @@ impl Engine {
 
     pub(super) fn start_partitioned(&mut self, id: RequestId) {
         let request = &mut self.inbox.requests[id.0];
-        let Some(Held::Partitions(partitions)) = &mut request.held else {
-            unreachable!("it was made with them")
-        };
-        partitions.reset();
-        let (pieces, waits) = (partitions.missing.len(), partitions.sends && !partitions.ready.is_empty());
-        request.remaining = pieces;
-        request.status = match partitions.partner {
-            _ if partitions.sends => Status::EMPTY,
-            Some((source, tag)) => Status::of(&Envelope { context: 0, source, tag }, 0),
-            None => Status::NO_PROC,
-        };
-        if !waits {
-            (0..pieces).for_each(|piece| self.move_piece(id, piece));
+        // Counts as a part until all the others have started.
+        request.remaining = 1;
+        let (context, total, partitions) =
+            (request.envelope.context, request.buffer.len(), request.partitions());
+        partitions.missing.fill((partitions.sends || partitions.partner.is_some()).into());
+        partitions.left = partitions.sends.then_some(partitions.missing.len());
+        match (partitions.sends, partitions.partner) {
+            (true, _) => {
+                self.send_piece(id, total..total);
+                self.note_ready(id, 0);
+            }
+            (false, Some((source, tag))) => {
+                request.status = Status::of(&Envelope { context, source, tag }, 0);
+                self.inbox.partitioned.insert(context, id);
+                self.receive_pieces(context);
+            }
+            (false, None) => self.inbox.close_part(id, Some(Status::NO_PROC), None),
         }
     }
 
-    fn move_piece(&mut self, id: RequestId, piece: usize) {
-        let Request { peer, envelope, buffer, held: Some(Held::Partitions(partitions)), .. } =
-            &self.inbox.requests[id.0]
-        else {
-            unreachable!("it was made with them")
-        };
-        let (envelope, start) = (Envelope { tag: piece as i32, ..*envelope }, piece * PIECE_BYTES);
-        let data = buffer.part(start, PIECE_BYTES.min(buffer.len() - start));
-        match (partitions.partner, partitions.sends) {
-            (None, _) => self.inbox.close_part(id, None, None),
-            (_, true) => self.send_part(id, *peer, envelope, data),
-            (_, false) => self.receive_part(id, envelope, data),
+    fn send_piece(&mut self, id: RequestId, bytes: Range<usize>) {
+        let request = &mut self.inbox.requests[id.0];
+        if request.partitions().partner.is_some() {
+            request.remaining += 1;
+            let (peer, envelope) = (request.peer, envelope_at(request.envelope.context, bytes.start));
+            let data = request.buffer.part(bytes.start, bytes.len());
+            self.send_part(id, peer, envelope, data);
         }
     }
 
-    pub fn mark_ready(&mut self, id: RequestId, partition: i32) -> Result<()> {
+    fn note_ready(&mut self, id: RequestId, partitions: usize) {
+        let left = &mut self.inbox.requests[id.0].partitions().left;
+        *left = left.map(|left| left - partitions);
+        if *left == Some(0) {
+            self.inbox.close_part(id, None, None);
+        }
+    }
+
+    /// Receives what has come for the round that is active in `context`, if one is.
+    pub(super) fn receive_pieces(&mut self, context: u64) {
+        while let Some(&id) = self.inbox.partitioned.get(&context)
+            && let Some((envelope, message)) =
+                self.inbox.matcher.take_message(&Envelope { context, source: ANY, tag: ANY })
+        {
+            let whole = &mut self.inbox.requests[id.0];
+            let (offset, room) = (offset_of(envelope.source, envelope.tag), whole.buffer.len());
+            match &mut whole.partitions().left {
+                Some(left) => *left -= message.bytes,
+                None => whole.partitions().expect(offset),
+            }
+            if offset > room || message.bytes > room - offset {
+                let Peer(sender) = whole.peer;
+                self.inbox.has_truncated = true;
+                whole.error.get_or_insert_with(|| error!(
+                    Truncate,
+                    "message truncated: rank {sender} sends {offset} bytes in partitions, but the receive buffer holds {room} bytes"
+                ));
+            }
+            let into = whole.buffer.part(offset.min(room), message.bytes.min(room.saturating_sub(offset)));
+            let part = Request::new(Work::Receive, Owner::Whole(id), whole.comm, whole.peer, envelope, into);
+            if whole.partitions().left == Some(0) {
+                self.inbox.partitioned.remove(&context);
+            } else {
+                whole.remaining += 1;
+            }
+            let part = self.inbox.add(|| part);
+            self.inbox.deliver_parked(part, &envelope, message);
+        }
+    }
+
+    pub fn mark_ready(&mut self, id: RequestId, run: RangeInclusive<i32>) -> Result<()> {
         let (active, partitions) = (self.is_active(id)?, self.partitions(id, true)?);
-        let index = partitions.index(partition)?;
+        let run = partitions.index(*run.start())?..partitions.index(*run.end())? + 1;
         if !active {
             return Err(error!(Request, "request {} has not been started", id.0));
         }
-        if std::mem::replace(&mut partitions.ready[index], true) {
+        if let Some(partition) = run.clone().find(|&partition| partitions.missing[partition] == 0) {
             return Err(error!(Arg, "partition {partition} is ready already"));
         }
-        for piece in partitions.pieces(index) {
-            let missing = &mut self.partitions(id, true)?.missing[piece];
-            *missing -= 1;
-            if *missing == 0 {
-                self.move_piece(id, piece);
-            }
+        partitions.missing[run.clone()].fill(0);
+        if let each @ 1.. = partitions.bytes_each {
+            self.send_piece(id, run.start * each..run.end * each);
         }
+        self.note_ready(id, run.len());
         self.do_chores();
         Ok(())
     }
 
     pub fn has_arrived(&mut self, id: RequestId, partition: i32) -> Result<bool> {
         let partitions = self.partitions(id, false)?;
-        let pieces = partitions.pieces(partitions.index(partition)?);
-        Ok(partitions.missing[pieces].iter().all(|&missing| missing == 0))
+        Ok(partitions.missing[partitions.index(partition)?] == 0)
     }
 }

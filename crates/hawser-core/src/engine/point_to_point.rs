@@ -165,19 +165,20 @@ impl Engine {
     #[inline(always)]
     pub(super) fn begin_receive(&mut self, id: RequestId, pattern: &Envelope) {
         match self.inbox.matcher.take_message(pattern) {
-            Some((envelope, message)) => self.inbox.deliver(id, &envelope, message),
-            None => self.inbox.matcher.post(pattern, id),
+            Some((envelope, message)) => self.inbox.deliver_parked(id, &envelope, message),
+            None => self.inbox.requests[id.0].place = self.inbox.matcher.post(pattern, id),
         }
     }
 
     /// Takes a message straight out of a neighbour's ring, with no request, looking up to `looks` times.
-    /// `None` if it is not there by then, or if anything else has to come first.
+    /// `None` if it is not there by then, has under `least` bytes, or if anything else has to come first.
     #[inline(always)]
     pub(crate) fn receive_directly(
         &mut self,
         from: Peer,
         pattern: &Envelope,
         into: &UserBuf,
+        least: usize,
         looks: u32,
     ) -> Option<Status> {
         let Route::Ring(local) = self.links.route(from) else { return None };
@@ -191,7 +192,7 @@ impl Engine {
             |frame| {
                 let fits = frame.kind == FrameKind::Eager as u8
                     && pattern.accepts(&frame.envelope)
-                    && frame.payload.len() <= into.len();
+                    && (least..=into.len()).contains(&frame.payload.len());
                 if !fits {
                     return None;
                 }
@@ -246,7 +247,7 @@ impl Engine {
                 self.begin_send(id).inspect_err(|_| self.inbox.requests[id.0].phase = Phase::Inactive)?
             }
             Work::Receive => self.begin_receive(id, &envelope),
-            Work::Collective => self.advance(id),
+            Work::Collective => self.restart_collective(id),
             Work::Partitioned => self.start_partitioned(id),
             _ => {
                 self.inbox.requests[id.0].status = Status::NO_PROC;
@@ -259,22 +260,28 @@ impl Engine {
 
     /// The request must still be finished; its status tells whether this came in time.
     pub fn cancel(&mut self, id: RequestId) -> Result<()> {
-        let &Request { phase, work, envelope, .. } = self.request(id)?;
+        let &Request { phase, work, .. } = self.request(id)?;
         match (phase, work) {
             (_, Work::Collective) => return Err(error!(Request, "a collective cannot be cancelled")),
             (Phase::Active, Work::Send(_)) => self.cancel_send(id),
-            (Phase::Active, Work::Receive) => {
-                if let Some(id) = self.inbox.matcher.cancel_receive(&envelope, |&posted| posted == id) {
-                    self.inbox.complete_cancelled(id);
-                }
-            }
+            (Phase::Active, Work::Receive) => _ = self.cancel_receive(id),
+            (Phase::Active, Work::Joint) => self.cancel_parts(id),
             _ => {}
         }
+        self.do_chores();
         Ok(())
+    }
+
+    /// False if it has matched.
+    pub(super) fn cancel_receive(&mut self, id: RequestId) -> bool {
+        let Request { envelope, place, .. } = self.inbox.requests[id.0];
+        let removed = self.inbox.matcher.cancel_receive(envelope.context, place, |&posted| posted == id);
+        removed.map(|id| self.inbox.complete_cancelled(id)).is_some()
     }
 
     /// Looks among the messages that have arrived; it does not poll.
     pub fn peek_message(&mut self, pattern: Pattern) -> Result<Option<Status>> {
+        self.last_probe = Some(pattern);
         let Some((_, pattern)) = self.resolve(pattern)? else { return Ok(Some(Status::NO_PROC)) };
         Ok(self
             .inbox
@@ -285,6 +292,7 @@ impl Engine {
 
     /// Like [`Self::peek_message`], but sets the message aside for [`Self::start_matched_receive`].
     pub fn claim_message(&mut self, pattern: Pattern) -> Result<Option<(MessageId, Status)>> {
+        self.last_probe = Some(pattern);
         let Some((_, wanted)) = self.resolve(pattern)? else {
             return Ok(Some((MessageId::NO_PROC, Status::NO_PROC)));
         };
@@ -303,7 +311,7 @@ impl Engine {
             claimed.ok_or_else(|| error!(Request, "message {} was received or never probed", id.0))?;
         let receive =
             self.inbox.add(|| Request::new(Work::Receive, Owner::User, comm, Peer(0), envelope, into));
-        self.inbox.deliver(receive, &envelope, message);
+        self.inbox.deliver_parked(receive, &envelope, message);
         self.do_chores();
         Ok(receive)
     }

@@ -1,14 +1,19 @@
 //! Requests: their life from start to finish, and what the user learns at the end.
 
 use hawser_data::{Kernel, Pipeline, Scratch, UserBuf};
+use hawser_net::Offer;
 use hawser_proto::envelope::Envelope;
+use hawser_proto::matching::Place;
 use hawser_proto::{Error, Peer, Result, error};
+use hawser_sys::float_mode::FloatMode;
 
+use super::buffered::Charge;
 use super::inbox::{Chore, Inbox};
+use super::joint::Parts;
 use super::partitioned::Partitions;
 use super::point_to_point::{Mode, Source};
 use super::schedule::Schedule;
-use crate::{Attachment, CommId, Engine, RequestId};
+use crate::{CommId, Engine, RequestId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status {
@@ -33,7 +38,7 @@ impl Status {
 pub struct Completion {
     pub status: Status,
     pub error: Option<Error>,
-    /// Whose error handler applies. It may have been freed since.
+    /// Whose error handler applies.
     pub comm: CommId,
     pub fate: Fate,
 }
@@ -85,11 +90,13 @@ pub(super) enum Held {
     /// The data of a send that has returned.
     Copy {
         _memory: Box<Scratch>,
-        buffered: Option<Attachment>,
+        charge: Option<Charge>,
     },
-    Memory {
-        _memory: Box<Scratch>,
-    },
+    /// Marks a send that flow control holds back.
+    Back(Offer),
+    /// Marks a receive that only takes the message of a collective which has failed.
+    Sink,
+    Parts(Box<Parts>),
     Partitions(Box<Partitions>),
     Schedule(Box<Schedule>),
     Fold(Box<Fold>),
@@ -99,6 +106,7 @@ pub(super) enum Held {
 /// Makes a receive reduce each chunk straight out of the ring, which saves a pass over memory.
 pub(super) struct Fold {
     pub kernel: Kernel,
+    pub mode: FloatMode,
     pub mine: UserBuf,
     pub mine_is_left: bool,
 }
@@ -109,7 +117,7 @@ impl Fold {
         let theirs = unsafe { UserBuf::from_raw(chunk.as_ptr().cast_mut(), chunk.len()) };
         let mine = self.mine.part(offset, chunk.len());
         let (left, right) = if self.mine_is_left { (&mine, &theirs) } else { (&theirs, &mine) };
-        self.kernel.apply(left, right, &result.part(offset, chunk.len()));
+        self.mode.during(|| self.kernel.apply(left, right, &result.part(offset, chunk.len())));
     }
 }
 
@@ -123,10 +131,12 @@ pub(super) struct Request {
     pub peer: Peer,
     /// The rank of this node that has to act before the request can finish.
     pub awaits: Option<u16>,
+    /// Where a receive was posted.
+    pub place: Place,
     /// A send's envelope, or a receive's pattern.
     pub envelope: Envelope,
     pub buffer: UserBuf,
-    /// Bytes still to arrive; or for a collective, transfers still open.
+    /// Bytes still to arrive; transfers or parts still open; or a send's number in its backlog.
     pub remaining: usize,
     pub status: Status,
     pub error: Option<Error>,
@@ -152,6 +162,7 @@ impl Request {
             comm,
             peer,
             awaits: None,
+            place: Place::default(),
             envelope,
             buffer,
             remaining: 0,
@@ -189,30 +200,38 @@ impl Inbox {
         }
         match request.owner {
             Owner::User => return,
-            Owner::Nobody => {
-                self.unheard = self.unheard.take().or(request.error.take());
-                if let Some(Held::Copy { buffered, .. }) = request.held {
-                    self.copied_bytes -= request.buffer.len();
-                    buffered.into_iter().for_each(|from| self.discharge_buffer(from));
+            Owner::Nobody => match (&request.held, request.buffer.len()) {
+                (&Some(Held::Copy { charge: Some(charge), .. }), len) => {
+                    self.discharge_buffer(id, charge, len)
                 }
-            }
+                (Some(Held::Copy { .. }), len) => self.flow.discharge_copy(len),
+                (Some(Held::Sink), _) => {}
+                _ => self.unheard = self.unheard.take().or(request.error.take()),
+            },
             Owner::Collective(parent) => {
-                let error = request.error.take();
+                let is_short = request.work == Work::Receive && request.status.bytes < request.buffer.len();
+                let error = if is_short { Some(too_short(request)) } else { request.error.take() };
                 self.close_transfer(parent, error);
             }
             Owner::Whole(whole) => {
+                let is_cancelled = request.status.cancelled;
                 let (received, error) =
                     ((request.work == Work::Receive).then_some(request.status), request.error.take());
+                self.requests[whole.0].status.cancelled |= is_cancelled;
                 self.close_part(whole, received, error);
             }
         }
         self.requests.remove(id.0);
     }
 
-    /// One thing less for a collective to wait for. It keeps its first error, and carries on for the others' sake.
+    /// One thing less for a collective to wait for. It keeps its first error.
     pub(super) fn close_transfer(&mut self, id: RequestId, error: Option<Error>) {
         let collective = &mut self.requests[id.0];
-        collective.error = collective.error.take().or(error);
+        if error.is_some() && collective.error.is_none() {
+            collective.error = error;
+            // The chore takes this transfer's place, so the collective lasts until then.
+            return self.chores.push_back(Chore::Abandon(id));
+        }
         collective.remaining -= 1;
         if collective.remaining == 0 {
             self.chores.push_back(Chore::Advance(id));
@@ -229,6 +248,20 @@ impl Inbox {
         self.awaited[usize::from(local)] += 1;
         self.awaiting_sends += u32::from(self.requests[id.0].work != Work::Receive);
     }
+}
+
+#[cold]
+#[inline(never)]
+fn too_short(receive: &Request) -> Error {
+    let (sender, expected) = (receive.envelope.source, receive.buffer.len());
+    let sent = match receive.status.bytes {
+        0 => "has failed, or has no data,".into(),
+        bytes => format!("sent {bytes} bytes"),
+    };
+    error!(
+        Truncate,
+        "message too short: rank {sender} of the communicator {sent} in a collective, where this rank expects {expected} bytes"
+    )
 }
 
 #[cold]
@@ -273,7 +306,16 @@ impl Engine {
 
     /// Whether a transfer on `comm` that the program has let go of is still under way.
     pub(crate) fn has_pending(&self, comm: CommId) -> bool {
-        self.inbox.requests.iter().any(|request| request.comm == comm && request.owner == Owner::Nobody)
+        let is_let_go =
+            |request: &Request| request.owner == Owner::Nobody && !matches!(request.held, Some(Held::Sink));
+        self.inbox.requests.iter().any(|request| request.comm == comm && is_let_go(request))
+    }
+
+    /// The communicator of each request and claimed message, and how many places finding them looks at.
+    pub(crate) fn comms_in_use(&self) -> (impl Iterator<Item = CommId>, usize) {
+        let claimed = self.probed.iter().flatten().map(|(comm, ..)| *comm);
+        let places = self.inbox.requests.places() + self.probed.places();
+        (self.inbox.requests.iter().map(|request| request.comm).chain(claimed), places)
     }
 
     /// What a request that is done has come to, leaving it as it is.

@@ -6,6 +6,7 @@ use hawser_data::{Kernel, Scratch, UserBuf};
 use hawser_proto::envelope::Envelope;
 use hawser_proto::plan::{Plan, SCRATCH, Span, Step};
 use hawser_proto::{Peer, Result, error};
+use hawser_sys::float_mode::FloatMode;
 
 use super::links::Route;
 use super::request::{Fold, Held, Owner, Phase, Request, Work};
@@ -13,6 +14,8 @@ use crate::objects::{Context, Reducer, UserReducer};
 use crate::{CommId, Engine, Group, Mode, RequestId};
 
 const SPARE_SCHEDULES: usize = 4;
+/// Up to this size, a rank whose collective fails tells every member. Beyond it that would take too many connections.
+const MAX_TOLD_OF_FAILURE: usize = 64;
 /// Working memory up to this size is kept for the next collective, which spares it the page faults.
 const KEPT_SCRATCH_BYTES: usize = 16 << 20;
 
@@ -30,6 +33,8 @@ pub(super) struct Schedule {
     pub next: usize,
     /// See [`Engine::receive_directly`].
     pub looks: u32,
+    /// That of the thread which started it, for whichever thread reduces.
+    mode: FloatMode,
 }
 
 impl Schedule {
@@ -43,6 +48,10 @@ impl Schedule {
         if !std::ptr::eq(group.peers(), self.group.peers()) {
             self.group = group.clone();
         }
+    }
+
+    pub fn group(&self) -> &Group {
+        &self.group
     }
 
     #[inline]
@@ -80,12 +89,13 @@ pub struct UserReduction {
     collective: RequestId,
     reducer: Arc<UserReducer>,
     operands: [UserBuf; 3],
+    mode: FloatMode,
 }
 
 impl UserReduction {
     pub fn run(&self) -> Result<()> {
         let [left, right, into] = &self.operands;
-        self.reducer.apply(left, right, into)
+        self.mode.during(|| self.reducer.apply(left, right, into))
     }
 }
 
@@ -145,10 +155,16 @@ impl Engine {
                 let pattern = Envelope { source: from as i32, ..envelope };
                 let waits = matches!(schedule.plan.steps().get(following), None | Some(Step::Wait));
                 let looks = if waits { schedule.looks } else { 1 };
-                self.receive_directly(schedule.group.peers()[from], &pattern, &schedule.buffer(into), looks)
-                    .is_some()
+                self.receive_directly(
+                    schedule.group.peers()[from],
+                    &pattern,
+                    &schedule.buffer(into),
+                    into.len,
+                    looks,
+                )
+                .is_some()
             }
-            Step::Copy { from, into } if from.len <= into.len => {
+            Step::Copy { from, into } if from.len == into.len => {
                 schedule.buffer(into).copy_from(&schedule.buffer(from));
                 true
             }
@@ -172,6 +188,7 @@ impl Engine {
         persistent: bool,
     ) -> RequestId {
         schedule.plan.wait();
+        schedule.mode = FloatMode::current();
         if let Some(Reducer::User(reducer)) = &schedule.reducer {
             self.hold_type(reducer.id);
         }
@@ -186,18 +203,34 @@ impl Engine {
         })
     }
 
+    pub(super) fn restart_collective(&mut self, id: RequestId) {
+        if let Some(Held::Schedule(schedule)) = &mut self.inbox.requests[id.0].held {
+            schedule.mode = FloatMode::current();
+        }
+        self.advance(id);
+    }
+
     /// Runs steps until one has to wait.
     pub(super) fn advance(&mut self, id: RequestId) {
-        let request = &mut self.inbox.requests[id.0];
-        let Some(Held::Schedule(mut schedule)) = request.held.take() else {
+        let Some(Held::Schedule(schedule)) = self.inbox.requests[id.0].held.take() else {
             unreachable!("a collective has a schedule")
         };
+        schedule.mode.during(|| self.run_steps(id, schedule));
+    }
+
+    #[inline(always)]
+    fn run_steps(&mut self, id: RequestId, mut schedule: Box<Schedule>) {
+        let request = &mut self.inbox.requests[id.0];
         let (comm, envelope, owner) = (request.comm, request.envelope, Owner::Collective(id));
         // Counts as an open transfer, so that one which ends at once does not queue a second advance.
         request.remaining = 1;
         let mut stopped = false;
         while !stopped && let Some(&step) = schedule.plan.steps().get(schedule.next) {
             schedule.next += 1;
+            if self.inbox.requests[id.0].error.is_some() && step != Step::Wait {
+                self.give_up_step(&schedule, comm, envelope, step);
+                continue;
+            }
             if self.try_step(&schedule, envelope, step, schedule.next) {
                 continue;
             }
@@ -224,11 +257,13 @@ impl Engine {
                 Step::Copy { from, into } => {
                     let error = error!(
                         Truncate,
-                        "message truncated: this rank sends itself {} bytes in a collective, but the receive buffer holds {} bytes",
+                        "message {}: this rank sends itself {} bytes in a collective, but the receive buffer holds {} bytes",
+                        if from.len > into.len { "truncated" } else { "too short" },
                         from.len,
                         into.len
                     );
-                    self.inbox.requests[id.0].error.get_or_insert(error);
+                    self.inbox.requests[id.0].remaining += 1;
+                    self.inbox.close_transfer(id, Some(error));
                 }
                 Step::Reduce { left, right, into } => {
                     let Some(Reducer::User(reducer)) = schedule.reducer.as_ref() else {
@@ -239,6 +274,7 @@ impl Engine {
                         collective: id,
                         reducer: reducer.clone(),
                         operands,
+                        mode: schedule.mode,
                     });
                     self.inbox.requests[id.0].remaining += 1;
                     stopped = true;
@@ -251,12 +287,67 @@ impl Engine {
             return;
         }
         schedule.next = 0;
+        if request.error.is_some() && !request.persistent && schedule.group.size() <= MAX_TOLD_OF_FAILURE {
+            // A rank that has chosen another plan may wait for a message that ours lacks.
+            for to in (0..schedule.group.size()).filter(|&to| to != schedule.plan.rank()) {
+                self.give_up_step(
+                    &schedule,
+                    comm,
+                    envelope,
+                    Step::Send { to, data: Span { buffer: SCRATCH, offset: 0, len: 0 } },
+                );
+            }
+        }
+        let request = &mut self.inbox.requests[id.0];
         if request.persistent {
             request.held = Some(Held::Schedule(schedule));
         } else {
             self.retire(schedule);
         }
         self.inbox.complete(id);
+    }
+
+    /// The ranks of a collective that has failed may not agree on its plan, so it waits for no more messages.
+    #[cold]
+    pub(super) fn abandon(&mut self, id: RequestId) {
+        let parts = self.inbox.requests.entries().filter(|(_, part)| part.owner == Owner::Collective(id));
+        for part in Vec::from_iter(parts.filter(|(_, part)| part.work == Work::Receive).map(|(part, _)| part))
+        {
+            let receive = &mut self.inbox.requests[part];
+            if self
+                .inbox
+                .matcher
+                .is_posted(receive.envelope.context, receive.place, |posted| posted.0 == part)
+            {
+                (receive.owner, receive.buffer, receive.held) =
+                    (Owner::Nobody, UserBuf::EMPTY, Some(Held::Sink));
+                self.inbox.close_transfer(id, None);
+            }
+        }
+        self.inbox.close_transfer(id, None);
+    }
+
+    /// Keeps the others from waiting for a collective that has failed. Its empty messages make them fail too.
+    #[cold]
+    fn give_up_step(&mut self, schedule: &Schedule, comm: CommId, envelope: Envelope, step: Step) {
+        let empty =
+            |work, peer, envelope| Request::new(work, Owner::Nobody, comm, peer, envelope, UserBuf::EMPTY);
+        match step {
+            Step::Send { to, .. } => {
+                let send = self
+                    .inbox
+                    .add(|| empty(Work::Send(Mode::Standard), schedule.group.peers()[to], envelope));
+                self.begin_send(send).expect("only a buffered send can be refused");
+            }
+            Step::Receive { from, .. } => {
+                let pattern = Envelope { source: from as i32, ..envelope };
+                let sink = self
+                    .inbox
+                    .add(|| Request { held: Some(Held::Sink), ..empty(Work::Receive, Peer(0), pattern) });
+                self.begin_receive(sink, &pattern);
+            }
+            _ => {}
+        }
     }
 
     fn receive_for(&mut self, id: RequestId, pattern: Envelope, into: UserBuf, held: Option<Held>) {
@@ -290,8 +381,12 @@ impl Engine {
             unreachable!("the plan has promised these steps")
         };
         let mine_is_left = right == theirs;
-        let fold =
-            Fold { kernel, mine: schedule.buffer(if mine_is_left { left } else { right }), mine_is_left };
+        let fold = Fold {
+            kernel,
+            mode: schedule.mode,
+            mine: schedule.buffer(if mine_is_left { left } else { right }),
+            mine_is_left,
+        };
         let pattern = Envelope { source: from as i32, ..envelope };
         self.receive_for(id, pattern, schedule.buffer(into), Some(Held::Fold(Box::new(fold))));
         schedule.next += 3;

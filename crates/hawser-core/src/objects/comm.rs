@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use hawser_proto::plan::{Nodes, Sides};
 use hawser_proto::{Result, error};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{CommId, Comparison, Group};
 use crate::engine::Circle;
@@ -63,6 +63,16 @@ impl Context {
     pub fn leaders(self) -> u64 {
         self.0 + 4
     }
+
+    /// In a context that has been derived for one pair of partitioned requests.
+    pub fn partitioned(self) -> u64 {
+        self.0 + 5
+    }
+
+    #[inline(always)]
+    pub fn is_partitioned(context: u64) -> bool {
+        Self(Self::base_of(context)).partitioned() == context
+    }
 }
 
 /// Who is in a communicator.
@@ -115,6 +125,24 @@ pub(crate) struct Comm {
     /// Never for an intercommunicator.
     pub circle: Option<Circle>,
     nodes: OnceCell<Option<Box<Nodes>>>,
+}
+
+/// The communicators that the program has freed, and that requests may still need.
+///
+/// Counting each one's requests would slow every short message. Instead all requests are looked through, seldom
+/// enough that each freeing pays a constant share.
+#[derive(Default)]
+pub(crate) struct Released {
+    comms: FxHashSet<CommId>,
+    since_sweep: usize,
+}
+
+impl Released {
+    const PLACES_PER_RELEASE: usize = 32;
+
+    pub fn contains(&self, id: CommId) -> bool {
+        self.comms.contains(&id)
+    }
 }
 
 impl Comm {
@@ -205,6 +233,25 @@ impl Engine {
             partitioned: FxHashMap::default(),
             nodes: OnceCell::new(),
         })))
+    }
+
+    /// Frees a communicator once its requests have ended. Returns those that are gone now, whose ids are free.
+    pub fn release_comm(&mut self, id: CommId) -> Result<Vec<CommId>> {
+        self.comm(id)?;
+        if !self.released.comms.insert(id) {
+            return Err(no_such_comm(id));
+        }
+        self.detach_buffer(Attachment::Comm(id));
+        self.released.since_sweep += 1;
+        let (in_use, places) = self.comms_in_use();
+        if self.released.since_sweep * Released::PLACES_PER_RELEASE < places + self.released.comms.capacity()
+        {
+            return Ok(Vec::new());
+        }
+        let needed = FxHashSet::from_iter(in_use.filter(|&comm| self.released.contains(comm)));
+        let gone = Vec::from_iter(self.released.comms.difference(&needed).copied());
+        self.released = Released { comms: needed, since_sweep: 0 };
+        gone.iter().try_for_each(|&comm| self.free_comm(comm)).and(Ok(gone))
     }
 
     /// Pending operations carry their own envelopes, and finish as usual.

@@ -7,7 +7,7 @@ mod op;
 mod slab;
 
 pub use comm::Members;
-pub(crate) use comm::{Comm, Context};
+pub(crate) use comm::{Comm, Context, Released};
 pub(crate) use datatype::{TypeEntry, committed_in};
 pub(crate) use group::no_such_rank;
 pub use group::{Comparison, Group};

@@ -48,6 +48,15 @@ impl<T> Slab<T> {
         self.entries.iter().flatten()
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = (u32, &T)> {
+        (0..).zip(&self.entries).filter_map(|(index, entry)| Some((index, entry.as_ref()?)))
+    }
+
+    /// The most entries that it has ever had.
+    pub fn places(&self) -> usize {
+        self.entries.len()
+    }
+
     pub fn take(&mut self, index: u32) -> Option<T> {
         self.entries.get_mut(index as usize)?.take().inspect(|_| self.free.push(index))
     }

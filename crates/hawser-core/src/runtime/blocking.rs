@@ -1,7 +1,7 @@
 //! The calls that wait for other ranks.
 
 use hawser_data::{Scratch, UserBuf};
-use hawser_proto::Result;
+use hawser_proto::{ErrorClass, Result};
 
 use super::Mpi;
 use crate::objects::Reducer;
@@ -27,11 +27,27 @@ impl Mpi {
         }
     }
 
+    /// Starts what may be a buffered send. A buffer counts as full only once the receivers have confirmed it.
+    #[inline(always)]
+    pub fn with_buffer_room<T>(&mut self, mut start: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        let mut has_asked = false;
+        self.wait_for(|mpi| match start(mpi) {
+            Err(failure) if failure.class() == ErrorClass::Buffer => {
+                if !std::mem::replace(&mut has_asked, true) {
+                    mpi.doubt_buffered_sends();
+                }
+                if mpi.doubts_buffered_sends() { Ok(None) } else { Err(failure) }
+            }
+            outcome => outcome.map(Some),
+        })
+    }
+
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, into: UserBuf) -> Result<Completion> {
-        let looks = self.looks();
+        // Only a request checks where a short message ends in a scattered datatype.
+        let (looks, least) = (self.looks(), if into.contiguous().is_some() { 0 } else { into.len() });
         if let Some((Some(from), envelope)) = self.resolve(pattern)?
-            && let Some(status) = self.receive_directly(from, &envelope, &into, looks)
+            && let Some(status) = self.receive_directly(from, &envelope, &into, least, looks)
         {
             return Ok(Completion { status, error: None, comm: pattern.comm, fate: Fate::Gone });
         }

@@ -62,6 +62,7 @@ struct State {
     segment: Arc<Segment>,
     /// How long tests and probes have found nothing.
     idleness: Idleness,
+    business: wait::Business,
     service: Option<service::Service>,
     watch: Option<watch::Watch>,
     /// The threads that sleep in a wait.

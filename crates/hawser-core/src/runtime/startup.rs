@@ -110,6 +110,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         lookout: Lookout::new(&settings),
         segment,
         idleness: Default::default(),
+        business: Default::default(),
         service: Some(service),
         watch: Some(watch),
         sleepers: Vec::new(),

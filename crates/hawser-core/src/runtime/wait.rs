@@ -15,6 +15,8 @@ const POLLS_PER_LOOK: u32 = 64;
 const YIELD_AFTER: Duration = Duration::from_micros(30);
 /// From here a neighbour that owes us an answer is taken to be outside MPI.
 const NUDGE_AFTER: Duration = Duration::from_micros(500);
+/// How often neighbours are woken while traffic from others keeps a wait from ever being idle.
+const NUDGE_WHEN_BUSY: Duration = Duration::from_millis(20);
 /// Waking takes about 50 µs, which is nothing beside a wait this long.
 const SLEEP_AFTER: Duration = Duration::from_millis(20);
 const SLEEP_AFTER_WHEN_CROWDED: Duration = Duration::from_millis(2);
@@ -29,6 +31,13 @@ pub(super) struct Idleness {
     since: Option<Instant>,
     nudged_at: Duration,
     ticket: u32,
+}
+
+/// The polls in which something happened.
+#[derive(Default)]
+pub(super) struct Business {
+    polls: u32,
+    looked_at: Option<Instant>,
 }
 
 /// A thread that sleeps in a wait, as the watch sees it.
@@ -52,10 +61,26 @@ impl Mpi {
             self.finish_user_reduction(reduction, outcome);
             any = true;
         }
-        if any && !self.0.is_biased() {
-            self.state().presence().wake();
+        if any {
+            let business = &mut self.state().business;
+            business.polls = business.polls.wrapping_add(1);
+            if business.polls.is_multiple_of(4 * POLLS_PER_LOOK) {
+                self.nudge_if_busy();
+            }
+            if !self.0.is_biased() {
+                self.state().presence().wake();
+            }
         }
         any
+    }
+
+    #[cold]
+    fn nudge_if_busy(&mut self) {
+        let (now, looked_at) = (Instant::now(), &mut self.state().business.looked_at);
+        if looked_at.is_none_or(|then| now - then > NUDGE_WHEN_BUSY) {
+            *looked_at = Some(now);
+            self.nudge_absent_neighbours();
+        }
     }
 
     /// Makes progress once, for tests and nonblocking probes.
@@ -69,7 +94,7 @@ impl Mpi {
                 self.0.unlocked(std::thread::yield_now);
             }
             if idleness.polls.is_multiple_of(POLLS_PER_LOOK) {
-                self.nudge_if_stuck(&mut idleness);
+                self.nudge_if_stuck(&mut idleness, Subject::Unknown);
             }
         }
         self.state().idleness = idleness;
@@ -129,19 +154,27 @@ impl Mpi {
     }
 
     /// Returns how long nothing has happened.
-    fn nudge_if_stuck(&mut self, idleness: &mut Idleness) -> Duration {
+    fn nudge_if_stuck(&mut self, idleness: &mut Idleness, subject: Subject) -> Duration {
         let now = Instant::now();
         let idle = now - *idleness.since.get_or_insert(now);
         if idle > NUDGE_AFTER + 4 * idleness.nudged_at {
             idleness.nudged_at = idle;
             self.nudge_neighbours();
         }
+        if idle > NUDGE_AFTER {
+            // Other threads may wait for other things.
+            let subject = if self.0.has_one_user() { subject } else { Subject::Unknown };
+            if self.look_for_knots(subject, now) {
+                *idleness = Idleness::default();
+                return Duration::ZERO;
+            }
+        }
         idle
     }
 
     #[inline(never)]
     fn give_way(&mut self, idleness: &mut Idleness, subject: Subject) {
-        let (idle, crowded) = (self.nudge_if_stuck(idleness), self.crowded);
+        let (idle, crowded) = (self.nudge_if_stuck(idleness, subject), self.crowded);
         if idle >= if crowded { SLEEP_AFTER_WHEN_CROWDED } else { SLEEP_AFTER } {
             self.sleep(idleness, subject);
         } else if crowded || idle >= YIELD_AFTER || !self.0.is_biased() {

@@ -1,11 +1,13 @@
 //! The one-sided calls that wait: accesses, flushes, fences, locks, and post and start.
 
 use std::sync::atomic::{Ordering, fence};
+use std::time::Instant;
 
 use hawser_proto::Result;
 
 use super::Mpi;
-use crate::{Access, Collective, Group, LockKind, RequestId, Subject, WinId};
+use crate::engine::FIRST_INSISTENCE;
+use crate::{Access, Collective, Engine, Group, LockKind, RequestId, Subject, WinId};
 
 /// Tries at a lock in shared memory before joining its owner's queue, which is fair but needs the owner.
 const LOCK_TRIES: u32 = 64;
@@ -75,17 +77,19 @@ impl Mpi {
     }
 
     fn await_return(&mut self, window: WinId) -> Result<()> {
-        if self.is_window_lent(window)?
-            && let Some(network) = self.network()
-        {
+        let Some(ticket) = self.start_reclaim(window)? else { return Ok(()) };
+        if let Some(network) = self.network() {
             network.ask_for_acks();
         }
-        self.wait_for(|engine| Ok((!engine.is_window_lent(window)?).then_some(())))
+        self.wait_for(|engine| Ok(engine.is_flushed(ticket)?.then_some(())))
     }
 
     /// `checked` is false under `MPI_MODE_NOCHECK`, here and below.
     pub fn lock_window(&mut self, window: WinId, rank: i32, kind: LockKind, checked: bool) -> Result<()> {
-        self.open_lock(window, rank, checked)?;
+        self.open_lock(window, rank, kind, checked)?;
+        if checked && kind == LockKind::Exclusive {
+            self.pass_gate(window, kind)?;
+        }
         if checked { self.acquire(window, rank, kind) } else { Ok(()) }
     }
 
@@ -98,36 +102,53 @@ impl Mpi {
             }
         }
         self.ask_for_lock(window, rank, kind)?;
-        self.wait_on(Subject::Lock(window, rank), |engine| Ok(engine.holds_lock(window, rank)?.then_some(())))
+        self.queue_for(Subject::Lock(window, rank), window, Some(rank), |engine| {
+            engine.holds_lock(window, rank)
+        })
     }
 
-    fn release(&mut self, window: WinId, rank: i32) -> Result<()> {
-        self.wait_for(|engine| Ok(engine.try_release(window, rank)?.then_some(())))
-    }
-
-    /// It waits for one lock only while it holds no other, since their holders may take them in any order.
-    pub fn lock_whole_window(&mut self, window: WinId, checked: bool) -> Result<()> {
-        let mut ranks = self.open_lock_all(window, checked)?;
-        let mut held = 0;
-        while let Some(&rank) = ranks.get(held) {
-            if self.try_lock(window, rank, LockKind::Shared)? == Some(true) {
-                held += 1;
-                continue;
-            }
-            ranks[..held].iter().try_for_each(|&other| self.release(window, other))?;
-            self.acquire(window, rank, LockKind::Shared)?;
-            ranks.swap(0, held);
-            held = 1;
+    fn pass_gate(&mut self, window: WinId, kind: LockKind) -> Result<()> {
+        self.wait_for(|engine| Ok(engine.claim_pass(window, kind)?.then_some(())))?;
+        if self.has_pass(window)? {
+            return Ok(());
         }
-        Ok(())
+        self.queue_for(Subject::Pass(kind), window, None, |engine| engine.has_pass(window))
+    }
+
+    /// Waits for a rank's lock, or for `None` at the gate, and insists ever more seldom.
+    fn queue_for(
+        &mut self,
+        subject: Subject,
+        window: WinId,
+        rank: Option<i32>,
+        is_served: impl Fn(&mut Engine) -> Result<bool>,
+    ) -> Result<()> {
+        let (since, mut patience) = (Instant::now(), FIRST_INSISTENCE);
+        self.wait_on(subject, |engine| {
+            if let waited = since.elapsed()
+                && waited >= patience
+                && !is_served(engine)?
+            {
+                engine.insist(window, rank, waited);
+                patience = 2 * waited;
+            }
+            Ok(is_served(engine)?.then_some(()))
+        })
+    }
+
+    pub fn lock_whole_window(&mut self, window: WinId, checked: bool) -> Result<()> {
+        self.open_lock_all(window, checked)?;
+        if checked { self.pass_gate(window, LockKind::Shared) } else { Ok(()) }
     }
 
     /// `None` ends the epoch of [`Self::lock_whole_window`].
     pub fn unlock_window(&mut self, window: WinId, rank: Option<i32>) -> Result<()> {
-        for rank in self.close_lock(window, rank)?.into_iter().chain(rank) {
-            self.release(window, rank)?;
+        let uses_pass = self.close_lock(window, rank)?;
+        if let Some(rank) = rank {
+            self.wait_for(|engine| Ok(engine.try_release(window, rank)?.then_some(())))?;
         }
-        self.synchronise(window, rank, true)
+        let outcome = self.synchronise(window, rank, true);
+        if uses_pass { self.leave_pass(window).and(outcome) } else { outcome }
     }
 
     pub fn start_epoch(&mut self, window: WinId, targets: &Group, checked: bool) -> Result<()> {

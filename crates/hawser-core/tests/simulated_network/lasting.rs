@@ -77,7 +77,7 @@ fn every_start_delivers_that_rounds_data() {
                 cluster.engines[*rank].start(*request).unwrap();
                 for partition in (0..*partitions as i32).rev() {
                     cluster.step();
-                    cluster.engines[*rank].mark_ready(*request, partition).unwrap();
+                    cluster.engines[*rank].mark_ready(*request, partition..=partition).unwrap();
                 }
                 Pending { rank: *rank, request: *request, buffers: vec![send.clone(), receive.clone()] }
             };

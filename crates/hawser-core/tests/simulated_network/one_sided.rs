@@ -61,7 +61,7 @@ impl Origin<'_> {
         };
         self.until(|engine| {
             engine
-                .open_lock(window, rank, true)
+                .open_lock(window, rank, LockKind::Exclusive, true)
                 .and(engine.ask_for_lock(window, rank, LockKind::Exclusive))
                 .and(Ok(true))
         })
@@ -135,7 +135,8 @@ fn one_sided_updates_run_exactly_once() {
 
         let mut cluster = cluster.into_inner();
         for (rank, mut tickets) in tickets.into_inner().into_iter().enumerate() {
-            while cluster.engines[rank].is_window_lent(windows[rank].0).unwrap() {
+            let loans = cluster.engines[rank].start_reclaim(windows[rank].0).unwrap();
+            while loans.is_some_and(|ticket| !cluster.engines[rank].is_flushed(ticket).unwrap()) {
                 cluster.engines[rank].network().unwrap().ask_for_acks();
                 cluster.step();
             }

@@ -120,9 +120,12 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
                 () if procedure.is("tool") => "crate::body::tool::require_initialized::<A>()?;\n",
                 () => "require_running()?;\n",
             };
-            let failed = match procedure.is("tool") {
-                true => "crate::body::tool::code_of::<A>(failure)".to_owned(),
-                false => format!("raise::<A>({whole_name:?}, {}, failure)", owner(procedure)),
+            let failed = match given_handler(procedure) {
+                _ if procedure.is("tool") => "crate::body::tool::code_of::<A>(failure)".to_owned(),
+                Some((nobody, handler)) => format!(
+                    "crate::body::errhandler::raise_to::<A>({whole_name:?}, Owner::{nobody}(None), {handler}, failure)"
+                ),
+                None => format!("raise::<A>({whole_name:?}, {}, failure)", owner(procedure)),
             };
             // A call that works with or without MPI, such as MPI_Initialized, is not worth naming as the last.
             let (enter, leave) =
@@ -158,6 +161,20 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
         procedure.name,
         procedure.name.to_lowercase(),
     )
+}
+
+/// For a procedure that is given the handler of the object that it makes: that object's kind, and the parameter.
+fn given_handler(procedure: &Procedure) -> Option<(&'static str, &'static str)> {
+    let find = |kind: &str, direction| {
+        procedure.parameters.iter().find(|parameter| {
+            parameter.direction == direction
+                && matches!(parameter.kind, Kind::Handle(handle) if handle.name == kind)
+        })
+    };
+    let made = find("comm", Direction::Out)
+        .and(Some("Comm"))
+        .or(find("session", Direction::Out).and(Some("Session")));
+    made.zip(find("errhandler", Direction::In).map(|handler| handler.name))
 }
 
 /// The object whose error handler hears of a failure (MPI 5.0, sections 9.3 and 14.7).

@@ -217,6 +217,13 @@ impl Network {
         Offer(self.state.transfers.add_offer(to, data, token))
     }
 
+    /// Lets a copy stand in for an offer's data. False if a device may be reading the data already.
+    pub fn offer_instead(&mut self, offer: &Offer, copy: UserBuf) -> bool {
+        let offered = self.state.transfers.offers.get_mut(&offer.0);
+        let unlent = offered.filter(|offered| offered.loans.iter().all(|loan| loan.registration.is_none()));
+        unlent.map(|offered| offered.data = copy).is_some()
+    }
+
     /// Forgets an offer that the peer will never pull.
     pub fn withdraw(&mut self, offer: &Offer) {
         self.state.transfers.offers.remove(&offer.0);

@@ -88,7 +88,7 @@ impl Rings {
         self.segment.ring_bytes() / 4
     }
 
-    /// Whether rank `to` wants no more payloads that it has not asked for.
+    /// Whether rank `to` wants no more messages that it has not asked for.
     #[inline]
     pub fn is_congested(&self, to: usize) -> bool {
         self.senders[to].receiver().is_congested()
@@ -239,6 +239,11 @@ impl Rings {
             }
         }
         any
+    }
+
+    /// How many have come from each rank. The counts wrap.
+    pub fn frames_taken(&self) -> impl Iterator<Item = u32> {
+        self.receivers.iter().map(Receiver::frames_taken)
     }
 
     /// Payload bytes sent so far.

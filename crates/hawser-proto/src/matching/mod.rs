@@ -2,7 +2,10 @@
 
 mod queue;
 
-use queue::{By, Key, Place, Queue};
+use std::collections::VecDeque;
+
+pub use queue::Place;
+use queue::{By, Key, Queue};
 use rustc_hash::FxHashMap;
 
 use crate::envelope::{ANY, Envelope};
@@ -28,7 +31,7 @@ pub struct Matcher<R, M> {
     current: (u64, Box<Mailbox<R, M>>),
     others: FxHashMap<u64, Box<Mailbox<R, M>>>,
     /// Freed contexts whose mailboxes were not empty yet.
-    closing: Vec<u64>,
+    closing: VecDeque<u64>,
     posts: u64,
     entries: usize,
 }
@@ -44,7 +47,7 @@ impl<R, M> Default for Matcher<R, M> {
         Self {
             current: Default::default(),
             others: Default::default(),
-            closing: Vec::new(),
+            closing: VecDeque::new(),
             posts: 0,
             entries: 0,
         }
@@ -150,19 +153,19 @@ impl<R, M> Matcher<R, M> {
 
     /// Queues a receive for which [`Self::take_message`] found nothing.
     #[inline(always)]
-    pub fn post(&mut self, pattern: &Envelope, receive: R) {
+    pub fn post(&mut self, pattern: &Envelope, receive: R) -> Place {
         (self.posts, self.entries) = (self.posts + 1, self.entries + 1);
         let order = self.posts;
         let mailbox = self.mailbox(pattern.context);
         mailbox.posted_wildcards += usize::from(is_wild(pattern));
-        mailbox.posted.push(key_of(pattern), Posted { order, receive });
+        mailbox.posted.push(key_of(pattern), Posted { order, receive })
     }
 
     /// Queues a message for which [`Self::take_receive`] found nothing.
     #[inline]
-    pub fn park(&mut self, envelope: &Envelope, message: M) {
+    pub fn park(&mut self, envelope: &Envelope, message: M) -> Place {
         self.entries += 1;
-        self.mailbox(envelope.context).unexpected.push(key_of(envelope), message);
+        self.mailbox(envelope.context).unexpected.push(key_of(envelope), message)
     }
 
     #[inline(always)]
@@ -194,20 +197,34 @@ impl<R, M> Matcher<R, M> {
         Some((envelope_of(pattern.context, key), message))
     }
 
-    /// Removes a receive that was posted with `pattern`, if it is still unmatched.
-    pub fn cancel_receive(&mut self, pattern: &Envelope, is_it: impl Fn(&R) -> bool) -> Option<R> {
-        let mailbox = self.mailbox(pattern.context);
-        let (place, _) =
-            mailbox.posted.chain(By::Both, key_of(pattern)).find(|(_, posted)| is_it(&posted.receive))?;
+    /// Whether the receive that was posted at `place` is still unmatched.
+    pub fn is_posted(&mut self, context: u64, place: Place, is_it: impl FnOnce(&R) -> bool) -> bool {
+        self.mailbox(context).posted.occupant(place).is_some_and(|posted| is_it(&posted.receive))
+    }
+
+    /// Removes it if so.
+    pub fn cancel_receive(
+        &mut self,
+        context: u64,
+        place: Place,
+        is_it: impl FnOnce(&R) -> bool,
+    ) -> Option<R> {
+        self.is_posted(context, place, is_it).then_some(())?;
+        let mailbox = self.mailbox(context);
         let receive = mailbox.remove_receive(place);
         self.entries -= 1;
         Some(receive)
     }
 
-    /// Removes a message, if it is still unmatched.
-    pub fn cancel_message(&mut self, envelope: &Envelope, is_it: impl Fn(&M) -> bool) -> Option<M> {
-        let unexpected = &mut self.mailbox(envelope.context).unexpected;
-        let (place, _) = unexpected.chain(By::Both, key_of(envelope)).find(|(_, message)| is_it(message))?;
+    /// Removes the message that was parked at `place`, if it is still unmatched.
+    pub fn cancel_message(
+        &mut self,
+        context: u64,
+        place: Place,
+        is_it: impl FnOnce(&M) -> bool,
+    ) -> Option<M> {
+        let unexpected = &mut self.mailbox(context).unexpected;
+        unexpected.occupant(place).is_some_and(is_it).then_some(())?;
         let (_, message) = unexpected.remove(place);
         self.entries -= 1;
         Some(message)
@@ -216,16 +233,16 @@ impl<R, M> Matcher<R, M> {
     /// Gives back a freed context's memory, now or once its pending receives have ended.
     pub fn close(&mut self, context: u64) {
         self.mailbox(0);
-        self.closing.push(context);
+        self.closing.push_back(context);
         // Looking at two per call empties the list over time, at constant cost.
         for _ in 0..2 {
-            let Some(context) = self.closing.pop() else { break };
+            let Some(context) = self.closing.pop_back() else { break };
             if self
                 .others
                 .get(&context)
                 .is_some_and(|left| !left.posted.is_empty() || !left.unexpected.is_empty())
             {
-                self.closing.insert(0, context);
+                self.closing.push_front(context);
             } else {
                 self.others.remove(&context);
             }
@@ -249,7 +266,7 @@ mod tests {
         for seed in 0..60 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let mut matcher = Matcher::<u32, u32>::default();
-            let (mut posted, mut unexpected) = (Vec::new(), Vec::new());
+            let (mut posted, mut unexpected, mut places) = (Vec::new(), Vec::new(), FxHashMap::default());
             let lowest = if seed % 3 == 0 { 0 } else { ANY };
             for id in 0..3000 {
                 let (context, post_share) = (rng.u64(..2), [15, 85][id as usize / 300 % 2]);
@@ -262,7 +279,7 @@ mod tests {
                     );
                     assert_eq!(matcher.take_message(&pattern), expected, "seed {seed}");
                     if expected.is_none() {
-                        matcher.post(&pattern, id);
+                        places.insert(id, matcher.post(&pattern, id));
                         posted.push((pattern, id));
                     }
                 } else {
@@ -270,17 +287,27 @@ mod tests {
                     let expected = take_first(&mut posted, |pattern| pattern.accepts(&message));
                     assert_eq!(matcher.take_receive(&message), expected.map(|(_, id)| id), "seed {seed}");
                     if expected.is_none() {
-                        matcher.park(&message, id);
+                        places.insert(id, matcher.park(&message, id));
                         unexpected.push((message, id));
                     }
                 }
                 if id % 50 == 0 && !posted.is_empty() {
                     let (pattern, id) = posted.remove(rng.usize(..posted.len()));
-                    assert_eq!(matcher.cancel_receive(&pattern, |&other| other == id), Some(id));
+                    for expected in [Some(id), None] {
+                        assert_eq!(
+                            matcher.cancel_receive(pattern.context, places[&id], |&other| other == id),
+                            expected
+                        );
+                    }
                 }
                 if id % 50 == 25 && !unexpected.is_empty() {
                     let (message, id) = unexpected.remove(rng.usize(..unexpected.len()));
-                    assert_eq!(matcher.cancel_message(&message, |&other| other == id), Some(id));
+                    for expected in [Some(id), None] {
+                        assert_eq!(
+                            matcher.cancel_message(message.context, places[&id], |&other| other == id),
+                            expected
+                        );
+                    }
                 }
                 assert_eq!(matcher.is_empty(), posted.is_empty() && unexpected.is_empty());
             }

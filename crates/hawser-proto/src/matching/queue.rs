@@ -64,8 +64,8 @@ struct Node<T> {
 }
 
 /// Where an entry is, until it is removed.
-#[derive(Clone, Copy)]
-pub(super) struct Place(u32);
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place(u32);
 
 pub(super) struct Queue<T> {
     nodes: Vec<Node<T>>,
@@ -108,7 +108,7 @@ impl<T> Queue<T> {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, key: Key, value: T) {
+    pub fn push(&mut self, key: Key, value: T) -> Place {
         let mut at = self.free;
         match self.nodes.get_mut(at as usize) {
             Some(node) => (self.free, node.key, node.value) = (node.links[0].next, key, Some(value)),
@@ -118,6 +118,7 @@ impl<T> Queue<T> {
         if self.indexed != 0 {
             self.for_each_index(at, append);
         }
+        Place(at)
     }
 
     #[inline(never)]
@@ -133,6 +134,11 @@ impl<T> Queue<T> {
     pub fn get(&self, place: Place) -> (Key, &T) {
         let node = &self.nodes[place.0 as usize];
         (node.key, node.value.as_ref().expect("a place holds an entry"))
+    }
+
+    /// For a place whose entry may have been removed since.
+    pub fn occupant(&self, place: Place) -> Option<&T> {
+        self.nodes.get(place.0 as usize)?.value.as_ref()
     }
 
     #[inline(always)]

@@ -2,10 +2,14 @@
 //!
 //! Each call here is one step that does not wait. The runtime strings them together.
 
+use std::time::Duration;
+
 use hawser_data::UserBuf;
 use hawser_proto::{Error, Result, error};
 
-use super::traffic::{Open, Payload, Tally};
+use super::gate::KEEPER;
+use super::tally::{Generation, Tally};
+use super::traffic::{Open, Payload};
 use super::wire::Verb;
 use super::{Target, Window};
 use crate::engine::inbox::Inbox;
@@ -27,7 +31,7 @@ pub(super) enum Epoch {
     /// A fence has been called, and may turn out to have opened an epoch.
     Fence,
     Started,
-    /// Distant ranks are locked when they are first accessed, unless `MPI_MODE_NOCHECK` spares that.
+    /// It rests on a pass, unless `MPI_MODE_NOCHECK` spares that.
     LockAll {
         checked: bool,
     },
@@ -46,18 +50,19 @@ pub(super) enum Hold {
     Granted,
 }
 
-pub(super) enum Admission {
-    Now,
-    AfterLocking,
-    Later,
-}
-
 /// Stands for the work on a window that was unfinished at some moment.
 #[derive(Clone, Copy)]
 pub struct Ticket {
     window: WinId,
-    rank: Option<i32>,
-    drained: u32,
+    scope: Scope,
+    generation: Generation,
+}
+
+#[derive(Clone, Copy)]
+enum Scope {
+    /// This rank's accesses to one rank, or to all.
+    Accesses(Option<i32>),
+    Loans,
 }
 
 impl Target {
@@ -65,17 +70,15 @@ impl Target {
         matches!(epoch, Epoch::LockAll { .. }) || !matches!(self.hold, Hold::Free)
     }
 
+    /// False while its lock is awaited.
     #[inline(always)]
-    pub(super) fn admission(&self, epoch: Epoch, rank: i32) -> Result<Admission> {
-        Ok(match (&self.hold, epoch) {
-            (Hold::Granted | Hold::Assumed, _) | (_, Epoch::Fence | Epoch::LockAll { checked: false }) => {
-                Admission::Now
-            }
-            (Hold::Asked(_) | Hold::Wanted, _) => Admission::Later,
-            (Hold::Free, Epoch::LockAll { .. }) => Admission::AfterLocking,
-            (Hold::Free, _) if self.started => Admission::Now,
-            (Hold::Free, _) => return Err(no_epoch(rank)),
-        })
+    pub(super) fn admits(&self, epoch: Epoch, rank: i32) -> Result<bool> {
+        match (&self.hold, epoch) {
+            (Hold::Granted | Hold::Assumed, _) | (_, Epoch::Fence | Epoch::LockAll { .. }) => Ok(true),
+            (Hold::Asked(_) | Hold::Wanted, _) => Ok(false),
+            (Hold::Free, _) if self.started => Ok(true),
+            (Hold::Free, _) => Err(no_epoch(rank)),
+        }
     }
 }
 
@@ -129,10 +132,11 @@ impl Window {
     }
 
     #[inline(always)]
-    fn tally_of(&mut self, rank: Option<i32>) -> Tally {
-        match rank {
-            Some(rank) if self.tally.open > 0 => self.target(rank).tally,
-            _ => self.tally,
+    fn tally_of(&mut self, scope: Scope) -> &mut Tally {
+        match scope {
+            Scope::Accesses(Some(rank)) => &mut self.target(rank).tally,
+            Scope::Accesses(None) => &mut self.tally,
+            Scope::Loans => &mut self.lent,
         }
     }
 }
@@ -158,7 +162,10 @@ impl Engine {
             let ranks = window.ranks_where(|target| matches!(target.hold, Hold::Granted));
             ranks.into_iter().filter_map(|rank| window.group.peer(rank).ok())
         });
-        holds.take(4).map(|peer| format!("holds a lock on the window of {}", self.name_peer(peer))).collect()
+        let holds = holds.map(|peer| format!("holds a lock on the window of {}", self.name_peer(peer)));
+        let has_all = |window: &&Window| window.epoch == Epoch::LockAll { checked: true };
+        let all = self.inbox.windows.table.iter().find(has_all);
+        holds.chain(all.map(|_| "has called MPI_Win_lock_all".into())).take(4).collect()
     }
 
     /// Sends a frame with no payload.
@@ -198,8 +205,22 @@ impl Engine {
                 self.ask_for_confirmation(id, rank);
             }
         }
-        let tally = self.inbox.windows.get(id)?.tally_of(rank);
-        Ok((tally.open > 0).then_some(Ticket { window: id, rank, drained: tally.drained }))
+        if self.inbox.windows.get(id)?.tally.open == 0 {
+            Ok(None)
+        } else {
+            self.ticket(id, Scope::Accesses(rank))
+        }
+    }
+
+    /// Covers the transfers that a network may still be making in this rank's memory, for accesses that their
+    /// origins see as complete.
+    pub fn start_reclaim(&mut self, id: WinId) -> Result<Option<Ticket>> {
+        self.ticket(id, Scope::Loans)
+    }
+
+    fn ticket(&mut self, window: WinId, scope: Scope) -> Result<Option<Ticket>> {
+        let generation = self.inbox.windows.get(window)?.tally_of(scope).seal();
+        Ok(generation.map(|generation| Ticket { window, scope, generation }))
     }
 
     #[inline(never)]
@@ -215,9 +236,8 @@ impl Engine {
         }
     }
 
-    pub fn is_flushed(&mut self, Ticket { window, rank, drained }: Ticket) -> Result<bool> {
-        let tally = self.inbox.windows.get(window)?.tally_of(rank);
-        Ok(tally.open == 0 || tally.drained != drained)
+    pub fn is_flushed(&mut self, Ticket { window, scope, generation }: Ticket) -> Result<bool> {
+        Ok(self.inbox.windows.get(window)?.tally_of(scope).has_ended(generation))
     }
 
     /// Ends a synchronisation: fails if a target has refused an access. Otherwise says whether to poll
@@ -240,8 +260,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Opens an epoch to one rank. Unless `checked` is false, its lock must then be taken or asked for.
-    pub fn open_lock(&mut self, id: WinId, rank: i32, checked: bool) -> Result<()> {
+    /// Opens an epoch to one rank. Unless `checked` is false, its lock must then be taken or asked for, and
+    /// before an exclusive one a pass.
+    pub fn open_lock(&mut self, id: WinId, rank: i32, kind: LockKind, checked: bool) -> Result<()> {
         let window = self.inbox.windows.get(id)?;
         window.group.peer(rank)?;
         window.check_no_access()?;
@@ -250,20 +271,16 @@ impl Engine {
             return Err(error!(RmaSync, "rank {rank} has been locked already"));
         }
         *hold = if checked { Hold::Wanted } else { Hold::Assumed };
+        window.target(rank).uses_pass = checked && kind == LockKind::Exclusive;
         window.begin(Epoch::Closed);
         window.locks += 1;
         Ok(())
     }
 
-    /// Opens an epoch to all ranks, and returns those whose locks must be taken at once: a program may load
-    /// and store in their memory without another call.
-    pub fn open_lock_all(&mut self, id: WinId, checked: bool) -> Result<Vec<i32>> {
+    /// Opens an epoch to all ranks. Unless `checked` is false, a shared pass must then be claimed.
+    pub fn open_lock_all(&mut self, id: WinId, checked: bool) -> Result<()> {
         let window = self.inbox.windows.get(id)?;
-        window.check_unlocked()?;
-        window.begin(Epoch::LockAll { checked });
-        let mut near = window.ranks_where(|target| checked && target.near.is_some());
-        near.sort_unstable();
-        Ok(near)
+        window.check_unlocked().map(|()| window.begin(Epoch::LockAll { checked }))
     }
 
     /// Takes a lock without the help of its owner. `None` if that can never work.
@@ -286,6 +303,13 @@ impl Engine {
         Ok(())
     }
 
+    /// Asks to pass the queue for a rank's lock, or for `None` that at the gate.
+    pub fn insist(&mut self, id: WinId, rank: Option<i32>, waited: Duration) {
+        let (rank, verb) = rank.map_or((KEEPER, Verb::InsistAtGate), |rank| (rank, Verb::Insist));
+        self.post(id, rank, verb, Payload::Bytes((waited.as_micros() as u64).to_ne_bytes().into()), None);
+        self.do_chores();
+    }
+
     pub fn holds_lock(&mut self, id: WinId, rank: i32) -> Result<bool> {
         Ok(matches!(self.inbox.windows.get(id)?.target(rank).hold, Hold::Granted))
     }
@@ -304,21 +328,22 @@ impl Engine {
         Ok(true)
     }
 
-    /// Closes the epoch to one rank, or for `None` that to all. Returns the ranks to release.
-    pub fn close_lock(&mut self, id: WinId, rank: Option<i32>) -> Result<Vec<i32>> {
+    /// Closes the epoch to one rank, or for `None` that to all. Returns whether it rests on the pass.
+    pub fn close_lock(&mut self, id: WinId, rank: Option<i32>) -> Result<bool> {
         self.check_passive(id, rank)?;
         let window = &mut self.inbox.windows.table[id.0];
         match rank {
-            Some(_) => {
+            Some(rank) => {
                 window.check_no_access()?;
                 window.admitted.clear();
                 window.locks -= 1;
-                Ok(Vec::new())
+                Ok(window.target(rank).uses_pass)
             }
             None if window.locks > 0 => Err(error!(RmaSync, "MPI_Win_lock_all has not been called")),
             None => {
+                let uses_pass = window.epoch == Epoch::LockAll { checked: true };
                 window.begin(Epoch::Closed);
-                Ok(window.ranks_where(|target| !matches!(target.hold, Hold::Free)))
+                Ok(uses_pass)
             }
         }
     }

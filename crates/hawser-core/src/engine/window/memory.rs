@@ -51,7 +51,7 @@ impl Guards {
         }
     }
 
-    /// Only the owner, for the rank at the head of its queue, may pass `heads_queue`.
+    /// Only the owner, for a rank that its queue serves, may pass `heads_queue`.
     pub(super) fn try_acquire(&self, kind: LockKind, heads_queue: bool) -> bool {
         let take = |word: u32| match kind {
             _ if word & QUEUED != 0 && !heads_queue => None,

@@ -5,13 +5,16 @@
 //! ranks arrive in order and once, also across a failover. So an accumulate runs exactly once, answers need
 //! no names, and any answer confirms all that was sent before its question.
 //!
-//! `origin` starts accesses, `direct` is its express way, `target` executes them, `epoch` synchronises, `memory` holds the rules that
+//! `origin` starts accesses, `direct` is its express way, `target` executes them, `epoch` and `gate` synchronise, `memory` holds the rules that
 //! all who touch a window's memory obey, and `traffic` gets frames out and counts what is unfinished.
 
 mod direct;
 mod epoch;
+mod gate;
 mod memory;
 mod origin;
+mod queue;
+mod tally;
 mod target;
 mod traffic;
 mod wire;
@@ -25,15 +28,19 @@ use hawser_proto::envelope::Envelope;
 use hawser_proto::{Error, Peer, Result, error};
 pub use memory::{Exposure, Guards, Near};
 pub use origin::{Access, Action};
+pub(crate) use queue::FIRST_INSISTENCE;
 use rustc_hash::FxHashMap;
 pub(super) use traffic::{Outgoing, Task};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::direct::{Admitted, Fencing};
 use self::epoch::{Epoch, Hold};
+use self::gate::{Gate, Pass};
 use self::origin::Expected;
+use self::queue::Queue;
+use self::tally::Tally;
 use self::target::Visitor;
-use self::traffic::{Tally, Traffic};
+use self::traffic::Traffic;
 use self::wire::Verb;
 use super::links::Route;
 use crate::objects::Slab;
@@ -53,6 +60,8 @@ pub struct Shape {
 struct Target {
     near: Option<Near>,
     hold: Hold,
+    /// That hold rests on the pass.
+    uses_pass: bool,
     /// It is in the group given to `MPI_Win_start`.
     started: bool,
     /// Its calls of `MPI_Win_post` that no start has used yet.
@@ -93,10 +102,12 @@ struct Window {
     posted: Option<usize>,
     completed: usize,
     visitors: FxHashMap<i32, Visitor>,
-    /// The ranks that wait for this one's lock, oldest first.
-    queue: VecDeque<(i32, LockKind)>,
+    /// For this rank's lock.
+    queue: Queue,
+    gate: Gate,
+    pass: Pass,
     /// Transfers for other ranks that a network may still be making in this rank's memory.
-    lent: usize,
+    lent: Tally,
     synchronisations: u32,
 }
 
@@ -180,26 +191,23 @@ impl Engine {
             posted: None,
             completed: 0,
             visitors: FxHashMap::default(),
-            queue: VecDeque::new(),
-            lent: 0,
+            queue: Queue::default(),
+            gate: Gate::default(),
+            pass: Pass::default(),
+            lent: Tally::default(),
             synchronisations: 0,
         }));
         windows.by_context.insert(context, id);
         Ok(id)
     }
 
-    /// Call it once every rank has flushed, and [`Self::is_window_lent`] is false.
+    /// Call it once every rank has flushed, and what [`Self::start_reclaim`] covers has ended.
     pub fn remove_window(&mut self, id: WinId) -> Result<()> {
         let windows = &mut self.inbox.windows;
         let &mut Window { comm, context, .. } = windows.get(id)?;
         windows.by_context.remove(&context);
         windows.table.remove(id.0);
         self.free_comm(comm)
-    }
-
-    /// Whether a network may still touch this rank's memory, for an access that its origin sees as complete.
-    pub fn is_window_lent(&mut self, id: WinId) -> Result<bool> {
-        Ok(self.inbox.windows.get(id)?.lent > 0)
     }
 
     /// Whether `peer` is this process, or talks to it through shared memory.

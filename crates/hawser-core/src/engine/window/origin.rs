@@ -2,13 +2,13 @@
 
 use hawser_data::{BuiltinOp, Datatype, Primitive, UserBuf};
 use hawser_proto::{Error, Result, error};
+use hawser_sys::float_mode::FloatMode;
 use zerocopy::IntoBytes;
 
-use super::epoch::Admission;
+use super::Shape;
 use super::memory::{Extent, Near, Update};
 use super::traffic::{Bulk, Job, Open, Payload};
 use super::wire::{Head, SMALL_BYTES, Verb, parse};
-use super::{LockKind, Shape};
 use crate::engine::inbox::Inbox;
 use crate::objects::{committed_in, no_such_rank};
 use crate::{Engine, RequestId, TypeId, WinId};
@@ -146,10 +146,8 @@ impl Engine {
         let update = action.check(measured.len(), datatype)?;
         let (shape, dynamic, epoch) = (window.shape(rank), window.exposure.is_dynamic(), window.epoch);
         let target = window.target(rank);
-        match target.admission(epoch, rank)? {
-            Admission::Now if target.tally.open < MAX_OPEN => {}
-            Admission::AfterLocking => return self.ask_for_lock(id, rank, LockKind::Shared).and(Ok(None)),
-            _ => return Ok(None),
+        if !target.admits(epoch, rank)? || target.tally.open >= MAX_OPEN {
+            return Ok(None);
         }
         if displacement < 0 && !dynamic {
             return Err(error!(Disp, "target_disp is {displacement}, which is negative"));
@@ -206,7 +204,8 @@ impl Engine {
             carried: data.len() as u64,
             scattered: extent.datatype.is_some().into(),
             op: update.map_or(0, |update| update.op as u16),
-            primitive: update.map_or(0, |update| update.primitive as u32),
+            primitive: update.map_or(0, |update| update.primitive as u16),
+            mode: FloatMode::current().0,
         };
         let verb = match action {
             Action::Put(_) if self.is_bulk(id, rank, data.len()) => Verb::PutOffered,

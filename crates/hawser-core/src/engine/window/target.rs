@@ -1,12 +1,15 @@
 //! Executing the frames that other ranks send. This never waits, and runs no user code.
 
+use std::time::Duration;
+
 use hawser_data::{BuiltinOp, Datatype, Primitive, UserBuf};
 use hawser_proto::Peer;
 use hawser_proto::envelope::Envelope;
-use zerocopy::{IntoBytes, TryFromBytes};
+use hawser_sys::float_mode::FloatMode;
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::memory::{Extent, Update};
-use super::traffic::{Bulk, Job};
+use super::traffic::Job;
 use super::wire::{Head, SMALL_BYTES, Verb, parse};
 use super::{LockKind, Window};
 use crate::WinId;
@@ -53,6 +56,7 @@ impl Inbox {
         let Some(&id) = self.windows.by_context.get(&envelope.context) else { return };
         self.windows.traffic.heard_from(from);
         let (window, rank) = (&mut self.windows.table[id.0], envelope.source);
+        let waited = || Duration::from_micros(u64::read_from_bytes(payload).unwrap_or(0));
         match Verb::try_read_from_bytes(envelope.tag.as_bytes()).expect("the verb is known") {
             Verb::Describe => window.visitors.entry(rank).or_default().description.extend(payload),
             verb @ (Verb::Put | Verb::Accumulate | Verb::FetchAccumulate | Verb::Swap | Verb::Get) => {
@@ -70,16 +74,13 @@ impl Inbox {
                 if into.is_none() {
                     self.order(id, rank, Job::Send(Verb::Refused, head.as_bytes().into()));
                 }
-                self.order(
-                    id,
-                    rank,
-                    Job::Pull(parse(rest).0, into.unwrap_or(UserBuf::EMPTY), Bulk::Served(id)),
-                );
+                let loan = self.windows.lend(id);
+                self.order(id, rank, Job::Pull(parse(rest).0, into.unwrap_or(UserBuf::EMPTY), loan));
             }
             Verb::Flush => self.order(id, rank, Job::Send(Verb::Answer, Vec::new())),
             verb @ (Verb::LockShared | Verb::LockExclusive) => {
                 let kind = if verb == Verb::LockShared { LockKind::Shared } else { LockKind::Exclusive };
-                window.queue.push_back((rank, kind));
+                window.queue.join(rank, kind);
                 self.grant_locks(id);
             }
             Verb::Unlock => {
@@ -87,6 +88,23 @@ impl Inbox {
                 self.order(id, rank, Job::Send(Verb::Answer, Vec::new()));
                 self.grant_locks(id);
             }
+            Verb::Insist if window.queue.may_pass(rank, LockKind::Shared, waited()) => {
+                let own = window.own();
+                for rank in window
+                    .queue
+                    .serve_all(LockKind::Shared, || own.guards().try_acquire(LockKind::Shared, true))
+                {
+                    self.order(id, rank, Job::Send(Verb::Granted, Vec::new()));
+                }
+                self.grant_locks(id);
+            }
+            Verb::Insist => {}
+            verb @ (Verb::AskShared
+            | Verb::AskExclusive
+            | Verb::InsistAtGate
+            | Verb::Admitted
+            | Verb::Recall
+            | Verb::Return) => self.accept_at_gate(id, rank, verb, waited()),
             Verb::Granted => self.accept_grant(id, rank),
             Verb::Post => window.target(rank).posts += 1,
             Verb::Complete => window.completed += 1,
@@ -122,17 +140,20 @@ impl Inbox {
                 let (op, primitive) =
                     (BuiltinOp::ALL[head.op as usize], Primitive::ALL[head.primitive as usize]);
                 let update = Update::new(op, primitive).expect("the origin has checked the operation");
+                let mode = FloatMode(head.mode);
                 let mut fetch = |update, data: UserBuf, operand: &UserBuf| {
                     let mut old = vec![0; data.len()];
                     // SAFETY: the vector is not used until the accumulate is over.
                     let into = unsafe { UserBuf::from_raw(old.as_mut_ptr(), old.len()) };
-                    own.guards().accumulate(update, &data, operand, Some(&into));
+                    mode.during(|| own.guards().accumulate(update, &data, operand, Some(&into)));
                     answer(old);
                 };
                 // SAFETY: an operand is only read, and only during this call.
                 let operand = unsafe { UserBuf::from_raw(piece.as_ptr().cast_mut(), piece.len()) };
                 if verb == Verb::Accumulate {
-                    own.guards().accumulate(update, &data.part(arrived, piece.len()), &operand, None);
+                    mode.during(|| {
+                        own.guards().accumulate(update, &data.part(arrived, piece.len()), &operand, None)
+                    });
                 } else if !piece.is_empty() {
                     fetch(update, data.part(arrived, piece.len()), &operand);
                 }
@@ -150,16 +171,15 @@ impl Inbox {
         }
     }
 
-    /// Serves the queue in order, so that readers cannot starve a writer.
     fn grant_locks(&mut self, id: WinId) {
         let own = self.windows.table[id.0].own();
         // First, so that a neighbour's release either comes before our try or comes through us.
         own.guards().show_queue(true);
-        while let Some(&(rank, kind)) = self.windows.table[id.0].queue.front() {
+        while let Some((rank, kind)) = self.windows.table[id.0].queue.first() {
             if !own.guards().try_acquire(kind, true) {
                 return;
             }
-            self.windows.table[id.0].queue.pop_front();
+            self.windows.table[id.0].queue.serve_first();
             self.order(id, rank, Job::Send(Verb::Granted, Vec::new()));
         }
         own.guards().show_queue(false);

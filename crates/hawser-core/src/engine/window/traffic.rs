@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use super::Windows;
+use super::tally::Generation;
 use super::wire::Verb;
 use crate::engine::inbox::{Chore, Inbox};
 use crate::engine::links::Route;
@@ -25,27 +26,14 @@ const POLLS_PER_LOOK: u32 = 8;
 /// Tells our tokens from those of requests, at the network.
 const TOKEN: u64 = 1 << 63;
 
-/// Counts unfinished work.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Tally {
-    pub open: u32,
-    /// How often that has come down to nothing, so that a waiter cannot miss it.
-    pub drained: u32,
-}
-
-impl Tally {
-    fn close(&mut self) {
-        self.open -= 1;
-        self.drained = self.drained.wrapping_add((self.open == 0).into());
-    }
-}
-
 /// One piece of unfinished work, from [`Engine::open`] to [`Inbox::close`].
 pub(crate) struct Open {
     window: WinId,
     rank: i32,
     peer: Peer,
     request: Option<RequestId>,
+    /// In the window's tally, and in the target's.
+    generations: [Generation; 2],
 }
 
 pub(crate) enum Payload {
@@ -65,7 +53,7 @@ pub(crate) struct Outgoing {
 pub(crate) enum Bulk {
     Own(Open),
     /// In this rank's part of a window, for another rank.
-    Served(WinId),
+    Served(WinId, Generation),
 }
 
 /// What the inbox wants done, with the rank that it concerns.
@@ -112,10 +100,11 @@ impl Windows {
         !self.traffic.debtors.is_empty()
     }
 
+    pub(super) fn lend(&mut self, window: WinId) -> Bulk {
+        Bulk::Served(window, self.table[window.0].lent.begin())
+    }
+
     fn token(&mut self, bulk: Bulk) -> u64 {
-        if let Bulk::Served(window) = bulk {
-            self.table[window.0].lent += 1;
-        }
         TOKEN | u64::from(self.traffic.bulk.insert(bulk))
     }
 }
@@ -125,12 +114,12 @@ impl Inbox {
         self.chores.push_back(Chore::OneSided(Box::new(Task(window, rank, job))));
     }
 
-    pub(super) fn close(&mut self, Open { window, rank, peer, request }: Open) {
+    pub(super) fn close(&mut self, Open { window, rank, peer, request, generations }: Open) {
         let Windows { table, traffic, .. } = &mut self.windows;
         let window = &mut table[window.0];
-        window.tally.close();
+        window.tally.end(generations[0]);
         let target = window.target(rank);
-        target.tally.close();
+        target.tally.end(generations[1]);
         target.has_bulk &= target.tally.open > 0;
         if let Some(debtor) = traffic.debtors.get_mut(&peer) {
             debtor.open -= 1;
@@ -150,7 +139,7 @@ impl Inbox {
         }
         match self.windows.traffic.bulk.take(token as u32).expect("a transfer ends once") {
             Bulk::Own(open) => self.close(open),
-            Bulk::Served(window) => self.windows.table[window.0].lent -= 1,
+            Bulk::Served(window, generation) => self.windows.table[window.0].lent.end(generation),
         }
     }
 }
@@ -163,18 +152,21 @@ impl Engine {
     pub(super) fn open(&mut self, id: WinId, rank: i32, request: Option<RequestId>) -> Open {
         let peer = self.peer_of(id, rank);
         let Windows { table, traffic, .. } = &mut self.inbox.windows;
-        table[id.0].tally.open += 1;
-        table[id.0].target(rank).tally.open += 1;
+        let generations = [table[id.0].tally.begin(), table[id.0].target(rank).tally.begin()];
         if let Route::Ring(local) = self.links.route(peer) {
             let new = Debtor { local, open: 0, silent_since: None, patience: FIRST_NUDGE };
             traffic.debtors.entry(peer).or_insert(new).open += 1;
         }
-        Open { window: id, rank, peer, request }
+        Open { window: id, rank, peer, request, generations }
     }
 
     pub(super) fn post(&mut self, id: WinId, rank: i32, verb: Verb, payload: Payload, open: Option<Open>) {
         let envelope = self.inbox.windows.table[id.0].envelope(verb);
-        self.send_one_sided(self.peer_of(id, rank), Outgoing { envelope, payload, open });
+        let peer = self.peer_of(id, rank);
+        self.send_one_sided(peer, Outgoing { envelope, payload, open });
+        if let (true, Route::Ring(local)) = (verb.is_urgent(), self.links.route(peer)) {
+            self.links.rings().segment().ring_doorbell(local.into());
+        }
     }
 
     /// The longest payload for a rank that is a multiple of `unit`.
@@ -217,7 +209,8 @@ impl Engine {
         match job {
             Job::Send(verb, bytes) => self.post(id, rank, verb, Payload::Bytes(bytes), None),
             Job::Answer(data) if self.is_bulk(id, rank, data.len()) => {
-                let offer = self.offer(id, rank, data, Bulk::Served(id));
+                let loan = self.inbox.windows.lend(id);
+                let offer = self.offer(id, rank, data, loan);
                 self.post(id, rank, Verb::AnswerOffered, Payload::Bytes(offer.as_bytes().into()), None);
             }
             Job::Answer(data) => self.stream((id, rank), Verb::Answer, &data, 1, None),

@@ -31,6 +31,15 @@ pub enum Verb {
     Granted,
     /// Is answered with nothing.
     Unlock,
+    /// From a rank that waits for the lock. The payload is for how many microseconds it has.
+    Insist,
+    /// This and the next five concern the gate.
+    AskShared,
+    AskExclusive,
+    InsistAtGate,
+    Admitted,
+    Recall,
+    Return,
     Post,
     Complete,
     /// The next bytes for the oldest open question.
@@ -43,6 +52,14 @@ pub enum Verb {
 }
 
 impl Verb {
+    /// Whether others wait for a rank to act on it, although no access to that rank is open.
+    pub fn is_urgent(self) -> bool {
+        matches!(
+            self,
+            Self::AskShared | Self::AskExclusive | Self::InsistAtGate | Self::Recall | Self::Return
+        )
+    }
+
     pub fn is_question(self) -> bool {
         matches!(self, Self::FetchAccumulate | Self::Swap | Self::Get | Self::Flush | Self::Unlock)
     }
@@ -60,7 +77,9 @@ pub struct Head {
     pub scattered: u16,
     /// For accumulates: the discriminants of the operation and of its operands' type.
     pub op: u16,
-    pub primitive: u32,
+    pub primitive: u16,
+    /// The origin's floating-point mode.
+    pub mode: u16,
 }
 
 /// Frames come from Hawser's own engines, over transports that check them, so a short one is our bug.
