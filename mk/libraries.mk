@@ -24,11 +24,12 @@ ABI_LIBRARIES := $(foreach abi,$(ABIS),$(LIBRARY_$(abi)))
 FORTRAN_LIBRARIES := $(foreach abi,$(ABIS),$(FORTRAN_$(abi)))
 
 STUBS_openmpi := $(PRIVATE)/openmpi/libmpi.so.40
-STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpi mpich mpicxx mpichcxx)
+STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpi mpich)
 FORTRAN_STUBS_openmpi := $(patsubst %,$(PRIVATE)/openmpi/libmpi_%.so.40,mpifh usempi usempi_ignore_tkr usempif08)
 FORTRAN_STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpifort mpichfort)
-STUBS := $(STUBS_openmpi) $(STUBS_mpich) $(FORTRAN_STUBS_openmpi) $(FORTRAN_STUBS_mpich)
-OPENMPI_CXX := $(PRIVATE)/openmpi/libmpi_cxx.so.40
+CXX_STUBS_openmpi := $(PRIVATE)/openmpi/libmpi_cxx.so.40
+CXX_STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpicxx mpichcxx)
+STUBS := $(CXX_STUBS_openmpi) $(CXX_STUBS_mpich) $(STUBS_openmpi) $(STUBS_mpich) $(FORTRAN_STUBS_openmpi) $(FORTRAN_STUBS_mpich)
 ILP64 := $(PRIVATE)/mpich/libmpi_ilp64.so.4
 BOOKMARK := $(PRIVATE)/libhawser-bookmark.so
 
@@ -36,7 +37,7 @@ GLUE_FLAGS := -std=gnu11 $(if $(filter dev,$(PROFILE)),-O0,-O2) $(C_WARNINGS) -f
 FORTRAN_SOURCES := fortran/callbacks.c fortran/descriptor.c fortran/marshal.c fortran/sections.c
 
 .PHONY: libraries
-libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(OPENMPI_CXX) $(ILP64) $(BOOKMARK) \
+libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(ILP64) $(BOOKMARK) \
 	$(STAGE)/lib/libmpi_abi.so $(PRIVATE)/openmpi/libmpi.so $(PRIVATE)/mpich/libmpich.so
 
 # Cargo leaves these alone when nothing has changed, and then nothing below is made again.
@@ -49,7 +50,7 @@ $(GENERATED)/written: $(CARGO_OUT)/hawser-gen
 # Programs copy Open MPI's predefined objects by relocation, so only functions may bind locally.
 # The service thread outlives any dlclose, hence nodelete.
 define abi_rules
-$(addprefix $(GENERATED)/$(1)/,mpi.h mpi-ext.h mpif.h modules.F90 fortran.c ilp64.c c.ld c.map): $(GENERATED)/written ;
+$(addprefix $(GENERATED)/$(1)/,mpi.h mpi-ext.h mpif.h modules.F90 fortran.c cxx.c ilp64.c c.ld c.map): $(GENERATED)/written ;
 
 libraries: $(addprefix $(INCLUDE_$(1))/,mpi.h mpif.h mpi-ext.h) $(STAGE)/share/hawser/$(1)/modules.F90
 $(addprefix $(INCLUDE_$(1))/,mpi.h mpi-ext.h mpif.h): $(INCLUDE_$(1))/%: $(GENERATED)/$(1)/%
@@ -85,9 +86,14 @@ $(BOOKMARK): mk/libraries.mk
 	mkdir -p $(@D)
 	$(CC) -shared -nostdlib -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-z,noexecstack -x c /dev/null
 
-$(OPENMPI_CXX): cxx/openmpi.c $(LIBRARY_openmpi)
-	mkdir -p $(@D)
-	$(CC) $(GLUE_FLAGS) -I$(GENERATED)/openmpi -shared -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN/..' $^
+$(CXX_STUBS_openmpi): $(PRIVATE)/libhawser-openmpi-cxx.so
+$(CXX_STUBS_mpich): $(PRIVATE)/libhawser-mpich-cxx.so
+
+# Exceptions pass through these functions.
+$(PRIVATE)/libhawser-%-cxx.so: $(GENERATED)/%/cxx.c cxx/%.c cxx/callbacks.c cxx/methods.c cxx/runtime.c cxx/objects.h \
+		$(GENERATED)/%/mpi.h mk/libraries.mk | $(PRIVATE)/libhawser-%.so
+	$(CC) $(filter-out -fno-plt,$(GLUE_FLAGS)) -fexceptions -fvisibility=hidden -Icxx -I$(<D) -shared -o $@ $(LDFLAGS) \
+		-Wl,-soname,$(@F),-rpath,'$$ORIGIN',-z,defs,-z,nodelete,-z,noexecstack $(filter %.c,$^) $| -lpthread -ldl
 
 $(ILP64): $(GENERATED)/mpich/ilp64.c $(FORTRAN_mpich)
 	mkdir -p $(@D)

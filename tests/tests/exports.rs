@@ -14,6 +14,8 @@ fn is_public(name: &str) -> bool {
     let open_mpis = ["OMPI_C_", "OMPI_Affinity", "ompi_f08_", "ompi_buffer_detach_f08"];
     let is_named = starts.iter().any(|start| name.to_lowercase().starts_with(start))
         || open_mpis.iter().any(|start| name.starts_with(start));
+    let is_named =
+        is_named || name.starts_with("_Z") || name.contains("_fn_intercept") || name.contains("op_intercept");
     // With these MPICH's own Fortran calls its C.
     is_named && !name.starts_with("__mpi_c_interface_glue") && !name.ends_with("_C_status")
 }

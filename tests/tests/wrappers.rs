@@ -72,16 +72,20 @@ fn a_peers_cpp_binary_runs_with_the_peers_cpp_library_on_its_rpath() {
 }
 
 #[test]
-fn a_binary_that_uses_open_mpis_cpp_bindings_runs() {
-    if have("C++ built by the peers", &["g++", "mpicxx.openmpi"]) {
-        let scratch = Scratch::default();
-        Job::new("mpicxx.openmpi")
-            .directory(scratch.path())
-            .arg("-w")
-            .arg(program("mpi/bindings.cc"))
-            .run()
-            .healthy();
-        sums(&scratch.path().join("a.out"));
+fn a_binary_or_plug_in_that_uses_a_peers_cpp_bindings_runs() {
+    for peer in ["mpicxx.openmpi", "mpicxx.mpich"] {
+        if have("C++ built by the peers", &["g++", peer]) {
+            let scratch = Scratch::default();
+            let build = |compiler| Job::new(compiler).directory(scratch.path());
+            build(peer).args(["-w", "-fPIC", "-c"]).arg(program("mpi/bindings.cc")).run().healthy();
+            build(peer).arg("bindings.o").run().healthy();
+            sums(&scratch.path().join("a.out"));
+            // This program has no C++ of its own.
+            build(peer).args(["-shared", "bindings.o", "-o", "plug-in.so"]).run().healthy();
+            build("cc").arg(program("launch/loader.c")).args(["-o", "loader", "-ldl"]).run().healthy();
+            let job = mpirun(2).args(["./loader", "./plug-in.so"]).directory(scratch.path());
+            assert_eq!(job.run().healthy(), "3\n");
+        }
     }
 }
 

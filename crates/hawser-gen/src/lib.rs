@@ -2,11 +2,12 @@
 //!
 //! The facts live in `table/*.txt`. [`procedure`] and [`constant`] read them, [`kind`] says what each kind
 //! of parameter is in C and in Rust, and [`emit`] writes the entry points, `mpi.h` and the link scripts.
-//! [`fortran`] derives the Fortran bindings from the same rows.
+//! [`fortran`] derives the Fortran bindings from the same rows, and [`cxx`] the peers' C++ libraries.
 //! The table is part of the source, so a malformed row is a panic that quotes it.
 #![forbid(unsafe_code)]
 
 pub mod constant;
+pub mod cxx;
 pub mod emit;
 pub mod fortran;
 pub mod kind;
@@ -36,4 +37,17 @@ impl Abi {
 /// The lines of a table that are neither blank nor comments.
 fn lines(table: &'static str) -> impl Iterator<Item = &'static str> {
     table.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+/// The same, with each indented line joined to the one before.
+fn rows(tables: &[&'static str]) -> Vec<&'static str> {
+    let mut rows: Vec<String> = Vec::new();
+    for line in tables.iter().flat_map(|table| lines(table)) {
+        match rows.last_mut().filter(|_| line.starts_with(' ')) {
+            Some(row) => row.push_str(line),
+            None => rows.push(line.to_owned()),
+        }
+    }
+    // Leaked so that a joined row can lend its words as the other tables do; a generator lives briefly.
+    rows.into_iter().map(|row| &*row.leak()).collect()
 }

@@ -4,9 +4,9 @@
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-use hawser_gen::Abi;
 use hawser_gen::emit::{header, link};
 use hawser_gen::fortran::{entries, interfaces, symbols};
+use hawser_gen::{Abi, cxx};
 
 fn main() -> io::Result<()> {
     let directory =
@@ -22,6 +22,7 @@ fn main() -> io::Result<()> {
             ("mpif.h", interfaces::mpif_h(abi)),
             ("modules.F90", interfaces::modules(abi)),
             ("fortran.c", entries::entries(abi) + &symbols::others(abi)),
+            ("cxx.c", cxx::library(abi)),
             ("ilp64.c", entries::ilp64()),
         ] {
             // What has not changed keeps its date, so that make does not compile it again.

@@ -1,7 +1,7 @@
 //! Reads the table of procedures, and expands each row into its large-count and nonblocking forms.
 
 use crate::kind::Kind;
-use crate::{Abi, lines};
+use crate::{Abi, rows};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -175,18 +175,12 @@ pub fn extensions(abi: Abi) -> Vec<Procedure> {
 fn read(tables: &[&'static str]) -> Vec<Procedure> {
     let mut module = "";
     let mut all = Vec::new();
-    let mut rows = tables.iter().flat_map(|table| lines(table)).peekable();
-    while let Some(line) = rows.next() {
-        if line.starts_with('[') {
-            module = line.trim_matches(['[', ']']);
-            continue;
+    for text in rows(tables) {
+        if text.starts_with('[') {
+            module = text.trim_matches(['[', ']']);
+        } else {
+            all.extend(row(module, text).forms());
         }
-        let mut text = line.to_owned();
-        while let Some(rest) = rows.next_if(|next| next.starts_with(' ')) {
-            text.push_str(rest);
-        }
-        // Leaked so that a joined row can lend its words as the other tables do; a generator lives briefly.
-        all.extend(row(module, text.leak()).forms());
     }
     all
 }

@@ -26,9 +26,11 @@ impl ErrhandlerId {
     pub const FATAL: Self = Self(0);
     pub const ABORT: Self = Self(1);
     pub const RETURN: Self = Self(2);
+    /// Of C++. MPICH's methods throw the code that they are returned. Open MPI's drop it, so there this is fatal.
+    pub const THROW: Self = Self(3);
 
     fn is_predefined(self) -> bool {
-        self.0 <= Self::RETURN.0
+        self.0 <= Self::THROW.0
     }
 }
 
@@ -244,6 +246,7 @@ fn invoke<A: Abi>(
         (Some(user), Owner::Session(session)) => user.call(Handle::<A, SessionId>::new(session), code),
         (Some(user), Owner::Win(window)) => user.call(Handle::<A, WinId>::new(window), code),
         (None, _) if handler == ErrhandlerId::RETURN => code,
+        (None, _) if handler == ErrhandlerId::THROW && A::FOLLOWS_MPICH => code,
         (None, _) => end_job::<A>(code, &message()),
     }
 }

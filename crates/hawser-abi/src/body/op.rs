@@ -9,25 +9,24 @@ use hawser_core::{OpId, Reduction, TypeId, UserFunction};
 use hawser_proto::Result;
 
 use crate::abi::Abi;
-use crate::abi::openmpi::OpenMpi;
 use crate::arg::{self, Buffer, Form};
 use crate::body::datatype::type_extent;
 use crate::handle::Handle;
 use crate::language::Language;
 use crate::registry::Global;
 
-/// Only Open MPI's C++ bindings look at the last argument.
+/// Only the C++ bindings look at the last argument.
 type Callback<Count> = unsafe extern "C" fn(*mut u8, *mut u8, &mut Count, *mut c_void, usize);
 
 /// Those bindings create every operation with one function of theirs, and then name the user's.
 type CxxFunction = Arc<OnceLock<usize>>;
 static CXX_FUNCTIONS: Global<BTreeMap<u32, CxxFunction>> = Global::new(BTreeMap::new());
 
-#[unsafe(no_mangle)]
-extern "C" fn hawser_set_cxx_function(op: Handle<OpenMpi, OpId>, function: *mut c_void) {
-    if let Some(slot) = op.id().and_then(|op| CXX_FUNCTIONS.lock().remove(&op.0)) {
+pub fn set_cxx_function(op: OpId, function: *mut c_void) -> Result<()> {
+    if let Some(slot) = CXX_FUNCTIONS.lock().remove(&op.0) {
         slot.get_or_init(|| function.expose_provenance());
     }
+    Ok(())
 }
 
 /// Calls `function` in as many pieces as it takes for each count to fit its C type.
