@@ -101,7 +101,7 @@ conformance: test-packages all
 	conformance/rsmpi
 	conformance/applications
 	conformance/fenics
-	$(CARGO) test --locked -p hawser-tests --test exports -- --ignored
+	$(CARGO) test --locked -p hawser-tests --test exports --test fortran -- --ignored
 
 faults: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test link_faults -- --nocapture --test-threads 1 outage

@@ -131,6 +131,19 @@ fn other_compilers_descriptors_and_modules_are_read_and_unknown_ones_end_the_job
     }
 }
 
+#[test]
+#[ignore = "make conformance installs flang, and runs this"]
+fn flang_passes_sections_through_its_own_descriptors() {
+    let (builder, scratch) = (Builder::Ours("mpich"), Scratch::default());
+    builder.wrapper("mpicc", &scratch).arg("-c").arg(source("other_language.c")).run().healthy();
+    for name in ["sections.F90", "arguments.F90", "sentinels.F90"] {
+        let job =
+            builder.wrapper("mpifort", &scratch).args(["-fc=flang-22", "-w", "-DBINDING=2008", "-DMPI_4"]);
+        job.arg(source(name)).arg("other_language.o").run().healthy();
+        assert_eq!(mpirun(3).arg(scratch.path().join("a.out")).run().healthy(), "passed\n");
+    }
+}
+
 /// Without its macro, gfortran is given what other compilers are.
 #[test]
 fn modules_are_built_once_for_a_compiler_however_many_ask_at_once() {

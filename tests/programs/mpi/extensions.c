@@ -60,6 +60,32 @@ static void nobody_has_failed(void) {
 }
 #endif
 
+#ifdef MPICH
+static void add_scaled(void *input, void *inout, MPI_Count count, MPI_Datatype type, void *scale) {
+    EACH(i, type == MPI_INT ? count : 0) ((int *)inout)[i] += *(int *)scale * ((int *)input)[i];
+}
+
+static void keep_code(MPI_Comm comm, int code, void *kept) { *(int *)kept = comm == MPI_COMM_SELF ? code : 0; }
+static void destroy(void *state) { *(int *)state = -1; }
+
+static void callbacks_with_a_state(void) {
+    int state = 10, values[] = {2, 3};
+    MPI_Op op;
+    MPI_Errhandler handler;
+    MPIX_Op_create_x(add_scaled, destroy, 1, &state, &op);
+    MPI_Reduce_local(&values[0], &values[1], 1, MPI_INT, op);
+    MPI_Op_free(&op);
+    CHECK(values[1] == 23 && state == -1);
+    MPIX_Comm_create_errhandler_x(keep_code, destroy, &state, &handler);
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, handler);
+    MPI_Errhandler_free(&handler);
+    MPI_Send(NULL, 0, MPI_INT, 5, 0, MPI_COMM_SELF);
+    EQUAL(state, MPI_ERR_RANK);
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_ARE_FATAL);
+    EQUAL(state, -1);
+}
+#endif
+
 static void of_this_peer(void) {
     MPI_Request request = MPI_REQUEST_NULL;
 #ifdef OPEN_MPI
@@ -73,6 +99,7 @@ static void of_this_peer(void) {
     int class, flag = 1;
     char text[8];
     MPI_Info info;
+    callbacks_with_a_state();
     MPI_Add_error_class(&class);
     EQUAL(MPIX_Delete_error_class(class), MPI_SUCCESS);
     MPIX_Comm_test_threadcomm(WORLD, &flag);

@@ -11,7 +11,7 @@ use rustix::thread::{Pid, gettid};
 use crate::abi::{Abi, end_job, rival};
 use crate::arg::{self, Text};
 use crate::body::info::{Info, InfoId};
-use crate::body::{attribute, process};
+use crate::body::{attribute, process, user_state};
 use crate::failure::Outcome;
 use crate::handle::Handle;
 
@@ -72,6 +72,7 @@ pub fn finalize<A: Abi>() -> Outcome<()> {
     require_running()?;
     attribute::delete_all::<A, _>(CommId::SELF)?;
     attribute::delete_all::<A, _>(CommId::WORLD)?;
+    user_state::destroy_unused();
     Ok(runtime::finalize()?)
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use hawser_boot::{InitialErrhandler, Settings};
 use hawser_core::{CommId, WinId};
@@ -14,6 +14,7 @@ use crate::body::error_codes::{describe, row_of};
 use crate::body::file::{self, FileId};
 use crate::body::name::Object;
 use crate::body::session::SessionId;
+use crate::body::user_state::{UserState, destroy_unused};
 use crate::failure::Failure;
 use crate::handle::{Handle, Kind, freed};
 use crate::language::Language;
@@ -62,9 +63,11 @@ impl Owner {
 
 type Callback = unsafe extern "C" fn(object: *mut c_void, code: *mut c_int, ...);
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct UserHandler {
     callback: Callback,
+    /// If it has one, the callback takes the handle and the code by value, and then this.
+    state: Option<Arc<UserState>>,
     language: Language,
     /// The kind of handle that the callback takes.
     kind: u8,
@@ -74,6 +77,14 @@ struct UserHandler {
 
 impl UserHandler {
     fn call<A: Abi, K: Kind>(self, mut handle: Handle<A, K>, mut code: c_int) -> c_int {
+        if let Some(state) = self.state {
+            type WithState<A, K> = unsafe extern "C" fn(Handle<A, K>, c_int, *mut c_void);
+            // SAFETY: the user gave this function, of that type, for this kind of handle.
+            unsafe {
+                std::mem::transmute::<Callback, WithState<A, K>>(self.callback)(handle, code, state.pointer())
+            };
+            return code;
+        }
         let mut int = handle.to_int();
         let object =
             if self.language == Language::C { (&raw mut handle).cast() } else { (&raw mut int).cast() };
@@ -238,7 +249,7 @@ fn invoke<A: Abi>(
     // A procedure that failed early has not taken this, and the handler must not inherit it.
     Language::take();
     let mut handlers = HANDLERS.lock();
-    let user = handlers.created.get(handler.0).copied();
+    let user = handlers.created.get(handler.0).cloned();
     drop(handlers);
     match (user, owner) {
         (Some(user), Owner::Comm(comm)) => user.call(Handle::<A, CommId>::new(comm), code),
@@ -258,16 +269,31 @@ pub fn create<K: Kind>(function: *mut c_void) -> Result<ErrhandlerId> {
     };
     Ok(ErrhandlerId(HANDLERS.lock().created.insert(UserHandler {
         callback,
+        state: None,
         language: Language::take(),
         kind: K::NUMBER,
         references: 1,
     })))
 }
 
+pub fn create_with_state<K: Kind>(
+    function: *mut c_void,
+    destructor: *mut c_void,
+    state: *mut c_void,
+) -> Result<ErrhandlerId> {
+    let handler = create::<K>(function)?;
+    // SAFETY: the C prototype gives the destructor its type.
+    let state = Arc::new(unsafe { UserState::new(state, destructor) });
+    HANDLERS.lock().created.get(handler.0).ok_or_else(freed::<ErrhandlerId>)?.state = Some(state);
+    Ok(handler)
+}
+
 pub fn set<K: Kind>(owner: Owner, handler: ErrhandlerId) -> Result<()> {
     let mut handlers = HANDLERS.lock();
     handlers.check(handler, K::NUMBER)?;
     handlers.assign(owner, handler);
+    drop(handlers);
+    destroy_unused();
     Ok(())
 }
 
@@ -334,6 +360,8 @@ pub fn errhandler_free<A: Abi>(handle: &mut Handle<A, ErrhandlerId>) -> Result<(
         return Err(freed::<ErrhandlerId>());
     }
     handlers.release(handler);
+    drop(handlers);
+    destroy_unused();
     handle.clear();
     Ok(())
 }

@@ -40,4 +40,5 @@ pub mod status;
 pub mod survivors;
 pub mod tool;
 pub mod topology;
+pub mod user_state;
 pub mod window;

@@ -11,6 +11,7 @@ use hawser_proto::Result;
 use crate::abi::Abi;
 use crate::arg::{self, Buffer, Form};
 use crate::body::datatype::type_extent;
+use crate::body::user_state::{UserState, destroy_unused};
 use crate::handle::Handle;
 use crate::language::Language;
 use crate::registry::Global;
@@ -82,9 +83,29 @@ pub fn op_create<A: Abi>(function: *mut c_void, commutes: bool, form: Form) -> R
     Ok(op)
 }
 
+pub fn op_create_x<A: Abi>(
+    function: *mut c_void,
+    destructor: *mut c_void,
+    commutes: bool,
+    state: *mut c_void,
+) -> Result<OpId> {
+    type WithState<A> = unsafe extern "C" fn(*mut u8, *mut u8, i64, Handle<A, TypeId>, *mut c_void);
+    arg::pointer(function, "user_fn_x")?;
+    // SAFETY: the C prototype gives the two functions these types.
+    let (callback, state) = unsafe {
+        (std::mem::transmute::<*mut c_void, WithState<A>>(function), UserState::new(state, destructor))
+    };
+    // SAFETY: the engine passes two arrays of `count` instances.
+    let function: UserFunction = Arc::new(move |input, inout, count, datatype| unsafe {
+        callback(input, inout, count as i64, Handle::new(datatype), state.pointer())
+    });
+    Ok(lock()?.add_op(function, commutes))
+}
+
 pub fn op_free<A: Abi>(handle: &mut Handle<A, OpId>) -> Result<()> {
     lock()?.free_op(handle.get("op")?)?;
     handle.clear();
+    destroy_unused();
     Ok(())
 }
 

@@ -39,7 +39,11 @@ pub fn mpi_h(abi: Abi) -> String {
         .replace("@CONSTANTS@\n", &defined)
         .replace("@PROCEDURES@\n", &prototypes("MPI"))
         .replace("@PROFILING@\n", &prototypes("PMPI"))
-        .replace("@EXTENSIONS@\n", &if abi == Abi::Mpich { working_extensions(abi) } else { String::new() })
+        .replace("@EXTENSIONS@\n", &if abi == Abi::Mpich { mpichs_extensions() } else { String::new() })
+}
+
+fn mpichs_extensions() -> String {
+    include_str!("../../table/header/mpich_extensions.h.in").to_owned() + &working_extensions(Abi::Mpich)
 }
 
 /// Open MPI declares its extensions in a header of their own. MPICH has them in `mpi.h`.
