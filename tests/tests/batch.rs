@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use hawser_tests::{Abi, Job, Scratch, compile, tool};
+use hawser_tests::{Abi, Job, Scratch, compile, compile_with, tool};
 
 const WHERE: [&str; 3] = ["sh", "-c", "echo $OMPI_COMM_WORLD_RANK ${HOST-here} $CASE $CUDA_VISIBLE_DEVICES"];
 /// The bare environment of a task that a batch system starts on host `$host`, where the job has GPU 7.
@@ -121,6 +121,13 @@ fn a_program_for_mpich_gets_hydras_habits() {
         assert_eq!(run(job().env("HYDRA_HOST_FILE", &file), Abi::Mpich), dealt);
         assert_eq!(run(job().args(["-genvnone", "-host", "a,b"]), Abi::Mpich), "0 a,1 b,2 a,3 b");
         assert_eq!(run(job().args(["-H", "a,b"]), Abi::Mpich), "0 a wing,1 a wing,2 b wing,3 b wing");
+        // One that needs MPICH only through a library of its own.
+        let library = compile_with("launch/hello", Abi::Mpich, &["-shared", "-fPIC"]);
+        let (folder, indirect) = (library.parent().unwrap(), scratch.path().join("indirect"));
+        let linker = Job::new("cc").arg("-o").arg(&indirect).arg("-L").arg(folder).arg("-l:hello");
+        linker.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(folder).run().healthy();
+        let outcome = job().args(["-n", "2", "-host", "a,b"]).arg(&report).arg(indirect).run();
+        assert_eq!(outcome.sorted_lines(), ["0 a wing", "1 b wing"]);
     }
     let job = job().args(["-hosts", "a", "-envnone"]).args(WHERE).args([":", "-n", "1"]).args(WHERE);
     assert_eq!(job.run().sorted_lines(), ["0 a", "1 a wing"]);
@@ -150,6 +157,10 @@ fn spawned_jobs_fill_the_free_slots() {
     assert_eq!(placed("1", "+2 1"), "a b b, c");
     assert_eq!(placed("1", "1@b 3"), "b, a b c");
     assert_eq!(placed("2", "2 1"), "b b, c");
+
+    let job = tool("mpirun").args(["-n", "1", "-H", "localhost:2,b", "--agent"]).arg(scratch.agent());
+    let job = job.env("SHOWN", hawser_boot::wire::SLOTS_VARIABLE).arg(&workers).arg("1");
+    assert!(!job.run().healthy().contains("secret"));
 
     // A program that no launcher has started has the allocation's.
     let alone = Job::new(&workers).env("HOST", "here").env("HAWSER_AGENT", scratch.agent());

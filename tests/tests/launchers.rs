@@ -107,6 +107,7 @@ fn in_a_batch_job_mpiruns_own_host_comes_first_and_needs_no_step() {
         mpirun -q -n 3 sh -c "$where" across
         srun --overlap -N1 -n1 -w node1 --mpi=none mpirun -q -n 2 sh -c "$where" farm
         mpirun -n 1 {0:?} 3
+        mpirun -n 2 -N 1 {0:?} - 2
         {0:?} 2"#,
         compile("launch/workers", Abi::Standard)
     );
@@ -118,6 +119,7 @@ fn in_a_batch_job_mpiruns_own_host_comes_first_and_needs_no_step() {
         "alone 1 node0 step none",
         "farm 0 node1 step 1",
         "farm 1 node1 step 1",
+        "node0 node1",
         "node0 node1",
         "node0 node1 node1",
     ];

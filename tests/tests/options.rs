@@ -142,6 +142,8 @@ fn one_line_names_all_that_is_ignored() {
         &["ignored: --enable-recovery (", "--launch-agent", "-disable-auto-cleanup", "recoverable"],
     );
     assert_eq!((outcome.stdout.as_str(), outcome.stderr.lines().count()), ("ran\nran\n", 1));
+    let dry = mpirun(1).args(["--map-by", ":DONOTLAUNCH", "--bind-to", "core:REPORT", "false"]);
+    dry.run().failed(0, &["rank 0 on ", "is bound to"]);
     mpirun(1).args(["-q", "--xml", "--default-hostfile", "none", "true"]).run().healthy();
 }
 

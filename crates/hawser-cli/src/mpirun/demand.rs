@@ -54,6 +54,8 @@ pub fn demand_of(options: &mut Options, allocation: Option<&Allocation>, this_ho
     options
         .ignored
         .extend(site.ignored.iter().map(|field| field.to_string()).chain(policy.ignored.drain(..)));
+    options.shows_map |= policy.shows_map;
+    options.is_dry |= policy.is_dry;
     Demand::new(programs, otherwise, policy, listed)
 }
 
@@ -101,38 +103,28 @@ fn listed(options: &Options, policy: &mut Policy, site: &mut Site, first: &Named
     }
 }
 
-/// Those of `--add-host` and `--add-hostfile`. With `NAME:+2` or `NAME:-2` comes whether the slots rise or fall.
-fn added(options: &Options, this_host: &str) -> Result<Vec<(Host, Option<bool>)>> {
+/// Those of `--add-host` and `--add-hostfile`.
+fn added(options: &Options, this_host: &str) -> Result<Vec<Host>> {
     let mut site = Site::new(this_host, None);
-    let in_files = hosts::merge(site.in_files(&options.added.host_files)?);
-    let mut added = Vec::from_iter(in_files.into_iter().map(|host| (host, None)));
+    let mut added = site.in_files(&options.added.host_files)?;
     for list in &options.added.host_lists {
-        let items = if list.contains(":+") || list.contains(":-") {
-            list.split(',').collect()
-        } else {
-            vec![&list[..]]
-        };
-        for item in items {
-            let rises = [(":+", true), (":-", false)].into_iter().find(|(sign, _)| item.contains(sign));
-            for host in hosts::merge(hosts::parse_list(&item.replace(":-", ":"))?) {
-                let host = Host { name: site.name_of(&host.name)?, slots: host.slots.or(Some(1)), ..host };
-                added.push((host, rises.map(|(_, rises)| rises)));
-            }
+        for host in hosts::parse_list(list)? {
+            added.push(Host { name: site.name_of(&host.name)?, slots: host.slots.or(Some(1)), ..host });
         }
     }
-    Ok(added)
+    Ok(hosts::merge(added))
 }
 
-fn add(hosts: &mut Vec<Host>, added: &[(Host, Option<bool>)]) {
+fn add(hosts: &mut Vec<Host>, added: &[Host]) {
     let positions = hosts.iter().enumerate().map(|(at, host)| (host.name.to_lowercase(), at));
     let positions = HashMap::<String, usize>::from_iter(positions.filter(|_| !added.is_empty()));
-    for (new, rises) in added {
+    for new in added {
         let Some(host) = positions.get(&new.name.to_lowercase()).map(|at| &mut hosts[*at]) else {
             hosts.push(new.clone());
             continue;
         };
         let (before, change) = (host.slots.unwrap_or(0), new.slots.unwrap_or(0));
-        host.slots = match rises {
+        host.slots = match new.rises {
             Some(true) => Some(before.saturating_add(change)),
             Some(false) => Some(before.saturating_sub(change)),
             None => new.slots,

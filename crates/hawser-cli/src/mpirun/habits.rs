@@ -2,10 +2,10 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use elf::ElfStream;
-use elf::abi::DT_NEEDED;
+use elf::abi::{DT_NEEDED, DT_RPATH, DT_RUNPATH};
 use elf::endian::NativeEndian;
 
 use super::options::{Options, Variables};
@@ -35,29 +35,64 @@ pub fn apply_to(options: &Options, variables: &Variables) -> bool {
                 Vec::from_iter(app.search_path.iter().chain([&search_path]).cloned()).join(OsStr::new(":"));
             let words = [&app.program].into_iter().chain(&app.arguments).take(WORDS_SEARCHED);
             let mut new = words.filter(|word| seen.insert((*word, &app.directory)));
-            new.any(|word| is_for_mpich(&find_program(word, &folders, directory)))
+            new.any(|word| is_for_mpich(&find_program(word, &folders, directory), variables))
         })
 }
 
-fn is_for_mpich(file: &Path) -> bool {
+fn is_for_mpich(file: &Path, variables: &Variables) -> bool {
     // Python loads its MPI later. In a conda environment, that is the environment's.
     let has = |name| file.parent().is_some_and(|folder| folder.join(name).exists());
-    file.is_file() && (has("hydra_pmi_proxy") && has("../conda-meta") || links_mpich(file).unwrap_or(false))
+    let Some(mut program) = Binary::open(file) else { return false };
+    if let Some(answer) = program.needs_mpich() {
+        return answer;
+    } else if has("hydra_pmi_proxy") && has("../conda-meta") || program.holds_mpich().unwrap_or(false) {
+        return true;
+    }
+    // A program that calls only PETSc, say, has no need of its own.
+    let given = variables.get(OsStr::new("LD_LIBRARY_PATH")).into_iter().flat_map(std::env::split_paths);
+    let system = [format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH), "/usr/lib64".into()];
+    let folders = Vec::from_iter(program.folders.into_iter().chain(given).chain(system.map(Into::into)));
+    let find = |name: &String| folders.iter().find_map(|folder| Binary::open(&folder.join(name)));
+    program.needs.iter().find_map(|name| find(name)?.needs_mpich()).unwrap_or(false)
 }
 
-fn links_mpich(file: &Path) -> Option<bool> {
-    let mut program = ElfStream::<NativeEndian, _>::open_stream(File::open(file).ok()?).ok()?;
-    let entries = Vec::from_iter(program.dynamic().ok()?.iter().flat_map(|table| table.iter()));
-    if let Some((_, names)) = program.dynamic_symbol_table().ok()? {
-        let needed = entries.iter().filter(|entry| entry.d_tag == DT_NEEDED);
-        let mut needed = needed.filter_map(|entry| names.get(entry.d_val() as usize).ok());
-        if let Some(library) = needed.find(|name| name.starts_with("libmpi")) {
-            return Some(LIBRARIES.iter().any(|start| library.starts_with(start)));
-        }
+struct Binary {
+    elf: ElfStream<NativeEndian, File>,
+    needs: Vec<String>,
+    /// Where it has the loader look for those.
+    folders: Vec<PathBuf>,
+}
+
+impl Binary {
+    fn open(file: &Path) -> Option<Binary> {
+        // Opening a named pipe would wait for a writer.
+        let mut elf = ElfStream::open_stream(File::open(file.is_file().then_some(file)?).ok()?).ok()?;
+        let entries = Vec::from_iter(elf.dynamic().ok()?.iter().flat_map(|table| table.iter()));
+        let names = elf.dynamic_symbol_table().ok()?.map(|(_, names)| names).unwrap_or_default();
+        let tagged = |tags: &'static [i64]| {
+            let entries = entries.iter().filter(|entry| tags.contains(&entry.d_tag));
+            entries.filter_map(|entry| names.get(entry.d_val() as usize).ok())
+        };
+        let origin = file.parent()?.to_string_lossy();
+        let folders = tagged(&[DT_RPATH, DT_RUNPATH]).flat_map(|list| list.split(':'));
+        let folders = folders.map(|folder| folder.replace("$ORIGIN", &origin).into()).collect();
+        let needs = tagged(&[DT_NEEDED]).map(String::from).collect();
+        Some(Binary { elf, needs, folders })
     }
-    // Linked statically, it has MPICH's own symbols.
-    let names = *program.section_header_by_name(".strtab").ok()??;
-    Some(memchr::memmem::find(program.section_data(&names).ok()?.0, b"\0MPIR_Process\0").is_some())
+
+    /// With none, it needs no MPI that we know.
+    fn needs_mpich(&self) -> Option<bool> {
+        let needs = |starts: &[&str]| {
+            self.needs.iter().any(|name| starts.iter().any(|start| name.starts_with(start)))
+        };
+        if needs(&LIBRARIES) { Some(true) } else { needs(&["libmpi.so", "libmpi_"]).then_some(false) }
+    }
+
+    /// Linked statically, it has MPICH's own symbols.
+    fn holds_mpich(&mut self) -> Option<bool> {
+        let names = *self.elf.section_header_by_name(".strtab").ok()??;
+        Some(memchr::memmem::find(self.elf.section_data(&names).ok()?.0, b"\0MPIR_Process\0").is_some())
+    }
 }
 
 /// The options that hydra's variables stand for, to go before the user's own.

@@ -16,7 +16,7 @@ use super::hosts::{self, without_user};
 use super::options::{Options, Variables};
 use super::placement::{Demand, MAX_RANKS, Seat};
 use super::spawned::Parent;
-use crate::control::{Launch, Slot};
+use crate::control::{Edit, Launch, Slot};
 use crate::tree::Tree;
 
 pub struct Plan {
@@ -95,6 +95,8 @@ impl Plan {
             (_, None) => Daemons::LogIn,
         };
         let forwards_all = system.is_some() || is_spawned || options.wishes.are_hydras;
+        // It holds the parent job's secret, and scripts print their variables.
+        options.edits.extend(is_spawned.then(|| Edit::Unset(SLOTS_VARIABLE.into())));
         environment::forward(&mut options, variables, forwards_all, daemons);
         if let Some((wrapper, arguments)) = options.wrapper.split_first() {
             for app in options.parts.iter_mut().map(|part| &mut part.app) {

@@ -93,6 +93,9 @@ pub fn output(reader: &mut Reader, list: &str) -> Result<()> {
 pub fn display(reader: &mut Reader, list: &str) -> Result<()> {
     for word in list.split(',') {
         let name = word.split(['=', ':']).next().unwrap_or_default();
+        if let Some((_, qualifier)) = word.split_once(':') {
+            reader.ignore_word(qualifier, "output stays plain text");
+        }
         match complete(name, &["allocation", "bindings", "map", "map-devel", "topo", "cpus"]) {
             Some("allocation") => reader.options.shows_hosts = true,
             Some("topo" | "cpus") => reader.ignore_word(word, "lstopo shows a host's topology"),

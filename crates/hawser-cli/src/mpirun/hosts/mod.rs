@@ -24,6 +24,8 @@ pub struct Host {
     pub is_whole: bool,
     /// `^NAME` leaves it out.
     pub is_excluded: bool,
+    /// With `slots+=N` or `slots-=N`, whether `slots` is added to those that the host has, or taken from them.
+    pub rises: Option<bool>,
     /// For the login.
     pub user: Option<String>,
     pub port: Option<u16>,

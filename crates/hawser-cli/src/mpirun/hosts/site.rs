@@ -177,6 +177,11 @@ impl Site {
         let (mut hosts, mentions) =
             if listed.is_empty() { (in_files, file_mentions) } else { (listed, mentions) };
         for host in &mut hosts {
+            ensure!(
+                host.rises != Some(false),
+                "only --add-host and --add-hostfile can take slots from {}",
+                host.name
+            );
             host.slots = host.slots.or(self.allocated(&host.name)?.and_then(|allocated| allocated.slots));
             self.taken.insert(host.name.to_lowercase());
         }

@@ -106,6 +106,10 @@ fn is_queue(word: &str) -> bool {
 
 fn set(host: &mut Host, key: &str, value: &str) -> Result<()> {
     let is_new = match key.to_lowercase().replace('-', "_").as_str() {
+        "slots+" | "slots_" => {
+            host.rises = Some(key.ends_with('+'));
+            host.slots.replace(slots(value)?).is_none()
+        }
         "slots" | "slot" | "cpu" | "count" => host.slots.replace(slots(value)?).is_none(),
         "max_slots" | "slots_max" | "max_cpu" | "cpu_max" | "max_count" | "count_max" => {
             host.max_slots.replace(slots(value)?).is_none()
@@ -179,7 +183,8 @@ fn add_hosts(word: &str, mentions: &mut Vec<Host>) -> Result<()> {
         let mut host = Host { is_excluded, ..Host::named(&name) };
         host.is_whole = slots.is_some_and(|slots| slots == "*" || slots.eq_ignore_ascii_case("auto"));
         if let Some(slots) = slots.filter(|slots| !slots.is_empty() && !host.is_whole) {
-            set(&mut host, "slots", slots)?;
+            let count = slots.trim_start_matches(['+', '-']);
+            set(&mut host, &format!("slots{}", &slots[..slots.len() - count.len()]), count)?;
         }
         mentions.push(host);
     }

@@ -102,6 +102,9 @@ pub struct Policy {
     pub oversubscribe: Option<bool>,
     pub avoids_this_host: bool,
     pub is_ordered: bool,
+    /// Open MPI 5 has qualifiers for `--report-bindings` and `--do-not-launch`.
+    pub shows_map: bool,
+    pub is_dry: bool,
     /// A rank file has the kernel's numbers.
     pub pins_are_physical: bool,
     /// Wishes that have no effect, each with the reason.
@@ -265,6 +268,10 @@ impl Policy {
             "nolocal",
             "inherit",
             "noinherit",
+            "donotlaunch",
+            "donotresolve",
+            "display",
+            "displaydevel",
         ];
         match complete(name, &known).unwrap_or(name) {
             "pe-list" => {
@@ -283,7 +290,12 @@ impl Policy {
             "oversubscribe" => self.oversubscribe = Some(true),
             "nooversubscribe" => self.oversubscribe = Some(false),
             "nolocal" => self.avoids_this_host = true,
-            "" | "span" | "inherit" | "noinherit" => {}
+            "donotlaunch" => (self.shows_map, self.is_dry) = (true, true),
+            "display" | "displaydevel" => self.shows_map = true,
+            "inherit" => {
+                self.ignored.push("inherit in --map-by (spawned jobs fill the free slots, unbound)".into())
+            }
+            "" | "span" | "noinherit" | "donotresolve" => {}
             _ => bail!(
                 "{word:?} is not PE=N, pe-list=CPUS, file=FILE, span, ordered, hwtcpus, nolocal or oversubscribe"
             ),
@@ -307,7 +319,8 @@ impl Policy {
             "ordered" => self.qualify(word),
             // Open MPI needs these to do what we do anyway.
             "overload-allowed" | "no-overload" | "if-supported" => Ok(()),
-            _ if word == "report" || word.starts_with("limit=") => {
+            "report" => self.qualify("display"),
+            _ if word.starts_with("limit=") => {
                 self.ignored.push(format!("{word:?} in --bind-to (Hawser has no such qualifier)"));
                 Ok(())
             }

@@ -192,6 +192,13 @@ fn slots_fill_in_order_and_ranks_beyond_them_are_dealt_evenly() {
     assert_eq!(hosts("-n 1 -H b true : -n 2 -H a"), "baa");
     assert_eq!(hosts("-n 2 -H m,a:2 --nolocal"), "aa");
     assert_eq!(hosts("--add-host m:1,b:2"), "mbb");
+    let files = ["a:3\nb:1", "a slots-=2\nb slots+=1\nc slots=1"].map(|text| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, text).and(Ok(file)).unwrap()
+    });
+    let [first, more] = files.each_ref().map(|file| file.path().display());
+    assert_eq!(hosts(&format!("--hostfile {first} --add-hostfile {more}")), "abbc");
+    assert_eq!(hosts(&format!("--hostfile {first} --add-host a:-1,b:+2")), "aabbb");
     assert_eq!(hosts("-n 3 -H a,b,c --max-vm-size 2"), "aab");
 }
 
@@ -234,6 +241,7 @@ fn what_cannot_be_placed_is_explained() {
         (placed("--map-by socket:PE=0"), "not \"0\""),
         (placed("--bind-to l"), "--bind-to \"l\""),
         (placed("--bind-to user:99"), "may not use CPU 99"),
+        (placed("-H a:-2"), "only --add-host"),
         (placed("--cpu-set 8"), "there is no CPU 8"),
     ] {
         assert!(outcome.contains(words), "{words:?} is not in {outcome:?}");
