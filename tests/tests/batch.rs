@@ -175,10 +175,9 @@ fn the_initial_error_handler_is_checked_and_given_to_the_ranks() {
         ("--initial-errhandler MPI_ERRORS_RETURN", "mpi_errors_return\n"),
         ("-initial-errhandler abort", "mpi_errors_abort\n"),
         ("-mpi_initial_errhandler mpi_errors_are_fatal", "mpi_errors_are_fatal\n"),
-        ("--mca mpi_initial_errhandler return", "mpi_errors_return\n"),
     ] {
         assert_eq!(
-            tool("mpirun").args(line.split(' ')).args(["-n", "1", "printenv", SETTING]).run().succeeded(),
+            tool("mpirun").args(line.split(' ')).args(["-n", "1", "printenv", SETTING]).run().healthy(),
             handler
         );
     }
@@ -186,7 +185,7 @@ fn the_initial_error_handler_is_checked_and_given_to_the_ranks() {
         let job = tool("mpirun").args(["-n", "1"]).env("HANDLER", handler).env("SHOWN", SETTING);
         job.arg(compile("launch/workers", Abi::Standard)).arg("1").run()
     };
-    assert_eq!(spawning("mpi_errors_return").succeeded(), "mpi_errors_return\n");
+    assert_eq!(spawning("mpi_errors_return").healthy(), "mpi_errors_return\n");
     let refused = spawning("ignore");
     assert!(refused.status != 0 && refused.stderr.contains("not \"ignore\""), "{}", refused.transcript);
 }

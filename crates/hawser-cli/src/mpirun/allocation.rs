@@ -137,6 +137,21 @@ mod tests {
     }
 
     #[test]
+    fn without_multithreading_a_tasks_cpus_are_cores() {
+        for (name, value, cores) in [
+            ("SLURM_HINT", "nomultithread", 4),
+            ("SLURM_THREADS_PER_CORE", "1", 4),
+            ("SLURM_HINT", "multithread", 2),
+        ] {
+            let variables = [("SLURM_CPUS_PER_TASK", "4"), (name, value)];
+            let lookup = |asked: &str| {
+                variables.iter().find(|(known, _)| *known == asked).map(|(_, value)| value.to_string())
+            };
+            assert_eq!(slurms("a", &lookup).unwrap().task.unwrap().units(2), cores, "{name}={value}");
+        }
+    }
+
+    #[test]
     fn pbs_and_lsf_give_a_slot_for_each_mention() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "a\nb\na\n").unwrap();

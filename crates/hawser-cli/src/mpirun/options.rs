@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use hawser_boot::Sources;
 
 use super::decor::{Decor, Tag};
-use super::flags::{self, Flag, INITIAL_HANDLER, UNMISTAKABLE};
+use super::flags::{self, Flag, UNMISTAKABLE};
 use super::placement::Wishes;
 use crate::control::{App, Edit, Readers};
 
@@ -277,11 +277,6 @@ impl Options {
         self.decor.tag = self.decor.tag.take().or(is_on("orte_tag_output").then_some(Tag::OpenMpi));
         let default = parameter(&["orte_default_hostfile", "prte_default_hostfile"]);
         self.default_host_file = default.filter(|file| file != "none").map(Into::into);
-        if let Some(handler) = parameter(&["mpi_initial_errhandler"]) {
-            let handler = flags::error_handler(&handler).map_or(handler, String::from);
-            let is_unset = sources.variable(INITIAL_HANDLER).is_none();
-            self.environment.extend(is_unset.then(|| (INITIAL_HANDLER.into(), handler.into())));
-        }
         for word in parameter(&["mca_base_env_list"]).iter().flat_map(|list| list.split(';')) {
             let (name, value) = split_at_equals(word.as_ref());
             let value = value.map(Into::into).or_else(|| std::env::var_os(name));

@@ -11,7 +11,7 @@ use crate::mpirun::keyword::complete;
 use crate::mpirun::options::{Reader, Values};
 use crate::mpirun::placement::MAX_RANKS;
 
-pub const INITIAL_HANDLER: &str = "HAWSER_INITIAL_ERRHANDLER";
+const INITIAL_HANDLER: &str = "HAWSER_INITIAL_ERRHANDLER";
 
 pub fn readers(text: &str) -> Result<Readers> {
     Ok(match (text.trim().to_lowercase().as_str(), text.trim().parse()) {
@@ -33,7 +33,7 @@ pub fn switch(text: &str) -> Result<bool> {
 }
 
 /// The standard's name for it. Open MPI also takes the last word alone.
-pub fn error_handler(text: &str) -> Result<&'static str> {
+fn error_handler(text: &str) -> Result<&'static str> {
     let word = text.trim().to_lowercase();
     let handlers = ["mpi_errors_are_fatal", "mpi_errors_abort", "mpi_errors_return"];
     let found = handlers.into_iter().find(|name| *name == word || name.rsplit('_').next() == Some(&word));

@@ -23,7 +23,6 @@ mod open_mpi;
 
 use anyhow::{Result, bail};
 
-pub use self::lists::{INITIAL_HANDLER, error_handler};
 use super::options::{Reader, Values};
 
 pub struct Flag {
