@@ -53,7 +53,7 @@ $(STAGE)/bin/hawser: $(CARGO_OUT)/hawser
 	ln -sf ../../libmpi_abi.so.1 $(STAGE)/lib/hawser/standard/
 
 # The guard's dlopen relies on -O2 for its tail call, so CFLAGS has no say.
-$(GUARD): guard/guard.c guard/sentinels.c fortran/sentinels.h
+$(GUARD): $(wildcard guard/*) fortran/sentinels.h
 	mkdir -p $(@D)
 	$(CC) -std=gnu11 -O2 $(C_WARNINGS) -fPIC -shared -o $@ $(filter %.c,$^) $(LDFLAGS) -ldl
 

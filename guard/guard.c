@@ -1,7 +1,7 @@
 /* The guard, which mpirun preloads into every process of a job.
  *
  * LD_LIBRARY_PATH puts most binaries on Hawser. The guard catches the rest: an RPATH, a script that resets
- * the path, a dlopen. Where it cannot, it has the job ended. A process without MPI must not notice it. */
+ * the path, a dlopen. foreign.c deals with an MPI that stays. A process without MPI must not notice it. */
 
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -9,25 +9,26 @@
 #include <fnmatch.h>
 #include <limits.h>
 #include <link.h>
-#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
+
+#include "guard.h"
 
 /* Beside the guard, each ABI has a folder with a library for every name that Hawser answers to. */
 enum { OPEN_MPI, MPICH, STANDARD, ABIS };
 static const char *const abi_names[ABIS] = {"openmpi", "mpich", "standard"};
 static char folder[PATH_MAX / 2];
+int is_left_alone;
 
 /* What the loader has brought in. */
 struct survey {
     int has_ours[ABIS];
     int has_unreplaceable;
+    int has_open_mpis_runtime;
     /* Our libraries that others have displaced, each after a colon. */
     char *missed;
 };
@@ -35,10 +36,6 @@ struct survey {
 static const char *file_name(const char *path) {
     const char *slash = strrchr(path, '/');
     return slash ? slash + 1 : path;
-}
-
-static int starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
 /* Another library's constructor can call dlopen before ours has run, so this is done on demand. */
@@ -77,6 +74,7 @@ static int survey_library(struct dl_phdr_info *library, size_t size, void *resul
     (void)size;
     if (abi < 0) {
         survey->has_unreplaceable |= starts_with(name, "libmpi.so.") || starts_with(name, "libmpich.so.");
+        survey->has_open_mpis_runtime |= starts_with(name, "libopen-rte") || starts_with(name, "libprrte");
     } else if (same_file(ours, library->dlpi_name)) {
         survey->has_ours[abi] = 1;
     } else {
@@ -87,42 +85,18 @@ static int survey_library(struct dl_phdr_info *library, size_t size, void *resul
     return 0;
 }
 
-/* Has the daemon end the job with one message. See hawser_boot::wire for the ticket and the bytes. */
-static _Noreturn void report_foreign_mpi(void) {
-    static const char request[] = {1, 0, 0, 0, 1};
-    const char *ticket = getenv("HAWSER_TICKET");
-    struct sockaddr_un daemon = {.sun_family = AF_UNIX};
-    size_t length = ticket ? strcspn(ticket, ":") : 0;
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (length > 0 && length < sizeof daemon.sun_path) {
-        memcpy(daemon.sun_path + 1, ticket, length);
-        if (connect(fd, (struct sockaddr *)&daemon, offsetof(struct sockaddr_un, sun_path) + 1 + length) == 0 &&
-            send(fd, request, sizeof request, MSG_NOSIGNAL) > 0)
-            sleep(3);
-    }
-    fputs("hawser: this process loaded another MPI in place of Hawser, and would have run alone; "
-          "rebuild it with Hawser's mpicc\n",
-          stderr);
-    _exit(1);
-}
-
-/* Open MPI's MPI_Init and MPI_Session_init call these, and ours come first. */
-_Noreturn int ompi_mpi_init(void) { report_foreign_mpi(); }
-_Noreturn int ompi_mpi_instance_init(void) { report_foreign_mpi(); }
-
 /* AddressSanitizer otherwise refuses to start behind any preloaded library. */
 const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
 
-/* Starts this program again with `libraries` added to `*preloads`. Returns only on failure. */
-static void restart(char **argv, char **envp, char **preloads, const char *libraries) {
+/* Starts this program again. Returns only on failure. */
+static void restart(char **argv) {
     char program[PATH_MAX];
     ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
     /* Run as `ld.so PROGRAM`, our own file is the loader, and argv no longer says so. */
     if (length < 0 || getauxval(AT_BASE) == 0)
         return;
     program[length] = '\0';
-    if (asprintf(preloads, "%s%s", *preloads, libraries) > 0)
-        execve(program, argv, envp);
+    execve(program, argv, environ);
 }
 
 /* Undoes what `restart` added, which a child on another ABI must not inherit. Says whether it was there. */
@@ -136,18 +110,42 @@ static int remove_replacements(char *preloads) {
     return removed;
 }
 
-__attribute__((constructor)) static void replace_linked_mpi(int argc, char **argv, char **envp) {
+/* Takes back all that mpirun or `hawser env` has set. The loader has read its variables already, hence the restart. */
+static void withdraw(char **argv) {
+    let_open_mpi_start();
+    if (*our_folder() && (remove_paths("LD_PRELOAD", folder) | remove_paths("LD_LIBRARY_PATH", folder)))
+        restart(argv);
+}
+
+__attribute__((constructor)) static void replace_linked_mpi(int argc, char **argv) {
     struct survey survey = {0};
-    char **preloads = envp;
+    Dl_info guard;
     (void)argc;
-    while (*preloads && !starts_with(*preloads, "LD_PRELOAD="))
-        preloads++;
-    int may_restart = *preloads && !remove_replacements(*preloads);
+    if (swap_is_off(environ))
+        withdraw(argv);
+    /* A script that drops the guard and then runs another launcher wants that launcher's MPI. */
+    is_left_alone = swap_is_off(environ) || (variable(CARRIED_VARIABLE) && is_under_other_launcher());
+    start_following(!is_left_alone && dladdr(folder, &guard) ? guard.dli_fname : NULL);
     dl_iterate_phdr(survey_library, &survey);
-    if (survey.missed && may_restart)
-        restart(argv, envp, preloads, survey.missed);
-    if (survey.missed || survey.has_unreplaceable)
-        report_foreign_mpi();
+    int has_other_mpi = survey.missed || survey.has_unreplaceable;
+    /* Open MPI's launcher hands its variables on, and refuses to run as a rank. */
+    if (survey.has_open_mpis_runtime && !has_other_mpi && variable("HAWSER_TICKET") && !is_under_other_launcher())
+        remove_variable("OMPI_UNIVERSE_SIZE");
+    if (is_left_alone || variable("PMIX_RANK") || (survey.has_open_mpis_runtime && !has_other_mpi))
+        let_open_mpi_start();
+    if (is_left_alone)
+        return;
+
+    char **preloads = entry_in(environ, "LD_PRELOAD");
+    if (preloads && !remove_replacements(*preloads) && survey.missed) {
+        char *before = *preloads;
+        if (asprintf(preloads, "%s%s", before, survey.missed) > 0)
+            restart(argv);
+        *preloads = before;
+    }
+    if (has_other_mpi)
+        judge_other_mpi(survey.missed && (survey.has_ours[OPEN_MPI] || survey.has_ours[MPICH]));
+    free(survey.missed);
 }
 
 typedef void *dlopen_function(const char *, int);
@@ -160,7 +158,7 @@ static void load_locally(dlopen_function *real_dlopen, const char *subfolder, co
     if (!listing)
         return;
     for (struct dirent *entry; (entry = readdir(listing));)
-        if (fnmatch(pattern, entry->d_name, 0) == 0) {
+        if (fnmatch(pattern, entry->d_name, FNM_EXTMATCH) == 0) {
             strcpy(path + length, entry->d_name);
             real_dlopen(path, RTLD_LAZY | RTLD_LOCAL);
         }
@@ -186,7 +184,9 @@ __attribute__((noinline)) static const char *redirect(dlopen_function *real_dlop
         if (!is_covered[abi] && (!has_mpi || (survey.has_ours[abi] && strchr(file, '/')))) {
             /* Spares the loader the stubs' $ORIGIN, whose expansion draws a false report from valgrind. */
             load_locally(real_dlopen, "", abi == MPICH ? "libhawser-mpich*.so" : "libhawser-openmpi*.so");
-            load_locally(real_dlopen, abi_names[abi], "*.so.*");
+            /* Cray's names are many, and only its own machines have libraries that an RPATH could find. */
+            int wants_all = abi != MPICH || access("/opt/cray", F_OK) == 0;
+            load_locally(real_dlopen, abi_names[abi], wants_all ? "*.so.*" : "+([!_]).so.*");
             is_covered[abi] = 1;
         }
     free(survey.missed);
@@ -196,5 +196,5 @@ __attribute__((noinline)) static const char *redirect(dlopen_function *real_dlop
 void *dlopen(const char *file, int flags) {
     dlopen_function *real_dlopen = (dlopen_function *)dlsym(RTLD_NEXT, "dlopen");
     /* This must be a tail call: the loader takes the RUNPATH to search from the return address. */
-    return real_dlopen(file && !(flags & RTLD_NOLOAD) ? redirect(real_dlopen, file) : file, flags);
+    return real_dlopen(file && !is_left_alone && !(flags & RTLD_NOLOAD) ? redirect(real_dlopen, file) : file, flags);
 }

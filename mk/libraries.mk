@@ -27,6 +27,10 @@ STUBS_openmpi := $(PRIVATE)/openmpi/libmpi.so.40
 STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpi mpich)
 FORTRAN_STUBS_openmpi := $(patsubst %,$(PRIVATE)/openmpi/libmpi_%.so.40,mpifh usempi usempi_ignore_tkr usempif08)
 FORTRAN_STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpifort mpichfort)
+# Cray's MPICH has the same ABI, under a name for each compiler.
+CRAY_COMPILERS := cray intel nvidia aocc amd gnu gnu_91 gnu_103 gnu_110 gnu_112 gnu_123
+STUBS_mpich += $(CRAY_COMPILERS:%=$(PRIVATE)/mpich/libmpi_%.so.12)
+FORTRAN_STUBS_mpich += $(CRAY_COMPILERS:%=$(PRIVATE)/mpich/libmpifort_%.so.12)
 CXX_STUBS_openmpi := $(PRIVATE)/openmpi/libmpi_cxx.so.40
 CXX_STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpicxx mpichcxx)
 STUBS := $(CXX_STUBS_openmpi) $(CXX_STUBS_mpich) $(STUBS_openmpi) $(STUBS_mpich) $(FORTRAN_STUBS_openmpi) $(FORTRAN_STUBS_mpich)

@@ -211,16 +211,41 @@ fn inspection_shows_a_rank_that_computes_or_is_stopped_and_disturbs_no_job() {
 }
 
 #[test]
-fn messages_that_nobody_receives_are_listed_at_finalize() {
+fn messages_that_nobody_receives_are_listed_only_on_request_or_with_a_failure() {
+    let list = [
+        "left 2 messages unreceived",
+        "at rank 1, 8 bytes from rank 0 with tag 6 on MPI_COMM_WORLD",
+        "4 bytes from rank 0 in MPI_Bcast",
+    ];
     for transport in ["shm", "tcp"] {
-        mpirun(2).arg(stuck()).arg("unreceived").env("HAWSER_TRANSPORTS", transport).run().failed(
-            0,
-            &[
-                "left 2 messages unreceived",
-                "at rank 1, 8 bytes from rank 0 with tag 6 on MPI_COMM_WORLD",
-                "4 bytes from rank 0 in MPI_Bcast",
-            ],
+        let job = || mpirun(2).arg(stuck()).arg("unreceived").env("HAWSER_TRANSPORTS", transport);
+        job().run().healthy();
+        job().arg("1").run().failed(3, &[&list[..], &["exited with status 3"]].concat());
+        let asked = job().env("HAWSER_REPORT", "1").run();
+        assert!(
+            asked.status == 0 && list.iter().all(|line| asked.stderr.contains(line)),
+            "{}",
+            asked.transcript
         );
+    }
+}
+
+#[test]
+fn a_stuck_job_with_idle_threads_is_reported_and_stays() {
+    const PYTHON: &str = "import numpy, threading; from mpi4py import MPI
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+assert MPI.COMM_WORLD.rank == 0; MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, numpy.ones(4))";
+    let mut jobs = Vec::from(["parked-thread", "dozing-thread"].map(|how| mpirun(2).arg(stuck()).arg(how)));
+    if have(
+        "Python with NumPy",
+        &["/usr/lib/python3/dist-packages/numpy", "/usr/lib/python3/dist-packages/mpi4py"],
+    ) {
+        jobs.push(mpirun(2).args(["/usr/bin/python3", "-c", PYTHON]));
+    }
+    for job in Vec::from_iter(jobs.into_iter().map(Job::start)) {
+        let words = ["rank 0: in MPI_Allreduce", "rank 1: in MPI_Finalize", "The job stays", "they are idle"];
+        let is_reported = || words.iter().all(|words| job.stderr().contains(words));
+        assert!(wait_until(Duration::from_secs(60), is_reported), "{}", job.stderr());
     }
 }
 

@@ -1,6 +1,6 @@
 //! `hawser explain` as a command. The reading of logs is tested in its own crate.
 
-use hawser_tests::{Job, Scratch, tool};
+use hawser_tests::{Abi, Job, Scratch, compile, mpirun, tool};
 
 const TRUNCATED: &str = "step 1\n[node01:41] *** MPI_ERR_TRUNCATE: message truncated \x1b[2J\u{202e}\n";
 
@@ -19,6 +19,26 @@ fn a_failure_is_explained_from_a_file_or_a_pipe_with_status_1() {
     assert_eq!((text.status, json.status, &text.stderr[..]), (1, 1, ""));
     assert!(json.stdout.contains(r#""id": "message-truncated""#));
     assert!(!(text.stdout + &json.stdout).contains(['\x1b', '\u{202e}']));
+}
+
+#[test]
+fn our_own_messages_are_explained_as_they_are_worded_today() {
+    let job = |program, how| mpirun(2).arg(compile(program, Abi::Standard)).arg(how).start();
+    for (mut job, id) in [
+        (job("launch/stuck", "tags"), "deadlock"),
+        (job("launch/mishap", "null"), "app-crash"),
+        (job("launch/mishap", "overrun-send"), "mpi-library-crash"),
+        (job("launch/mishap", "kill"), "rank-killed"),
+        (job("launch/mishap", "exit-5"), "rank-left-early"),
+        (job("launch/mishap", "abort"), "rank-left-early"),
+        (job("launch/mishap", "truncate"), "message-truncated"),
+        (mpirun(1).args(["--agent", "false", "-H", "a", "true"]).start(), "daemon-launch-failed"),
+    ] {
+        let outcome = explain().args(["--json", "-"]).input(job.wait().stderr).run();
+        let ids =
+            Vec::from_iter(outcome.stdout.lines().filter_map(|line| line.trim().strip_prefix("\"id\": ")));
+        assert_eq!(ids, [format!("{id:?},")], "{}", outcome.transcript);
+    }
 }
 
 #[test]

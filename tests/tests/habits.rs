@@ -176,7 +176,7 @@ fn settings_show_their_source_and_a_misspelt_one_gets_a_suggestion() {
     for words in [
         &format!("HAWSER_TCP_PORTS=5000-5009 (from HAWSER_TCP_PORTS in {}", site.display()),
         "HAWSER_SERVICE_LEVEL=3 (from UCX_IB_SL in the environment",
-        "HAWSER_GRACE=3 (the default)",
+        "HAWSER_GRACE=auto (the default)",
     ] {
         assert!(outcome.healthy().contains(words), "{}", outcome.transcript);
     }

@@ -253,13 +253,28 @@ fn under_srun_the_ranks_themselves_end_the_job_when_one_is_gone() {
         let ours = Vec::from_iter(outcome.stderr.lines().filter(|line| line.starts_with("hawser: ")));
         assert!(ours.len() == 1 && ours[0].contains(cause), "{}", outcome.transcript);
     }
-    // They cannot before MPI_Init, for which the manual gives these flags.
-    for (flag, status) in [("--kill-on-bad-exit", 3), ("--wait=1", 0)] {
-        let script = format!("[ $SLURM_PROCID = 1 ] && exit {status}; exec \"$0\"");
-        let job = slurm.on(0, "srun").args(["-N2", "-n2", "--mpi=pmi2", flag, "sh", "-c", &script]);
-        let outcome = job.arg(hello()).start().wait_for_all();
-        assert!(outcome.status != 0 && outcome.survivors == 0, "{}", outcome.transcript);
+}
+
+#[test]
+fn under_srun_a_task_that_exits_before_init_ends_the_job_and_a_late_one_does_not() {
+    let Some(slurm) = Slurm::start(GROUP, 2) else { return };
+    let start = |nodes, protocol, instead: &str| {
+        let script = format!("[ $SLURM_PROCID = 1 ] && {instead}; exec \"$0\"");
+        slurm
+            .on(0, "srun")
+            .args(["-Q", nodes, "-n2", "--mpi", protocol, "sh", "-c", &script])
+            .arg(hello())
+            .start()
+    };
+    let mut late = start("-N2", "pmi2", "sleep 10");
+    for mut job in
+        [start("-N1", "pmi2", "exit 0"), start("-N2", "pmi2", "exit 3"), start("-N2", "pmix", "exit 0")]
+    {
+        let outcome = job.wait_for_all();
+        assert_ne!(outcome.status, 0, "{}", outcome.transcript);
+        outcome.failed(outcome.status, &["rank 1 exited without calling MPI_Init"]);
     }
+    late.wait_for_all().healthy();
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hawser_tests::{Abi, Job, Outcome, Running, Scratch, compile, mpirun, wait_until};
+use hawser_tests::{Abi, Job, Outcome, Running, Scratch, compile, compile_with, mpirun, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 
 const PROMISED: Duration = Duration::from_secs(5);
@@ -84,6 +84,44 @@ fn a_truncated_message_names_both_ranks_both_sizes_and_the_tag() {
 #[test]
 fn a_truncation_ends_the_job_even_if_its_request_was_freed() {
     check("truncate-freed", 1, &["freed", "rank 0", "40 bytes", "12 bytes", "77"]);
+}
+
+#[test]
+fn an_abort_or_a_fatal_error_does_not_wait_for_a_thread_that_reads() {
+    for job in [mpirun(2).arg(program()), Job::new(program())] {
+        let outcome = in_time(job.arg("abort-beside-reader"));
+        outcome.failed(7, &["MPI_Abort"]);
+        assert!(outcome.stdout.contains("last words"), "{}", outcome.transcript);
+    }
+    in_time(mpirun(2).arg(program()).arg("bad-rank-beside-reader")).failed(6, &["MPI_Send"]);
+}
+
+#[test]
+fn a_crash_under_the_lock_of_the_heap_or_the_loader_has_its_backtrace() {
+    let plugin = compile_with("launch/faulty_plugin", Abi::Standard, &["-shared", "-fPIC"]);
+    for (mishap, status, frame) in [
+        ("wrecked-heap", 134, " wreck_heap at "),
+        ("crash-in-constructor", 139, " set_up_plugin at "),
+        ("crash-in-listing", 139, " crash_in_listing at "),
+    ] {
+        for job in [mpirun(2).arg(program()), Job::new(program())] {
+            // With one arena, no thread can allocate.
+            let job = job.arg(mishap).arg(&plugin).env("MALLOC_ARENA_MAX", "1");
+            in_time(job).failed(status, &["in the application", frame]);
+        }
+    }
+}
+
+#[test]
+fn an_abort_from_the_programs_own_handler_ends_the_job_in_a_wrecked_heap() {
+    in_time(mpirun(2).arg(program()).arg("abort-in-wrecked-heap")).failed(6, &[&rank_1()]);
+}
+
+#[test]
+fn a_rank_ends_with_its_last_thread() {
+    for mishap in ["main-thread-exits", "other-thread-exits-last"] {
+        in_time(mpirun(2).arg(program()).arg(mishap)).failed(1, &[&rank_1(), "without calling MPI_Finalize"]);
+    }
 }
 
 #[test]

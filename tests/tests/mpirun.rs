@@ -41,6 +41,14 @@ fn ranks_get_their_place_variables_and_arguments_unchanged() {
 }
 
 #[test]
+fn ranks_get_hydras_variables_too() {
+    let script = "echo $PMI_RANK/$PMI_SIZE $MPI_LOCALRANKID/$MPI_LOCALNRANKS $OMPI_MCA_orte_app_num";
+    let scratch = Scratch::default();
+    let job = mpirun(3).args(["-H", "a:2,b", "--agent"]).arg(scratch.agent()).env("PMI_RANK", "9");
+    assert_eq!(job.args(["sh", "-c", script]).run().sorted_lines(), ["0/3 0/2 0", "1/3 1/2 0", "2/3 0/1 0"]);
+}
+
+#[test]
 fn a_program_is_found_in_the_working_directory() {
     let scratch = Scratch::default();
     scratch.script("here", "pwd");
@@ -257,11 +265,6 @@ fn suspending_mpirun_suspends_the_ranks() {
             "{signal:?}"
         );
     }
-}
-
-#[test]
-fn what_ranks_leave_in_the_background_ends_with_the_job() {
-    assert_eq!(shell(2, "setsid sleep 600 & (sleep 0.1; echo late) &").run().healthy(), "late\nlate\n");
 }
 
 #[test]

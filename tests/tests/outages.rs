@@ -118,7 +118,7 @@ fn input_and_signals_reach_a_rank_whose_management_link_is_cut() {
     for how in [Cut::Silent, Cut::Down] {
         let Some(cluster) = Cluster::new(GROUP, 2).map(Cluster::with_docker0) else { return };
         let (reader, mut writer) = std::io::pipe().unwrap();
-        let remote = "trap 'echo ready for more' USR1; echo ready; cat; sleep 60 & wait; exit 0";
+        let remote = "trap 'echo ready for more' USR1; echo ready; cat; sleep 60 & wait; kill $!";
         let job = cluster.on(0, prefix().join("bin/mpirun")).arg("--agent").arg(cluster.agent());
         let job = job.args(["-H", "node1", "bash", "-c", &format!("echo ready; {remote}")]);
         let job = start(&cluster, job.stdin(reader));
@@ -218,7 +218,47 @@ fn with_no_route_for_good_the_job_ends_on_every_host_and_each_route_is_named() {
     let job = start(&cluster, shell(&cluster, &scratch, "sleep 60").env("HAWSER_PATIENCE", "1.5"));
     NETWORKS.iter().for_each(|network| cluster.cut(1, network, Cut::Silent));
     let routes = ["agent: no answer", "mgmt (10.77.0.11)", "data0 (10.77.1.11)", "data1 (10.77.2.11)"];
-    finish(job).failed(1, &[&["reach node1 for 1.5 s", "HAWSER_PATIENCE"], &routes[..]].concat());
+    finish(job)
+        .failed(1, &[&["reach node1 for 1.5 s", "may be down", "HAWSER_PATIENCE"], &routes[..]].concat());
+}
+
+#[test]
+fn a_long_silence_is_said_to_be_a_host_that_may_be_down_and_is_outlived() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let job = start(&cluster, shell(&cluster, &scratch, "go; echo done"));
+    NETWORKS.iter().for_each(|network| cluster.cut(1, network, Cut::Silent));
+    let notice =
+        "node1 answers mpirun on no route: it may be down, or cut off. The job waits for up to 1000 s";
+    assert!(wait_until(DEADLINE, || job.stderr().contains(notice)), "{}", job.stderr());
+    NETWORKS.iter().for_each(|network| cluster.heal(1, network));
+    go(&scratch);
+    let outcome = finish(job);
+    assert_eq!(outcome.succeeded().matches("done").count(), 2);
+    assert!(outcome.stderr.contains("node1 answers mpirun again"), "{}", outcome.transcript);
+}
+
+#[test]
+fn resets_and_refusals_on_every_route_are_not_taken_for_a_death() {
+    let Some(cluster) = Cluster::new(GROUP, 2).filter(|_| have(GROUP, &["nft"])) else { return };
+    let scratch = Scratch::default();
+    let busy = r#"[ $(hostname) = node0 ] && exit
+        until [ -e "$0/go" ]; do echo $((++n)); sleep 0.02; done; echo $n >"$0/count""#;
+    let idle = start(&cluster, shell(&cluster, &scratch, "go"));
+    let busy = start_with(&cluster, shell(&cluster, &scratch, busy), 4 * NETWORKS.len());
+    let nft = |rules: &str| {
+        (0..2).for_each(|host| _ = cluster.on(host, "nft").args(["-f", "-"]).input(rules).run().healthy())
+    };
+    nft("table inet wall { chain input { type filter hook input priority 0; \
+         tcp flags & rst == 0 reject with tcp reset; }; }\n");
+    assert!(wait_until(DEADLINE, || spares(&cluster) == 0));
+    sleep(Duration::from_secs(4));
+    nft("delete table inet wall\n");
+    go(&scratch);
+    finish(idle).succeeded();
+    let outcome = finish(busy);
+    let count = std::fs::read_to_string(scratch.path().join("count")).unwrap();
+    expect_numbers(outcome.succeeded(), count.trim().parse().unwrap());
 }
 
 const STUBBORN: &str = "trap '' TERM HUP; (setsid sleep 600 &); sleep 600";

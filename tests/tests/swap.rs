@@ -97,12 +97,32 @@ fn a_rank_that_still_loads_open_mpi_ends_the_job() {
     let renamed = scratch.path().join("librenamed.so");
     std::os::unix::fs::symlink(format!("{folder}/libmpi.so.40"), &renamed).unwrap();
     let preload = format!("LD_PRELOAD=$LD_PRELOAD:{:?} exec \"$0\"", renamed);
-    for script in
-        ["exec env -i PATH=/usr/bin:/bin \"$0\"", "unset LD_PRELOAD LD_LIBRARY_PATH; \"$0\"; true", &preload]
-    {
-        let outcome = mpirun(2).args(["bash", "-c", script]).arg(hello()).run();
+    // A launcher that is linked statically drops the guard unseen.
+    let bare = build(&scratch, "cc", "bare", &["-static"]);
+    for script in [preload, format!("exec {bare:?} PATH=/usr/bin:/bin \"$0\"")] {
+        let outcome = mpirun(2).args(["bash", "-c", &script]).arg(hello()).run();
         outcome.failed(1, &["rank ", "loaded Open MPI"]);
         assert_eq!(outcome.stdout, "", "{script}");
+    }
+}
+
+#[test]
+fn behind_a_script_that_clears_the_environment() {
+    let python = |call| format!("python3 -c 'import os, subprocess, sys; {call}' \"$0\"");
+    let scripts = [
+        "exec env -i \"$0\"".into(),
+        "env -i sh -c \"$0; exit\"".into(),
+        "exec -c \"$0\"".into(),
+        "unset LD_PRELOAD LD_LIBRARY_PATH; \"$0\"; true".into(),
+        "LD_PRELOAD=libm.so.6 LD_LIBRARY_PATH= \"$0\"".into(),
+        python("subprocess.run(sys.argv[1], env={})"),
+        python("os.waitpid(os.posix_spawn(sys.argv[1], sys.argv[1:], {}), 0)"),
+        python("os.environ.clear(); os.system(sys.argv[1])"),
+    ];
+    for abi in [Abi::OpenMpi, Abi::Mpich].into_iter().filter(|abi| abi.is_available()) {
+        for script in &scripts {
+            runs_on_hawser(mpirun(2).args(["bash", "-c", script]).arg(compile("launch/hello", abi)));
+        }
     }
 }
 

@@ -93,7 +93,12 @@ fn a_program_without_a_launcher_is_a_job_of_one_rank() {
 
 #[test]
 fn a_task_of_a_foreign_launcher_never_runs_alone() {
-    for variable in ["PMI_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"] {
+    let sizes =
+        ["PMI_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "FLUX_JOB_SIZE"];
+    for variable in sizes {
+        assert_eq!(Job::new(hello()).env(variable, "1").run().sorted_lines(), [ALONE]);
+    }
+    for variable in sizes.into_iter().chain(["PALS_RANKID", "PALS_LOCAL_SIZE", "ALPS_APP_PE", "PMI_ID"]) {
         let outcome = Job::new(hello()).env(variable, "2").run();
         assert!(outcome.status != 0 && outcome.stdout.is_empty(), "{}", outcome.transcript);
         assert!(outcome.stderr.contains("no way to find each other; "), "{}", outcome.transcript);
@@ -105,7 +110,12 @@ fn a_rank_joins_from_behind_a_script_that_closes_descriptors_or_clears_the_envir
     let close_all =
         r#"for fd in /proc/$$/fd/*; do fd=${fd##*/}; [ $fd -gt 2 ] && eval "exec $fd>&-"; done; "$0"; true"#;
     assert_eq!(mpirun(2).args(["bash", "-c", close_all]).arg(hello()).run().sorted_lines(), TWO_RANKS);
-    assert_eq!(mpirun(2).args(["env", "-i"]).arg(hello()).run().sorted_lines(), TWO_RANKS);
+    // The last lets only PMI's own variables through, as some containers do.
+    for clear in
+        [&["env", "-i"][..], &["env", "-i", "HAWSER_SWAP=0"], &["env", "-uHAWSER_TICKET", "-uPMI_HAWSER"]]
+    {
+        assert_eq!(mpirun(2).args(clear).arg(hello()).run().sorted_lines(), TWO_RANKS);
+    }
 }
 
 #[test]

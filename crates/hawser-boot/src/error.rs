@@ -10,9 +10,9 @@ pub enum BootError {
     #[error("cannot read the settings in {file:?}: {reason}")]
     BadFile { file: PathBuf, reason: String },
     #[error(
-        "this is one of {tasks} tasks that {launcher} has started with no way to find each other; {advice}"
+        "this is one of several tasks ({evidence}) that {launcher} has started with no way to find each other; {advice}"
     )]
-    NoProtocol { launcher: &'static str, tasks: u32, advice: &'static str },
+    NoProtocol { launcher: &'static str, evidence: String, advice: &'static str },
     #[error(
         "the launcher's socket, PMI_FD={fd}, is not open here: {cause}. A script around the program must leave it \
          open; with srun, --mpi=pmix needs none"

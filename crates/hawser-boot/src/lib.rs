@@ -14,10 +14,12 @@ mod tree;
 pub mod wire;
 
 pub use error::BootError;
-pub use launchers::{Launcher, MAX_KEY_BYTES, MAX_VALUE_BYTES, abort_message, crash_message, exit_status};
+pub use launchers::{
+    Launcher, MAX_KEY_BYTES, MAX_VALUE_BYTES, abort_message, begin_abort, crash_message, exit_status,
+};
 pub use node_map::NodeMap;
 pub use settings::{
     Device, DeviceChoice, DeviceList, Fabric, InitialErrhandler, OnDeadlock, Origin, PortRange, REFUSED_PML,
-    SETTINGS, Setting, Settings, Sources, Transports, read_assignments, read_text,
+    SETTINGS, Setting, Settings, Sources, Transports, is_off, read_assignments, read_text,
 };
 pub use tree::tree_of_library;

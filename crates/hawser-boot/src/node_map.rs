@@ -1,6 +1,7 @@
 //! Which node each rank is on, in the form that PMI uses: the usual layouts take a few bytes at any size.
 
 use std::collections::HashMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +61,17 @@ impl NodeMap {
     }
 }
 
+/// As PMI writes it.
+impl fmt::Display for NodeMap {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "(vector")?;
+        for Block { first, nodes, each } in &self.blocks {
+            write!(out, ",({first},{nodes},{each})")?;
+        }
+        write!(out, ")")
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -69,6 +81,7 @@ mod tests {
         assert_eq!(NodeMap::new(&Vec::from_iter((0..10_000).map(|rank| rank / 100))).blocks.len(), 1);
         let irregular = [0, 0, 1, 2, 2, 0, 1, 2, 3, 3, 3];
         assert_eq!(NodeMap::new(&irregular).nodes(), irregular);
+        assert_eq!(NodeMap::parse(&NodeMap::new(&irregular).to_string(), 11).unwrap().nodes(), irregular);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::wire;
 
 /// The job and the rank follow. The number is raised with every change to the messages below.
-pub const SOCKET_PREFIX: &str = "hawser-job2-";
+pub const SOCKET_PREFIX: &str = "hawser-job3-";
 /// How many ranks of a group are described one by one.
 const RANKS_IN_DETAIL: usize = 4;
 const MAX_RANGES: usize = 12;
@@ -70,8 +70,21 @@ pub struct Rest {
     pub mark: u64,
     /// How often each waiting thread has looked, at least. `None` for a rank that has finished.
     pub looks: Option<u32>,
-    /// It has threads outside MPI. Its thread level forbids them to call MPI now, but programs break that promise.
-    pub has_other_threads: bool,
+    pub other_threads: Option<OtherThreads>,
+}
+
+/// A waiting rank's threads that are outside MPI.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum OtherThreads {
+    /// The thread level forbids them to call MPI now, but programs break that promise.
+    Barred,
+    /// They may call MPI, and none is at work.
+    Idle {
+        /// Only another thread or a signal can wake any of them.
+        are_parked: bool,
+        /// Their processor time, in hundredths of a second.
+        ticks: u64,
+    },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -12,11 +12,15 @@ use serde::{Deserialize, Serialize};
 use crate::NodeMap;
 
 /// Raised with every change to the messages below. [`Request::Hello`] and [`Reply::Refused`] stay as they are.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 pub const HEADER_BYTES: usize = size_of::<u32>();
 
 /// The variable that holds a rank's [`Ticket`].
 pub const TICKET_VARIABLE: &str = "HAWSER_TICKET";
+/// Repeats the `PMI_FD`, `PMI_RANK` and `PMI_SIZE` that the daemon has set, which tells them from a nearer launcher's.
+pub const OWN_PMI_VARIABLE: &str = "PMI_HAWSER";
+/// Starts each key that our library puts through PMI.
+pub const PMI_KEY_PREFIX: &str = "hawser.";
 /// Gives `mpirun --spawned` the port that its job connects to.
 pub const PARENT_VARIABLE: &str = "SPAWNED_BY_HAWSER_PORT";
 /// Tells it where the free slots are: the root's host, a space and the value of [`SLOTS_KEY`]; or, under another
@@ -72,6 +76,7 @@ pub enum Request {
         ticket: Option<Ticket>,
     },
     /// Sent by the guard in place of `Hello`, as the single byte 1: another MPI is about to start here.
+    /// Any reply lets it.
     ForeignMpi,
     Put {
         key: String,
@@ -92,6 +97,8 @@ pub enum Request {
         signal: i32,
         report: String,
     },
+    /// To be told only if the job fails.
+    Postscript(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -113,6 +120,15 @@ pub fn frame(message: &impl Serialize) -> Vec<u8> {
     let length = (frame.len() - HEADER_BYTES) as u32;
     frame[..HEADER_BYTES].copy_from_slice(&length.to_le_bytes());
     frame
+}
+
+/// All of a [`Request::Crash`]'s frame but the bytes of its report, made without allocating.
+pub(crate) fn head_of_crash<'a>(signal: i32, report: &str, room: &'a mut [u8; 32]) -> &'a [u8] {
+    const VARIANT: u32 = 7;
+    let (header, rest) = room.split_at_mut(HEADER_BYTES);
+    let length = postcard::to_slice(&(VARIANT, signal, report.len()), rest).expect("three numbers fit").len();
+    header.copy_from_slice(&((length + report.len()) as u32).to_le_bytes());
+    &room[..HEADER_BYTES + length]
 }
 
 pub fn body_length(header: [u8; HEADER_BYTES]) -> usize {
@@ -138,6 +154,13 @@ mod tests {
     #[test]
     fn the_guards_fixed_bytes_are_a_foreign_mpi_request() {
         assert_eq!(frame(&Request::ForeignMpi), [1, 0, 0, 0, 1]);
+    }
+
+    #[test]
+    fn a_crash_is_framed_alike_with_and_without_the_heap() {
+        let report = "#0 main".repeat(100);
+        let pieces = [head_of_crash(11, &report, &mut [0; _]), report.as_bytes()].concat();
+        assert_eq!(pieces, frame(&Request::Crash { signal: 11, report }));
     }
 
     #[test]

@@ -1,12 +1,15 @@
-//! `hawser backtrace PID ADDRESS...`: names the functions and lines at a process's addresses. A crashing rank runs it.
+//! `hawser backtrace "FD PID ADDRESS..."`: names the functions and lines at a process's addresses.
+//!
+//! A crashing rank runs it. That can allocate nothing, so it passes one word, and a descriptor to write to.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
 use addr2line::Loader;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use elf::ElfStream;
 use elf::endian::NativeEndian;
 
@@ -24,8 +27,11 @@ fn hexadecimal(text: &str) -> Option<u64> {
 }
 
 pub fn main(arguments: &[String]) -> Result<ExitCode> {
-    let (pid, addresses) =
-        arguments.split_first().context("hawser backtrace needs a process and addresses")?;
+    let words = Vec::from_iter(arguments.iter().flat_map(|argument| argument.split(' ')));
+    let [fd, pid, addresses @ ..] = &words[..] else {
+        bail!("hawser backtrace needs a descriptor, a process and addresses");
+    };
+    let mut out = File::options().write(true).open(format!("/proc/self/fd/{}", fd.parse::<u32>()?))?;
     let maps = fs::read(format!("/proc/{}/maps", pid.parse::<u32>()?))
         .with_context(|| format!("cannot read the map of process {pid}"))?;
     let maps = String::from_utf8_lossy(&maps);
@@ -38,7 +44,7 @@ pub fn main(arguments: &[String]) -> Result<ExitCode> {
             file: &line[line.find('/')?..],
         })
     }));
-    let (mut loaders, mut text) = (HashMap::new(), String::new());
+    let mut loaders = HashMap::new();
     for (index, word) in addresses.iter().enumerate() {
         let address = hexadecimal(word).with_context(|| format!("{word:?} is not an address"))?;
         let line = mappings.iter().find(|mapping| mapping.addresses.contains(&address)).and_then(|mapping| {
@@ -50,9 +56,9 @@ pub fn main(arguments: &[String]) -> Result<ExitCode> {
             let place = place.unwrap_or(format!("{linked:#x}"));
             Some(format!("{place} in {}", Path::new(mapping.file).file_name()?.display()))
         });
-        text += &format!("#{index} {}\n", hawser_diagnose::printable(line.as_ref().unwrap_or(word)));
+        writeln!(out, "#{index} {}", hawser_diagnose::printable(line.as_deref().unwrap_or(word)))?;
     }
-    crate::show(text)
+    Ok(ExitCode::SUCCESS)
 }
 
 /// The address that the linker gave to this byte of the file.

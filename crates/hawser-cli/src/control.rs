@@ -3,7 +3,7 @@
 //! Unless it calls back, the daemon writes [`GREETING`] and [`protocol_version`], and is answered with an empty
 //! message. All else travels in a [`crate::session`]. It says
 //! [`Up::Ready`], and is sent [`Down::Routes`] if it is remote, [`Down::Launch`] if it has ranks, and always
-//! [`Down::End`], which it answers with [`Up::Done`].
+//! [`Down::End`] or [`Down::Drain`], which it answers with [`Up::Done`].
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -24,9 +24,11 @@ pub const OUTPUT_WINDOW_BYTES: usize = 64 << 10;
 
 /// The exit status of a daemon whose agent does not carry its input and output. It is started again, to call back.
 pub const UNHEARD: u8 = 86;
+/// Owns the values of PMI, whose keys belong to the whole job.
+pub const WHOLE_JOB: u32 = u32::MAX;
 
 /// Raised with every change to the messages below, or to how they travel.
-const REVISION: u32 = 5;
+const REVISION: u32 = 6;
 
 pub fn protocol_version() -> String {
     format!("{} ({}.{REVISION})", crate::VERSION, hawser_boot::wire::VERSION)
@@ -59,10 +61,12 @@ pub enum Down {
     /// Signal the program of each rank, sparing its wrapper scripts, and any that the signal would kill.
     SignalRanks(i32),
     SignalAll(i32),
-    /// Kill whatever is left after `grace`, and send the last output.
+    /// Kill whatever is left after `grace` at the latest, and send the last output.
     End {
         grace: Duration,
     },
+    /// Every rank has ended. Wait for the output that is still being written, and then kill whatever is left.
+    Drain,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +93,12 @@ pub enum Up {
     Fence {
         rank: u32,
     },
+    /// The fence of another MPI, which meets through PMI.
+    Barrier {
+        rank: u32,
+    },
+    /// A rank runs on another MPI.
+    Unswapped,
     Get {
         asker: u32,
         rank: u32,
@@ -110,7 +120,13 @@ pub enum Up {
         phase: Phase,
     },
     NoDirectory(OsString),
-    Terminated,
+    Postscript(String),
+    /// From outside the job, `SIGTERM` has reached the daemon, or the script around this rank's program.
+    Terminated(Option<u32>),
+    /// The names of the processes that a long [`Down::Drain`] is waiting for.
+    Lingering(String),
+    /// The names of those that have been sent `SIGKILL`.
+    Killed(String),
     /// Slurm has sent this signal to every process of the daemon's step.
     StepSignalled(i32),
     Done,
@@ -119,6 +135,8 @@ pub enum Up {
 /// One node's part of a job.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
+    /// Tells this job from others.
+    pub job_name: String,
     pub apps: Vec<App>,
     pub ranks: Vec<Slot>,
     pub nodes: NodeMap,

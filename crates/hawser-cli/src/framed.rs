@@ -24,6 +24,7 @@ pub struct Framed {
     open: bool,
     /// A socket reports its error once, to a read or to a write.
     error: Option<Errno>,
+    has_failed_to_write: bool,
 }
 
 impl Framed {
@@ -32,7 +33,16 @@ impl Framed {
             ioctl_fionbio(fd, true)?;
         }
         let (inbox, unsent) = Default::default();
-        Ok(Framed { input, output, inbox, unsent, max_frame_bytes, open: true, error: None })
+        Ok(Framed {
+            input,
+            output,
+            inbox,
+            unsent,
+            max_frame_bytes,
+            open: true,
+            error: None,
+            has_failed_to_write: false,
+        })
     }
 
     pub fn set_limit(&mut self, max_frame_bytes: usize) {
@@ -75,6 +85,7 @@ impl Framed {
                 // The other end is gone, which reading will report once its last words are in.
                 Err(error) => {
                     self.error.get_or_insert(error);
+                    self.has_failed_to_write = true;
                     self.unsent.clear();
                 }
             }
@@ -85,6 +96,13 @@ impl Framed {
     pub fn hang_up(&mut self) {
         self.flush();
         _ = rustix::net::shutdown(self.output(), rustix::net::Shutdown::Write);
+    }
+
+    /// Whether the far kernel has taken all that was written to this TCP connection, which may have ended since.
+    pub fn is_acknowledged(&self) -> bool {
+        !self.has_failed_to_write
+            && self.unsent.is_empty()
+            && hawser_sys::tcp::unacknowledged_bytes(self.output()).is_ok_and(|bytes| bytes == 0)
     }
 
     pub fn unsent_bytes(&self) -> usize {

@@ -12,7 +12,7 @@ use hawser_sys::process::host_name;
 use serde::{Deserialize, Serialize};
 
 use crate::poller::{Poller, is_due};
-use crate::session::{Badge, Gate, Introduced, News, Role, Route, Whereabouts};
+use crate::session::{Badge, Gate, Introduced, Role, Route, Whereabouts};
 
 #[derive(Serialize, Deserialize)]
 pub struct Invitation {
@@ -52,7 +52,7 @@ impl Invitation {
             let ready = poller.wait()?;
             for (index, route) in routes.iter_mut().enumerate() {
                 if (ready.contains(&index) || is_due(route.deadline(true)))
-                    && let Some(News::Opened(connection)) = route.advance(&badge)
+                    && let Some(connection) = route.advance(&badge)
                 {
                     return Ok(connection);
                 }

@@ -52,6 +52,7 @@ Start jobs with mpirun (see mpirun --help), and build programs with mpicc, mpicx
 ";
 
 fn main() -> ExitCode {
+    hawser_sys::signals::keep_exit_statuses();
     let mut words = std::env::args_os();
     let called = PathBuf::from(words.next().unwrap_or_default());
     let arguments: Vec<OsString> = words.collect();

@@ -111,6 +111,20 @@ impl<T> BiasedLock<T> {
         self.enter_slowly(true)
     }
 
+    /// Makes it an ordinary lock that nobody holds, in the child of a `fork`.
+    ///
+    /// # Safety
+    /// The process has no other thread.
+    pub unsafe fn reset(&self) {
+        self.open_to.store(NOBODY, Ordering::Relaxed);
+        self.inside.store(false, Ordering::Relaxed);
+        // SAFETY: nobody else can reach these, and all of the mutex's state is in cells. The old guard is not dropped.
+        unsafe {
+            (&raw const self.mutex).cast_mut().write(Mutex::new(()));
+            self.slow_entry.get().write(None);
+        }
+    }
+
     #[cold]
     fn enter_slowly(&'static self, visiting: bool) -> Locked<T> {
         let held = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);

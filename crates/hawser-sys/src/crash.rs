@@ -1,9 +1,10 @@
 //! Catching a crash for long enough to report it.
 //!
-//! The handler only records the stack and wakes another thread, which makes the report. Then the signal takes its
-//! course, so the exit status and the core file are what they would have been.
+//! The report is made inside the handler. The crashed thread may hold the lock of `malloc` or of the loader, so nothing
+//! on that way allocates or asks the loader. Then the signal takes its course, so the exit status and the core file
+//! are what they would have been.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
@@ -22,12 +23,13 @@ use crate::signals::{action_of, set_ignored};
 pub(crate) const FAULTS: [Signal; 4] = [Signal::SEGV, Signal::BUS, Signal::ILL, Signal::FPE];
 const MAX_FRAMES: usize = 64;
 const STACK_BYTES: usize = 256 << 10;
-const PAUSE: Duration = Duration::from_millis(5);
-/// A report that takes longer is stuck on something that the crashed thread holds.
-const PAUSES: u32 = 3000;
+/// How long another thread that crashes waits for the first one's report.
+const LONGEST_REPORT: Duration = Duration::from_secs(15);
 
+static REPORTER: OnceLock<fn(&Crash)> = OnceLock::new();
+static IS_REPORTING: AtomicBool = AtomicBool::new(false);
 static BELL: OnceLock<OwnedFd> = OnceLock::new();
-/// The process that wants a report. A forked child has no thread to make one.
+/// The process that wants a report. A forked child makes none.
 static WATCHED: AtomicI32 = AtomicI32::new(0);
 static CRASHED_THREAD: AtomicI32 = AtomicI32::new(0);
 static SIGNAL: AtomicI32 = AtomicI32::new(0);
@@ -36,21 +38,29 @@ static ADDRESS: AtomicUsize = AtomicUsize::new(0);
 static FRAMES: [AtomicUsize; MAX_FRAMES] = [const { AtomicUsize::new(0) }; MAX_FRAMES];
 static FRAME_COUNT: AtomicUsize = AtomicUsize::new(0);
 
-pub struct Crash {
+pub struct Crash<'a> {
     pub signal: i32,
-    pub thread: i32,
+    pub is_on_our_thread: bool,
     /// What a bad access tried to touch.
     pub address: Option<usize>,
     /// An address within each call, the innermost first.
-    pub frames: Vec<usize>,
+    pub frames: &'a [usize],
 }
 
-/// Crashes are held up for as long as this lives.
+impl Crash<'_> {
+    /// Makes the [`Trap`] readable, for what only another thread can do.
+    pub fn ring(&self) {
+        BELL.get().into_iter().for_each(|bell| _ = rustix::io::write(bell, &1u64.to_ne_bytes()));
+    }
+}
+
+/// Crashes are reported for as long as this lives.
 pub struct Trap(&'static OwnedFd);
 
 impl Trap {
     /// A program's own handlers stay: a sanitizer or a garbage collector needs them. GNU Fortran's says less than we do.
-    pub fn set() -> io::Result<Trap> {
+    pub fn set(reporter: fn(&Crash)) -> io::Result<Trap> {
+        REPORTER.get_or_init(|| reporter);
         if BELL.get().is_none() {
             _ = BELL.set(eventfd(0, EventfdFlags::CLOEXEC)?);
             give_spare_stack()?;
@@ -75,13 +85,8 @@ impl Trap {
     }
 
     /// Once the descriptor is readable.
-    pub fn crash(&self) -> Crash {
-        Crash {
-            signal: SIGNAL.load(SeqCst),
-            thread: CRASHED_THREAD.load(SeqCst),
-            address: HAS_ADDRESS.load(SeqCst).then(|| ADDRESS.load(SeqCst)),
-            frames: FRAMES[..FRAME_COUNT.load(SeqCst)].iter().map(|frame| frame.load(SeqCst)).collect(),
-        }
+    pub fn silence(&self) {
+        _ = rustix::io::read(self.0, &mut [0; 8]);
     }
 }
 
@@ -133,6 +138,37 @@ extern "C" fn record_frame(context: *mut c_void, _: *mut c_void) -> c_int {
     c_int::from(count + 1 == MAX_FRAMES)
 }
 
+fn report() {
+    let (frames, mut name) = (FRAMES.each_ref().map(|frame| frame.load(SeqCst)), [0u8; 16]);
+    // SAFETY: the call writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    let crash = Crash {
+        signal: SIGNAL.load(SeqCst),
+        is_on_our_thread: name.starts_with(crate::tasks::OUR_PREFIX.as_bytes()),
+        address: HAS_ADDRESS.load(SeqCst).then(|| ADDRESS.load(SeqCst)),
+        frames: &frames[..FRAME_COUNT.load(SeqCst)],
+    };
+    REPORTER.get().into_iter().for_each(|reporter| reporter(&crash));
+}
+
+/// Starts a program with an empty environment, in a way that allocates nothing.
+pub fn start_helper(words: [&CStr; 3]) -> io::Result<()> {
+    let ([program, first, second], none) = (words.map(|word| word.as_ptr().cast_mut()), std::ptr::null_mut());
+    let (arguments, environment) = ([program, first, second, none], [none]);
+    // SAFETY: the strings are terminated, both lists end with a null pointer, and the call writes only the id.
+    let error = unsafe {
+        libc::posix_spawn(
+            &mut 0,
+            program,
+            std::ptr::null(),
+            std::ptr::null(),
+            arguments.as_ptr(),
+            environment.as_ptr(),
+        )
+    };
+    if error == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(error)) }
+}
+
 extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     let (thread, process) = (rustix::thread::gettid().as_raw_pid(), std::process::id() as i32);
     if WATCHED.load(SeqCst) == process {
@@ -147,10 +183,11 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) 
                 _Unwind_Backtrace(record_frame, std::ptr::null_mut());
             }
         }
-        if first.is_ok() || first == Err(thread) {
-            BELL.get().into_iter().for_each(|bell| _ = rustix::io::write(bell, &1u64.to_ne_bytes()));
+        if first.is_err_and(|first| first != thread) {
+            std::thread::sleep(LONGEST_REPORT);
+        } else if !IS_REPORTING.swap(true, SeqCst) {
+            report();
         }
-        (0..PAUSES).take_while(|_| WATCHED.load(SeqCst) == process).for_each(|_| std::thread::sleep(PAUSE));
     }
     let signal = Some(SIGNAL.load(SeqCst)).filter(|first| *first != 0).unwrap_or(signal);
     set_ignored(signal, false);

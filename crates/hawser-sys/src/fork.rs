@@ -19,10 +19,15 @@ fn identity(number: i32) -> Option<u64> {
         .then_some((number as u64) << 32 | u64::from(status.st_ino as u32))
 }
 
+/// `handler` may do only what is allowed in a signal's handler.
+pub fn in_each_child(handler: extern "C" fn()) {
+    // SAFETY: the handler is safe to call, and our libraries are never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+}
+
 pub fn withhold_from_children(socket: BorrowedFd<'_>) -> io::Result<()> {
     static HOOK: Once = Once::new();
-    // SAFETY: the handler makes only calls that are allowed after a fork, and our libraries are never unloaded.
-    HOOK.call_once(|| unsafe { _ = libc::pthread_atfork(None, None, Some(let_go)) });
+    HOOK.call_once(|| in_each_child(let_go));
     let identity = identity(socket.as_raw_fd()).ok_or(rustix::io::Errno::NOTSOCK)?;
     WITHHELD[COUNT.fetch_add(1, Relaxed) % WITHHELD.len()].store(identity, Relaxed);
     Ok(())

@@ -22,6 +22,8 @@ pub mod sanitizer;
 pub mod shared_memory;
 pub mod signals;
 pub mod spawn;
+pub mod streams;
+pub mod tasks;
 pub mod tcp;
 pub mod thread;
 pub mod unmap_watch;

@@ -5,6 +5,7 @@
 //! open would defeat the program's `dlclose`.
 
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
+use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
@@ -113,6 +114,35 @@ pub fn loads() -> u64 {
         false
     });
     loads
+}
+
+/// The addresses of the program or library that `address` is in.
+fn extent_around(address: usize) -> Range<usize> {
+    let mut found = 0..0;
+    for_each_library(|library| {
+        // SAFETY: the loader gives every library that many headers.
+        let headers = unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) };
+        let segments = headers.iter().filter(|header| header.p_type == libc::PT_LOAD);
+        let ends = segments.flat_map(|header| [header.p_vaddr, header.p_vaddr + header.p_memsz]);
+        let ends = ends.map(|end| library.dlpi_addr.wrapping_add(end) as usize);
+        let extent = ends.clone().min().unwrap_or(0)..ends.max().unwrap_or(0);
+        let is_it = extent.contains(&address);
+        if is_it {
+            found = extent;
+        }
+        !is_it
+    });
+    found
+}
+
+/// Those of the file that has this code.
+pub fn own_extent() -> Range<usize> {
+    extent_around(own_extent as *const () as usize)
+}
+
+pub fn c_library_extent() -> Range<usize> {
+    // SAFETY: it only returns the address of a constant. That of a function could be a tool's, or a stub's.
+    extent_around(unsafe { libc::gnu_get_libc_version() }.addr())
 }
 
 /// The loaded libraries whose file names start with `stem`.

@@ -7,7 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU8, Ordering};
 
+use rustix::fs::{Dir, Mode, OFlags, open};
 use rustix::io::{Errno, FdFlags};
 use rustix::process::Signal;
 
@@ -15,16 +17,29 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Writes out what the application has buffered in C's `FILE` streams.
-pub fn flush_c_streams() {
-    // SAFETY: a null stream means all of them, and libc locks each.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
-}
-
 /// Exits without running exit handlers, which could call back into MPI.
 pub fn exit_at_once(status: u8) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status.into()) }
+}
+
+/// Exits with `status` after `seconds`, whatever this process is stuck on by then. It takes over `SIGALRM`.
+pub fn exit_within(seconds: u32, status: u8) {
+    static STATUS: AtomicU8 = AtomicU8::new(0);
+    extern "C" fn on_alarm(_: c_int) {
+        exit_at_once(STATUS.load(Ordering::SeqCst))
+    }
+    STATUS.store(status, Ordering::SeqCst);
+    // SAFETY: the handler only exits, and the set is initialised.
+    unsafe {
+        libc::signal(libc::SIGALRM, on_alarm as *const () as libc::sighandler_t);
+        libc::pthread_sigmask(
+            libc::SIG_UNBLOCK,
+            &crate::signals::signal_set(&[Signal::ALARM]),
+            std::ptr::null_mut(),
+        );
+        libc::alarm(seconds);
+    }
 }
 
 /// Has `handler` called with the exit status when the process exits. Our libraries are never unloaded.
@@ -38,6 +53,17 @@ pub fn at_exit(handler: fn(i32)) {
     }
     // SAFETY: `call` takes the argument for what it is.
     unsafe { on_exit(call, handler as *mut c_void) };
+}
+
+/// Tells the preloaded guard, if it is there, that what this process starts from now on is no rank of the job.
+pub fn tell_guard_of_joining() {
+    // SAFETY: the name is terminated, and the guard's function has this signature.
+    unsafe {
+        let found = libc::dlsym(libc::RTLD_DEFAULT, c"hawser_guard_rank_has_joined".as_ptr());
+        if let Some(tell) = std::mem::transmute::<*mut c_void, Option<extern "C" fn()>>(found) {
+            tell();
+        }
+    }
 }
 
 /// The file that this code was loaded from.
@@ -67,6 +93,8 @@ pub struct Process {
     pub pid: u32,
     pub parent: u32,
     pub name: String,
+    /// It only waits for its parent to collect its status.
+    pub has_ended: bool,
 }
 
 impl Process {
@@ -75,7 +103,9 @@ impl Process {
         let stat = String::from_utf8_lossy(&stat);
         // The name may itself hold spaces and brackets.
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-        Some(Process { pid, parent: rest.split_whitespace().nth(1)?.parse().ok()?, name: name.into() })
+        let mut fields = rest.split_whitespace();
+        let has_ended = fields.next()? == "Z";
+        Some(Process { pid, parent: fields.next()?.parse().ok()?, name: name.into(), has_ended })
     }
 }
 
@@ -168,11 +198,10 @@ fn listed_children(pid: u32) -> Vec<u32> {
     lists.collect::<String>().split_whitespace().filter_map(|child| child.parse().ok()).collect()
 }
 
+/// Not through the standard library, whose way calls `malloc`.
 pub(crate) fn numbered_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+    let listing = open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).and_then(Dir::new);
+    listing.into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str().ok()?.parse().ok())
 }
 
 /// Writes to standard error. Unlike `eprint!`, it does not panic if the application has closed that.

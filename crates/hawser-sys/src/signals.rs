@@ -1,5 +1,6 @@
 //! Signals as data: the launcher blocks them and reads them from a descriptor in its event loop.
 
+use std::fmt;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -10,8 +11,6 @@ pub struct Signals(OwnedFd);
 impl Signals {
     /// Blocks `signals` in this thread, and so in every thread that it starts afterwards.
     pub fn catch(signals: &[Signal]) -> io::Result<Signals> {
-        // With SIGCHLD ignored, as our parent may have left it, the kernel would discard exit statuses.
-        set_ignored(Signal::CHILD.as_raw(), false);
         let set = signal_set(signals);
         // SAFETY: `set` is initialised, and both calls only read it.
         let fd = unsafe {
@@ -38,8 +37,16 @@ impl AsFd for Signals {
     }
 }
 
-pub fn describe(signal: i32) -> String {
-    let name = match Signal::from_named_raw(signal) {
+/// Showing it allocates nothing.
+pub fn describe(signal: i32) -> impl fmt::Display {
+    fmt::from_fn(move |out| match name_of(signal) {
+        Some(name) => write!(out, "signal {signal} ({name})"),
+        None => write!(out, "signal {signal}"),
+    })
+}
+
+fn name_of(signal: i32) -> Option<&'static str> {
+    Some(match Signal::from_named_raw(signal) {
         Some(Signal::HUP) => "SIGHUP",
         Some(Signal::INT) => "SIGINT",
         Some(Signal::QUIT) => "SIGQUIT",
@@ -57,9 +64,13 @@ pub fn describe(signal: i32) -> String {
         Some(Signal::TERM) => "SIGTERM",
         Some(Signal::XCPU) => "SIGXCPU, limit on CPU time",
         Some(Signal::XFSZ) => "SIGXFSZ, limit on file size",
-        _ => return format!("signal {signal}"),
-    };
-    format!("signal {signal} ({name})")
+        _ => return None,
+    })
+}
+
+/// With `SIGCHLD` ignored, as our parent may have left it, the kernel would discard those of our children.
+pub fn keep_exit_statuses() {
+    set_ignored(Signal::CHILD.as_raw(), false);
 }
 
 pub fn is_ignored(signal: Signal) -> bool {

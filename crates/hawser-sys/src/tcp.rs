@@ -36,6 +36,16 @@ struct Info {
     snd_wnd: u32,
 }
 
+/// Also for a connection that has been reset.
+pub fn unacknowledged_bytes(socket: std::os::fd::BorrowedFd<'_>) -> io::Result<usize> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the call writes one `int`.
+    match unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) } {
+        0 => Ok(bytes as usize),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 pub fn backlog(stream: &TcpStream) -> io::Result<Backlog> {
     let (mut info, mut length) = (Info::new_zeroed(), size_of::<Info>() as libc::socklen_t);
     let (fd, mut bytes) = (stream.as_raw_fd(), 0 as libc::c_int);

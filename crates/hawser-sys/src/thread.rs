@@ -53,13 +53,3 @@ pub fn cpus_of_group() -> usize {
     };
     run_aside("hawser-cpus", count).flatten().map_or(1, usize::from)
 }
-
-/// Goes by the thread's name.
-pub fn is_ours(thread: i32) -> bool {
-    std::fs::read(format!("/proc/self/task/{thread}/comm")).is_ok_and(|name| name.starts_with(b"hawser-"))
-}
-
-/// How many threads the application has.
-pub fn count_of_program() -> usize {
-    crate::process::numbered_entries("/proc/self/task").filter(|thread| !is_ours(*thread as i32)).count()
-}

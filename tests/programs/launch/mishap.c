@@ -1,7 +1,11 @@
 /* Every rank says "ready". Then rank 1 has the mishap that the argument names, while the others wait for it. */
 
+#define _GNU_SOURCE
 #include <assert.h>
+#include <dlfcn.h>
+#include <link.h>
 #include <mpi.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,6 +36,39 @@ __attribute__((noinline)) static int use_stack(size_t words) {
     volatile int array[words];
     for (size_t i = words; i-- > 0;) array[i] = 0;
     return array[0];
+}
+
+static void *read_for_ever(void *stream) {
+    while (fgetc(stream) != EOF) {}
+    return NULL;
+}
+
+/* Returns once another thread holds the lock of a stream that is newer than standard output. */
+static void start_reader(void) {
+    int ends[2];
+    pthread_t thread;
+    FILE *stream = pipe(ends) == 0 ? fdopen(ends[0], "r") : NULL;
+    pthread_create(&thread, NULL, read_for_ever, stream);
+    while (ftrylockfile(stream) == 0) funlockfile(stream), usleep(1000);
+}
+
+/* The C library finds the damage while it holds the heap's lock. */
+__attribute__((noinline)) static void wreck_heap(void) {
+    static char *volatile block;
+    volatile size_t bytes = 100000;
+    for (int i = 0; i < 1000; i++) {
+        block = malloc(bytes);
+        memset(block, 0x7f, bytes + 64);
+    }
+}
+
+static void abort_job(int signal) { MPI_Abort(MPI_COMM_WORLD, signal); }
+
+static int crash_in_listing(struct dl_phdr_info *library, size_t size, void *null) { return follow(null) + 1; }
+
+static void *outlive_main(void *unused) {
+    usleep(100000);
+    return unused;
 }
 
 int main(int argc, char **argv) {
@@ -69,7 +106,21 @@ int main(int argc, char **argv) {
         }
         if (is("kill") || is("kill-leaving-a-child"))
             raise(SIGKILL);
-        if (is("abort")) {
+        if (is("abort-beside-reader") || is("bad-rank-beside-reader"))
+            start_reader();
+        if (is("abort-in-wrecked-heap"))
+            signal(SIGABRT, abort_job);
+        if (is("wrecked-heap") || is("abort-in-wrecked-heap"))
+            wreck_heap();
+        if (is("crash-in-constructor"))
+            dlopen(argv[2], RTLD_NOW);
+        if (is("crash-in-listing"))
+            dl_iterate_phdr(crash_in_listing, NULL);
+        if (is("other-thread-exits-last"))
+            pthread_create(&(pthread_t){0}, NULL, outlive_main, NULL);
+        if (is("main-thread-exits") || is("other-thread-exits-last"))
+            pthread_exit(NULL);
+        if (is("abort") || is("abort-beside-reader")) {
             printf("last words");
             MPI_Abort(MPI_COMM_WORLD, 7);
         }
@@ -77,7 +128,7 @@ int main(int argc, char **argv) {
             exit(0);
         if (is("exit-5"))
             exit(5);
-        if (is("bad-rank"))
+        if (is("bad-rank") || is("bad-rank-beside-reader"))
             MPI_Send(data, 1, MPI_INT, 4321, 0, MPI_COMM_WORLD);
         if (is("truncate"))
             MPI_Recv(data, 3, MPI_INT, 0, 77, MPI_COMM_WORLD, MPI_STATUS_IGNORE);

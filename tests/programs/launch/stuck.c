@@ -1,8 +1,10 @@
-/* Gets stuck, or only seems to, in the way that the argument names. Ranks beyond the second go straight to MPI_Finalize. */
+/* Gets stuck, or only seems to, in the way that the argument names. Ranks beyond the second go straight to MPI_Finalize.
+ * A second argument names a rank that then exits with status 3. */
 
 #include <mpi.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -16,6 +18,19 @@ static int is(const char *name) { return strcmp(how, name) == 0; }
 static void *send_late(void *unused) {
     sleep(SLOW_SECONDS);
     MPI_Send(data, 1, MPI_INT, 1 - rank, 0, MPI_COMM_WORLD);
+    return unused;
+}
+
+static void *wait_for_work(void *unused) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static pthread_cond_t work = PTHREAD_COND_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    for (;;) pthread_cond_wait(&work, &lock);
+    return unused;
+}
+
+static void *doze(void *unused) {
+    for (;;) sleep(1);
     return unused;
 }
 
@@ -33,7 +48,7 @@ int main(int argc, char **argv) {
     int provided;
     how = argv[1];
     if (is("undeclared-thread")) MPI_Init(&argc, &argv);
-    else MPI_Init_thread(&argc, &argv, is("thread") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
+    else MPI_Init_thread(&argc, &argv, strstr(how, "thread") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Barrier(MPI_COMM_WORLD);
     puts("ready"), fflush(stdout);
@@ -46,6 +61,10 @@ int main(int argc, char **argv) {
     if (is("collectives")) {
         if (rank == 0) MPI_Barrier(MPI_COMM_WORLD);
         else MPI_Allreduce(MPI_IN_PLACE, data, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    }
+    if (is("parked-thread") || is("dozing-thread")) {
+        pthread_create(&(pthread_t){0}, NULL, is("parked-thread") ? wait_for_work : doze, NULL);
+        if (rank == 0) MPI_Allreduce(MPI_IN_PLACE, data, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     }
     if (is("locks")) lock_crosswise();
     if (is("slow") && rank == 1) send_late(NULL);
@@ -61,5 +80,6 @@ int main(int argc, char **argv) {
         MPI_Send(data, 2, MPI_INT, 1, 6, MPI_COMM_WORLD);
         MPI_Bcast(data, 1, MPI_INT, 0, MPI_COMM_WORLD);
     }
-    return MPI_Finalize();
+    MPI_Finalize();
+    return argc > 2 && rank == atoi(argv[2]) ? 3 : 0;
 }

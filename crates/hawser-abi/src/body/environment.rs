@@ -86,6 +86,7 @@ pub fn finalized() -> Result<bool> {
 
 /// The whole job ends, whichever communicator is named.
 pub fn abort<A: Abi>(_comm: Handle<A, CommId>, code: c_int) -> Result<()> {
+    hawser_boot::begin_abort(code);
     end_job::<A>(code, &format!("MPI_Abort was called with error code {code}"))
 }
 

@@ -8,16 +8,20 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::sync::Mutex;
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
+use std::sync::{Arc, Mutex};
 
 use hawser_sys::pmix::Pmix;
 use hawser_sys::process::{self, lineage};
 
 use super::Service;
 use super::pmi::Pmi;
-use crate::wire::Place;
+use super::roll_call::RollCall;
+use crate::wire::{OWN_PMI_VARIABLE, PMI_KEY_PREFIX, Place};
 use crate::{BootError, NodeMap, Settings};
+
+/// The launcher stops passing on output when it ends the job.
+const LAST_OUTPUT: std::time::Duration = std::time::Duration::from_millis(200);
 
 pub(super) struct Facts {
     /// The same at every rank.
@@ -50,7 +54,9 @@ pub(super) enum Joined {
 type Record = BTreeMap<String, Vec<u8>>;
 
 pub(super) struct Foreign {
-    protocol: Box<dyn Protocol>,
+    protocol: Arc<dyn Protocol>,
+    /// Until the first fence.
+    roll_call: Mutex<Option<RollCall>>,
     job: String,
     /// This rank's values, and how many fences it has passed.
     published: Mutex<(Record, u32)>,
@@ -72,6 +78,9 @@ impl Foreign {
     pub fn join() -> Result<Joined, BootError> {
         let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
         let pmi = number("PMI_FD").zip(number("PMI_RANK").zip(number("PMI_SIZE")));
+        // Our daemon offers PMI for the sake of other MPIs. Our library goes by its ticket.
+        let own = std::env::var(OWN_PMI_VARIABLE).ok();
+        let pmi = pmi.filter(|(fd, (rank, size))| own != Some(format!("{fd} {rank} {size}")));
         let pmix = number("PMIX_RANK").zip(std::env::var("PMIX_NAMESPACE").ok());
         if pmi.is_none() && pmix.is_none() {
             return Ok(Joined::NoOffer);
@@ -99,6 +108,7 @@ impl Foreign {
         };
         let nodes = facts.nodes.nodes();
         let here = nodes.iter().filter(|node| Some(*node) == nodes.get(facts.rank as usize)).count();
+        let roll_call = Mutex::new(RollCall::new(facts.rank, facts.nodes.ranks()));
         let place = Place {
             rank: facts.rank,
             universe_size: facts.universe_size.unwrap_or(0).max(facts.nodes.ranks()),
@@ -110,18 +120,35 @@ impl Foreign {
         };
         Ok(Joined::Rank(
             place,
-            Foreign { protocol, job: facts.job, published: Mutex::default(), _mark: mark },
+            Foreign { protocol, roll_call, job: facts.job, published: Mutex::default(), _mark: mark },
         ))
+    }
+
+    /// Until the result is dropped, ends the job if a task turns out to have exited.
+    fn watch_for_absentees(&self) -> Option<UnixStream> {
+        let (roll_call, protocol) = (self.roll_call.lock().unwrap().take()?, self.protocol.clone());
+        let (leash, waiting) = UnixStream::pair().ok()?;
+        let watch = move || {
+            if let Some(task) = roll_call.find_absentee(&waiting) {
+                super::begin_abort(1);
+                process::tell_user(&format!(
+                    "hawser: rank {task} exited without calling MPI_Init, while other ranks wait for it there\n"
+                ));
+                std::thread::sleep(LAST_OUTPUT);
+                _ = protocol.abort(1);
+            }
+        };
+        hawser_sys::thread::spawn_small("hawser-roll", watch).ok().and(Some(leash))
     }
 }
 
-fn introduce(protocol: io::Result<impl Protocol + 'static>) -> io::Result<(Box<dyn Protocol>, Facts)> {
+fn introduce(protocol: io::Result<impl Protocol + 'static>) -> io::Result<(Arc<dyn Protocol>, Facts)> {
     let protocol = protocol?;
-    protocol.facts().map(|facts| (Box::new(protocol) as Box<dyn Protocol>, facts))
+    protocol.facts().map(|facts| (Arc::new(protocol) as Arc<dyn Protocol>, facts))
 }
 
 fn key_of_record(fence: u32) -> String {
-    format!("hawser.{fence}")
+    format!("{PMI_KEY_PREFIX}{fence}")
 }
 
 impl Service for Foreign {
@@ -133,6 +160,7 @@ impl Service for Foreign {
     fn fence(&self) -> io::Result<()> {
         let (record, passed) = self.published.lock().unwrap().clone();
         let bytes = postcard::to_allocvec(&record).expect("a record can be encoded");
+        let _waiting = self.watch_for_absentees();
         self.protocol.exchange(&key_of_record(passed + 1), &bytes)?;
         self.published.lock().unwrap().1 += 1;
         Ok(())
@@ -145,8 +173,7 @@ impl Service for Foreign {
 
     fn abort(&self, status: i32, _cause: &str, tell_user: &dyn Fn()) -> bool {
         tell_user();
-        // The launcher stops passing on output when it ends the job.
-        std::thread::sleep(std::time::Duration::from_millis(200));
+        std::thread::sleep(LAST_OUTPUT);
         self.protocol.abort(super::exit_status(status).into()).is_ok()
     }
 

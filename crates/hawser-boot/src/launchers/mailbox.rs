@@ -28,11 +28,18 @@ impl<Reply> Mailbox<Reply> {
         Self { socket, read, sending: Mutex::default(), inbox, inbox_changed: Condvar::new() }
     }
 
-    pub fn send(&self, mut bytes: &[u8]) -> io::Result<()> {
+    pub fn send(&self, bytes: &[u8]) -> io::Result<()> {
+        self.send_parts(&[bytes])
+    }
+
+    pub fn send_parts(&self, parts: &[&[u8]]) -> io::Result<()> {
         let _whole_message = self.sending.lock().unwrap();
-        while !bytes.is_empty() {
-            // SIGPIPE belongs to the application.
-            bytes = &bytes[rustix::io::retry_on_intr(|| send(&self.socket, bytes, SendFlags::NOSIGNAL))?..];
+        for mut bytes in parts.iter().copied() {
+            while !bytes.is_empty() {
+                // SIGPIPE belongs to the application.
+                bytes =
+                    &bytes[rustix::io::retry_on_intr(|| send(&self.socket, bytes, SendFlags::NOSIGNAL))?..];
+            }
         }
         Ok(())
     }

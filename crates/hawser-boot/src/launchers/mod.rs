@@ -8,13 +8,16 @@ mod mailbox;
 mod native;
 mod pmi;
 mod pmix;
+mod roll_call;
+mod unspoken;
 
-use std::io;
+use std::fmt::{self, Display};
+use std::io::{self, Cursor, IoSlice, Write};
 use std::os::fd::BorrowedFd;
-use std::os::unix::net::UnixDatagram;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
-use hawser_sys::process;
+use hawser_sys::{process, streams};
 
 use self::alone::Alone;
 use self::foreign::Foreign;
@@ -27,18 +30,7 @@ pub const MAX_VALUE_BYTES: usize = 64 << 10;
 
 /// An aborting rank waits this long to be killed. Were it to exit first, its peers might report that instead.
 const ABORT_PATIENCE: Duration = Duration::from_secs(3);
-
-/// The variable by which a launcher gives the number of tasks in its step, its name, and how to make it offer a protocol.
-const STEP_SIZES: [(&str, &str, &str); 4] = [
-    (
-        "OMPI_COMM_WORLD_SIZE",
-        "Open MPI's mpirun",
-        "let its PMIX_ variables reach the program, or use Hawser's mpirun",
-    ),
-    ("PMI_SIZE", "a PMI launcher", "use srun --mpi=pmi2, hydra without -pmi-port, or Hawser's mpirun"),
-    ("MPI_LOCALNRANKS", "hydra", "leave out -pmi-port, or use Hawser's mpirun"),
-    ("SLURM_STEP_NUM_TASKS", "srun", "use srun --mpi=pmix or srun --mpi=pmi2, or set SLURM_MPI_TYPE"),
-];
+const LONGEST_ABORT_SECONDS: u32 = 4;
 
 /// All that a rank may ask of a launcher.
 trait Service: Send + Sync {
@@ -59,6 +51,11 @@ trait Service: Send + Sync {
     fn hand_over_crash(&self, _signal: i32, _report: &str) -> bool {
         false
     }
+
+    /// Returns whether the launcher will tell the user, should the job fail.
+    fn hand_over_postscript(&self, _text: &str) -> bool {
+        false
+    }
 }
 
 /// Calls block. Any of them may be made while another thread is inside one.
@@ -67,6 +64,8 @@ pub struct Launcher {
     nodes: Vec<u32>,
     local_ranks: Vec<u32>,
     has_daemon: bool,
+    /// The name that the job's first rank to fail on this host takes.
+    claim: Option<SocketAddr>,
     service: Box<dyn Service>,
 }
 
@@ -74,6 +73,7 @@ impl Launcher {
     /// Joins the job that this process is a rank of. With no launcher, and in a process that a rank
     /// started after joining, that is a new job of one rank.
     pub fn connect() -> Result<Launcher, BootError> {
+        streams::reserve_closed();
         // Our daemon removes other launchers' variables, so a launcher that has left some is the nearer.
         match Foreign::join()? {
             foreign::Joined::Rank(place, foreign) => return Ok(Launcher::new(place, foreign)),
@@ -83,7 +83,7 @@ impl Launcher {
                     return Ok(Launcher { has_daemon: true, ..Launcher::new(place, native) });
                 }
                 native::Joined::ChildOfRank => {}
-                native::Joined::NoDaemon => refuse_foreign_step(|name| std::env::var(name).ok())?,
+                native::Joined::NoDaemon => unspoken::refuse_task_of_many(|name| std::env::var(name).ok())?,
             },
         }
         Ok(Launcher::new(Alone::place(), Alone::default()))
@@ -94,7 +94,8 @@ impl Launcher {
         let here = nodes[place.rank as usize];
         let local_ranks =
             (0..).zip(&nodes).filter(|(_, node)| **node == here).map(|(rank, _)| rank).collect();
-        Launcher { local_ranks, nodes, place, has_daemon: false, service: Box::new(service) }
+        let claim = service.job().map(foreign::name_of);
+        Launcher { local_ranks, nodes, place, has_daemon: false, claim, service: Box::new(service) }
     }
 
     /// Whether our `mpirun` watches over the job. If not, the ranks must notice and report mishaps themselves.
@@ -162,7 +163,7 @@ impl Launcher {
 
     /// Whether no other rank on this host has yet had a failure to report.
     pub fn is_first_to_fail(&self) -> bool {
-        let claim = self.service.job().map(|job| UnixDatagram::bind_addr(&foreign::name_of(job)));
+        let claim = self.claim.as_ref().map(UnixDatagram::bind_addr);
         // The claim lasts as long as this process.
         !claim.is_some_and(|claim| {
             claim.map(std::mem::forget).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
@@ -172,7 +173,8 @@ impl Launcher {
     /// Ends the job with `status`. However many ranks call it, the user sees one cause: our `mpirun` picks it, and
     /// without that, the first rank on each host asks whether it `may_speak`.
     pub fn abort(&self, status: i32, cause: &str, may_speak: fn() -> bool) -> ! {
-        process::flush_c_streams();
+        begin_abort(status);
+        streams::flush_all();
         let tell_user = || match self.is_first_to_fail() {
             true if may_speak() => self.tell_user(cause),
             true => {}
@@ -184,11 +186,23 @@ impl Launcher {
         process::exit_at_once(exit_status(status))
     }
 
-    /// For a rank that is about to die of `signal`.
+    /// For a rank that is about to die of `signal`. It allocates nothing, and nor does [`Self::is_first_to_fail`].
     pub fn report_crash(&self, signal: i32, report: &str) {
         if !self.service.hand_over_crash(signal, report) {
-            self.tell_user(&crash_message(signal, report));
+            let mut head = Cursor::new([0; 512]);
+            _ = write!(
+                head,
+                "hawser: {}",
+                abort_message(self.rank(), self.host_name(), crash_message(signal, ""))
+            );
+            let parts = [&head.get_ref()[..head.position() as usize], report.as_bytes(), b"\n"];
+            _ = rustix::io::writev(io::stderr(), &parts.map(IoSlice::new));
         }
+    }
+
+    /// Returns whether the launcher has taken `text`, to add to its message should the job fail.
+    pub fn hand_over_postscript(&self, text: &str) -> bool {
+        self.service.hand_over_postscript(text)
     }
 
     fn tell_user(&self, cause: &str) {
@@ -206,13 +220,20 @@ impl Launcher {
     }
 }
 
-/// How a rank's failure is worded, whether by the rank or by `mpirun`.
-pub fn abort_message(rank: u32, host_name: &str, cause: &str) -> String {
-    format!("rank {rank} on {host_name}: {cause}")
+/// Call it before anything that allocates: a program may abort from its own handler of a crash inside `malloc`.
+pub fn begin_abort(status: i32) {
+    process::exit_within(LONGEST_ABORT_SECONDS, exit_status(status));
 }
 
-pub fn crash_message(signal: i32, report: &str) -> String {
-    format!("killed by {}\n        {report}", hawser_sys::signals::describe(signal))
+/// How a rank's failure is worded, whether by the rank or by `mpirun`.
+pub fn abort_message(rank: u32, host_name: &str, cause: impl Display) -> impl Display {
+    fmt::from_fn(move |out| write!(out, "rank {rank} on {host_name}: {cause}"))
+}
+
+pub fn crash_message(signal: i32, report: &str) -> impl Display {
+    fmt::from_fn(move |out| {
+        write!(out, "killed by {}\n        {report}", hawser_sys::signals::describe(signal))
+    })
 }
 
 /// An abort code as an exit status. Only eight bits survive, and a code of 256 must not read as success.
@@ -225,15 +246,6 @@ pub fn exit_status(code: i32) -> u8 {
 
 fn within(what: &'static str, bytes: usize, limit: usize) -> Result<(), BootError> {
     if bytes > limit { Err(BootError::TooLarge { what, bytes, limit }) } else { Ok(()) }
-}
-
-fn refuse_foreign_step(variable: impl Fn(&str) -> Option<String>) -> Result<(), BootError> {
-    for (name, launcher, advice) in STEP_SIZES {
-        if let Some(tasks @ 2..) = variable(name).and_then(|tasks| tasks.parse().ok()) {
-            return Err(BootError::NoProtocol { launcher, tasks, advice });
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -249,16 +261,6 @@ mod tests {
         assert_eq!(launcher.get(0, "address").unwrap(), b"here");
         assert!(matches!(launcher.get(0, "other"), Err(BootError::NoSuchKey { .. })));
         assert!(matches!(launcher.put("big", &[0; MAX_VALUE_BYTES + 1]), Err(BootError::TooLarge { .. })));
-    }
-
-    #[test]
-    fn only_a_foreign_step_of_several_tasks_is_refused() {
-        let with =
-            |name: &str, tasks: &str| refuse_foreign_step(|asked| (asked == name).then(|| tasks.into()));
-        assert!(with("SLURM_STEP_NUM_TASKS", "4").unwrap_err().to_string().contains("use srun --mpi=pmix"));
-        assert!(with("SLURM_STEP_NUM_TASKS", "1").is_ok());
-        // A batch script has this, but is no step.
-        assert!(with("SLURM_NTASKS", "4").is_ok());
     }
 
     #[test]

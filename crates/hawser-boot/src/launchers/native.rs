@@ -32,7 +32,10 @@ impl Native {
         let native = Native(Mailbox::new(socket, |socket| wire::read(socket)), name);
         native.send(&Request::Hello { version: wire::VERSION, ticket })?;
         match native.0.wait_for(|_| true)? {
-            Reply::Welcome(place) => Ok(Joined::Rank(place, native)),
+            Reply::Welcome(place) => {
+                process::tell_guard_of_joining();
+                Ok(Joined::Rank(place, native))
+            }
             Reply::Taken => Ok(Joined::ChildOfRank),
             Reply::Refused(reason) => Err(BootError::Refused(reason)),
             other => Err(io::Error::other(format!("unexpected reply {other:?}")).into()),
@@ -70,8 +73,12 @@ impl Service for Native {
     }
 
     fn hand_over_crash(&self, signal: i32, report: &str) -> bool {
-        let report = report[..report.floor_char_boundary(MAX_VALUE_BYTES)].into();
-        self.send(&Request::Crash { signal, report }).is_ok()
+        let (report, mut room) = (&report[..report.floor_char_boundary(MAX_VALUE_BYTES)], [0; _]);
+        self.0.send_parts(&[wire::head_of_crash(signal, report, &mut room), report.as_bytes()]).is_ok()
+    }
+
+    fn hand_over_postscript(&self, text: &str) -> bool {
+        self.send(&Request::Postscript(text[..text.floor_char_boundary(MAX_VALUE_BYTES)].into())).is_ok()
     }
 
     fn finalize(&self) -> io::Result<()> {

@@ -19,7 +19,7 @@ pub use self::devices::{Device, DeviceChoice, DeviceList};
 pub use self::peers::REFUSED_PML;
 pub use self::sources::{Origin, Sources, read_text};
 use self::value::{Auto, Value};
-pub use self::value::{InitialErrhandler, OnDeadlock, PortRange, Transports};
+pub use self::value::{InitialErrhandler, OnDeadlock, PortRange, Transports, is_off};
 use crate::BootError;
 
 pub struct Setting {
@@ -85,7 +85,7 @@ macro_rules! settings {
 
 settings! {
     report: bool = "HAWSER_REPORT", "0",
-        "Print, once per job, the transports and devices used and the bytes that each carried.";
+        "Print, once per job, the transports and devices used and the bytes that each carried, and any messages that nobody received.";
     transports: Transports = "HAWSER_TRANSPORTS", "shm,rdma,tcp",
         "The transports that ranks may use, within one host too: any list of shm, rdma and tcp.";
     devices: DeviceList = "HAWSER_DEVICES", "all",
@@ -95,7 +95,7 @@ settings! {
     // Queue pairs for this many take about 8 MiB.
     connections: NonZeroUsize = "HAWSER_CONNECTIONS", "384",
         "How many network connections a rank keeps before it closes idle ones.";
-    patience: Duration = "HAWSER_PATIENCE", "120",
+    patience: Duration = "HAWSER_PATIENCE", "1000",
         "For how many seconds to keep trying when no path leads to a host, before the job is ended. From 1 to 1,000,000.";
     on_deadlock: OnDeadlock = "HAWSER_DEADLOCK", "end",
         "What to do about a proven deadlock: end the job, only warn, or off.";
@@ -117,8 +117,12 @@ settings! {
         "Whether RDMA adapters are asked to register GPU memory.";
     tcp_ports: PortRange = "HAWSER_TCP_PORTS", "any",
         "The range, such as 50000-50999, that ranks, daemons and mpirun listen in. Each of them on a host needs a port.";
-    grace: Duration = "HAWSER_GRACE", "3",
-        "How many seconds ranks have to save their work when a signal or the time limit ends the job.";
+    grace: Option<Duration> = "HAWSER_GRACE", "auto",
+        "How many seconds ranks have to save their work when a signal or the time limit ends the job. Auto is 3, and no limit after SIGTERM.";
+    fails_fast: bool = "HAWSER_FAIL_FAST", "1",
+        "Whether a process that exits with an error, and has not called MPI_Init, ends the rest of its job.";
+    swap: bool = "HAWSER_SWAP", "1",
+        "Whether a program that was built for another MPI is put on Hawser. With 0 it is left alone, and so is all that it starts.";
     agent: String = "HAWSER_AGENT", "auto",
         "The command that mpirun calls, with a host and a command, to reach that host. auto is the batch system's own, or else ssh.";
     fan_out: NonZeroUsize = "HAWSER_FAN_OUT", "32",

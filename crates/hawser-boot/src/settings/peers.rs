@@ -10,7 +10,7 @@ pub const REFUSED_PML: &str = "replaced_by_hawser.";
 pub(super) type Meaning = (&'static str, String);
 
 /// Settings for which a peer has a variable that takes the same values.
-const SYNONYMS: [(&str, &[&str]); 9] = [
+const SYNONYMS: [(&str, &[&str]); 10] = [
     ("HAWSER_INITIAL_ERRHANDLER", &["OMPI_MCA_mpi_initial_errhandler"]),
     ("HAWSER_GID_INDEX", &["UCX_IB_GID_INDEX", "OMPI_MCA_btl_openib_gid_index"]),
     ("HAWSER_PARTITION", &["UCX_IB_PKEY", "OMPI_MCA_btl_openib_pkey"]),
@@ -18,6 +18,14 @@ const SYNONYMS: [(&str, &[&str]); 9] = [
     ("HAWSER_TRAFFIC_CLASS", &["UCX_IB_TRAFFIC_CLASS"]),
     ("HAWSER_TCP_PORTS", &["UCX_TCP_PORT_RANGE"]),
     ("HAWSER_GRACE", &["OMPI_MCA_odls_base_sigkill_timeout", "OMPI_MCA_orte_odls_base_sigkill_timeout"]),
+    (
+        "HAWSER_FAIL_FAST",
+        &[
+            "OMPI_MCA_orte_abort_on_non_zero_status",
+            "OMPI_MCA_prte_abort_on_non_zero_status",
+            "OMPI_MCA_state_base_error_non_zero_exit",
+        ],
+    ),
     ("HAWSER_AGENT", &["OMPI_MCA_plm_rsh_agent", "OMPI_MCA_plm_ssh_agent", "OMPI_MCA_orte_rsh_agent"]),
     ("HAWSER_FAN_OUT", &["OMPI_MCA_routed_radix"]),
 ];

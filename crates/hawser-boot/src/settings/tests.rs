@@ -36,7 +36,7 @@ fn blank_is_unset_and_letter_case_and_spaces_do_not_matter() {
 
 #[test]
 fn patience_is_a_bounded_number_of_seconds() {
-    assert_eq!(Settings::default().patience, Duration::from_secs(120));
+    assert_eq!(Settings::default().patience, Duration::from_secs(1000));
     assert_eq!(with("HAWSER_PATIENCE=2.5 s").unwrap().patience, Duration::from_millis(2500));
     for bad in ["0", "-1", "nan", "inf", "1e9", "2m", "500ms"] {
         assert!(with(&format!("HAWSER_PATIENCE={bad}")).is_err(), "{bad}");

@@ -23,6 +23,11 @@ impl Value for bool {
     }
 }
 
+/// Whether `text` turns a switch off.
+pub fn is_off(text: &str) -> bool {
+    bool::parse(text.trim()) == Ok(false)
+}
+
 impl Value for String {
     fn parse(text: &str) -> Result<String, String> {
         Ok(text.into())
@@ -63,6 +68,15 @@ impl Value for Duration {
         match text.trim_end_matches(['s', 'S', ' ']).parse() {
             Ok(seconds @ 1.0..=MAX_SECONDS) => Ok(Duration::from_secs_f64(seconds)),
             _ => Err(format!("give a number of seconds from 1 to {MAX_SECONDS}")),
+        }
+    }
+}
+
+impl Value for Option<Duration> {
+    fn parse(text: &str) -> Result<Option<Duration>, String> {
+        match text.eq_ignore_ascii_case("auto") {
+            true => Ok(None),
+            false => Duration::parse(text).map(Some).map_err(|advice| advice + ", or auto"),
         }
     }
 }

@@ -6,10 +6,13 @@
 mod callback;
 mod door;
 mod edits;
+mod ending;
 mod keeper;
+mod pmi;
 mod rank;
 mod relay;
 mod start;
+mod strays;
 mod streams;
 pub mod swap;
 
@@ -18,32 +21,28 @@ use std::io::{Write, stdin, stdout};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use hawser_boot::wire::{self, Place, Reply, Request};
-use hawser_sys::process::{descendants, expects_signal, lineage};
+use hawser_sys::process::{expects_signal, lineage};
 use hawser_sys::signals::Signals;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, wait};
 
 use self::door::{Caller, Door};
+use self::ending::Ending;
 use self::rank::{Cache, Rank};
 use self::start::Starter;
 pub use self::start::find_program;
-use self::streams::{Inlet, Outlet};
+use self::streams::Inlet;
 use self::swap::Swap;
-use crate::control::{self, Down, Exit, Launch, Phase, Slot, Up};
+use crate::control::{self, Down, Exit, Launch, Slot, Up, WHOLE_JOB};
 use crate::framed::Framed;
 use crate::poller::{Poller, is_due, raise_descriptor_limit};
 use crate::session::{Badge, Gate, Part, Role, Session, Welcome};
 use crate::topology::Topology;
 use crate::tree::Tree;
 
-/// Until all ranks have joined, we look for another MPI in them: often at first, and then rarely.
-const SHORTEST_INSPECTION_GAP: Duration = Duration::from_millis(20);
-const LONGEST_INSPECTION_GAP: Duration = Duration::from_secs(1);
-/// A process that forks while we kill can be missed, so killing is repeated.
-const KILL_GAP: Duration = Duration::from_millis(50);
 /// Batch systems send the user's signals to every process of a job. These would end the daemon.
 const MEANT_FOR_RANKS: [Signal; 11] = {
     use Signal as S;
@@ -102,8 +101,7 @@ struct Daemon {
     has_children: bool,
     started: Instant,
     next_inspection: Option<Instant>,
-    /// Set once the job is ending.
-    next_kill: Option<Instant>,
+    ending: Ending,
 }
 
 impl Daemon {
@@ -133,7 +131,7 @@ impl Daemon {
             has_children: false,
             started: Instant::now(),
             next_inspection: None,
-            next_kill: None,
+            ending: Ending::default(),
         })
     }
 
@@ -160,7 +158,7 @@ impl Daemon {
                 Event::Door => self.answer_door(),
                 Event::Signal => self.take_signals()?,
                 Event::Input => self.inlet.forward(&mut self.link),
-                Event::Request(index) => self.ranks[index].serve(&mut self.link, &self.cache),
+                Event::Request(index) => self.serve(index),
                 Event::Output(index, stream) => {
                     self.ranks[index].outlets[stream].forward(&mut self.link, false)
                 }
@@ -190,22 +188,12 @@ impl Daemon {
             if let Some(program) = &rank.program {
                 program.socket.watch(&mut poller, Event::Request(index));
             }
+            rank.pmi.socket().into_iter().for_each(|fd| poller.readable(fd, Event::Request(index)));
             poller.until(rank.deadline);
         }
         poller.until(self.next_inspection);
-        poller.until(self.next_kill.filter(|_| self.has_children));
+        poller.until(self.ending.deadline().filter(|_| self.has_children));
         poller.wait()
-    }
-
-    /// Whether the job is over, with every process gone and all output sent.
-    fn try_to_finish(&mut self) -> bool {
-        if self.next_kill.is_none() || self.has_children {
-            return false;
-        }
-        for outlet in self.ranks.iter_mut().flat_map(|rank| &mut rank.outlets) {
-            outlet.forward(&mut self.link, true);
-        }
-        self.ranks.iter().flat_map(|rank| &rank.outlets).all(Outlet::is_closed)
     }
 
     fn obey_mpirun(&mut self) -> Result<()> {
@@ -225,12 +213,18 @@ impl Daemon {
                 }
                 Down::Fenced => {
                     self.cache.clear();
-                    self.ranks.iter_mut().for_each(|rank| rank.reply(&Reply::Fenced));
+                    for rank in &mut self.ranks {
+                        rank.reply(&Reply::Fenced);
+                        rank.pmi.pass_barrier();
+                    }
                 }
                 Down::Value { asker, rank, key, value } => {
                     self.cache.insert((rank, key.clone()), value.clone());
                     let index = self.index(asker)?;
-                    self.ranks[index].reply(&Reply::Value { rank, key, value });
+                    match rank {
+                        WHOLE_JOB => self.ranks[index].pmi.take_value(value.as_deref()),
+                        _ => self.ranks[index].reply(&Reply::Value { rank, key, value }),
+                    }
                 }
                 Down::SignalRanks(number) => {
                     let signal = Signal::from_named_raw(number).context("unknown signal")?;
@@ -242,7 +236,11 @@ impl Daemon {
                 Down::SignalAll(number) => {
                     keeper::signal_all(Signal::from_named_raw(number).context("unknown signal")?)
                 }
-                Down::End { grace } => self.next_kill = Some(Instant::now() + grace),
+                Down::End { grace } => self.ending.kill_within(grace),
+                Down::Drain => {
+                    self.inlet.accept(Vec::new());
+                    self.ending.drain();
+                }
             }
         }
         Ok(())
@@ -275,7 +273,7 @@ impl Daemon {
         }
         self.has_children = !self.ranks.is_empty();
         self.launch = Some(launch);
-        self.next_inspection = Some(Instant::now() + SHORTEST_INSPECTION_GAP);
+        self.next_inspection = Some(Instant::now() + strays::SHORTEST_INSPECTION_GAP);
         Ok(())
     }
 
@@ -295,7 +293,7 @@ impl Daemon {
                     }
                 }
                 Request::Hello { .. } => refuse(caller, "its library is from another version of Hawser"),
-                Request::ForeignMpi => self.report_miss(caller.pid),
+                Request::ForeignMpi => self.answer_guard(caller),
                 _ => {}
             }
         }
@@ -315,23 +313,20 @@ impl Daemon {
             parent: launch.parent.clone(),
         };
         // The rank's previous program may have ended since we last looked.
-        self.ranks[index].serve(&mut self.link, &self.cache);
+        self.serve(index);
         self.ranks[index].admit(caller, place);
     }
 
-    fn report_miss(&mut self, pid: u32) {
-        if let Some(index) = self.index_by_ancestry(pid) {
-            self.link.send(&Up::Abort { rank: self.ranks[index].number, status: 1, cause: swap::miss(pid) });
-            // It must not run on, and its script must not report on it, before the job is ended.
-            keeper::signal(pid, Signal::STOP);
-        }
+    fn serve(&mut self, index: usize) {
+        let launch = self.launch.as_ref().expect("ranks come from a launch");
+        self.ranks[index].serve(&mut self.link, &self.cache, launch);
     }
 
     fn take_signals(&mut self) -> Result<()> {
         while let Some(signal) = self.signals.take() {
             match signal {
                 Signal::CHILD => self.reap(),
-                Signal::TERM => self.link.send(&Up::Terminated),
+                Signal::TERM => self.link.send(&Up::Terminated(None)),
                 keeper::KEEPER_DIED if getppid() != Some(self.keeper) => {
                     bail!("the daemon's keeper was killed")
                 }
@@ -349,11 +344,12 @@ impl Daemon {
             let reaped = wait(WaitOptions::NOHANG);
             self.has_children = reaped.is_ok();
             let Ok(Some((pid, status))) = reaped else { return };
-            if let Some(rank) = self.ranks.iter_mut().find(|rank| rank.pid == Some(pid.as_raw_pid() as u32)) {
+            if let Some(index) = self.ranks.iter().position(|rank| rank.pid == Some(pid.as_raw_pid() as u32))
+            {
                 // Its last words decide what its exit means.
-                rank.serve(&mut self.link, &self.cache);
+                self.serve(index);
                 let killed = status.terminating_signal().map(Exit::Signal);
-                rank.end(
+                self.ranks[index].end(
                     killed.or(status.exit_status().map(Exit::Status)).unwrap_or(Exit::Unseen),
                     &mut self.link,
                 );
@@ -368,20 +364,8 @@ impl Daemon {
         if is_due(self.next_inspection) {
             self.inspect();
         }
-        if is_due(self.next_kill) && self.has_children {
-            keeper::signal_all(Signal::KILL);
-            self.next_kill = Some(Instant::now() + KILL_GAP);
-        }
-    }
-
-    fn inspect(&mut self) {
-        self.next_inspection = None;
-        if self.next_kill.is_none() && self.ranks.iter().any(|rank| rank.phase == Phase::BeforeInit) {
-            for pid in descendants().into_iter().filter(|pid| swap::has_escaped(*pid)) {
-                self.report_miss(pid);
-            }
-            let gap = (self.started.elapsed() / 20).clamp(SHORTEST_INSPECTION_GAP, LONGEST_INSPECTION_GAP);
-            self.next_inspection = Some(Instant::now() + gap);
+        if self.has_children {
+            self.advance_ending();
         }
     }
 }

@@ -2,18 +2,20 @@
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use hawser_boot::wire::{TICKET_VARIABLE, Ticket};
+use hawser_boot::wire::{OWN_PMI_VARIABLE, TICKET_VARIABLE, Ticket};
 use hawser_sys::spawn;
 use rustix::fs::{Access, access};
 use rustix::process::Rlimit;
 use rustix::thread::CpuSet;
 
+use super::pmi::Pmi;
 use super::rank::Rank;
 use super::streams::{Inlet, Outlet};
 use super::swap::Swap;
@@ -58,9 +60,19 @@ impl Starter {
             .filter(|name| [&b"PMI_"[..], b"PMIX_"].iter().any(|prefix| name.as_bytes().starts_with(prefix)))
             .for_each(|name| _ = command.env_remove(name));
         command.env(TICKET_VARIABLE, ticket.to_string());
+        let (pmi, their_pmi) = Pmi::open(rank, app_number).context("cannot open its PMI socket")?;
+        let (pmi_fd, size) = (their_pmi.as_raw_fd(), launch.nodes.ranks());
+        command.env(OWN_PMI_VARIABLE, format!("{pmi_fd} {rank} {size}"));
         for (name, value) in [
+            ("PMI_FD", pmi_fd as usize),
+            ("PMI_RANK", rank as usize),
+            ("PMI_SIZE", size as usize),
+            ("MPI_LOCALRANKID", index),
+            ("MPI_LOCALNRANKS", launch.ranks.len()),
+            ("OMPI_MCA_orte_app_num", app_number as usize),
+            ("OMPI_NUM_APP_CTX", launch.apps.len()),
             ("OMPI_COMM_WORLD_RANK", rank as usize),
-            ("OMPI_COMM_WORLD_SIZE", launch.nodes.ranks() as usize),
+            ("OMPI_COMM_WORLD_SIZE", size as usize),
             ("OMPI_COMM_WORLD_LOCAL_RANK", index),
             ("OMPI_COMM_WORLD_NODE_RANK", index),
             ("OMPI_COMM_WORLD_LOCAL_SIZE", launch.ranks.len()),
@@ -90,7 +102,7 @@ impl Starter {
         spawn::confine(&mut command, (!cpus.is_empty()).then_some(mask), self.open_files);
 
         let child = command.spawn().with_context(|| format!("cannot run {:?}", app.program))?;
-        Ok(Rank::new(rank, child.id(), [stdout, stderr]))
+        Ok(Rank::new(rank, child.id(), [stdout, stderr], pmi))
     }
 }
 

@@ -46,6 +46,11 @@ impl Outlet {
         self.held.is_none()
     }
 
+    /// Whether some process may still hold the other end.
+    pub fn has_writers(&self) -> bool {
+        self.fd.is_some()
+    }
+
     /// The descriptor, while more output is wanted.
     pub fn wanted(&self, link: &Session) -> Option<BorrowedFd<'_>> {
         let has_room = self.unprinted_bytes < OUTPUT_WINDOW_BYTES
@@ -116,6 +121,7 @@ pub struct Inlet {
     piece: Vec<u8>,
     /// Each with how much of the piece it has taken.
     pipes: Vec<(OwnedFd, usize)>,
+    pipe_numbers: Vec<u64>,
 }
 
 impl Inlet {
@@ -123,8 +129,14 @@ impl Inlet {
     pub fn open(&mut self) -> io::Result<OwnedFd> {
         let (theirs, ours) = pipe()?;
         ioctl_fionbio(&ours, true)?;
+        self.pipe_numbers.push(rustix::fs::fstat(&ours)?.st_ino);
         self.pipes.push((ours, 0));
         Ok(theirs)
+    }
+
+    /// The inode of each pipe that was ever opened.
+    pub fn pipe_numbers(&self) -> &[u64] {
+        &self.pipe_numbers
     }
 
     pub fn accept(&mut self, piece: Vec<u8>) {

@@ -1,10 +1,9 @@
-//! Puts binaries that were linked to another MPI on Hawser, and notices those that got away.
+//! Puts binaries that were linked to another MPI on Hawser.
 //!
-//! The library path handles most binaries and the preloaded guard (`guard/guard.c`) the rest. A script
-//! can strip both; then all that is left is to see the other library in a process's memory map.
+//! The library path handles most binaries and the preloaded guard (`guard/`) the rest.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -20,6 +19,8 @@ use super::start::find_program;
 use crate::tree::Tree;
 
 pub const GUARD: &str = "libhawser-guard.so";
+/// The setting that leaves a program alone.
+pub const SWITCH: &str = "HAWSER_SWAP";
 /// In the tree's `lib/hawser`.
 pub const LIBRARY_FOLDERS: [&str; 3] = ["openmpi", "mpich", "standard"];
 
@@ -53,6 +54,9 @@ impl Swap {
 
     /// Call this last: it builds on the variables that `command` has.
     pub fn apply(&self, command: &mut Command) {
+        if variable(command, SWITCH).is_some_and(|value| hawser_boot::is_off(&value.to_string_lossy())) {
+            return;
+        }
         let ours = |name| Some(self.folder.join(name).into_os_string());
         let libraries =
             join(LIBRARY_FOLDERS.map(ours).into_iter().chain([variable(command, "LD_LIBRARY_PATH")]));
@@ -102,39 +106,4 @@ pub(super) fn variable(command: &Command, name: &str) -> Option<OsString> {
 
 fn join(parts: impl IntoIterator<Item = Option<OsString>>) -> OsString {
     parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(":".as_ref())
-}
-
-fn mapped_files(pid: u32) -> Vec<String> {
-    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
-}
-
-fn is_foreign_mpi(file: &str) -> bool {
-    file.rsplit_once('/').is_some_and(|(folder, name)| {
-        (name.starts_with("libmpi.so") || name.starts_with("libmpich.so"))
-            && !folder.ends_with("/hawser/openmpi")
-            && !folder.ends_with("/hawser/mpich")
-    })
-}
-
-/// Whether `pid` has loaded another MPI, with no guard to correct that.
-pub fn has_escaped(pid: u32) -> bool {
-    let look = || {
-        let files = mapped_files(pid);
-        files.iter().any(|file| is_foreign_mpi(file)) && !files.iter().any(|file| file.contains(GUARD))
-    };
-    // The guard's re-execution can cut one reading short, just before the guard's own line.
-    look() && look()
-}
-
-/// What to tell the user about `pid`, which has loaded another MPI.
-pub fn miss(pid: u32) -> String {
-    let library = mapped_files(pid).into_iter().find(|file| is_foreign_mpi(file));
-    let library = library.unwrap_or_else(|| "a library of another name".into());
-    let is_mpich = library.contains("libmpich") || library.contains("libmpi.so.12");
-    let vendor = if is_mpich { "MPICH" } else { "Open MPI" };
-    format!(
-        "it loaded {vendor} ({library}) in place of Hawser, and would have run alone; \
-         let LD_PRELOAD and LD_LIBRARY_PATH reach the program, or rebuild it with Hawser's mpicc"
-    )
 }

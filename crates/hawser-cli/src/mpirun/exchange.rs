@@ -6,6 +6,8 @@ use std::collections::{HashMap, HashSet};
 pub struct Exchange {
     values: HashMap<(u32, String), Vec<u8>>,
     at_fence: HashSet<u32>,
+    /// A rank at the fence that runs on Hawser, and one that runs on another MPI.
+    kinds_at_fence: [Option<u32>; 2],
     ended: Vec<u32>,
 }
 
@@ -26,6 +28,15 @@ impl Exchange {
             self.at_fence.clear();
         }
         complete
+    }
+
+    /// Call it before [`Exchange::arrive`]. Returns a rank on Hawser and one that is not, if they wait together.
+    pub fn mismatch(&mut self, rank: u32, is_unswapped: bool) -> Option<(u32, u32)> {
+        if self.at_fence.is_empty() {
+            self.kinds_at_fence = [None; 2];
+        }
+        self.kinds_at_fence[usize::from(is_unswapped)].get_or_insert(rank);
+        self.kinds_at_fence[0].zip(self.kinds_at_fence[1])
     }
 
     pub fn end(&mut self, rank: u32) {

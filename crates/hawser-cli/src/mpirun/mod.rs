@@ -46,7 +46,13 @@ pub fn main(arguments: Vec<OsString>) -> Result<ExitCode> {
             if let Some(file) = &options.pid_file {
                 report_pid(file).with_context(|| format!("--report-pid cannot write {file:?}"))?;
             }
-            Ok(hawser_boot::exit_status(job::run(plan::Plan::new(*options, &variables)?)?).into())
+            let is_spawned = options.parent.is_some();
+            let status = hawser_boot::exit_status(job::run(plan::Plan::new(*options, &variables)?)?);
+            if is_spawned {
+                // A parent that ignores SIGCHLD, or collects its children itself, learns our status only so.
+                _ = rustix::io::write(rustix::stdio::stdin(), &[status]);
+            }
+            Ok(status.into())
         }
     }
 }

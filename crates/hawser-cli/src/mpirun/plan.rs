@@ -168,6 +168,7 @@ impl Plan {
         let universe_size = self.options.universe_size.unwrap_or(slots).max(nodes.ranks());
         used.into_iter().map(move |(host, ranks)| {
             let launch = Launch {
+                job_name: format!("hawser_{}_{:.64}", std::process::id(), self.this_host),
                 apps: self.options.parts.iter().map(|part| part.app.clone()).collect(),
                 ranks,
                 nodes: nodes.clone(),

@@ -6,6 +6,10 @@ use hawser_sys::signals::describe;
 use rustix::process::Signal;
 
 use crate::control::{Exit, Phase};
+use crate::session::Outage;
+
+pub const UNSWAPPED: &str = "the ranks run as one job on their own MPI, which Hawser cannot replace: \
+                             it is linked statically, or under another name";
 
 #[derive(Debug, PartialEq)]
 pub struct Mishap {
@@ -15,7 +19,8 @@ pub struct Mishap {
     pub ends_job: bool,
 }
 
-pub fn judge(exit: Exit, phase: Phase) -> Option<Mishap> {
+/// `fails_fast` is the setting.
+pub fn judge(exit: Exit, phase: Phase, fails_fast: bool) -> Option<Mishap> {
     let unfinalized = if phase == Phase::Initialized { " without calling MPI_Finalize" } else { "" };
     let (status, cause) = match exit {
         Exit::Status(0) if phase != Phase::Initialized => return None,
@@ -35,15 +40,34 @@ pub fn judge(exit: Exit, phase: Phase) -> Option<Mishap> {
         Exit::Unseen => (1, format!("its MPI program ended{unfinalized}, while the script around it ran on")),
     };
     // Nobody waits for a rank that has finalized, and the others may be writing their results.
-    Some(Mishap { status, cause, ends_job: phase != Phase::Finalized || matches!(exit, Exit::Signal(_)) })
+    let ends_job = match phase {
+        _ if matches!(exit, Exit::Signal(_)) => true,
+        Phase::BeforeInit => fails_fast,
+        Phase::Initialized => true,
+        Phase::Finalized => false,
+    };
+    Some(Mishap { status, cause, ends_job })
 }
 
-/// `routes` says what became of each.
-pub fn unreachable(host: &str, patience: Duration, routes: &[String]) -> String {
-    let mut message = format!(
-        "mpirun could not reach {host} for {} s, which ends the job; HAWSER_PATIENCE sets that time. It tried",
-        patience.as_secs_f64()
-    );
+pub fn unreachable(host: &str, Outage { length, is_refused, routes }: &Outage) -> String {
+    let seconds = length.as_secs_f64();
+    let mut message = match is_refused {
+        true => format!(
+            "{host} has refused mpirun's connections for {seconds} s, which ends the job: its daemon is gone, \
+             as after a restart of the host, or a firewall is in the way. It tried"
+        ),
+        false => format!(
+            "mpirun could not reach {host} for {seconds} s, which ends the job; HAWSER_PATIENCE sets that time. \
+             The host may be down, or cut off. It tried"
+        ),
+    };
     routes.iter().for_each(|route| message.extend(["\n        ", route]));
     message
+}
+
+pub fn silent(host: &str, patience: Duration) -> String {
+    format!(
+        "{host} answers mpirun on no route: it may be down, or cut off. The job waits for up to {} s (HAWSER_PATIENCE).",
+        patience.as_secs_f64()
+    )
 }

@@ -1,5 +1,5 @@
-//! The TCP listener of `mpirun` or of a remote daemon. It lasts as long as its process, so a refused
-//! connection means that the process is gone. A stranger costs one descriptor, among a limited number.
+//! The TCP listener of `mpirun` or of a remote daemon. It lasts as long as its process.
+//! A stranger costs one descriptor, among a limited number.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};

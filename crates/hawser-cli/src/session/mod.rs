@@ -6,10 +6,9 @@
 //!
 //! - Silence alone is never a fault, since the other process may be stopped. It raises a *doubt*, in which
 //!   every path is pinged. The stream moves only to a path that answers while its own does not.
-//! - The other process is *gone* when its kernel closes a spare, resets the last one as the login ends, or
-//!   refuses a route that used to work, and no path answers. It is *unreachable* while its kernel answers
-//!   on no route.
-//! - Where no spare was ever made, as behind a firewall, the login alone decides.
+//! - The other process is *gone* when its kernel closes a spare and no path answers. A reset or a refusal is no such
+//!   sign, since a firewall sends those too: it is an *outage*, like a host that answers on no route.
+//! - Where the login works and no spare does, as behind a firewall, the login alone decides.
 
 mod gate;
 mod handshake;
@@ -28,8 +27,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::gate::{Gate, Whereabouts};
 pub use self::handshake::{Badge, Introduced, Role, Welcome};
+pub use self::route::Route;
 use self::route::describe;
-pub use self::route::{News, Route};
 use self::stream::Stream;
 use crate::framed::Framed;
 use crate::poller::{Poller, is_due};
@@ -46,6 +45,10 @@ const LAST_CALL: Duration = Duration::from_secs(1);
 const NEW_SPARE: Duration = Duration::from_millis(1500);
 /// An outage is counted in steps. A longer one means that we were stopped, and tried nothing meanwhile.
 const OUTAGE_STEP: Duration = Duration::from_millis(500);
+/// A longer outage is reported.
+const NOTABLE_OUTAGE: Duration = Duration::from_secs(10);
+/// A host that refuses connections for this long, while nothing else is heard from it, has no such process any more.
+const LONGEST_REFUSAL: Duration = Duration::from_secs(120);
 /// What a path is handed at a time, which is all that a dead one holds on to.
 const BATCH_BYTES: usize = 64 << 10;
 
@@ -83,8 +86,15 @@ pub enum Part {
 #[derive(Debug, PartialEq)]
 pub enum Loss {
     Gone,
-    /// With what became of each route.
-    Unreachable(Vec<String>),
+    Unreachable(Outage),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Outage {
+    pub length: Duration,
+    pub is_refused: bool,
+    /// What became of each.
+    pub routes: Vec<String>,
 }
 
 /// The stream has left a path for good.
@@ -111,10 +121,12 @@ pub struct Session {
     /// The first spare to answer in this doubt, and when to move to it.
     move_at: Option<(PathId, Instant)>,
     gone_at: Option<Instant>,
-    /// When the login closed, and when a spare was last reset.
-    hangups: [Option<Instant>; 2],
+    /// A spare has worked, and the login has not been seen to outlast them all.
+    relies_on_spares: bool,
     /// How long the other end has been unreachable, and when that was counted.
     outage: Option<(Duration, Instant)>,
+    refused_for: Duration,
+    has_reported_outage: bool,
     loss: Option<Loss>,
     /// The path that the stream was on before it moved, and when to report that.
     left: Option<(PathId, String, Instant)>,
@@ -181,6 +193,16 @@ impl Session {
         let cause = if id == LOGIN && !self.has_login() { "has closed" } else { "does not answer" };
         // A new connection over the same interface is no news.
         (from != self.in_use_name).then(|| Move { from, cause, to: self.in_use_name.clone() })
+    }
+
+    /// True once an outage has become notable, and false once the other end answers again.
+    pub fn take_outage_news(&mut self) -> Option<bool> {
+        let is_news = match self.has_reported_outage {
+            false => self.outage.is_some_and(|(length, _)| length >= NOTABLE_OUTAGE),
+            true => !self.in_doubt,
+        };
+        self.has_reported_outage ^= is_news;
+        is_news.then_some(self.has_reported_outage)
     }
 
     pub fn watch<'fd, Label: Copy>(
@@ -258,7 +280,7 @@ impl Session {
     }
 
     fn add_path(&mut self, Introduced { wire, name, .. }: Introduced, route: Option<usize>) {
-        if self.newest == LOGIN {
+        if !std::mem::replace(&mut self.relies_on_spares, true) {
             // The login's end is no longer the session's.
             self.gone_at = None;
         }
@@ -272,10 +294,8 @@ impl Session {
 
     fn advance_route(&mut self, index: usize) {
         let Some((badge, _)) = &self.dialling else { return };
-        match self.routes[index].advance(badge) {
-            Some(News::Opened(connection)) => self.add_path(connection, Some(index)),
-            Some(News::Refused) => self.suspect_death(),
-            None => {}
+        if let Some(connection) = self.routes[index].advance(badge) {
+            self.add_path(connection, Some(index));
         }
     }
 
@@ -315,6 +335,7 @@ impl Session {
     }
 
     fn answered(&mut self, id: PathId) {
+        self.relies_on_spares &= !self.has_lost_its_spares();
         if id == self.in_use {
             self.trust();
         } else if id == LOGIN || !self.paths.contains_key(&self.in_use) {
@@ -331,25 +352,22 @@ impl Session {
             self.routes[index].close(describe(error));
         }
         self.move_at.take_if(|(to, _)| *to == id);
-        if id == LOGIN || matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) {
-            self.hangups[usize::from(id != LOGIN)] = Some(Instant::now());
-        }
-        if id == LOGIN && self.newest == LOGIN {
-            let wait = if self.dialling.is_some() { NEW_SPARE } else { Duration::ZERO };
-            self.gone_at = Some(Instant::now() + wait);
-        }
-        if id != LOGIN && error.kind() == ErrorKind::UnexpectedEof {
-            // No live process closes a spare. Where only one end may dial, the other has just this sign.
+        // A process that dies with unread bytes resets the connection. A firewall does so only in answer to a
+        // packet, and then the far kernel has not acknowledged our ping.
+        let has_died_unread = matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
+            && path.asked
+            && path.wire.is_acknowledged();
+        if id != LOGIN && (error.kind() == ErrorKind::UnexpectedEof || has_died_unread) {
+            // No live process closes a spare.
             self.suspect_death();
         } else if id == self.in_use || self.in_doubt {
             self.doubt();
         }
-        if self.paths.is_empty() && self.newest != LOGIN {
-            // A process that dies with unread bytes resets its spares. So may a firewall, but hardly just as
-            // the login ends.
-            let together = self.hangups.iter().all(|at| at.is_some_and(|at| at.elapsed() < LAST_CALL));
-            let now = Instant::now();
-            self.gone_at = self.gone_at.map(|_| now).or(together.then_some(now + NEW_SPARE));
+        if id == LOGIN && !self.relies_on_spares {
+            let wait = if self.dialling.is_some() { NEW_SPARE } else { Duration::ZERO };
+            self.gone_at = Some(Instant::now() + wait);
+        } else if self.paths.is_empty() {
+            self.gone_at = self.gone_at.map(|_| Instant::now());
         }
     }
 
@@ -403,16 +421,21 @@ impl Session {
     fn count_outage(&mut self) {
         let Some((_, patience)) = self.dialling else { return };
         if !self.in_doubt || !self.has_lost_its_spares() || self.routes.iter().any(Route::reaches_listener) {
-            self.outage = None;
+            (self.outage, self.refused_for) = (None, Duration::ZERO);
             return;
         }
         let (length, counted) = self.outage.get_or_insert((Duration::ZERO, Instant::now()));
-        *length += std::mem::replace(counted, Instant::now()).elapsed().min(2 * OUTAGE_STEP);
-        if *length >= patience {
+        let step = std::mem::replace(counted, Instant::now()).elapsed().min(2 * OUTAGE_STEP);
+        let is_refused = self.routes.iter().any(Route::is_refused);
+        *length += step;
+        self.refused_for = if is_refused { self.refused_for + step } else { Duration::ZERO };
+        let is_refused = self.refused_for >= LONGEST_REFUSAL;
+        if *length >= patience || is_refused {
             let fate = if self.has_login() { "no answer" } else { "closed" };
             let login = format!("{}: {fate}", self.login_name);
-            let routes = self.routes.iter().map(Route::account);
-            self.loss = Some(Loss::Unreachable([login].into_iter().chain(routes).collect()));
+            let routes = [login].into_iter().chain(self.routes.iter().map(Route::account)).collect();
+            let length = if is_refused { LONGEST_REFUSAL } else { patience };
+            self.loss = Some(Loss::Unreachable(Outage { length, is_refused, routes }));
         }
     }
 }

@@ -40,18 +40,20 @@ pub struct Route {
     state: State,
     failures: u32,
     last_failure: String,
-}
-
-pub enum News {
-    Opened(Introduced),
-    /// The listener that used to be there is gone.
-    Refused,
+    was_refused: bool,
 }
 
 impl Route {
     pub fn new(address: SocketAddr) -> Route {
         let state = State::Idle { since: Instant::now() };
-        Route { address, name: None, state, failures: 0, last_failure: "no answer".into() }
+        Route {
+            address,
+            name: None,
+            state,
+            failures: 0,
+            last_failure: "no answer".into(),
+            was_refused: false,
+        }
     }
 
     /// When to call [`Route::advance`], if its descriptor has not become ready before.
@@ -74,15 +76,16 @@ impl Route {
         }
     }
 
-    pub fn advance(&mut self, badge: &Badge) -> Option<News> {
+    pub fn advance(&mut self, badge: &Badge) -> Option<Introduced> {
         self.try_to_advance(badge).unwrap_or_else(|error| {
             self.failures += 1;
             self.close(describe(&error));
-            (error.kind() == ErrorKind::ConnectionRefused && self.name.is_some()).then_some(News::Refused)
+            self.was_refused = error.kind() == ErrorKind::ConnectionRefused;
+            None
         })
     }
 
-    fn try_to_advance(&mut self, badge: &Badge) -> io::Result<Option<News>> {
+    fn try_to_advance(&mut self, badge: &Badge) -> io::Result<Option<Introduced>> {
         self.state = match std::mem::replace(&mut self.state, State::Open) {
             State::Idle { .. } => State::Connecting {
                 socket: connect(self.address)?,
@@ -98,7 +101,7 @@ impl Route {
                 if handshake.advance()? {
                     let introduced = handshake.finish();
                     (self.name, self.failures) = (Some(introduced.name.clone()), 0);
-                    return Ok(Some(News::Opened(introduced)));
+                    return Ok(Some(introduced));
                 }
                 State::Connected(handshake)
             }
@@ -109,6 +112,12 @@ impl Route {
 
     pub fn close(&mut self, cause: String) {
         (self.state, self.last_failure) = (State::Idle { since: Instant::now() }, cause);
+        self.was_refused = false;
+    }
+
+    /// Whether the last try was refused, at an address that used to lead to the other end.
+    pub fn is_refused(&self) -> bool {
+        self.name.is_some() && self.was_refused
     }
 
     /// Whether the other end's kernel holds a connection for a process that has yet to take it.

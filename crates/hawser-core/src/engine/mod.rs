@@ -17,6 +17,7 @@ mod gpu;
 mod inbox;
 mod joint;
 mod links;
+mod other_jobs;
 mod outbox;
 mod parting;
 mod partitioned;

@@ -63,6 +63,7 @@ impl Mpi {
                 all(theirs).collect()
             })?;
             theirs.iter().zip(cards).for_each(|(&name, card)| self.state().roster.introduce(name, card));
+            super::watch::note_other_job();
             let network = self.network().expect("a process that has a card has a network");
             remote.peers().iter().for_each(|&peer| network.excuse(peer, false));
         }

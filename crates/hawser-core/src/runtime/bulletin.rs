@@ -31,6 +31,7 @@ enum Word {
     Unreceived { rank: u32, count: usize, first: Vec<String> },
     Ping { from: u32 },
     Pong,
+    Knock,
 }
 
 impl Word {
@@ -137,6 +138,7 @@ impl Bulletin {
                             engine.relay(Peer(from), Word::Pong.encode());
                             continue;
                         }
+                        Word::Knock => continue,
                         Word::Pong => {
                             self.pongs += 1;
                             continue;
@@ -156,6 +158,11 @@ impl Bulletin {
     pub fn ping(&self, rank: Peer, engine: &mut Engine) -> u64 {
         engine.relay(rank, Word::Ping { from: engine.me().0 }.encode());
         self.pongs
+    }
+
+    /// Gives the network something to deliver to `peer`, which may be of another job.
+    pub fn knock(&self, peer: Peer, engine: &mut Engine) {
+        engine.relay(peer, Word::Knock.encode());
     }
 
     pub fn pongs(&self) -> u64 {
@@ -233,9 +240,15 @@ impl Bulletin {
                 let _ = writeln!(text, "hawser:   and {} more", self.event_count - self.events.len());
             }
         }
+        text
+    }
+
+    /// Empty if every message was received, and at every rank but 0.
+    pub fn unreceived(&self) -> String {
+        let mut text = String::new();
         if self.unreceived_count > 0 {
             let messages = super::report::counted(self.unreceived_count, "message");
-            let _ = writeln!(text, "hawser: the program left {messages} unreceived at MPI_Finalize:");
+            let _ = writeln!(text, "the program left {messages} unreceived at MPI_Finalize:");
             let lines = self
                 .unreceived
                 .iter()

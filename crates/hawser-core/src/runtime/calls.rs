@@ -24,9 +24,9 @@ pub fn leave() {
     STATE.store(0, Relaxed);
 }
 
-pub(super) fn latest() -> String {
+pub(super) fn latest() -> &'static str {
     // SAFETY: only static strings are stored.
-    unsafe { CStr::from_ptr(NAME.load(Relaxed)) }.to_string_lossy().into()
+    unsafe { CStr::from_ptr(NAME.load(Relaxed)) }.to_str().unwrap_or_default()
 }
 
 pub(super) fn is_inside() -> bool {

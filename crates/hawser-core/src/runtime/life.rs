@@ -30,6 +30,8 @@ fn start_unless_running() -> Result<()> {
             abort(1, &format!("internal error; please report it: {panic}"))
         }));
         hawser_sys::process::at_exit(finish_at_exit);
+        hawser_sys::tasks::exit_with_last_thread();
+        hawser_sys::fork::in_each_child(free_lock_in_child);
     });
     *state = Some(startup::join_job().map_err(|failure| error!(Other, "{failure}"))?);
     // Relaxed: it only tells processes apart.
@@ -40,6 +42,12 @@ fn start_unless_running() -> Result<()> {
         mpi.state().parent = Some(mpi.connect(CommId::WORLD, 0, || Ok((port.into(), None)))?);
     }
     Ok(())
+}
+
+/// A thread of the parent's may have held it. The child can then still ask for its rank, say.
+extern "C" fn free_lock_in_child() {
+    // SAFETY: the child has only this thread.
+    unsafe { STATE.reset() };
 }
 
 pub fn is_forked_child() -> bool {
@@ -78,6 +86,9 @@ pub fn close_session() -> Result<()> {
 
 /// A process that fails, or has not finished with MPI, waits for nobody: its launcher ends the job.
 fn finish_at_exit(status: i32) {
+    if status != 0 && !is_forked_child() {
+        super::report::tell_postscript();
+    }
     IS_EXITING.store(status == 0 && !is_forked_child(), Ordering::Relaxed);
     finish_if_exiting();
 }

@@ -1,12 +1,32 @@
-//! `HAWSER_REPORT`: which paths carried the job's bytes.
+//! `HAWSER_REPORT`: which paths carried the job's bytes, and which messages nobody received.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
+use std::sync::OnceLock;
 
 use hawser_boot::{BootError, Launcher};
 use hawser_net::Usage;
 
 const USAGE_KEY: &str = "usage";
+
+/// For a job whose launcher is not ours.
+static POSTSCRIPT: OnceLock<String> = OnceLock::new();
+
+/// What to print of `list` now. Unless it `is_wanted`, it is kept in case the job fails.
+pub(super) fn of_unreceived(list: String, is_wanted: bool) -> String {
+    if is_wanted && !list.is_empty() {
+        return format!("hawser: {list}");
+    }
+    if !list.is_empty() && !super::launcher().hand_over_postscript(&list) {
+        _ = POSTSCRIPT.set(list);
+    }
+    String::new()
+}
+
+/// For a process that exits with an error.
+pub(super) fn tell_postscript() {
+    POSTSCRIPT.get().into_iter().for_each(|list| hawser_sys::process::tell_user(&format!("hawser: {list}")));
+}
 
 /// Every rank does this, so that the setting only has to reach rank 0.
 pub(super) fn publish(launcher: &Launcher, usage: &[Usage]) -> Result<(), BootError> {

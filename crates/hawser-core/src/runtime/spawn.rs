@@ -3,8 +3,12 @@
 //! So spawning works under any launcher. The new job's output passes through the root, which outlives it.
 
 use std::ffi::OsString;
-use std::io;
-use std::process::{Command, Stdio};
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use hawser_boot::wire::{PARENT_VARIABLE, SLOTS_KEY, SLOTS_VARIABLE};
@@ -96,20 +100,30 @@ fn command_for(programs: &[Program], port: &str, slots: Option<String>) -> io::R
         }
         command.arg("--").arg(&program.command).args(&program.arguments);
     }
-    command.stdin(Stdio::null());
     spawn::reset_signals(&mut command, &[]);
     spawn::bind_life(&mut command);
     spawn::unbind(&mut command);
     Ok(command)
 }
 
+/// The program may ignore `SIGCHLD`, or collect the status itself. So `mpirun` also writes it to its standard input.
+fn run(mut command: Command) -> io::Result<ExitStatus> {
+    let (mut ours, theirs) = UnixStream::pair()?;
+    ours.shutdown(Shutdown::Write)?;
+    ours.set_nonblocking(true)?;
+    command.stdin(OwnedFd::from(theirs)).spawn()?.wait().or_else(|_| {
+        let mut status = [1];
+        _ = ours.read(&mut status);
+        Ok(ExitStatus::from_raw(i32::from(status[0]) << 8))
+    })
+}
+
 /// Runs on a thread of its own, with which the job dies.
-fn watch(mut command: Command, child: &Child) {
-    let outcome = command.status();
+fn watch(command: Command, child: &Child) {
+    let outcome = run(command);
     let ending =
         outcome.as_ref().map_or_else(ToString::to_string, |status| format!("it ended with {status}"));
     _ = child.ending.set(ending.clone());
-    // An error here means that the program has collected the status itself.
     if let Ok(status) = outcome
         && !status.success()
         && child

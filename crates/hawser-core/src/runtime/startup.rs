@@ -160,7 +160,8 @@ impl Mpi {
     fn last_words(&mut self) -> String {
         // What other ranks have to report may still be in their rings. Their connections may have closed.
         while launcher().rank() == 0 && self.state().poll().unwrap_or(false) {}
-        self.state().bulletin.summary()
+        let State { bulletin, report, .. } = self.state();
+        bulletin.summary() + &report::of_unreceived(bulletin.unreceived(), *report)
     }
 
     /// Opens the network if the job has needed none so far.

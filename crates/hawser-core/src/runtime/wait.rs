@@ -42,7 +42,7 @@ pub(super) struct Business {
 
 /// A thread that sleeps in a wait, as the watch sees it.
 pub(super) struct Sleeper {
-    thread: Pid,
+    pub thread: Pid,
     pub subject: Subject,
     pub idle_since: Option<Instant>,
     pub looks: u32,

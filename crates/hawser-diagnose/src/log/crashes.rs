@@ -80,10 +80,14 @@ pub fn judge(traces: &[Trace], facts: &Facts, drafts: &mut Drafts) {
     let topics = ["fault", "bus-error", "abort-signal", "interrupt"];
     let signals: Vec<&Sighting> =
         facts.all().iter().filter(|each| topics.contains(&each.sign.topic)).collect();
-    let mut is_placed = false;
+    let mut is_placed = facts.has("placed-crash");
     let (mut finalizing, mut stacks) = (0, 0);
     for trace in traces {
         let Some(top) = trace.frames.first() else { continue };
+        if facts.of("placed-crash").any(|verdict| (verdict.at()..verdict.at() + NEAR).contains(&top.quote.at))
+        {
+            continue;
+        }
         let signal = signals.iter().rfind(|signal| signal.at() <= top.quote.at);
         let signal = signal.filter(|signal| top.quote.at - signal.at() <= NEAR);
         let topic = signal.map(|signal| signal.sign.topic);

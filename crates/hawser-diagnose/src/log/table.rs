@@ -10,11 +10,12 @@ use regex::bytes::Regex;
 use super::window::flatten;
 use crate::Severity;
 
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     include_str!("../../table/fabric.txt"),
     include_str!("../../table/host.txt"),
     include_str!("../../table/launcher.txt"),
     include_str!("../../table/library.txt"),
+    include_str!("../../table/hawser.txt"),
     include_str!("../../table/clues.txt"),
 ];
 

@@ -3,6 +3,7 @@
 //! The first failure decides the exit status and is the only one that the user hears of. It is printed
 //! last, after all that the ranks wrote.
 
+mod ending;
 mod start;
 mod time_limit;
 
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use hawser_boot::{abort_message, crash_message};
-use hawser_sys::signals::{Signals, describe, is_ignored};
+use hawser_sys::signals::{Signals, is_ignored};
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::agent::Agent;
@@ -28,12 +29,10 @@ use crate::control::{Down, Up};
 use crate::poller::{Poller, is_due};
 use crate::session::{Badge, Gate, Loss, Move, Part, Role, Session};
 
-/// How long processes may outlast the last rank, or a mishap, before they are killed.
+/// How long processes may outlast a mishap before they are killed.
 const GRACE: Duration = Duration::from_secs(1);
 /// How much longer we wait for a daemon that says nothing, or for the exit of an agent that has hung up.
 const PATIENCE: Duration = Duration::from_millis(1500);
-/// `timeout` sends its signal twice within this time, and means it once.
-const ECHO: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Event {
@@ -87,6 +86,16 @@ struct Job {
     ending: Option<Duration>,
     /// Whether it is being cut short. A job that has run its course waits for all of its output.
     hurried: bool,
+    /// `SIGTERM` has come from outside, and the ranks may be writing a checkpoint.
+    is_saving: bool,
+    /// When the daemons kill what is left.
+    kill_at: Option<Instant>,
+    /// What they have killed, by host.
+    killed: Vec<(usize, String)>,
+    /// What to add to the message of a failure.
+    postscripts: Vec<String>,
+    has_unswapped: bool,
+    may_tell_of_unswapped: bool,
     /// Once the user has asked us to stop, when we leave even if nobody reads our output.
     leave_at: Option<Instant>,
     /// From when another interrupt means that the user will not wait.
@@ -99,7 +108,11 @@ struct Job {
 }
 
 /// Returns the exit status.
-pub fn run(plan: Plan) -> Result<i32> {
+pub fn run(mut plan: Plan) -> Result<i32> {
+    if !plan.settings.swap {
+        // The daemons and the guard read no file of settings.
+        plan.options.environment.push((crate::daemon::swap::SWITCH.into(), "0".into()));
+    }
     use Signal as S;
     let mut caught = vec![S::CHILD, S::INT, S::TERM, S::QUIT, S::USR1, S::USR2, S::ALARM, S::TSTP, S::CONT];
     // Under nohup the job outlives its terminal.
@@ -113,6 +126,7 @@ pub fn run(plan: Plan) -> Result<i32> {
         nodes: plan.demand.names.iter().map(|_| Node::default()).collect(),
         out_of_time_at: plan.options.timeout.map(|limit| Instant::now() + limit),
         survey: None,
+        may_tell_of_unswapped: plan.settings.swap && !plan.options.is_quiet,
         plan,
         seats: Vec::new(),
         exchange: Exchange::default(),
@@ -123,6 +137,11 @@ pub fn run(plan: Plan) -> Result<i32> {
         failure: None,
         ending: None,
         hurried: false,
+        is_saving: false,
+        kill_at: None,
+        killed: Vec::new(),
+        postscripts: Vec::new(),
+        has_unswapped: false,
         leave_at: None,
         impatient_from: None,
         output_lost: false,
@@ -133,8 +152,10 @@ pub fn run(plan: Plan) -> Result<i32> {
         job.turn()?;
     }
     job.steps.iter_mut().for_each(|srun| _ = srun.await_exit(PATIENCE));
-    job.printer.finish(job.failure.as_mut().and_then(|(_, message)| message.take()));
-    job.leave_at = job.leave_at.map(|_| Instant::now() + GRACE / 4);
+    let last_words = job.last_words();
+    job.printer.finish(last_words);
+    job.leave_at = (job.leave_at.is_some() || job.is_saving).then(|| Instant::now() + GRACE / 4);
+    job.is_saving = false;
     while !job.printed_all && !is_due(job.leave_at) {
         job.turn()?;
     }
@@ -158,8 +179,8 @@ impl Job {
         self.steps.iter().filter_map(Agent::errors).for_each(|errors| poller.readable(errors, Event::Step));
         if self.ending.is_none() {
             self.input.watch(&mut poller, Event::Input);
-            poller.until(self.out_of_time_at);
         }
+        poller.until(self.out_of_time_at.filter(|_| self.kill_at.is_none()));
         poller.until(self.leave_at);
         for event in poller.wait()? {
             match event {
@@ -178,9 +199,11 @@ impl Job {
         }
         self.check_time_limit();
         self.check_step();
+        self.check_reader();
         for host in 0..self.nodes.len() {
             self.listen(host);
             self.report_move(host);
+            self.report_outage(host);
             self.retire_if_gone(host);
         }
         Ok(())
@@ -219,6 +242,16 @@ impl Job {
         }
     }
 
+    fn report_outage(&mut self, host: usize) {
+        if let Some(is_silent) = self.nodes[host].session().and_then(Session::take_outage_news) {
+            let name = &self.plan.demand.names[host];
+            self.printer.say(match is_silent {
+                true => verdict::silent(name, self.plan.settings.patience),
+                false => format!("{name} answers mpirun again. Nothing was lost."),
+            });
+        }
+    }
+
     fn listen(&mut self, host: usize) {
         let Some(link) = &mut self.nodes[host].link else { return };
         match link.receive() {
@@ -249,11 +282,13 @@ impl Job {
                 let value = self.exchange.get(rank, &key);
                 self.send(host, &Down::Value { asker, rank, key, value });
             }
-            Up::Fence { rank } => {
-                if self.exchange.arrive(rank, self.seats.len()) {
-                    self.broadcast(&Down::Fenced);
+            Up::Fence { rank } => self.arrive(rank, false),
+            Up::Barrier { rank } => self.arrive(rank, true),
+            Up::Unswapped => {
+                self.has_unswapped = true;
+                if self.seats.len() == 1 {
+                    self.tell_of_unswapped();
                 }
-                self.check_fence();
             }
             Up::Abort { rank, status, cause } => {
                 self.blame(rank, status, &cause);
@@ -261,44 +296,47 @@ impl Job {
             }
             // The job ends once the rank has, so that it can finish its core file.
             Up::Crashed { rank, signal, report } => {
-                self.blame(rank, 128 + signal, &crash_message(signal, &report))
+                self.blame(rank, 128 + signal, &crash_message(signal, &report).to_string())
             }
-            Up::Ended { rank, exit, phase } => {
-                if let Some(mishap) = verdict::judge(exit, phase) {
-                    // Slurm may signal a rank before its daemon.
-                    let hint =
-                        if mishap.status == 128 + Signal::TERM.as_raw() { self.sender_of_term() } else { "" };
-                    self.blame(rank, mishap.status, &(mishap.cause + hint));
-                    if mishap.ends_job {
-                        self.end(Some(Signal::TERM), GRACE);
-                    }
-                }
-                self.exchange.end(rank);
-                self.check_fence();
-                if self.exchange.ended() == self.seats.len() {
-                    self.end(None, GRACE);
-                }
-            }
+            Up::Ended { rank, exit, phase } => self.judge(rank, exit, phase),
             Up::NoDirectory(instead) => {
                 let (name, directory) = (&self.plan.demand.names[host], &self.plan.directory);
                 self.printer
                     .say(format!("{name} has no directory {directory:?}, so its ranks run in {instead:?}"));
             }
-            Up::Terminated => {
-                let (name, hint) = (&self.plan.demand.names[host], self.sender_of_term());
-                self.fail(
-                    128 + Signal::TERM.as_raw(),
-                    Some(format!("the daemon on {name} got SIGTERM{hint}, which ends the job")),
-                );
-                self.end(Some(Signal::TERM), self.plan.settings.grace);
-            }
+            Up::Postscript(text) => self.postscripts.push(text),
+            Up::Terminated(rank) => self.hear_of_term(host, rank),
+            Up::Lingering(names) => self.printer.say(format!(
+                "the ranks have ended, but their output on {} has not; waiting for {names}",
+                self.plan.demand.names[host]
+            )),
+            Up::Killed(names) => self.killed.push((host, names)),
             Up::StepSignalled(signal) => self.pass_on_signal(host, signal),
             Up::Done => self.nodes[host].done = true,
         }
     }
 
-    fn sender_of_term(&self) -> &'static str {
-        if self.plan.is_under_slurm { ", as Slurm sends for scancel or its time limit" } else { "" }
+    fn arrive(&mut self, rank: u32, is_unswapped: bool) {
+        if let Some((ours, theirs)) = self.exchange.mismatch(rank, is_unswapped) {
+            let cause = format!(
+                "its MPI cannot be swapped, while rank {ours} runs on Hawser, and the two cannot form one job; \
+                 link both to a shared MPI library, or set HAWSER_SWAP=0"
+            );
+            self.blame(theirs, 1, &cause);
+            return self.end(Some(Signal::TERM), GRACE);
+        }
+        if self.exchange.arrive(rank, self.seats.len()) {
+            self.tell_of_unswapped();
+            self.broadcast(&Down::Fenced);
+        }
+        self.check_fence();
+    }
+
+    /// Once all ranks have met, and so are known to be one job.
+    fn tell_of_unswapped(&mut self) {
+        if self.has_unswapped && std::mem::take(&mut self.may_tell_of_unswapped) {
+            self.printer.say(verdict::UNSWAPPED.into());
+        }
     }
 
     fn check_fence(&mut self) {
@@ -310,36 +348,19 @@ impl Job {
 
     fn blame(&mut self, rank: u32, status: i32, cause: &str) {
         let host = &self.plan.demand.names[self.seats[rank as usize].host];
-        self.fail(status, Some(abort_message(rank, host, cause)));
+        let message = abort_message(rank, host, cause).to_string();
+        self.fail(status, Some(message));
     }
 
     fn fail(&mut self, status: i32, message: Option<String>) {
         self.failure.get_or_insert((status, message));
     }
 
-    /// Sends `signal` to every process of the job, and has the survivors killed after `grace`.
-    fn end(&mut self, signal: Option<Signal>, grace: Duration) {
-        if self.ending.is_some() {
-            return;
-        }
-        (self.ending, self.hurried) = (Some(grace + PATIENCE), signal.is_some());
-        if let Some(signal) = signal {
-            self.broadcast(&Down::SignalAll(signal.as_raw()));
-        }
-        self.broadcast(&Down::End { grace });
-        for node in &mut self.nodes {
-            (node.deadline, node.is_awaited) = (Some(Instant::now() + grace + PATIENCE), false);
-            // A login can take minutes to give up by itself.
-            node.link.iter_mut().filter(|_| node.machine.is_none()).for_each(Link::kill_agent);
-        }
-    }
-
     fn retire_if_gone(&mut self, host: usize) {
         let node = &mut self.nodes[host];
         let Some(link) = &mut node.link else { return };
-        if let Some(Loss::Unreachable(routes)) = link.loss().filter(|_| !node.done) {
-            let message =
-                verdict::unreachable(&self.plan.demand.names[host], self.plan.settings.patience, routes);
+        if let Some(Loss::Unreachable(outage)) = link.loss().filter(|_| !node.done) {
+            let message = verdict::unreachable(&self.plan.demand.names[host], outage);
             return self.give_up(host, message);
         }
         let hung_up = node.done || !link.is_open();
@@ -356,6 +377,12 @@ impl Job {
         } else if hung_up || exited {
             let explanation = link.explain();
             self.lose(host, &explanation);
+        } else if self.kill_at.is_none()
+            && self.hurried
+            && link.session().is_some_and(|link| !link.is_in_doubt())
+        {
+            // Its ranks are still saving their work.
+            node.deadline = self.ending.map(|silence| Instant::now() + silence);
         } else if !self.hurried || self.unprinted_bytes > 0 {
             // It may be stopped, or out of reach for a while, or silent only because our reader is.
             node.deadline = Some(Instant::now() + PATIENCE);
@@ -378,7 +405,7 @@ impl Job {
     fn give_up(&mut self, host: usize, message: String) {
         self.nodes[host].link = None;
         self.fail(1, Some(message));
-        self.end(Some(Signal::TERM), GRACE);
+        self.end(Some(Signal::TERM), self.grace_after_loss());
     }
 
     fn take_signals(&mut self) -> Result<()> {
@@ -394,17 +421,7 @@ impl Job {
                     self.flush();
                     kill_process(getpid(), Signal::STOP)?;
                 }
-                // A second Ctrl-C does not wait.
-                Signal::INT if is_due(self.impatient_from) => {
-                    self.broadcast(&Down::End { grace: Duration::ZERO })
-                }
-                _ => {
-                    self.impatient_from.get_or_insert(Instant::now() + ECHO);
-                    let message = format!("mpirun got {}, and ended the job", describe(number));
-                    self.fail(128 + number, Some(message));
-                    self.end(Some(signal), self.plan.settings.grace);
-                    self.leave_at.get_or_insert(Instant::now() + self.plan.settings.grace + PATIENCE);
-                }
+                _ => self.interrupt(signal),
             }
         }
         Ok(())
@@ -415,6 +432,7 @@ impl Job {
             match progress {
                 Progress::Printed(source, bytes) => {
                     self.unprinted_bytes -= bytes;
+                    self.leave_at.take_if(|_| self.is_saving);
                     let host = self.seats[source.rank as usize].host;
                     self.send(host, &Down::Printed { source, bytes });
                     self.nodes[host].deadline = self.ending.map(|silence| Instant::now() + silence);

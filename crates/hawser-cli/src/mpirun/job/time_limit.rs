@@ -13,7 +13,7 @@ const LOOK_GAP: Duration = Duration::from_millis(50);
 
 impl Job {
     pub(super) fn check_time_limit(&mut self) {
-        let is_reached = self.ending.is_none() && is_due(self.out_of_time_at);
+        let is_reached = self.kill_at.is_none() && is_due(self.out_of_time_at);
         let Some(limit) = self.plan.options.timeout.filter(|_| is_reached) else { return };
         let mut message = format!("the job has reached its time limit of {} s", limit.as_secs());
         if self.plan.options.surveys_at_timeout {
@@ -33,6 +33,6 @@ impl Job {
             state.lines().for_each(|line| message.extend(["\n        ", line]));
         }
         self.fail(OUT_OF_TIME, Some(message));
-        self.end(Some(Signal::TERM), self.plan.settings.grace);
+        self.end(Some(Signal::TERM), self.grace());
     }
 }

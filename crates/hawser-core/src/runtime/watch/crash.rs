@@ -1,97 +1,191 @@
 //! The report of a crash: whether it was inside MPI, the last call, and the stack.
+//!
+//! It is made in the signal's handler, where the heap may be wrecked or locked, so it is written into fixed buffers.
 
-use std::process::{Command, Stdio};
+use std::ffi::{CStr, CString};
+use std::fs::File;
+use std::io::{self, Cursor, Read, Write};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use hawser_boot::status::Question;
-use hawser_sys::crash::Crash;
-use hawser_sys::process::{file_of, is_part_of_program, own_library};
+use hawser_sys::crash::{Crash, Trap, start_helper};
+use hawser_sys::{loader, process};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::{PATIENCE, Watcher};
 use crate::runtime::{calls, launcher};
 
 /// Addresses below this are a null pointer's, with an offset.
 const NULL_BYTES: usize = 4096;
+const NEW_LINE: &str = "\n        ";
+/// For reading the debug information of a large program.
+const LONGEST_LOOKUP: Duration = Duration::from_secs(10);
+
+/// What has to be found out before a crash.
+struct Surroundings {
+    ours: Range<usize>,
+    c_library: Range<usize>,
+    is_part_of_program: bool,
+    helper: Option<CString>,
+    /// As `/proc` has it.
+    pid: u32,
+}
+
+static SURROUNDINGS: OnceLock<Surroundings> = OnceLock::new();
+/// Not on the stack, of which little may be left.
+static ROOM: Mutex<[[u8; 32 << 10]; 2]> = Mutex::new([[0; _]; _]);
+/// Whether this rank is the one to speak, as the watch's thread has found out.
+static HAS_FLOOR: OnceLock<bool> = OnceLock::new();
+
+pub(super) fn set_trap() -> io::Result<Trap> {
+    SURROUNDINGS.get_or_init(|| Surroundings {
+        ours: loader::own_extent(),
+        c_library: loader::c_library_extent(),
+        is_part_of_program: process::is_part_of_program(),
+        pid: process::id_in_proc(),
+        helper: hawser_boot::tree_of_library()
+            .ok()
+            .and_then(|tree| CString::new(tree.join("bin/hawser").into_os_string().into_vec()).ok()),
+    });
+    Trap::set(report)
+}
 
 impl Watcher {
-    pub(super) fn report(&self, crash: &Crash) {
-        let launcher = launcher();
-        // Ranks often crash together. One that is not the first must not end the job before that has spoken.
-        if !launcher.is_first_to_fail() || !launcher.has_daemon() && !self.take_floor() {
-            return std::thread::sleep(4 * PATIENCE);
-        }
-        if !launcher.has_daemon() && launcher.size() > 1 {
+    pub(super) fn take_floor_for_crash(&self) {
+        let (me, size, has_floor) = (launcher().rank(), launcher().size(), self.take_floor());
+        if has_floor {
             // The rank that will find this one gone then ends the job in silence.
-            _ = self.ask::<bool>(
-                (launcher.rank() + launcher.size() - 1) % launcher.size(),
-                Question::Floor,
-                PATIENCE,
-            );
+            _ = self.ask::<bool>((me + size - 1) % size, Question::Floor, PATIENCE);
         }
-        let lines = [whereabouts(crash)]
-            .into_iter()
-            .chain(crash.address.map(bad_access))
-            .chain(backtrace(&crash.frames));
-        launcher.report_crash(crash.signal, &lines.collect::<Vec<_>>().join("\n        "));
+        _ = HAS_FLOOR.set(has_floor);
     }
 }
 
-fn whereabouts(crash: &Crash) -> String {
-    let (call, ours) = (calls::latest(), own_library().ok());
-    let outside = format!("It crashed in the application, outside MPI. Its last MPI call was {call}.");
-    if is_part_of_program() {
-        // No file tells our frames from the program's.
-        return if calls::is_inside() { format!("It crashed during {call}.") } else { outside };
+/// Asking takes the heap, so another thread does it, and may never come back. In doubt, this rank speaks.
+fn may_speak(crash: &Crash) -> bool {
+    crash.ring();
+    let deadline = Instant::now() + PATIENCE;
+    while HAS_FLOOR.get().is_none() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(2));
     }
-    // The C library copies and aborts on behalf of its caller.
-    let files = crash.frames.iter().map(|frame| file_of(*frame));
-    let mut is_ours = files
-        .filter(|file| !file.as_ref().is_some_and(|file| file.ends_with("libc.so.6")))
-        .map(|file| file == ours);
-    let advice = "Most often a buffer is shorter than its count and datatype say, or was freed too soon.";
-    match is_ours.next() {
-        Some(true) if hawser_sys::thread::is_ours(crash.thread) => {
-            format!(
-                "It crashed inside MPI, in a transfer that went on in the background after {call}. {advice}"
-            )
-        }
-        Some(true) => format!("It crashed inside {call}. {advice}"),
-        None if calls::is_inside() => format!("It crashed during {call}, with a stack that cannot be read."),
-        _ if is_ours.any(|is_ours| is_ours) => format!(
-            "It crashed in the application's code, which MPI had called back. Its last MPI call was {call}."
-        ),
-        _ => outside,
-    }
+    HAS_FLOOR.get() != Some(&false)
 }
 
-fn bad_access(address: usize) -> String {
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    let bounds = |line: &str| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        usize::from_str_radix(start, 16).ok().zip(usize::from_str_radix(end, 16).ok())
-    };
-    let maps = String::from_utf8_lossy(&maps);
-    let next = maps.lines().find(|line| bounds(line).is_some_and(|(_, end)| end > address));
-    let hint = match next {
-        _ if address < NULL_BYTES => ", as through a null pointer",
-        Some(line) if line.ends_with("[stack]") => {
-            ", just beyond the stack: it has overflowed. Raise ulimit -s, or put large arrays on the heap"
-        }
-        _ => "",
-    };
-    format!("It touched address {address:#x}{hint}.")
+fn report(crash: &Crash) {
+    let launcher = launcher();
+    // Ranks often crash together. One that is not the first must not end the job before that has spoken.
+    if !launcher.is_first_to_fail() || !launcher.has_daemon() && launcher.size() > 1 && !may_speak(crash) {
+        return std::thread::sleep(4 * PATIENCE);
+    }
+    let (Some(surroundings), Ok(mut room)) = (SURROUNDINGS.get(), ROOM.try_lock()) else { return };
+    let [text, scratch] = &mut *room;
+    let mut out = Cursor::new(&mut text[..]);
+    // A report that does not fit is cut short.
+    _ = surroundings.describe(crash, &mut out, scratch);
+    let length = out.position() as usize;
+    launcher.report_crash(crash.signal, valid_part(&text[..length]));
 }
 
-/// Another process reads the debug information, which keeps that code out of every rank.
-fn backtrace(frames: &[usize]) -> Vec<String> {
-    let addresses = Vec::from_iter(frames.iter().map(|frame| format!("{frame:#x}")));
-    let symbolise = |tree: std::path::PathBuf| {
-        let mut command = Command::new(tree.join("bin/hawser"));
-        command.args(["backtrace", &std::process::id().to_string()]).args(&addresses).env_clear();
+fn valid_part(bytes: &[u8]) -> &str {
+    bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid())
+}
+
+impl Surroundings {
+    fn describe(&self, crash: &Crash, out: &mut impl Write, scratch: &mut [u8]) -> io::Result<()> {
+        self.whereabouts(crash, out)?;
+        if let Some(address) = crash.address {
+            let hint = match address {
+                ..NULL_BYTES => ", as through a null pointer",
+                _ if is_just_below_stack(address, scratch) => {
+                    ", just beyond the stack: it has overflowed. Raise ulimit -s, or put large arrays on the heap"
+                }
+                _ => "",
+            };
+            write!(out, "{NEW_LINE}It touched address {address:#x}{hint}.")?;
+        }
+        match self.look_up(crash.frames, scratch) {
+            Some(length @ 1..) => {
+                valid_part(&scratch[..length]).lines().try_for_each(|line| write!(out, "{NEW_LINE}{line}"))
+            }
+            _ => crash.frames.iter().try_for_each(|frame| write!(out, "{NEW_LINE}{frame:#x}")),
+        }
+    }
+
+    fn whereabouts(&self, crash: &Crash, out: &mut impl Write) -> io::Result<()> {
+        let call = calls::latest();
+        // The C library copies and aborts on behalf of its caller.
+        let callers = crash.frames.iter().filter(|frame| !self.c_library.contains(frame));
+        let mut is_ours = callers.map(|frame| self.ours.contains(frame));
+        let advice = "Most often a buffer is shorter than its count and datatype say, or was freed too soon.";
+        match is_ours.next() {
+            // No file tells our frames from the program's.
+            _ if self.is_part_of_program && calls::is_inside() => {
+                return write!(out, "It crashed during {call}.");
+            }
+            _ if self.is_part_of_program => {}
+            Some(true) if crash.is_on_our_thread => {
+                return write!(
+                    out,
+                    "It crashed inside MPI, in a transfer that went on in the background after {call}. {advice}"
+                );
+            }
+            Some(true) => return write!(out, "It crashed inside {call}. {advice}"),
+            None if calls::is_inside() => {
+                return write!(out, "It crashed during {call}, with a stack that cannot be read.");
+            }
+            _ if is_ours.any(|is_ours| is_ours) => {
+                return write!(
+                    out,
+                    "It crashed in the application's code, which MPI had called back. Its last MPI call was {call}."
+                );
+            }
+            _ => {}
+        }
+        write!(out, "It crashed in the application, outside MPI. Its last MPI call was {call}.")
+    }
+
+    /// Another process reads the debug information, which keeps that code out of every rank. Returns how much it wrote.
+    fn look_up(&self, frames: &[usize], room: &mut [u8]) -> Option<usize> {
+        let (reader, writer) = pipe_with(PipeFlags::empty()).ok()?;
+        let mut words = Cursor::new(&mut *room);
+        write!(words, "{} {}", writer.as_raw_fd(), self.pid).ok()?;
+        frames.iter().try_for_each(|frame| write!(words, " {frame:#x}")).and(words.write_all(&[0])).ok()?;
+        start_helper([self.helper.as_ref()?, c"backtrace", CStr::from_bytes_until_nul(room).ok()?]).ok()?;
+        drop(writer);
         // The program may collect the exit status itself, so only the output counts.
-        std::io::read_to_string(
-            command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?.stdout.expect("piped"),
-        )
-    };
-    let text = hawser_boot::tree_of_library().and_then(symbolise).ok().filter(|text| !text.is_empty());
-    text.map_or(addresses.clone(), |text| text.lines().map(String::from).collect())
+        let (deadline, mut length) = (Instant::now() + LONGEST_LOOKUP, 0);
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            if poll(&mut [PollFd::new(&reader, PollFlags::IN)], Timespec::try_from(left).ok().as_ref())
+                == Ok(1)
+            {
+                match rustix::io::read(&reader, &mut room[length..]) {
+                    Ok(count @ 1..) => length += count,
+                    _ => break,
+                }
+            }
+        }
+        Some(length)
+    }
+}
+
+/// Whether the first mapping that ends above `address` is the main thread's stack.
+fn is_just_below_stack(address: usize, room: &mut [u8]) -> bool {
+    let end_of = |line: &str| usize::from_str_radix(line.split(['-', ' ']).nth(1)?, 16).ok();
+    let (Ok(mut maps), mut kept) = (File::open("/proc/self/maps"), 0) else { return false };
+    while let Ok(count @ 1..) = maps.read(&mut room[kept..]) {
+        let filled = kept + count;
+        let whole = room[..filled].iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+        let mut lines = room[..whole].split(|byte| *byte == b'\n').map(valid_part);
+        if let Some(line) = lines.find(|line| end_of(line).is_some_and(|end| end > address)) {
+            return line.ends_with("[stack]");
+        }
+        room.copy_within(whole..filled, 0);
+        kept = filled - whole;
+    }
+    false
 }

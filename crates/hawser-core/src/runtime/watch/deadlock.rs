@@ -4,11 +4,12 @@
 //! sent delivered. Between them nothing must have happened at any rank, although each has looked again. Whatever was
 //! sent before the first would have been seen by then, and nothing was sent later.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hawser_boot::OnDeadlock;
-use hawser_boot::status::{self, Rest, Scope, Status};
+use hawser_boot::status::{self, OtherThreads, Rest, Scope, Status};
 
 use super::Watcher;
 use crate::runtime::{abort, calls, launcher};
@@ -17,6 +18,8 @@ const SUSPECT_AFTER: Duration = Duration::from_secs(3);
 pub(super) const SURVEY_EVERY: Duration = Duration::from_secs(4);
 /// Time for a sleeping thread to look several times.
 const BETWEEN_SURVEYS: Duration = Duration::from_millis(500);
+/// A thread that waits for a timer or for input may be about to send. After this long, the user should hear.
+const LONGEST_DOZE: Duration = Duration::from_secs(15);
 
 // Relaxed: these carry no data.
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
@@ -40,14 +43,19 @@ impl Watcher {
         std::thread::sleep(BETWEEN_SURVEYS);
         let Some(second) = survey().filter(|second| is_proof(&first, second)) else { return };
         let lines = status::describe(&second).join("\n        ");
-        let threaded = second.iter().filter(|status| status.rest.is_some_and(|rest| rest.has_other_threads));
+        let threaded = second.iter().filter(|status| other_threads(status).is_some());
         let threaded = Vec::from_iter(threaded.map(|status| status.rank));
         if !threaded.is_empty() {
-            if !HAS_DOUBTED.swap(true, Ordering::Relaxed) {
+            if have_stayed_idle(&first, &second) && !HAS_DOUBTED.swap(true, Ordering::Relaxed) {
+                let doubt =
+                    match second.iter().any(|status| other_threads(status) == Some(OtherThreads::Barred)) {
+                        true => "although that needs MPI_THREAD_MULTIPLE",
+                        false => "although they are idle",
+                    };
                 hawser_sys::process::tell_user(&format!(
                     "hawser: every rank waits, and no message is on its way.\n        {lines}\n        \
-                     The job stays, because other threads of {} might still send, although that needs \
-                     MPI_THREAD_MULTIPLE. If none will, this is a deadlock.\n",
+                     The job stays, because other threads of {} might still send, {doubt}. \
+                     If none will, this is a deadlock.\n",
                     status::name_ranks(&threaded)
                 ));
             }
@@ -63,6 +71,33 @@ impl Watcher {
             "hawser: {report}The job stays, since HAWSER_DEADLOCK is warn.\n"
         ));
     }
+}
+
+fn other_threads(status: &Status) -> Option<OtherThreads> {
+    status.rest?.other_threads
+}
+
+/// Whether the threads that may call MPI cannot wake by themselves, or have done next to nothing for a long time.
+fn have_stayed_idle(first: &[Status], second: &[Status]) -> bool {
+    static QUIET_SINCE: Mutex<Option<(Instant, Vec<Status>)>> = Mutex::new(None);
+    let is_stuck = |(before, after): (&Status, &Status)| match other_threads(after) {
+        now @ Some(OtherThreads::Idle { are_parked, .. }) => are_parked && now == other_threads(before),
+        _ => true,
+    };
+    if first.iter().zip(second).all(is_stuck) {
+        return true;
+    }
+    let ticks = |status: &Status| match other_threads(status) {
+        Some(OtherThreads::Idle { ticks, .. }) => ticks,
+        _ => 0,
+    };
+    let mut quiet = QUIET_SINCE.lock().expect("a panic ends the job");
+    quiet.take_if(|(since, earlier)| {
+        // A tick a second is one part in a hundred.
+        let has_worked = |(before, after)| ticks(after).abs_diff(ticks(before)) > since.elapsed().as_secs();
+        !is_proof(earlier, second) || earlier.iter().zip(second).any(has_worked)
+    });
+    quiet.get_or_insert_with(|| (Instant::now(), second.to_vec())).0.elapsed() >= LONGEST_DOZE
 }
 
 fn is_proof(first: &[Status], second: &[Status]) -> bool {
@@ -85,7 +120,7 @@ mod tests {
         rests
             .iter()
             .map(|&(mark, looks)| Status {
-                rest: Some(Rest { mark, looks, has_other_threads: false }),
+                rest: Some(Rest { mark, looks, other_threads: None }),
                 ..Status::default()
             })
             .collect()

@@ -1,8 +1,9 @@
-//! The watch: a thread in each rank that reports a crash, answers questions about the rank, and looks for deadlock.
+//! The watch: a thread in each rank that answers questions about the rank, and looks for deadlock.
 //!
 //! It needs no launcher. Its questions bypass the engine and its channels, so they disturb no message, and one that
 //! goes unanswered ends no job. The thread itself never takes the engine's lock, which a crashed thread may hold.
 
+mod connected;
 mod crash;
 mod deadlock;
 mod survey;
@@ -24,6 +25,7 @@ use hawser_sys::thread::{JoinHandle, spawn_without_signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 
+pub(super) use self::connected::note_other_job;
 use super::{calls, launcher};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -85,7 +87,7 @@ impl Watch {
             });
         }
         let (listener, trap, (leash, collar)) =
-            (status::listen(job, launcher().rank())?, Trap::set()?, UnixStream::pair()?);
+            (status::listen(job, launcher().rank())?, crash::set_trap()?, UnixStream::pair()?);
         let own = watcher.clone();
         let thread = spawn_without_signals("hawser-watch", move || own.keep_watch(listener, trap, &collar))?;
         Ok(Self { watcher, thread, leash })
@@ -115,7 +117,7 @@ pub(super) fn may_speak() -> bool {
 
 impl Watcher {
     fn keep_watch(self: Arc<Self>, listener: UnixListener, trap: Trap, collar: &UnixStream) {
-        let (mut answers, mut errands): (Vec<JoinHandle<()>>, [Option<JoinHandle<()>>; 2]) =
+        let (mut answers, mut errands): (Vec<JoinHandle<()>>, [Option<JoinHandle<()>>; 3]) =
             Default::default();
         let (mut next_tick, mut next_survey, mut checks) = (Instant::now(), Instant::now(), 0);
         loop {
@@ -128,7 +130,8 @@ impl Watcher {
             );
             let [has_crashed, is_over, is_asked] = watched.map(|watched| !watched.revents().is_empty());
             if has_crashed {
-                return self.report(&trap.crash());
+                trap.silence();
+                self.take_floor_for_crash();
             } else if is_over {
                 break;
             }
@@ -147,12 +150,15 @@ impl Watcher {
                 *self.changed_at.lock().expect("a panic ends the job") = Instant::now();
                 calls::mark();
             }
-            let [check, survey] = errands
+            let [check, survey, visit] = errands
                 .each_mut()
                 .map(|errand| errand.as_ref().is_none_or(JoinHandle::is_finished).then_some(errand));
             if let Some(check) = check.filter(|_| !launcher().has_daemon() && launcher().size() > 1) {
                 *check = self.in_background(move |watcher| watcher.check_on_next_rank(checks));
                 checks += 1;
+            }
+            if let Some(visit) = visit.filter(|_| connected::has_other_jobs()) {
+                *visit = self.in_background(|_| connected::check_on_other_jobs());
             }
             if let Some(survey) = survey.filter(|_| next_survey <= Instant::now() && self.suspects_deadlock())
             {

@@ -3,8 +3,9 @@
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering;
 
-use hawser_boot::status::{self, Activity, Question, Rest, Scope, Status};
+use hawser_boot::status::{self, Activity, OtherThreads, Question, Rest, Scope, Status};
 use hawser_boot::wire;
+use hawser_sys::tasks::{self, Occupation, Task};
 use rustc_hash::FxBuildHasher;
 
 use super::{PATIENCE, TICK, Watcher};
@@ -82,7 +83,7 @@ impl Watcher {
             host: launcher.host_name().into(),
             pid: std::process::id(),
             activity,
-            call: calls::latest(),
+            call: calls::latest().into(),
             seconds: unchanged.unwrap_or_default().as_secs(),
             ..Status::default()
         };
@@ -105,21 +106,34 @@ impl State {
             used.map(|usage| format!("{} {}", usage.transport, usage.device).trim_end().into()).collect();
         status.events = self.bulletin.recent(RECENT_EVENTS).to_vec();
 
-        // Below MPI_THREAD_MULTIPLE no other thread may call MPI meanwhile, unless one has shown that it does.
-        let is_alone = !self.allows_threads
-            && self.sessions == 0
-            && self.sleepers.iter().all(|sleeper| sleeper.is_only_caller);
-        let has_other_threads =
-            !self.sleepers.is_empty() && self.sleepers.len() != hawser_sys::thread::count_of_program();
-        let all_wait = !self.sleepers.is_empty() && (is_alone || !has_other_threads);
-        if (all_wait || status.activity == Activity::Finished)
-            && self.engine.is_at_rest()
-            && !self.roster.has_other_jobs()
-        {
+        let waits = !self.sleepers.is_empty() || status.activity == Activity::Finished;
+        if waits && self.engine.is_at_rest() && !self.roster.has_other_jobs() {
             let starts = self.sleepers.iter().map(|sleeper| FxBuildHasher.hash_one(sleeper.idle_since));
             let mark = starts.fold(self.background_work, u64::wrapping_add);
             let looks = self.sleepers.iter().map(|sleeper| sleeper.looks).min();
-            status.rest = Some(Rest { mark, looks, has_other_threads });
+            status.rest = self.other_threads().map(|other_threads| Rest { mark, looks, other_threads });
         }
+    }
+
+    /// `None` if one that may call MPI is at work.
+    fn other_threads(&self) -> Option<Option<OtherThreads>> {
+        let mut others = tasks::of_program();
+        if self.sleepers.is_empty() || others.len() == self.sleepers.len() {
+            return Some(None);
+        }
+        // Below MPI_THREAD_MULTIPLE no other thread may call MPI meanwhile, unless one has shown that it does.
+        if !self.allows_threads
+            && self.sessions == 0
+            && self.sleepers.iter().all(|sleeper| sleeper.is_only_caller)
+        {
+            return Some(Some(OtherThreads::Barred));
+        }
+        others.retain(|task| {
+            !self.sleepers.iter().any(|sleeper| sleeper.thread.as_raw_pid() as u32 == task.id)
+        });
+        let busiest =
+            others.iter().map(Task::occupation).max().filter(|busiest| *busiest != Occupation::Busy)?;
+        let ticks = others.iter().map(|task| task.ticks).sum();
+        Some(Some(OtherThreads::Idle { are_parked: busiest == Occupation::Parked, ticks }))
     }
 }

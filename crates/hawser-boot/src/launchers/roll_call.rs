@@ -1,0 +1,138 @@
+//! `srun` lets ranks wait for ever for a task that has exited without `MPI_Init`. So one that waits long asks Slurm
+//! which tasks are left: first on its own host, and then, through a step of its own, on all of them.
+
+use std::collections::BTreeSet;
+use std::io::{ErrorKind, Read};
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use super::foreign::name_of;
+
+const FIRST_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
+/// A step costs the controller work, so each host lets this much more time pass than the one before it.
+const TURN: Duration = Duration::from_secs(5);
+
+pub(super) struct RollCall {
+    job: String,
+    step: String,
+    hosts: String,
+    host_count: usize,
+    this_host: u32,
+    tasks: u32,
+    tasks_here: BTreeSet<u32>,
+}
+
+impl RollCall {
+    /// `None` unless this process is a task of `srun`.
+    pub fn new(rank: u32, tasks: u32) -> Option<RollCall> {
+        let text = |name| std::env::var(name).ok();
+        let number = |name| text(name)?.parse::<u32>().ok();
+        // A launcher that has started its daemons through srun leaves the variables of their step.
+        let is_task = (number("SLURM_PROCID")?, number("SLURM_STEP_NUM_TASKS")?) == (rank, tasks)
+            && ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_SIZE", "SLURM_HET_SIZE"]
+                .into_iter()
+                .all(|name| text(name).is_none());
+        (is_task && tasks > 1).then_some(())?;
+        Some(RollCall {
+            job: text("SLURM_JOB_ID")?,
+            step: format!("{}.{}", text("SLURM_JOB_ID")?, text("SLURM_STEP_ID")?),
+            hosts: text("SLURM_STEP_NODELIST")?,
+            host_count: number("SLURM_STEP_NUM_NODES")? as usize,
+            this_host: number("SLURM_NODEID")?,
+            tasks,
+            tasks_here: text("SLURM_GTIDS")?
+                .split(',')
+                .map(|task| task.parse().ok())
+                .collect::<Option<_>>()?,
+        })
+    }
+
+    /// Returns a task that has exited, or `None` once the other end of `waiting` is closed.
+    pub fn find_absentee(&self, mut waiting: &UnixStream) -> Option<u32> {
+        let mut pause = |time| {
+            waiting.set_read_timeout(Some(time)).ok()?;
+            waiting.read(&mut [0]).err().filter(|error| error.kind() == ErrorKind::WouldBlock).map(drop)
+        };
+        pause(FIRST_WAIT)?;
+        // One rank of each host asks.
+        let _claim = UnixDatagram::bind_addr(&name_of(("roll call", &self.step))).ok()?;
+        let (mut waited, mut wait, mut suspect) = (FIRST_WAIT, FIRST_WAIT, None);
+        loop {
+            let is_our_turn = self.host_count > 1 && waited >= TURN * (self.this_host + 1);
+            let absentee = self.absent_here().or_else(|| is_our_turn.then(|| self.absent_anywhere())?);
+            // A host may be late to start its tasks, so the verdict takes two calls.
+            if absentee.is_some() && absentee == suspect {
+                return pause(Duration::from_millis(1)).and(absentee);
+            }
+            suspect = absentee;
+            wait = if suspect.is_some() { FIRST_WAIT } else { LONGEST_WAIT.min(2 * wait) };
+            pause(wait)?;
+            waited += wait;
+        }
+    }
+
+    fn absent_here(&self) -> Option<u32> {
+        let listing = output(Command::new("scontrol").args(["listpids", &self.step]))?;
+        let living = BTreeSet::from_iter(listing.lines().filter_map(task_in));
+        self.tasks_here.difference(&living).next().copied().filter(|_| !living.is_empty())
+    }
+
+    fn absent_anywhere(&self) -> Option<u32> {
+        let mut srun = Command::new("srun");
+        srun.args(["--jobid", &self.job, "--nodelist", &self.hosts, "--nodes", &self.host_count.to_string()]);
+        srun.args([
+            "--ntasks-per-node=1",
+            "--mpi=none",
+            "--label",
+            "--immediate=10",
+            "--time=1",
+            "--chdir=/",
+        ]);
+        srun.args(["--job-name=hawser-roll-call", "sh", "-c", "scontrol listpids $0 2>&1; true", &self.step]);
+        absentee_in(&output(&mut srun)?, self.host_count, self.tasks)
+    }
+}
+
+/// The variables of our own step would shape a new one.
+fn output(command: &mut Command) -> Option<String> {
+    let kept = ["PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER"];
+    command.env_clear().envs(kept.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+    // The program may collect the exit status itself, so only the output counts.
+    command.env("SLURM_OVERLAP", "1").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = command.spawn().ok()?;
+    let text = std::io::read_to_string(child.stdout.take()?).ok();
+    _ = child.wait();
+    text
+}
+
+/// From a row of `PID JOBID STEPID LOCALID GLOBALID`.
+fn task_in(row: &str) -> Option<u32> {
+    let words = Vec::from_iter(row.split_whitespace());
+    let [pid, _, _, _, task] = words[..] else { return None };
+    pid.parse::<u32>().ok().and(task.parse().ok())
+}
+
+/// Every host must have listed a task, or have said that the step is over there.
+fn absentee_in(listing: &str, hosts: usize, tasks: u32) -> Option<u32> {
+    let rows = listing.lines().filter_map(|line| line.split_once(':'));
+    let is_answer = |(_, row): &(&str, &str)| task_in(row).is_some() || row.contains("does not exist on");
+    let answered = BTreeSet::from_iter(rows.clone().filter(is_answer).map(|(host, _)| host));
+    let living = BTreeSet::from_iter(rows.filter_map(|(_, row)| task_in(row)));
+    (0..tasks).find(|task| !living.contains(task)).filter(|_| answered.len() == hosts && !living.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_is_absent_only_if_every_host_has_answered() {
+        let first = "0: PID JOBID STEPID LOCALID GLOBALID\n0: 116 1 0 0 0\n0: 147 1 0 - -\n";
+        let with = |second: &str| absentee_in(&format!("{first}{second}"), 2, 2);
+        assert_eq!(with("1: StepId=1.0 does not exist on node (null).\n"), Some(1));
+        assert_eq!(with("1: 99 1 0 0 1\n"), None);
+        assert_eq!([with(""), with("1: 98 1 0 - -\n"), with("1: sh: scontrol: not found\n")], [None; 3]);
+    }
+}

@@ -1,0 +1,136 @@
+//! The end of a node's part of a job: what is waited for, and what is killed.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::{Duration, Instant};
+
+use hawser_sys::process::{descendants, lineage};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
+use rustix::process::Signal;
+
+use super::streams::Outlet;
+use super::{Daemon, keeper};
+use crate::control::Up;
+use crate::poller::is_due;
+
+/// A process that forks while we kill can be missed, so killing is repeated.
+const KILL_GAP: Duration = Duration::from_millis(50);
+/// How long a process that nothing is waited for from may outlast the ranks.
+const LEEWAY: Duration = Duration::from_secs(1);
+/// A filter whose input has ended is waited for until nothing has been read or written for this long.
+const IDLE_FILTER: Duration = Duration::from_secs(30);
+/// After this long, the user is told what the job is waiting for.
+const LONG_WAIT: Duration = Duration::from_secs(30);
+const MOST_NAMES: usize = 8;
+
+#[derive(Default)]
+pub struct Ending {
+    next_kill: Option<Instant>,
+    has_killed: bool,
+    drain: Option<Drain>,
+}
+
+/// The wait for output, once every rank has ended.
+struct Drain {
+    next_look: Instant,
+    tell_at: Option<Instant>,
+    /// How many bytes the processes had read and written, and since when.
+    traffic: (u64, Instant),
+}
+
+impl Ending {
+    pub fn has_begun(&self) -> bool {
+        self.next_kill.is_some() || self.drain.is_some()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.next_kill.into_iter().chain(self.drain.as_ref().map(|drain| drain.next_look)).min()
+    }
+
+    pub fn kill_within(&mut self, grace: Duration) {
+        self.next_kill = self.next_kill.into_iter().chain([Instant::now() + grace]).min();
+    }
+
+    pub fn drain(&mut self) {
+        let now = Instant::now();
+        self.drain.get_or_insert(Drain {
+            next_look: now + LEEWAY,
+            tell_at: Some(now + LONG_WAIT),
+            traffic: (0, now),
+        });
+    }
+}
+
+impl Daemon {
+    /// Whether the job is over, with every process gone and all output sent.
+    pub(super) fn try_to_finish(&mut self) -> bool {
+        if !self.ending.has_begun() || self.has_children {
+            return false;
+        }
+        for outlet in self.ranks.iter_mut().flat_map(|rank| &mut rank.outlets) {
+            outlet.forward(&mut self.link, true);
+        }
+        self.ranks.iter().flat_map(|rank| &rank.outlets).all(Outlet::is_closed)
+    }
+
+    /// For a daemon that has children.
+    pub(super) fn advance_ending(&mut self) {
+        if let Some(drain) = self.ending.drain.as_mut().filter(|drain| is_due(Some(drain.next_look))) {
+            drain.next_look = Instant::now() + LEEWAY;
+            let is_awaited = self.ranks.iter().any(|rank| rank.may_write())
+                || drain.has_working_filter(self.inlet.pipe_numbers());
+            if !is_awaited {
+                self.ending.kill_within(KILL_GAP);
+            } else if drain.tell_at.take_if(|at| is_due(Some(*at))).is_some() {
+                name_descendants().into_iter().for_each(|names| self.link.send(&Up::Lingering(names)));
+            }
+        }
+        if is_due(self.ending.next_kill) {
+            if !std::mem::replace(&mut self.ending.has_killed, true) {
+                name_descendants().into_iter().for_each(|names| self.link.send(&Up::Killed(names)));
+            }
+            keeper::signal_all(Signal::KILL);
+            self.ending.next_kill = Some(Instant::now() + KILL_GAP);
+        }
+    }
+}
+
+impl Drain {
+    /// As in `app > >(gzip >log.gz 2>&1)`, which holds none of the rank's streams.
+    fn has_working_filter(&mut self, own_pipes: &[u64]) -> bool {
+        let left = descendants();
+        let traffic = left.iter().map(|pid| bytes_moved(*pid)).sum();
+        if traffic != self.traffic.0 {
+            self.traffic = (traffic, Instant::now());
+        }
+        self.traffic.1.elapsed() < IDLE_FILTER && left.iter().any(|pid| reads_ended_pipe(*pid, own_pipes))
+    }
+}
+
+fn bytes_moved(pid: u32) -> u64 {
+    let counters = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+    counters.lines().filter_map(|line| line.split_once("char: ")?.1.parse::<u64>().ok()).sum()
+}
+
+/// Whether the process's standard input is a pipe that has no writer left.
+fn reads_ended_pipe(pid: u32, own_pipes: &[u64]) -> bool {
+    let input = format!("/proc/{pid}/fd/0");
+    let is_pipe =
+        fs::metadata(&input).is_ok_and(|file| file.file_type().is_fifo() && !own_pipes.contains(&file.ino()));
+    is_pipe
+        && rustix::fs::open(input, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).is_ok_and(|pipe| {
+            let mut watched = [PollFd::new(&pipe, PollFlags::empty())];
+            poll(&mut watched, Some(&Timespec::default())).is_ok_and(|hung_up| hung_up > 0)
+        })
+}
+
+fn name_descendants() -> Option<String> {
+    let living = descendants().into_iter().filter_map(|pid| lineage(pid).next()).filter(|one| !one.has_ended);
+    let mut names =
+        Vec::from_iter(living.map(|one| format!("{} (process {})", one.name.escape_debug(), one.pid)));
+    if names.len() > MOST_NAMES {
+        names.splice(MOST_NAMES.., [format!("and {} more", names.len() - MOST_NAMES)]);
+    }
+    (!names.is_empty()).then(|| names.join(", "))
+}
