@@ -41,6 +41,34 @@ fn transfers_finish_while_the_other_rank_is_outside_mpi() {
 }
 
 #[test]
+fn traffic_from_a_third_rank_does_not_keep_an_absent_one_from_being_woken() {
+    let scratch = Scratch::default();
+    assert_eq!(
+        job(3, "engine/bystander", "shm").arg(scratch.path().join("sent")).run().healthy(),
+        "passed\n"
+    );
+}
+
+#[test]
+fn a_call_from_a_signal_handler_within_another_is_refused_unless_it_asks_for_the_rank() {
+    for transport in TRANSPORTS {
+        assert_eq!(job(2, "engine/reenter", transport).run().healthy(), "passed\n");
+    }
+}
+
+#[test]
+fn a_session_waits_for_no_rank_that_it_does_not_use() {
+    for transport in TRANSPORTS {
+        let run = |how| {
+            let scratch = Scratch::default();
+            job(3, "engine/latecomer", transport).arg(scratch.path().join("result")).arg(how).run()
+        };
+        ["late", "never", "world"].into_iter().for_each(|how| assert_eq!(run(how).healthy(), "passed\n"));
+        run("needed").failed(1, &["rank 0", "exited without calling MPI_Init"]);
+    }
+}
+
+#[test]
 fn a_forked_childs_exit_handler_does_not_finalize_its_parent() {
     for transport in TRANSPORTS {
         job(3, "engine/fork", transport).run().healthy();

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::NodeMap;
 
 /// Raised with every change to the messages below. [`Request::Hello`] and [`Reply::Refused`] stay as they are.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 pub const HEADER_BYTES: usize = size_of::<u32>();
 
 /// The variable that holds a rank's [`Ticket`].
@@ -31,6 +31,9 @@ pub const SLOTS_KEY: &str = "mpirun.slots";
 /// A daemon's socket and its process share a name that starts with this, so that a rank whose
 /// environment was cleared still finds the socket among its ancestors.
 pub const DAEMON_PREFIX: &str = "hawserd-";
+
+/// In place of a rank, for a value that they have agreed on.
+pub const ALL_RANKS: u32 = u32::MAX - 1;
 
 /// Where a rank's daemon listens, and the proof that it is that rank.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +102,15 @@ pub enum Request {
     },
     /// To be told only if the job fails.
     Postscript(String),
+    /// Is answered with the first value that any rank has proposed since the last fence, as that of [`ALL_RANKS`].
+    Propose {
+        key: String,
+        value: Vec<u8>,
+    },
+    /// This rank cannot finish unless that one starts MPI.
+    Expect(u32),
+    /// A fence that does not wait for ranks which have ended without starting MPI.
+    LastFence,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -28,7 +28,7 @@ pub const UNHEARD: u8 = 86;
 pub const WHOLE_JOB: u32 = u32::MAX;
 
 /// Raised with every change to the messages below, or to how they travel.
-const REVISION: u32 = 6;
+const REVISION: u32 = 7;
 
 pub fn protocol_version() -> String {
     format!("{} ({}.{REVISION})", crate::VERSION, hawser_boot::wire::VERSION)
@@ -91,6 +91,17 @@ pub enum Up {
         value: Vec<u8>,
     },
     Fence {
+        rank: u32,
+    },
+    LastFence {
+        rank: u32,
+    },
+    Propose {
+        asker: u32,
+        key: String,
+        value: Vec<u8>,
+    },
+    Expect {
         rank: u32,
     },
     /// The fence of another MPI, which meets through PMI.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use hawser_core::{CommId, Completion, Engine, EngineConfig, Mode, Pattern, RequestId, Source, Subject};
 use hawser_data::UserBuf;
-use hawser_net::shm::{Doorbell, Rings, Segment};
+use hawser_net::shm::{Doorbell, Rings, Segment, Venue};
 use hawser_proto::{ErrorClass, Peer};
 
 const WORLD: CommId = CommId::WORLD;
@@ -19,13 +19,21 @@ struct Node {
 
 impl Node {
     fn new(ranks: u32, seed: u64) -> Self {
-        let mut doorbells: Vec<_> = (0..ranks).map(|_| Doorbell::open(fastrand::u64(..)).unwrap()).collect();
-        let others: Vec<_> = doorbells[1..].iter().map(|doorbell| doorbell.name().to_vec()).collect();
-        let first = Segment::create(doorbells.remove(0), &others, b"secret").unwrap();
-        let rest = doorbells
-            .into_iter()
-            .zip(1..)
-            .map(|(doorbell, me)| Segment::join(doorbell, me, ranks as usize, b"secret").unwrap());
+        let doorbell = || Doorbell::open(fastrand::u64(..)).unwrap();
+        let venue = Venue::new(doorbell().name(), "test");
+        let mut desk = venue.open().unwrap().unwrap();
+        let first = Segment::create(doorbell(), 0, ranks as usize, Some(&mut desk)).unwrap();
+        let rest = (1..ranks as usize).map(|me| {
+            let joiner =
+                std::thread::spawn(move || Segment::join(doorbell(), me, ranks as usize, venue).unwrap());
+            let deadline = Instant::now() + Duration::from_secs(30);
+            while !joiner.is_finished() {
+                assert!(Instant::now() < deadline, "rank {me} did not get the segment");
+                desk.serve().unwrap();
+                std::thread::yield_now();
+            }
+            joiner.join().unwrap()
+        });
         let engine = |(segment, me): (Segment, u32)| {
             let shared = Some((Rings::new(Arc::new(segment), true), (0..ranks).map(Peer).collect()));
             Engine::new(EngineConfig {

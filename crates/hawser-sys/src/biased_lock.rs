@@ -10,8 +10,7 @@ use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 
 use crate::lock_parts::{
-    AtomicBool, AtomicUsize, Mutex, MutexGuard, allow_heavy_fences, heavy_fence, light_fence, this_thread,
-    yield_now,
+    AtomicUsize, Mutex, MutexGuard, allow_heavy_fences, heavy_fence, light_fence, this_thread, yield_now,
 };
 use crate::sanitizer;
 
@@ -22,8 +21,12 @@ pub struct BiasedLock<T> {
     open_to: AtomicUsize,
     /// The thread that asked for the bias, until another locks. Written only with the mutex held.
     only_user: AtomicUsize,
-    /// Written only by the owner.
-    inside: AtomicBool,
+    /// The owner, while it holds the lock without the mutex. Written only by it.
+    inside: AtomicUsize,
+    /// The thread that holds the mutex. Others learn from it only that they do not, so it needs no ordering.
+    holder: AtomicUsize,
+    /// How many threads other than visitors are about to have the mutex. It is only a hint.
+    waiters: AtomicUsize,
     mutex: Mutex<()>,
     /// The mutex's guard and the bias to restore, kept here so that a [`Locked`] fits in registers.
     slow_entry: UnsafeCell<Option<(MutexGuard<'static, ()>, usize)>>,
@@ -56,7 +59,7 @@ impl<T> Entered<T> {
 impl<T> Drop for Entered<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.lock.inside.store(false, Ordering::Release);
+        self.lock.inside.store(NOBODY, Ordering::Release);
     }
 }
 
@@ -66,49 +69,46 @@ impl<T> BiasedLock<T> {
         Self {
             open_to: AtomicUsize::new(NOBODY),
             only_user: AtomicUsize::new(NOBODY),
-            inside: AtomicBool::new(false),
+            inside: AtomicUsize::new(NOBODY),
+            holder: AtomicUsize::new(NOBODY),
+            waiters: AtomicUsize::new(0),
             mutex: Mutex::new(()),
             slow_entry: UnsafeCell::new(None),
             value: UnsafeCell::new(value),
         }
     }
 
-    /// Locks. A thread other than the owner ends the bias for good.
-    ///
-    /// # Safety
-    /// This thread does not hold the lock already.
+    /// Locks, unless this thread holds the lock already. A thread other than the owner ends the bias for good.
     #[inline(always)]
-    pub unsafe fn lock(&'static self) -> Locked<T> {
-        // SAFETY: the caller's promise.
-        match unsafe { self.enter_if_owner() }.map(std::mem::forget) {
-            Some(()) => Locked { lock: self, biased: true, stays_on_thread: PhantomData },
+    pub fn lock(&'static self) -> Option<Locked<T>> {
+        match self.enter_if_owner().map(std::mem::forget) {
+            Some(()) => Some(Locked { lock: self, biased: true, stays_on_thread: PhantomData }),
             None => self.enter_slowly(false),
         }
     }
 
     /// Locks, if that takes only plain stores.
-    ///
-    /// # Safety
-    /// As for [`Self::lock`].
     #[inline(always)]
-    pub unsafe fn enter_if_owner(&'static self) -> Option<Entered<T>> {
+    pub fn enter_if_owner(&'static self) -> Option<Entered<T>> {
         let me = this_thread();
-        if self.open_to.load(Ordering::Relaxed) != me {
+        if self.open_to.load(Ordering::Relaxed) != me || self.inside.load(Ordering::Relaxed) != NOBODY {
             return None;
         }
-        self.inside.store(true, Ordering::Relaxed);
+        self.inside.store(me, Ordering::Relaxed);
         let entered = Entered { lock: self, stays_on_thread: PhantomData };
         light_fence();
         // Acquire pairs with the release in `leave_slowly`.
         (self.open_to.load(Ordering::Acquire) == me).then_some(entered)
     }
 
-    /// Locks, and gives the owner its bias back afterwards.
-    ///
-    /// # Safety
-    /// As for [`Self::lock`].
-    pub unsafe fn visit(&'static self) -> Locked<T> {
-        self.enter_slowly(true)
+    /// Locks, and gives the owner its bias back afterwards. Panics if this thread holds the lock already.
+    pub fn visit(&'static self) -> Locked<T> {
+        self.enter_slowly(true).expect("a visitor locks once")
+    }
+
+    /// Whether a visitor is keeping another thread waiting.
+    pub fn is_wanted(&self) -> bool {
+        self.waiters.load(Ordering::Relaxed) > 0
     }
 
     /// Makes it an ordinary lock that nobody holds, in the child of a `fork`.
@@ -117,7 +117,9 @@ impl<T> BiasedLock<T> {
     /// The process has no other thread.
     pub unsafe fn reset(&self) {
         self.open_to.store(NOBODY, Ordering::Relaxed);
-        self.inside.store(false, Ordering::Relaxed);
+        [&self.inside, &self.holder, &self.waiters]
+            .iter()
+            .for_each(|word| word.store(NOBODY, Ordering::Relaxed));
         // SAFETY: nobody else can reach these, and all of the mutex's state is in cells. The old guard is not dropped.
         unsafe {
             (&raw const self.mutex).cast_mut().write(Mutex::new(()));
@@ -126,26 +128,37 @@ impl<T> BiasedLock<T> {
     }
 
     #[cold]
-    fn enter_slowly(&'static self, visiting: bool) -> Locked<T> {
-        let held = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+    fn enter_slowly(&'static self, visiting: bool) -> Option<Locked<T>> {
+        let me = this_thread();
+        if self.inside.load(Ordering::Relaxed) == me || self.holder.load(Ordering::Relaxed) == me {
+            return None;
+        }
+        let held = self.mutex.try_lock().unwrap_or_else(|_| {
+            self.waiters.fetch_add(usize::from(!visiting), Ordering::Relaxed);
+            let held = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+            self.waiters.fetch_sub(usize::from(!visiting), Ordering::Relaxed);
+            held
+        });
+        self.holder.store(me, Ordering::Relaxed);
         sanitizer::note_lock(self, true);
         let owner = self.open_to.load(Ordering::Relaxed);
-        let foreign = owner != NOBODY && owner != this_thread();
+        // The owner too, so that it cannot enter a second time without the mutex.
+        self.open_to.store(NOBODY, Ordering::Relaxed);
+        let foreign = owner != NOBODY && owner != me;
         if foreign {
-            self.open_to.store(NOBODY, Ordering::Relaxed);
             heavy_fence();
             // Acquire pairs with the release in `drop`.
-            while self.inside.load(Ordering::Acquire) {
+            while self.inside.load(Ordering::Acquire) != NOBODY {
                 yield_now();
             }
         }
-        if !visiting && self.only_user.load(Ordering::Relaxed) != this_thread() {
+        if !visiting && self.only_user.load(Ordering::Relaxed) != me {
             self.only_user.store(NOBODY, Ordering::Relaxed);
         }
         let restore = if foreign && !visiting { NOBODY } else { owner };
         // SAFETY: the mutex is held.
         unsafe { *self.slow_entry.get() = Some((held, restore)) };
-        Locked { lock: self, biased: false, stays_on_thread: PhantomData }
+        Some(Locked { lock: self, biased: false, stays_on_thread: PhantomData })
     }
 
     #[cold]
@@ -153,6 +166,7 @@ impl<T> BiasedLock<T> {
         // SAFETY: called once by the thread that filled the cell, which still holds the mutex.
         if let Some((_held, owner)) = unsafe { (*self.slow_entry.get()).take() } {
             sanitizer::note_lock(self, false);
+            self.holder.store(NOBODY, Ordering::Relaxed);
             self.open_to.store(owner, Ordering::Release);
         }
     }
@@ -192,8 +206,7 @@ impl<T> Locked<T> {
         impl<T> Drop for Relock<'_, T> {
             #[inline(always)]
             fn drop(&mut self) {
-                // SAFETY: the lock was released below.
-                let again = unsafe { self.0.lock.lock() };
+                let again = self.0.lock.lock().expect("the lock was released below");
                 self.0.biased = again.biased;
                 std::mem::forget(again);
             }
@@ -206,7 +219,7 @@ impl<T> Locked<T> {
     #[inline(always)]
     fn release(&mut self) {
         if self.biased {
-            self.lock.inside.store(false, Ordering::Release);
+            self.lock.inside.store(NOBODY, Ordering::Release);
         } else {
             self.lock.leave_slowly();
         }

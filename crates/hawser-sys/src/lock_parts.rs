@@ -1,6 +1,6 @@
 //! What the biased lock is made of. The test `ordering` builds the lock from a model checker's parts instead.
 
-pub use std::sync::atomic::{AtomicBool, AtomicUsize};
+pub use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::{Ordering, compiler_fence};
 pub use std::sync::{Mutex, MutexGuard};
 pub use std::thread::yield_now;

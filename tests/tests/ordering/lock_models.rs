@@ -11,14 +11,12 @@ fn add(counter: Locked<Counter>) -> u32 {
     counter.with_mut(|count| unsafe { count.replace(*count + 1) })
 }
 
-fn beside_the_owner(enter: unsafe fn(&'static BiasedLock<Counter>) -> Locked<Counter>) -> bool {
+fn beside_the_owner(enter: fn(&'static BiasedLock<Counter>) -> Locked<Counter>) -> bool {
     let counter = &*Box::leak(Box::new(BiasedLock::new(Counter::new(0))));
-    // SAFETY: here and below, each guard is dropped before its thread takes the next.
-    let lock = move || unsafe { counter.lock() };
+    let lock = move || counter.lock().unwrap();
     lock().bias_to_this_thread();
-    assert!(lock().is_biased());
-    // SAFETY: as above.
-    let other = loom::thread::spawn(move || add(unsafe { enter(counter) }));
+    assert!(lock().is_biased() && !counter.is_wanted());
+    let other = loom::thread::spawn(move || add(enter(counter)));
     add(lock());
     add(lock());
     other.join().unwrap();
@@ -33,5 +31,5 @@ fn a_visitor_excludes_the_owner_and_gives_the_bias_back() {
 
 #[test]
 fn a_second_caller_excludes_the_owner_and_ends_the_bias() {
-    explore(|| assert!(!beside_the_owner(BiasedLock::lock)));
+    explore(|| assert!(!beside_the_owner(|counter| counter.lock().unwrap())));
 }

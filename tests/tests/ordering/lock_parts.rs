@@ -6,7 +6,7 @@ pub use loom::sync::MutexGuard;
 use loom::sync::atomic::fence;
 pub use loom::thread::yield_now;
 
-pub use crate::zeroed::{AtomicBool, AtomicUsize};
+pub use crate::zeroed::AtomicUsize;
 
 pub type Mutex<T> = crate::zeroed::Zeroed<loom::sync::Mutex<T>>;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 
-use hawser_core::runtime::lock;
+use hawser_core::runtime::{lock, place_in_world};
 use hawser_core::{CommId, GroupId, RequestId};
 use hawser_proto::{Result, error};
 
@@ -60,12 +60,16 @@ fn release(comm: CommId) -> Result<()> {
 
 #[inline(always)]
 pub fn comm_size(comm: CommId) -> Result<usize> {
-    lock()?.comm_size(comm)
+    place_in_world()
+        .filter(|_| comm == CommId::WORLD)
+        .map_or_else(|| lock()?.comm_size(comm), |(_, size)| Ok(size))
 }
 
 #[inline(always)]
 pub fn comm_rank(comm: CommId) -> Result<usize> {
-    lock()?.comm_rank(comm)
+    place_in_world()
+        .filter(|_| comm == CommId::WORLD)
+        .map_or_else(|| lock()?.comm_rank(comm), |(rank, _)| Ok(rank))
 }
 
 pub fn comm_group(comm: CommId) -> Result<GroupId> {

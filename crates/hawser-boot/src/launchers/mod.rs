@@ -42,6 +42,19 @@ trait Service: Send + Sync {
     fn finalize(&self) -> io::Result<()>;
     fn hangup_fd(&self) -> Option<BorrowedFd<'_>>;
 
+    fn last_fence(&self) -> io::Result<()> {
+        self.fence()
+    }
+
+    /// `None` if it takes a fence to agree on anything.
+    fn propose(&self, _key: &str, _value: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+
+    fn expect(&self, _rank: u32) -> io::Result<()> {
+        Ok(())
+    }
+
     /// A name that tells this job from the others on its host.
     fn job(&self) -> Option<&str> {
         None
@@ -153,6 +166,22 @@ impl Launcher {
     /// Returns once every rank has called it.
     pub fn fence(&self) -> Result<(), BootError> {
         Ok(self.service.fence()?)
+    }
+
+    /// The same, but for ranks that have ended without starting MPI, if the launcher can tell.
+    pub fn last_fence(&self) -> Result<(), BootError> {
+        Ok(self.service.last_fence()?)
+    }
+
+    /// The first value that any rank has proposed for `key` since the last fence. Only our daemon can tell, and
+    /// it also shows what ranks put without a fence.
+    pub fn propose(&self, key: &str, value: &[u8]) -> Result<Option<Vec<u8>>, BootError> {
+        Ok(self.service.propose(key, value)?)
+    }
+
+    /// Makes it an error for `rank` to end without having started MPI.
+    pub fn expect(&self, rank: u32) -> Result<(), BootError> {
+        Ok(self.service.expect(rank)?)
     }
 
     /// What `rank` put under `key` before an earlier fence.

@@ -45,6 +45,16 @@ impl Native {
     fn send(&self, request: &Request) -> io::Result<()> {
         self.0.send(&wire::frame(request))
     }
+
+    fn meet(&self, fence: &Request) -> io::Result<()> {
+        self.send(fence)?;
+        self.0.wait_for(|reply| matches!(reply, Reply::Fenced)).map(drop)
+    }
+
+    fn await_value(&self, rank: u32, key: &str) -> io::Result<Option<Vec<u8>>> {
+        let is_ours = |reply: &Reply| matches!(reply, Reply::Value { rank: owner, key: name, .. } if *owner == rank && name == key);
+        Ok(if let Reply::Value { value, .. } = self.0.wait_for(is_ours)? { value } else { None })
+    }
 }
 
 impl Service for Native {
@@ -53,14 +63,25 @@ impl Service for Native {
     }
 
     fn fence(&self) -> io::Result<()> {
-        self.send(&Request::Fence)?;
-        self.0.wait_for(|reply| matches!(reply, Reply::Fenced)).map(drop)
+        self.meet(&Request::Fence)
+    }
+
+    fn last_fence(&self) -> io::Result<()> {
+        self.meet(&Request::LastFence)
     }
 
     fn get(&self, rank: u32, key: &str) -> io::Result<Option<Vec<u8>>> {
         self.send(&Request::Get { rank, key: key.into() })?;
-        let is_ours = |reply: &Reply| matches!(reply, Reply::Value { rank: owner, key: name, .. } if *owner == rank && name == key);
-        Ok(if let Reply::Value { value, .. } = self.0.wait_for(is_ours)? { value } else { None })
+        self.await_value(rank, key)
+    }
+
+    fn propose(&self, key: &str, value: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        self.send(&Request::Propose { key: key.into(), value: value.into() })?;
+        self.await_value(wire::ALL_RANKS, key)
+    }
+
+    fn expect(&self, rank: u32) -> io::Result<()> {
+        self.send(&Request::Expect(rank))
     }
 
     fn abort(&self, status: i32, cause: &str, tell_user: &dyn Fn()) -> bool {

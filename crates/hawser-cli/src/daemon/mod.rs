@@ -219,7 +219,9 @@ impl Daemon {
                     }
                 }
                 Down::Value { asker, rank, key, value } => {
-                    self.cache.insert((rank, key.clone()), value.clone());
+                    if value.is_some() {
+                        self.cache.insert((rank, key.clone()), value.clone());
+                    }
                     let index = self.index(asker)?;
                     match rank {
                         WHOLE_JOB => self.ranks[index].pmi.take_value(value.as_deref()),

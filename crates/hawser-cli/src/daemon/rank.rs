@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use hawser_boot::wire::{Place, Reply, Request};
+use hawser_boot::wire::{ALL_RANKS, Place, Reply, Request};
 use hawser_sys::process::lineage;
 use rustix::process::Signal;
 
@@ -107,10 +107,16 @@ impl Rank {
         let me = self.number;
         match request {
             Request::Put { key, value } => link.send(&Up::Put { rank: me, key, value }),
-            Request::Fence => {
+            Request::Fence => link.send(&Up::Fence { rank: me }),
+            Request::LastFence => link.send(&Up::LastFence { rank: me }),
+            Request::Expect(rank) => link.send(&Up::Expect { rank }),
+            Request::Propose { key, value } => {
                 // A session may start MPI again after MPI_Finalize.
                 self.phase = Phase::Initialized;
-                link.send(&Up::Fence { rank: me });
+                match cache.get(&(ALL_RANKS, key.clone())) {
+                    Some(value) => self.reply(&Reply::Value { rank: ALL_RANKS, key, value: value.clone() }),
+                    None => link.send(&Up::Propose { asker: me, key, value }),
+                }
             }
             Request::Get { rank, key } => match cache.get(&(rank, key.clone())) {
                 Some(value) => self.reply(&Reply::Value { rank, key, value: value.clone() }),

@@ -5,10 +5,21 @@ use std::collections::{HashMap, HashSet};
 #[derive(Default)]
 pub struct Exchange {
     values: HashMap<(u32, String), Vec<u8>>,
+    /// Since the last fence.
+    agreed: HashMap<String, Vec<u8>>,
     at_fence: HashSet<u32>,
+    /// One of those has called a fence that every rank must come to.
+    needs_all: bool,
     /// A rank at the fence that runs on Hawser, and one that runs on another MPI.
     kinds_at_fence: [Option<u32>; 2],
-    ended: Vec<u32>,
+    ended: usize,
+    /// The ranks that have ended without starting MPI, and those that others count on to start it.
+    absent: HashSet<u32>,
+    expected: HashSet<u32>,
+    /// The first rank to have ended, the first of those that had started MPI, and the first absent one that is expected.
+    first_ended: Option<u32>,
+    first_finished: Option<u32>,
+    first_missed: Option<u32>,
 }
 
 impl Exchange {
@@ -20,12 +31,28 @@ impl Exchange {
         self.values.get(&(rank, key.into())).cloned()
     }
 
-    /// Returns whether `rank` was the last of `size` to arrive, which opens the fence.
-    pub fn arrive(&mut self, rank: u32, size: usize) -> bool {
+    pub fn propose(&mut self, key: String, value: Vec<u8>) -> Vec<u8> {
+        self.agreed.entry(key).or_insert(value).clone()
+    }
+
+    pub fn expect(&mut self, rank: u32) {
+        self.expected.insert(rank);
+        self.first_missed = self.first_missed.or(self.absent.get(&rank).copied());
+    }
+
+    pub fn arrive(&mut self, rank: u32, needs_all: bool) {
         self.at_fence.insert(rank);
-        let complete = self.at_fence.len() == size;
+        self.needs_all |= needs_all;
+    }
+
+    /// Opens the fence if all of `size` ranks have arrived or are excused, and says so.
+    pub fn open_fence(&mut self, size: usize) -> bool {
+        let excused = if self.needs_all { 0 } else { self.absent.len() };
+        let complete = !self.at_fence.is_empty() && self.at_fence.len() + excused == size;
         if complete {
             self.at_fence.clear();
+            self.agreed.clear();
+            self.needs_all = false;
         }
         complete
     }
@@ -39,16 +66,24 @@ impl Exchange {
         self.kinds_at_fence[0].zip(self.kinds_at_fence[1])
     }
 
-    pub fn end(&mut self, rank: u32) {
-        self.ended.push(rank);
+    pub fn end(&mut self, rank: u32, had_started: bool) {
+        self.ended += 1;
+        self.first_ended.get_or_insert(rank);
+        if had_started {
+            self.first_finished.get_or_insert(rank);
+        } else {
+            self.absent.insert(rank);
+            self.first_missed = self.first_missed.or(self.expected.get(&rank).copied());
+        }
     }
 
     pub fn ended(&self) -> usize {
-        self.ended.len()
+        self.ended
     }
 
     /// A rank that has ended, and for which others would wait for ever.
     pub fn missing(&self) -> Option<u32> {
-        self.ended.first().copied().filter(|_| !self.at_fence.is_empty())
+        let at_fence = if self.needs_all { self.first_ended } else { self.first_finished };
+        self.first_missed.or(at_fence.filter(|_| !self.at_fence.is_empty()))
     }
 }

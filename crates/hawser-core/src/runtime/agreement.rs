@@ -113,8 +113,7 @@ impl Driver for Thread {
 }
 
 fn visit<T>(work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-    // SAFETY: only workers come here, and they take the lock nowhere else.
-    let mut state = unsafe { STATE.visit() };
+    let mut state = STATE.visit();
     let state = state.as_mut().ok_or_else(not_running)?;
     let outcome = work(state);
     // This may have completed what the application sleeps on.

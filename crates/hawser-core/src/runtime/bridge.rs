@@ -110,6 +110,12 @@ impl Mpi {
     }
 
     pub fn create_comm_from_group(&mut self, group: Group, tag: &[u8]) -> Result<CommId> {
+        // If any member never starts MPI, then some member that has is followed by one that has not.
+        let next = group.rank_of(self.me()).map(|rank| group.peers()[(rank + 1) % group.size()]);
+        if let Some(next) = next.filter(|next| next.0 < super::launcher().size() && !super::is_initialized())
+        {
+            super::launcher().expect(next.0).map_err(|failure| error!(Other, "{failure}"))?;
+        }
         let label = encode(&(self.names(&group), tag));
         let (comm, request) = self.start_comm_by_label(group, &label)?;
         self.wait_for_success(request).and(Ok(comm))

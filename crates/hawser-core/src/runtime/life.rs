@@ -1,6 +1,6 @@
 //! When the engine starts and stops, for the world model and for sessions (MPI 5.0, chapter 11).
 //!
-//! Both take every rank. So the first `MPI_Init` or `MPI_Session_init` starts it, and it stops at an
+//! The first `MPI_Init` or `MPI_Session_init` starts it. Stopping takes every rank, so it stops at an
 //! `MPI_Finalize` with no session open, or else when the process exits: ranks may close sessions as they please.
 
 use std::sync::Once;
@@ -19,8 +19,7 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 /// The calling thread gets the cheap way into the lock.
 fn start_unless_running() -> Result<()> {
     static HOOKS: Once = Once::new();
-    // SAFETY: no holder of the lock calls this.
-    let mut state = unsafe { STATE.lock() };
+    let mut state = STATE.lock().ok_or_else(super::reentered)?;
     if state.is_some() {
         return Ok(());
     }
@@ -38,6 +37,7 @@ fn start_unless_running() -> Result<()> {
     let is_first_start = OWNER.swap(std::process::id(), Ordering::Relaxed) == 0;
     drop(state);
     if let Some(port) = launcher().parent_port().filter(|_| is_first_start) {
+        await_all_ranks()?;
         let mut mpi = lock()?;
         mpi.state().parent = Some(mpi.connect(CommId::WORLD, 0, || Ok((port.into(), None)))?);
     }
@@ -58,7 +58,17 @@ pub fn init() -> Result<()> {
     if is_initialized() {
         return Err(error!(Other, "MPI has been initialized already"));
     }
-    start_unless_running().map(|()| STAGE.store(Stage::Running as u8, Ordering::Release))
+    start_unless_running()?;
+    await_all_ranks().map(|()| STAGE.store(Stage::Running as u8, Ordering::Release))
+}
+
+/// Under other launchers, starting the engine has done that.
+fn await_all_ranks() -> Result<()> {
+    if launcher().has_daemon() {
+        launcher().fence().map_err(|failure| error!(Other, "{failure}"))
+    } else {
+        Ok(())
+    }
 }
 
 /// Returns once every rank has come this far. Messages that nobody received are listed, and dropped.

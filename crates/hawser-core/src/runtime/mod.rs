@@ -106,13 +106,12 @@ impl State {
 
 /// The locked engine, with the calls that wait. Those release the lock between polls.
 ///
-/// Never call [`lock`] or user code while holding one.
+/// Never call user code while holding one.
 pub struct Mpi(Locked<Option<State>>);
 
 #[inline(always)]
 pub fn lock() -> Result<Mpi> {
-    // SAFETY: no holder of an `Mpi` locks again, and user code runs only while it is unlocked.
-    let mut state = unsafe { STATE.lock() };
+    let mut state = STATE.lock().ok_or_else(reentered)?;
     if state.as_ref().is_some_and(|state| state.lookout.is_due()) {
         state = lookout::look(state);
     }
@@ -142,8 +141,7 @@ pub fn express() -> Option<impl DerefMut<Target = Engine>> {
             unsafe { self.engine.as_mut() }
         }
     }
-    // SAFETY: as in `lock`.
-    let mut state = unsafe { STATE.enter_if_owner() }?;
+    let mut state = STATE.enter_if_owner()?;
     let engine = NonNull::from(&mut state.value().as_mut().filter(|state| !state.lookout.is_due())?.engine);
     Some(Express { _held: state, engine })
 }
@@ -152,6 +150,15 @@ pub fn express() -> Option<impl DerefMut<Target = Engine>> {
 #[inline(never)]
 fn not_running() -> Error {
     error!(Other, "called {}", if is_finalized() { "after MPI_Finalize" } else { "before MPI_Init" })
+}
+
+#[cold]
+#[inline(never)]
+fn reentered() -> Error {
+    error!(
+        Other,
+        "called within another MPI call on the same thread, as from a signal handler or a malloc hook"
+    )
 }
 
 impl Mpi {
@@ -202,6 +209,13 @@ impl Drop for Mpi {
             state.presence().wake();
         }
     }
+}
+
+/// This process's rank and the number of ranks, from `MPI_Init` to `MPI_Finalize`. A signal handler may ask.
+#[inline]
+pub fn place_in_world() -> Option<(usize, usize)> {
+    let launcher = LAUNCHER.get().filter(|_| STAGE.load(Ordering::Acquire) == Stage::Running as u8)?;
+    Some((launcher.rank() as usize, launcher.size() as usize))
 }
 
 /// Stays true after [`finalize`].

@@ -39,7 +39,12 @@ pub(super) fn publish(launcher: &Launcher, usage: &[Usage]) -> Result<(), BootEr
 pub(super) fn collect(launcher: &Launcher) -> Result<String, BootError> {
     let mut totals = BTreeMap::<String, (u64, u32)>::new();
     for rank in 0..launcher.size() {
-        for line in String::from_utf8_lossy(&launcher.get(rank, USAGE_KEY)?).lines() {
+        let usage = match launcher.get(rank, USAGE_KEY) {
+            // It has never started MPI.
+            Err(BootError::NoSuchKey { .. }) => continue,
+            usage => usage?,
+        };
+        for line in String::from_utf8_lossy(&usage).lines() {
             if let Some((bytes, path)) = line.split_once(' ')
                 && let Ok(bytes @ 1..) = bytes.parse::<u64>()
             {

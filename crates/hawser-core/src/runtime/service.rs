@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use hawser_net::Network;
-use hawser_net::shm::Segment;
+use hawser_net::shm::{Desk, Segment};
 use hawser_sys::thread::JoinHandle;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, getpid, kill_process};
@@ -46,14 +46,15 @@ pub(super) struct Service {
 }
 
 impl Service {
-    pub fn start(segment: Arc<Segment>) -> io::Result<Self> {
+    pub fn start(segment: Arc<Segment>, desk: Option<Desk>) -> io::Result<Self> {
         // A session may start MPI again. Starting the thread orders these stores before its loads.
         STOPPING.store(false, Ordering::Relaxed);
         FINISHING.store(false, Ordering::Relaxed);
         let network = Arc::new(OnceLock::new());
         let (own, watched) = (segment.clone(), Arc::clone(&network));
-        let thread =
-            hawser_sys::thread::spawn_without_signals("hawser-service", move || serve(&own, &watched))?;
+        let thread = hawser_sys::thread::spawn_without_signals("hawser-service", move || {
+            serve(&own, desk.as_ref(), &watched)
+        })?;
         Ok(Self { thread, segment, network })
     }
 
@@ -79,13 +80,13 @@ impl Service {
     }
 }
 
-fn serve(segment: &Segment, network: &OnceLock<Arc<OwnedFd>>) {
+fn serve(segment: &Segment, desk: Option<&Desk>, network: &OnceLock<Arc<OwnedFd>>) {
     let mut seen = ACTIVITY.load(Ordering::Relaxed);
     let (mut watching, mut check) = (false, SHORTEST_CHECK);
     let mut pause = None;
     loop {
         let network = network.get().map(|fd| &**fd);
-        let rung = sleep(segment, network.filter(|_| watching), pause);
+        let rung = sleep(segment, desk, network.filter(|_| watching), pause);
         if STOPPING.load(Ordering::Relaxed) {
             return;
         }
@@ -96,6 +97,10 @@ fn serve(segment: &Segment, network: &OnceLock<Arc<OwnedFd>>) {
         if watching {
             check = SHORTEST_CHECK;
             pause = visit(if rung && segment.ranks() > 1 { LINGER } else { Duration::ZERO });
+            if STATE.is_wanted() {
+                // Under traffic this thread would have the lock again before the one that waits for it has woken.
+                (watching, pause) = (false, Some(SHORTEST_CHECK));
+            }
         } else {
             pause = network.map(|_| check);
             check = LONGEST_CHECK.min(2 * check);
@@ -104,7 +109,7 @@ fn serve(segment: &Segment, network: &OnceLock<Arc<OwnedFd>>) {
 }
 
 /// Returns whether the doorbell rang. A rank must not outlive its launcher, so this ends one that has.
-fn sleep(segment: &Segment, network: Option<&OwnedFd>, limit: Option<Duration>) -> bool {
+fn sleep(segment: &Segment, desk: Option<&Desk>, network: Option<&OwnedFd>, limit: Option<Duration>) -> bool {
     let doorbell = segment.doorbell().as_fd();
     let watch = |fd: Option<_>, events| {
         PollFd::from_borrowed_fd(
@@ -116,11 +121,18 @@ fn sleep(segment: &Segment, network: Option<&OwnedFd>, limit: Option<Duration>) 
         watch(Some(doorbell), PollFlags::IN),
         watch(launcher().hangup_fd(), PollFlags::RDHUP),
         watch(network.map(AsFd::as_fd), PollFlags::IN),
+        watch(desk.map(AsFd::as_fd), PollFlags::IN),
     ];
     // An interruption just makes the caller look again.
     let _ = poll(&mut watched, limit.and_then(|limit| limit.try_into().ok()).as_ref());
     if !watched[1].revents().is_empty() {
         let _ = kill_process(getpid(), Signal::KILL);
+    }
+    if let Some(Err(failure)) = desk.filter(|_| !watched[3].revents().is_empty()).map(Desk::serve) {
+        // A rank that has died is the launcher's to report.
+        if failure.kind() != io::ErrorKind::ConnectionRefused {
+            abort(1, &format!("cannot hand the shared memory to another rank: {failure}"));
+        }
     }
     let rung = !watched[0].revents().is_empty();
     if rung {
@@ -131,8 +143,7 @@ fn sleep(segment: &Segment, network: Option<&OwnedFd>, limit: Option<Duration>) 
 
 /// Polls until nothing has happened for `linger`, and returns how long to sleep then.
 fn visit(linger: Duration) -> Option<Duration> {
-    // SAFETY: this thread takes the lock nowhere else.
-    let mut state = unsafe { STATE.visit() };
+    let mut state = STATE.visit();
     let state = state.as_mut()?;
     let start = Instant::now();
     let mut last_event = start;

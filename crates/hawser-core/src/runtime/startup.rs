@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use hawser_boot::{Launcher, Settings, Sources, Transports};
-use hawser_net::shm::{Doorbell, Rings, Segment};
+use hawser_boot::{BootError, Launcher, Settings, Sources, Transports};
+use hawser_net::shm::{Desk, Doorbell, Rings, Segment, Venue};
 use hawser_net::{Card, Directory, Endpoint, EndpointConfig, Network, Roster};
 use hawser_proto::{Peer, Result, error};
 use hawser_sys::process::tell_user;
@@ -28,11 +28,17 @@ const SPARE_DESCRIPTORS: u64 = 128;
 
 type Failure = Box<dyn std::error::Error>;
 
-struct LauncherDirectory(&'static Launcher);
+/// With the key of the ranks' addresses.
+struct LauncherDirectory(&'static Launcher, String);
 
 impl Directory for LauncherDirectory {
     fn address(&self, peer: Peer) -> io::Result<Vec<u8>> {
-        self.0.get(peer.0, ADDRESS_KEY).map_err(|failure| io::Error::other(failure.to_string()))
+        self.0.get(peer.0, &self.1).map_err(|failure| match failure {
+            BootError::NoSuchKey { .. } if self.0.has_daemon() && self.0.expect(peer.0).is_ok() => {
+                io::ErrorKind::WouldBlock.into()
+            }
+            failure => io::Error::other(failure.to_string()),
+        })
     }
 
     fn same_node(&self, peer: Peer) -> bool {
@@ -52,6 +58,12 @@ impl Directory for LauncherDirectory {
     }
 }
 
+/// With no fence between two starts of MPI, an address from the earlier must not be taken for the later's.
+fn address_key(launcher: &Launcher, job: impl FnOnce() -> u64) -> String {
+    if launcher.has_daemon() { format!("{ADDRESS_KEY}.{:x}", job()) } else { ADDRESS_KEY.into() }
+}
+
+/// Under our daemon this waits for no other rank.
 pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let (sources, launcher) = (Sources::of_process()?, launcher());
     let settings = sources.settings()?;
@@ -70,25 +82,34 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let endpoint = (neighbours.len() < size as usize)
         .then(|| open_endpoint(&sources, &settings, single_node))
         .transpose()?;
+    launcher.put(SHM_KEY, &[shm.into()])?;
+    let drawn = random_bytes::<32>()?;
+    let agreed = launcher.propose(SECRET_KEY, &drawn)?;
+    let mut secret: [u8; 32] = agreed.as_deref().unwrap_or(&drawn).try_into()?;
     let mut news = Vec::new();
     if let Some(endpoint) = &endpoint {
         news.extend(endpoint.notices().into_iter().map(News::Own));
-        launcher.put(ADDRESS_KEY, &endpoint.address())?;
+        launcher.put(&address_key(launcher, || Roster::new(secret, size).job()), &endpoint.address())?;
     }
-    if me == 0 {
-        launcher.put(SECRET_KEY, &random_bytes::<32>()?)?;
+    if agreed.is_none() {
+        if me == 0 {
+            launcher.put(SECRET_KEY, &drawn)?;
+        }
+        launcher.fence()?;
+        secret = launcher.get(0, SECRET_KEY)?.as_slice().try_into()?;
     }
-    launcher.put(SHM_KEY, &[shm.into()])?;
-    launcher.fence()?;
-    agree_on_shared_memory(launcher, shm)?;
 
-    let secret: [u8; 32] = launcher.get(0, SECRET_KEY)?.as_slice().try_into()?;
-    let segment = share_memory(launcher, neighbours, doorbell, &secret).map_err(|failure| {
+    let (venue, mut desk) = meet_neighbours(launcher, shm, &secret)?;
+    let place = neighbours.partition_point(|&rank| rank < me);
+    let segment = match desk.as_mut() {
+        None if neighbours.len() > 1 => Segment::join(doorbell, place, neighbours.len(), venue),
+        desk => Segment::create(doorbell, place, neighbours.len(), desk),
+    };
+    let segment = Arc::new(segment.map_err(|failure| {
         format!("cannot set up shared memory: {failure}. HAWSER_TRANSPORTS=rdma,tcp runs without it")
-    })?;
-    let segment = Arc::new(segment);
+    })?);
     let (roster, address) = (Arc::new(Roster::new(secret, size)), endpoint.as_ref().map(Endpoint::address));
-    let service = Service::start(segment.clone())?;
+    let service = Service::start(segment.clone(), desk)?;
     let network =
         endpoint.map(|endpoint| start_network(endpoint, &settings, &roster, &service)).transpose()?;
     let shared = (neighbours.len() > 1).then(|| {
@@ -150,7 +171,8 @@ fn start_network(
     roster: &Arc<Roster>,
     service: &Service,
 ) -> io::Result<Network> {
-    let mut network = endpoint.start(roster.clone(), Arc::new(LauncherDirectory(launcher())))?;
+    let directory = LauncherDirectory(launcher(), address_key(launcher(), || roster.job()));
+    let mut network = endpoint.start(roster.clone(), Arc::new(directory))?;
     network.limit_paths(settings.connections);
     service.watch(&network);
     Ok(network)
@@ -182,37 +204,26 @@ impl Mpi {
     }
 }
 
-/// The node's first rank checks each of the others, and each of them checks it, so both ends give this cause.
-fn agree_on_shared_memory(launcher: &Launcher, shm: bool) -> std::result::Result<(), Failure> {
-    let (me, (first, others)) = (launcher.rank(), launcher.local_ranks().split_at(1));
-    for &other in if first == [me] { others } else { first } {
-        if launcher.get(other, SHM_KEY)? != [u8::from(shm)] {
-            let ranks = format!("ranks {} and {}", me.min(other), me.max(other));
-            return Err(format!(
-                "only one of {ranks} has shm in HAWSER_TRANSPORTS; a host's ranks must agree"
-            )
-            .into());
-        }
-    }
-    Ok(())
-}
-
-fn share_memory(
+/// Ranks with and without shared memory have a desk each. A rank opens its own before it looks for the other, so
+/// of two that disagree, at least one notices.
+fn meet_neighbours(
     launcher: &Launcher,
-    ranks: &[u32],
-    doorbell: Doorbell,
+    shm: bool,
     secret: &[u8],
-) -> std::result::Result<Segment, Failure> {
-    Ok(match ranks.partition_point(|&rank| rank < launcher.rank()) {
-        0 => {
-            let others = ranks[1..]
-                .iter()
-                .map(|&rank| launcher.get(rank, DOORBELL_KEY))
-                .collect::<std::result::Result<Vec<_>, _>>()?;
-            Segment::create(doorbell, &others, secret)?
-        }
-        me => Segment::join(doorbell, me, ranks.len(), secret)?,
-    })
+) -> std::result::Result<(Venue, Option<Desk>), Failure> {
+    let me = launcher.rank();
+    let [own, other] = [shm, !shm].map(|shm| Venue::new(secret, &format!("{} {shm}", launcher.node_of(me))));
+    let desk = own.open()?;
+    let differs = |&&rank: &&u32| launcher.get(rank, SHM_KEY).is_ok_and(|theirs| theirs != [u8::from(shm)]);
+    match other.is_open().then(|| launcher.local_ranks().iter().find(differs)).flatten() {
+        Some(&rank) => Err(format!(
+            "only one of ranks {} and {} has shm in HAWSER_TRANSPORTS; a host's ranks must agree",
+            me.min(rank),
+            me.max(rank)
+        )
+        .into()),
+        None => Ok((own, desk)),
+    }
 }
 
 /// Stops the engine, once every rank has come this far.
@@ -240,7 +251,7 @@ pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
         let launcher = launcher();
         report::publish(launcher, &usage)?;
         // The service thread answers slower ranks until all are drained.
-        launcher.fence()?;
+        launcher.last_fence()?;
         service.stop();
         watch.stop();
         tell_user(&lock()?.last_words());

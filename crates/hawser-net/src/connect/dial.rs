@@ -17,11 +17,13 @@ use super::inventory::Inventory;
 use super::race::race;
 use crate::rail::{Dialled, NewPath, Outcome};
 use crate::route::{Dial, Failure, Purpose, Route};
+use crate::tasks::sleep;
 use crate::verbs::pairings;
 
 /// How long the best route has to itself when nothing is known to be wrong.
 const TCP_HEAD_START: Duration = Duration::from_millis(100);
 const RDMA_HEAD_START: Duration = Duration::from_millis(400);
+const LONGEST_WAIT_FOR_START: Duration = Duration::from_millis(500);
 /// A route that has failed must pass more than one probe before a working path is given up for it.
 const PROBES_TO_RETURN: usize = 4;
 
@@ -96,7 +98,15 @@ impl Local {
             let call = self.call(dial.peer, 0, &self.address_of(dial.peer).await.map_err(unknown)?);
             call.ask(Errand::News).await.map_err(|error| error.to_string())?;
         }
-        self.address_of(dial.peer).await.map_err(unknown)
+        // A peer that has yet to start is no outage.
+        let mut pause = Duration::from_millis(1);
+        loop {
+            match self.address_of(dial.peer).await {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => sleep(pause).await,
+                outcome => return outcome.map_err(unknown),
+            };
+            pause = LONGEST_WAIT_FOR_START.min(2 * pause);
+        }
     }
 
     /// The routes as fast as the first, one for each device. An equal share on a slower one would delay the whole.

@@ -65,7 +65,7 @@ fn rail_of(port: usize) -> usize {
 
 /// Where the addresses of this job's ranks come from, and what else the launcher knows of them.
 pub trait Directory: Send + Sync {
-    /// What that peer's [`Endpoint::address`] returned. Only this may block.
+    /// What that peer's [`Endpoint::address`] returned, or `WouldBlock` if it has not started yet. Only this may block.
     fn address(&self, peer: Peer) -> io::Result<Vec<u8>>;
     /// If so, TCP goes over the loopback interface.
     fn same_node(&self, peer: Peer) -> bool;

@@ -1,6 +1,6 @@
 //! A rank's datagram socket: it receives the node's segment once, and wake-ups after that.
 //!
-//! Anyone on the host can write to it. A descriptor counts only when it comes with the job's secret, and
+//! Anyone on the host can write to it. A descriptor counts only when it comes with a secret of the job's, and
 //! all that any other datagram can do is cause a poll.
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -59,6 +59,19 @@ impl Doorbell {
         // A full queue has rung already, and a dead rank is the launcher's to report.
         let _ = SocketAddrUnix::new_abstract_name(name)
             .and_then(|to| net::sendto(&self.socket, &[0], SendFlags::DONTWAIT, &to));
+    }
+
+    /// Waits for room at the other end.
+    pub(super) fn say(&self, name: &[u8], words: &[u8]) -> io::Result<()> {
+        let to = SocketAddrUnix::new_abstract_name(name)?;
+        Ok(retry_on_intr(|| net::sendto(&self.socket, words, SendFlags::empty(), &to)).map(drop)?)
+    }
+
+    /// Takes one datagram, and gives its sender's name if it holds `words`.
+    pub(super) fn hear(&self, words: &[u8; 32]) -> Option<Vec<u8>> {
+        let mut heard = [0; 32];
+        let (_, _, sender) = net::recvfrom(&self.socket, &mut heard, RecvFlags::DONTWAIT).ok()?;
+        Some(SocketAddrUnix::try_from(sender.filter(|_| heard == *words)?).ok()?.abstract_name()?.into())
     }
 
     pub fn deliver(&self, name: &[u8], file: BorrowedFd<'_>, secret: &[u8]) -> io::Result<()> {

@@ -4,6 +4,7 @@
 //! Rings shrink as the node fills, so a rank that talks to everyone touches about 4 MiB. A rank polls only
 //! its busiest senders; the others mark a bit in its presence after each frame.
 
+mod desk;
 mod doorbell;
 mod exchange;
 mod filler;
@@ -20,6 +21,7 @@ use std::time::Instant;
 use hawser_data::UserBuf;
 use hawser_proto::envelope::{Envelope, FrameKind};
 
+pub use desk::{Desk, Venue};
 pub use doorbell::Doorbell;
 use exchange::Exchange;
 use filler::Filler;

@@ -1,12 +1,13 @@
-//! The node's segment: its layout, and how the first rank of the node hands it to the others.
+//! The node's segment: its layout, and making or joining it.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use hawser_sys::shared_memory::{self, Mapping};
 
+use super::desk::{Desk, Venue};
 use super::doorbell::{Doorbell, NAME_BYTES};
 use super::presence::Presence;
 use super::ring::RingHead;
@@ -40,25 +41,24 @@ fn total_bytes(ranks: usize) -> usize {
 }
 
 impl Segment {
-    /// Makes the segment as the node's first rank, and sends it to the doorbells of `others`, in rank order.
-    pub fn create(doorbell: Doorbell, others: &[Vec<u8>], secret: &[u8]) -> io::Result<Self> {
-        let ranks = others.len() + 1;
+    /// Makes the segment, and leaves it at `desk` for the others.
+    pub fn create(doorbell: Doorbell, me: usize, ranks: usize, desk: Option<&mut Desk>) -> io::Result<Self> {
         if ranks > MAX_LOCAL_RANKS {
             return Err(io::Error::other(format!(
                 "{ranks} ranks on one host are more than the limit of {MAX_LOCAL_RANKS}"
             )));
         }
         let file = shared_memory::create(total_bytes(ranks))?;
-        let segment = Self::map(&file, doorbell, 0, ranks)?;
-        for name in others {
-            segment.doorbell.deliver(name, file.as_fd(), secret)?;
+        let segment = Self::map(&file, doorbell, me, ranks)?;
+        if let Some(desk) = desk.filter(|_| ranks > 1) {
+            desk.file = Some(file);
         }
         Ok(segment)
     }
 
-    /// Waits for the segment that the node's first rank sends.
-    pub fn join(doorbell: Doorbell, me: usize, ranks: usize, secret: &[u8]) -> io::Result<Self> {
-        Self::map(&doorbell.await_delivery(secret)?, doorbell, me, ranks)
+    /// Gets the segment from the rank that has opened the desk.
+    pub fn join(doorbell: Doorbell, me: usize, ranks: usize, venue: Venue) -> io::Result<Self> {
+        Self::map(&venue.ask(&doorbell)?, doorbell, me, ranks)
     }
 
     fn map(file: &OwnedFd, doorbell: Doorbell, me: usize, ranks: usize) -> io::Result<Self> {

@@ -282,8 +282,17 @@ impl Job {
                 let value = self.exchange.get(rank, &key);
                 self.send(host, &Down::Value { asker, rank, key, value });
             }
-            Up::Fence { rank } => self.arrive(rank, false),
-            Up::Barrier { rank } => self.arrive(rank, true),
+            Up::Fence { rank } => self.arrive(rank, false, true),
+            Up::Barrier { rank } => self.arrive(rank, true, true),
+            Up::LastFence { rank } => self.arrive(rank, false, false),
+            Up::Propose { asker, key, value } => {
+                let value = Some(self.exchange.propose(key.clone(), value));
+                self.send(host, &Down::Value { asker, rank: hawser_boot::wire::ALL_RANKS, key, value });
+            }
+            Up::Expect { rank } => {
+                self.exchange.expect(rank);
+                self.check_fence();
+            }
             Up::Unswapped => {
                 self.has_unswapped = true;
                 if self.seats.len() == 1 {
@@ -316,7 +325,7 @@ impl Job {
         }
     }
 
-    fn arrive(&mut self, rank: u32, is_unswapped: bool) {
+    fn arrive(&mut self, rank: u32, is_unswapped: bool, needs_all: bool) {
         if let Some((ours, theirs)) = self.exchange.mismatch(rank, is_unswapped) {
             let cause = format!(
                 "its MPI cannot be swapped, while rank {ours} runs on Hawser, and the two cannot form one job; \
@@ -325,10 +334,7 @@ impl Job {
             self.blame(theirs, 1, &cause);
             return self.end(Some(Signal::TERM), GRACE);
         }
-        if self.exchange.arrive(rank, self.seats.len()) {
-            self.tell_of_unswapped();
-            self.broadcast(&Down::Fenced);
-        }
+        self.exchange.arrive(rank, needs_all);
         self.check_fence();
     }
 
@@ -340,6 +346,10 @@ impl Job {
     }
 
     fn check_fence(&mut self) {
+        if self.exchange.open_fence(self.seats.len()) {
+            self.tell_of_unswapped();
+            self.broadcast(&Down::Fenced);
+        }
         if let Some(rank) = self.exchange.missing() {
             self.blame(rank, 1, "exited without calling MPI_Init, while other ranks wait for it there");
             self.end(Some(Signal::TERM), GRACE);

@@ -88,8 +88,7 @@ impl Watcher {
             ..Status::default()
         };
         if is_thorough || matches!(activity, Activity::InCall | Activity::Finished) {
-            // SAFETY: this thread takes the lock nowhere else.
-            unsafe { STATE.visit() }.iter_mut().for_each(|state| state.describe(&mut status));
+            STATE.visit().iter_mut().for_each(|state| state.describe(&mut status));
         }
         status
     }

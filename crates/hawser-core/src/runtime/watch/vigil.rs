@@ -45,8 +45,7 @@ impl Watcher {
 
 /// `None` once this rank has finished, when it must send nothing more.
 pub(super) fn while_running<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
-    // SAFETY: this thread takes the lock nowhere else.
-    unsafe { STATE.visit() }.as_mut().filter(|state| state.watch.is_some()).map(work)
+    STATE.visit().as_mut().filter(|state| state.watch.is_some()).map(work)
 }
 
 /// Returns how many earlier ones have been answered.
