@@ -93,7 +93,7 @@ fn generated_programs_get_their_results_where_shared_memory_meets_a_network() {
         compiler.arg(&source).arg("-o").arg(&program).run().healthy();
 
         let hosts = layout.iter().enumerate().map(|(host, ranks)| format!("{}:{ranks}", Cluster::name(host)));
-        let mapping = if seed as usize / LAYOUTS.len() % 2 == 0 { "slot" } else { "node" };
+        let mapping = if (seed as usize / LAYOUTS.len()).is_multiple_of(2) { "slot" } else { "node" };
         let job = cluster.on(0, prefix().join("bin/mpirun")).env("HAWSER_AGENT", cluster.agent());
         let job = job.args(["-n", &ranks.to_string(), "--map-by", mapping, "--bind-to", "none"]);
         let job = job.args(["-H", &Vec::from_iter(hosts).join(","), "-x", "HAWSER_REPORT=1"]);
