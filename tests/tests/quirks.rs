@@ -22,8 +22,15 @@ fn a_forked_child_can_ask_for_its_rank_while_its_parent_is_served() {
 }
 
 #[test]
+fn a_forked_child_that_communicates_ends_alone() {
+    let program = compile_with("launch/quirks", Abi::Standard, &["-DLOCAL_BYTES=1"]);
+    mpirun(2).arg(program).arg("talking-child").run().failed(0, &["forked child", "MPI_Barrier"]);
+}
+
+#[test]
 fn no_descriptor_of_ours_takes_the_place_of_a_closed_standard_stream() {
     run("closed-streams", 1, "<&- >&- 2>&-");
+    run("closing-streams", 1, "");
 }
 
 #[test]

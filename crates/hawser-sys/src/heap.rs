@@ -8,7 +8,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dlmalloc::Dlmalloc;
@@ -21,12 +21,20 @@ static OWN_HEAP: Mutex<Dlmalloc> = Mutex::new(Dlmalloc::new());
 /// Blocks of `malloc` that wait to be freed. Each starts with the address of the next.
 static LEFT_OVER: AtomicPtr<u8> = AtomicPtr::new(null_mut());
 
+/// Relaxed: it is set while the process has one thread.
+static IS_ABANDONED: AtomicBool = AtomicBool::new(false);
+
 /// For the C libraries. A Rust program chooses its own allocator.
 pub struct Allocator;
 
 /// From now on this thread uses our own heap.
 pub(crate) fn keep_apart() {
     IS_OUR_THREAD.set(true);
+}
+
+/// For a forked child, in which a thread that it lacks may hold our heap's lock. Blocks from there are never freed.
+pub fn abandon() {
+    IS_ABANDONED.store(true, Ordering::Relaxed);
 }
 
 fn own_heap() -> MutexGuard<'static, Dlmalloc> {
@@ -102,7 +110,9 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the block was made here with this layout, so it has a mark, and room for a link.
         unsafe {
             if block.add(layout.size()).read() != 0 {
-                own_heap().free(block, padded(layout.size()), layout.align());
+                if !IS_ABANDONED.load(Ordering::Relaxed) {
+                    own_heap().free(block, padded(layout.size()), layout.align());
+                }
             } else if IS_OUR_THREAD.get() {
                 _ = LEFT_OVER.fetch_update(Ordering::Release, Ordering::Relaxed, |next| {
                     block.cast::<*mut u8>().write_unaligned(next);

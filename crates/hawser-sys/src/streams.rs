@@ -1,6 +1,8 @@
 //! The program's standard streams, and its other `FILE`s.
 
 use std::ffi::{c_int, c_void};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 /// A stream's reader may have stopped.
@@ -85,4 +87,9 @@ pub fn reserve_closed() {
             }
         }
     }
+}
+
+/// Gives a lasting descriptor another number, if it has got that of a stream which the program has closed since.
+pub fn avoid_standard_numbers(fd: OwnedFd) -> io::Result<OwnedFd> {
+    if fd.as_raw_fd() > 2 { Ok(fd) } else { Ok(rustix::io::fcntl_dupfd_cloexec(&fd, 3)?) }
 }

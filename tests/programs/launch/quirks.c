@@ -55,6 +55,21 @@ static void use_standard_streams(void) {
     assert(read(0, noise, sizeof noise) < 0 && write(1, noise, sizeof noise) < 0 && write(2, noise, sizeof noise) < 0);
 }
 
+/* The connection is made only now, when the lowest free numbers are those of the streams. */
+static void close_streams_and_talk(void) {
+    for (int stream = 0; stream < 3; stream++) close(stream);
+    usleep(100000);
+    accumulate_into_rank_0(use_standard_streams);
+}
+
+/* The child must not take the parent's place in the barrier. */
+static void talk_in_child(void) {
+    int status;
+    if (rank == 0 && fork() == 0) _exit(MPI_Barrier(MPI_COMM_WORLD));
+    assert(rank == 1 || (wait(&status) > 0 && WEXITSTATUS(status) == 1));
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
 static void *finish(void *unused) {
     usleep(700000);
     MPI_Barrier(MPI_COMM_WORLD);
@@ -70,6 +85,8 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "local-data")) accumulate_into_rank_0(use_local_data);
     if (!strcmp(argv[1], "forks")) accumulate_into_rank_0(ask_in_children);
     if (!strcmp(argv[1], "closed-streams")) accumulate_into_rank_0(use_standard_streams);
+    if (!strcmp(argv[1], "closing-streams")) close_streams_and_talk();
+    if (!strcmp(argv[1], "talking-child")) talk_in_child();
     if (!strcmp(argv[1], "main-leaves-early")) {
         pthread_create(&(pthread_t){0}, NULL, finish, NULL);
         pthread_exit(NULL);

@@ -30,7 +30,7 @@ fn start_unless_running() -> Result<()> {
         }));
         hawser_sys::process::at_exit(finish_at_exit);
         hawser_sys::tasks::exit_with_last_thread();
-        hawser_sys::fork::in_each_child(free_lock_in_child);
+        hawser_sys::fork::in_each_child(super::child::part_from_parent);
     });
     *state = Some(startup::join_job().map_err(|failure| error!(Other, "{failure}"))?);
     // Relaxed: it only tells processes apart.
@@ -42,12 +42,6 @@ fn start_unless_running() -> Result<()> {
         mpi.state().parent = Some(mpi.connect(CommId::WORLD, 0, || Ok((port.into(), None)))?);
     }
     Ok(())
-}
-
-/// A thread of the parent's may have held it. The child can then still ask for its rank, say.
-extern "C" fn free_lock_in_child() {
-    // SAFETY: the child has only this thread.
-    unsafe { STATE.reset() };
 }
 
 pub fn is_forked_child() -> bool {

@@ -32,6 +32,11 @@ impl Lookout {
         }
     }
 
+    /// Sends every call through [`look`] for good, and keeps that away from the loader.
+    pub fn divert_every_call(&mut self) {
+        (self.bookmark, self.policy) = (Bookmark::fixed(true), None);
+    }
+
     #[inline(always)]
     pub fn is_due(&self) -> bool {
         self.bookmark.is_passed()
@@ -41,9 +46,13 @@ impl Lookout {
 #[cold]
 #[inline(never)]
 pub(super) fn look(mut state: Locked<Option<State>>) -> Locked<Option<State>> {
-    let loads = loader::loads();
+    super::child::refuse_communication();
     let Some(State { lookout, .. }) = &mut *state else { return state };
-    let Some(policy) = lookout.policy.filter(|_| lookout.loads != loads) else { return state };
+    let Some(policy) = lookout.policy else { return state };
+    let loads = loader::loads();
+    if lookout.loads == loads {
+        return state;
+    }
     let is_mover = !std::mem::replace(&mut lookout.is_moving, true);
     let bookmark = is_mover.then(|| std::mem::replace(&mut lookout.bookmark, Bookmark::fixed(true)));
     // The loader runs constructors under its own lock, and those may call MPI.

@@ -6,6 +6,7 @@ mod bridge;
 mod bulletin;
 pub mod calls;
 mod changes;
+mod child;
 mod derive;
 mod exchange;
 mod life;

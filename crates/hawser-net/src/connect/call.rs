@@ -264,6 +264,7 @@ fn begin_connecting(to: SocketAddr, small_packets: bool) -> io::Result<TcpStream
     let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+    let socket = hawser_sys::streams::avoid_standard_numbers(socket)?;
     if small_packets {
         tcp::limit_segments(socket.as_fd(), SMALL_SEGMENT_BYTES)?;
     }

@@ -60,6 +60,11 @@ fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
+fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
+    let stream = TcpStream::from(hawser_sys::streams::avoid_standard_numbers(listener.accept()?.0.into())?);
+    stream.set_nonblocking(true).and(Ok(stream))
+}
+
 struct Stranger {
     stream: TcpStream,
     block: [u8; BLOCK_BYTES],
@@ -93,7 +98,7 @@ pub(super) async fn serve(listener: TcpListener, local: Arc<Local>) {
         }
         let mut pause = Duration::ZERO;
         for _ in 0..ACCEPTS_PER_TURN {
-            match listener.accept().and_then(|(stream, _)| stream.set_nonblocking(true).map(|()| stream)) {
+            match accept(&listener) {
                 Ok(stream) => strangers.push_back(Stranger {
                     stream,
                     block: [0; BLOCK_BYTES],
