@@ -16,9 +16,9 @@
 
 #define PRELOAD "LD_PRELOAD"
 
-/* The ticket, and then what PMI needs. */
-static const char *const names[] = {"HAWSER_TICKET", "PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_HAWSER"};
-enum { NAMES = sizeof names / sizeof *names };
+/* The ticket, what stops a static Open MPI, and then what PMI needs. */
+static const char *const names[] = {"HAWSER_TICKET", "OMPI_MCA_pml", "PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_HAWSER"};
+enum { NAMES_BEFORE_PMI = 2, NAMES = sizeof names / sizeof *names };
 static char *saved[NAMES];
 /* Null unless this process is followed. */
 static const char *guard_file;
@@ -74,7 +74,7 @@ static char **mend(char *const *environment, char **entries, char *preloads) {
     if (!entry_in(environment, CARRIED_VARIABLE))
         *next++ = CARRIED_VARIABLE "=1";
     int has_offer = entry_in(environment, "PMI_FD") || entry_in(environment, "PMI_PORT");
-    for (int i = 0; i < (has_offer ? 1 : NAMES); i++)
+    for (int i = 0; i < (has_offer ? NAMES_BEFORE_PMI : NAMES); i++)
         if (saved[i] && !entry_in(environment, names[i]))
             *next++ = saved[i];
     *next = NULL;

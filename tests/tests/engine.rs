@@ -12,8 +12,9 @@ fn job(ranks: u32, program: &str, transport: &str) -> Job {
 fn a_million_unreceived_sends_cost_the_receiver_at_most_256_bytes_each() {
     for transport in TRANSPORTS {
         for bytes in ["8", "300", "8000", "1000000"] {
-            let outcome = job(2, "engine/flood", transport).arg(bytes).deadline(180).run();
-            outcome.failed(0, &["left 998999 messages unreceived"]);
+            let flood = job(2, "engine/flood", transport).env("HAWSER_REPORT", "1");
+            let outcome = flood.arg(bytes).deadline(180).run();
+            assert!(outcome.stderr.contains("left 998999 messages unreceived"), "{}", outcome.transcript);
             let cost: u32 = outcome.succeeded().trim().parse().unwrap();
             assert!((1..=256).contains(&cost), "{cost} bytes for each send of {bytes} over {transport}");
         }

@@ -8,7 +8,7 @@ use crate::pthread::spawn;
 use crate::sanitizer::unobserved;
 
 /// Enough for the most deeply nested datatype.
-const STACK_BYTES: usize = 2 << 20;
+const STACK_BYTES: usize = 3 << 20;
 const SMALL_STACK_BYTES: usize = 256 << 10;
 
 /// Starts a thread with every signal blocked, so that the application's signals go to its own threads.

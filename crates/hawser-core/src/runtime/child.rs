@@ -40,11 +40,9 @@ static IS_CHILD: AtomicBool = AtomicBool::new(false);
 /// Runs in the child, before `fork` returns.
 pub(super) extern "C" fn part_from_parent() {
     hawser_sys::heap::abandon();
-    // SAFETY: the child has only this thread, and nobody holds the lock once it is reset.
-    let mut state = unsafe {
-        STATE.reset();
-        STATE.visit()
-    };
+    // SAFETY: the child has only this thread.
+    unsafe { STATE.reset() };
+    let mut state = STATE.visit();
     if let Some(state) = &mut *state {
         IS_CHILD.store(true, Ordering::Relaxed);
         state.lookout.divert_every_call();
