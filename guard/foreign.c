@@ -4,6 +4,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -88,20 +89,26 @@ void judge_other_mpi(int is_mixed_with_ours) {
     stop_if_alone_by_mistake();
 }
 
-/* Every version of the two functions below takes at most six words. */
+/* Every version of the functions below takes at most six words. */
 typedef int start_function(long, long, long, long, long, long);
+
+static start_function *hidden_by_ours(const char *name, void *caller) {
+    void *start = dlsym(RTLD_NEXT, name);
+    /* The caller's libraries need not be in the global scope. */
+    Dl_info file;
+    void *library = !start && dladdr(caller, &file) ? dlopen(file.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    if (library)
+        start = dlsym(library, name);
+    if (!start || start == dlsym(RTLD_DEFAULT, name))
+        stop("whose start the guard cannot find");
+    return (start_function *)start;
+}
 
 static start_function *admit_open_mpi(const char *name, void *caller) {
     if (!is_left_alone && !is_under_open_mpis_launcher())
         stop_if_alone_by_mistake();
     let_open_mpi_start();
-    /* The caller's library need not be in the global scope. */
-    Dl_info file;
-    void *library = dladdr(caller, &file) ? dlopen(file.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-    void *start = dlsym(library ?: RTLD_NEXT, name);
-    if (!start)
-        stop("whose start the guard cannot find");
-    return (start_function *)start;
+    return hidden_by_ours(name, caller);
 }
 
 /* Open MPI's MPI_Init and MPI_Session_init call these, and ours come first. */
@@ -111,4 +118,26 @@ int ompi_mpi_init(long a, long b, long c, long d, long e, long f) {
 
 int ompi_mpi_instance_init(long a, long b, long c, long d, long e, long f) {
     return admit_open_mpi(__func__, __builtin_return_address(0))(a, b, c, d, e, f);
+}
+
+/* A static MPICH exports nothing, but has the text that MPI_Get_library_version gives. */
+static int is_mpich_around(struct dl_phdr_info *file, size_t size, void *address) {
+    static const char mark[] = "MPICH Version:";
+    const ElfW(Phdr) *first = file->dlpi_phdr, *end = first + file->dlpi_phnum;
+    int is_around = 0, has_mark = 0;
+    (void)size;
+    for (const ElfW(Phdr) *part = first; part < end; part++)
+        is_around |= part->p_type == PT_LOAD && (ElfW(Addr))address - file->dlpi_addr - part->p_vaddr < part->p_memsz;
+    for (const ElfW(Phdr) *part = first; is_around && part < end; part++)
+        if (part->p_type == PT_LOAD && (part->p_flags & (PF_R | PF_W)) == PF_R)
+            has_mark |= !!memmem((void *)(file->dlpi_addr + part->p_vaddr), part->p_filesz, mark, strlen(mark));
+    return has_mark;
+}
+
+/* An MPICH that was built for PMIx does not look at PMI_FD. */
+int PMIx_Init(long a, long b, long c, long d, long e, long f) {
+    void *caller = __builtin_return_address(0);
+    if (!is_left_alone && !variable("PMIX_RANK") && dl_iterate_phdr(is_mpich_around, caller))
+        stop_if_alone_by_mistake();
+    return hidden_by_ours(__func__, caller)(a, b, c, d, e, f);
 }

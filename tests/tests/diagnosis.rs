@@ -81,6 +81,10 @@ fn deadlocks_and_crashes_are_explained_and_slow_ranks_are_not_accused() {
 fn the_same_holds_across_hosts_under_srun() {
     let Some(slurm) = Slurm::start("diagnosis under Slurm", 2) else { return };
     each_mishap_is_explained(|| slurm.on(0, "srun").args(["-Q", "--mpi=pmi2", "-N2", "-n3", "-m", "cyclic"]));
+    let wrecked = slurm.on(0, "srun").args(["-Q", "--mpi=pmi2", "-N2", "-n2"]).env("MALLOC_ARENA_MAX", "1");
+    let outcome =
+        wrecked.arg(compile("launch/mishap", Abi::Standard)).arg("wrecked-heap").start().wait_for_all();
+    explains(&outcome, "killed by signal 6", &[" wreck_heap at "]);
     let job = slurm.on(0, "srun").args([
         "-Q",
         "--mpi=pmix",

@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use hawser_tests::{Abi, Cluster, Job, Outcome, Scratch, compile, have, mpirun, prefix, repository};
+use hawser_tests::{
+    Abi, Cluster, Job, Outcome, Scratch, compile, compile_with, have, mpirun, prefix, repository,
+};
 
 const GROUP: &str = "programs that stay on their own MPI";
 
@@ -91,6 +93,19 @@ fn so_does_a_static_mpich_or_an_older_one() {
     let link = Job::new("mpicc.mpich").args(["-Wl,--as-needed", "-o"]).args([&program, &source, &archive]);
     link.args(["-l:libhwloc.so.15", "-l:libucp.so.0", "-l:libucs.so.0", "-lm"]).run().succeeded();
     runs_on_mpich(mpirun(2).arg(program), 2);
+}
+
+#[test]
+fn an_mpich_that_speaks_only_pmix_ends_the_job_and_other_clients_of_pmix_do_not() {
+    if !Abi::OpenMpi.is_available() {
+        return;
+    }
+    let run = |name| {
+        let flags = [&format!("-DNAME={name:?}"), "-l:libpmix.so.2"];
+        mpirun(2).arg(compile_with("launch/pmix_client", Abi::Standard, &flags)).run()
+    };
+    run("MPICH").failed(1, &["another MPI", "would have run alone"]);
+    assert_eq!(run("Tool").succeeded().lines().count(), 2);
 }
 
 #[test]
