@@ -39,6 +39,7 @@ impl Lab {
             "engine/connected",
             "engine/journal",
             "engine/ring",
+            "mpi/file_consistency",
         ]
         .map(|name| compile(name, Abi::Standard));
         Job::new("cp").arg("-R").arg(prefix()).args(programs).arg(&share).run().healthy();
@@ -222,6 +223,26 @@ fn registered_gpu_memory_outlives_a_cut_of_every_rail(lab: &Lab) {
     assert!(outcome.succeeded().contains("passed"), "{}", outcome.transcript);
 }
 
+/// In the last, rank 0 sees the file on the server's own file system, and rank 1 through NFS.
+fn files_are_consistent_on_nfs(lab: &Lab) {
+    lab.run(&["nfs"]);
+    lab.run(&["exec", "node0", "ln -s /export /mixed"]);
+    lab.run(&["exec", "node1", "ln -s /nfs/4 /mixed"]);
+    let outcome = lab.mpirun(&format!("{ONE_RAIL} ./file_consistency /nfs/4 /nfs/3 /mixed")).wait();
+    assert_eq!(outcome.succeeded(), "passed\n", "{}", outcome.transcript);
+}
+
+fn a_rail_that_drops_full_packets_is_passed_over(lab: &Lab) {
+    lab.run(&["mtu", "node1", "0", "2000"]);
+    let outcome = lab.soak(TWO_NODES, "");
+    assert!(
+        outcome.succeeded().contains("checked") && !outcome.stderr.contains("rdma rxe0:1: "),
+        "{}",
+        outcome.transcript
+    );
+    lab.run(&["heal", "node1", "0"]);
+}
+
 fn idle_queue_pairs_are_closed_and_come_back(lab: &Lab) {
     let outcome = lab.mpirun(&format!("{FOUR_RANKS} -x HAWSER_CONNECTIONS=1 ./rounds")).wait();
     carried_by(&outcome, &["rdma rxe0:1", "shm"]);
@@ -393,6 +414,8 @@ fn jobs_run_over_soft_roce() {
     kept_registrations_follow_the_pages(&lab);
     gpu_memory_is_read_directly_if_the_adapter_accepts_it_and_is_staged_if_not(&lab);
     registered_gpu_memory_outlives_a_cut_of_every_rail(&lab);
+    files_are_consistent_on_nfs(&lab);
+    a_rail_that_drops_full_packets_is_passed_over(&lab);
     idle_queue_pairs_are_closed_and_come_back(&lab);
     ports_with_different_mtus_use_the_smaller(&lab);
     rails_share_the_load_give_way_when_cut_and_are_regained(&lab);

@@ -137,6 +137,24 @@ fn views_pointers_and_representations_place_each_byte() {
 }
 
 #[test]
+fn writers_lose_nothing_and_readers_see_what_was_synced() {
+    let scratch = Scratch::default();
+    passes_on(&[Abi::Standard], "file_consistency", &[2, 4], |job| job.arg(scratch.path()));
+}
+
+#[test]
+fn file_access_takes_few_system_calls_and_only_a_sync_waits_for_the_device() {
+    let scratch = Scratch::default();
+    passes_on(&[Abi::Standard], "file_calls", &[1, 3], |job| job.arg(scratch.path()));
+}
+
+#[test]
+fn striping_hints_reach_a_mock_of_lustre_and_aggregators_keep_to_its_stripes() {
+    let scratch = Scratch::default();
+    passes_on(&[Abi::Standard], "file_stripes", &[3], |job| job.arg(scratch.path()));
+}
+
+#[test]
 fn a_failed_collective_write_fails_on_every_rank() {
     let scratch = Scratch::default();
     passes_on(&[Abi::Standard], "file_errors", &[1, 3], |job| job.arg(scratch.path()));

@@ -97,7 +97,7 @@ impl<'job> File<'job> {
     pub fn open(comm: &Comm<'job>, path: impl AsRef<Path>, mode: OpenMode) -> Result<Self> {
         let (path, exclusive) = (path.as_ref(), mode == OpenMode::CreateNew);
         let (write, create) = (mode != OpenMode::Read, exclusive || mode == OpenMode::Create);
-        let access = Access { read: true, write, create, exclusive, permissions: 0o666 };
+        let access = Access { read: true, write, create, exclusive, permissions: 0o666, ..Access::default() };
         call(c"MPI_File_open", || {
             let file = io::File::open(comm.id, path, Ok((mode as i64, access)), false, false)?;
             if mode == OpenMode::Create {
@@ -107,14 +107,14 @@ impl<'job> File<'job> {
         })
     }
 
-    /// A collective. Afterwards every rank's writes are in the file.
+    /// A collective. Afterwards every rank's writes are in the file. Only [`Self::sync`] waits for the device.
     pub fn close(self) -> Result<()> {
         call(c"MPI_File_close", || self.file.close(false).and(self.file.release()))
     }
 
-    /// A collective. Afterwards every rank can read what any has written.
+    /// A collective. Afterwards what any rank has written is on the device, and every rank can read it.
     pub fn sync(&self) -> Result<()> {
-        call(c"MPI_File_sync", || self.file.sync())
+        call(c"MPI_File_sync", || self.file.sync_together())
     }
 
     /// In bytes.

@@ -2,6 +2,7 @@
 
 pub mod biased_lock;
 pub mod crash;
+pub mod file_system;
 pub mod float_mode;
 pub mod fork;
 pub mod gpu;
@@ -12,6 +13,7 @@ pub mod limits;
 pub mod loader;
 pub mod locality;
 mod lock_parts;
+pub mod lustre;
 pub mod neighbour_memory;
 pub mod pmix;
 pub mod process;

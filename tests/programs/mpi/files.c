@@ -109,6 +109,21 @@ static void a_file_has_a_position_a_group_and_the_default_handler(void) {
     MPI_Group_free(&group), MPI_File_close(&file);
 }
 
+static void romios_prefixes_are_no_part_of_a_name(void) {
+    const char *prefixes[] = {"ufs", "NFS", "lustre", "gpfs", "xfs", "panfs", "daos", "ime", "pvfs2", "testfs"};
+    char name[sizeof path + 10];
+    MPI_File file;
+    EACH(i, LENGTH(prefixes)) {
+        snprintf(name, sizeof name, "%s:%s", prefixes[i], path);
+        EQUAL(MPI_File_open(MPI_COMM_SELF, name, MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file), MPI_SUCCESS);
+        MPI_File_close(&file);
+        EQUAL(access(path, F_OK), 0);
+        EQUAL(MPI_File_delete(name, MPI_INFO_NULL), MPI_SUCCESS);
+    }
+    snprintf(name, sizeof name, "other:%s", path);
+    FAILS(MPI_File_open(MPI_COMM_SELF, name, MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file), MPI_ERR_NO_SUCH_FILE);
+}
+
 int main(int argc, char **argv) {
     start();
     CHECK(argc == 2);
@@ -116,6 +131,7 @@ int main(int argc, char **argv) {
     RUN(ranks_read_what_others_wrote(3));
     RUN(ranks_read_what_others_wrote(400009));
     RUN(errors_are_returned_with_their_classes());
+    RUN(rank == 0 ? romios_prefixes_are_no_part_of_a_name() : (void)0);
     RUN(a_file_has_a_position_a_group_and_the_default_handler());
     RUN(a_handler_may_replace_the_code());
     return finish();

@@ -3,9 +3,10 @@
 use std::ffi::{OsStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::str::FromStr;
 use std::sync::Arc;
 
-use hawser_core::io::{self, Access, File, Hints, View, Whence};
+use hawser_core::io::{self, Access, File, Hints, Striping, View, Whence};
 use hawser_core::runtime::lock;
 use hawser_core::{CommId, GroupId, TypeId};
 use hawser_data::Datatype;
@@ -46,12 +47,13 @@ pub fn find(id: FileId) -> Result<OpenFile> {
     FILES.lock().get(id.0).cloned().ok_or_else(freed::<FileId>)
 }
 
-/// The file system needs no naming, but programs written for ROMIO do name it.
+/// The file system needs no naming, but programs written for ROMIO do name it, in either case.
 fn path(name: &[u8]) -> &Path {
-    let prefixes: [&[u8]; 4] = [b"ufs:", b"nfs:", b"lustre:", b"gpfs:"];
-    Path::new(OsStr::from_bytes(
-        prefixes.iter().find_map(|prefix| name.strip_prefix(*prefix)).unwrap_or(name),
-    ))
+    const PREFIXES: &str = "ufs nfs lustre gpfs xfs panfs daos ime pvfs pvfs2 quobyte testfs zoidfs pfs piofs hfs sfs bgl bglockless";
+    let is_prefix =
+        |word: &[u8]| PREFIXES.split(' ').any(|known| known.as_bytes().eq_ignore_ascii_case(word));
+    let colon = name.iter().position(|byte| *byte == b':').filter(|&colon| is_prefix(&name[..colon]));
+    Path::new(OsStr::from_bytes(&name[colon.map_or(0, |colon| colon + 1)..]))
 }
 
 fn text<'a>(info: &'a Info, key: &str) -> Option<&'a str> {
@@ -59,12 +61,18 @@ fn text<'a>(info: &'a Info, key: &str) -> Option<&'a str> {
 }
 
 /// A hint is advice, so a value that makes no sense is passed over.
+fn number<T: FromStr>(info: &Info, key: &str) -> Option<T> {
+    text(info, key)?.parse().ok()
+}
+
+fn setting(info: &Info, key: &str) -> Option<Option<bool>> {
+    let value = text(info, key)?;
+    SETTINGS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(value)).map(|(_, meaning)| meaning)
+}
+
 fn accept_hints(file: &File, info: &Info) {
-    let number = |key| text(info, key)?.parse::<usize>().ok().filter(|&number| number > 0);
-    let setting = |key| {
-        let value = text(info, key)?;
-        SETTINGS.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(value)).map(|(_, meaning)| meaning)
-    };
+    let number = |key| number::<usize>(info, key).filter(|&number| number > 0);
+    let setting = |key| setting(info, key);
     let old = file.hints();
     let switch = |index: usize| setting(ROMIO_SWITCHES[index]).or(setting("collective_buffering"));
     file.set_hints(Hints {
@@ -95,6 +103,12 @@ fn access<A: Abi>(mode: c_int, info: &Info) -> Result<Access> {
             create: has(A::MODE_CREATE),
             exclusive: has(A::MODE_EXCL),
             permissions: permissions.unwrap_or(0o666) & 0o777,
+            striping: Striping {
+                count: number(info, "striping_factor").filter(|&count| count > 0 || count == -1),
+                unit_bytes: number(info, "striping_unit").filter(|&bytes| bytes > 0),
+                first_server: number(info, "romio_lustre_start_iodevice").or(number(info, "start_iodevice")),
+            },
+            sieves: setting(info, "romio_ds_write").flatten(),
         });
     };
     Err(error!(Amode, "amode {mode:#x} {mistake}"))
@@ -172,6 +186,13 @@ pub fn file_get_info(id: FileId) -> Result<InfoId> {
     info.set("cb_buffer_size", block_bytes.to_string());
     info.set("cb_nodes", file.aggregators(hints).to_string());
     info.set("collective_buffering", (aggregates != [Some(false); 2]).to_string());
+    info.set("romio_ds_write", if file.local.sieves() { "automatic" } else { "disable" });
+    if file.stripe_count > 0 {
+        info.set("striping_factor", file.stripe_count.to_string());
+    }
+    if file.alignment > 1 {
+        info.set("striping_unit", file.alignment.to_string());
+    }
     for (key, value) in ROMIO_SWITCHES.into_iter().zip(aggregates) {
         SETTINGS.iter().find(|(_, meaning)| *meaning == value).inspect(|(name, _)| info.set(key, *name));
     }

@@ -66,8 +66,8 @@ impl File {
         let Some(hints) = hints else { return transfer?.run_alone(&self.local) };
         let comm = if let Thread::Worker = thread { self.background } else { self.comm };
         let (rank, size, file, leaders) = (self.rank, self.size, &self.local, &self.leaders[..]);
-        Team { thread, comm, rank, size, file, leaders, hints, aggregators: self.aggregators(hints) }
-            .run(transfer)
+        let (aggregators, alignment) = (self.aggregators(hints), self.alignment);
+        Team { thread, comm, rank, size, file, leaders, hints, aggregators, alignment }.run(transfer)
     }
 
     pub fn access(&self, call: Call, data: Result<Data>) -> Result<Status> {
@@ -87,7 +87,9 @@ impl File {
     pub fn start_access(self: &Arc<Self>, call: Call, data: Result<Data>) -> Result<RequestId> {
         let transfer = self.prepare(call, data);
         // User code may run only on the program's threads, and a nonblocking call may not wait for other ranks.
-        if !call.writes && matches!(self.view().representation, Representation::Custom(_)) {
+        let runs_user_code = !call.writes && matches!(self.view().representation, Representation::Custom(_));
+        // Programs expect what follows an atomic access to see it, even before its request has completed.
+        if runs_user_code || self.is_atomic() && !call.collective {
             let transfer = transfer?;
             let outcome = transfer.run_alone(&self.local).and_then(|moved| transfer.finish(moved));
             let mut mpi = lock()?;
@@ -100,10 +102,15 @@ impl File {
             .and_then(|_| Ok(lock()?.start_external(self.comm, false)));
         let (file, hints, to_complete) =
             (self.clone(), call.collective.then(|| self.hints()), request.clone().ok());
+        let alone = || transfer.as_ref().map_err(Clone::clone)?.run_alone(&self.local);
+        let done = self.is_atomic().then(alone);
         // A collective waits for other ranks, which an access of this rank alone must not queue behind.
         self.workers[usize::from(call.collective)].give(move || {
-            let outcome =
-                file.perform(Thread::Worker, hints, &transfer).and_then(|moved| transfer?.finish(moved));
+            let moved = match done {
+                Some(moved) => Thread::Worker.agree(file.background, moved),
+                None => file.perform(Thread::Worker, hints, &transfer),
+            };
+            let outcome = moved.and_then(|moved| transfer?.finish(moved));
             to_complete
                 .into_iter()
                 .for_each(|request| complete_for_worker(request, outcome.clone().map(status)));

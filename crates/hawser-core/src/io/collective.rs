@@ -1,6 +1,6 @@
 //! Collective reads and writes, with two-phase aggregation where the ranks' pieces are small and interleaved.
 //!
-//! The file is cut into aligned blocks. In each round every aggregator takes one of the next blocks that
+//! The file is cut into blocks of whole stripes. In each round every aggregator takes one of the next blocks that
 //! anyone needs, trades its bytes with the ranks, and reads or writes them in long runs. Each round starts
 //! with an agreement, so a failure anywhere ends the call everywhere.
 
@@ -9,7 +9,8 @@ use std::ops::Range;
 use hawser_data::{Constructor, Datatype, Primitive, Scratch, UserBuf};
 use hawser_proto::{Result, error};
 
-use super::transfer::{Transfer, length};
+use super::sieve::{Sieve, length};
+use super::transfer::Transfer;
 use super::{Hints, LocalFile};
 use crate::runtime::{Driver, lend};
 use crate::{Collective, CommId, Mode, Pattern, Source};
@@ -31,6 +32,8 @@ pub(super) struct Team<'a, Thread> {
     pub leaders: &'a [usize],
     pub hints: Hints,
     pub aggregators: usize,
+    /// Blocks are multiples of it, so that no two aggregators share a stripe.
+    pub alignment: u64,
 }
 
 /// A start within a block, and a length.
@@ -73,9 +76,9 @@ impl<Thread: Driver> Team<'_, Thread> {
             return Ok(0);
         }
         let (transfer, span, ranks) = (transfer?, high + low, self.size as i64);
-        let interleaved = widest.saturating_mul(ranks) / 3 >= span / 2 || widest < LONG_RUN_BYTES;
-        let pays =
-            ranks > 1 && -run < LONG_RUN_BYTES && interleaved && most.saturating_mul(ranks) >= span / SPARSE;
+        let long_run = LONG_RUN_BYTES.max(self.alignment as i64);
+        let interleaved = widest.saturating_mul(ranks) / 3 >= span / 2 || widest < long_run;
+        let pays = ranks > 1 && -run < long_run && interleaved && most.saturating_mul(ranks) >= span / SPARSE;
         if veto == 1 || veto == 0 && !pays {
             return self.thread.agree(self.comm, transfer.run_alone(self.file));
         }
@@ -84,7 +87,7 @@ impl<Thread: Driver> Team<'_, Thread> {
             .next_power_of_two()
             .max(SMALLEST_BLOCK_BYTES)
             .min(block as u64);
-        self.aggregate(transfer, block, aggregators as usize)
+        self.aggregate(transfer, (block / self.alignment).max(1) * self.alignment, aggregators as usize)
     }
 
     fn aggregate(&mut self, transfer: &Transfer, block: u64, aggregators: usize) -> Result<usize> {
@@ -166,12 +169,11 @@ impl<Thread: Driver> Team<'_, Thread> {
             |shares: Vec<Share>| Vec::from_iter(shares.into_iter().map(|share| (share.with, share.data)));
         if writes {
             self.trade(data(mine), data(theirs))?;
-            let write = |run: &Range<usize>| {
-                self.file.write_at(offset + run.start as u64, &buffer.part(run.start, run.len()))
-            };
-            let allowed =
-                covered.last().map_or(Ok(()), |last| self.file.check_limit(offset + last.end as u64));
-            return Ok(allowed.and_then(|()| covered.iter().try_for_each(write)));
+            let runs =
+                Vec::from_iter(covered.iter().map(|run| offset + run.start as u64..offset + run.end as u64));
+            return Ok(
+                Sieve::default().write(self.file, &runs, false, buffer, |run| (run.start - offset) as usize)
+            );
         }
         let outcome = covered.first().zip(covered.last()).map_or(Ok(()), |(first, last)| {
             let span = buffer.part(first.start, last.end - first.start);

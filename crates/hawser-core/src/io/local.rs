@@ -1,64 +1,120 @@
 //! One rank's descriptor for a file, with the system's errors turned into MPI's classes.
 
 use std::fs;
-use std::io::{self, ErrorKind};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
 use hawser_data::UserBuf;
 use hawser_proto::{Error, ErrorClass, Result, error};
+use hawser_sys::file_system::{FileSystem, flush_as_if_closed};
 use hawser_sys::range_lock::RangeLock;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, pread, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
-const ZEROES_BYTES: usize = 1 << 20;
+use super::locked;
+use super::opening::{self, Access, Descriptor};
 
-#[derive(Clone, Copy, Debug)]
-pub struct Access {
-    pub read: bool,
-    pub write: bool,
-    pub create: bool,
-    /// Fail if the file to be created exists.
-    pub exclusive: bool,
-    /// For a file that is created, before the umask.
-    pub permissions: u32,
-}
+const ZEROES_BYTES: usize = 1 << 20;
+/// Going through a shorter gap is cheaper than another system call. A write that skips no whole page dirties no more.
+const READ_GAP_BYTES: u64 = 16 << 10;
+const WRITE_GAP_BYTES: u64 = 4 << 10;
+/// There, each call is a round trip to the server.
+const NFS_GAP_BYTES: u64 = 128 << 10;
+
+/// By inode, these keep this process's threads apart, which a lock on the file does not.
+static TURNS: [Mutex<()>; 61] = [const { Mutex::new(()) }; 61];
 
 #[derive(Debug)]
 pub struct LocalFile {
-    file: fs::File,
+    file: ManuallyDrop<fs::File>,
     /// Absolute, because the program may change directory before the file is deleted on close.
     path: PathBuf,
     access: Access,
+    file_system: FileSystem,
     is_regular: bool,
-    /// Keeps this process's threads apart, which a lock on the file does not.
-    turn: Mutex<()>,
+    is_readable: bool,
+    inode: u64,
+    preferred_bytes: u64,
+    /// Writes sieve through shorter gaps. It is zero where they may not sieve.
+    pub(super) write_gap_bytes: u64,
+    /// Relaxed: it only spares a call that would fail.
+    lacks_locks: AtomicBool,
+}
+
+/// Dropped in this order.
+pub(super) struct Lock<'a> {
+    _range: RangeLock<'a>,
+    _turn: MutexGuard<'static, ()>,
 }
 
 impl LocalFile {
-    pub fn open(path: &Path, access: Access) -> Result<Self> {
-        let Access { read, write, create, exclusive, permissions } = access;
+    /// Only the rank that `is_first` creates the file.
+    pub fn open(path: &Path, access: Access, is_first: bool) -> Result<Self> {
         let open = || {
-            let file = fs::File::options()
-                .read(read)
-                .write(write)
-                .create(create)
-                .create_new(create && exclusive)
-                .mode(permissions)
-                .open(path)?;
+            let path = if path.as_os_str().is_empty() { path.into() } else { std::path::absolute(path)? };
+            let Descriptor { file, file_system, is_readable } = opening::open(&path, access, is_first)?;
             let metadata = file.metadata()?;
             if metadata.is_dir() {
                 return Err(ErrorKind::IsADirectory.into());
             }
-            let (path, is_regular) = (std::path::absolute(path)?, metadata.is_file());
-            Ok(Self { file, path, access, is_regular, turn: Mutex::new(()) })
+            let sieves = metadata.is_file()
+                && access.write
+                && access.sieves != Some(false)
+                && (access.sieves == Some(true) && file_system == FileSystem::Other
+                    || file_system.shares_locks(metadata.dev()));
+            let gap_bytes = if file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { WRITE_GAP_BYTES };
+            Ok(Self {
+                file: ManuallyDrop::new(file),
+                path,
+                access,
+                file_system,
+                is_regular: metadata.is_file(),
+                is_readable,
+                inode: metadata.ino(),
+                preferred_bytes: metadata.blksize(),
+                write_gap_bytes: if sieves { gap_bytes } else { 0 },
+                lacks_locks: false.into(),
+            })
         };
         open().map_err(failed("open", path))
+    }
+
+    /// The number of stripes on Lustre, or else zero, and the unit to which large accesses are best aligned.
+    pub(super) fn stripes(&self) -> (u16, u64) {
+        let is_lustre = self.file_system == FileSystem::Lustre;
+        match is_lustre.then(|| hawser_sys::lustre::striping(self.file.as_fd())).flatten() {
+            Some((count, unit)) => (count, unit.into()),
+            None => (0, self.access.striping.unit_bytes.unwrap_or(self.preferred_bytes)),
+        }
+    }
+
+    pub fn sieves(&self) -> bool {
+        self.write_gap_bytes > 0
+    }
+
+    /// A shorter write may fit in the gap of another's sieve, which for a local file can be an NFS client's.
+    pub(super) fn short_write_bytes(&self) -> u64 {
+        if self.sieves() && self.file_system == FileSystem::Local {
+            NFS_GAP_BYTES
+        } else {
+            self.write_gap_bytes
+        }
+    }
+
+    pub(super) fn read_gap_bytes(&self) -> u64 {
+        if self.file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { READ_GAP_BYTES }
+    }
+
+    /// Whatever the program may do.
+    pub(super) fn is_readable(&self) -> bool {
+        self.is_readable
     }
 
     pub fn path(&self) -> &Path {
@@ -70,7 +126,12 @@ impl LocalFile {
     }
 
     pub fn size(&self) -> Result<u64> {
-        Ok(self.file.metadata().map_err(failed("measure", &self.path))?.len())
+        match self.file_system {
+            // Only this asks the server on every kernel. No access uses the descriptor's position.
+            FileSystem::Nfs => (&*self.file).seek(SeekFrom::End(0)),
+            _ => self.file.metadata().map(|metadata| metadata.len()),
+        }
+        .map_err(failed("measure", &self.path))
     }
 
     pub(super) fn set_size(&self, size: u64) -> Result<()> {
@@ -84,7 +145,7 @@ impl LocalFile {
     /// Where the file system cannot reserve space, zeroes are added; holes inside the file then stay.
     pub(super) fn preallocate(&self, size: u64) -> Result<()> {
         self.check_access(true).and(self.check_limit(size))?;
-        match retry_on_intr(|| fallocate(&self.file, FallocateFlags::empty(), 0, size)) {
+        match retry_on_intr(|| fallocate(&*self.file, FallocateFlags::empty(), 0, size)) {
             _ if size == 0 => Ok(()),
             Err(Errno::OPNOTSUPP | Errno::NOSYS) => {
                 let zeroes = vec![0; ZEROES_BYTES];
@@ -107,6 +168,15 @@ impl LocalFile {
         }
     }
 
+    /// Makes this rank's writes visible to whoever opens the file next, with no wait for the device.
+    pub(super) fn flush(&self) -> Result<()> {
+        if !self.access.write || self.file_system == FileSystem::Local {
+            return Ok(());
+        }
+        let _turn = self.take_turn();
+        flush_as_if_closed(self.file.as_fd()).map_err(failed("close", &self.path))
+    }
+
     /// Fills a buffer that is in one piece. Returns the bytes read, which are fewer only at the end of the file.
     pub(super) fn read_at(&self, offset: u64, into: &UserBuf) -> Result<usize> {
         let start = into.contiguous().expect("the buffer is in one piece").cast::<MaybeUninit<u8>>();
@@ -115,7 +185,7 @@ impl LocalFile {
             // SAFETY: the rest of a buffer that was vouched for. Only the kernel uses the slice.
             let rest = unsafe { std::slice::from_raw_parts_mut(start.add(done), into.len() - done) };
             match retry_on_intr(|| {
-                pread(&self.file, &mut *rest, offset + done as u64).map(|(read, _)| read.len())
+                pread(&*self.file, &mut *rest, offset + done as u64).map(|(read, _)| read.len())
             }) {
                 Ok(0) => break,
                 Ok(length) => done += length,
@@ -133,17 +203,37 @@ impl LocalFile {
         self.file.write_all_at(bytes, offset).map_err(failed("write", &self.path))
     }
 
-    /// Runs `work` while no other rank or thread writes to `range`, or if `writes` reads from it.
-    pub(super) fn exclusively<T>(
-        &self,
-        range: Range<u64>,
-        writes: bool,
-        work: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
-        let _turn = self.turn.lock().expect("a panic ends the job");
-        let _lock = RangeLock::new(self.file.as_fd(), range, writes)
-            .map_err(failed("take the lock that atomic mode needs on", &self.path))?;
-        work()
+    fn take_turn(&self) -> MutexGuard<'static, ()> {
+        locked(&TURNS[self.inode as usize % TURNS.len()])
+    }
+
+    fn lock(&self, range: Range<u64>, exclusive: bool) -> io::Result<Lock<'_>> {
+        let _turn = self.take_turn();
+        Ok(Lock { _range: RangeLock::new(self.file.as_fd(), range, exclusive)?, _turn })
+    }
+
+    /// Keeps other ranks and threads from writing to `range`, and if `writes` from reading it.
+    pub(super) fn lock_for_atomic_access(&self, range: Range<u64>, writes: bool) -> Result<Lock<'_>> {
+        self.lock(range, writes).map_err(failed("take the lock that atomic mode needs on", &self.path))
+    }
+
+    /// `None` if the file system has no locks, so that nobody sieves.
+    pub(super) fn lock_if_possible(&self, range: Range<u64>, exclusive: bool) -> Result<Option<Lock<'_>>> {
+        if self.lacks_locks.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        match self.lock(range, exclusive) {
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::NOLCK | Errno::NOSYS | Errno::OPNOTSUPP)
+                ) =>
+            {
+                self.lacks_locks.store(true, Ordering::Relaxed);
+                Ok(None)
+            }
+            outcome => outcome.map(Some).map_err(failed("lock", &self.path)),
+        }
     }
 
     pub(super) fn check_access(&self, writes: bool) -> Result<()> {
@@ -169,8 +259,21 @@ impl LocalFile {
     }
 }
 
+impl Drop for LocalFile {
+    fn drop(&mut self) {
+        // Closing any descriptor ends all of this process's locks on the file, another handle's too.
+        let _turn = self.take_turn();
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.file) };
+    }
+}
+
 pub fn delete(path: &Path) -> Result<()> {
-    fs::remove_file(path).map_err(failed("delete", path))
+    let is_stale =
+        |error: &io::Error| std::path::absolute(path).is_ok_and(|path| opening::may_be_stale(error, &path));
+    let outcome = fs::remove_file(path);
+    let outcome = if outcome.as_ref().is_err_and(is_stale) { fs::remove_file(path) } else { outcome };
+    outcome.map_err(failed("delete", path))
 }
 
 fn failed(action: &str, path: &Path) -> impl FnOnce(io::Error) -> Error {

@@ -6,8 +6,10 @@
 mod access;
 mod collective;
 mod local;
+mod opening;
 mod pointer;
 mod representation;
+mod sieve;
 #[cfg(test)]
 mod simulated;
 mod transfer;
@@ -20,7 +22,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use access::{Call, Place};
 use hawser_proto::{Result, error};
-pub use local::{Access, LocalFile, delete};
+pub use hawser_sys::lustre::Striping;
+pub use local::{LocalFile, delete};
+pub use opening::Access;
 use pointer::SharedPointer;
 pub use representation::{Conversion, Custom, Data, Representation};
 use rustc_hash::FxHashSet;
@@ -41,6 +45,9 @@ pub struct Hints {
     /// For reads and for writes. `None` leaves it to the shape of each access.
     pub aggregates: [Option<bool>; 2],
 }
+
+/// A smaller unit is a page or the like, which is not worth larger blocks than a hint asks for.
+const SMALLEST_STRIPE_BYTES: u64 = 64 << 10;
 
 impl Hints {
     pub const MAX_BLOCK_BYTES: usize = 1 << 30;
@@ -68,6 +75,10 @@ pub struct File {
     size: usize,
     /// The first rank of each host.
     leaders: Vec<usize>,
+    /// On Lustre, or else zero.
+    pub stripe_count: u16,
+    /// The unit of its stripes, or of the file system's blocks if those are large, or else 1.
+    pub alignment: u64,
     sequential: bool,
     hints: Mutex<Hints>,
     view: Mutex<Arc<View>>,
@@ -111,12 +122,22 @@ impl File {
         let rank = lock()?.comm_rank(parent)?;
         same_everywhere(parent, mode.clone().map(|(number, _)| number), "amode")?;
         let (_, access) = mode?;
-        let first =
-            Application.agree(parent, (rank == 0).then(|| LocalFile::open(path, access)).transpose())?;
-        let local = first.map_or_else(|| LocalFile::open(path, Access { create: false, ..access }), Ok);
+        let first = Application
+            .agree(parent, (rank == 0).then(|| LocalFile::open(path, access, true)).transpose())?;
+        let (stripe_count, unit) = first.as_ref().map_or((0, 0), LocalFile::stripes);
+        let local = first.map_or_else(|| LocalFile::open(path, access, false), Ok);
         // Measured before any rank can write.
         let measured = local.and_then(|local| Ok((if appends { local.size()? as usize } else { 0 }, local)));
-        let (position, local) = Application.agree(parent, measured)?;
+        let gap = measured.as_ref().map_or(0, |(_, local)| local.write_gap_bytes as i64);
+        let unit = if unit < SMALLEST_STRIPE_BYTES { 1 } else { unit.min(Hints::MAX_BLOCK_BYTES as u64) };
+        let facts = [measured.is_err().into(), stripe_count.into(), unit as i64, gap, (gap == 0).into()];
+        let [failed, stripe_count, unit, gap, any_forbids] = Application.greatest(parent, facts)?;
+        if failed == 1 {
+            return Err(Application.share_failure(parent, measured.err()));
+        }
+        // The ranks can see one file differently, as an NFS server and its clients do.
+        let (position, mut local) = measured?;
+        local.write_gap_bytes = if any_forbids == 1 { 0 } else { gap as u64 };
         let shared = SharedPointer::new(parent, position)?;
         let (mut mpi, mut hosts) = (lock()?, FxHashSet::default());
         let marks = mpi.gather_from_everyone(parent, host_mark())?;
@@ -127,6 +148,8 @@ impl File {
             rank,
             size,
             leaders: (0..size).filter(|&rank| hosts.insert(marks[rank])).collect(),
+            stripe_count: stripe_count as u16,
+            alignment: unit as u64,
             sequential,
             hints: Mutex::default(),
             view: Mutex::default(),
@@ -138,10 +161,10 @@ impl File {
         })
     }
 
-    /// Once this returns anywhere, every rank's writes are in the file. Then comes [`Self::release`].
+    /// Once this returns anywhere, every rank's writes are in the file, though not yet on the device. Then comes [`Self::release`].
     pub fn close(&self, and_delete: bool) -> Result<()> {
         self.workers.iter().for_each(Worker::finish);
-        Application.agree(self.comm, if and_delete { Ok(()) } else { self.local.sync() })?;
+        Application.agree(self.comm, if and_delete { Ok(()) } else { self.local.flush() })?;
         if and_delete { self.on_first_rank(|| delete(self.local.path())) } else { Ok(()) }
     }
 
@@ -155,7 +178,13 @@ impl File {
         Application.agree(self.comm, if self.rank == 0 { action() } else { Ok(()) })
     }
 
+    /// Waits for the device, and for no other rank: programs count on that, although the standard does not promise it.
     pub fn sync(&self) -> Result<()> {
+        self.local.sync()
+    }
+
+    /// Returns once every rank has synced.
+    pub fn sync_together(&self) -> Result<()> {
         Application.agree(self.comm, self.local.sync())
     }
 

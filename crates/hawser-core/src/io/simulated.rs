@@ -100,6 +100,7 @@ fn access(rank: Rank, size: usize, file: &LocalFile, place: usize, writes: bool,
         leaders: &[0],
         hints,
         aggregators: 2,
+        alignment: 1,
     };
     assert_eq!(team.run(Ok(&transfer)), Ok(PIECES * PIECE_BYTES));
 }
@@ -120,8 +121,8 @@ fn aggregated_writes_and_reads_move_the_same_bytes_whatever_befalls_the_links() 
         fastrand::Rng::with_seed(seed).fill(&mut whole);
         let share = |place| whole.chunks(PIECE_BYTES).skip(place).step_by(size).collect::<Vec<_>>().concat();
         let saved = tempfile::NamedTempFile::new().unwrap();
-        let rights = Access { read: true, write: true, create: false, exclusive: false, permissions: 0 };
-        let file = LocalFile::open(saved.path(), rights).unwrap();
+        let rights = Access { read: true, write: true, ..Access::default() };
+        let file = LocalFile::open(saved.path(), rights, true).unwrap();
         std::thread::scope(|scope| {
             for me in 0..size {
                 let (rank, file, share, next) = (Rank(me, &job, &turn), &file, &share, (me + 1) % size);

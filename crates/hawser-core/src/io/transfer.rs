@@ -1,7 +1,4 @@
 //! One read or write, and how a rank does it alone.
-//!
-//! A write touches exactly its own bytes. Nothing is ever read, changed and written back, so writes to
-//! different bytes need no lock.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,14 +6,13 @@ use std::sync::Arc;
 use hawser_data::{Scratch, UserBuf};
 use hawser_proto::Result;
 
+use super::sieve::{Run, Sieve, length};
 use super::{Data, LocalFile, View};
 
-/// Scattered data goes in pieces of this size, and a read that skips gaps covers at most as much.
+/// Scattered data goes in pieces of this size.
 const STAGE_BYTES: usize = 4 << 20;
 /// The same where the file's runs are short, so that listing them takes bounded memory.
 const RUNS_PER_STAGE: usize = 64 << 10;
-/// Reading through a gap this short is cheaper than another system call.
-const SHORT_GAP_BYTES: u64 = 16 << 10;
 
 pub(super) struct Transfer {
     pub view: Arc<View>,
@@ -73,14 +69,9 @@ impl Transfer {
 
     /// Returns the bytes that moved, which are fewer than all only for a read at the end of the file.
     pub fn run_alone(&self, file: &LocalFile) -> Result<usize> {
-        if self.atomic && !self.stored.is_empty() {
-            file.exclusively(self.view.hull(self.part()), self.writes, || self.run_in_stages(file))
-        } else {
-            self.run_in_stages(file)
-        }
-    }
-
-    fn run_in_stages(&self, file: &LocalFile) -> Result<usize> {
+        let needs_lock = self.atomic && !self.stored.is_empty();
+        let lock = needs_lock.then(|| file.lock_for_atomic_access(self.view.hull(self.part()), self.writes));
+        let (_lock, mut sieve) = (lock.transpose()?, Sieve::default());
         let (total, scattered) = (self.stored.len(), self.stored.contiguous().is_none());
         let step = self.view.mean_run.saturating_mul(RUNS_PER_STAGE).max(1);
         let step = if scattered { step.min(STAGE_BYTES) } else { step };
@@ -94,10 +85,15 @@ impl Transfer {
                 if scattered {
                     packed.copy_from(&piece);
                 }
-                write_runs(file, &runs, &packed)?;
+                let mut next = 0;
+                let place = |run: &Run| {
+                    next += length(run);
+                    next - length(run)
+                };
+                sieve.write(file, &runs, self.atomic, &packed, place)?;
                 continue;
             }
-            let read = read_runs(file, &runs, &packed)?;
+            let read = sieve.read(file, &runs, &packed)?;
             if scattered {
                 piece.copy_from(&packed.part(0, read));
             }
@@ -107,51 +103,4 @@ impl Transfer {
         }
         Ok(total)
     }
-}
-
-pub(super) fn length(run: &Range<u64>) -> usize {
-    (run.end - run.start) as usize
-}
-
-fn write_runs(file: &LocalFile, runs: &[Range<u64>], packed: &UserBuf) -> Result<()> {
-    file.check_limit(runs.iter().map(|run| run.end).max().unwrap_or(0))?;
-    let mut done = 0;
-    for run in runs {
-        file.write_at(run.start, &packed.part(done, length(run)))?;
-        done += length(run);
-    }
-    Ok(())
-}
-
-/// Runs that lie close together are read as one, and picked out.
-fn read_runs(file: &LocalFile, mut runs: &[Range<u64>], packed: &UserBuf) -> Result<usize> {
-    let mut done = 0;
-    while let Some(first) = runs.first() {
-        let follows = |pair: &&[Range<u64>]| {
-            (pair[0].end..pair[0].end + SHORT_GAP_BYTES).contains(&pair[1].start)
-                && pair[1].end - first.start <= STAGE_BYTES as u64
-        };
-        let close;
-        (close, runs) = runs.split_at(1 + runs.windows(2).take_while(follows).count());
-        let (mut read, wanted) = (0, close.iter().map(length).sum());
-        if let [_, .., last] = close {
-            let sieve = Scratch::new(length(&(first.start..last.end)))?;
-            // SAFETY: used only in this block.
-            let span = unsafe { sieve.lend(sieve.capacity()) };
-            let filled = file.read_at(first.start, &span)?;
-            for run in close {
-                let at = ((run.start - first.start) as usize).min(filled);
-                let bytes = length(run).min(filled - at);
-                packed.part(done + read, bytes).copy_from(&span.part(at, bytes));
-                read += bytes;
-            }
-        } else {
-            read = file.read_at(first.start, &packed.part(done, wanted))?;
-        }
-        done += read;
-        if read < wanted {
-            break;
-        }
-    }
-    Ok(done)
 }

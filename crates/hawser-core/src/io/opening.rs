@@ -1,0 +1,87 @@
+//! Getting a descriptor that behaves as POSIX says, whatever the file system.
+//!
+//! An NFS client serves stale pages and sizes from its cache, and widens a write to its whole page, over bytes that
+//! another host has written. So there the cache is bypassed, which NFS allows at any offset and length.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use hawser_sys::file_system::FileSystem;
+use hawser_sys::lustre::{self, Striping};
+use rustix::fs::{OFlags, fcntl_setfl};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Access {
+    pub read: bool,
+    pub write: bool,
+    pub create: bool,
+    /// Fail if the file to be created exists.
+    pub exclusive: bool,
+    /// For a file that is created, before the umask.
+    pub permissions: u32,
+    /// For a file that is created on Lustre. Anywhere else, the unit only aligns collective accesses.
+    pub striping: Striping,
+    /// Whether writes may [sieve](super::sieve). `None` leaves it to the file system.
+    pub sieves: Option<bool>,
+}
+
+pub(super) struct Descriptor {
+    pub file: File,
+    pub file_system: FileSystem,
+    /// Sieving reads from a file that the program only writes, if its permissions allow that.
+    pub is_readable: bool,
+}
+
+/// Only the rank that `is_first` creates the file. `path` is absolute.
+pub(super) fn open(path: &Path, access: Access, is_first: bool) -> io::Result<Descriptor> {
+    let existing = Access { create: false, ..access };
+    let (creates, is_striped) = (is_first && access.create, access.striping != Striping::default());
+    let flags = if creates && is_striped { lustre::DELAY_STRIPES } else { 0 };
+    let mut opened = match open_once(path, if creates { access } else { existing }, flags) {
+        // Only creating is sure to ask the server.
+        Err(error) if may_be_stale(&error, path) => {
+            open_once(path, Access { exclusive: creates && access.exclusive, ..access }, flags)
+        }
+        outcome => outcome,
+    }?;
+    // A file that exists keeps its stripes, and one that has none gets the default ones when it is next opened.
+    if flags != 0
+        && opened.file_system == FileSystem::Lustre
+        && lustre::set_striping(opened.file.as_fd(), access.striping).is_err()
+    {
+        opened = open_once(path, existing, 0).unwrap_or(opened);
+    }
+    if opened.file_system == FileSystem::Nfs && opened.file.metadata()?.is_file() {
+        fcntl_setfl(&opened.file, OFlags::DIRECT)?;
+    }
+    Ok(opened)
+}
+
+fn open_once(path: &Path, access: Access, flags: i32) -> io::Result<Descriptor> {
+    let Access { write, create, exclusive, permissions, .. } = access;
+    let open = |is_readable| -> io::Result<Descriptor> {
+        let mut options = File::options();
+        options.read(is_readable).write(write).create(create).create_new(create && exclusive);
+        let file = options.mode(permissions).custom_flags(flags).open(path)?;
+        Ok(Descriptor { file_system: FileSystem::of(file.as_fd()), file, is_readable })
+    };
+    match open(true) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && !access.read => open(false),
+        outcome => outcome,
+    }
+}
+
+/// An NFS client remembers for a minute that a name is missing. If that may be behind `error`, this opens each
+/// folder on the way, which has the client check whether the folder has changed.
+pub(super) fn may_be_stale(error: &io::Error, path: &Path) -> bool {
+    let folders = || path.ancestors().skip(1);
+    let may_be =
+        error.kind() == ErrorKind::NotFound && folders().find_map(FileSystem::at) == Some(FileSystem::Nfs);
+    if may_be {
+        Vec::from_iter(folders()).into_iter().rev().for_each(|folder| drop(File::open(folder)));
+    }
+    may_be
+}

@@ -1,0 +1,130 @@
+//! Reading and writing many short runs of a file with few system calls.
+//!
+//! Runs that lie close together are read as one span and picked out, or are put into the span, which is written
+//! back. That would undo what another rank writes into a gap meanwhile, so the span is locked, and every write that is
+//! short enough to fit in a gap takes a lock too. Longer ones need none. This holds between separate opens as well.
+
+use std::ops::Range;
+
+use hawser_data::{Scratch, UserBuf, copy_bytes};
+use hawser_proto::Result;
+
+use super::LocalFile;
+
+/// The most that a span covers. A longer one would not stay in the processor's cache.
+const SPAN_BYTES: u64 = 1 << 20;
+/// A run that is this many times as long as the longest gap is worth a call of its own.
+const LONG_RUN_GAPS: u64 = 4;
+
+pub(super) type Run = Range<u64>;
+
+pub(super) fn length(run: &Run) -> usize {
+    (run.end - run.start) as usize
+}
+
+/// Cuts `runs` where a gap is not shorter than `gap_bytes`, around long runs, and where a span is full.
+fn groups(mut runs: &[Run], gap_bytes: u64) -> impl Iterator<Item = &[Run]> + Clone {
+    std::iter::from_fn(move || {
+        let (first, is_short) = (runs.first()?, |run: &Run| run.end - run.start < LONG_RUN_GAPS * gap_bytes);
+        let follows = |pair: &&[Run]| {
+            (pair[0].end..pair[0].end + gap_bytes).contains(&pair[1].start)
+                && is_short(&pair[1])
+                && pair[1].end - first.start <= SPAN_BYTES
+        };
+        let others = if is_short(first) { runs.windows(2).take_while(follows).count() } else { 0 };
+        runs.split_off(..1 + others)
+    })
+}
+
+fn hull(runs: &[Run]) -> Run {
+    runs.iter().fold(u64::MAX..0, |hull, run| hull.start.min(run.start)..hull.end.max(run.end))
+}
+
+/// Memory for one span at a time.
+#[derive(Default)]
+pub(super) struct Sieve(Option<Scratch>);
+
+impl Sieve {
+    /// Returns the span, which is valid until the next call, and how much of it the file has filled.
+    fn load(&mut self, file: &LocalFile, span: &Run) -> Result<(UserBuf, usize)> {
+        let memory = match self.0.take().filter(|memory| memory.capacity() >= length(span)) {
+            Some(memory) => memory,
+            None => Scratch::new(length(span).next_power_of_two())?,
+        };
+        // SAFETY: the memory is kept until the next call, and no caller keeps the buffer longer.
+        let buffer = unsafe { self.0.insert(memory).lend(length(span)) };
+        file.read_at(span.start, &buffer).map(|filled| (buffer, filled))
+    }
+
+    /// Fills `packed`, which is in one piece. Returns the bytes read, which are fewer only at the end of the file.
+    pub fn read(&mut self, file: &LocalFile, runs: &[Run], packed: &UserBuf) -> Result<usize> {
+        let mut done = 0;
+        for group in groups(runs, file.read_gap_bytes()) {
+            let expected = done + group.iter().map(length).sum::<usize>();
+            if let [first, .., last] = group {
+                let (span, filled) = self.load(file, &(first.start..last.end))?;
+                for run in group {
+                    let at = ((run.start - first.start) as usize).min(filled);
+                    let bytes = length(run).min(filled - at);
+                    copy(&span, at, packed, done, bytes);
+                    done += bytes;
+                }
+            } else {
+                done += file.read_at(group[0].start, &packed.part(done, expected - done))?;
+            }
+            if done < expected {
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    /// `place` is asked once for each run, in order, where it lies in `source`, which is in one piece.
+    /// With `is_locked`, the caller has the runs' range to itself already.
+    pub fn write(
+        &mut self,
+        file: &LocalFile,
+        runs: &[Run],
+        is_locked: bool,
+        source: &UserBuf,
+        mut place: impl FnMut(&Run) -> usize,
+    ) -> Result<()> {
+        let (range, mut gap_bytes) = (hull(runs), file.write_gap_bytes);
+        file.check_limit(range.end)?;
+        let sieves = file.is_readable() && groups(runs, gap_bytes).any(|group| group.len() > 1);
+        let needs_lock =
+            !is_locked && (sieves || runs.iter().any(|run| run.end - run.start < file.short_write_bytes()));
+        // Writes that only keep sieves out can share the lock.
+        let lock =
+            needs_lock.then(|| file.lock_if_possible(range, sieves || !file.is_readable())).transpose()?;
+        if !sieves || matches!(lock, Some(None)) {
+            gap_bytes = 0;
+        }
+        for group in groups(runs, gap_bytes) {
+            let [first, .., last] = group else {
+                file.write_at(group[0].start, &source.part(place(&group[0]), length(&group[0])))?;
+                continue;
+            };
+            let (span, filled) = self.load(file, &(first.start..last.end))?;
+            let start = span.contiguous().expect("a span is in one piece");
+            // SAFETY: it is the rest of the span, which lies beyond the end of the file.
+            unsafe { start.add(filled).write_bytes(0, span.len() - filled) };
+            group.iter().for_each(|run| {
+                copy(source, place(run), &span, (run.start - first.start) as usize, length(run))
+            });
+            file.write_at(first.start, &span)?;
+        }
+        Ok(())
+    }
+}
+
+/// Between two different buffers, each in one piece.
+#[inline(always)]
+fn copy(from: &UserBuf, start: usize, to: &UserBuf, place: usize, bytes: usize) {
+    let (Some(source), Some(target)) = (from.contiguous(), to.contiguous()) else {
+        unreachable!("both are packed")
+    };
+    assert!(start + bytes <= from.len() && place + bytes <= to.len(), "a run leaves its buffer");
+    // SAFETY: both ranges lie within buffers that were vouched for, and one of those is the sieve's own.
+    unsafe { copy_bytes(source.add(start), target.add(place), bytes) };
+}

@@ -1,0 +1,108 @@
+/* What MPI-IO asks of the system, counted by standing in for the C library's functions. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdarg.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "check.h"
+
+enum { RUNS = 1 << 18, MIB = 1 << 20 };
+
+static long writes, locks, syncs;
+static int pauses_before_writing;
+static char path[4096];
+static double values[RUNS];
+static MPI_File file;
+
+ssize_t pwrite64(int descriptor, const void *bytes, size_t count, off64_t offset) {
+    writes++;
+    if (pauses_before_writing) usleep(50000);
+    return syscall(SYS_pwrite64, descriptor, bytes, count, offset);
+}
+
+int fcntl(int descriptor, int command, ...) {
+    va_list rest;
+    va_start(rest, command);
+    void *argument = va_arg(rest, void *);
+    va_end(rest);
+    locks += command == F_SETLKW && ((struct flock *)argument)->l_type != F_UNLCK;
+    return syscall(SYS_fcntl, descriptor, command, argument);
+}
+
+int fsync(int descriptor) { return syncs++, syscall(SYS_fsync, descriptor); }
+
+int fdatasync(int descriptor) { return syncs++, syscall(SYS_fdatasync, descriptor); }
+
+/* With a view of one double in every `stride`, from the `first`. */
+static void open_with(MPI_File *handle, MPI_Comm comm, int first, int stride, MPI_Info info) {
+    MPI_Datatype spaced;
+    MPI_File_open(comm, path, MPI_MODE_CREATE | MPI_MODE_WRONLY, info, handle);
+    MPI_Type_create_resized(MPI_DOUBLE, 0, 8 * stride, &spaced);
+    MPI_File_set_view(*handle, 8 * first, MPI_DOUBLE, committed(&spaced), "native", MPI_INFO_NULL);
+    MPI_Type_free(&spaced);
+    writes = locks = 0;
+}
+
+/* ROMIO makes one write, and takes one lock, for each half mebibyte. Holes stay between the ranks' runs. */
+static void strided_writes_go_in_large_spans(int (*write)(MPI_File, const void *, int, MPI_Datatype, MPI_Status *)) {
+    long most = 16L * size * RUNS / (MIB / 2);
+    open_with(&file, WORLD, 2 * rank, 2 * size, MPI_INFO_NULL);
+    write(file, values, RUNS, MPI_DOUBLE, MPI_STATUS_IGNORE);
+    CHECK(writes <= most && locks <= most && (rank > 0 || (writes > 0 && locks > 0)));
+    MPI_File_close(&file);
+}
+
+static void long_writes_take_no_lock_and_neither_does_any_without_sieving(void) {
+    MPI_Info info;
+    open_with(&file, WORLD, rank * RUNS, 1, MPI_INFO_NULL);
+    MPI_File_write(file, values, MIB / 64, MPI_DOUBLE, MPI_STATUS_IGNORE);
+    CHECK(writes == 1 && locks == 0);
+    MPI_File_close(&file);
+    MPI_Info_create(&info), MPI_Info_set(info, "romio_ds_write", "disable");
+    open_with(&file, WORLD, rank, size + 1, info);
+    MPI_File_write(file, values, 10, MPI_DOUBLE, MPI_STATUS_IGNORE);
+    CHECK(writes == 10 && locks == 0);
+    MPI_File_close(&file), MPI_Info_free(&info);
+}
+
+/* The sieve dawdles between its read and its write, while its gap is written by another rank or by another thread. */
+static void a_write_into_a_gap_outlives_the_sieve(int writer) {
+    double mark = 7 + writer, found;
+    MPI_File other;
+    MPI_Request request = MPI_REQUEST_NULL;
+    open_with(&file, MPI_COMM_SELF, 0, 2, MPI_INFO_NULL), open_with(&other, MPI_COMM_SELF, 1, 1, MPI_INFO_NULL);
+    MPI_Barrier(WORLD);
+    if (rank == 0) {
+        pauses_before_writing = 1;
+        MPI_File_iwrite(file, values, 2, MPI_DOUBLE, &request);
+        usleep(10000);
+        pauses_before_writing = 0;
+    }
+    MPI_Barrier(WORLD);
+    if (rank == writer) MPI_File_write(other, &mark, 1, MPI_DOUBLE, MPI_STATUS_IGNORE);
+    MPI_Wait(&request, MPI_STATUS_IGNORE), MPI_File_close(&file), MPI_File_close(&other), MPI_Barrier(WORLD);
+    int descriptor = open(path, O_RDONLY);
+    CHECK(pread(descriptor, &found, 8, 8) == 8 && found == mark);
+    close(descriptor);
+}
+
+static void one_rank_can_sync_alone_and_nothing_else_has_waited_for_the_device(void) {
+    open_with(&file, WORLD, rank, 1, MPI_INFO_NULL);
+    MPI_File_write(file, values, 1, MPI_DOUBLE, MPI_STATUS_IGNORE);
+    if (rank == size - 1) MPI_File_sync(file);
+    MPI_Barrier(WORLD), MPI_File_close(&file);
+    EQUAL(syncs, rank == size - 1);
+}
+
+int main(int argc, char **argv) {
+    start();
+    MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_ARE_FATAL);
+    snprintf(path, sizeof path, "%s/data", argv[1]);
+    RUN(strided_writes_go_in_large_spans(MPI_File_write));
+    RUN(strided_writes_go_in_large_spans(MPI_File_write_all));
+    RUN(long_writes_take_no_lock_and_neither_does_any_without_sieving());
+    EACH(writer, size) RUN(a_write_into_a_gap_outlives_the_sieve(writer));
+    RUN(one_rank_can_sync_alone_and_nothing_else_has_waited_for_the_device());
+    return finish();
+}
