@@ -137,6 +137,20 @@ static void names_that_appear_elsewhere(void) {
     *name = 0;
 }
 
+/* As a checkpoint is: the last one stays under another name, and a new file takes its place. */
+static void a_file_that_is_replaced_elsewhere(void) {
+    char old[sizeof path + 4];
+    sprintf(old, "%s.old", path);
+    for (int version = 3; version > 0; version--) {
+        if (rank == 0) rename(path, old), open_on(MPI_COMM_SELF, CREATE), put(0, version), MPI_File_close(&file);
+        MPI_Barrier(WORLD);
+        open_on(WORLD, MPI_MODE_RDONLY);
+        EQUAL(get(0), version);
+        MPI_File_close(&file), MPI_Barrier(WORLD);
+    }
+    if (rank == 0) MPI_File_delete(old, MPI_INFO_NULL), MPI_File_delete(path, MPI_INFO_NULL);
+}
+
 static void atomic_writes_are_seen_before_their_requests_complete(void) {
     open_on(WORLD, CREATE);
     MPI_File_set_atomicity(file, 1);
@@ -166,6 +180,7 @@ int main(int argc, char **argv) {
         RUN(interleaved_writers(WORLD, MPI_MODE_RDWR, 1, 100));
         RUN(interleaved_writers(MPI_COMM_SELF, MPI_MODE_WRONLY, 1, 100));
         RUN(names_that_appear_elsewhere());
+        RUN(a_file_that_is_replaced_elsewhere());
         RUN(atomic_writes_are_seen_before_their_requests_complete());
     }
     return finish();

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use hawser_sys::file_system::FileSystem;
@@ -40,13 +40,15 @@ pub(super) fn open(path: &Path, access: Access, is_first: bool) -> io::Result<De
     let existing = Access { create: false, ..access };
     let (creates, is_striped) = (is_first && access.create, access.striping != Striping::default());
     let flags = if creates && is_striped { lustre::DELAY_STRIPES } else { 0 };
+    let again = Access { exclusive: creates && access.exclusive, ..access };
     let mut opened = match open_once(path, if creates { access } else { existing }, flags) {
         // Only creating is sure to ask the server.
-        Err(error) if may_be_stale(&error, path) => {
-            open_once(path, Access { exclusive: creates && access.exclusive, ..access }, flags)
-        }
+        Err(error) if may_be_stale(&error, path) => open_once(path, again, flags),
         outcome => outcome,
     }?;
+    if opened.file_system == FileSystem::Nfs && !has_name(&opened.file, path) {
+        opened = open_once(path, again, flags)?;
+    }
     // A file that exists keeps its stripes, and one that has none gets the default ones when it is next opened.
     if flags != 0
         && opened.file_system == FileSystem::Lustre
@@ -72,6 +74,13 @@ fn open_once(path: &Path, access: Access, flags: i32) -> io::Result<Descriptor> 
         Err(error) if error.kind() == ErrorKind::PermissionDenied && !access.read => open(false),
         outcome => outcome,
     }
+}
+
+/// An NFS client may go by what the name meant before another host deleted or replaced the file. Opening the folder
+/// has it check.
+fn has_name(file: &File, path: &Path) -> bool {
+    drop(path.parent().map(File::open));
+    file.metadata().is_ok_and(|own| path.metadata().is_ok_and(|named| named.ino() == own.ino()))
 }
 
 /// An NFS client remembers for a minute that a name is missing. If that may be behind `error`, this opens each
