@@ -54,6 +54,7 @@ static void open_and_close(int times) {
     } while (0)
 
 int main(void) {
+    setvbuf(stdout, NULL, _IOLBF, 0);
     MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -62,11 +63,11 @@ int main(void) {
     MEASURE("independent, runs of 8 bytes", strided(1, 1, 0));
     MEASURE("independent, runs of 1 KiB", strided(128, 1, 0));
     MEASURE("independent, runs of 4 KiB", strided(512, 1, 0));
-    MEASURE("collective, runs of 8 bytes", strided(1, 0, 1));
-    MEASURE("collective, runs of 8 bytes with holes", strided(1, 1, 1));
     MEASURE("collective, runs of 1 KiB with holes", strided(128, 1, 1));
     MEASURE("contiguous, in one call", contiguous(1));
     MEASURE("contiguous, in calls of 512 bytes", contiguous(1 << 14));
     MEASURE("100 opens and closes", open_and_close(100));
+    MEASURE("collective, runs of 8 bytes", strided(1, 0, 1));
+    MEASURE("collective, runs of 8 bytes with holes", strided(1, 1, 1));
     return MPI_Finalize();
 }

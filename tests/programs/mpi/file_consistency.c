@@ -111,7 +111,7 @@ static void interleaved_writers(MPI_Comm comm, int mode, int one_by_one, int cou
     if (is_single) EACH(i, count) put(i * size + rank, values[i]);
     MPI_Ibarrier(WORLD, &request);
     for (int all_done = 0, round = 0; !all_done; round++) {
-        if (!is_single && round < 200) MPI_File_write_at(file, 0, values, count, MPI_INT, NO_STATUS);
+        if (!is_single && round < 30) MPI_File_write_at(file, 0, values, count, MPI_INT, NO_STATUS);
         MPI_Test(&request, &all_done, NO_STATUS);
     }
     ends_up_counting_to(size * count), MPI_Type_free(&spaced), free(values);

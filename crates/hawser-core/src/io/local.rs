@@ -22,10 +22,9 @@ use super::locked;
 use super::opening::{self, Access, Descriptor};
 
 const ZEROES_BYTES: usize = 1 << 20;
-/// Going through a shorter gap is cheaper than another system call. A write that skips no whole page dirties no more.
-const READ_GAP_BYTES: u64 = 16 << 10;
-const WRITE_GAP_BYTES: u64 = 4 << 10;
-/// There, each call is a round trip to the server.
+/// Going through a shorter gap is cheaper than another system call.
+const GAP_BYTES: u64 = 16 << 10;
+/// On NFS each call is a round trip to the server.
 const NFS_GAP_BYTES: u64 = 128 << 10;
 
 /// By inode, these keep this process's threads apart, which a lock on the file does not.
@@ -69,7 +68,7 @@ impl LocalFile {
                 && access.sieves != Some(false)
                 && (access.sieves == Some(true) && file_system == FileSystem::Other
                     || file_system.shares_locks(metadata.dev()));
-            let gap_bytes = if file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { WRITE_GAP_BYTES };
+            let gap_bytes = if file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { GAP_BYTES };
             Ok(Self {
                 file: ManuallyDrop::new(file),
                 path,
@@ -109,7 +108,7 @@ impl LocalFile {
     }
 
     pub(super) fn read_gap_bytes(&self) -> u64 {
-        if self.file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { READ_GAP_BYTES }
+        if self.file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { GAP_BYTES }
     }
 
     /// Whatever the program may do.
