@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use hawser_tests::{Abi, Cluster, Job, Outcome, cannot_run, compile, have, prefix};
+use hawser_tests::{Abi, Cluster, Job, Outcome, cannot_run, compile, compile_with, have, mpirun, prefix};
 use tempfile::TempDir;
 
 const GROUP: &str = "a rank's footprint";
@@ -16,8 +16,10 @@ fn expect_small(outcome: Outcome) {
     let [threads, arenas, mebibytes] = figures.collect::<Vec<u32>>()[..] else {
         panic!("{}", outcome.transcript)
     };
-    assert_eq!((threads, arenas), (THREADS, 1), "threads and arenas");
-    assert!(mebibytes < 32, "{mebibytes} MiB of address space");
+    // The watch starts up to two more for a moment, to look at other ranks and to answer them.
+    assert!((THREADS..=THREADS + 2).contains(&threads), "{threads} threads");
+    assert_eq!(arenas, 1, "arenas");
+    assert!(mebibytes < 40, "{mebibytes} MiB of address space");
 }
 
 /// The limit does not bind root, and counts all of a user's threads, so the job runs as a user that has no others.
@@ -40,9 +42,30 @@ fn sixty_five_ranks_all_talk_to_all_over_tcp_within_limits_on_threads_and_addres
     expect_small(job.directory(&folder).deadline(240).run());
 }
 
-/// It lasts long enough for the ranks to look at their hosts' devices.
+/// It lasts long enough for the ranks to look at their hosts' devices, and for rank 0 to ask them all
+/// whether the job is stuck.
 #[test]
 fn a_job_of_several_hosts_takes_no_more() {
     let Some(cluster) = Cluster::new(GROUP, 3) else { return };
-    expect_small(cluster.mpirun(2).arg(compile("engine/footprint", Abi::Standard)).arg("3").run());
+    expect_small(cluster.mpirun(2).arg(compile("engine/footprint", Abi::Standard)).arg("6").run());
+}
+
+/// As Python loads it.
+#[test]
+fn a_library_that_is_loaded_late_takes_no_more() {
+    let program = compile_with("engine/footprint", Abi::Standard, &["-shared", "-fPIC"]);
+    let job = mpirun(3).env("HAWSER_TRANSPORTS", "tcp").arg(compile_with(
+        "engine/late_main",
+        Abi::Standard,
+        &["-Wl,--as-needed", "-ldl"],
+    ));
+    expect_small(job.arg(program).arg("6").run());
+}
+
+/// With no daemon of ours, each rank keeps checking on the next.
+#[test]
+fn a_job_under_another_launcher_takes_no_more() {
+    let Some(cluster) = Cluster::new(GROUP, 1).filter(|_| have(GROUP, &["mpirun.mpich"])) else { return };
+    let job = cluster.on(0, "mpirun.mpich").args(["-n", "3"]).env("HAWSER_TRANSPORTS", "tcp");
+    expect_small(job.arg(compile("engine/footprint", Abi::Standard)).arg("6").start().wait_for_all());
 }

@@ -6,17 +6,14 @@
 //! A byte after each block says where it came from.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dlmalloc::Dlmalloc;
 
-thread_local! {
-    static IS_OUR_THREAD: Cell<bool> = const { Cell::new(false) };
-}
-
+/// Has a value on our threads. In a library that `dlopen` has loaded, a thread-local variable would call `malloc`.
+static MARK: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
 static OWN_HEAP: Mutex<Dlmalloc> = Mutex::new(Dlmalloc::new());
 /// Blocks of `malloc` that wait to be freed. Each starts with the address of the next.
 static LEFT_OVER: AtomicPtr<u8> = AtomicPtr::new(null_mut());
@@ -29,7 +26,20 @@ pub struct Allocator;
 
 /// From now on this thread uses our own heap.
 pub(crate) fn keep_apart() {
-    IS_OUR_THREAD.set(true);
+    let mut key = 0;
+    // SAFETY: the key is used only if it was made, and its value is never followed.
+    unsafe {
+        if let Some(key) = MARK.get_or_init(|| (libc::pthread_key_create(&mut key, None) == 0).then_some(key))
+        {
+            libc::pthread_setspecific(*key, std::ptr::dangling());
+        }
+    }
+}
+
+#[inline(always)]
+fn is_our_thread() -> bool {
+    // SAFETY: the key has been made, and is never deleted.
+    matches!(MARK.get(), Some(Some(key)) if unsafe { !libc::pthread_getspecific(*key).is_null() })
 }
 
 /// For a forked child, in which a thread that it lacks may hold our heap's lock. Blocks from there are never freed.
@@ -79,7 +89,7 @@ fn free_left_over() {
 impl Allocator {
     #[inline(always)]
     fn allocate(layout: Layout, zeroed: bool) -> *mut u8 {
-        let (Some(whole), is_ours) = (padded_layout(layout), IS_OUR_THREAD.get()) else { return null_mut() };
+        let (Some(whole), is_ours) = (padded_layout(layout), is_our_thread()) else { return null_mut() };
         if !is_ours && !LEFT_OVER.load(Ordering::Relaxed).is_null() {
             free_left_over();
         }
@@ -113,7 +123,7 @@ unsafe impl GlobalAlloc for Allocator {
                 if !IS_ABANDONED.load(Ordering::Relaxed) {
                     own_heap().free(block, padded(layout.size()), layout.align());
                 }
-            } else if IS_OUR_THREAD.get() {
+            } else if is_our_thread() {
                 _ = LEFT_OVER.fetch_update(Ordering::Release, Ordering::Relaxed, |next| {
                     block.cast::<*mut u8>().write_unaligned(next);
                     Some(block)
@@ -127,7 +137,7 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
         // SAFETY: the block was made here with this layout, and the caller vouches for the new size.
         unsafe {
-            let (was_ours, is_ours) = (block.add(layout.size()).read() != 0, IS_OUR_THREAD.get());
+            let (was_ours, is_ours) = (block.add(layout.size()).read() != 0, is_our_thread());
             let wanted = Layout::from_size_align_unchecked(bytes, layout.align());
             let (Some(old), Some(new)) = (padded_layout(layout), padded_layout(wanted)) else {
                 return null_mut();

@@ -1,7 +1,7 @@
 //! Threads straight from the C library.
 //!
 //! Those of Rust's standard library call `malloc` as they start, which costs the program an arena (see
-//! [`crate::heap`]). So do thread-local values that need dropping, such as that of a blocking `mpsc` receiver.
+//! [`crate::heap`]). So can any thread-local variable, such as that of a blocking `mpsc` receiver, so our threads use none.
 
 use std::ffi::{CString, c_void};
 use std::io;
@@ -60,6 +60,10 @@ static RESERVED_BYTES: LazyLock<usize> = LazyLock::new(|| {
             .map_or(0, |minimum| minimum(attributes.as_ptr()))
     }
 });
+
+pub(crate) fn reserved_bytes() -> usize {
+    *RESERVED_BYTES
+}
 
 extern "C" fn begin(work: *mut c_void) -> *mut c_void {
     crate::heap::keep_apart();

@@ -21,6 +21,17 @@ pub fn spawn_small(name: &str, work: impl FnOnce() + Send + 'static) -> io::Resu
     without_signals(|| spawn(name, SMALL_STACK_BYTES, || unobserved(work)))
 }
 
+/// Starting a thread calls `malloc`, unless glibc has the stack of one that has ended. This leaves it a few, for
+/// those that our own threads start now and then.
+pub fn keep_spare_stacks() {
+    const SPARE_STACKS: usize = 5;
+    // glibc keeps only 40 MiB of them.
+    if crate::pthread::reserved_bytes() < STACK_BYTES {
+        let threads = [(); SPARE_STACKS].map(|()| spawn_without_signals("hawser-spare", || ()));
+        threads.into_iter().flatten().for_each(|thread| drop(thread.join()));
+    }
+}
+
 /// Any thread that `work` starts inherits a mask that blocks every signal but its own faults.
 fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());

@@ -1,6 +1,6 @@
-/* What MPI takes from a rank that talks to all others, and writes a file in the background, and then rests as many
- * seconds as the argument says. Rank 0 prints the most that any rank has had of threads, of malloc's arenas, and of
- * MiB of address space beyond what it had at the start. */
+/* What MPI takes from a rank that talks to all others, and writes a file in the background. Then rank 0 waits for the
+ * others, which rest for as many seconds as the argument says. It prints the most that any rank has had of threads
+ * while it connected, of malloc's arenas, and of MiB of address space beyond what it had at the start. */
 #include <fcntl.h>
 #include <malloc.h>
 #include <unistd.h>
@@ -49,7 +49,8 @@ int main(int argc, char **argv) {
     MPI_File_iwrite(file, out, size, MPI_INT, requests);
     MPI_Wait(requests, MPI_STATUS_IGNORE);
     MPI_File_close(&file);
-    sleep(atoi(argv[1]));
+    if (rank > 0) sleep(atoi(argv[1]));
+    MPI_Barrier(WORLD);
 
     most[1] = arenas();
     most[2] = (status_of("VmSize: %d") - before) >> 10;

@@ -123,6 +123,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         .filter(|next| !launcher.has_daemon() && launcher.node_of(*next) == launcher.node_of(me));
     let next_doorbell = next.map(|next| launcher.get(next, DOORBELL_KEY)).transpose()?;
     let hotline = engine.network().and_then(|network| network.hotline());
+    hawser_sys::thread::keep_spare_stacks();
     let watch = Watch::start(roster.job(), hotline, next_doorbell, settings.on_deadlock)?;
     let mut bulletin = Bulletin::new(launcher, settings.patience);
     bulletin.pass_on(news, &mut engine);

@@ -24,9 +24,19 @@ impl Hotline {
     /// `ConnectionRefused` comes only from an address that used to lead to the rank, and only if nobody says that
     /// the rank lives. Asking them can take a little beyond the deadline.
     pub fn call(&self, rank: Peer, deadline: Instant) -> io::Result<TcpStream> {
+        self.begin_call(rank, Vec::new(), deadline)()
+    }
+
+    /// The same in the background, and then sends `opening`. The closure waits for the connection.
+    pub fn begin_call(
+        &self,
+        rank: Peer,
+        opening: Vec<u8>,
+        deadline: Instant,
+    ) -> impl FnOnce() -> io::Result<TcpStream> + use<> {
         let (local, (keeper, outcome)) = (Arc::clone(&self.0), promise());
-        self.0.tasks.spawn(async move { keeper.keep(local.call_hotline(rank, deadline).await) });
-        outcome.wait().unwrap_or_else(|| Err(io::Error::other("the network has been closed")))
+        self.0.tasks.spawn(async move { keeper.keep(local.call_hotline(rank, &opening, deadline).await) });
+        || outcome.wait().unwrap_or_else(|| Err(io::Error::other("the network has been closed")))
     }
 
     /// Has each call from now on answered, one at a time, on a thread that does nothing else.
@@ -36,12 +46,18 @@ impl Hotline {
 }
 
 impl Local {
-    async fn call_hotline(self: &Arc<Self>, peer: Peer, deadline: Instant) -> io::Result<TcpStream> {
+    async fn call_hotline(
+        self: &Arc<Self>,
+        peer: Peer,
+        opening: &[u8],
+        deadline: Instant,
+    ) -> io::Result<TcpStream> {
         let left = || deadline.saturating_duration_since(Instant::now());
         let call = self.call(peer, 0, &within(left(), self.address_of(peer)).await.ok_or_else(no_answer)??);
         match within(left(), call.ask(Errand::Hotline)).await.ok_or_else(no_answer)? {
             Ok((mut line, _)) => {
                 line.send(()).await?;
+                line.write(opening).await?;
                 handshake::prepare(&line.stream).and(Ok(line.stream))
             }
             Err(error) if call.presence(false).await == Presence::Gone => {

@@ -85,7 +85,7 @@ impl Line {
         }
     }
 
-    async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
+    pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             bytes = &bytes[self.when_ready(PollFlags::OUT, || (&self.stream).write(bytes)).await?..];
         }

@@ -6,10 +6,9 @@
 mod promise;
 mod workers;
 
-use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
-use std::mem::{ManuallyDrop, take};
+use std::mem::take;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -33,11 +32,10 @@ struct Wishes {
     deadline: Option<Instant>,
 }
 
-thread_local! {
-    /// Those of the running task. It is empty between tasks, and a destructor would have the thread call `malloc`.
-    static WISHES: RefCell<ManuallyDrop<Wishes>> =
-        const { RefCell::new(ManuallyDrop::new(Wishes { descriptors: Vec::new(), deadline: None })) };
-}
+/// Those of the running task. A thread-local variable could have the thread call `malloc`, so where a process has
+/// several of these threads, they take turns.
+static WISHES: Mutex<Wishes> = Mutex::new(Wishes { descriptors: Vec::new(), deadline: None });
+static TURN: Mutex<()> = Mutex::new(());
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("no thread panics with the lock")
@@ -64,9 +62,9 @@ struct Task {
 impl Task {
     /// Returns whether there is more to do.
     fn run(&mut self) -> bool {
-        let waker = Waker::from(Arc::clone(&self.alarm));
+        let (waker, _turn) = (Waker::from(Arc::clone(&self.alarm)), locked(&TURN));
         let is_pending = self.work.as_mut().poll(&mut Context::from_waker(&waker)).is_pending();
-        self.wishes = WISHES.with_borrow_mut(|wishes| take(&mut **wishes));
+        self.wishes = take(&mut locked(&WISHES));
         is_pending
     }
 }
@@ -151,9 +149,8 @@ fn wait(watched: &mut [libc::pollfd], limit: Option<Duration>) {
 pub(crate) fn has_passed(deadline: Instant) -> bool {
     let has_passed = deadline <= Instant::now();
     if !has_passed {
-        WISHES.with_borrow_mut(|wishes| {
-            wishes.deadline = Some(wishes.deadline.unwrap_or(deadline).min(deadline))
-        });
+        let earliest = &mut locked(&WISHES).deadline;
+        *earliest = Some(earliest.unwrap_or(deadline).min(deadline));
     }
     has_passed
 }
@@ -200,7 +197,7 @@ pub(crate) async fn ready(descriptors: &[BorrowedFd<'_>], events: PollFlags) -> 
         wait(&mut watched, Some(Duration::ZERO));
         watched.iter().position(|descriptor| descriptor.revents != 0).map_or_else(
             || {
-                WISHES.with_borrow_mut(|wishes| wishes.descriptors.extend(&watched));
+                locked(&WISHES).descriptors.extend(&watched);
                 Poll::Pending
             },
             Poll::Ready,

@@ -325,6 +325,7 @@ fn an_idle_path_that_the_peer_closes_is_no_event_and_is_not_replaced() {
 
 #[test]
 fn an_outage_of_every_rail_for_fifteen_minutes_is_told_and_outlived() {
+    assert!(hawser_boot::Settings::default().patience >= Simulator::PATIENCE);
     for (seed, fault) in (0..).zip([Fault::Silent, Fault::Refuses]) {
         let mut job = talking(seed, 2);
         job.set_faults(0..3, Some(fault));

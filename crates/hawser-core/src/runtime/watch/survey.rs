@@ -32,20 +32,19 @@ impl Watcher {
         let place = (launcher.node_of(me) + nodes - root) % nodes;
         let levels_below =
             nodes.ilog(BRANCHES).saturating_sub((place * (BRANCHES - 1) + 1).ilog(BRANCHES)) + 1;
-        let (sender, received) = std::sync::mpsc::channel();
-        std::thread::scope(|threads| {
-            for below in (place * BRANCHES + 1..nodes).take(BRANCHES as usize) {
-                let (leader, sender) = (leaders[((below + root) % nodes) as usize], sender.clone());
-                let question = Question::Status { scope: Scope::Branch { root }, is_thorough };
-                let ask = move || {
-                    _ = sender
-                        .send(self.ask(leader, question, 2 * PATIENCE * levels_below).unwrap_or_default())
-                };
-                _ = std::thread::Builder::new().spawn_scoped(threads, ask);
-            }
-            _ = sender.send(self.survey_node(is_thorough));
-        });
-        let mut statuses: Vec<Status> = received.try_iter().flatten().collect();
+        // All are asked at once, and with no thread each, which would cost the program an arena of malloc's.
+        let (question, now) =
+            (Question::Status { scope: Scope::Branch { root }, is_thorough }, std::time::Instant::now());
+        let begin = |below: u32| {
+            let leader = hawser_proto::Peer(leaders[((below + root) % nodes) as usize]);
+            Some(self.hotline.as_ref()?.begin_call(leader, wire::frame(&question), now + PATIENCE))
+        };
+        let calls = Vec::from_iter((place * BRANCHES + 1..nodes).take(BRANCHES as usize).filter_map(begin));
+        let (mut statuses, limit) = (self.survey_node(is_thorough), 2 * PATIENCE * levels_below);
+        for line in calls.into_iter().filter_map(|call| call().ok()) {
+            _ = line.set_read_timeout(Some(limit.saturating_sub(now.elapsed()).max(TICK / 10)));
+            statuses.extend(wire::read::<Vec<Status>>(line).unwrap_or_default());
+        }
         statuses.sort_by_key(|status| status.rank);
         statuses
     }
