@@ -40,7 +40,7 @@ fn start() -> Result<()> {
     let outcome = call(c"MPI_Init", runtime::init);
     let runtimes_hook = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        let is_ours = hawser_sys::thread::is_ours(rustix::thread::gettid().as_raw_pid());
+        let is_ours = hawser_sys::tasks::is_this_one_ours();
         if is_ours { runtimes_hook(panic) } else { programs_hook(panic) }
     }));
     outcome

@@ -139,12 +139,10 @@ extern "C" fn record_frame(context: *mut c_void, _: *mut c_void) -> c_int {
 }
 
 fn report() {
-    let (frames, mut name) = (FRAMES.each_ref().map(|frame| frame.load(SeqCst)), [0u8; 16]);
-    // SAFETY: the call writes at most 16 bytes.
-    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    let frames = FRAMES.each_ref().map(|frame| frame.load(SeqCst));
     let crash = Crash {
         signal: SIGNAL.load(SeqCst),
-        is_on_our_thread: name.starts_with(crate::tasks::OUR_PREFIX.as_bytes()),
+        is_on_our_thread: crate::tasks::is_this_one_ours(),
         address: HAS_ADDRESS.load(SeqCst).then(|| ADDRESS.load(SeqCst)),
         frames: &frames[..FRAME_COUNT.load(SeqCst)],
     };

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::process::numbered_entries;
 
 /// Starts the name of each thread of ours.
-pub(crate) const OUR_PREFIX: &str = "hawser-";
+const OUR_PREFIX: &str = "hawser-";
 const LOOK_GAP: Duration = Duration::from_millis(500);
 
 pub struct Task {
@@ -75,6 +75,14 @@ fn census() -> (Vec<Task>, usize) {
         .filter_map(|id| Task::read(&format!("/proc/self/task/{id}/stat")));
     let (others, programs): (Vec<_>, _) = all.partition(|task| is_ours(task) || task.state == 'Z');
     (programs, others.len())
+}
+
+/// Goes by the calling thread's name, and allocates nothing.
+pub fn is_this_one_ours() -> bool {
+    let mut name = [0u8; 16];
+    // SAFETY: the call writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    name.starts_with(OUR_PREFIX.as_bytes())
 }
 
 pub fn of_program() -> Vec<Task> {

@@ -56,7 +56,7 @@ type Record = BTreeMap<String, Vec<u8>>;
 pub(super) struct Foreign {
     protocol: Arc<dyn Protocol>,
     /// Until the first fence.
-    roll_call: Mutex<Option<RollCall>>,
+    roll_call: Mutex<Option<Box<RollCall>>>,
     job: String,
     /// This rank's values, and how many fences it has passed.
     published: Mutex<(Record, u32)>,
@@ -108,7 +108,7 @@ impl Foreign {
         };
         let nodes = facts.nodes.nodes();
         let here = nodes.iter().filter(|node| Some(*node) == nodes.get(facts.rank as usize)).count();
-        let roll_call = Mutex::new(RollCall::new(facts.rank, facts.nodes.ranks()));
+        let roll_call = Mutex::new(RollCall::new(facts.rank, facts.nodes.ranks()).map(Box::new));
         let place = Place {
             rank: facts.rank,
             universe_size: facts.universe_size.unwrap_or(0).max(facts.nodes.ranks()),
