@@ -27,6 +27,8 @@ int is_left_alone;
 /* What the loader has brought in. */
 struct survey {
     int has_ours[ABIS];
+    /* Intel's has no soname, so it may be loaded after ours, which then explains it. */
+    int has_our_ilp64;
     int has_unreplaceable;
     int has_open_mpis_runtime;
     /* Our libraries that others have displaced, each after a colon. */
@@ -77,7 +79,8 @@ static int survey_library(struct dl_phdr_info *library, size_t size, void *resul
         survey->has_open_mpis_runtime |= starts_with(name, "libopen-rte") || starts_with(name, "libprrte");
     } else if (same_file(ours, library->dlpi_name)) {
         survey->has_ours[abi] = 1;
-    } else {
+        survey->has_our_ilp64 |= starts_with(name, "libmpi_ilp64");
+    } else if (!(survey->has_our_ilp64 && starts_with(name, "libmpi_ilp64"))) {
         if (asprintf(&survey->missed, "%s:%s", earlier ? earlier : "", ours) < 0)
             abort();
         free(earlier);

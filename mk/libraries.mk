@@ -41,7 +41,7 @@ GLUE_FLAGS := -std=gnu11 $(if $(filter dev,$(PROFILE)),-O0,-O2) $(C_WARNINGS) -f
 FORTRAN_SOURCES := fortran/callbacks.c fortran/descriptor.c fortran/marshal.c fortran/sections.c
 
 .PHONY: libraries
-libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(ILP64) $(BOOKMARK) \
+libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(ILP64) $(basename $(ILP64)) $(BOOKMARK) \
 	$(STAGE)/lib/libmpi_abi.so $(PRIVATE)/openmpi/libmpi.so $(PRIVATE)/mpich/libmpich.so
 
 # Cargo leaves these alone when nothing has changed, and then nothing below is made again.
@@ -103,6 +103,8 @@ $(ILP64): $(GENERATED)/mpich/ilp64.c $(FORTRAN_mpich)
 	mkdir -p $(@D)
 	$(CC) $(GLUE_FLAGS) -I$(<D) -shared -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN/..' $< $(LIBRARY_mpich)
 
+%/libmpi_ilp64.so: | %/libmpi_ilp64.so.4
+	ln -sf $(@F).4 $@
 %/libmpi_abi.so: | %/libmpi_abi.so.1
 	ln -sf $(@F).1 $@
 %/libmpi.so: | %/libmpi.so.40

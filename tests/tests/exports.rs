@@ -85,23 +85,25 @@ fn extensions_work_or_raise_unsupported_operation_and_are_then_in_the_docs() {
     }
 }
 
-/// Intel's library is not here, so one with its soname and one of its needs stands for it.
+/// Intel's library is not here, so one with one of its needs stands for it. Like Intel's, it has no soname.
 #[test]
 fn a_program_with_intels_8_byte_integers_is_refused_with_the_cause() {
     let scratch = Scratch::default();
     let cc = || Job::new("cc").directory(scratch.path());
     let library = scratch
         .file("ilp64.c", "extern int MPIR_F_ISIZE; void mpi_init_(long *code) { *code = MPIR_F_ISIZE; }");
-    cc().arg(library)
-        .args(["-shared", "-fPIC", "-Wl,-soname,libmpi_ilp64.so.4", "-olibmpi_ilp64.so.4"])
-        .run()
-        .healthy();
     let main =
         scratch.file("main.c", "void mpi_init_(long *); int main(void) { long code; mpi_init_(&code); }");
-    for tags in ["enable", "disable"] {
-        let search = format!("-Wl,--allow-shlib-undefined,--{tags}-new-dtags,-rpath,$ORIGIN");
-        cc().arg(&main).args(["libmpi_ilp64.so.4", &search]).run().healthy();
-        let outcome = mpirun(1).arg(scratch.path().join("a.out")).run();
-        outcome.failed(1, &["libmpi_ilp64", "8 bytes", "rebuild"]);
+    for name in ["libmpi_ilp64.so", "libmpi_ilp64.so.4"] {
+        cc().arg(&library).args(["-shared", "-fPIC", "-o", name]).run().healthy();
+        let whole_path = scratch.path().join(name).display().to_string();
+        for (input, tags) in
+            [(format!("-l:{name}"), "enable"), (format!("-l:{name}"), "disable"), (whole_path, "enable")]
+        {
+            let search = format!("-Wl,--allow-shlib-undefined,--{tags}-new-dtags,-rpath,$ORIGIN");
+            cc().arg(&main).args(["-L.", &input, &search]).run().healthy();
+            let outcome = mpirun(1).arg(scratch.path().join("a.out")).run();
+            outcome.failed(1, &["libmpi_ilp64", "8 bytes", "rebuild"]);
+        }
     }
 }

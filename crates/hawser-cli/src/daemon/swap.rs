@@ -84,16 +84,18 @@ impl Swap {
     }
 }
 
-/// The libraries that `file` needs, if it is a program with an `RPATH`.
+/// The names of the libraries that `file` finds through an `RPATH`, or by their whole paths.
 fn needs_through_rpath(file: &Path) -> Option<Vec<String>> {
     // Opening a named pipe would wait for a writer.
     let mut program =
         ElfStream::<NativeEndian, _>::open_stream(File::open(file.is_file().then_some(file)?).ok()?).ok()?;
     let entries: Vec<_> = program.dynamic().ok()??.iter().collect();
-    entries.iter().find(|entry| entry.d_tag == DT_RPATH)?;
+    let has_rpath = entries.iter().any(|entry| entry.d_tag == DT_RPATH);
     let (_, names) = program.dynamic_symbol_table().ok()??;
     let needed = entries.iter().filter(|entry| entry.d_tag == DT_NEEDED);
-    Some(needed.filter_map(|entry| Some(names.get(entry.d_val() as usize).ok()?.to_owned())).collect())
+    let needed = needed.filter_map(|entry| names.get(entry.d_val() as usize).ok());
+    let fixed = needed.filter(|name| has_rpath || name.contains('/'));
+    Some(fixed.filter_map(|name| Some(name.rsplit('/').next()?.to_owned())).collect())
 }
 
 /// The value that `command` would see.
