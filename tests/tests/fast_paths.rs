@@ -67,7 +67,7 @@ fn ten_times_the_requests_communicators_and_blocks_cost_no_more_each() {
             assert!(many[case] <= few[case] * 5 / 4, "instructions: {few:?}, then {many:?}");
         }
         // Some of these are trees, whose depth grows by two fifths. A list would cost sixteen times as much.
-        for case in ["cancelling", "freeing", "attributes", "info"] {
+        for case in ["cancelling", "freeing", "disconnecting", "attributes", "info"] {
             assert!(many[case] <= few[case] * 3 / 2, "instructions: {few:?}, then {many:?}");
         }
         let bytes =

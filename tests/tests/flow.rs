@@ -32,6 +32,7 @@ fn a_sender_is_held_back_at_every_size() {
         (2, "send", 65_000, 2_000),
         (2, "test", 2_048, 30_000),
         (6, "send", 2_048, 8_000),
+        (2, "partitions", 8, 300_000),
     ]);
 }
 
@@ -46,6 +47,7 @@ fn a_receiver_that_waits_for_a_slow_third_rank_is_no_deadlock() {
         (3, "pipeline", 8_000, 12_000),
         (3, "elsewhere", 8_000, 12_000),
         (3, "anywhere", 8_000, 12_000),
+        (2, "probing", 8_000, 12_000),
     ]);
 }
 
@@ -59,6 +61,7 @@ fn ranks_that_all_send_first_finish() {
         (2, "first-requests", 16, 100_000),
         (4, "first-barrier", 4_000, 8_000),
         (3, "first-polls", 4_000, 8_000),
+        (4, "first-unsure", 4_000, 3_600),
     ];
     for transport in TRANSPORTS {
         cases.into_iter().for_each(|case| assert_eq!(run(transport, case).healthy(), ""));

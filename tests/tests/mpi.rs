@@ -243,7 +243,9 @@ fn persistent_partitioned_and_generalized_requests_complete() {
 #[test]
 fn sessions_work_alone_and_around_the_world_model() {
     passes_on(&[Abi::Standard, Abi::Mpich], "sessions", &[1, 3], |job| job);
-    passes_on(&[Abi::Standard], "sessions", &[3], |job| job.arg("world"));
+    for how in ["world", "kept", "gone"] {
+        passes_on(&[Abi::Standard], "sessions", &[3], |job| job.arg(how));
+    }
 }
 
 #[test]

@@ -109,7 +109,7 @@ pub enum Request {
     },
     /// This rank cannot finish unless that one starts MPI.
     Expect(u32),
-    /// A fence that does not wait for ranks which have ended without starting MPI.
+    /// A fence that does not wait for ranks which have ended.
     LastFence,
 }
 

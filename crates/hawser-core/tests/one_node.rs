@@ -139,7 +139,7 @@ fn a_full_pool_holds_short_sends_back_until_the_receiver_waits_too() {
             for _ in 0..5 {
                 node.engines[..waiting]
                     .iter_mut()
-                    .for_each(|engine| _ = engine.look_for_knots(Subject::Unknown, later));
+                    .for_each(|engine| _ = engine.look_for_knots(Subject::Unknown, true, later));
                 node.settle();
             }
             assert_eq!(node.engines[0].is_done(request).unwrap(), waiting == 2);

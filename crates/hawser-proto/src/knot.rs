@@ -3,6 +3,9 @@
 //! It could if every rank that its rank waits for, directly or through others, waits too: a knot in the wait-for
 //! graph. The rank asks them all, and each answers only while it waits, so a search that meets a rank at work
 //! just stalls. Answers are given at different times, so it takes two rounds with no change between them.
+//!
+//! Some waits cannot be judged: one that the asker or a rank at work could end, or that of a rank which computes
+//! between its polls. Such a search only becomes *suspicious*.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -23,21 +26,31 @@ pub struct Wait {
     pub buffered: u64,
     /// It waits for a send that is held back.
     pub is_held: bool,
+    /// False if the rank may get on without any of them.
+    pub is_sure: bool,
     /// Ranks of the job; `None` for any of them.
     pub on: Option<Vec<Peer>>,
 }
 
 impl Wait {
     pub fn encode(&self) -> Vec<u8> {
-        let head = [self.mark, self.buffered, self.is_held.into(), self.on.is_some().into()];
+        let head =
+            [self.mark, self.buffered, self.is_held.into(), self.is_sure.into(), self.on.is_some().into()];
         let peers = self.on.iter().flatten().flat_map(|peer| peer.0.to_ne_bytes());
         head.as_bytes().iter().copied().chain(peers).collect()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let ([mark, buffered, is_held, is_listed], rest) = <[u64; 4]>::read_from_prefix(bytes).ok()?;
+        let ([mark, buffered, is_held, is_sure, is_listed], rest) =
+            <[u64; 5]>::read_from_prefix(bytes).ok()?;
         let peers = rest.as_chunks().0.iter().map(|peer| Peer(u32::from_ne_bytes(*peer)));
-        Some(Self { mark, buffered, is_held: is_held != 0, on: (is_listed != 0).then(|| peers.collect()) })
+        Some(Self {
+            mark,
+            buffered,
+            is_held: is_held != 0,
+            is_sure: is_sure != 0,
+            on: (is_listed != 0).then(|| peers.collect()),
+        })
     }
 }
 
@@ -73,6 +86,9 @@ pub struct Search {
     /// This round has found nobody new.
     is_repeat: bool,
     has_moved: bool,
+    /// Some rank waits for this one, and some rank is not sure that it waits.
+    leads_back: bool,
+    has_doubt: bool,
 }
 
 impl Search {
@@ -88,6 +104,8 @@ impl Search {
             buffered: 0,
             is_repeat: false,
             has_moved: false,
+            leads_back: false,
+            has_doubt: false,
         };
         search.widen(wait);
         search
@@ -113,7 +131,14 @@ impl Search {
         self.open -= 1;
         let before = self.members.insert(from, Some((wait.mark, wait.is_held))).flatten();
         self.has_moved |= before.is_some_and(|(mark, _)| mark != wait.mark);
+        self.leads_back |= wait.on.as_ref().is_none_or(|on| on.contains(&self.me));
+        self.has_doubt |= !wait.is_sure;
         self.widen(wait);
+    }
+
+    /// If it may be a knot for all that is known: how many ranks are in question, and the most that any has buffered.
+    pub fn suspicion(&self) -> Option<(usize, u64)> {
+        (self.leads_back || self.has_doubt && self.open == 0).then_some((self.members.len(), self.buffered))
     }
 
     pub fn step(&mut self) -> Step {
@@ -129,7 +154,7 @@ impl Search {
             self.open += 1;
             return Step::Ask(peer);
         }
-        if self.open > 0 {
+        if self.open > 0 || self.has_doubt {
             return Step::AwaitAnswers;
         }
         let held = self.members.iter().filter(|(_, answer)| answer.is_some_and(|(_, is_held)| is_held));
@@ -142,7 +167,13 @@ mod tests {
     use super::*;
 
     fn waiting(mark: u64, on: Option<&[u32]>) -> Wait {
-        Wait { mark, buffered: 0, is_held: false, on: on.map(|on| on.iter().copied().map(Peer).collect()) }
+        Wait {
+            mark,
+            buffered: 0,
+            is_held: false,
+            is_sure: true,
+            on: on.map(|on| on.iter().copied().map(Peer).collect()),
+        }
     }
 
     /// How rank 0's search ends or stalls. `answer` gives `None` for a rank at work.

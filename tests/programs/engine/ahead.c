@@ -63,6 +63,26 @@ static void waiting_elsewhere(int source) {
     if (rank < 2) EACH(i, count) rank ? send_one(0, i) : receive_one(1, i);
 }
 
+/* It works between its looks for a message that will come only after the flood. */
+static void working_and_probing(void) {
+    int found;
+    if (rank == 0) EACH(i, 3000) usleep(200), MPI_Iprobe(1, LATER, WORLD, &found, MPI_STATUS_IGNORE);
+    EACH(i, count) rank ? send_one(0, i) : receive_one(1, i);
+}
+
+/* The partitions are marked one by one, backwards. */
+static void partitions(void) {
+    MPI_Request request;
+    unsigned char *all = calloc(count, bytes);
+    if (rank) MPI_Psend_init(all, count, bytes, MPI_BYTE, 0, DATA, WORLD, MPI_INFO_NULL, &request);
+    else MPI_Precv_init(all, 1, count * bytes, MPI_BYTE, 1, DATA, WORLD, MPI_INFO_NULL, &request);
+    be_busy(0);
+    MPI_Start(&request);
+    if (rank) for (int i = count - 1; i >= 0; i--) all[i * bytes] = i, MPI_Pready(i, request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EACH(i, count) EQUAL(all[i * bytes], i % 256);
+}
+
 static void collective(int reduces) {
     be_busy(0);
     EACH(i, count) {
@@ -101,6 +121,20 @@ static void first_to_one_that_polls(void) {
     EACH(i, count) receive_one(1, i);
 }
 
+/* Nothing shows that the receiver waits for the sender, and not for the two that never come to rest. */
+static void first_beside_others_at_work(void) {
+    int stop = 0, theirs = 0;
+    if (rank == 1) EACH(i, count) send_one(0, i);
+    if (rank == 1) MPI_Send(NULL, 0, MPI_BYTE, 0, LATER, WORLD);
+    if (rank == 0) MPI_Recv(NULL, 0, MPI_BYTE, MPI_ANY_SOURCE, LATER, WORLD, MPI_STATUS_IGNORE), MPI_Send(NULL, 0, MPI_BYTE, 2, LATER, WORLD);
+    if (rank == 0) EACH(i, count) receive_one(1, i);
+    while (rank > 1 && !stop && !theirs) {
+        usleep(1000);
+        if (rank == 2) MPI_Iprobe(0, LATER, WORLD, &stop, MPI_STATUS_IGNORE);
+        MPI_Sendrecv(&stop, 1, MPI_INT, rank ^ 1, DATA, &theirs, 1, MPI_INT, rank ^ 1, DATA, WORLD, MPI_STATUS_IGNORE);
+    }
+}
+
 #define PATTERN(name, call) if (!strcmp(argv[1], name)) is_known = 1, call
 
 int main(int argc, char **argv) {
@@ -115,12 +149,15 @@ int main(int argc, char **argv) {
     PATTERN("pipeline", pipeline());
     PATTERN("elsewhere", waiting_elsewhere(2));
     PATTERN("anywhere", waiting_elsewhere(MPI_ANY_SOURCE));
+    PATTERN("probing", working_and_probing());
+    PATTERN("partitions", partitions());
     PATTERN("bcast", collective(0));
     PATTERN("reduce", collective(1));
     PATTERN("first", first_in_a_ring());
     PATTERN("first-requests", first_with_requests());
     PATTERN("first-barrier", first_and_then_a_barrier());
     PATTERN("first-polls", first_to_one_that_polls());
+    PATTERN("first-unsure", first_beside_others_at_work());
     CHECK(is_known);
     if (strncmp(argv[1], "first", 5)) printf("%ld\n", peak_mib() - before);
     return MPI_Finalize();

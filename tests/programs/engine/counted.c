@@ -116,6 +116,7 @@ static void count_undoing(int count) {
           EACH(count) MPI_Comm_free(comms + ANY_ONE);
           EACH(count) MPI_Cancel(pending + i);
           MPI_Waitall(count, pending, MPI_STATUSES_IGNORE));
+    COUNT("disconnecting", count, EACH(count) MPI_Comm_dup(MPI_COMM_SELF, comms + i); EACH(count) MPI_Comm_disconnect(comms + i));
     COUNT("attributes", count, EACH(count) MPI_Comm_create_keyval(MPI_COMM_DUP_FN, MPI_COMM_NULL_DELETE_FN, keys + i, NULL);
           EACH(count) MPI_Comm_set_attr(MPI_COMM_SELF, keys[i], keys);
           EACH(count) MPI_Comm_get_attr(MPI_COMM_SELF, keys[i], &value, &found);

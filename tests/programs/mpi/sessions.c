@@ -1,4 +1,5 @@
-/* Sessions: alone, or with the argument "world" before, around and after MPI_Init and MPI_Finalize. */
+/* Sessions: alone, or with the argument "world" before, around and after MPI_Init and MPI_Finalize. With "kept"
+ * rank 0 alone has one open across MPI_Finalize, and with "gone" the last rank opens none after it. */
 #include "check.h"
 
 static void use_a_session(void) {
@@ -39,7 +40,6 @@ static void close_the_last(void) {
 }
 
 int main(int argc, char **argv) {
-    (void)argv;
     int flag;
     atexit(close_the_last);
     use_a_session();
@@ -54,7 +54,12 @@ int main(int argc, char **argv) {
     if (argc > 1) {
         start();
         use_a_session();
+        if (rank == 0 && !strcmp(argv[1], "kept")) MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &last);
         MPI_Finalize();
+    }
+    if (argc > 1 && !strcmp(argv[1], "gone")) {
+        if (rank < size - 1) MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &last);
+        return rank == 0 && puts("passed") < 0;
     }
     use_a_session();
     if (rank == 1) MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &last);

@@ -45,8 +45,8 @@ static void read_lock(int all) { all ? MPI_Win_lock_all(0, window) : MPI_Win_loc
 static void read_unlock(int all) { all ? MPI_Win_unlock_all(window) : MPI_Win_unlock(3, window); }
 
 /* Rank 0 keeps its lock until rank 1 has one too, which asks after a writer has. */
-static void a_reader_passes_a_waiting_writer(int all) {
-    if (rank == 0) read_lock(all), tell(2), hear(1), read_unlock(all);
+static void a_reader_passes_a_waiting_writer(int first_all, int all) {
+    if (rank == 0) read_lock(first_all), tell(2), hear(1), read_unlock(first_all);
     if (rank == 1) hear(2), usleep(30000), read_lock(all), tell(0), read_unlock(all);
     if (rank == 2) hear(0), tell(1), MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 3, 0, window), MPI_Win_unlock(3, window);
 }
@@ -85,6 +85,28 @@ static void detaching_waits_for_no_later_access(void) {
 
 static atomic_int started, stop;
 
+static void *keep_locking(void *target) {
+    while (!stop) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, *(int *)target, 0, window);
+        started = 1;
+        usleep(4000 + 1700 * *(int *)target);
+        MPI_Win_unlock(*(int *)target, window);
+    }
+    return NULL;
+}
+
+static void writing_threads_do_not_starve_a_reader(void) {
+    pthread_t threads[3];
+    int targets[3] = {0, 1, 2};
+    if (rank == 2) hear(1), read_lock(1), read_unlock(1), tell(1);
+    if (rank != 1) return;
+    started = stop = 0;
+    EACH(i, 3) pthread_create(threads + i, NULL, keep_locking, targets + i);
+    while (!started) usleep(20000);
+    tell(2), hear(2), stop = 1;
+    EACH(i, 3) pthread_join(threads[i], NULL);
+}
+
 static void *keep_getting(void *unused) {
     static int into[DEPTH];
     MPI_Request requests[DEPTH];
@@ -118,7 +140,9 @@ int main(void) {
         else MPI_Win_create(base, sizeof own, sizeof own, MPI_INFO_NULL, WORLD, &window);
         MPI_Barrier(WORLD);
         RUN(readers_of_all_and_writers_of_two());
-        EACH(all, 2) RUN(a_reader_passes_a_waiting_writer(all)), RUN(readers_do_not_starve_a_writer(all));
+        EACH(kinds, 4) RUN(a_reader_passes_a_waiting_writer(kinds / 2, kinds % 2));
+        EACH(all, 2) RUN(readers_do_not_starve_a_writer(all));
+        RUN(writing_threads_do_not_starve_a_reader());
         RUN(a_flush_waits_for_no_later_access());
         MPI_Win_free(&window);
     }

@@ -168,7 +168,7 @@ impl Launcher {
         Ok(self.service.fence()?)
     }
 
-    /// The same, but for ranks that have ended without starting MPI, if the launcher can tell.
+    /// The same, but for ranks that have ended, if the launcher can tell.
     pub fn last_fence(&self) -> Result<(), BootError> {
         Ok(self.service.last_fence()?)
     }

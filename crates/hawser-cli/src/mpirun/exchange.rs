@@ -1,6 +1,6 @@
 //! What ranks have published, and the fence at which they meet.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 #[derive(Default)]
 pub struct Exchange {
@@ -12,13 +12,9 @@ pub struct Exchange {
     needs_all: bool,
     /// A rank at the fence that runs on Hawser, and one that runs on another MPI.
     kinds_at_fence: [Option<u32>; 2],
-    ended: usize,
-    /// The ranks that have ended without starting MPI, and those that others count on to start it.
-    absent: HashSet<u32>,
+    ended: BTreeSet<u32>,
+    /// The ranks that others count on to start MPI before the next fence, and the first of them to have ended.
     expected: HashSet<u32>,
-    /// The first rank to have ended, the first of those that had started MPI, and the first absent one that is expected.
-    first_ended: Option<u32>,
-    first_finished: Option<u32>,
     first_missed: Option<u32>,
 }
 
@@ -37,7 +33,7 @@ impl Exchange {
 
     pub fn expect(&mut self, rank: u32) {
         self.expected.insert(rank);
-        self.first_missed = self.first_missed.or(self.absent.get(&rank).copied());
+        self.first_missed = self.first_missed.or(self.ended.get(&rank).copied());
     }
 
     pub fn arrive(&mut self, rank: u32, needs_all: bool) {
@@ -47,11 +43,12 @@ impl Exchange {
 
     /// Opens the fence if all of `size` ranks have arrived or are excused, and says so.
     pub fn open_fence(&mut self, size: usize) -> bool {
-        let excused = if self.needs_all { 0 } else { self.absent.len() };
+        let excused = if self.needs_all { 0 } else { self.ended.len() };
         let complete = !self.at_fence.is_empty() && self.at_fence.len() + excused == size;
         if complete {
             self.at_fence.clear();
             self.agreed.clear();
+            self.expected.clear();
             self.needs_all = false;
         }
         complete
@@ -66,24 +63,17 @@ impl Exchange {
         self.kinds_at_fence[0].zip(self.kinds_at_fence[1])
     }
 
-    pub fn end(&mut self, rank: u32, had_started: bool) {
-        self.ended += 1;
-        self.first_ended.get_or_insert(rank);
-        if had_started {
-            self.first_finished.get_or_insert(rank);
-        } else {
-            self.absent.insert(rank);
-            self.first_missed = self.first_missed.or(self.expected.get(&rank).copied());
-        }
+    pub fn end(&mut self, rank: u32) {
+        self.ended.insert(rank);
+        self.first_missed = self.first_missed.or(self.expected.get(&rank).copied());
     }
 
     pub fn ended(&self) -> usize {
-        self.ended
+        self.ended.len()
     }
 
     /// A rank that has ended, and for which others would wait for ever.
     pub fn missing(&self) -> Option<u32> {
-        let at_fence = if self.needs_all { self.first_ended } else { self.first_finished };
-        self.first_missed.or(at_fence.filter(|_| !self.at_fence.is_empty()))
+        self.first_missed.or(self.ended.first().copied().filter(|_| self.needs_all))
     }
 }

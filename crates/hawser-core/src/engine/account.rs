@@ -32,6 +32,7 @@ impl Engine {
             request.phase == Phase::Active && matches!(request.work, Work::External { .. })
         };
         self.outbox.is_empty()
+            && !self.inbox.flow.expects_overdraft()
             && self.links.network.as_ref().is_none_or(|network| network.is_idle())
             && !self.inbox.requests.iter().any(is_external)
     }

@@ -3,7 +3,7 @@
 //! Every unexpected message draws on one pool per receiver. While that is full, short sends are *held*: they are
 //! announced, and end only with their receives. Programs count on short sends returning early, though. So a rank
 //! whose send is held [searches for a knot](hawser_proto::knot), and if it is in one it gets an overdraft: bytes
-//! that it may send regardless.
+//! that it may send regardless. Where the search can only suspect a knot, it gets small ones, ever more slowly.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -29,6 +29,13 @@ const USUAL_COPIED_BYTES: usize = 4 << 20;
 const LEAST_OVERDRAFT_BYTES: usize = 4 << 20;
 /// A rank that has buffered this much takes part in no search, and the deadlock is reported.
 const MAX_BUFFERED_BYTES: usize = 1 << 30;
+/// What a suspicion is worth, shared among the ranks in question.
+const TRICKLE_BYTES: usize = 1 << 20;
+/// How long it must have lasted: this, and as much again for each `SLOWING_BYTES` that have been buffered.
+const TRICKLE_AFTER: Duration = Duration::from_millis(400);
+const SLOWING_BYTES: u64 = 32 << 20;
+/// Lets a few short sends through to a receiver whose pool others have filled.
+const RESERVE_BYTES: usize = 4 << 10;
 const BETWEEN_SEARCHES: Duration = Duration::from_millis(2);
 /// A stalled search starts again after this, and then after twice as long: its ranks may wait for others by now.
 const FIRST_PATIENCE: Duration = Duration::from_secs(1);
@@ -42,6 +49,8 @@ pub(super) struct Flow {
     /// What the copies of standard sends cost.
     copied_bytes: usize,
     overdraft_bytes: usize,
+    /// What has been used of the reserve since a held send was last received.
+    reserve_used_bytes: usize,
     /// False if no send is held.
     may_hold: bool,
     /// Counts what has come over the network, less the frames of searches on any transport.
@@ -52,6 +61,8 @@ pub(super) struct Flow {
     search: Option<Searching>,
     next_search: Option<Instant>,
     stalls: u32,
+    /// When a suspicion that the held sends are in a knot earns an overdraft, and how much.
+    trickle: Option<(Instant, usize)>,
     /// The overdraft that another rank's search has granted.
     relief_bytes: usize,
     reliefs: u64,
@@ -78,18 +89,30 @@ impl Flow {
         self.may_hold = true;
     }
 
+    pub fn note_held_send_ended(&mut self) {
+        (self.reserve_used_bytes, self.trickle) = (0, None);
+    }
+
+    /// Whether time alone will let a held send end.
+    pub fn expects_overdraft(&self) -> bool {
+        self.trickle.is_some()
+    }
+
     /// Whether a message may go to a receiver whose pool is full.
-    pub fn can_overdraw(&self) -> bool {
-        self.overdraft_bytes > 0
+    pub fn can_overdraw(&self, len: usize) -> bool {
+        self.overdraft_bytes > 0 || self.reserve_used_bytes + len + PARKED_BYTES <= RESERVE_BYTES
     }
 
     pub fn overdraw(&mut self, len: usize) {
+        if self.overdraft_bytes == 0 {
+            self.reserve_used_bytes += len + PARKED_BYTES;
+        }
         self.overdraft_bytes = self.overdraft_bytes.saturating_sub(len + PARKED_BYTES);
     }
 
     /// Whether a send may return before its receive by leaving a copy.
     pub fn can_copy(&self, is_welcome: bool) -> bool {
-        is_welcome && self.copied_bytes < USUAL_COPIED_BYTES || self.can_overdraw()
+        is_welcome && self.copied_bytes < USUAL_COPIED_BYTES || self.overdraft_bytes > 0
     }
 
     pub fn charge_copy(&mut self, len: usize) {
@@ -149,19 +172,22 @@ impl Inbox {
 
 impl Engine {
     /// For a thread of the program that has waited for a while with nothing happening. Returns whether that
-    /// wait may be over.
+    /// wait may be over. `is_sure` is false if the program may get on meanwhile.
     #[inline]
-    pub fn look_for_knots(&mut self, subject: Subject, now: Instant) -> bool {
+    pub fn look_for_knots(&mut self, subject: Subject, is_sure: bool, now: Instant) -> bool {
         let Flow { may_hold, ref inquiries, reliefs, .. } = self.inbox.flow;
         if may_hold || !inquiries.is_empty() {
-            self.take_part_in_searches(subject, now);
+            self.take_part_in_searches(subject, is_sure, now);
             self.do_chores();
         }
         self.inbox.flow.reliefs != reliefs
     }
 
     #[inline(never)]
-    fn take_part_in_searches(&mut self, subject: Subject, now: Instant) {
+    fn take_part_in_searches(&mut self, subject: Subject, is_sure: bool, now: Instant) {
+        if let Some((_, bytes)) = self.inbox.flow.trickle.take_if(|(due, _)| *due <= now) {
+            return self.relieve(subject, bytes);
+        }
         if !self.outbox.is_empty() || self.inbox.flow.buffered_bytes() > MAX_BUFFERED_BYTES {
             return;
         }
@@ -185,8 +211,8 @@ impl Engine {
         if flow.search.is_none() && flow.may_hold && flow.next_search.is_none_or(|next| next <= now) {
             self.begin_search(subject, now);
         }
-        self.answer_inquiries(subject);
-        self.continue_search(subject);
+        self.answer_inquiries(subject, is_sure);
+        self.continue_search(subject, now);
     }
 
     fn mark(&self) -> u64 {
@@ -198,7 +224,7 @@ impl Engine {
     fn describe_wait(&mut self, subject: Subject) -> Wait {
         let is_held = self.held_sends().any(|send| self.is_awaited(send, subject));
         let buffered = self.inbox.flow.buffered_bytes() as u64;
-        Wait { mark: self.mark(), buffered, is_held, on: self.awaited_peers(subject) }
+        Wait { mark: self.mark(), buffered, is_held, is_sure: true, on: self.awaited_peers(subject) }
     }
 
     /// Those whose ends somebody may still wait for.
@@ -225,7 +251,7 @@ impl Engine {
         }
     }
 
-    fn answer_inquiries(&mut self, subject: Subject) {
+    fn answer_inquiries(&mut self, subject: Subject, is_sure: bool) {
         let (links, flow) = (&self.links, &mut self.inbox.flow);
         let is_due = |&asker: &Peer, _: &mut u64| {
             flow.search.is_none() || links.is_of_other_job(asker) || !outranks(links.me, asker)
@@ -234,20 +260,33 @@ impl Engine {
         if due.is_empty() {
             return;
         }
-        let mut wait = self.describe_wait(subject);
-        wait.on.iter_mut().for_each(|peers| peers.retain(|&peer| !self.links.is_of_other_job(peer)));
+        let wait = self.describe_wait(subject);
         for (asker, context) in due {
-            // Ranks mean nothing to another job, which must then assume the worst.
-            let on = if self.links.is_of_other_job(asker) { Some(Vec::new()) } else { wait.on.clone() };
-            let (envelope, answer) =
-                (Envelope { context, ..Envelope::default() }, Wait { on, ..wait }.encode());
-            self.send_bytes(asker, FrameKind::Waiting, envelope, answer.into());
+            // Numbers mean nothing to another job. A wait that cannot be told in full cannot be judged.
+            let is_told =
+                |peer: &Peer| !self.links.is_of_other_job(asker) && !self.links.is_of_other_job(*peer);
+            let on = match &wait.on {
+                None => self.links.is_of_other_job(asker).then(Vec::new),
+                Some(peers) => Some(peers.iter().copied().filter(is_told).collect()),
+            };
+            let is_sure = is_sure && (on == wait.on || wait.on.as_deref() == Some(&[asker]));
+            let answer = Wait { on, is_sure, ..wait }.encode();
+            self.send_bytes(
+                asker,
+                FrameKind::Waiting,
+                Envelope { context, ..Envelope::default() },
+                answer.into(),
+            );
         }
     }
 
-    fn continue_search(&mut self, subject: Subject) {
+    fn continue_search(&mut self, subject: Subject, now: Instant) {
         let signal = |kind, context| Control::new(kind, Envelope { context, ..Envelope::default() }, &[]);
         while let Some(Searching { search, .. }) = &mut self.inbox.flow.search {
+            if let Some((ranks, buffered)) = search.suspicion() {
+                let due = now + TRICKLE_AFTER.mul_f64(1.0 + buffered as f64 / SLOWING_BYTES as f64);
+                self.inbox.flow.trickle.get_or_insert((due, TRICKLE_BYTES / ranks.div_ceil(4)));
+            }
             match search.step() {
                 Step::Ask(peer) => {
                     self.send_control(peer, signal(FrameKind::Inquiry, self.inbox.flow.searches))
@@ -269,11 +308,12 @@ impl Engine {
     fn relieve(&mut self, subject: Subject, bytes: usize) {
         let flow = &mut self.inbox.flow;
         (flow.overdraft_bytes, flow.search, flow.stalls, flow.reliefs) = (bytes, None, 0, flow.reliefs + 1);
+        flow.trickle = None;
         let mut sends = Vec::from_iter(self.held_sends());
         sends.sort_by_key(|&send| !self.is_awaited(send, subject));
         for id in sends {
             let send = &self.inbox.requests[id.0];
-            let (&Some(Held::Back(offer)), true) = (&send.held, self.inbox.flow.can_overdraw()) else {
+            let (&Some(Held::Back(offer)), true) = (&send.held, self.inbox.flow.overdraft_bytes > 0) else {
                 return;
             };
             // With no memory for a copy, the send simply waits for its receive.
@@ -285,7 +325,7 @@ impl Engine {
             self.inbox.flow.charge_copy(copy.len());
             let send = &mut self.inbox.requests[id.0];
             (send.buffer, send.held) = (copy, Some(Held::Copy { _memory: memory, charge: None }));
-            match std::mem::replace(&mut send.owner, Owner::Nobody) {
+            match self.inbox.let_go(id) {
                 Owner::Collective(collective) => self.inbox.close_transfer(collective, None),
                 Owner::Whole(whole) => self.inbox.close_part(whole, None, None),
                 Owner::User | Owner::Nobody => unreachable!("a held send is a part"),

@@ -73,6 +73,8 @@ pub(super) enum Chore {
     Advance(RequestId),
     /// It has failed.
     Abandon(RequestId),
+    /// The partitioned send has room for more parts.
+    SendDeferred(RequestId),
     /// Something has come in this partitioned context.
     Pieces(u64),
     Fetch {
@@ -119,6 +121,8 @@ pub(crate) struct Inbox {
     pub(super) buffers: Buffers,
     /// The partitioned receives that expect more, by context.
     pub(super) partitioned: FxHashMap<u64, RequestId>,
+    /// How many requests that nobody waits for each communicator has. Sinks do not count.
+    pub(super) let_go: FxHashMap<CommId, usize>,
     /// Where each announcement was parked, until it has a receive.
     announcements: FxHashMap<(Peer, RequestId), Place>,
     /// Set for good by the first truncation. Until then nobody need look for failed requests.
@@ -155,6 +159,7 @@ impl Inbox {
             flow: Flow::default(),
             buffers: Buffers::default(),
             partitioned: FxHashMap::default(),
+            let_go: FxHashMap::default(),
             announcements: FxHashMap::default(),
             has_truncated: false,
             unheard: None,

@@ -4,7 +4,7 @@ use hawser_data::{Scratch, UserBuf};
 use hawser_proto::envelope::Envelope;
 use hawser_proto::{Error, Peer, Result, error};
 
-use super::inbox::Inbox;
+use super::inbox::{Chore, Inbox};
 use super::outbox::copy_of;
 use super::request::{Held, Owner, Phase, Request, Work};
 use crate::{CommId, Engine, Mode, Pattern, RequestId, Status};
@@ -28,6 +28,11 @@ impl Inbox {
             }
             (Some(status), _) => whole.status = status,
             (None, _) => {}
+        }
+        if let Some(Held::Partitions(partitions)) = &mut whole.held
+            && partitions.resumes(whole.remaining)
+        {
+            return self.chores.push_back(Chore::SendDeferred(id));
         }
         whole.remaining -= 1;
         if whole.remaining == 0 {

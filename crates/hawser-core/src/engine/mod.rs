@@ -182,6 +182,7 @@ impl Engine {
             match chore {
                 Chore::Advance(collective) => self.advance(collective),
                 Chore::Abandon(collective) => self.abandon(collective),
+                Chore::SendDeferred(send) => self.send_deferred(send),
                 Chore::Pieces(context) => self.receive_pieces(context),
                 Chore::Fetch { receive, send, offer } => self.fetch(receive, send, &offer),
                 Chore::Stream(fetch) => self.start_stream(fetch),

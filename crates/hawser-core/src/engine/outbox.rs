@@ -186,7 +186,7 @@ impl Engine {
         let (len, is_standard) = (buffer.len(), work != Work::Send(Mode::Synchronous));
         let is_eager = is_standard && len <= self.links.eager_limit(route);
         let is_welcome = self.links.is_welcome(to, route);
-        if is_eager && (is_welcome || self.inbox.flow.can_overdraw()) {
+        if is_eager && (is_welcome || self.inbox.flow.can_overdraw(len)) {
             if route == Route::Own {
                 let packed = buffer.to_vec();
                 self.inbox.accept_eager(to, &envelope, &packed);
@@ -218,7 +218,8 @@ impl Engine {
         let ((memory, copy), len) = (copy_of(buffer)?, buffer.len());
         let send = self
             .inbox
-            .add(|| Request::new(Work::Send(Mode::Standard), Owner::Nobody, comm, peer, envelope, copy));
+            .add(|| Request::new(Work::Send(Mode::Standard), Owner::User, comm, peer, envelope, copy));
+        self.inbox.let_go(send);
         let charge = buffered.map(|to| self.inbox.buffers.charge(to, send, len));
         if charge.is_none() {
             self.inbox.flow.charge_copy(len);
@@ -411,6 +412,8 @@ impl Engine {
             *item = Waiting::Cancelled;
             self.inbox.complete_cancelled(id);
         } else if peer != self.me() {
+            // Its receiver may drop it now, so it must not end as if it had been sent.
+            self.inbox.requests[id.0].held.take_if(|held| matches!(held, Held::Back(_)));
             self.send_control(peer, Control::new(FrameKind::Cancel, envelope, &[send.as_bytes()]));
         } else if self.inbox.drop_announcement(peer, &envelope, id).is_some() {
             self.inbox.complete_cancelled(id);

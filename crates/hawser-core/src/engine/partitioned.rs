@@ -5,6 +5,7 @@
 //! opens each round, with the total in its envelope. A pair of requests has a context of its own, which both ends
 //! work out from the order of their calls, so they need no handshake.
 
+use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
 use hawser_data::UserBuf;
@@ -19,6 +20,9 @@ use crate::{CommId, Engine, RequestId, Source, Status};
 /// Of an offset, the bits that go in the tag. The rest go in the source.
 const TAG_BITS: u32 = 31;
 
+/// With this many pieces under way, further runs wait and grow together.
+const MAX_OPEN_PIECES: usize = 1024;
+
 pub(super) struct Partitions {
     sends: bool,
     bytes_each: usize,
@@ -28,6 +32,10 @@ pub(super) struct Partitions {
     missing: Vec<usize>,
     /// The partitions that are not ready; at the receiver, once the round is open, the bytes with no receive yet.
     left: Option<usize>,
+    /// The end of each run that is ready and has not left, by its start.
+    deferred: BTreeMap<usize, usize>,
+    /// A chore to send them is pending.
+    is_resuming: bool,
 }
 
 fn envelope_at(context: u64, offset: usize) -> Envelope {
@@ -48,6 +56,21 @@ impl Partitions {
             (true, _) => format!("for MPI_Pready on {waiting} of {all} partitions for"),
             (false, _) => format!("for {waiting} of {all} partitions from"),
         }
+    }
+
+    fn defer(&mut self, run: Range<usize>) {
+        let end = self.deferred.remove(&run.end).unwrap_or(run.end);
+        match self.deferred.range_mut(..run.start).next_back() {
+            Some((_, earlier_end)) if *earlier_end == run.start => *earlier_end = end,
+            _ => _ = self.deferred.insert(run.start, end),
+        }
+    }
+
+    /// Whether it is time for a chore that sends the deferred runs. That then counts as a part.
+    pub fn resumes(&mut self, open: usize) -> bool {
+        !self.deferred.is_empty()
+            && open < MAX_OPEN_PIECES / 2
+            && !std::mem::replace(&mut self.is_resuming, true)
     }
 
     pub fn note_arrival(&mut self, piece: Status) {
@@ -109,6 +132,8 @@ impl Engine {
             partner: partner.map(|rank| (rank, tag)),
             missing: vec![0; partitions],
             left: None,
+            deferred: BTreeMap::new(),
+            is_resuming: false,
         })));
         let request = Request::new(Work::Partitioned, Owner::User, comm, peer, envelope, data);
         Ok(self.inbox.add(|| Request { phase: Phase::Inactive, persistent: true, held, ..request }))
@@ -157,6 +182,17 @@ impl Engine {
             let data = request.buffer.part(bytes.start, bytes.len());
             self.send_part(id, peer, envelope, data);
         }
+    }
+
+    pub(super) fn send_deferred(&mut self, id: RequestId) {
+        while let request = &mut self.inbox.requests[id.0]
+            && request.remaining < MAX_OPEN_PIECES
+            && let Some((start, end)) = request.partitions().deferred.pop_first()
+        {
+            self.send_piece(id, start..end);
+        }
+        self.inbox.requests[id.0].partitions().is_resuming = false;
+        self.inbox.close_part(id, None, None);
     }
 
     fn note_ready(&mut self, id: RequestId, partitions: usize) {
@@ -210,7 +246,12 @@ impl Engine {
         }
         partitions.missing[run.clone()].fill(0);
         if let each @ 1.. = partitions.bytes_each {
-            self.send_piece(id, run.start * each..run.end * each);
+            let (request, bytes) = (&mut self.inbox.requests[id.0], run.start * each..run.end * each);
+            if request.remaining < MAX_OPEN_PIECES {
+                self.send_piece(id, bytes)
+            } else {
+                request.partitions().defer(bytes)
+            }
         }
         self.note_ready(id, run.len());
         self.do_chores();

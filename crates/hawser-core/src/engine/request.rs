@@ -1,5 +1,7 @@
 //! Requests: their life from start to finish, and what the user learns at the end.
 
+use std::collections::hash_map::Entry;
+
 use hawser_data::{Kernel, Pipeline, Scratch, UserBuf};
 use hawser_net::Offer;
 use hawser_proto::envelope::Envelope;
@@ -198,6 +200,18 @@ impl Inbox {
             self.awaited[usize::from(local)] -= 1;
             self.awaiting_sends -= u32::from(request.work != Work::Receive);
         }
+        if let Some(Held::Back(_)) = request.held {
+            self.flow.note_held_send_ended();
+        }
+        if request.owner == Owner::Nobody
+            && !matches!(request.held, Some(Held::Sink))
+            && let Entry::Occupied(mut count) = self.let_go.entry(request.comm)
+        {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
         match request.owner {
             Owner::User => return,
             Owner::Nobody => match (&request.held, request.buffer.len()) {
@@ -236,6 +250,13 @@ impl Inbox {
         if collective.remaining == 0 {
             self.chores.push_back(Chore::Advance(id));
         }
+    }
+
+    /// Leaves a request to end by itself, and returns who had waited for it.
+    pub(super) fn let_go(&mut self, id: RequestId) -> Owner {
+        let request = &mut self.requests[id.0];
+        *self.let_go.entry(request.comm).or_default() += 1;
+        std::mem::replace(&mut request.owner, Owner::Nobody)
     }
 
     pub(super) fn complete_cancelled(&mut self, id: RequestId) {
@@ -306,9 +327,7 @@ impl Engine {
 
     /// Whether a transfer on `comm` that the program has let go of is still under way.
     pub(crate) fn has_pending(&self, comm: CommId) -> bool {
-        let is_let_go =
-            |request: &Request| request.owner == Owner::Nobody && !matches!(request.held, Some(Held::Sink));
-        self.inbox.requests.iter().any(|request| request.comm == comm && is_let_go(request))
+        self.inbox.let_go.contains_key(&comm)
     }
 
     /// The communicator of each request and claimed message, and how many places finding them looks at.
@@ -365,8 +384,8 @@ impl Engine {
                 return Err(error!(Request, "an active partitioned request cannot be freed"));
             }
             (phase, work) => {
+                self.inbox.let_go(id);
                 let request = &mut self.inbox.requests[id.0];
-                request.owner = Owner::Nobody;
                 if work == Work::Partitioned {
                     self.inbox.matcher.close(request.envelope.context);
                 } else if let Some(Held::Schedule(schedule)) =

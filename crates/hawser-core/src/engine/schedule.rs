@@ -337,6 +337,7 @@ impl Engine {
                 let send = self
                     .inbox
                     .add(|| empty(Work::Send(Mode::Standard), schedule.group.peers()[to], envelope));
+                self.inbox.let_go(send);
                 self.begin_send(send).expect("only a buffered send can be refused");
             }
             Step::Receive { from, .. } => {

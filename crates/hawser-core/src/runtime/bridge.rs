@@ -112,7 +112,8 @@ impl Mpi {
     pub fn create_comm_from_group(&mut self, group: Group, tag: &[u8]) -> Result<CommId> {
         // If any member never starts MPI, then some member that has is followed by one that has not.
         let next = group.rank_of(self.me()).map(|rank| group.peers()[(rank + 1) % group.size()]);
-        if let Some(next) = next.filter(|next| next.0 < super::launcher().size() && !super::is_initialized())
+        if let Some(next) =
+            next.filter(|next| next.0 < super::launcher().size() && super::place_in_world().is_none())
         {
             super::launcher().expect(next.0).map_err(|failure| error!(Other, "{failure}"))?;
         }

@@ -1,15 +1,16 @@
 //! When the engine starts and stops, for the world model and for sessions (MPI 5.0, chapter 11).
 //!
 //! The first `MPI_Init` or `MPI_Session_init` starts it. Stopping takes every rank, so it stops at an
-//! `MPI_Finalize` with no session open, or else when the process exits: ranks may close sessions as they please.
+//! `MPI_Finalize` with no session open at any rank, or else when the process exits: ranks may close sessions as they please.
 
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use hawser_data::{BuiltinOp, Primitive};
 use hawser_proto::{Result, error};
 
-use super::{STAGE, STATE, Stage, abort, is_finalized, is_initialized, launcher, lock, spawn, startup};
-use crate::{Collective, CommId};
+use super::{STAGE, STATE, Stage, abort, is_finalized, is_initialized, launcher, lend, lock, spawn, startup};
+use crate::{Collective, CommId, OpId, Reduction, TypeId};
 
 /// The process that started the engine. A forked child has its parent's rings and sockets, and must leave them be.
 static OWNER: AtomicU32 = AtomicU32::new(0);
@@ -71,8 +72,12 @@ pub fn finalize() -> Result<()> {
     if !is_initialized() || is_finalized() {
         return Err(super::not_running());
     }
-    mpi.collective(CommId::WORLD, Collective::Parting)?;
-    let outcome = (mpi.state().sessions == 0).then_some(mpi).map_or(Ok(()), startup::leave_job);
+    let mut has_sessions = [u8::from(mpi.state().sessions > 0)];
+    let (datatype, op) = (TypeId::of(Primitive::Uint8), OpId::of(BuiltinOp::Max));
+    // SAFETY: the call blocks.
+    let receive = unsafe { lend(&mut has_sessions) };
+    mpi.collective(CommId::WORLD, Collective::Parting(Reduction { send: None, receive, datatype, op }))?;
+    let outcome = (has_sessions == [0]).then_some(mpi).map_or(Ok(()), startup::leave_job);
     STAGE.store(Stage::Finalized as u8, Ordering::Release);
     outcome.map(|()| finish_if_exiting())
 }

@@ -17,6 +17,8 @@ const YIELD_AFTER: Duration = Duration::from_micros(30);
 const NUDGE_AFTER: Duration = Duration::from_micros(500);
 /// How often neighbours are woken while traffic from others keeps a wait from ever being idle.
 const NUDGE_WHEN_BUSY: Duration = Duration::from_millis(20);
+/// A program that takes longer than this between two polls may be at work.
+const LONGEST_SPIN: Duration = Duration::from_micros(20);
 /// Waking takes about 50 µs, which is nothing beside a wait this long.
 const SLEEP_AFTER: Duration = Duration::from_millis(20);
 const SLEEP_AFTER_WHEN_CROWDED: Duration = Duration::from_millis(2);
@@ -31,6 +33,8 @@ pub(super) struct Idleness {
     since: Option<Instant>,
     nudged_at: Duration,
     ticket: u32,
+    /// When the poll before a look returned to the program.
+    returned_at: Option<Instant>,
 }
 
 /// The polls in which something happened.
@@ -86,7 +90,8 @@ impl Mpi {
     /// Makes progress once, for tests and nonblocking probes.
     #[inline]
     pub fn progress(&mut self) {
-        let mut idleness = Idleness::default();
+        let (mut idleness, away) =
+            (Idleness::default(), self.state().idleness.returned_at.take().map(|at| at.elapsed()));
         if !self.step() {
             idleness = self.state().idleness;
             idleness.polls = idleness.polls.wrapping_add(1);
@@ -94,7 +99,13 @@ impl Mpi {
                 self.0.unlocked(std::thread::yield_now);
             }
             if idleness.polls.is_multiple_of(POLLS_PER_LOOK) {
-                self.nudge_if_stuck(&mut idleness, Subject::Unknown);
+                self.nudge_if_stuck(
+                    &mut idleness,
+                    Subject::Unknown,
+                    away.is_some_and(|away| away < LONGEST_SPIN),
+                );
+            } else if idleness.polls.wrapping_add(1).is_multiple_of(POLLS_PER_LOOK) {
+                idleness.returned_at = Some(Instant::now());
             }
         }
         self.state().idleness = idleness;
@@ -154,7 +165,7 @@ impl Mpi {
     }
 
     /// Returns how long nothing has happened.
-    fn nudge_if_stuck(&mut self, idleness: &mut Idleness, subject: Subject) -> Duration {
+    fn nudge_if_stuck(&mut self, idleness: &mut Idleness, subject: Subject, only_waits: bool) -> Duration {
         let now = Instant::now();
         let idle = now - *idleness.since.get_or_insert(now);
         if idle > NUDGE_AFTER + 4 * idleness.nudged_at {
@@ -162,9 +173,10 @@ impl Mpi {
             self.nudge_neighbours();
         }
         if idle > NUDGE_AFTER {
-            // Other threads may wait for other things.
-            let subject = if self.0.has_one_user() { subject } else { Subject::Unknown };
-            if self.look_for_knots(subject, now) {
+            // Other threads may wait for other things, or be at work.
+            let (subject, is_sure) =
+                if self.0.has_one_user() { (subject, only_waits) } else { (Subject::Unknown, false) };
+            if self.look_for_knots(subject, is_sure, now) {
                 *idleness = Idleness::default();
                 return Duration::ZERO;
             }
@@ -174,7 +186,7 @@ impl Mpi {
 
     #[inline(never)]
     fn give_way(&mut self, idleness: &mut Idleness, subject: Subject) {
-        let (idle, crowded) = (self.nudge_if_stuck(idleness, subject), self.crowded);
+        let (idle, crowded) = (self.nudge_if_stuck(idleness, subject, true), self.crowded);
         if idle >= if crowded { SLEEP_AFTER_WHEN_CROWDED } else { SLEEP_AFTER } {
             self.sleep(idleness, subject);
         } else if crowded || idle >= YIELD_AFTER || !self.0.is_biased() {

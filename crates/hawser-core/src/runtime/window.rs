@@ -1,7 +1,8 @@
 //! The one-sided calls that wait: accesses, flushes, fences, locks, and post and start.
 
+use std::cell::Cell;
 use std::sync::atomic::{Ordering, fence};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hawser_proto::Result;
 
@@ -11,6 +12,12 @@ use crate::{Access, Collective, Engine, Group, LockKind, RequestId, Subject, Win
 
 /// Tries at a lock in shared memory before joining its owner's queue, which is fair but needs the owner.
 const LOCK_TRIES: u32 = 64;
+const PASS_KEPT_WHILE_QUEUED: Duration = Duration::from_millis(100);
+
+thread_local! {
+    /// The exclusive locks that this thread has taken and not given up. With one, its pass cannot return anyway.
+    static EXCLUSIVE_LOCKS: Cell<usize> = const { Cell::new(0) };
+}
 
 impl Mpi {
     #[inline(always)]
@@ -87,13 +94,47 @@ impl Mpi {
     /// `checked` is false under `MPI_MODE_NOCHECK`, here and below.
     pub fn lock_window(&mut self, window: WinId, rank: i32, kind: LockKind, checked: bool) -> Result<()> {
         self.open_lock(window, rank, kind, checked)?;
-        if checked && kind == LockKind::Exclusive {
-            self.pass_gate(window, kind)?;
+        match kind {
+            _ if !checked => Ok(()),
+            LockKind::Shared => self.acquire(window, rank, kind, |_| Ok(())),
+            LockKind::Exclusive => {
+                self.acquire_with_pass(window, rank).map(|()| EXCLUSIVE_LOCKS.set(EXCLUSIVE_LOCKS.get() + 1))
+            }
         }
-        if checked { self.acquire(window, rank, kind) } else { Ok(()) }
     }
 
-    fn acquire(&mut self, window: WinId, rank: i32, kind: LockKind) -> Result<()> {
+    /// It keeps neither the pass nor the lock from others while it waits for the other one.
+    fn acquire_with_pass(&mut self, window: WinId, rank: i32) -> Result<()> {
+        let kind = LockKind::Exclusive;
+        loop {
+            self.pass_gate(window, kind)?;
+            let (mut has_pass, mut waits_since) = (true, None);
+            self.acquire(window, rank, kind, |engine| {
+                // A lock that is free comes within a round trip, and the pass must outlast that.
+                if has_pass
+                    && engine.is_pass_recalled(window)?
+                    && waits_since.get_or_insert_with(Instant::now).elapsed() > PASS_KEPT_WHILE_QUEUED
+                {
+                    has_pass = false;
+                    engine.leave_pass(window)?;
+                }
+                Ok(())
+            })?;
+            if has_pass || self.try_claim_pass(window, kind)? {
+                return Ok(());
+            }
+            self.give_lock_back(window, rank)?;
+        }
+    }
+
+    /// `meanwhile` is called between polls while the rank is queued.
+    fn acquire(
+        &mut self,
+        window: WinId,
+        rank: i32,
+        kind: LockKind,
+        mut meanwhile: impl FnMut(&mut Engine) -> Result<()>,
+    ) -> Result<()> {
         for _ in 0..LOCK_TRIES {
             match self.try_lock(window, rank, kind)? {
                 Some(true) => return Ok(()),
@@ -103,12 +144,17 @@ impl Mpi {
         }
         self.ask_for_lock(window, rank, kind)?;
         self.queue_for(Subject::Lock(window, rank), window, Some(rank), |engine| {
-            engine.holds_lock(window, rank)
+            Ok(engine.holds_lock(window, rank)? || meanwhile(engine).and(Ok(false))?)
         })
     }
 
     fn pass_gate(&mut self, window: WinId, kind: LockKind) -> Result<()> {
-        self.wait_for(|engine| Ok(engine.claim_pass(window, kind)?.then_some(())))?;
+        let mut since = None;
+        let mut waited = || match EXCLUSIVE_LOCKS.get() {
+            0 => since.get_or_insert_with(Instant::now).elapsed(),
+            _ => Duration::MAX,
+        };
+        self.wait_for(|engine| Ok(engine.claim_pass(window, kind, &mut waited)?.then_some(())))?;
         if self.has_pass(window)? {
             return Ok(());
         }
@@ -121,7 +167,7 @@ impl Mpi {
         subject: Subject,
         window: WinId,
         rank: Option<i32>,
-        is_served: impl Fn(&mut Engine) -> Result<bool>,
+        mut is_served: impl FnMut(&mut Engine) -> Result<bool>,
     ) -> Result<()> {
         let (since, mut patience) = (Instant::now(), FIRST_INSISTENCE);
         self.wait_on(subject, |engine| {
@@ -145,6 +191,7 @@ impl Mpi {
     pub fn unlock_window(&mut self, window: WinId, rank: Option<i32>) -> Result<()> {
         let uses_pass = self.close_lock(window, rank)?;
         if let Some(rank) = rank {
+            EXCLUSIVE_LOCKS.set(EXCLUSIVE_LOCKS.get().saturating_sub(uses_pass.into()));
             self.wait_for(|engine| Ok(engine.try_release(window, rank)?.then_some(())))?;
         }
         let outcome = self.synchronise(window, rank, true);

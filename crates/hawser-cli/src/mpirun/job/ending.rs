@@ -131,7 +131,7 @@ impl Job {
                 self.end(Some(Signal::TERM), self.grace_after_loss());
             }
         }
-        self.exchange.end(rank, phase != Phase::BeforeInit);
+        self.exchange.end(rank);
         self.check_fence();
         if self.exchange.ended() == self.seats.len() {
             self.end(None, GRACE);

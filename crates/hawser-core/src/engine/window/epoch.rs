@@ -328,6 +328,13 @@ impl Engine {
         Ok(true)
     }
 
+    /// Gives up a lock that has just been granted, within an epoch that stays open.
+    pub fn give_lock_back(&mut self, id: WinId, rank: i32) -> Result<()> {
+        self.try_release(id, rank)?;
+        self.inbox.windows.get(id)?.target(rank).hold = Hold::Wanted;
+        Ok(())
+    }
+
     /// Closes the epoch to one rank, or for `None` that to all. Returns whether it rests on the pass.
     pub fn close_lock(&mut self, id: WinId, rank: Option<i32>) -> Result<bool> {
         self.check_passive(id, rank)?;

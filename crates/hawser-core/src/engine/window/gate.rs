@@ -11,7 +11,7 @@ use std::time::Duration;
 use hawser_proto::Result;
 
 use super::LockKind;
-use super::queue::Queue;
+use super::queue::{FIRST_INSISTENCE, Queue};
 use super::traffic::Job;
 use super::wire::Verb;
 use crate::engine::inbox::Inbox;
@@ -36,6 +36,8 @@ pub(super) struct Pass {
     is_recalled: bool,
     /// The epochs that rest on it.
     users: usize,
+    /// How many of them have begun since the recall.
+    latecomers: u32,
 }
 
 impl Inbox {
@@ -102,10 +104,19 @@ impl Inbox {
 
 impl Engine {
     /// Counts one more user of a pass of `kind`, and asks for one if need be. False while the other kind is in use.
-    pub fn claim_pass(&mut self, id: WinId, kind: LockKind) -> Result<bool> {
+    /// To keep a recalled pass for longer, a caller must have `waited` as if it insisted.
+    pub fn claim_pass(
+        &mut self,
+        id: WinId,
+        kind: LockKind,
+        waited: impl FnOnce() -> Duration,
+    ) -> Result<bool> {
         let pass = &mut self.inbox.windows.get(id)?.pass;
         if pass.kind == Some(kind) {
-            pass.users += 1;
+            if pass.is_recalled && waited() < FIRST_INSISTENCE * (pass.latecomers + 1) {
+                return Ok(false);
+            }
+            (pass.users, pass.latecomers) = (pass.users + 1, pass.latecomers + u32::from(pass.is_recalled));
         } else if pass.users > 0 {
             return Ok(false);
         } else {
@@ -124,6 +135,18 @@ impl Engine {
 
     pub fn has_pass(&mut self, id: WinId) -> Result<bool> {
         Ok(self.inbox.windows.get(id)?.pass.is_granted)
+    }
+
+    pub fn is_pass_recalled(&mut self, id: WinId) -> Result<bool> {
+        Ok(self.inbox.windows.get(id)?.pass.is_recalled)
+    }
+
+    /// Claims a pass only if it is at hand.
+    pub fn try_claim_pass(&mut self, id: WinId, kind: LockKind) -> Result<bool> {
+        let pass = &mut self.inbox.windows.get(id)?.pass;
+        let is_at_hand = pass.is_granted && pass.kind == Some(kind);
+        pass.users += usize::from(is_at_hand);
+        Ok(is_at_hand)
     }
 
     /// Call it once the epoch's accesses are complete.
