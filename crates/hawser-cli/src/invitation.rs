@@ -23,6 +23,12 @@ pub struct Invitation {
     pub hosts: Vec<(usize, String)>,
 }
 
+/// This may be on a command line. It tells the daemon that what it has read is `mpirun`'s, and not what
+/// another user has put in a folder of the same name.
+pub fn fingerprint(bytes: &[u8]) -> String {
+    data_encoding::HEXLOWER.encode(&hmac_sha256::Hash::hash(bytes))
+}
+
 impl Invitation {
     pub fn new(gate: &Gate, hosts: Vec<(usize, String)>) -> Invitation {
         Invitation { secret: gate.secret, mpirun: gate.whereabouts.clone(), mpirun_host: host_name(), hosts }

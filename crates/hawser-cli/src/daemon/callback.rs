@@ -4,26 +4,28 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{Read, stdin};
+use std::io::{IsTerminal, Read, stdin, stdout};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use data_encoding::HEXLOWER;
 use hawser_boot::wire;
+use rustix::fs::{FileType, Mode, OFlags, fstat, open};
 
 use crate::control;
 use crate::framed::Framed;
-use crate::invitation::Invitation;
+use crate::invitation::{Invitation, fingerprint};
 use crate::poller::{Poller, is_due};
 
+const LARGEST_FILE: u64 = 1 << 20;
 const LONGEST_TRY: Duration = Duration::from_secs(30);
 /// How long `mpirun` has to show that it hears us.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 
-/// The connection, and a name for it. The arguments are none, `call` in a step, or `call HOST FILE...`.
+/// The connection, and a name for it. The arguments are none, `call` in a step, or `call HOST FINGERPRINT FILE...`.
 pub fn reach_mpirun(arguments: &[OsString]) -> Result<(Framed, String)> {
     let connection = match arguments {
         [] => return Ok((log_in()?, "the login".into())),
@@ -34,10 +36,11 @@ pub fn reach_mpirun(arguments: &[OsString]) -> Result<(Framed, String)> {
             invitation
                 .call(host.with_context(|| format!("{node} is not one of the job's hosts"))?.0, LONGEST_TRY)?
         }
-        [_, host, files @ ..] => {
+        [_, _] => bail!("only mpirun may start this"),
+        [_, host, expected, files @ ..] => {
             let host =
                 host.to_str().and_then(|host| host.parse().ok()).context("only mpirun may start this")?;
-            find_invitation(files)?.call(host, LONGEST_TRY)?
+            find_invitation(expected, files)?.call(host, LONGEST_TRY)?
         }
     };
     Ok((connection.wire, connection.name))
@@ -51,9 +54,15 @@ fn has_input(limit: Duration) -> Result<bool> {
     Ok(!poller.wait()?.is_empty())
 }
 
+/// Whether our output goes to a file or to `/dev/null`, and so not to `mpirun`.
+pub(super) fn is_mute() -> bool {
+    let kind = fstat(stdout()).map(|status| FileType::from_raw_mode(status.st_mode));
+    matches!(kind, Ok(FileType::RegularFile | FileType::CharacterDevice)) && !stdout().is_terminal()
+}
+
 fn log_in() -> Result<Framed> {
-    // mpirun speaks second, so this is the input's end, and a greeting would only litter the batch job's output.
-    if has_input(Duration::ZERO)? {
+    // mpirun speaks second, so input now is its end. A greeting would only litter the batch job's output.
+    if has_input(Duration::ZERO)? || is_mute() {
         std::process::exit(control::UNHEARD.into());
     }
     let (mut login, end) = (super::greet_on_stdio()?, Some(Instant::now() + LONGEST_SILENCE));
@@ -73,12 +82,18 @@ fn log_in() -> Result<Framed> {
 }
 
 /// The files' names are in hexadecimal, which passes through an agent with or without a shell.
-fn find_invitation(files: &[OsString]) -> Result<Invitation> {
+fn find_invitation(expected: &OsStr, files: &[OsString]) -> Result<Invitation> {
     let decode =
         |word: &OsStr| Some(PathBuf::from(OsString::from_vec(HEXLOWER.decode(word.as_bytes()).ok()?)));
     let files = Vec::from_iter(files.iter().filter_map(|word| decode(word)));
-    for file in files.iter().filter_map(|file| File::open(file).ok()) {
-        if let Some(invitation) = read(file)? {
+    // Opening a named pipe would wait for a writer.
+    let open = |file| open(file, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok();
+    for file in files.iter().filter_map(open) {
+        let mut bytes = Vec::new();
+        _ = File::from(file).take(LARGEST_FILE).read_to_end(&mut bytes);
+        if *expected == *fingerprint(&bytes)
+            && let Some(invitation) = read(&bytes[..])?
+        {
             return Ok(invitation);
         }
     }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use hawser_sys::signals::Signals;
 use rustix::process::Signal;
 
+use crate::control::UNHEARD;
 use crate::poller::raise_descriptor_limit;
 use crate::tunnel::{self, ERRORS, Message, Tunnel};
 
@@ -15,6 +16,9 @@ use crate::tunnel::{self, ERRORS, Message, Tunnel};
 const NOT_RUN: i32 = 127 << 8;
 
 pub fn main() -> Result<ExitCode> {
+    if super::callback::is_mute() {
+        return Ok(UNHEARD.into());
+    }
     // Batch systems send these to every process of a job. The daemons pass them on through us.
     let signals = Signals::catch(&[Signal::CHILD, Signal::TERM, Signal::USR1, Signal::USR2])?;
     let (open_files, mut tunnel) = (raise_descriptor_limit(), Tunnel::new(super::greet_on_stdio()?));
@@ -47,6 +51,10 @@ pub fn main() -> Result<ExitCode> {
         while signals.take().is_some() {
             for (index, child) in children.iter_mut().enumerate() {
                 if let Some(status) = child.as_mut().and_then(|child| child.try_wait().ok()?) {
+                    // Our own host's daemon has had no answer, so mpirun does not hear us either.
+                    if index == 0 && status.code() == Some(UNHEARD.into()) {
+                        return Ok(UNHEARD.into());
+                    }
                     tunnel.read((index, ERRORS));
                     tunnel.wire.send(&Message::Exited(index, status.into_raw()));
                     *child = None;
@@ -54,5 +62,5 @@ pub fn main() -> Result<ExitCode> {
             }
         }
     }
-    Ok(if children.is_empty() { crate::control::UNHEARD.into() } else { ExitCode::SUCCESS })
+    Ok(if children.is_empty() { UNHEARD.into() } else { ExitCode::SUCCESS })
 }

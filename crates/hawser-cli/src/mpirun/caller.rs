@@ -5,6 +5,7 @@
 use std::io::Write;
 use std::net::Shutdown;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 use data_encoding::HEXLOWER;
@@ -14,7 +15,7 @@ use tempfile::TempPath;
 use super::agent::Agent;
 use super::link::Link;
 use super::plan::Plan;
-use crate::invitation::Invitation;
+use crate::invitation::{Invitation, fingerprint};
 use crate::session::Gate;
 use crate::tunnel::Order;
 
@@ -31,6 +32,8 @@ impl Caller {
         let write = |folder| {
             let mut file =
                 tempfile::Builder::new().prefix(".hawser-").rand_bytes(16).tempfile_in(folder).ok()?;
+            // Some file systems give every file the same mode.
+            file.as_file().metadata().ok().filter(|found| found.mode() & 0o077 == 0)?;
             file.write_all(&invitation).ok()?;
             // Closing it is what sends it to an NFS server.
             Some(file.into_temp_path())
@@ -41,7 +44,7 @@ impl Caller {
 
     pub fn start(&self, plan: &Plan, host: usize, open_files: Rlimit) -> Result<Link> {
         let mut words = plan.login(host)?;
-        words.extend(["call".into(), host.to_string().into()]);
+        words.extend(["call".into(), host.to_string().into(), fingerprint(&self.invitation).into()]);
         words.extend(self.files.iter().map(|file| HEXLOWER.encode(file.as_os_str().as_bytes()).into()));
         let command = Order { words, is_agent: true }.command(open_files);
         let (agent, mut talk) =
