@@ -82,8 +82,11 @@ impl Slurm {
     #[track_caller]
     pub fn batch(&self, options: &str, script: &str) -> Vec<String> {
         let scratch = Scratch::default();
-        scratch
-            .script("job", &format!("set -e\nfinish() {{ echo $? >status; }}\ntrap finish EXIT\n{script}"));
+        // Slurm reads its options only before the first command.
+        let (head, rest): (Vec<&str>, Vec<&str>) =
+            script.lines().partition(|line| line.starts_with("#SBATCH"));
+        let start = ["set -e", "finish() { echo $? >status; }", "trap finish EXIT"];
+        scratch.script("job", &[&head[..], &start, &rest].concat().join("\n"));
         // The job's processes carry this command's mark, and so last only as long as it is kept.
         let mut submitted =
             self.shell(&format!("sbatch -Q -o log {options} job")).directory(scratch.path()).start();

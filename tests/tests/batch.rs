@@ -71,11 +71,17 @@ fn an_agent_need_carry_no_stream_and_never_sees_the_secret() {
     // It keeps its arguments, and the invitation's mode and bytes.
     let spy = r#"echo "$*" >>arguments; host=$1; shift
         for file in .hawser-*; do [ -e "$file" ] && stat -c %a "$file" >>modes && cp "$file" invitation; done"#;
-    for streams in ["</dev/null >>job.out", "</dev/null", "</dev/null &>/dev/null &"] {
+    for streams in
+        ["</dev/null >>job.out", "</dev/null", "</dev/null &>/dev/null &", ">>job.out", "&>/dev/null"]
+    {
         let agent = scratch.script("mute", &format!("{spy}\n{TASK} sh -c \"$*\" {streams}"));
         let job = at_site(&scratch).env("HAWSER_FAN_OUT", "2").arg("--agent").arg(agent);
-        let outcome =
-            job.args(["-H", "a,b,c", "sh", "-c", "echo $HOST $(cat)"]).input("typed").start().wait_for_all();
+        let outcome = job
+            .args(["-H", "a,b,c", "sh", "-c", "echo $HOST $(cat)"])
+            .input("typed")
+            .deadline(18)
+            .start()
+            .wait_for_all();
         assert_eq!(outcome.sorted_lines(), ["a typed", "b", "c"], "{streams}");
         assert_eq!(leftovers(&scratch), 0);
     }
@@ -89,6 +95,98 @@ fn an_agent_need_carry_no_stream_and_never_sees_the_secret() {
         !arguments.contains(&String::from_iter(secret.iter().map(|byte| format!("{byte:02x}")))),
         "{arguments}"
     );
+}
+
+#[test]
+fn a_tree_of_agents_that_swallow_their_output_does_not_hang() {
+    let scratch = Scratch::default();
+    // The daemon sees a pipe, as under `ssh HOST COMMAND >/dev/null`.
+    let body = format!("set -o pipefail; host=$1; shift; {TASK} sh -c \"$*\" | cat >/dev/null");
+    let job = at_site(&scratch).env("HAWSER_FAN_OUT", "2").arg("--agent").arg(scratch.script("mute", &body));
+    let outcome = job.args(["-H", "a,b,c"]).args(WHERE).deadline(60).start().wait_for_all();
+    assert_eq!(outcome.sorted_lines(), ["0 a 7", "1 b 7", "2 c 7"]);
+}
+
+#[test]
+fn a_daemon_takes_no_invitation_but_its_own_mpiruns() {
+    let scratch = Scratch::default();
+    let job = |first: &str, streams: &str| {
+        let each = format!("for file in .hawser-*; do {first}; done");
+        scratch.script("blaunch", &format!("{each}\nhost=$1; shift; exec {TASK} sh -c \"$*\" {streams}"));
+        at_site(&scratch).env("LSB_MCPU_HOSTS", "a 1").args(WHERE).run()
+    };
+    // On a host that does not share the folder, the name may be another file's.
+    assert_eq!(job("cp $file earlier", "</dev/null").sorted_lines(), ["0 a 7"]);
+    for other in ["cp earlier $file", "rm $file; mkfifo $file", "ln -sf /dev/zero $file"] {
+        assert_eq!(job(other, "").sorted_lines(), ["0 a 7"], "{other}");
+    }
+}
+
+#[test]
+fn lsfs_affinity_file_gives_the_slots_and_the_cpus() {
+    let scratch = Scratch::default();
+    scratch.script("blaunch", &format!("host=$1; shift; exec {TASK} sh -c \"$*\""));
+    let mask = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpus = Vec::from_iter((0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu)));
+    let (first, last) = (cpus[0], cpus[cpus.len() - 1]);
+    let run = |text: String| {
+        let job = at_site(&scratch).env("LSB_MCPU_HOSTS", "a 2 b 2");
+        let job = job.env("LSB_AFFINITY_HOSTFILE", scratch.file("affinity", text));
+        let script = "echo $HOST $(sed -n 's/^Cpus_allowed_list:.//p' /proc/self/status)";
+        job.args(["sh", "-c", script]).run().sorted_lines().join(",")
+    };
+    assert_eq!(run(format!("a {last} 0 1\nb {first}\n")), format!("a {last},b {first}"));
+    for unbound in ["", "a\na\nb\nb\n"] {
+        assert_eq!(run(unbound.into()).matches("b ").count(), 2);
+    }
+}
+
+#[test]
+fn flux_gives_the_hosts_and_starts_the_daemons() {
+    let scratch = Scratch::default();
+    let resources = r#"{"version": 1, "execution": {"nodelist": ["n[0-1]", "localhost"], "R_lite": [
+        {"rank": "1", "children": {"core": "0,4", "gpu": "0"}}, {"rank": "0,2", "children": {"core": "3"}}]}}"#;
+    let body = format!(
+        "[ \"$*\" = 'kvs get resource.R' ] && exec cat resources
+        [ \"$1 $2\" = 'exec -r' ] && host=broker$3 && shift 3 && exec {TASK} \"$@\""
+    );
+    scratch.script("flux", &body);
+    let job = || at_site(&scratch).env("FLUX_URI", "local:///nowhere").env("CASE", "wing");
+    job().args(["-n", "1", "true"]).run().failed(0, &["Flux does not tell its hosts"]);
+    scratch.file("resources", resources);
+    // As when Flux runs within another system's job.
+    let outcome = job().env("LSB_MCPU_HOSTS", "a 1").args(WHERE).run();
+    assert_eq!(
+        outcome.sorted_lines(),
+        ["0 here wing", "1 broker0 wing 7", "2 broker1 wing 7", "3 broker1 wing 7"]
+    );
+    let in_task = job().env("FLUX_JOB_ID", "f1").args(["-n", "2"]).args(WHERE).run();
+    assert_eq!(in_task.sorted_lines(), ["0 here wing", "1 here wing"]);
+}
+
+#[test]
+fn a_script_gets_the_environment_unless_it_was_written_for_open_mpi() {
+    let scratch = Scratch::default();
+    let file = scratch.file("nodes", "a\nb\n");
+    let run = |options: &[&str], last_line: &str| {
+        let wrapper = scratch.script("wrapper", &format!("echo $HOST $CASE\n{last_line} >/dev/null"));
+        let job = tool("mpiexec").env("CASE", "wing").env("BIN", scratch.path());
+        let job = job.args(["-q", "-n", "2", "--agent"]).arg(scratch.agent()).arg("-machinefile").arg(&file);
+        job.args(options).arg(wrapper).run().sorted_lines().join(",")
+    };
+    let link =
+        |abi, name| std::os::unix::fs::symlink(compile("launch/hello", abi), scratch.path().join(name));
+    assert_eq!(run(&[], "true").matches("wing").count(), 2);
+    assert_eq!(run(&["-x", "A=b"], "true").matches("wing").count(), 0);
+    link(Abi::Standard, "ours").unwrap();
+    assert_eq!(run(&[], "$(dirname $0)/ours").matches("wing").count(), 0);
+    if Abi::Mpich.is_available() {
+        link(Abi::Mpich, "theirs").unwrap();
+        for line in ["exec \"${BIN}/theirs\"", "cd $(dirname $0); ./theirs", "app=$BIN/theirs; $app"] {
+            assert_eq!(run(&[], line), "a wing,b wing", "{line}");
+        }
+        assert_eq!(run(&["sh", "-c", "$0; exec $BIN/theirs >/dev/null"], "true"), "a wing,b wing");
+    }
 }
 
 #[test]

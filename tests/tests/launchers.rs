@@ -108,7 +108,9 @@ fn in_a_batch_job_mpiruns_own_host_comes_first_and_needs_no_step() {
         srun --overlap -N1 -n1 -w node1 --mpi=none mpirun -q -n 2 sh -c "$where" farm
         mpirun -n 1 {0:?} 3
         mpirun -n 2 -N 1 {0:?} - 2
-        {0:?} 2"#,
+        {0:?} 2
+        srun -N2 -n2 --ntasks-per-node=1 --mpi=pmi2 {0:?} 2
+        mpirun -q -n 1 sh -c "$where" free : -n 1 -H node1 sh -c 'echo named $(hostname)'"#,
         compile("launch/workers", Abi::Standard)
     );
     let expected = [
@@ -119,6 +121,9 @@ fn in_a_batch_job_mpiruns_own_host_comes_first_and_needs_no_step() {
         "alone 1 node0 step none",
         "farm 0 node1 step 1",
         "farm 1 node1 step 1",
+        "free 0 node0 step none",
+        "named node1",
+        "node0 node1",
         "node0 node1",
         "node0 node1",
         "node0 node1 node1",
@@ -131,6 +136,45 @@ fn in_a_batch_job_mpiruns_own_host_comes_first_and_needs_no_step() {
         timeout 30 sh -c 'until [ -e 0 ] && [ -e 1 ]; do sleep 0.05; done'
         scancel -s USR1 $SLURM_JOB_ID; wait $!"#;
     assert_eq!(slurm.batch("-N2 -n2", script), ["saved"; 2]);
+}
+
+#[test]
+fn slurms_warning_reaches_a_job_on_one_host() {
+    let Some(slurm) = Slurm::start(GROUP, 1) else { return };
+    // scancel sends the signal as the controller would near the time limit.
+    let script = |head: &str, signal: &str, seconds: u32, launch: &str| {
+        format!(
+            r#"{head}
+            rank='$SIG{{{signal}}} = sub {{ sleep 1; print "saved"; exit }}; open my $up, ">", $ENV{{PMI_RANK}}; sleep 50'
+            listens() {{ scontrol listpids $SLURM_JOB_ID.0 | awk 'NR > 1 {{ print "/proc/" $1 "/status" }}' |
+                xargs -r grep -l '^SigBlk:.*[1-9a-f]' | xargs -r grep '^Name' | grep -q hawserd; }}
+            (until [ -e 0 ] && [ -e 1 ] && listens 2>/dev/null || ((SECONDS > {seconds})); do sleep 0.2; done
+                ((SECONDS > {seconds})) || scancel -s {signal} $SLURM_JOB_ID) &
+            {launch} -q -n 2 perl -le "$rank" 2>/dev/null || echo status $?"#
+        )
+    };
+    std::thread::scope(|scope| {
+        let expect = |options: &'static str, script: String, lines: &'static [&'static str]| {
+            let slurm = &slurm;
+            scope.spawn(move || assert_eq!(slurm.batch(options, &script), lines, "{options} {script}"));
+        };
+        let (usr1, term) = ("#SBATCH --signal=USR1@60", "#SBATCH -J x --signal TERM@120");
+        expect("-n2 --gpus-per-task=1", script(usr1, "USR1", 16, "mpirun"), &["saved"; 2]);
+        expect(
+            "-n2",
+            script(term, "TERM", 16, "SRUN_OUTPUT=/dev/null mpirun"),
+            &["saved", "saved", "status 143"],
+        );
+        let exec = script(
+            usr1,
+            "USR1",
+            16,
+            "(until [ $(grep -c saved log) = 2 ]; do sleep 0.1; done; echo 0 >status) & exec mpirun",
+        );
+        expect("-n2", exec, &["saved"; 2]);
+        // Nothing in the job shows this request.
+        expect("-n2 --signal=USR2@60", script("", "USR2", 40, "mpirun"), &["saved"; 2]);
+    });
 }
 
 #[test]

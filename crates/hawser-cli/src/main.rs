@@ -58,6 +58,7 @@ fn main() -> ExitCode {
     let arguments: Vec<OsString> = words.collect();
     let outcome = match called.file_name().and_then(|name| name.to_str()) {
         Some("mpirun" | "mpiexec" | "orterun") => mpirun::main(arguments),
+        Some("hawserd") if arguments == [mpirun::warning::LISTEN] => mpirun::warning::listen(),
         Some("hawserd") => daemon::main(&arguments),
         Some("ompi_info") => info::like_open_mpi(&arguments),
         name => match name.and_then(wrapper) {

@@ -46,6 +46,7 @@ impl Access {
             Some(System::Lsf) if allows(plm, "lsf") => {
                 find("blaunch", variable("LSF_BINDIR").map(Into::into))
             }
+            Some(System::Flux) if allows(plm, "flux") => find("flux", []),
             Some(System::GridEngine) if !shuns_qrsh.contains(&true) => find("qrsh", grid_engines_folder()),
             _ => None,
         };
@@ -58,14 +59,16 @@ impl Access {
             }
         };
         let (way, needed) = match name_of(&agent) {
-            _ if plm == Some("fork") => (Way::Fork, None),
-            "srun" if system == Some(System::Slurm) => (Way::Step, None),
-            "qrsh" => (Way::Call, Some("-inherit")),
-            "pbsdsh" => (Way::Call, Some("-h")),
-            "pbs_tmrsh" | "blaunch" => (Way::Call, None),
-            _ => (Way::Login, None),
+            _ if plm == Some("fork") => (Way::Fork, &[][..]),
+            "srun" if system == Some(System::Slurm) => (Way::Step, &[][..]),
+            "qrsh" => (Way::Call, &["-inherit"][..]),
+            "pbsdsh" => (Way::Call, &["-h"][..]),
+            "flux" if system == Some(System::Flux) => (Way::Call, &["exec", "-r"][..]),
+            "pbs_tmrsh" | "blaunch" => (Way::Call, &[][..]),
+            _ => (Way::Login, &[][..]),
         };
-        agent.extend(needed.filter(|flag| agent.iter().all(|word| word != flag)).map(String::from));
+        let missing = Vec::from_iter(needed.iter().filter(|flag| agent.iter().all(|word| word != *flag)));
+        agent.extend(missing.into_iter().map(|flag| flag.to_string()));
         Ok(Access { way, agent })
     }
 
@@ -75,7 +78,7 @@ impl Access {
 
     /// Whether the agent hands its command to a shell.
     pub fn has_shell(&self) -> bool {
-        !["pbs_tmrsh", "pbsdsh"].contains(&self.name())
+        !["pbs_tmrsh", "pbsdsh", "flux"].contains(&self.name())
     }
 }
 

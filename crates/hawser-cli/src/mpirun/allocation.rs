@@ -1,12 +1,15 @@
 //! The hosts and slots that a batch system has given to the job that `mpirun` runs in.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use super::access::allows;
+use super::flux;
 use super::hosts::{self, Host};
 use super::placement::Task;
+use crate::topology::parse_list;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum System {
@@ -16,6 +19,7 @@ pub enum System {
     GridEngine,
     LoadLeveler,
     Cobalt,
+    Flux,
 }
 
 /// Each with Open MPI's name for it, and a variable that names a file of its hosts.
@@ -31,6 +35,16 @@ pub struct Allocation {
     pub system: System,
     pub hosts: Vec<Host>,
     pub task: Option<Task>,
+    pub grants: Grants,
+}
+
+/// What else a batch system says of its hosts, by their names.
+#[derive(Default)]
+pub struct Grants {
+    /// The kernel's numbers for the job's CPUs.
+    pub cpus: HashMap<String, Vec<u32>>,
+    /// The rank by which Flux knows it.
+    pub brokers: HashMap<String, u32>,
 }
 
 impl Allocation {
@@ -40,6 +54,16 @@ impl Allocation {
         wanted: Option<&str>,
     ) -> Result<Option<Allocation>> {
         let variable = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
+        // Flux is often started within another system's job, and is then the nearer.
+        if allows(wanted, "flux")
+            && flux::is_around(&variable)
+            && let Some(found) = flux::brokers()
+        {
+            let brokers = found.iter().rev().map(|(rank, host)| (host.name.clone(), *rank)).collect();
+            let hosts = hosts::merge(found.into_iter().map(|(_, host)| host).collect());
+            let grants = Grants { brokers, ..Grants::default() };
+            return Ok(Some(Allocation { system: System::Flux, hosts, task: None, grants }));
+        }
         let nodes =
             variable("SLURM_JOB_ID").and(variable("SLURM_JOB_NODELIST").or(variable("SLURM_NODELIST")));
         if let Some(list) = nodes.filter(|_| allows(wanted, "slurm")) {
@@ -67,7 +91,55 @@ impl Allocation {
             _ => return Ok(None),
         };
         mentions.iter_mut().for_each(|host| _ = host.slots.get_or_insert(1));
-        Ok(Some(Allocation { system, hosts: hosts::merge(mentions), task: None }))
+        let mut found =
+            Allocation { system, hosts: hosts::merge(mentions), task: None, grants: Grants::default() };
+        // This file too is only on the first host. It is empty for a job that asks for no affinity.
+        let affinity = variable("LSB_AFFINITY_HOSTFILE").filter(|_| system == System::Lsf);
+        if let Some(text) = affinity.and_then(|file| hawser_boot::read_text(file.as_ref()).ok()) {
+            found.take_affinity(&text);
+        }
+        Ok(Some(found))
+    }
+
+    /// From a line for each of LSF's tasks: its host, its CPUs, and perhaps its memory's nodes and policy.
+    fn take_affinity(&mut self, text: &str) {
+        let mut tasks = HashMap::<String, Vec<Vec<u32>>>::new();
+        for mut words in text.lines().map(str::split_whitespace) {
+            if let Some((host, cpus)) = words.next().zip(words.next().and_then(parse_list)) {
+                tasks.entry(host.to_lowercase()).or_default().push(cpus);
+            }
+        }
+        for host in &mut self.hosts {
+            if let Some(tasks) = tasks.get(&host.name.to_lowercase()) {
+                host.slots = Some(tasks.len() as u32);
+                self.grants.cpus.insert(host.name.clone(), tasks.concat());
+            }
+        }
+    }
+
+    /// The slots that `busy` processes leave free. Those of a Slurm step are where it says, and others fill the hosts in turn.
+    pub fn left_by(&self, mut busy: u32, variable: &impl Fn(&str) -> Option<String>) -> Vec<Host> {
+        let mut hosts = self.hosts.clone();
+        let by_host = |names, counts| {
+            let names = hosts::parse_list(&variable(names)?).ok()?.into_iter().map(|host| host.name);
+            Some(HashMap::<_, _>::from_iter(names.zip(counts_per_node(&variable(counts)?)?)))
+        };
+        // In a step, the job's own tasks per node are hidden.
+        if self.system == System::Slurm
+            && let Some(tasks) = by_host("SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE")
+            && let Some(cpus) = by_host("SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE")
+        {
+            for host in &mut hosts {
+                let slots =
+                    cpus.get(&host.name).map_or(0, |cpus| cpus / self.task.map_or(1, |task| task.cpus));
+                let taken = tasks.get(&host.name).map_or(0, |tasks| busy.min(*tasks));
+                (host.slots, busy) = (Some(slots.saturating_sub(taken)), busy - taken);
+            }
+        }
+        for slots in hosts.iter_mut().filter_map(|host| host.slots.as_mut()) {
+            (busy, *slots) = (busy.saturating_sub(*slots), slots.saturating_sub(busy));
+        }
+        hosts
     }
 
     /// So that each of many `mpirun`s, one on each host, keeps to its own.
@@ -97,7 +169,7 @@ fn slurms(list: &str, variable: &impl Fn(&str) -> Option<String>) -> Result<Allo
         .filter(|hint| hint.contains("nomultithread") || hint.contains("compute_bound"));
     let threads_per_core = number("SLURM_THREADS_PER_CORE").or(hint.map(|_| 1));
     let task = number("SLURM_CPUS_PER_TASK").map(|cpus| Task { cpus, threads_per_core });
-    Ok(Allocation { system: System::Slurm, hosts, task })
+    Ok(Allocation { system: System::Slurm, hosts, task, grants: Grants::default() })
 }
 
 /// Spells out `4(x2),1`.

@@ -34,6 +34,11 @@ pub fn demand_of(options: &mut Options, allocation: Option<&Allocation>, this_ho
         options.parts.iter().map(|part| Ok((part.ranks, site.named(part)?))).collect::<Result<Vec<_>>>()?;
     let listed = listed(options, &mut policy, &mut site, &programs[0].1)?;
 
+    // To hydra, hosts that one program names are the whole job's.
+    if let Some(allocation) = allocation.filter(|_| names_hosts && !options.wishes.are_hydras) {
+        let unnamed = programs.iter_mut().map(|(_, named)| &mut named.hosts).filter(|hosts| hosts.is_empty());
+        unnamed.for_each(|hosts| hosts.clone_from(&allocation.hosts));
+    }
     let mut otherwise = allocation.map_or(Vec::new(), |allocation| allocation.hosts.clone());
     if otherwise.is_empty() {
         let named = listed.iter().filter(|entry| !entry.host.starts_with('+'));

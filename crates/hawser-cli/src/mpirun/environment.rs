@@ -34,12 +34,13 @@ const NEVER: [&str; 20] = [
     SLOTS_VARIABLE,
 ];
 /// A batch system sets these on each host.
-const PER_HOST: [&str; 7] = [
+const PER_HOST: [&str; 8] = [
     "CUDA_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
     "ZE_AFFINITY_MASK",
+    "FLUX_URI",
     "TMPDIR",
     "TMP",
 ];

@@ -1,5 +1,6 @@
 //! Hydra's habits: they hold for a command line that only hydra would take, and for a program that was built for MPICH.
 
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use elf::abi::{DT_NEEDED, DT_RPATH, DT_RUNPATH};
 use elf::endian::NativeEndian;
 
 use super::options::{Options, Variables};
+use super::script;
 use crate::daemon::find_program;
 
 /// A wrapper such as `env` or `valgrind` has its program among this many words.
@@ -24,36 +26,77 @@ const LIBRARIES: [&str; 7] = [
     "libmpi_cray",
 ];
 
-pub fn apply_to(options: &Options, variables: &Variables) -> bool {
-    let search_path = variables.get(OsStr::new("PATH")).cloned().unwrap_or_default();
-    let mut seen = std::collections::HashSet::new();
-    options.speaks_hydra
-        || options.parts.iter().any(|part| {
-            let (app, here) = (&part.app, OsString::from("."));
-            let directory = Path::new(app.directory.as_ref().unwrap_or(&here));
-            let folders =
-                Vec::from_iter(app.search_path.iter().chain([&search_path]).cloned()).join(OsStr::new(":"));
-            let words = [&app.program].into_iter().chain(&app.arguments).take(WORDS_SEARCHED);
-            let mut new = words.filter(|word| seen.insert((*word, &app.directory)));
-            new.any(|word| is_for_mpich(&find_program(word, &folders, directory), variables))
-        })
+/// Whose `mpirun` a command was written for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peer {
+    Hydra,
+    OpenMpi,
+    Unknown,
 }
 
-fn is_for_mpich(file: &Path, variables: &Variables) -> bool {
+pub fn peer_of(options: &Options, variables: &Variables) -> Peer {
+    if options.speaks_hydra {
+        return Peer::Hydra;
+    }
+    let search_path = variables.get(OsStr::new("PATH")).cloned().unwrap_or_default();
+    let (mut seen, mut is_open_mpis) =
+        (HashSet::new(), options.lists_like_open_mpi || options.exports_like_open_mpi);
+    // What a script holds is only a hint, so it counts last.
+    for looks_into_scripts in [false, true] {
+        let mut is_linked = false;
+        for app in options.parts.iter().map(|part| &part.app) {
+            let directory = Path::new(app.directory.as_deref().unwrap_or(".".as_ref()));
+            let folders =
+                Vec::from_iter(app.search_path.iter().chain([&search_path]).cloned()).join(OsStr::new(":"));
+            let find = |word: &OsString| find_program(word, &folders, directory);
+            let words = [&app.program].into_iter().chain(&app.arguments).take(WORDS_SEARCHED);
+            for word in words.filter(|word| seen.insert((*word, &app.directory, looks_into_scripts))) {
+                let files =
+                    if looks_into_scripts { started_by(word, find, variables) } else { vec![find(word)] };
+                for answer in files.iter().filter_map(|file| is_for_mpich(file, variables)) {
+                    if answer {
+                        return Peer::Hydra;
+                    }
+                    (is_linked, is_open_mpis) = (true, true);
+                }
+            }
+        }
+        if is_linked {
+            break;
+        }
+    }
+    if is_open_mpis { Peer::OpenMpi } else { Peer::Unknown }
+}
+
+/// The files that `word` may start, if it names a script or is one, as after `sh -c`.
+fn started_by(word: &OsString, find: impl Fn(&OsString) -> PathBuf, variables: &Variables) -> Vec<PathBuf> {
+    let script = find(word);
+    let words = match word.to_str().filter(|text| text.contains(char::is_whitespace) && !script.exists()) {
+        Some(text) => script::words_in(text, variables),
+        None => script::words_in_file(&script, variables),
+    };
+    // As in `$(dirname $0)/app`.
+    let beside = |word: &OsString| Some(script.with_file_name(Path::new(word).file_name()?));
+    let locate = |word| Some(find(word)).filter(|file| file.exists()).or_else(|| beside(word));
+    BTreeSet::from_iter(&words).into_iter().filter_map(locate).collect()
+}
+
+/// With none, it is not known to use any MPI.
+fn is_for_mpich(file: &Path, variables: &Variables) -> Option<bool> {
     // Python loads its MPI later. In a conda environment, that is the environment's.
     let has = |name| file.parent().is_some_and(|folder| folder.join(name).exists());
-    let Some(mut program) = Binary::open(file) else { return false };
+    let mut program = Binary::open(file)?;
     if let Some(answer) = program.needs_mpich() {
-        return answer;
+        return Some(answer);
     } else if has("hydra_pmi_proxy") && has("../conda-meta") || program.holds_mpich().unwrap_or(false) {
-        return true;
+        return Some(true);
     }
     // A program that calls only PETSc, say, has no need of its own.
     let given = variables.get(OsStr::new("LD_LIBRARY_PATH")).into_iter().flat_map(std::env::split_paths);
     let system = [format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH), "/usr/lib64".into()];
     let folders = Vec::from_iter(program.folders.into_iter().chain(given).chain(system.map(Into::into)));
     let find = |name: &String| folders.iter().find_map(|folder| Binary::open(&folder.join(name)));
-    program.needs.iter().find_map(|name| find(name)?.needs_mpich()).unwrap_or(false)
+    program.needs.iter().find_map(|name| find(name)?.needs_mpich())
 }
 
 struct Binary {

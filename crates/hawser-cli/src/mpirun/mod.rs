@@ -10,6 +10,7 @@ mod environment;
 mod exchange;
 mod fan_out;
 mod flags;
+mod flux;
 mod gres;
 mod habits;
 mod hosts;
@@ -23,9 +24,11 @@ mod options;
 mod placement;
 mod plan;
 mod printer;
+mod script;
 mod spawned;
 mod step;
 mod verdict;
+pub mod warning;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -35,6 +38,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 pub use self::flags::help;
+use self::habits::Peer;
 use self::options::{Command, Variables};
 
 pub fn main(arguments: Vec<OsString>) -> Result<ExitCode> {
@@ -62,15 +66,16 @@ fn read(arguments: &[OsString], variables: &Variables) -> Result<Command> {
     let mut command = options::parse(arguments, variables)?;
     if let Command::Run(options) = &command
         && options.parent.is_none()
-        && habits::apply_to(options, variables)
     {
-        let implied = habits::options_in(variables, options);
+        let peer = habits::peer_of(options, variables);
+        let implied = if peer == Peer::Hydra { habits::options_in(variables, options) } else { Vec::new() };
         if !implied.is_empty() {
             command = options::parse(&[&implied, arguments].concat(), variables)
                 .context("with hydra's variables")?;
         }
         if let Command::Run(options) = &mut command {
-            options.wishes.are_hydras = true;
+            options.wishes.are_hydras = peer == Peer::Hydra;
+            options.may_be_hydras = peer != Peer::OpenMpi;
         }
     }
     Ok(command)

@@ -46,6 +46,10 @@ pub struct Options {
     pub speaks_hydra: bool,
     /// Whether `-H` was, which hydra lacks.
     pub lists_like_open_mpi: bool,
+    /// Whether `-x` was, which hydra lacks too.
+    pub exports_like_open_mpi: bool,
+    /// Nothing shows that the command was written for Open MPI.
+    pub may_be_hydras: bool,
     /// What has no effect, each with the reason.
     pub ignored: Vec<String>,
     pub shows_map: bool,

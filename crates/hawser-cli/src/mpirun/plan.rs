@@ -1,5 +1,6 @@
 //! Everything that is settled before a daemon starts, and the orders that follow once all have answered.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
@@ -8,13 +9,14 @@ use anyhow::{Context, Result};
 use hawser_boot::wire::SLOTS_VARIABLE;
 use hawser_boot::{NodeMap, Settings, Sources};
 
-use super::access::{Access, Way};
-use super::allocation::{Allocation, System};
+use super::access::{Access, Way, allows};
+use super::allocation::{Allocation, Grants, System};
 use super::demand::demand_of;
 use super::environment::{self, Daemons};
+use super::flux;
 use super::hosts::{self, without_user};
 use super::options::{Options, Variables};
-use super::placement::{Demand, MAX_RANKS, Seat};
+use super::placement::{Demand, MAX_RANKS, Machine, Seat};
 use super::spawned::Parent;
 use crate::control::{Edit, Launch, Slot};
 use crate::tree::Tree;
@@ -32,6 +34,7 @@ pub struct Plan {
     /// In the shell that `salloc` starts we are outside the job, with none of its CPUs, GPUs or signals.
     is_outside_job: bool,
     pub parent: Parent,
+    grants: Grants,
     pub daemon: PathBuf,
 }
 
@@ -69,6 +72,12 @@ impl Plan {
         let is_stranded = is_spawned && found.is_err();
         let mut allocation = if is_stranded { None } else { found? };
         let system = allocation.as_ref().map(|found| found.system);
+        let heeds_flux = allows(sources.variable("OMPI_MCA_ras"), "flux") && flux::is_around(&variable);
+        if heeds_flux && system.is_none() && !names_hosts && !is_spawned {
+            notices.push(
+                "Flux does not tell its hosts (flux kvs get resource.R), so the job runs on this one".into(),
+            );
+        }
         let node = variable("SLURMD_NODENAME").filter(|_| system == Some(System::Slurm));
         let is_outside_job = node.is_none() && variable("SLURM_SUBMIT_HOST").is_some();
         let this_host = node.or(parent.host.clone()).unwrap_or_else(hawser_sys::process::host_name);
@@ -94,7 +103,7 @@ impl Plan {
             (_, Some(_)) => Daemons::InAllocation,
             (_, None) => Daemons::LogIn,
         };
-        let forwards_all = system.is_some() || is_spawned || options.wishes.are_hydras;
+        let forwards_all = system.is_some() || is_spawned || options.may_be_hydras;
         // It holds the parent job's secret, and scripts print their variables.
         options.edits.extend(is_spawned.then(|| Edit::Unset(SLOTS_VARIABLE.into())));
         environment::forward(&mut options, variables, forwards_all, daemons);
@@ -112,6 +121,7 @@ impl Plan {
             access,
             is_outside_job,
             parent,
+            grants: allocation.map(|found| found.grants).unwrap_or_default(),
             notices,
             settings,
             this_host,
@@ -138,12 +148,25 @@ impl Plan {
                 .filter(|_| self.access.way == Way::Login)
                 .flat_map(|port| ["-p".into(), port.to_string()]),
         );
+        let broker = self.grants.brokers.get(&host.name).filter(|_| self.access.name() == "flux");
         words.push(match host.user.as_ref().filter(|_| self.access.way == Way::Login) {
             Some(user) => format!("{user}@{}", without_user(&host.name)),
-            None => host.name.clone(),
+            None => broker.map_or(host.name.clone(), u32::to_string),
         });
         let daemon = if self.access.has_shell() { shlex::bytes::try_quote(daemon)? } else { daemon.into() };
         Ok(words.into_iter().map(OsString::from).chain([OsString::from_vec(daemon.into_owned())]).collect())
+    }
+
+    /// What the job may use of a host. A daemon that came by ssh, or that LSF has not bound, finds other jobs' CPUs too.
+    pub fn granted(&self, host: usize, machine: Machine) -> Machine {
+        let cpus = self.grants.cpus.get(&self.demand.names[host]).into_iter().flatten();
+        let places = BTreeSet::from_iter(cpus.filter_map(|cpu| machine.topology.place_of(*cpu)));
+        match places.len() as u32 {
+            0 => machine,
+            count => {
+                Machine { topology: machine.topology.only(places.into_iter()), cpus: machine.cpus.min(count) }
+            }
+        }
     }
 
     pub fn cannot_start(&self, host: usize) -> String {

@@ -46,11 +46,8 @@ impl Parent {
             let (hosts, listed) = as_sequence(dealt, this_host);
             return Demand::new(programs, hosts, policy, listed).map(Some);
         }
-        let Some((mut busy, allocation)) = self.busy.zip(allocation) else { return Ok(None) };
-        let mut hosts = allocation.hosts.clone();
-        for slots in hosts.iter_mut().filter_map(|host| host.slots.as_mut()) {
-            (busy, *slots) = (busy.saturating_sub(*slots), slots.saturating_sub(busy));
-        }
+        let Some((busy, allocation)) = self.busy.zip(allocation) else { return Ok(None) };
+        let hosts = allocation.left_by(busy, &|name| std::env::var(name).ok());
         let has_room = hosts.iter().any(|host| host.slots != Some(0));
         has_room.then(|| Demand::new(programs, hosts, policy, Vec::new())).transpose()
     }

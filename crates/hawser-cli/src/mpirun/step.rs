@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use anyhow::Result;
 use rustix::process::Rlimit;
@@ -11,6 +12,7 @@ use rustix::process::Rlimit;
 use super::agent::Agent;
 use super::gres;
 use super::plan::Plan;
+use super::warning::{LISTEN, Listener};
 use crate::invitation::Invitation;
 use crate::session::Gate;
 use crate::step_variables::is_withheld;
@@ -31,11 +33,28 @@ fn start_one(
     open_files: Rlimit,
 ) -> Result<Agent> {
     let hosts = Vec::from_iter(hosts.iter().map(|&host| (host, plan.demand.names[host].clone())));
-    let list = hosts.iter().map(|(_, name)| name.as_str()).collect::<Vec<_>>().join(",");
+    let names = Vec::from_iter(hosts.iter().map(|(_, name)| name.as_str()));
+    let gres = gres.map_or(Vec::new(), |gres| gres::options(gres, hosts.len()));
+    let command = srun(plan, &names, gres, "call", open_files);
+    let (srun, mut talk) = Agent::start(command, "srun".into())?;
+    // An srun that does not read this has failed, and will say why.
+    let words = Invitation::new(gate, hosts).to_bytes();
+    std::thread::Builder::new().spawn(move || _ = talk.write_all(&words))?;
+    Ok(srun)
+}
+
+/// The step that hears Slurm's signals for this host. It leaves the GPUs to the job's other steps.
+pub fn listen(plan: &Plan, open_files: Rlimit) -> Result<Listener> {
+    let options = ["--gres=none", "--job-name=hawser-signals"].map(String::from);
+    Listener::start(srun(plan, &[&plan.this_host], options.into(), LISTEN, open_files))
+}
+
+/// A task on each of `hosts` runs `hawserd` with the argument `role`.
+fn srun(plan: &Plan, hosts: &[&str], options: Vec<String>, role: &str, open_files: Rlimit) -> Command {
     let shape = [
         format!("--nodes={}", hosts.len()),
         format!("--ntasks={}", hosts.len()),
-        format!("--nodelist={list}"),
+        format!("--nodelist={}", hosts.join(",")),
     ];
     let fixed = [
         "--ntasks-per-node=1",
@@ -43,13 +62,13 @@ fn start_one(
         "--cpu-bind=none",
         "--export=ALL",
         "--input=all",
+        "--output=all",
         "--kill-on-bad-exit",
     ];
-    let gres = gres.into_iter().flat_map(|gres| gres::options(gres, hosts.len()));
-    let words = plan.access.agent.iter().cloned().chain(fixed.map(String::from)).chain(shape).chain(gres);
+    let words = plan.access.agent.iter().cloned().chain(fixed.map(String::from)).chain(shape).chain(options);
     let words = words.map(OsString::from);
     let order =
-        Order { words: words.chain([plan.daemon.clone().into(), "call".into()]).collect(), is_agent: true };
+        Order { words: words.chain([plan.daemon.clone().into(), role.into()]).collect(), is_agent: true };
     let mut command = order.command(open_files);
     std::env::vars_os()
         .filter(|(name, _)| is_withheld(name))
@@ -58,9 +77,5 @@ fn start_one(
     command.env("SLURM_OVERLAP", "1").env("SLURM_EXTERNAL_LAUNCHER", "1");
     // Ctrl-C is ours to pass on.
     command.process_group(0);
-    let (srun, mut talk) = Agent::start(command, "srun".into())?;
-    // An srun that does not read this has failed, and will say why.
-    let words = Invitation::new(gate, hosts).to_bytes();
-    std::thread::Builder::new().spawn(move || _ = talk.write_all(&words))?;
-    Ok(srun)
+    command
 }

@@ -53,8 +53,8 @@ impl Child {
 static WATCHERS: Mutex<Vec<(Arc<Child>, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 /// One of these is set in a batch job that may have slots on other hosts.
-const BATCH_VARIABLES: [&str; 5] =
-    ["SLURM_JOB_ID", "PBS_NODEFILE", "LSB_MCPU_HOSTS", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE"];
+const BATCH_VARIABLES: [&str; 6] =
+    ["SLURM_JOB_ID", "PBS_NODEFILE", "LSB_MCPU_HOSTS", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE", "FLUX_URI"];
 
 /// The value of [`SLOTS_VARIABLE`]. With none, the new job stays on this host.
 fn free_slots() -> Option<String> {

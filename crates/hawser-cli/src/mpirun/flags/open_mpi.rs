@@ -21,7 +21,7 @@ flags! {
     "n" "np" "c" ("N") "Start N ranks. Without it, one for each slot" |r, v| r.part.ranks = Some(count(&v.text(0))?);
     "H" "host" ("A,B:N") "Run on these hosts: a slot for each mention, or N" |r, v| r.name_hosts(v.text(0));
     "hostfile" "machinefile" ("FILE") "Run on the hosts in FILE" |r, v| r.part.host_files.push(v.0[0].into());
-    "x" ("NAME[=VALUE]") "Give this variable to the ranks on every host" |r, v| r.export(v.0[0])?;
+    "x" ("NAME[=VALUE]") "Give this variable to the ranks on every host" |r, v| { r.export(v.0[0])?; r.options.exports_like_open_mpi = true };
     "wdir" "wd" ("DIR") "Run in DIR" |r, v| r.part.app.directory = Some(v.0[0].into());
     "path" ("DIRS") "Look for the program there first" |r, v| r.part.app.search_path = Some(v.0[0].into());
     "app" ("FILE") "Read a program and its options from each line" |r, v| r.read_programs(v.0[0].as_ref())?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use hawser_boot::wire::SLOTS_KEY;
 use hawser_sys::random::random_bytes;
-use rustix::process::Rlimit;
+use rustix::process::{Rlimit, Signal};
 
 use super::{GRACE, Job};
 use crate::control::{Down, Readers};
@@ -16,6 +16,7 @@ use crate::mpirun::ledger::{self, Ledger};
 use crate::mpirun::link::Link;
 use crate::mpirun::placement::{Machine, Seat};
 use crate::mpirun::step;
+use crate::mpirun::warning::{self, Listener};
 use crate::poller::raise_descriptor_limit;
 use crate::session::{Gate, Welcome};
 use crate::topology::show_list;
@@ -31,6 +32,8 @@ pub struct Start {
     /// Present until all daemons have answered.
     caller: Option<Caller>,
     ledger: Option<Ledger>,
+    /// Under Slurm, for a job that has no step.
+    listener: Option<Listener>,
 }
 
 impl Job {
@@ -57,6 +60,13 @@ impl Job {
                 self.steps = step::start(plan, &in_step, gate, open_files)?;
             }
             in_step.iter().for_each(|host| self.nodes[*host].is_awaited = true);
+        }
+        if plan.access.way == Way::Step
+            && in_step.is_empty()
+            && warning::is_in_no_step()
+            && !plan.options.is_dry
+        {
+            self.start.listener = step::listen(plan, open_files).ok();
         }
         for (host, started) in (FanOut { plan, open_files, relays: &mut self.relays }).reach(&logins)? {
             self.nodes[host].link = Some(Link::new(started)?);
@@ -102,6 +112,18 @@ impl Job {
         }
     }
 
+    fn follow_listener(&mut self) {
+        while let Some(signal) =
+            self.start.listener.as_ref().and_then(|listener| listener.heard.try_recv().ok())
+        {
+            match self.seats.first().map(|seat| seat.host) {
+                Some(host) if signal == Signal::TERM => self.hear_of_term(host, None),
+                Some(_) => self.broadcast(&Down::SignalRanks(signal.as_raw())),
+                None => {}
+            }
+        }
+    }
+
     fn notify(&self, notice: String) {
         if !self.plan.options.is_quiet {
             self.printer.say(notice);
@@ -125,6 +147,7 @@ impl Job {
 
     /// Once the ranks run, the daemons' own sessions tell more than `srun` does.
     pub(super) fn check_step(&mut self) {
+        self.follow_listener();
         let is_starting = self.seats.is_empty() && self.ending.is_none();
         let ended =
             self.steps.iter_mut().filter(|_| is_starting).find_map(|srun| srun.exit_status().and(Some(srun)));
@@ -147,7 +170,7 @@ impl Job {
     }
 
     pub(super) fn welcome(&mut self, host: usize, machine: Machine) {
-        self.nodes[host].machine = Some(machine);
+        self.nodes[host].machine = Some(self.plan.granted(host, machine));
         if let Some(gate) = self.gate.as_ref().filter(|_| self.plan.is_remote(host)) {
             let (secret, mpirun, settings) = (gate.secret, gate.whereabouts.clone(), &self.plan.settings);
             let (patience, ports) = (settings.patience, settings.tcp_ports.clone());

@@ -39,6 +39,7 @@ fn placed_on(machine: &Machine, line: &str, task: Option<Task>) -> Result<String
         system: System::Slurm,
         hosts: vec![Host::named("m")],
         task: Some(task),
+        grants: Default::default(),
     });
     let demand = demand_of(&mut options, allocation.as_ref(), "m")?;
     let machines = Vec::from_iter(demand.needed_hosts().into_iter().map(|needed| needed.then_some(machine)));
