@@ -32,11 +32,10 @@ impl<T> JoinHandle<T> {
 
     /// Fails if the thread has panicked.
     pub fn join(mut self) -> std::thread::Result<T> {
-        // SAFETY: the thread has been neither joined nor detached.
-        self.thread
-            .take()
-            .into_iter()
-            .for_each(|thread| _ = unsafe { libc::pthread_join(thread, std::ptr::null_mut()) });
+        if let Some(thread) = self.thread.take() {
+            // SAFETY: the thread has been neither joined nor detached.
+            unsafe { libc::pthread_join(thread, std::ptr::null_mut()) };
+        }
         self.outcome.lock().take().unwrap_or_else(|| Err(Box::new("the thread did not finish")))
     }
 }

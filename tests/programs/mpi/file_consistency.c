@@ -165,6 +165,23 @@ static void atomic_writes_are_seen_before_their_requests_complete(void) {
     ends_up_counting_to(size);
 }
 
+/* All ranks write the same runs, each its own number, so a reader must find one number throughout. */
+static void atomic_accesses_do_not_mix(void) {
+    int values[8];
+    MPI_Datatype spaced;
+    MPI_Type_create_resized(MPI_INT, 0, 200000, &spaced);
+    open_on(WORLD, CREATE | MPI_MODE_DELETE_ON_CLOSE);
+    MPI_File_set_view(file, 0, MPI_INT, committed(&spaced), "native", MPI_INFO_NULL);
+    MPI_File_set_atomicity(file, 1);
+    EACH(round, 10) {
+        EACH(i, LENGTH(values)) values[i] = pattern(rank, round, 0);
+        (round % 2 ? MPI_File_write_at : MPI_File_write_at_all)(file, 0, values, LENGTH(values), MPI_INT, NO_STATUS);
+        MPI_File_read_at(file, 0, values, LENGTH(values), MPI_INT, NO_STATUS);
+        EACH(i, LENGTH(values)) EQUAL(values[i], values[0]);
+    }
+    MPI_File_close(&file), MPI_Type_free(&spaced);
+}
+
 int main(int argc, char **argv) {
     start();
     MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_ARE_FATAL);
@@ -181,6 +198,7 @@ int main(int argc, char **argv) {
         RUN(interleaved_writers(MPI_COMM_SELF, MPI_MODE_WRONLY, 1, 100));
         RUN(names_that_appear_elsewhere());
         RUN(a_file_that_is_replaced_elsewhere());
+        RUN(atomic_accesses_do_not_mix());
         RUN(atomic_writes_are_seen_before_their_requests_complete());
     }
     return finish();

@@ -24,7 +24,7 @@ struct __attribute__((packed)) layout {
 static char path[4096];
 /* Only the first rank creates the file and asks about it. */
 static struct layout asked, actual;
-static long unit, writes, misaligned;
+static long unit, writes, misaligned, pause_microseconds;
 static MPI_File file;
 
 int fstatfs(int descriptor, struct statfs *facts) {
@@ -64,6 +64,7 @@ int ioctl(int descriptor, unsigned long request, ...) {
 
 ssize_t pwrite64(int descriptor, const void *bytes, size_t count, off64_t offset) {
     writes++, misaligned += offset % unit != 0;
+    usleep(pause_microseconds);
     return syscall(SYS_pwrite64, descriptor, bytes, count, offset);
 }
 
@@ -106,6 +107,32 @@ static void was_asked(int count, int kibibytes, int first) {
     unlink(path);
 }
 
+/* No mount says that its locks are shared, and this one grants them all. */
+int fcntl(int descriptor, int command, ...) {
+    va_list rest;
+    va_start(rest, command);
+    void *argument = va_arg(rest, void *);
+    va_end(rest);
+    return command == F_SETLKW ? 0 : syscall(SYS_fcntl, descriptor, command, argument);
+}
+
+static void atomic_mode_needs_no_locks(void) {
+    int values[8];
+    MPI_Datatype spaced;
+    MPI_Type_create_resized(MPI_INT, 0, 8, &spaced);
+    MPI_File_open(WORLD, path, MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL, &file);
+    MPI_File_set_view(file, 0, MPI_INT, committed(&spaced), "native", MPI_INFO_NULL);
+    MPI_File_set_atomicity(file, 1);
+    pause_microseconds = 100 * (rank + 1);
+    EACH(round, 10) {
+        EACH(i, LENGTH(values)) values[i] = pattern(rank, round, 0);
+        MPI_File_write_at(file, 0, values, LENGTH(values), MPI_INT, MPI_STATUS_IGNORE);
+        MPI_File_read_at(file, 0, values, LENGTH(values), MPI_INT, MPI_STATUS_IGNORE);
+        EACH(i, LENGTH(values)) EQUAL(values[i], values[0]);
+    }
+    MPI_File_close(&file), MPI_Type_free(&spaced);
+}
+
 int main(int argc, char **argv) {
     start();
     MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_ARE_FATAL);
@@ -116,5 +143,7 @@ int main(int argc, char **argv) {
     gets("many", "-1", NULL, 1, 256), was_asked(0, 0, 0);
     /* A layout that Lustre refuses is no error, and a file that exists keeps its own. */
     gets("2", NULL, "99", 1, 256), gets("6", "65536", NULL, 1, 256), was_asked(6, 64, ANY);
+    MPI_Barrier(WORLD);
+    atomic_mode_needs_no_locks();
     return finish();
 }

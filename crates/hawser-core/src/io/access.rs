@@ -41,7 +41,7 @@ impl File {
             if place != Place::Shared {
                 self.check_random_access()?;
             }
-            Transfer::new(self.view(), writes, self.is_atomic(), data)
+            Transfer::new(self.view(), writes, self.is_atomic() && self.local.shares_locks, data)
         });
         let bytes = transfer.as_ref().map_or(0, |transfer| transfer.stored.len());
         match place {
@@ -60,19 +60,31 @@ impl File {
         }
     }
 
+    /// In atomic mode, only for the program's threads.
+    fn run_alone(&self, transfer: &Result<Transfer>) -> Result<usize> {
+        let transfer = transfer.as_ref().map_err(Clone::clone)?;
+        if self.is_atomic() && !self.local.shares_locks {
+            return self.shared.in_turn(|| transfer.run_alone(&self.local));
+        }
+        transfer.run_alone(&self.local)
+    }
+
     /// Returns the bytes that moved in the file. A collective has `hints`.
     fn perform(&self, thread: Thread, hints: Option<Hints>, transfer: &Result<Transfer>) -> Result<usize> {
-        let transfer = transfer.as_ref().map_err(Clone::clone);
-        let Some(hints) = hints else { return transfer?.run_alone(&self.local) };
+        let Some(hints) = hints else { return self.run_alone(transfer) };
         let comm = if let Thread::Worker = thread { self.background } else { self.comm };
         let (rank, size, file, leaders) = (self.rank, self.size, &self.local, &self.leaders[..]);
         let (aggregators, alignment) = (self.aggregators(hints), self.alignment);
-        Team { thread, comm, rank, size, file, leaders, hints, aggregators, alignment }.run(transfer)
+        Team { thread, comm, rank, size, file, leaders, hints, aggregators, alignment }
+            .run(transfer.as_ref().map_err(Clone::clone))
     }
 
     pub fn access(&self, call: Call, data: Result<Data>) -> Result<Status> {
         let transfer = self.prepare(call, data);
-        let moved = self.perform(Thread::Application, call.collective.then(|| self.hints()), &transfer);
+        let moved = match call.collective && self.is_atomic() {
+            true => Thread::Application.agree(self.comm, self.run_alone(&transfer)),
+            false => self.perform(Thread::Application, call.collective.then(|| self.hints()), &transfer),
+        };
         let transfer = transfer?;
         if call.place == Place::Own {
             // The pointer ends up after what did move, unless another thread has used it meanwhile.
@@ -90,8 +102,8 @@ impl File {
         let runs_user_code = !call.writes && matches!(self.view().representation, Representation::Custom(_));
         // Programs expect what follows an atomic access to see it, even before its request has completed.
         if runs_user_code || self.is_atomic() && !call.collective {
-            let transfer = transfer?;
-            let outcome = transfer.run_alone(&self.local).and_then(|moved| transfer.finish(moved));
+            let (moved, transfer) = (self.run_alone(&transfer), transfer?);
+            let outcome = moved.and_then(|moved| transfer.finish(moved));
             let mut mpi = lock()?;
             let request = mpi.start_external(self.comm, false);
             return mpi.complete_external(request, outcome.map(status)).and(Ok(request));
@@ -102,8 +114,7 @@ impl File {
             .and_then(|_| Ok(lock()?.start_external(self.comm, false)));
         let (file, hints, to_complete) =
             (self.clone(), call.collective.then(|| self.hints()), request.clone().ok());
-        let alone = || transfer.as_ref().map_err(Clone::clone)?.run_alone(&self.local);
-        let done = self.is_atomic().then(alone);
+        let done = self.is_atomic().then(|| self.run_alone(&transfer));
         // A collective waits for other ranks, which an access of this rank alone must not queue behind.
         self.workers[usize::from(call.collective)].give(move || {
             let moved = match done {

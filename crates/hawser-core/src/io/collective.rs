@@ -61,7 +61,7 @@ impl<Thread: Driver> Team<'_, Thread> {
             && !transfer.stored.is_empty()
         {
             let (hull, bytes) = (transfer.view.hull(transfer.part()), transfer.stored.len());
-            let alone = transfer.atomic || !transfer.view.ascends || wish == Some(false);
+            let alone = !transfer.view.ascends || wish == Some(false);
             let (low, high, run) =
                 (hull.start as i64, hull.end as i64, transfer.view.mean_run.min(bytes) as i64);
             let veto = if alone { 1 } else { -i64::from(wish == Some(true)) };

@@ -41,6 +41,8 @@ pub struct LocalFile {
     is_readable: bool,
     inode: u64,
     preferred_bytes: u64,
+    /// Its locks hold against every host.
+    pub(super) shares_locks: bool,
     /// Writes sieve through shorter gaps. It is zero where they may not sieve.
     pub(super) write_gap_bytes: u64,
     /// Relaxed: it only spares a call that would fail.
@@ -63,11 +65,9 @@ impl LocalFile {
             if metadata.is_dir() {
                 return Err(ErrorKind::IsADirectory.into());
             }
-            let sieves = metadata.is_file()
-                && access.write
-                && access.sieves != Some(false)
-                && (access.sieves == Some(true) && file_system == FileSystem::Other
-                    || file_system.shares_locks(metadata.dev()));
+            let shares_locks = file_system.shares_locks(metadata.dev())
+                || access.sieves == Some(true) && file_system == FileSystem::Other;
+            let sieves = shares_locks && metadata.is_file() && access.write && access.sieves != Some(false);
             let gap_bytes = if file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { GAP_BYTES };
             Ok(Self {
                 file: ManuallyDrop::new(file),
@@ -78,6 +78,7 @@ impl LocalFile {
                 is_readable,
                 inode: metadata.ino(),
                 preferred_bytes: metadata.blksize(),
+                shares_locks,
                 write_gap_bytes: if sieves { gap_bytes } else { 0 },
                 lacks_locks: false.into(),
             })

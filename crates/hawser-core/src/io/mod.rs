@@ -129,14 +129,24 @@ impl File {
         // Measured before any rank can write.
         let measured = local.and_then(|local| Ok((if appends { local.size()? as usize } else { 0 }, local)));
         let gap = measured.as_ref().map_or(0, |(_, local)| local.write_gap_bytes as i64);
+        let lacks_locks = measured.as_ref().is_ok_and(|(_, local)| !local.shares_locks);
         let unit = if unit < SMALLEST_STRIPE_BYTES { 1 } else { unit.min(Hints::MAX_BLOCK_BYTES as u64) };
-        let facts = [measured.is_err().into(), stripe_count.into(), unit as i64, gap, (gap == 0).into()];
-        let [failed, stripe_count, unit, gap, any_forbids] = Application.greatest(parent, facts)?;
+        let facts = [
+            measured.is_err().into(),
+            stripe_count.into(),
+            unit as i64,
+            gap,
+            (gap == 0).into(),
+            lacks_locks.into(),
+        ];
+        let [failed, stripe_count, unit, gap, any_forbids, any_lacks_locks] =
+            Application.greatest(parent, facts)?;
         if failed == 1 {
             return Err(Application.share_failure(parent, measured.err()));
         }
         // The ranks can see one file differently, as an NFS server and its clients do.
         let (position, mut local) = measured?;
+        local.shares_locks = any_lacks_locks == 0;
         local.write_gap_bytes = if any_forbids == 1 { 0 } else { gap as u64 };
         let shared = SharedPointer::new(parent, position)?;
         let (mut mpi, mut hosts) = (lock()?, FxHashSet::default());

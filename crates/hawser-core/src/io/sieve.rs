@@ -37,7 +37,8 @@ fn groups(mut runs: &[Run], gap_bytes: u64) -> impl Iterator<Item = &[Run]> + Cl
 }
 
 fn hull(runs: &[Run]) -> Run {
-    runs.iter().fold(u64::MAX..0, |hull, run| hull.start.min(run.start)..hull.end.max(run.end))
+    let both = |hull: Run, run: Run| hull.start.min(run.start)..hull.end.max(run.end);
+    runs.iter().cloned().reduce(both).unwrap_or_default()
 }
 
 /// Memory for one span at a time.

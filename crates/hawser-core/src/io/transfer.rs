@@ -17,7 +17,8 @@ const RUNS_PER_STAGE: usize = 64 << 10;
 pub(super) struct Transfer {
     pub view: Arc<View>,
     pub writes: bool,
-    pub atomic: bool,
+    /// For atomic mode.
+    pub locks_range: bool,
     /// Its position in the view's stream.
     pub start: usize,
     /// The bytes as the file holds them.
@@ -28,7 +29,7 @@ pub(super) struct Transfer {
 
 impl Transfer {
     /// It has yet to be placed.
-    pub fn new(view: Arc<View>, writes: bool, atomic: bool, data: Data) -> Result<Self> {
+    pub fn new(view: Arc<View>, writes: bool, locks_range: bool, data: Data) -> Result<Self> {
         let representation = &view.representation;
         let (stored, converted) = if view.is_empty() && !writes {
             (UserBuf::EMPTY, None)
@@ -44,7 +45,7 @@ impl Transfer {
         } else {
             (data.buffer, None)
         };
-        Ok(Self { view, writes, atomic, start: 0, stored, converted })
+        Ok(Self { view, writes, locks_range, start: 0, stored, converted })
     }
 
     pub fn placed(self, start: usize) -> Result<Self> {
@@ -69,7 +70,7 @@ impl Transfer {
 
     /// Returns the bytes that moved, which are fewer than all only for a read at the end of the file.
     pub fn run_alone(&self, file: &LocalFile) -> Result<usize> {
-        let needs_lock = self.atomic && !self.stored.is_empty();
+        let needs_lock = self.locks_range && !self.stored.is_empty();
         let lock = needs_lock.then(|| file.lock_for_atomic_access(self.view.hull(self.part()), self.writes));
         let (_lock, mut sieve) = (lock.transpose()?, Sieve::default());
         let (total, scattered) = (self.stored.len(), self.stored.contiguous().is_none());
@@ -90,7 +91,7 @@ impl Transfer {
                     next += length(run);
                     next - length(run)
                 };
-                sieve.write(file, &runs, self.atomic, &packed, place)?;
+                sieve.write(file, &runs, self.locks_range, &packed, place)?;
                 continue;
             }
             let read = sieve.read(file, &runs, &packed)?;

@@ -89,7 +89,11 @@ mod tests {
             assert!(within(Duration::ZERO, &mut hangs).await.is_none());
             begun.await;
             let (mark, marked) = promise();
-            assert!(within(Duration::ZERO, workers.run(1, move || Ok(mark.keep(())))).await.is_none());
+            let unwanted = move || {
+                mark.keep(());
+                Ok(())
+            };
+            assert!(within(Duration::ZERO, workers.run(1, unwanted)).await.is_none());
             assert_eq!(workers.run(2, || Ok(5)).await.unwrap(), 5);
             drop(release);
             hangs.await.unwrap();
