@@ -47,7 +47,7 @@ impl Lab {
         TestDriver::Cuda.build(&share);
         // The first boot on a machine installs QEMU and fetches a kernel.
         let mut boot =
-            lab.command(&["up", "--ttl", "900", "--share"]).arg(&share).args(options).deadline(600).start();
+            lab.command(&["up", "--ttl", "1800", "--share"]).arg(&share).args(options).deadline(600).start();
         let booted = boot.wait();
         assert_eq!(booted.status, 0, "{}", booted.transcript);
         lab.boot = Some(boot);
