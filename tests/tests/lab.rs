@@ -67,7 +67,7 @@ impl Lab {
     fn mpirun(&self, arguments: &str) -> Running {
         let share = self.folder.path().join("share");
         let line = format!("cd '{}' && prefix/bin/mpirun -x HAWSER_REPORT=1 {arguments}", share.display());
-        self.command(&["exec", "lab@node0", &line]).deadline(240).start()
+        self.command(&["exec", "lab@node0", &line]).deadline(600).start()
     }
 
     fn soak(&self, options: &str, before: &str) -> Outcome {
@@ -93,7 +93,7 @@ impl Lab {
 
     /// Traffic that lasts until [`Self::stop`].
     fn start_traffic(&self, redirection: &str) -> Running {
-        let job = self.mpirun(&format!("{TWO_NODES} sh -c 'exec ./soak 200 stop {redirection}'"));
+        let job = self.mpirun(&format!("{TWO_NODES} sh -c 'exec ./soak 1000 stop {redirection}'"));
         job.expect("connected", 1);
         job
     }
