@@ -118,7 +118,7 @@ fn every_query_and_option_of_the_peers_wrappers_is_taken() {
         assert_eq!(shown(query), shown(same));
     }
     assert!(shown("-help").contains("--showme:PART"));
-    assert!(mpicc("-v").run().succeeded().starts_with("Hawser version "));
+    assert!(mpicc("--abi=mpich -v").run().succeeded().starts_with("Hawser version "));
     assert!(shown("-profile=tau -show").ends_with(" -ltau -lmpi_abi\n"));
     scratch.file("traced.conf", "PROFILE_PRELIB=-lpre\nPROFILE_POSTLIB='-lpost -lm'\n");
     assert!(shown("-profile=traced -show").ends_with(" -lpre -lmpi_abi -lpost -lm\n"));

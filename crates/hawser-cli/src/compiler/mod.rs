@@ -97,7 +97,10 @@ pub fn main(language: &Language, mut arguments: Vec<OsString>) -> Result<ExitCod
         Some("version") => {
             return crate::show(format!("Hawser {} (Language: {})\n", crate::VERSION, language.name));
         }
-        None if arguments == ["-v"] => _ = crate::show(format!("Hawser version {}\n", crate::VERSION))?,
+        // MPICH's wrapper names itself before the compiler does, and Open MPI's does not.
+        None if arguments == ["-v"] && target.abi == target::Abi::Mpich => {
+            _ = crate::show(format!("Hawser version {}\n", crate::VERSION))?
+        }
         _ => {}
     }
 
