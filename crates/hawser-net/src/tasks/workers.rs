@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Condvar, Mutex};
 
-use hawser_sys::thread::spawn_small;
+use hawser_sys::thread::{JoinHandle, spawn_small};
 
 use super::{locked, promise};
 
@@ -20,14 +20,14 @@ struct Queue {
 }
 
 /// Once it is dropped, each thread ends when its call returns.
-pub(crate) struct Workers(Arc<(Mutex<Queue>, Condvar)>);
+pub(crate) struct Workers(Arc<(Mutex<Queue>, Condvar)>, Vec<JoinHandle<()>>);
 
 impl Workers {
     pub fn start(name: &str, threads: usize) -> io::Result<Self> {
-        let workers = Self(Arc::default());
+        let mut workers = Self(Arc::default(), Vec::new());
         for _ in 0..threads {
             let shared = Arc::clone(&workers.0);
-            spawn_small(name, move || work(&shared.0, &shared.1))?;
+            workers.1.push(spawn_small(name, move || work(&shared.0, &shared.1))?);
         }
         Ok(workers)
     }
@@ -68,8 +68,13 @@ fn work(shared: &Mutex<Queue>, changed: &Condvar) {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        locked(&self.0.0).is_closed = true;
+        let mut queue = locked(&self.0.0);
+        queue.is_closed = true;
+        let are_idle = queue.keys_in_use.is_empty();
+        drop(queue);
         self.0.1.notify_all();
+        // Leak checkers report a thread that outlives the program, but a call that hangs must not hold up its end.
+        self.1.drain(..).filter(|_| are_idle).for_each(|thread| _ = thread.join());
     }
 }
 
