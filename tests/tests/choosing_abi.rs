@@ -112,6 +112,27 @@ fn a_mixed_link_fails_with_the_cure_and_the_cure_works() {
 }
 
 #[test]
+fn only_what_the_linker_takes_is_judged() {
+    for peer in peers() {
+        let scratch = site(peer);
+        let mpicc =
+            |arguments: &str| tool("mpicc").args(arguments.split(' ')).directory(scratch.path()).run();
+        mpicc("-c site.c -o own.o").healthy();
+        Job::new("ar").args(["rc", "libsite.a", "own.o"]).directory(scratch.path()).run().healthy();
+        mpicc("main.c -MD -MT site.o -L. -Wl,-Bstatic -lsite -Wl,-Bdynamic").healthy();
+        mpirun(2).arg(program(&scratch)).run().healthy();
+    }
+}
+
+#[test]
+fn a_handle_of_mpichs_that_the_link_has_missed_names_the_cure() {
+    let scratch = Scratch::default();
+    let main = "#include <mpi.h>\nvolatile long world = 0x44000000;\nint main() { return MPI_Init(0, 0), MPI_Barrier((MPI_Comm)world); }";
+    tool("mpicc").arg(scratch.file("main.c", main)).directory(scratch.path()).run().healthy();
+    mpirun(1).arg(program(&scratch)).run().failed(5, &["HAWSER_ABI=mpich"]);
+}
+
+#[test]
 fn our_own_objects_for_another_abi_are_refused() {
     let scratch = Scratch::default();
     let mut sources = vec![("mpicc", scratch.file("main.c", MAIN))];

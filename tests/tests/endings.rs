@@ -30,6 +30,13 @@ fn output_that_is_still_being_written_is_waited_for() {
 }
 
 #[test]
+fn a_monitor_whose_input_is_an_empty_pipe_does_not_keep_the_job() {
+    let scratch = Scratch::default();
+    let script = ": > >(exec &>/dev/null; while sleep 2; do echo alive >>log; done)";
+    shell(1, script, &scratch).run().failed(0, &["killed what the ranks left running"]);
+}
+
+#[test]
 fn whatever_is_killed_is_named() {
     let scratch = Scratch::default();
     let mut stubborn = shell(1, "trap '' TERM; sleep 600 & exit 3", &scratch).start();

@@ -323,8 +323,13 @@ impl<A: Abi, K: Kind> Handle<A, K> {
             Some(row) if self.0 == Self::new(None).0 => format!("{name} is {}", row.name),
             Some(row) => format!("{name} is {}, which Hawser does not support", row.name),
             None => {
-                let reason =
-                    rival::<A>().map(|rival| format!(": {}", rival.explain::<A>())).unwrap_or_default();
+                // MPICH's predefined communicators, datatypes and operations.
+                let is_mpichs =
+                    !A::FOLLOWS_MPICH && matches!(self.value() as u32 >> 16, 0x4400 | 0x4c00 | 0x5800);
+                let cure =
+                    ": it is one of MPICH's, so compile and link all of the program with HAWSER_ABI=mpich";
+                let reason = rival::<A>().map(|rival| format!(": {}", rival.explain::<A>()));
+                let reason = reason.or(is_mpichs.then(|| cure.into())).unwrap_or_default();
                 format!("{name} is {:#x}, which is no {} handle{reason}", self.value(), K::NOUN)
             }
         };

@@ -26,8 +26,9 @@ int fcntl(int descriptor, int command, ...) {
     va_start(rest, command);
     void *argument = va_arg(rest, void *);
     va_end(rest);
-    locks += command == F_SETLKW && ((struct flock *)argument)->l_type != F_UNLCK;
-    return syscall(SYS_fcntl, descriptor, command, argument);
+    int outcome = syscall(SYS_fcntl, descriptor, command, argument);
+    locks += outcome == 0 && command == F_OFD_SETLK && ((struct flock *)argument)->l_type != F_UNLCK;
+    return outcome;
 }
 
 int fsync(int descriptor) { return syncs++, syscall(SYS_fsync, descriptor); }
@@ -53,7 +54,7 @@ static void strided_writes_go_in_large_spans(int (*write)(MPI_File, const void *
     MPI_File_close(&file);
 }
 
-static void long_writes_take_no_lock_and_neither_does_any_without_sieving(void) {
+static void long_writes_take_no_lock_and_short_ones_do_even_without_sieving(void) {
     MPI_Info info;
     open_with(&file, WORLD, rank * RUNS, 1, MPI_INFO_NULL);
     MPI_File_write(file, values, MIB / 64, MPI_DOUBLE, MPI_STATUS_IGNORE);
@@ -62,7 +63,7 @@ static void long_writes_take_no_lock_and_neither_does_any_without_sieving(void) 
     MPI_Info_create(&info), MPI_Info_set(info, "romio_ds_write", "disable");
     open_with(&file, WORLD, rank, size + 1, info);
     MPI_File_write(file, values, 10, MPI_DOUBLE, MPI_STATUS_IGNORE);
-    CHECK(writes == 10 && locks == 0);
+    CHECK(writes == 10 && locks == 1);
     MPI_File_close(&file), MPI_Info_free(&info);
 }
 
@@ -78,6 +79,8 @@ static void a_write_into_a_gap_outlives_the_sieve(int writer) {
         MPI_File_iwrite(file, values, 2, MPI_DOUBLE, &request);
         usleep(10000);
         pauses_before_writing = 0;
+        /* This would end a lock that belonged to the process. */
+        close(open(path, O_RDONLY));
     }
     MPI_Barrier(WORLD);
     if (rank == writer) MPI_File_write(other, &mark, 1, MPI_DOUBLE, MPI_STATUS_IGNORE);
@@ -85,6 +88,21 @@ static void a_write_into_a_gap_outlives_the_sieve(int writer) {
     int descriptor = open(path, O_RDONLY);
     CHECK(pread(descriptor, &found, 8, 8) == 8 && found == mark);
     close(descriptor);
+}
+
+static void the_programs_own_lock_neither_holds_writes_up_nor_is_lost(void) {
+    struct flock whole = {.l_type = F_WRLCK};
+    double marks[2] = {rank + 0.5, rank + 0.25}, found;
+    int descriptor = open(path, O_RDWR);
+    open_with(&file, WORLD, rank, size, MPI_INFO_NULL);
+    if (rank == 0) EQUAL(fcntl(descriptor, F_SETLK, &whole), 0);
+    MPI_Barrier(WORLD);
+    MPI_File_write(file, marks, 2, MPI_DOUBLE, MPI_STATUS_IGNORE);
+    MPI_Barrier(WORLD);
+    fcntl(descriptor, F_OFD_GETLK, &whole);
+    CHECK(whole.l_type == F_WRLCK && whole.l_start == 0 && whole.l_len == 0);
+    EACH(i, 2) CHECK(pread(descriptor, &found, 8, 8 * (rank + i * size)) == 8 && found == marks[i]);
+    MPI_Barrier(WORLD), MPI_File_close(&file), close(descriptor);
 }
 
 static void one_rank_can_sync_alone_and_nothing_else_has_waited_for_the_device(void) {
@@ -101,7 +119,8 @@ int main(int argc, char **argv) {
     snprintf(path, sizeof path, "%s/data", argv[1]);
     RUN(strided_writes_go_in_large_spans(MPI_File_write));
     RUN(strided_writes_go_in_large_spans(MPI_File_write_all));
-    RUN(long_writes_take_no_lock_and_neither_does_any_without_sieving());
+    RUN(long_writes_take_no_lock_and_short_ones_do_even_without_sieving());
+    RUN(the_programs_own_lock_neither_holds_writes_up_nor_is_lost());
     EACH(writer, size) RUN(a_write_into_a_gap_outlives_the_sieve(writer));
     RUN(one_rank_can_sync_alone_and_nothing_else_has_waited_for_the_device());
     return finish();

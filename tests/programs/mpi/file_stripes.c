@@ -113,7 +113,7 @@ int fcntl(int descriptor, int command, ...) {
     va_start(rest, command);
     void *argument = va_arg(rest, void *);
     va_end(rest);
-    return command == F_SETLKW ? 0 : syscall(SYS_fcntl, descriptor, command, argument);
+    return command == F_OFD_SETLKW ? 0 : syscall(SYS_fcntl, descriptor, command, argument);
 }
 
 static void atomic_mode_needs_no_locks(void) {

@@ -16,13 +16,14 @@ use super::target::Abi;
 #[derive(Default)]
 struct Inputs {
     files: Vec<PathBuf>,
-    libraries: Vec<OsString>,
+    /// Each with whether `-Bstatic` holds for it.
+    libraries: Vec<(OsString, bool)>,
     folders: Vec<PathBuf>,
 }
 
 impl Inputs {
     fn new(arguments: &[OsString]) -> Inputs {
-        let mut inputs = Inputs::default();
+        let (mut inputs, mut is_static) = (Inputs::default(), false);
         let words = Vec::from_iter(arguments.iter().flat_map(|word| expanded(word.as_bytes())));
         let mut words = words.iter().map(Vec::as_slice);
         while let Some(word) = words.next() {
@@ -35,8 +36,9 @@ impl Inputs {
                 .to_owned()
             };
             match word {
-                b"-o" | b"-soname" | b"-h" => _ = words.next(),
-                [b'-', b'l', rest @ ..] => inputs.libraries.push(value(rest)),
+                b"-o" | b"-soname" | b"-h" | b"-MT" | b"-MQ" | b"-MF" => _ = words.next(),
+                b"-Bstatic" | b"-Bdynamic" => is_static = word == b"-Bstatic",
+                [b'-', b'l', rest @ ..] => inputs.libraries.push((value(rest), is_static)),
                 [b'-', b'L', rest @ ..] => inputs.folders.push(value(rest).into()),
                 [b'-', ..] => {}
                 file => inputs.files.push(OsStr::from_bytes(file).into()),
@@ -83,10 +85,15 @@ pub fn check(abi: Abi, compiler: &[OsString], arguments: &[OsString]) -> Result<
             |folder: &PathBuf| names.iter().map(|name| folder.join(name)).find(|file| file.is_file());
         first.iter().chain(&inputs.folders).find_map(within).or_else(|| system.iter().find_map(within))
     };
-    let libraries = inputs.libraries.iter().filter_map(|name| match name.as_bytes().strip_prefix(b":") {
-        Some(whole) => find(&[], &[OsStr::from_bytes(whole).into()]),
-        None => find(&[], &["so", "a"].map(|ending| format!("lib{}.{ending}", name.display()).into())),
-    });
+    let libraries =
+        inputs.libraries.iter().filter_map(|(name, is_static)| match name.as_bytes().strip_prefix(b":") {
+            Some(whole) => find(&[], &[OsStr::from_bytes(whole).into()]),
+            None => find(
+                &[],
+                &["so", "a"].map(|ending| format!("lib{}.{ending}", name.display()).into())
+                    [usize::from(*is_static)..],
+            ),
+        });
     // Each with the input of the command that brings it in.
     let mut queue =
         VecDeque::from_iter(inputs.files.iter().cloned().chain(libraries).map(|file| (file.clone(), file)));

@@ -20,6 +20,9 @@ const KILL_GAP: Duration = Duration::from_millis(50);
 const LEEWAY: Duration = Duration::from_secs(1);
 /// A filter whose input has ended is waited for until nothing has been read or written for this long.
 const IDLE_FILTER: Duration = Duration::from_secs(30);
+/// One that has read all of it may be no filter at all, but a monitor. It gets less time, and must do more in it.
+const IDLE_AFTER_READING: Duration = Duration::from_secs(5);
+const LEAST_WORK_BYTES: u64 = 256 << 10;
 /// After this long, the user is told what the job is waiting for.
 const LONG_WAIT: Duration = Duration::from_secs(30);
 const MOST_NAMES: usize = 8;
@@ -100,11 +103,15 @@ impl Drain {
     /// As in `app > >(gzip >log.gz 2>&1)`, which holds none of the rank's streams.
     fn has_working_filter(&mut self, own_pipes: &[u64]) -> bool {
         let left = descendants();
-        let traffic = left.iter().map(|pid| bytes_moved(*pid)).sum();
-        if traffic != self.traffic.0 {
-            self.traffic = (traffic, Instant::now());
-        }
-        self.traffic.1.elapsed() < IDLE_FILTER && left.iter().any(|pid| reads_ended_pipe(*pid, own_pipes))
+        let traffic = left.iter().map(|pid| bytes_moved(*pid)).sum::<u64>();
+        let Some(unread) = left.iter().filter_map(|pid| left_in_ended_pipe(*pid, own_pipes)).max() else {
+            return false;
+        };
+        let (least, patience) =
+            if unread > 0 { (1, IDLE_FILTER) } else { (LEAST_WORK_BYTES, IDLE_AFTER_READING) };
+        let has_worked = self.traffic.0.abs_diff(traffic) >= least || left.iter().any(|pid| is_at_work(*pid));
+        self.traffic = (traffic, if has_worked { Instant::now() } else { self.traffic.1 });
+        self.traffic.1.elapsed() < patience
     }
 }
 
@@ -113,16 +120,21 @@ fn bytes_moved(pid: u32) -> u64 {
     counters.lines().filter_map(|line| line.split_once("char: ")?.1.parse::<u64>().ok()).sum()
 }
 
-/// Whether the process's standard input is a pipe that has no writer left.
-fn reads_ended_pipe(pid: u32, own_pipes: &[u64]) -> bool {
+/// Whether it is computing, or waiting for a disk.
+fn is_at_work(pid: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    status.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['R', 'D']))
+}
+
+/// The unread bytes of the process's standard input, if that is a pipe that has no writer left.
+fn left_in_ended_pipe(pid: u32, own_pipes: &[u64]) -> Option<u64> {
     let input = format!("/proc/{pid}/fd/0");
-    let is_pipe =
-        fs::metadata(&input).is_ok_and(|file| file.file_type().is_fifo() && !own_pipes.contains(&file.ino()));
-    is_pipe
-        && rustix::fs::open(input, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).is_ok_and(|pipe| {
-            let mut watched = [PollFd::new(&pipe, PollFlags::empty())];
-            poll(&mut watched, Some(&Timespec::default())).is_ok_and(|hung_up| hung_up > 0)
-        })
+    fs::metadata(&input)
+        .ok()
+        .filter(|file| file.file_type().is_fifo() && !own_pipes.contains(&file.ino()))?;
+    let pipe = rustix::fs::open(input, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let hung_up = poll(&mut [PollFd::new(&pipe, PollFlags::empty())], Some(&Timespec::default())).ok()?;
+    rustix::io::ioctl_fionread(&pipe).ok().filter(|_| hung_up > 0)
 }
 
 fn name_descendants() -> Option<String> {

@@ -45,6 +45,8 @@ pub struct LocalFile {
     pub(super) shares_locks: bool,
     /// Writes sieve through shorter gaps. It is zero where they may not sieve.
     pub(super) write_gap_bytes: u64,
+    /// A shorter write may fit in the gap of another's sieve, which for a local file can be an NFS client's.
+    pub(super) short_write_bytes: u64,
     /// Relaxed: it only spares a call that would fail.
     lacks_locks: AtomicBool,
 }
@@ -67,7 +69,7 @@ impl LocalFile {
             }
             let shares_locks = file_system.shares_locks(metadata.dev())
                 || access.sieves == Some(true) && file_system == FileSystem::Other;
-            let sieves = shares_locks && metadata.is_file() && access.write && access.sieves != Some(false);
+            let may_be_sieved = shares_locks && metadata.is_file() && access.write;
             let gap_bytes = if file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { GAP_BYTES };
             Ok(Self {
                 file: ManuallyDrop::new(file),
@@ -79,7 +81,12 @@ impl LocalFile {
                 inode: metadata.ino(),
                 preferred_bytes: metadata.blksize(),
                 shares_locks,
-                write_gap_bytes: if sieves { gap_bytes } else { 0 },
+                write_gap_bytes: if may_be_sieved && access.sieves != Some(false) { gap_bytes } else { 0 },
+                short_write_bytes: match file_system {
+                    _ if !may_be_sieved => 0,
+                    FileSystem::Local => NFS_GAP_BYTES,
+                    _ => gap_bytes,
+                },
                 lacks_locks: false.into(),
             })
         };
@@ -97,15 +104,6 @@ impl LocalFile {
 
     pub fn sieves(&self) -> bool {
         self.write_gap_bytes > 0
-    }
-
-    /// A shorter write may fit in the gap of another's sieve, which for a local file can be an NFS client's.
-    pub(super) fn short_write_bytes(&self) -> u64 {
-        if self.sieves() && self.file_system == FileSystem::Local {
-            NFS_GAP_BYTES
-        } else {
-            self.write_gap_bytes
-        }
     }
 
     pub(super) fn read_gap_bytes(&self) -> u64 {
@@ -207,32 +205,30 @@ impl LocalFile {
         locked(&TURNS[self.inode as usize % TURNS.len()])
     }
 
-    fn lock(&self, range: Range<u64>, exclusive: bool) -> io::Result<Lock<'_>> {
-        let _turn = self.take_turn();
-        Ok(Lock { _range: RangeLock::new(self.file.as_fd(), range, exclusive)?, _turn })
-    }
-
     /// Keeps other ranks and threads from writing to `range`, and if `writes` from reading it.
     pub(super) fn lock_for_atomic_access(&self, range: Range<u64>, writes: bool) -> Result<Lock<'_>> {
-        self.lock(range, writes).map_err(failed("take the lock that atomic mode needs on", &self.path))
+        let _turn = self.take_turn();
+        let lock = RangeLock::new(self.file.as_fd(), range, writes).map(|_range| Lock { _range, _turn });
+        lock.map_err(failed("take the lock that atomic mode needs on", &self.path))
     }
 
-    /// `None` if the file system has no locks, so that nobody sieves.
+    /// `None` if the file system has no locks, or the program has locked the whole file, so that nobody sieves.
     pub(super) fn lock_if_possible(&self, range: Range<u64>, exclusive: bool) -> Result<Option<Lock<'_>>> {
         if self.lacks_locks.load(Ordering::Relaxed) {
             return Ok(None);
         }
-        match self.lock(range, exclusive) {
+        let _turn = self.take_turn();
+        match RangeLock::unless_foreign(self.file.as_fd(), range, exclusive) {
             Err(error)
                 if matches!(
                     Errno::from_io_error(&error),
-                    Some(Errno::NOLCK | Errno::NOSYS | Errno::OPNOTSUPP)
+                    Some(Errno::NOLCK | Errno::NOSYS | Errno::OPNOTSUPP | Errno::INVAL)
                 ) =>
             {
                 self.lacks_locks.store(true, Ordering::Relaxed);
                 Ok(None)
             }
-            outcome => outcome.map(Some).map_err(failed("lock", &self.path)),
+            outcome => Ok(outcome.map_err(failed("lock", &self.path))?.map(|_range| Lock { _range, _turn })),
         }
     }
 
@@ -261,7 +257,7 @@ impl LocalFile {
 
 impl Drop for LocalFile {
     fn drop(&mut self) {
-        // Closing any descriptor ends all of this process's locks on the file, another handle's too.
+        // Before Linux 3.15, closing any descriptor ends all of this process's locks on the file.
         let _turn = self.take_turn();
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.file) };

@@ -94,11 +94,20 @@ impl Sieve {
         file.check_limit(range.end)?;
         let sieves = file.is_readable() && groups(runs, gap_bytes).any(|group| group.len() > 1);
         let needs_lock =
-            !is_locked && (sieves || runs.iter().any(|run| run.end - run.start < file.short_write_bytes()));
+            !is_locked && (sieves || runs.iter().any(|run| run.end - run.start < file.short_write_bytes));
         // Writes that only keep sieves out can share the lock.
-        let lock =
-            needs_lock.then(|| file.lock_if_possible(range, sieves || !file.is_readable())).transpose()?;
-        if !sieves || matches!(lock, Some(None)) {
+        let try_lock = || file.lock_if_possible(range.clone(), sieves || !file.is_readable());
+        let lock = needs_lock.then(try_lock).transpose()?;
+        if let Some(None) = lock {
+            let places = Vec::from_iter(runs.iter().map(place));
+            let write = || {
+                let mut pieces = runs.iter().zip(&places);
+                pieces.try_for_each(|(run, &at)| file.write_at(run.start, &source.part(at, length(run))))
+            };
+            // If the program has given up its lock meanwhile, another rank's sieve may have undone these writes.
+            return write().and_then(|()| try_lock()?.map_or(Ok(()), |_lock| write()));
+        }
+        if !sieves {
             gap_bytes = 0;
         }
         for group in groups(runs, gap_bytes) {
