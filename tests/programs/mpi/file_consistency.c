@@ -120,20 +120,21 @@ static void interleaved_writers(MPI_Comm comm, int mode, int one_by_one, int cou
 /* A look that finds nothing is remembered. */
 static void names_that_appear_elsewhere(void) {
     char *name = path + strlen(path);
-    EACH(way, 4) {
-        sprintf(name, way == 3 ? ".%d/inner" : ".%d", way);
+    /* Often, so that some changes of the folder fall within one tick of the server's clock. */
+    EACH(turn, 32) {
+        int way = turn % 4;
+        sprintf(name, way == 3 ? ".%02d/inner" : ".%02d", turn);
         EACH(look, 2) CHECK(access(path, F_OK) != 0);
         MPI_Barrier(WORLD);
-        if (way == 3 && rank == 0) name[2] = 0, mkdir(path, 0777), name[2] = '/';
+        if (way == 3 && rank == 0) name[3] = 0, mkdir(path, 0777), name[3] = '/';
         if (way > 0 && rank == 0) open_on(MPI_COMM_SELF, CREATE), MPI_File_close(&file);
         if (way == 0) open_on(WORLD, CREATE | MPI_MODE_EXCL), MPI_File_close(&file);
         MPI_Barrier(WORLD);
         if (way % 2) open_on(MPI_COMM_SELF, MPI_MODE_RDONLY), MPI_File_close(&file);
         MPI_Barrier(WORLD);
         if (rank == 1) MPI_File_delete(path, MPI_INFO_NULL);
+        if (way == 3 && rank == 1) name[3] = 0, EQUAL(rmdir(path), 0);
     }
-    name[2] = 0;
-    if (rank == 1) EQUAL(rmdir(path), 0);
     *name = 0;
 }
 

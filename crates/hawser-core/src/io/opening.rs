@@ -8,10 +8,16 @@ use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use hawser_sys::file_system::FileSystem;
 use hawser_sys::lustre::{self, Striping};
-use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::fs::{Advice, Dir, OFlags, Timespec, Timestamps, UTIME_NOW, fadvise, fcntl_setfl, futimens};
+
+/// The longest tick of a Linux server's clock for time stamps.
+const SERVER_TICK: Duration = Duration::from_millis(10);
+/// Many ranks may look for a missing file at once, so a large folder is not listed whole.
+const MOST_LISTED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Access {
@@ -41,6 +47,7 @@ pub(super) fn open(path: &Path, access: Access, is_first: bool) -> io::Result<De
     let (creates, is_striped) = (is_first && access.create, access.striping != Striping::default());
     let flags = if creates && is_striped { lustre::DELAY_STRIPES } else { 0 };
     let again = Access { exclusive: creates && access.exclusive, ..access };
+    let folder_before = creates.then(|| changed_folder(path)).flatten();
     let mut opened = match open_once(path, if creates { access } else { existing }, flags) {
         // Only creating is sure to ask the server.
         Err(error) if may_be_stale(&error, path) => open_once(path, again, flags),
@@ -48,6 +55,9 @@ pub(super) fn open(path: &Path, access: Access, is_first: bool) -> io::Result<De
     }?;
     if opened.file_system == FileSystem::Nfs && !has_name(&opened.file, path) {
         opened = open_once(path, again, flags)?;
+    }
+    if let Some((_, before)) = folder_before.filter(|_| opened.file_system == FileSystem::Nfs) {
+        show_creation(&opened.file, path, before);
     }
     // A file that exists keeps its stripes, and one that has none gets the default ones when it is next opened.
     if flags != 0
@@ -76,6 +86,28 @@ fn open_once(path: &Path, access: Access, flags: i32) -> io::Result<Descriptor> 
     }
 }
 
+/// The file's folder, and when it last changed. Opening it has an NFS client ask.
+fn changed_folder(path: &Path) -> Option<(File, SystemTime)> {
+    let folder = File::open(path.parent()?).ok()?;
+    let changed = folder.metadata().ok()?.modified().ok()?;
+    Some((folder, changed))
+}
+
+/// NFS 3's clients notice a new name only by its folder's time stamp, which two changes within one tick share.
+fn show_creation(file: &File, path: &Path, folder_before: SystemTime) {
+    let is_new = file
+        .metadata()
+        .is_ok_and(|file| file.len() == 0 && file.modified().is_ok_and(|at| at >= folder_before));
+    if let Some((folder, _)) =
+        is_new.then(|| changed_folder(path)).flatten().filter(|(_, at)| *at == folder_before)
+    {
+        std::thread::sleep(SERVER_TICK);
+        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+        // Whoever may create a file there may also do this.
+        _ = futimens(folder, &Timestamps { last_access: now, last_modification: now });
+    }
+}
+
 /// An NFS client may go by what the name meant before another host deleted or replaced the file. Opening the folder
 /// has it check.
 fn has_name(file: &File, path: &Path) -> bool {
@@ -84,13 +116,18 @@ fn has_name(file: &File, path: &Path) -> bool {
 }
 
 /// An NFS client remembers for a minute that a name is missing. If that may be behind `error`, this opens each
-/// folder on the way, which has the client check whether the folder has changed.
+/// folder on the way, which has the client check whether the folder has changed. The last one that it finds is listed
+/// anew too, since its time stamp may hide a change.
 pub(super) fn may_be_stale(error: &io::Error, path: &Path) -> bool {
     let folders = || path.ancestors().skip(1);
     let may_be =
         error.kind() == ErrorKind::NotFound && folders().find_map(FileSystem::at) == Some(FileSystem::Nfs);
     if may_be {
-        Vec::from_iter(folders()).into_iter().rev().for_each(|folder| drop(File::open(folder)));
+        let found = Vec::from_iter(folders()).into_iter().rev().filter_map(|folder| File::open(folder).ok());
+        if let Some(folder) = found.reduce(|_, inner| inner) {
+            _ = fadvise(&folder, 0, None, Advice::DontNeed);
+            Dir::new(folder).into_iter().flatten().take(MOST_LISTED).for_each(drop);
+        }
     }
     may_be
 }
