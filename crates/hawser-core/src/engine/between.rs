@@ -45,7 +45,7 @@ impl Engine {
             | Collective::Gatherv { root: ROOT_ELSEWHERE, .. }
             | Collective::Scatterv { root: ROOT_ELSEWHERE, .. }
             | Collective::Reduce { root: ROOT_ELSEWHERE, .. } => {}
-            Collective::Barrier | Collective::Parting(_) => schedule.plan.barrier(),
+            Collective::Barrier | Collective::Parting => schedule.plan.barrier(),
             Collective::Broadcast { data, root } => {
                 let data = schedule.span(data);
                 schedule.plan.broadcast_between(sides, data, root_of(root)?);

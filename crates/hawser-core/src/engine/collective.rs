@@ -18,8 +18,8 @@ pub const ROOT_ELSEWHERE: i32 = i32::MIN + 1;
 /// A buffer with a block per rank covers them all; the `v` forms list the blocks instead.
 pub enum Collective {
     Barrier,
-    /// `MPI_Finalize`'s all-reduce, which takes no turn among the others.
-    Parting(Reduction),
+    /// `MPI_Finalize`'s barrier, which takes no turn among the others.
+    Parting,
     Broadcast {
         data: UserBuf,
         root: i32,
@@ -124,7 +124,7 @@ impl Collective {
     fn kind(&self) -> Kind {
         match self {
             Self::Barrier => Kind::Barrier,
-            Self::Parting(_) => Kind::Finalize,
+            Self::Parting => Kind::Finalize,
             Self::Broadcast { .. } => Kind::Bcast,
             Self::Gather { .. } => Kind::Gather,
             Self::Gatherv { .. } => Kind::Gatherv,
@@ -241,7 +241,7 @@ impl Engine {
             _ => Err(error!(Root, "invalid root {root}: the communicator has {size} processes")),
         };
         match call {
-            Collective::Barrier => match nodes {
+            Collective::Barrier | Collective::Parting => match nodes {
                 Some(nodes) => schedule.plan.barrier_by_node(nodes),
                 None if is_circle => {
                     let nothing = schedule.plan.scratch(0);
@@ -307,7 +307,7 @@ impl Engine {
                     if rank == root { output.len } else { 0 }
                 })?;
             }
-            Collective::Allreduce(reduction) | Collective::Parting(reduction) => {
+            Collective::Allreduce(reduction) => {
                 self.plan_reduction(schedule, reduction, |schedule, operands, output| {
                     match nodes {
                         Some(nodes) => schedule.plan.allreduce_by_node(nodes, operands, output),

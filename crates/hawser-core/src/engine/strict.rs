@@ -54,7 +54,7 @@ impl Collective {
             | Self::Allreduce(reduction)
             | Self::Scan(reduction)
             | Self::Exscan(reduction) => reduction.check_strictly(),
-            Self::Barrier | Self::Parting(_) | Self::Broadcast { .. } | Self::Neighbours { .. } => Ok(()),
+            Self::Barrier | Self::Parting | Self::Broadcast { .. } | Self::Neighbours { .. } => Ok(()),
         }
     }
 }

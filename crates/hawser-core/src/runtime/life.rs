@@ -6,11 +6,10 @@
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use hawser_data::{BuiltinOp, Primitive};
 use hawser_proto::{Result, error};
 
-use super::{STAGE, STATE, Stage, abort, is_finalized, is_initialized, launcher, lend, lock, spawn, startup};
-use crate::{Collective, CommId, OpId, Reduction, TypeId};
+use super::{Mpi, STAGE, STATE, Stage, abort, is_finalized, is_initialized, launcher, lock, spawn, startup};
+use crate::{Collective, CommId};
 
 /// The process that started the engine. A forked child has its parent's rings and sockets, and must leave them be.
 static OWNER: AtomicU32 = AtomicU32::new(0);
@@ -72,12 +71,17 @@ pub fn finalize() -> Result<()> {
     if !is_initialized() || is_finalized() {
         return Err(super::not_running());
     }
-    let mut has_sessions = [u8::from(mpi.state().sessions > 0)];
-    let (datatype, op) = (TypeId::of(Primitive::Uint8), OpId::of(BuiltinOp::Max));
-    // SAFETY: the call blocks.
-    let receive = unsafe { lend(&mut has_sessions) };
-    mpi.collective(CommId::WORLD, Collective::Parting(Reduction { send: None, receive, datatype, op }))?;
-    let outcome = (has_sessions == [0]).then_some(mpi).map_or(Ok(()), startup::leave_job);
+    // A rank with a session proposes before the barrier, and so before all that have none.
+    let propose = |mpi: &mut Mpi, keeps: bool| {
+        let first = mpi.unlocked(|| launcher().propose("keeps-engine", &[keeps.into()]));
+        first
+            .map(|first| first.map_or(keeps, |first| first == [1]))
+            .map_err(|failure| error!(Other, "{failure}"))
+    };
+    let has_session = mpi.state().sessions > 0 && propose(&mut mpi, true)?;
+    mpi.collective(CommId::WORLD, Collective::Parting)?;
+    let is_kept = has_session || propose(&mut mpi, false)?;
+    let outcome = (!is_kept).then_some(mpi).map_or(Ok(()), startup::leave_job);
     STAGE.store(Stage::Finalized as u8, Ordering::Release);
     outcome.map(|()| finish_if_exiting())
 }
