@@ -93,7 +93,7 @@ endef
 test: test-packages all lint
 	rm -f $(SKIPPED)
 	$(CARGO) test --locked --workspace --no-fail-fast
-	$(call conformance,--every 25,any shm 2 test_p2p_obj test_cco_obj test_rma_nb test_io test_dynproc)
+	$(call conformance,--every 25,any shm 2 test_p2p_obj test_p2p_buf_part test_cco_obj test_rma_nb test_io test_dynproc)
 	@if [ -s $(SKIPPED) ]; then echo 'These tests could not run on this machine:'; sort -u $(SKIPPED); fi
 
 conformance: test-packages all

@@ -51,9 +51,22 @@ static void unequal_sizes(int sent, int room) {
     MPI_Request_free(&request);
 }
 
+static void empty_partitions_arrive_only_once_they_are_ready(void) {
+    MPI_Request request = make(blank(0), 3, 0);
+    int arrived;
+    MPI_Start(&request);
+    MPI_Barrier(WORLD);
+    if (rank == 1) EACH(partition, 3) MPI_Parrived(request, partition, &arrived), CHECK(!arrived);
+    MPI_Barrier(WORLD);
+    if (rank == 0) MPI_Pready_range(0, 2, request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    MPI_Request_free(&request);
+}
+
 int main(void) {
     start();
     return_errors();
+    RUN(empty_partitions_arrive_only_once_they_are_ready());
     RUN(one_at_a_time(2, 2, 2));
     RUN(one_at_a_time(30, 5, 3));
     RUN(one_at_a_time(300000, 3, 10));

@@ -162,7 +162,9 @@ impl Engine {
         partitions.left = partitions.sends.then_some(partitions.missing.len());
         match (partitions.sends, partitions.partner) {
             (true, _) => {
-                self.send_piece(id, total..total);
+                if total > 0 {
+                    self.send_piece(id, total..total);
+                }
                 self.note_ready(id, 0);
             }
             (false, Some((source, tag))) => {
@@ -199,6 +201,10 @@ impl Engine {
         let left = &mut self.inbox.requests[id.0].partitions().left;
         *left = left.map(|left| left - partitions);
         if *left == Some(0) {
+            // With no data, the opening message is all that arrives, and must not before the partitions are ready.
+            if self.inbox.requests[id.0].buffer.is_empty() {
+                self.send_piece(id, 0..0);
+            }
             self.inbox.close_part(id, None, None);
         }
     }
