@@ -199,6 +199,10 @@ pub fn covers(pattern: &OsStr, name: &OsStr) -> bool {
     pattern.as_bytes().strip_suffix(b"*").map_or(pattern == name, |start| name.as_bytes().starts_with(start))
 }
 
+pub fn is_among(name: &OsStr, patterns: &[&str]) -> bool {
+    patterns.iter().any(|pattern| covers(pattern.as_ref(), name))
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Slot {
     pub rank: u32,

@@ -1,8 +1,9 @@
-//! Messages over a socket or a pair of pipes, in the frames of [`hawser_boot::wire`]. Nothing here blocks.
+//! Messages over a socket or a pair of pipes, in the frames of [`hawser_boot::wire`]. Only `receive` blocks.
 
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
 
 use hawser_boot::wire::{self, HEADER_BYTES};
 use rustix::buffer::spare_capacity;
@@ -10,7 +11,7 @@ use rustix::io::{Errno, ioctl_fionbio, read, write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::poller::Poller;
+use crate::poller::{Poller, is_due};
 
 const READ_BYTES: usize = 32 << 10;
 
@@ -134,6 +135,25 @@ impl Framed {
     /// The next message, if all of it has been read.
     pub fn take<Message: DeserializeOwned>(&mut self) -> io::Result<Option<Message>> {
         self.inbox.take(self.max_frame_bytes)
+    }
+
+    /// Waits for the next message. `None` if the other end closes, or `deadline` passes.
+    pub fn receive<Message: DeserializeOwned>(
+        &mut self,
+        deadline: Option<Instant>,
+    ) -> io::Result<Option<Message>> {
+        loop {
+            self.flush();
+            let message = self.take()?;
+            if message.is_some() || !self.open || is_due(deadline) {
+                return Ok(message);
+            }
+            let mut poller = Poller::new();
+            self.watch(&mut poller, ());
+            poller.until(deadline);
+            poller.wait()?;
+            self.fill();
+        }
     }
 }
 

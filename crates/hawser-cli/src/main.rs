@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod backtrace;
+mod binary;
 mod compiler;
 mod control;
 mod daemon;

@@ -23,9 +23,10 @@ pub fn main(words: &[String]) -> Result<ExitCode> {
     }
     let tree = Tree::locate()?;
     let sources = Sources::new(std::env::vars_os(), Some(tree.root()))?;
-    let target = Target::shadowed().unless(Target::chosen(option, &sources)?);
+    let chosen = Target::chosen(option, &sources)?;
+    let target = || Target::shadowed().unless(chosen);
     if format == "--print-abi" {
-        return show(format!("{target}\n"));
+        return show(format!("{}\n", target()));
     }
     let root = tree
         .root()
@@ -66,6 +67,7 @@ pub fn main(words: &[String]) -> Result<ExitCode> {
         "--csh" => |name, value| format!("setenv {name} {value};\n"),
         _ => |name, value| format!("export {name}={value}\n"),
     };
+    let target = target();
     values.push((DEFAULT_VARIABLE, target.to_string()));
     values.push(("OMPI_MCA_pml", refused_pml(std::env::var_os("OMPI_MCA_pml"))));
     if target.abi != Abi::Standard {

@@ -3,7 +3,7 @@
 
 use std::ffi::OsStr;
 
-use crate::control::covers;
+use crate::control::is_among;
 
 /// `srun` would take these for the shape of our step.
 const WITHHELD: [&str; 22] = [
@@ -52,8 +52,4 @@ pub fn is_withheld(name: &OsStr) -> bool {
 
 pub fn is_restored(name: &OsStr) -> bool {
     is_withheld(name) || is_among(name, &OVERWRITTEN)
-}
-
-fn is_among(name: &OsStr, patterns: &[&str]) -> bool {
-    patterns.iter().any(|pattern| covers(pattern.as_ref(), name))
 }

@@ -114,16 +114,20 @@ impl InitialErrhandler {
             Self::Return => "mpi_errors_return",
         }
     }
-}
 
-impl Value for InitialErrhandler {
     /// Open MPI takes the last word alone too.
-    fn parse(text: &str) -> Result<Self, String> {
+    pub fn named(text: &str) -> Option<Self> {
         let text = text.to_lowercase();
         let is_meant =
             |handler: &Self| handler.name() == text || handler.name().rsplit('_').next() == Some(&text);
-        let found = [Self::Fatal, Self::Abort, Self::Return].into_iter().find(is_meant);
-        found.ok_or_else(|| "use mpi_errors_are_fatal, mpi_errors_abort or mpi_errors_return".into())
+        [Self::Fatal, Self::Abort, Self::Return].into_iter().find(is_meant)
+    }
+}
+
+impl Value for InitialErrhandler {
+    fn parse(text: &str) -> Result<Self, String> {
+        Self::named(text)
+            .ok_or_else(|| "use mpi_errors_are_fatal, mpi_errors_abort or mpi_errors_return".into())
     }
 }
 

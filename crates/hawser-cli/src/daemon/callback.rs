@@ -18,7 +18,7 @@ use rustix::fs::{FileType, Mode, OFlags, fstat, open};
 use crate::control;
 use crate::framed::Framed;
 use crate::invitation::{Invitation, fingerprint};
-use crate::poller::{Poller, is_due};
+use crate::poller::Poller;
 
 const LARGEST_FILE: u64 = 1 << 20;
 const LONGEST_TRY: Duration = Duration::from_secs(30);
@@ -65,19 +65,10 @@ fn log_in() -> Result<Framed> {
     if has_input(Duration::ZERO)? || is_mute() {
         std::process::exit(control::UNHEARD.into());
     }
-    let (mut login, end) = (super::greet_on_stdio()?, Some(Instant::now() + LONGEST_SILENCE));
-    loop {
-        login.flush();
-        let mut poller = Poller::new();
-        login.watch(&mut poller, ());
-        poller.until(end);
-        poller.wait()?;
-        login.fill();
-        if login.take::<()>()?.is_some() {
-            return Ok(login);
-        } else if !login.is_open() || is_due(end) {
-            std::process::exit(control::UNHEARD.into());
-        }
+    let mut login = super::greet_on_stdio()?;
+    match login.receive(Some(Instant::now() + LONGEST_SILENCE))? {
+        Some(()) => Ok(login),
+        None => std::process::exit(control::UNHEARD.into()),
     }
 }
 

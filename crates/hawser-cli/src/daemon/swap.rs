@@ -10,12 +10,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use elf::ElfStream;
-use elf::abi::{DT_NEEDED, DT_RPATH};
-use elf::endian::NativeEndian;
 use hawser_boot::REFUSED_PML;
 
 use super::start::find_program;
+use crate::binary::Binary;
 use crate::tree::Tree;
 
 pub const GUARD: &str = "libhawser-guard.so";
@@ -86,15 +84,8 @@ impl Swap {
 
 /// The names of the libraries that `file` finds through an `RPATH`, or by their whole paths.
 fn needs_through_rpath(file: &Path) -> Option<Vec<String>> {
-    // Opening a named pipe would wait for a writer.
-    let mut program =
-        ElfStream::<NativeEndian, _>::open_stream(File::open(file.is_file().then_some(file)?).ok()?).ok()?;
-    let entries: Vec<_> = program.dynamic().ok()??.iter().collect();
-    let has_rpath = entries.iter().any(|entry| entry.d_tag == DT_RPATH);
-    let (_, names) = program.dynamic_symbol_table().ok()??;
-    let needed = entries.iter().filter(|entry| entry.d_tag == DT_NEEDED);
-    let needed = needed.filter_map(|entry| names.get(entry.d_val() as usize).ok());
-    let fixed = needed.filter(|name| has_rpath || name.contains('/'));
+    let Binary { needs, has_rpath, .. } = Binary::open(file)?;
+    let fixed = needs.iter().filter(|name| has_rpath || name.contains('/'));
     Some(fixed.filter_map(|name| Some(name.rsplit('/').next()?.to_owned())).collect())
 }
 

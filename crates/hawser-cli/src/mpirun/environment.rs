@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use hawser_boot::wire::{PARENT_VARIABLE, SLOTS_VARIABLE};
 
 use super::options::{Options, Variables};
-use crate::control::{Edit, covers};
+use crate::control::{Edit, is_among};
 use crate::step_variables;
 
 /// These need no `-x`.
@@ -44,10 +44,6 @@ const PER_HOST: [&str; 8] = [
     "TMPDIR",
     "TMP",
 ];
-
-fn is_among(name: &OsStr, patterns: &[&str]) -> bool {
-    patterns.iter().any(|pattern| covers(pattern.as_ref(), name))
-}
 
 /// How the daemons come by their own variables.
 #[derive(Clone, Copy, PartialEq)]

@@ -1,10 +1,9 @@
 //! The hosts of the Flux instance that `flux batch` or `flux alloc` has started.
 
-use std::process::{Command, Stdio};
-
 use serde_json::Value;
 
 use super::hosts::{self, Host};
+use super::query::output_of;
 use crate::topology::parse_ranges;
 
 /// A task of a Flux job has only that job's share of the instance, so there `mpirun` keeps to its host.
@@ -14,10 +13,7 @@ pub fn is_around(variable: &impl Fn(&str) -> Option<String>) -> bool {
 
 /// Each broker's rank and host, with a slot for each core. Only the instance's owner may ask.
 pub fn brokers() -> Option<Vec<(u32, Host)>> {
-    let mut flux = Command::new("flux");
-    flux.args(["kvs", "get", "resource.R"]).stdin(Stdio::null());
-    hawser_sys::spawn::reset_signals(&mut flux, &[]);
-    parse(&flux.output().ok()?.stdout)
+    parse(&output_of("flux", &["kvs", "get", "resource.R"])?)
 }
 
 /// The list of nodes is in the order of their ranks.

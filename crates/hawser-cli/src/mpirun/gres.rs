@@ -4,9 +4,9 @@
 //! task's GPUs, and `--gpus` cannot be met on some of the hosts. So the step has to ask for what each host has.
 
 use std::collections::HashMap;
-use std::process::{Command, Stdio};
 
 use super::hosts;
+use super::query::output_of;
 
 /// By host, in the form of `--gres`. Empty unless the job's request would not suit a step.
 pub fn by_host() -> HashMap<String, String> {
@@ -17,10 +17,8 @@ pub fn by_host() -> HashMap<String, String> {
     if !is_uneven && !variable("SLURM_TRES_PER_TASK").contains("gres") {
         return HashMap::new();
     }
-    let mut scontrol = Command::new("scontrol");
-    scontrol.args(["--details", "show", "job", &variable("SLURM_JOB_ID")]).stdin(Stdio::null());
-    hawser_sys::spawn::reset_signals(&mut scontrol, &[]);
-    scontrol.output().map_or(HashMap::new(), |output| parse(&String::from_utf8_lossy(&output.stdout)))
+    let job = output_of("scontrol", &["--details", "show", "job", &variable("SLURM_JOB_ID")]);
+    parse(&String::from_utf8_lossy(&job.unwrap_or_default()))
 }
 
 /// The options by which a step on `hosts` hosts asks for `gres` on each.

@@ -2,15 +2,11 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
 use std::path::{Path, PathBuf};
-
-use elf::ElfStream;
-use elf::abi::{DT_NEEDED, DT_RPATH, DT_RUNPATH};
-use elf::endian::NativeEndian;
 
 use super::options::{Options, Variables};
 use super::script;
+use crate::binary::Binary;
 use crate::daemon::find_program;
 
 /// A wrapper such as `env` or `valgrind` has its program among this many words.
@@ -99,30 +95,7 @@ fn is_for_mpich(file: &Path, variables: &Variables) -> Option<bool> {
     program.needs.iter().find_map(|name| find(name)?.needs_mpich())
 }
 
-struct Binary {
-    elf: ElfStream<NativeEndian, File>,
-    needs: Vec<String>,
-    /// Where it has the loader look for those.
-    folders: Vec<PathBuf>,
-}
-
 impl Binary {
-    fn open(file: &Path) -> Option<Binary> {
-        // Opening a named pipe would wait for a writer.
-        let mut elf = ElfStream::open_stream(File::open(file.is_file().then_some(file)?).ok()?).ok()?;
-        let entries = Vec::from_iter(elf.dynamic().ok()?.iter().flat_map(|table| table.iter()));
-        let names = elf.dynamic_symbol_table().ok()?.map(|(_, names)| names).unwrap_or_default();
-        let tagged = |tags: &'static [i64]| {
-            let entries = entries.iter().filter(|entry| tags.contains(&entry.d_tag));
-            entries.filter_map(|entry| names.get(entry.d_val() as usize).ok())
-        };
-        let origin = file.parent()?.to_string_lossy();
-        let folders = tagged(&[DT_RPATH, DT_RUNPATH]).flat_map(|list| list.split(':'));
-        let folders = folders.map(|folder| folder.replace("$ORIGIN", &origin).into()).collect();
-        let needs = tagged(&[DT_NEEDED]).map(String::from).collect();
-        Some(Binary { elf, needs, folders })
-    }
-
     /// With none, it needs no MPI that we know.
     fn needs_mpich(&self) -> Option<bool> {
         let needs = |starts: &[&str]| {
@@ -133,8 +106,7 @@ impl Binary {
 
     /// Linked statically, it has MPICH's own symbols.
     fn holds_mpich(&mut self) -> Option<bool> {
-        let names = *self.elf.section_header_by_name(".strtab").ok()??;
-        Some(memchr::memmem::find(self.elf.section_data(&names).ok()?.0, b"\0MPIR_Process\0").is_some())
+        Some(memchr::memmem::find(self.symbol_names()?, b"\0MPIR_Process\0").is_some())
     }
 }
 

@@ -2,19 +2,16 @@
 //! whatever depth, calls it. A claim lasts as long as its connection, so a job that ends frees its slots.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::hosts::Host;
 use super::placement::MAX_RANKS_PER_HOST;
 use crate::framed::Framed;
 use crate::invitation::Invitation;
-use crate::poller::{Poller, is_due};
 
 /// What a caller gives at the gate, where a daemon gives its host's number.
 pub const CALLER: usize = usize::MAX;
@@ -102,7 +99,7 @@ impl Ledger {
         let book = self.0.clone();
         _ = std::thread::Builder::new().spawn(move || {
             let (lock, mut held) = (|| book.lock().expect("a panic ends the job"), Vec::new());
-            while let Ok(request) = receive(&mut wire, None) {
+            while let Ok(Some(request)) = wire.receive(None) {
                 let mut book = lock();
                 let counts = match request {
                     Request::Took(names) => book.count(&names),
@@ -133,29 +130,18 @@ impl Claim {
     /// With none, the ledger does not answer.
     pub fn deal(&mut self, count: usize) -> Result<Option<Dealt>> {
         self.0.send(&Request::Deal(count));
-        let answer = receive::<Result<Dealt, String>>(&mut self.0, Some(Instant::now() + PATIENCE));
-        answer.ok().transpose().map_err(anyhow::Error::msg).context("the parent job's hosts are full")
+        let answer = self.0.receive::<Result<Dealt, String>>(Some(Instant::now() + PATIENCE));
+        answer
+            .ok()
+            .flatten()
+            .transpose()
+            .map_err(anyhow::Error::msg)
+            .context("the parent job's hosts are full")
     }
 
     pub fn note(&mut self, names: Vec<String>) {
         self.0.send(&Request::Took(names));
         self.0.flush();
-    }
-}
-
-fn receive<Message: DeserializeOwned>(wire: &mut Framed, deadline: Option<Instant>) -> io::Result<Message> {
-    loop {
-        wire.flush();
-        if let Some(message) = wire.take()? {
-            return Ok(message);
-        } else if !wire.is_open() || is_due(deadline) {
-            return Err(wire.why_closed());
-        }
-        let mut poller = Poller::new();
-        wire.watch(&mut poller, ());
-        poller.until(deadline);
-        poller.wait()?;
-        wire.fill();
     }
 }
 

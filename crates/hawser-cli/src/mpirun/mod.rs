@@ -24,6 +24,7 @@ mod options;
 mod placement;
 mod plan;
 mod printer;
+mod query;
 mod script;
 mod spawned;
 mod step;

@@ -8,7 +8,7 @@ use std::io::{Read, Write, stdin, stdout};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 use std::sync::mpsc::{Receiver, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -18,6 +18,7 @@ use hawser_sys::signals::Signals;
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::agent::Agent;
+use super::query::output_of;
 use crate::poller::Poller;
 
 /// The argument of `hawserd` in that step.
@@ -44,12 +45,9 @@ fn batch_script() -> Option<String> {
     let shell = std::env::var("SLURM_TASK_PID").ok()?;
     // After `exec mpirun` no shell is left that knows the file.
     if shell == std::process::id().to_string() {
-        let mut scontrol = Command::new("scontrol");
-        scontrol
-            .args(["write", "batch_script", &std::env::var("SLURM_JOB_ID").ok()?, "-"])
-            .stdin(Stdio::null());
-        hawser_sys::spawn::reset_signals(&mut scontrol, &[]);
-        return Some(String::from_utf8_lossy(&scontrol.output().ok()?.stdout).into());
+        let script =
+            output_of("scontrol", &["write", "batch_script", &std::env::var("SLURM_JOB_ID").ok()?, "-"])?;
+        return Some(String::from_utf8_lossy(&script).into());
     }
     let words = std::fs::read_to_string(format!("/proc/{shell}/cmdline")).ok()?;
     hawser_boot::read_text(words.split('\0').find(|word| word.ends_with("/slurm_script"))?.as_ref()).ok()

@@ -4,7 +4,7 @@ use hawser_proto::Peer;
 use hawser_proto::envelope::ANY;
 use rustc_hash::FxHashSet;
 
-use super::request::{Owner, Phase, Request, Work};
+use super::request::{Owner, Request, Work};
 use crate::{CommId, Engine, Source, Subject};
 
 impl Engine {
@@ -28,15 +28,6 @@ impl Engine {
 
     /// The partners of each transfer that `subject` waits for.
     fn partners_in(&self, subject: Subject) -> Vec<&[Peer]> {
-        let requests = &self.inbox.requests;
-        let is_awaited = |request: &&Request| match (subject, request.owner) {
-            (Subject::Request(id), Owner::Collective(whole) | Owner::Whole(whole)) => whole == id,
-            (Subject::Request(id), _) => {
-                requests.get(id.0).is_some_and(|wanted| std::ptr::eq(wanted, *request))
-            }
-            (Subject::Unknown, owner) => owner != Owner::Nobody,
-            _ => false,
-        };
         if let Subject::Probe(pattern) = subject {
             return match pattern.source {
                 Source::Rank(rank) => vec![self.senders(pattern.comm, rank, false)],
@@ -44,10 +35,8 @@ impl Engine {
                 Source::Null => Vec::new(),
             };
         }
-        let is_open = |request: &&Request| {
-            request.phase == Phase::Active && matches!(request.work, Work::Send(_) | Work::Receive)
-        };
-        requests.iter().filter(is_open).filter(is_awaited).map(|request| self.partners(request)).collect()
+        let is_transfer = |request: &&Request| matches!(request.work, Work::Send(_) | Work::Receive);
+        self.awaited_requests(subject).filter(is_transfer).map(|request| self.partners(request)).collect()
     }
 
     /// Whether only processes that have said goodbye could end this wait.

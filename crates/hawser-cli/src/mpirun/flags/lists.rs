@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use hawser_boot::InitialErrhandler;
 
 use super::open_mpi::{NO_DEBUGGER, NO_LOG, NO_RECOVERY};
 use crate::control::{Edit, Readers};
@@ -32,12 +33,9 @@ pub fn switch(text: &str) -> Result<bool> {
     }
 }
 
-/// The standard's name for it. Open MPI also takes the last word alone.
+/// The standard's name for it.
 fn error_handler(text: &str) -> Result<&'static str> {
-    let word = text.trim().to_lowercase();
-    let handlers = ["mpi_errors_are_fatal", "mpi_errors_abort", "mpi_errors_return"];
-    let found = handlers.into_iter().find(|name| *name == word || name.rsplit('_').next() == Some(&word));
-    found.with_context(|| {
+    InitialErrhandler::named(text.trim()).map(InitialErrhandler::name).with_context(|| {
         format!("it takes mpi_errors_are_fatal, mpi_errors_abort or mpi_errors_return, not {text:?}")
     })
 }
