@@ -383,6 +383,8 @@ impl Job {
             return;
         }
         if node.done {
+            // The daemon stays until its last word is acknowledged, and its agent may have left before it.
+            link.session().into_iter().for_each(Session::flush);
             node.link = None;
         } else if hung_up || exited {
             let explanation = link.explain();
