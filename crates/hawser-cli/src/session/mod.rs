@@ -251,7 +251,8 @@ impl Session {
             }
         }
         if is_due(self.gone_at) && self.routes.iter().any(Route::reaches_listener) {
-            self.gone_at = None;
+            // A dying process's listener can outlast its connections, so only an answer clears it.
+            self.gone_at = Some(Instant::now() + LAST_CALL);
         }
         if is_due(self.gone_at) {
             self.loss = Some(Loss::Gone);
