@@ -7,7 +7,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use hawser_core::runtime::calls;
+use hawser_core::health::calls;
 use hawser_core::{CommId, GroupId, MessageId, OpId, RequestId, TypeId, WinId};
 use hawser_data::{BuiltinOp, Primitive};
 use hawser_proto::ErrorClass;

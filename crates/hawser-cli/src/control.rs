@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use hawser_boot::{NodeMap, PortRange};
-use hawser_net::meeting::Secret;
+use hawser_net::wire_up::Secret;
 use serde::{Deserialize, Serialize};
 
 use crate::session::Whereabouts;

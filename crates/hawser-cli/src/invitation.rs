@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use hawser_net::meeting::{self, Secret};
+use hawser_net::wire_up::{self, Secret};
 use hawser_sys::interfaces::live_interfaces;
 use hawser_sys::process::host_name;
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ impl Invitation {
     /// Tries all of `mpirun`'s addresses at once, as the daemon of `host`.
     pub fn call(&self, host: usize, patience: Duration) -> Result<Introduced> {
         let (here, port) = (host_name(), self.mpirun.port);
-        let mut ips = meeting::to_dial(&live_interfaces()?, &self.mpirun.ips);
+        let mut ips = wire_up::to_dial(&live_interfaces()?, &self.mpirun.ips);
         ips.splice(..0, (self.mpirun_host == here).then_some(Ipv4Addr::LOCALHOST.into()));
         let mut routes = Vec::from_iter(ips.into_iter().map(|ip| Route::new(SocketAddr::new(ip, port))));
         let (badge, end) =

@@ -4,6 +4,7 @@
 //! in one thread. [`runtime`] owns the process's one engine, and adds the lock, waiting and the service thread.
 
 mod engine;
+pub mod health;
 pub mod io;
 mod objects;
 pub mod runtime;

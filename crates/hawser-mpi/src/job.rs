@@ -4,7 +4,8 @@ use std::ffi::CStr;
 use std::panic;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use hawser_core::runtime::{self, Mpi, calls};
+use hawser_core::health::calls;
+use hawser_core::runtime::{self, Mpi};
 use hawser_core::{CommId, Engine};
 use hawser_proto::error;
 

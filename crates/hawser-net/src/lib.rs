@@ -3,6 +3,7 @@
 mod bell;
 mod connect;
 mod lane;
+mod link_test;
 mod network;
 mod notice;
 mod rail;
@@ -12,13 +13,13 @@ pub mod shm;
 pub mod sim;
 mod tasks;
 mod tcp;
-mod trial;
 mod verbs;
 
 pub use connect::{
-    Card, Directory, Door, Endpoint, EndpointConfig, Hotline, Name, Outlet, Prospect, Roster, Survey, meeting,
+    BusinessCard, Directory, Endpoint, EndpointConfig, HostInfo, MpiPort, OutOfBand, ProcessName,
+    ProcessTable, RailEnd, Reachability, wire_up,
 };
-pub use network::{Full, NetError, Network, Offer, Sink, Usage};
-pub use notice::{Change, Notice};
-pub use trial::Trial;
+pub use link_test::LinkTest;
+pub use network::{Full, Network, Offer, Sink, Usage};
+pub use notice::{Notice, PathEvent};
 pub use verbs::{AMPLE_MEMLOCK, Mismatch};

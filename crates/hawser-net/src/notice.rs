@@ -4,19 +4,19 @@ use serde::{Deserialize, Serialize};
 
 /// Devices are named as the near host knows them: `mlx5_0:1`, or `eth0 (TCP)`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Change {
+pub enum PathEvent {
     /// Traffic has left a failed device for another path.
-    Moved { from: String, cause: String, to: String },
+    FailedOver { from: String, cause: String, to: String },
     /// Traffic is back on a device that it had left.
-    Returned { to: String },
+    FailedBack { to: String },
     /// No path works, and all are being tried.
-    Stranded { from: String, cause: String, host_is_silent: bool },
+    Unreachable { from: String, cause: String, host_is_silent: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
     /// Something happened between this host and another.
-    Link { far_host: String, change: Change },
+    Link { far_host: String, change: PathEvent },
     /// This host holds the job back. The text does not name the host, so that equal hosts raise equal notices.
     Limit(String),
 }

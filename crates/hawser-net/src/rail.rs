@@ -207,8 +207,12 @@ pub(crate) enum Outcome {
 /// Makes connections, away from the caller's thread.
 pub(crate) trait Connector: Send {
     /// Only real connections have one.
-    fn hotline(&self) -> Option<crate::Hotline> {
+    fn out_of_band(&self) -> Option<crate::OutOfBand> {
         None
+    }
+
+    fn is_of_other_job(&self, _peer: Peer) -> bool {
+        false
     }
 
     /// One outcome follows, though not while the peer is stopped.

@@ -118,7 +118,7 @@ impl<B> Channel<B> {
         // A request must follow the frames that it asks about.
         let ack_now = self.wants_ack && self.all_frames_written();
         if (self.owes_ack || ack_now) && self.offset == 0 && self.bare_left == 0 {
-            let kind = if self.leaving { Kind::Farewell } else { Kind::Ack };
+            let kind = if self.leaving { Kind::Close } else { Kind::Ack };
             let header = Header { kind, ack_now, inline: 0, bulk: 0, seq: Seq(0), ack: self.expected };
             self.bare.copy_from_slice(header.as_bytes());
             self.bare_left = HEADER_BYTES;
@@ -157,7 +157,7 @@ impl<B> Channel<B> {
             return Err(Violation::AcknowledgedUnsent(header.ack));
         }
         self.acknowledged = self.acknowledged.max(header.ack);
-        if matches!(header.kind, Kind::Ack | Kind::Farewell) {
+        if matches!(header.kind, Kind::Ack | Kind::Close) {
             self.owes_ack |= header.ack_now;
             return Ok(Admit::Drop);
         }
@@ -200,12 +200,12 @@ impl<B> Channel<B> {
     }
 
     /// Tells the peer that the path is about to be closed.
-    pub fn say_farewell(&mut self) {
+    pub fn announce_close(&mut self) {
         (self.leaving, self.owes_ack) = (true, true);
     }
 
     /// Asks the peer to acknowledge everything so far, unless that has been asked already.
-    pub fn ask_for_ack(&mut self) {
+    pub fn request_ack(&mut self) {
         if self.asked_until < self.next_seq() {
             self.wants_ack = !self.is_drained();
             self.asked_until = self.next_seq();
@@ -230,7 +230,7 @@ impl<B> Channel<B> {
     }
 
     /// Takes every frame as acknowledged, for a peer that has ended.
-    pub fn write_off(&mut self) {
+    pub fn discard_unacknowledged(&mut self) {
         self.acknowledged = self.next_seq();
     }
 

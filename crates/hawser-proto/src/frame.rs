@@ -29,7 +29,7 @@ pub enum Kind {
     Chunk,
     Done,
     /// An `Ack` after which its sender closes the path, to make room for another.
-    Farewell,
+    Close,
 }
 
 /// A frame's position in one direction of a channel.
@@ -122,7 +122,7 @@ impl Header {
         let header = Self::try_read_from_bytes(&bytes[..HEADER_BYTES]).map_err(|_| Violation::Malformed)?;
         let (inline, bulk) = (usize::from(header.inline), header.bulk as usize);
         let fits = match header.kind {
-            Kind::Ack | Kind::Farewell => (inline, bulk) == (0, 0),
+            Kind::Ack | Kind::Close => (inline, bulk) == (0, 0),
             Kind::Message => inline <= MAX_INLINE && bulk == 0,
             Kind::Request => (inline, bulk) == (size_of::<Request>(), 0),
             Kind::Grant => (inline, bulk) == (size_of::<Grant>(), 0),

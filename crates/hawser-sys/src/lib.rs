@@ -2,6 +2,7 @@
 
 pub mod biased_lock;
 pub mod crash;
+pub mod cross_memory;
 pub mod file_system;
 pub mod float_mode;
 pub mod fork;
@@ -14,7 +15,6 @@ pub mod loader;
 pub mod locality;
 mod lock_parts;
 pub mod lustre;
-pub mod neighbour_memory;
 pub mod pmix;
 pub mod process;
 mod pthread;

@@ -24,23 +24,23 @@ struct LinkMap {
 }
 
 /// A place in the loader's list.
-pub struct Bookmark {
+pub struct LoadMarker {
     successor: NonNull<AtomicUsize>,
     library: Option<NonNull<c_void>>,
 }
 
 // SAFETY: any thread may read the word and close the library.
-unsafe impl Send for Bookmark {}
+unsafe impl Send for LoadMarker {}
 
-impl Bookmark {
+impl LoadMarker {
     /// One that is in no list, and always gives the same answer.
-    pub fn fixed(is_passed: bool) -> Self {
+    pub fn fixed(has_new_library: bool) -> Self {
         static WORDS: [AtomicUsize; 2] = [AtomicUsize::new(0), AtomicUsize::new(1)];
-        Self { successor: NonNull::from(&WORDS[usize::from(is_passed)]), library: None }
+        Self { successor: NonNull::from(&WORDS[usize::from(has_new_library)]), library: None }
     }
 
     #[inline(always)]
-    pub fn is_passed(&self) -> bool {
+    pub fn has_new_library(&self) -> bool {
         // SAFETY: the word is static, or belongs to the library that this holds open.
         // Relaxed: whatever gave this thread a new library's memory has ordered its loading too.
         unsafe { self.successor.as_ref() }.load(Ordering::Relaxed) != 0
@@ -67,7 +67,7 @@ impl Bookmark {
     }
 }
 
-impl Drop for Bookmark {
+impl Drop for LoadMarker {
     fn drop(&mut self) {
         if let Some(library) = self.library {
             DROPPED.store(library.as_ptr(), Ordering::Release);

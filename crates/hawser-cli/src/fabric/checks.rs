@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hawser_diagnose::{Finding, Report, Severity};
-use hawser_net::{AMPLE_MEMLOCK, Prospect};
+use hawser_net::{AMPLE_MEMLOCK, Reachability};
 
 use super::host::{Host, Use};
 use super::rounds::{Outcome, Test};
@@ -228,7 +228,7 @@ fn counters(host: &Host, port: &Port) -> Option<Finding> {
 /// The sets of ports that carry traffic to each other. In copies of sysfs, those that share a name.
 fn rails<'a>(hosts: &'a [Host], tests: &[Test]) -> Vec<Vec<(&'a Host, &'a Port)>> {
     let mut rails: Vec<BTreeSet<(usize, &str)>> = Vec::new();
-    let is_joined = |test: &&Test| test.prospect == Prospect::Sure || test.outcome == Outcome::Sound;
+    let is_joined = |test: &&Test| test.prospect == Reachability::Sure || test.outcome == Outcome::Sound;
     for test in tests.iter().filter(is_joined) {
         let ends = test.ends.each_ref().map(|end| (end.host, end.outlet.name()));
         let mut touched =

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hawser_boot::{Launcher, MAX_VALUE_BYTES};
-use hawser_net::{Directory, Endpoint, EndpointConfig, Roster, Trial};
+use hawser_net::{Directory, Endpoint, EndpointConfig, LinkTest, ProcessTable};
 use hawser_proto::Peer;
 use hawser_sys::random::random_bytes;
 use serde::Serialize;
@@ -110,7 +110,7 @@ impl Crew {
         partner: Option<(usize, io::Result<Endpoint>)>,
         most_bytes: usize,
         patience: Duration,
-    ) -> Result<Option<Result<Trial, String>>> {
+    ) -> Result<Option<Result<LinkTest, String>>> {
         let Some((partner, endpoint)) = partner else { return self.publish::<()>([]).map(|()| None) };
         // A new secret, so that a late dial from the last trial finds nobody.
         let secret = random_bytes()?;
@@ -123,13 +123,13 @@ impl Crew {
                 (_, Err(cause)) => return Ok(Some(Err(cause))),
                 (endpoint, Ok(theirs)) => (endpoint?, theirs),
             };
-        let roster = Roster::new(secret.min(their_secret), self.launcher.size());
+        let roster = ProcessTable::new(secret.min(their_secret), self.launcher.size());
         let network = endpoint.start(Arc::new(roster), Arc::new(OnlyPeer(address)))?;
-        Ok(Some(Ok(Trial::new(network, Peer(partner as u32), most_bytes, patience))))
+        Ok(Some(Ok(LinkTest::new(network, Peer(partner as u32), most_bytes, patience))))
     }
 
     /// Answers the partner until every rank has come this far.
-    pub fn serve(&self, trial: Option<&mut Trial>) -> Result<()> {
+    pub fn serve(&self, trial: Option<&mut LinkTest>) -> Result<()> {
         std::thread::scope(|scope| {
             let fence = scope.spawn(|| self.launcher.fence());
             if let Some(trial) = trial {

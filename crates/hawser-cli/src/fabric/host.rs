@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use hawser_boot::{Device, Sources};
-use hawser_net::{EndpointConfig, Survey};
+use hawser_net::{EndpointConfig, HostInfo};
 use hawser_proto::Peer;
 use hawser_sys::interfaces::live_interfaces;
 use hawser_sys::verbs;
@@ -56,7 +56,7 @@ pub struct Host {
     pub ports: Vec<(Port, Use)>,
     pub driverless_adapters: Vec<String>,
     /// `None` for a copy of sysfs.
-    pub survey: Option<Survey>,
+    pub survey: Option<HostInfo>,
     /// By port, the error counters that rose while the host was watched, with both readings.
     pub risen: BTreeMap<String, Vec<(String, u64, u64)>>,
 }
@@ -94,7 +94,7 @@ impl Host {
         let mut ports = uses_by_sysfs(config, root.ports())?;
         let possible = ports.iter().filter(|(_, usage)| usage.is_used()).map(|(port, _)| port.name.clone());
         let possible = Vec::from_iter(possible);
-        let survey = copy.is_none().then(|| Survey::take(config, &possible)).transpose()?;
+        let survey = copy.is_none().then(|| HostInfo::take(config, &possible)).transpose()?;
         if let Some(survey) = &survey {
             for (port, usage) in ports.iter_mut().filter(|(port, _)| possible.contains(&port.name)) {
                 let opened = survey.port(&port.name);

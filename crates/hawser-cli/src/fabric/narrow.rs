@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hawser_diagnose::{Finding, Report, Severity};
-use hawser_net::{Mismatch, Prospect};
+use hawser_net::{Mismatch, Reachability};
 
 use super::host::Host;
 use super::rounds::{End, Outcome, Test};
@@ -71,24 +71,24 @@ struct Kind {
 fn kind(test: &Test) -> Kind {
     let is_rdma = test.ends[0].outlet.is_port();
     let (id, what, advice) = match (test.prospect, &test.outcome) {
-        (Prospect::Never(Mismatch::LinkLayer), _) => (
+        (Reachability::Never(Mismatch::LinkLayer), _) => (
             "mixed-link-layers",
             "joins two of InfiniBand, RoCE and iWARP",
             strings(["Cable and configure the hosts alike, or check which ports HAWSER_DEVICES leaves."]),
         ),
-        (Prospect::Never(Mismatch::Partition), _) => (
+        (Reachability::Never(Mismatch::Partition), _) => (
             "pkey-mismatch",
             "has no partition in common in which one end is a full member",
             strings([
                 "Add the port to the others' partition in the subnet manager, or check HAWSER_PARTITION.",
             ]),
         ),
-        (Prospect::Never(Mismatch::Subnet), _) => (
+        (Reachability::Never(Mismatch::Subnet), _) => (
             "destination-unreachable",
             "joins different InfiniBand subnets",
             strings(["Check which switch the port is cabled to, and the subnet manager's prefix."]),
         ),
-        (Prospect::Never(Mismatch::Gid), _) | (Prospect::Guess, Outcome::Dead(_)) => (
+        (Reachability::Never(Mismatch::Gid), _) | (Reachability::Guess, Outcome::Dead(_)) => (
             "roce-gid-mismatch",
             "has no GIDs on one subnet, and none that reach each other",
             strings([
@@ -140,7 +140,7 @@ pub fn judge(hosts: &[Host], tests: &[Test], report: &mut Report) {
     let is_cut_off = |test: &&Test| !has_rdma(test) && !joined.contains(&(hosts_of(test), false));
     let line = |test: &Test| {
         let detail = match (&test.outcome, test.prospect) {
-            (_, Prospect::Never(Mismatch::Partition)) => {
+            (_, Reachability::Never(Mismatch::Partition)) => {
                 let keys =
                     |end: &End| hosts[end.host].port(end.outlet.name()).map(|port| port.partitions.join(" "));
                 format!(
@@ -159,7 +159,7 @@ pub fn judge(hosts: &[Host], tests: &[Test], report: &mut Report) {
             failed.iter().find(|test| !matches!(test.outcome, Outcome::Dead(_))).unwrap_or(&failed[0]);
         let Kind { id, what, mut advice } = kind(telling);
         let name = telling.ends[0].outlet.name();
-        if end.is_none() && failed.iter().all(|test| test.prospect != Prospect::Sure && has_rdma(test)) {
+        if end.is_none() && failed.iter().all(|test| test.prospect != Reachability::Sure && has_rdma(test)) {
             report.notes.push(format!("{name} does not join these hosts, and nothing says that it should."));
             continue;
         }
@@ -193,20 +193,20 @@ pub fn judge(hosts: &[Host], tests: &[Test], report: &mut Report) {
 
 #[cfg(test)]
 mod tests {
-    use hawser_net::Outlet;
+    use hawser_net::RailEnd;
 
     use super::*;
 
     /// Every pair of hosts on two rails, of which the first is sound.
-    fn findings(count: usize, second: impl Fn(usize, usize) -> (Prospect, Outcome)) -> Vec<String> {
+    fn findings(count: usize, second: impl Fn(usize, usize) -> (Reachability, Outcome)) -> Vec<String> {
         let hosts =
             Vec::from_iter((0..count).map(|host| Host { name: format!("n{host}"), ..Host::default() }));
         let mut tests = Vec::new();
         for (near, far) in (0..count).flat_map(|far| (0..far).map(move |near| (near, far))) {
             for (port, (prospect, outcome)) in
-                [("a:1", (Prospect::Sure, Outcome::Sound)), ("b:1", second(near, far))]
+                [("a:1", (Reachability::Sure, Outcome::Sound)), ("b:1", second(near, far))]
             {
-                let ends = [near, far].map(|host| End { host, outlet: Outlet::Port(port.into()) });
+                let ends = [near, far].map(|host| End { host, outlet: RailEnd::Port(port.into()) });
                 tests.push(Test { ends, prospect, outcome });
             }
         }
@@ -215,8 +215,8 @@ mod tests {
         report.findings.iter().map(|finding| format!("{} at {}", finding.id, finding.r#where)).collect()
     }
 
-    fn dead_if(is_dead: bool) -> (Prospect, Outcome) {
-        (Prospect::Sure, if is_dead { Outcome::Dead("no answer".into()) } else { Outcome::Sound })
+    fn dead_if(is_dead: bool) -> (Reachability, Outcome) {
+        (Reachability::Sure, if is_dead { Outcome::Dead("no answer".into()) } else { Outcome::Sound })
     }
 
     #[test]
@@ -247,7 +247,7 @@ mod tests {
     fn a_lossy_port_that_once_passes_or_once_fails_outright_is_still_named_for_loss() {
         let second = |near, far| match (near, far) {
             (0, 1) => dead_if(true),
-            (0, 2..5) => (Prospect::Sure, Outcome::Lossy(String::new())),
+            (0, 2..5) => (Reachability::Sure, Outcome::Lossy(String::new())),
             _ => dead_if(false),
         };
         assert_eq!(findings(6, second), ["roce-packet-loss at n0 b:1"]);
@@ -258,12 +258,12 @@ mod tests {
         let odd = |prospect| {
             findings(3, |_, far| if far == 2 { (prospect, dead_if(true).1) } else { dead_if(false) })
         };
-        assert_eq!(odd(Prospect::Never(Mismatch::Partition)), ["pkey-mismatch at n2 b:1"]);
-        assert_eq!(odd(Prospect::Guess), ["roce-gid-mismatch at n2 b:1"]);
+        assert_eq!(odd(Reachability::Never(Mismatch::Partition)), ["pkey-mismatch at n2 b:1"]);
+        assert_eq!(odd(Reachability::Guess), ["roce-gid-mismatch at n2 b:1"]);
     }
 
     #[test]
     fn spare_ports_that_never_led_to_each_other_are_no_finding() {
-        assert_eq!(findings(3, |_, _| (Prospect::Guess, dead_if(true).1)), [""; 0]);
+        assert_eq!(findings(3, |_, _| (Reachability::Guess, dead_if(true).1)), [""; 0]);
     }
 }

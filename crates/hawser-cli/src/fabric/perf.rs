@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hawser_diagnose::{Finding, Report, Severity};
-use hawser_net::{Change, Endpoint, Outlet, Trial};
+use hawser_net::{Endpoint, LinkTest, PathEvent, RailEnd};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -109,7 +109,7 @@ pub fn measure(crew: &mut Crew, seconds: f64) -> Result<Option<Measurement>> {
     all.path = usage.into_iter().map(|usage| usage.device).collect();
     let rails = near.survey.as_ref().zip(far.survey.as_ref()).map(|(ours, theirs)| ours.rails_to(theirs));
     let rate_at =
-        |rates: &[(String, Option<f64>)], end: &Outlet| rates.iter().find(|rate| rate.0 == end.name())?.1;
+        |rates: &[(String, Option<f64>)], end: &RailEnd| rates.iter().find(|rate| rate.0 == end.name())?.1;
     let rate_of = |device: &String| {
         let (ends, _) = rails.iter().flatten().find(|(ends, _)| ends[0].name() == device)?;
         Some(rate_at(near_rates, &ends[0])?.min(rate_at(far_rates, &ends[1])?))
@@ -117,20 +117,20 @@ pub fn measure(crew: &mut Crew, seconds: f64) -> Result<Option<Measurement>> {
     all.link_gigabits = all.path.iter().map(rate_of).sum();
     all.could_be_rdma = [near, far].iter().all(|host| host.ports.iter().any(|(_, usage)| usage.is_wanted()));
     all.mishaps = Vec::from_iter(trial.changes().iter().filter_map(|change| match change {
-        Change::Moved { from, cause, to } => {
+        PathEvent::FailedOver { from, cause, to } => {
             Some(format!("{from} failed ({cause}), and traffic moved to {to}"))
         }
-        Change::Stranded { from, cause, .. } => {
+        PathEvent::Unreachable { from, cause, .. } => {
             Some(format!("{from} failed ({cause}), and no other path worked"))
         }
-        Change::Returned { .. } => None,
+        PathEvent::FailedBack { .. } => None,
     }));
     crew.serve(Some(&mut trial))?;
     Ok(Some(all))
 }
 
 /// Round trips for `time`, and then the rate of bursts for as long.
-fn time_size(trial: &mut Trial, bytes: usize, time: Duration) -> Result<(Vec<Duration>, f64), String> {
+fn time_size(trial: &mut LinkTest, bytes: usize, time: Duration) -> Result<(Vec<Duration>, f64), String> {
     // The first connects, and pins the buffers.
     trial.round_trip(bytes)?;
     let (mut trips, began) = (Vec::new(), Instant::now());

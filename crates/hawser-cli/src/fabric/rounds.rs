@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use hawser_net::{Endpoint, Outlet, Prospect, Trial};
+use hawser_net::{Endpoint, LinkTest, RailEnd, Reachability};
 use serde::{Deserialize, Serialize};
 
 use super::crew::Crew;
@@ -29,14 +29,14 @@ const FEWEST_LOSSES: u64 = 5;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct End {
     pub host: usize,
-    pub outlet: Outlet,
+    pub outlet: RailEnd,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Test {
     /// The first drives.
     pub ends: [End; 2],
-    pub prospect: Prospect,
+    pub prospect: Reachability,
     pub outcome: Outcome,
 }
 
@@ -61,7 +61,7 @@ pub struct Examination {
 struct Part {
     test: usize,
     partner: usize,
-    outlet: Outlet,
+    outlet: RailEnd,
     drives: bool,
 }
 
@@ -106,7 +106,7 @@ pub fn run(crew: &mut Crew, root: Option<&str>, all_pairs: bool) -> Result<Optio
         }
         Ok(())
     };
-    let is_possible = |test: &Test| !matches!(test.prospect, Prospect::Never(_));
+    let is_possible = |test: &Test| !matches!(test.prospect, Reachability::Never(_));
     let is_dead = |test: &Test| is_possible(test) && matches!(test.outcome, Outcome::Dead(_));
     pass(&mut tests, "testing the rails", false, &is_possible)?;
     pass(&mut tests, "trying small packets", true, &|test| is_dead(test) && test.ends[0].outlet.is_port())?;
@@ -147,10 +147,10 @@ fn plan(hosts: &[Host], all_pairs: bool) -> Vec<Test> {
         let (Some(ours), Some(theirs)) = (&hosts[near].survey, &hosts[far].survey) else { continue };
         let rails = ours.rails_to(theirs);
         // The port's own test covers that cable, and a fault must not be named twice.
-        let is_covered = |outlet: &Outlet| {
+        let is_covered = |outlet: &RailEnd| {
             let ports = rails
                 .iter()
-                .filter(|rail| rail.1 == Prospect::Sure)
+                .filter(|rail| rail.1 == Reachability::Sure)
                 .filter_map(|rail| hosts[near].port(rail.0[0].name()));
             !outlet.is_port()
                 && ports.filter_map(|port| port.interface.as_deref()).any(|name| name == outlet.name())
@@ -223,7 +223,7 @@ fn run_pass(
     Ok(all.chunks(2).map(merge).collect())
 }
 
-fn drive(trial: &mut Trial, is_rdma: bool, reading: &mut Reading) -> Result<(), String> {
+fn drive(trial: &mut LinkTest, is_rdma: bool, reading: &mut Reading) -> Result<(), String> {
     trial.round_trip(0)?;
     reading.connected = true;
     let began = Instant::now();
@@ -267,8 +267,8 @@ mod tests {
     fn every_host_meets_several_others_in_few_rounds_however_many_there_are() {
         for hosts in [2, 3, 4, 5, 6, 7, 64, 1001] {
             let test = |(near, far)| {
-                let ends = [near, far].map(|host| End { host, outlet: Outlet::AnyTcp });
-                Test { ends, prospect: Prospect::Sure, outcome: Outcome::Sound }
+                let ends = [near, far].map(|host| End { host, outlet: RailEnd::AnyTcp });
+                Test { ends, prospect: Reachability::Sure, outcome: Outcome::Sound }
             };
             let mut tests = Vec::from_iter(pairs(hosts, false).into_iter().map(test));
             let parts = schedule(hosts, &Vec::from_iter(&mut tests));

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use hawser_boot::PortRange;
-use hawser_net::meeting::{self, Secret};
+use hawser_net::wire_up::{self, Secret};
 use hawser_sys::interfaces::live_interfaces;
 use serde::{Deserialize, Serialize};
 
@@ -38,9 +38,9 @@ pub struct Gate {
 
 impl Gate {
     pub fn open(secret: Secret, welcome: Welcome, ports: &PortRange) -> io::Result<Gate> {
-        let listener = meeting::bind(false, ports)?;
+        let listener = wire_up::bind(false, ports)?;
         let bound = listener.local_addr()?;
-        let ips = meeting::to_publish(&live_interfaces()?, bound.is_ipv6());
+        let ips = wire_up::to_publish(&live_interfaces()?, bound.is_ipv6());
         let whereabouts = Whereabouts { ips, port: bound.port() };
         Ok(Gate {
             listener,

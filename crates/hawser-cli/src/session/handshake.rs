@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 
-use hawser_net::meeting::{BLOCK_BYTES, Secret, Transcript, nonce};
+use hawser_net::wire_up::{BLOCK_BYTES, Secret, Transcript, nonce};
 use hawser_sys::interfaces::live_interfaces;
 use rustix::net::sockopt;
 use serde::{Deserialize, Serialize};

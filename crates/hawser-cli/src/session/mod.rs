@@ -20,7 +20,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use hawser_net::meeting;
+use hawser_net::wire_up;
 use hawser_sys::interfaces::live_interfaces;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -144,7 +144,7 @@ impl Session {
 
     /// From now on the session outlives its login.
     pub fn add_routes(&mut self, badge: Badge, theirs: &Whereabouts, patience: Duration) {
-        let ips = meeting::to_dial(&live_interfaces().unwrap_or_default(), &theirs.ips);
+        let ips = wire_up::to_dial(&live_interfaces().unwrap_or_default(), &theirs.ips);
         self.routes = ips.into_iter().map(|ip| Route::new(SocketAddr::new(ip, theirs.port))).collect();
         self.dialling = Some((badge, patience));
     }

@@ -105,7 +105,7 @@ impl Engine {
     /// Ends a request that has succeeded, and whose handle then becomes null.
     #[inline(always)]
     pub fn finish_express(&mut self, id: RequestId) -> Option<Status> {
-        self.links.end_bursts();
+        self.links.flush_coalesced();
         if id == RequestId::SENT {
             return Some(Status::EMPTY);
         }

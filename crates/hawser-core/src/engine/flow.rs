@@ -192,7 +192,7 @@ impl Engine {
             return;
         }
         if let Some(network) = self.network().filter(|network| !network.is_idle()) {
-            return network.ask_for_acks();
+            return network.request_acks();
         }
         let (mark, flow) = (self.mark(), &mut self.inbox.flow);
         if let bytes @ 1.. = std::mem::take(&mut flow.relief_bytes) {
@@ -319,7 +319,7 @@ impl Engine {
             // With no memory for a copy, the send simply waits for its receive.
             let Ok((memory, copy)) = super::outbox::copy_of(&send.buffer) else { return };
             let is_offered = self.links.route(send.peer) == Route::Network && copy.len() > CARRIED_BYTES;
-            if is_offered && !self.links.network().offer_instead(&offer, copy.clone()) {
+            if is_offered && !self.links.network().replace_offered_data(&offer, copy.clone()) {
                 continue;
             }
             self.inbox.flow.charge_copy(copy.len());

@@ -129,6 +129,8 @@ pub(crate) struct Inbox {
     pub(super) has_truncated: bool,
     /// The failure of a request that was freed, which can only end the job (MPI 5.0, section 3.7.3).
     pub(super) unheard: Option<Error>,
+    /// Why the first peer failed. Every later poll returns it.
+    pub(super) peer_failure: Option<Error>,
 }
 
 /// Frames come from this job's own engines, over transports that check them, so a short one is our bug.
@@ -163,6 +165,7 @@ impl Inbox {
             announcements: FxHashMap::default(),
             has_truncated: false,
             unheard: None,
+            peer_failure: None,
         }
     }
 
@@ -382,6 +385,10 @@ fn truncated(request: &Request, Peer(sender): Peer, envelope: &Envelope, bytes: 
 }
 
 impl Sink for Inbox {
+    fn peer_failed(&mut self, _: Peer, error: Error) {
+        self.peer_failure.get_or_insert(error);
+    }
+
     fn notice(&mut self, notice: Notice) {
         self.news.push(News::Own(notice));
     }

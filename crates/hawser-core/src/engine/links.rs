@@ -181,13 +181,13 @@ impl Links {
         head[1..].copy_from_slice(envelope.as_bytes());
         self.in_burst |= may_wait;
         match may_wait {
-            true => self.network().send_in_burst(to, &head, &payload).is_ok(),
+            true => self.network().send_coalesced(to, &head, &payload).is_ok(),
             false => self.network().send(to, &head, Some(&payload)).is_ok(),
         }
     }
 
     #[inline(always)]
-    pub fn end_bursts(&mut self) {
+    pub fn flush_coalesced(&mut self) {
         if self.in_burst {
             self.end_network_bursts();
         }
@@ -196,7 +196,7 @@ impl Links {
     #[inline(never)]
     fn end_network_bursts(&mut self) {
         self.in_burst = false;
-        self.network().end_bursts();
+        self.network().flush_coalesced();
     }
 
     /// The same, with bytes of our own.

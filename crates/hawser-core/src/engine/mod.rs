@@ -138,7 +138,7 @@ impl Engine {
     /// Moves everything along once, and says whether anything happened. An error ends the job.
     #[inline]
     pub fn poll(&mut self) -> Result<bool> {
-        let Self { links: Links { rings, local_peers, network, routes, .. }, inbox, .. } = self;
+        let Self { links: Links { rings, local_peers, network, .. }, inbox, .. } = self;
         let mut any = false;
         if let Some(rings) = rings {
             if inbox.awaiting_sends > 0 {
@@ -150,10 +150,10 @@ impl Engine {
             );
         }
         if let Some(network) = network {
-            any |= network.poll(inbox).map_err(|mut failure| {
-                failure.of_other_job = failure.peer.index() >= routes.len();
-                error!(Other, "{failure}")
-            })?;
+            any |= network.poll(inbox);
+            if let Some(failure) = &inbox.peer_failure {
+                return Err(failure.clone());
+            }
         }
         self.do_chores();
         if !self.outbox.is_empty() {

@@ -10,9 +10,9 @@ use crate::{CommId, Engine};
 impl Engine {
     /// Tells them that our end is no error, and takes theirs as none.
     pub(crate) fn say_goodbye(&mut self) {
-        for peer in self.network().map(|network| network.acquaintances()).unwrap_or_default() {
+        for peer in self.network().map(|network| network.peers()).unwrap_or_default() {
             if self.links.is_of_other_job(peer) && !self.links.parted.contains(&peer) {
-                self.links.network().excuse(peer, true);
+                self.links.network().set_disconnected(peer, true);
                 self.send_control(peer, Control::new(FrameKind::Goodbye, Envelope::default(), &[]));
             }
         }
@@ -20,7 +20,7 @@ impl Engine {
 
     pub(super) fn hear_goodbye(&mut self, from: Peer) {
         self.links.parted.insert(from);
-        self.links.network().excuse(from, true);
+        self.links.network().set_disconnected(from, true);
     }
 
     /// Whether one of them may yet want a message that only this process holds.
@@ -36,7 +36,7 @@ impl Engine {
     pub(crate) fn part_with(&mut self, comm: CommId) -> Result<()> {
         for &peer in self.comm(comm)?.members.everyone.clone().peers() {
             if self.links.is_of_other_job(peer) && self.comms_with(peer) == 1 {
-                self.links.network().excuse(peer, true);
+                self.links.network().set_disconnected(peer, true);
             }
         }
         Ok(())

@@ -346,7 +346,7 @@ impl Engine {
     /// Ends a request if it is done. An inactive one gives an empty status.
     #[inline(always)]
     pub fn finish(&mut self, id: RequestId) -> Result<Option<Completion>> {
-        self.links.end_bursts();
+        self.links.flush_coalesced();
         if id == RequestId::SENT {
             return Ok(Some(Completion {
                 status: Status::EMPTY,
@@ -376,7 +376,7 @@ impl Engine {
     pub fn free_request(&mut self, id: RequestId) -> Result<()> {
         let request = self.request(id)?;
         match (request.phase, request.work) {
-            _ if id == RequestId::SENT => self.links.end_bursts(),
+            _ if id == RequestId::SENT => self.links.flush_coalesced(),
             (Phase::Active, Work::Collective) => {
                 return Err(error!(Request, "a pending collective's request cannot be freed"));
             }

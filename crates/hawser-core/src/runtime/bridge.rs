@@ -6,7 +6,7 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
-use hawser_net::{Card, Name};
+use hawser_net::{BusinessCard, ProcessName};
 use hawser_proto::{Error, ErrorClass, Result, error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -40,7 +40,8 @@ impl Mpi {
         let names = self.names(&group);
         let (drawn, theirs) = self.as_leader(local, leader, class, |mpi| {
             let drawn = mpi.draw_context().0;
-            let (their_draw, theirs): (u64, Vec<Name>) = decode(&trade(mpi, encode(&(drawn, &names)))?)?;
+            let (their_draw, theirs): (u64, Vec<ProcessName>) =
+                decode(&trade(mpi, encode(&(drawn, &names)))?)?;
             Ok((drawn.max(their_draw), theirs))
         })?;
         let remote = self.group_named(&theirs);
@@ -52,8 +53,8 @@ impl Mpi {
             let mut lists = vec![Vec::new(); group.size()];
             lists[leader as usize] = encode(&self.own_card().map_err(|failure| failure.to_string()));
             let lists = self.exchange_lists(local, lists)?;
-            let cards: Vec<Card> = self.as_leader(local, leader, class, |mpi| {
-                type Offered = std::result::Result<Card, String>;
+            let cards: Vec<BusinessCard> = self.as_leader(local, leader, class, |mpi| {
+                type Offered = std::result::Result<BusinessCard, String>;
                 let ours = lists.iter().map(|bytes| decode(bytes)).collect::<Result<Vec<Offered>>>()?;
                 let theirs: Vec<Offered> = decode(&trade(mpi, encode(&ours))?)?;
                 let all = |cards: Vec<Offered>| {
@@ -62,10 +63,10 @@ impl Mpi {
                 all(ours).try_for_each(|card| card.map(drop))?;
                 all(theirs).collect()
             })?;
-            theirs.iter().zip(cards).for_each(|(&name, card)| self.state().roster.introduce(name, card));
-            super::watch::note_other_job();
+            theirs.iter().zip(cards).for_each(|(&name, card)| self.state().processes.add_card(name, card));
+            crate::health::note_other_job();
             let network = self.network().expect("a process that has a card has a network");
-            remote.peers().iter().for_each(|&peer| network.excuse(peer, false));
+            remote.peers().iter().for_each(|&peer| network.set_disconnected(peer, false));
         }
         let members = Members::between(group, remote, names[0] < theirs[0]);
         Ok(self.add_comm(members, Context(drawn)).expect("this process is a member"))
@@ -87,12 +88,12 @@ impl Mpi {
         })
     }
 
-    fn names(&mut self, group: &Group) -> Vec<Name> {
-        group.peers().iter().map(|&peer| self.state().roster.name_of(peer)).collect()
+    fn names(&mut self, group: &Group) -> Vec<ProcessName> {
+        group.peers().iter().map(|&peer| self.state().processes.name_of(peer)).collect()
     }
 
-    fn group_named(&mut self, names: &[Name]) -> Group {
-        names.iter().map(|&name| self.state().roster.peer_named(name)).collect()
+    fn group_named(&mut self, names: &[ProcessName]) -> Group {
+        names.iter().map(|&name| self.state().processes.peer_named(name)).collect()
     }
 
     /// `MPI_Intercomm_create`. `link` is called only at the leader, and gives a communicator that has the other one.

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hawser_sys::process::{exit_at_once, tell_user};
 
-use super::{STATE, calls};
+use super::STATE;
+use crate::health::calls;
 
 /// Parts of the names of the calls that send or receive, in lower case.
 const COMMUNICATING: [&str; 24] = [

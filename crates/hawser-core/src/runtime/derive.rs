@@ -50,13 +50,13 @@ impl Mpi {
         label: Option<&[u8]>,
         key: i32,
     ) -> Result<Option<CommId>> {
-        let host = [self.state().roster.job(), launcher().node_of(self.me().0).into()];
+        let host = [self.state().processes.job(), launcher().node_of(self.me().0).into()];
         let color = |label| (Context::derived(&[host.as_bytes(), label].concat()).0 >> 1) as i64;
         self.split_by(comm, label.map_or(NO_COLOR, color), key)
     }
 
     pub fn split_comm_by_job(&mut self, comm: CommId, key: i32) -> Result<Option<CommId>> {
-        let job = self.state().roster.job();
+        let job = self.state().processes.job();
         self.split_by(comm, (job >> 1) as i64, key)
     }
 

@@ -6,12 +6,12 @@
 use hawser_boot::Settings;
 use hawser_sys::biased_lock::Locked;
 use hawser_sys::gpu::{self, Policy};
-use hawser_sys::loader::{self, Bookmark};
+use hawser_sys::loader::{self, LoadMarker};
 
 use super::{Mpi, State, abort, lock};
 
 pub(super) struct Lookout {
-    bookmark: Bookmark,
+    bookmark: LoadMarker,
     /// The loader's count at the last look.
     loads: u64,
     /// A thread is moving the bookmark.
@@ -25,7 +25,7 @@ impl Lookout {
         let policy =
             Policy { ipc: settings.gpu_ipc, rdma: settings.gpu_rdma, end_job: |cause| abort(1, cause) };
         Self {
-            bookmark: Bookmark::fixed(false),
+            bookmark: LoadMarker::fixed(false),
             loads: 0,
             is_moving: false,
             policy: settings.gpu.then_some(policy),
@@ -34,12 +34,12 @@ impl Lookout {
 
     /// Sends every call through [`look`] for good, and keeps that away from the loader.
     pub fn divert_every_call(&mut self) {
-        (self.bookmark, self.policy) = (Bookmark::fixed(true), None);
+        (self.bookmark, self.policy) = (LoadMarker::fixed(true), None);
     }
 
     #[inline(always)]
     pub fn is_due(&self) -> bool {
-        self.bookmark.is_passed()
+        self.bookmark.has_new_library()
     }
 }
 
@@ -54,7 +54,7 @@ pub(super) fn look(mut state: Locked<Option<State>>) -> Locked<Option<State>> {
         return state;
     }
     let is_mover = !std::mem::replace(&mut lookout.is_moving, true);
-    let bookmark = is_mover.then(|| std::mem::replace(&mut lookout.bookmark, Bookmark::fixed(true)));
+    let bookmark = is_mover.then(|| std::mem::replace(&mut lookout.bookmark, LoadMarker::fixed(true)));
     // The loader runs constructors under its own lock, and those may call MPI.
     let bookmark = state.unlocked(|| {
         // It moves first, so that a driver which comes too late for the search passes it.
@@ -76,7 +76,7 @@ impl Mpi {
     pub fn look_out_for_gpus(&mut self) {
         let lookout = &mut self.state().lookout;
         if lookout.policy.is_some() && lookout.loads == 0 {
-            lookout.bookmark = Bookmark::fixed(true);
+            lookout.bookmark = LoadMarker::fixed(true);
         }
     }
 }

@@ -3,9 +3,6 @@
 mod agreement;
 mod blocking;
 mod bridge;
-mod bulletin;
-pub mod calls;
-mod changes;
 mod child;
 mod derive;
 mod exchange;
@@ -13,12 +10,10 @@ mod life;
 mod lookout;
 mod names;
 mod ports;
-mod report;
 mod service;
 mod spawn;
 mod startup;
 mod wait;
-mod watch;
 mod window;
 mod window_memory;
 
@@ -28,10 +23,9 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use agreement::{Driver, Thread, complete_for_worker};
-pub use changes::{LinkChange, subscribe_to_link_changes};
 pub(crate) use exchange::lend;
 use hawser_boot::Launcher;
-use hawser_net::Roster;
+use hawser_net::ProcessTable;
 use hawser_net::shm::{Presence, Segment};
 use hawser_proto::{Error, Result, error};
 use hawser_sys::biased_lock::{BiasedLock, Entered, Locked};
@@ -44,9 +38,10 @@ use wait::{Idleness, Sleeper};
 pub use window_memory::Origin;
 pub(crate) use window_memory::host_mark;
 
+use crate::health::{self, EventAggregator, Monitor};
 use crate::{CommId, Engine};
 
-static STATE: BiasedLock<Option<State>> = BiasedLock::new(None);
+pub(crate) static STATE: BiasedLock<Option<State>> = BiasedLock::new(None);
 static STAGE: AtomicU8 = AtomicU8::new(Stage::Fresh as u8);
 static LAUNCHER: OnceLock<Launcher> = OnceLock::new();
 
@@ -56,8 +51,8 @@ enum Stage {
     Finalized,
 }
 
-struct State {
-    engine: Engine,
+pub(crate) struct State {
+    pub engine: Engine,
     lookout: lookout::Lookout,
     /// Also without shared memory: a segment of one holds the rank's doorbell and the word it sleeps on.
     segment: Arc<Segment>,
@@ -65,21 +60,20 @@ struct State {
     idleness: Idleness,
     business: wait::Business,
     service: Option<service::Service>,
-    watch: Option<watch::Watch>,
+    pub monitor: Option<Monitor>,
     /// The threads that sleep in a wait.
-    sleepers: Vec<Sleeper>,
+    pub sleepers: Vec<Sleeper>,
     /// Counts the polls in which a thread of ours found something.
-    background_work: u64,
+    pub background_work: u64,
     /// Whether the program's threads may be in MPI at once.
-    allows_threads: bool,
+    pub allows_threads: bool,
     report: bool,
-    bulletin: bulletin::Bulletin,
-    link_changes: u64,
-    roster: Arc<Roster>,
+    pub events: EventAggregator,
+    pub processes: Arc<ProcessTable>,
     /// That of this rank's endpoint, once it has one.
     address: Option<Vec<u8>>,
     /// How many are open.
-    sessions: usize,
+    pub sessions: usize,
     parent: Option<CommId>,
 }
 
@@ -89,8 +83,7 @@ impl State {
     fn poll(&mut self) -> Result<bool> {
         let outcome = self.engine.poll();
         if let Some(news) = self.engine.take_news() {
-            self.link_changes += changes::publish(&news);
-            self.bulletin.pass_on(news, &mut self.engine);
+            self.events.pass_on(news, &mut self.engine);
         }
         outcome
     }
@@ -179,7 +172,7 @@ impl Mpi {
     }
 
     #[inline(always)]
-    fn state(&mut self) -> &mut State {
+    pub(crate) fn state(&mut self) -> &mut State {
         self.0.as_mut().expect("no thread is inside MPI during MPI_Finalize")
     }
 }
@@ -242,5 +235,5 @@ pub fn launcher() -> &'static Launcher {
 /// Ends the whole job with one message, which the launcher heads with this rank and its host.
 /// It takes no lock, so it is safe to call from anywhere.
 pub fn abort(status: i32, cause: &str) -> ! {
-    launcher().abort(status, cause, watch::may_speak)
+    launcher().abort(status, cause, health::claim_error_report)
 }

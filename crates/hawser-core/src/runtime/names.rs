@@ -23,7 +23,7 @@ fn published() -> MutexGuard<'static, BTreeMap<PathBuf, File>> {
 
 /// Where this job would publish `service`. Other jobs' files differ in their extensions.
 fn path_of(service: &[u8]) -> Result<PathBuf> {
-    let job = lock()?.state().roster.job();
+    let job = lock()?.state().processes.job();
     let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
     let cache =

@@ -4,32 +4,32 @@ use std::net::TcpStream;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use hawser_net::Door;
+use hawser_net::MpiPort;
 use hawser_proto::{ErrorClass, Result, error};
 
 use super::Mpi;
 use crate::CommId;
 
-static OPEN: Mutex<Vec<Arc<Door>>> = Mutex::new(Vec::new());
+static OPEN: Mutex<Vec<Arc<MpiPort>>> = Mutex::new(Vec::new());
 
-fn open_ports() -> MutexGuard<'static, Vec<Arc<Door>>> {
+fn open_ports() -> MutexGuard<'static, Vec<Arc<MpiPort>>> {
     OPEN.lock().expect("a panic ends the job")
 }
 
-fn find(name: &str) -> Result<Arc<Door>> {
-    let found = open_ports().iter().find(|door| door.name() == name).cloned();
+fn find(name: &str) -> Result<Arc<MpiPort>> {
+    let found = open_ports().iter().find(|port| port.name() == name).cloned();
     found.ok_or_else(|| error!(Port, "this process has no open port called {name:?}"))
 }
 
 pub fn open_port() -> Result<String> {
-    let door = Door::open(false).map_err(|failure| error!(Port, "cannot open a port: {failure}"))?;
-    let name = door.name().into();
-    open_ports().push(Arc::new(door));
+    let port = MpiPort::open(false).map_err(|failure| error!(Port, "cannot open a port: {failure}"))?;
+    let name = port.name().into();
+    open_ports().push(Arc::new(port));
     Ok(name)
 }
 
 pub fn close_port(name: &str) -> Result<()> {
-    find(name).map(|_| open_ports().retain(|door| door.name() != name))
+    find(name).map(|_| open_ports().retain(|port| port.name() != name))
 }
 
 impl Mpi {
@@ -39,7 +39,7 @@ impl Mpi {
             let name = port()?;
             let still_open = || find(&name).map(drop).map_err(|_| std::io::Error::other("it was closed"));
             find(&name)?
-                .answer(still_open)
+                .accept(still_open)
                 .map_err(|failure| error!(Port, "cannot accept on {name:?}: {failure}"))
         })
     }
@@ -53,7 +53,8 @@ impl Mpi {
     ) -> Result<CommId> {
         self.bridge_by_stream(comm, root, ErrorClass::Port, || {
             let (name, limit) = port()?;
-            Door::call(&name, limit).map_err(|failure| error!(Port, "cannot connect to {name:?}: {failure}"))
+            MpiPort::connect(&name, limit)
+                .map_err(|failure| error!(Port, "cannot connect to {name:?}: {failure}"))
         })
     }
 

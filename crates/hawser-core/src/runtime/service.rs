@@ -16,7 +16,8 @@ use hawser_sys::thread::JoinHandle;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::{STATE, abort, calls, launcher};
+use super::{STATE, abort, launcher};
+use crate::health::calls;
 
 const SHORTEST_CHECK: Duration = Duration::from_millis(1);
 /// Checks grow this far apart while the application keeps polling, so that they add little noise.

@@ -12,7 +12,7 @@ use std::process::{Command, ExitStatus};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use hawser_boot::wire::{PARENT_VARIABLE, SLOTS_KEY, SLOTS_VARIABLE};
-use hawser_net::Door;
+use hawser_net::MpiPort;
 use hawser_proto::{ErrorClass, Peer, Result, error};
 use hawser_sys::spawn;
 use hawser_sys::thread::JoinHandle;
@@ -161,8 +161,8 @@ impl Mpi {
         let start = |programs: Vec<Program>| {
             let names_none = programs.iter().all(|each| each.hosts.is_none() && each.host_file.is_none());
             let slots = free_slots();
-            let door = Door::open(names_none && slots.is_none())?;
-            let (command, watched) = (command_for(&programs, door.name(), slots)?, child.clone());
+            let port = MpiPort::open(names_none && slots.is_none())?;
+            let (command, watched) = (command_for(&programs, port.name(), slots)?, child.clone());
             _ = child.ranks.set(programs.iter().map(|each| each.ranks).sum());
             let watcher = hawser_sys::thread::spawn_without_signals("hawser-spawned", move || {
                 watch(command, &watched)
@@ -171,7 +171,7 @@ impl Mpi {
             watchers.retain(|(_, watcher)| !watcher.is_finished());
             watchers.push((child.clone(), watcher));
             drop(watchers);
-            door.answer(|| {
+            port.accept(|| {
                 child
                     .ending
                     .get()

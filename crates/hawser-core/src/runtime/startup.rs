@@ -5,17 +5,16 @@ use std::sync::Arc;
 
 use hawser_boot::{BootError, Launcher, Settings, Sources, Transports};
 use hawser_net::shm::{Desk, Doorbell, Rings, Segment, Venue};
-use hawser_net::{Card, Directory, Endpoint, EndpointConfig, Network, Roster};
+use hawser_net::{BusinessCard, Directory, Endpoint, EndpointConfig, Network, ProcessTable};
 use hawser_proto::{Peer, Result, error};
 use hawser_sys::process::tell_user;
 use hawser_sys::random::random_bytes;
 use rustix::process::{Resource, Signal};
 
-use super::bulletin::Bulletin;
 use super::lookout::Lookout;
 use super::service::Service;
-use super::watch::Watch;
-use super::{Mpi, State, launcher, lock, names, report, spawn};
+use super::{Mpi, State, launcher, lock, names, spawn};
+use crate::health::{EventAggregator, Monitor, final_report};
 use crate::{Engine, EngineConfig, News};
 
 const SECRET_KEY: &str = "secret";
@@ -89,7 +88,8 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let mut news = Vec::new();
     if let Some(endpoint) = &endpoint {
         news.extend(endpoint.notices().into_iter().map(News::Own));
-        launcher.put(&address_key(launcher, || Roster::new(secret, size).job()), &endpoint.address())?;
+        launcher
+            .put(&address_key(launcher, || ProcessTable::new(secret, size).job()), &endpoint.address())?;
     }
     if agreed.is_none() {
         if me == 0 {
@@ -108,10 +108,11 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let segment = Arc::new(segment.map_err(|failure| {
         format!("cannot set up shared memory: {failure}. HAWSER_TRANSPORTS=rdma,tcp runs without it")
     })?);
-    let (roster, address) = (Arc::new(Roster::new(secret, size)), endpoint.as_ref().map(Endpoint::address));
+    let (processes, address) =
+        (Arc::new(ProcessTable::new(secret, size)), endpoint.as_ref().map(Endpoint::address));
     let service = Service::start(segment.clone(), desk)?;
     let network =
-        endpoint.map(|endpoint| start_network(endpoint, &settings, &roster, &service)).transpose()?;
+        endpoint.map(|endpoint| start_network(endpoint, &settings, &processes, &service)).transpose()?;
     let shared = (neighbours.len() > 1).then(|| {
         (Rings::new(segment.clone(), settings.single_copy), neighbours.iter().copied().map(Peer).collect())
     });
@@ -122,11 +123,11 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let next = Some((me + 1) % size)
         .filter(|next| !launcher.has_daemon() && launcher.node_of(*next) == launcher.node_of(me));
     let next_doorbell = next.map(|next| launcher.get(next, DOORBELL_KEY)).transpose()?;
-    let hotline = engine.network().and_then(|network| network.hotline());
+    let out_of_band = engine.network().and_then(|network| network.out_of_band());
     hawser_sys::thread::keep_spare_stacks();
-    let watch = Watch::start(roster.job(), hotline, next_doorbell, settings.on_deadlock)?;
-    let mut bulletin = Bulletin::new(launcher, settings.patience);
-    bulletin.pass_on(news, &mut engine);
+    let monitor = Monitor::start(processes.job(), out_of_band, next_doorbell, settings.on_deadlock)?;
+    let mut events = EventAggregator::new(launcher, settings.patience);
+    events.pass_on(news, &mut engine);
     Ok(State {
         engine,
         lookout: Lookout::new(&settings),
@@ -134,14 +135,13 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         idleness: Default::default(),
         business: Default::default(),
         service: Some(service),
-        watch: Some(watch),
+        monitor: Some(monitor),
         sleepers: Vec::new(),
         background_work: 0,
         allows_threads: true,
         report: settings.report,
-        bulletin,
-        link_changes: 0,
-        roster,
+        events,
+        processes,
         address,
         sessions: 0,
         parent: None,
@@ -169,12 +169,12 @@ fn open_endpoint(sources: &Sources, settings: &Settings, single_node: bool) -> i
 fn start_network(
     endpoint: Endpoint,
     settings: &Settings,
-    roster: &Arc<Roster>,
+    processes: &Arc<ProcessTable>,
     service: &Service,
 ) -> io::Result<Network> {
-    let directory = LauncherDirectory(launcher(), address_key(launcher(), || roster.job()));
-    let mut network = endpoint.start(roster.clone(), Arc::new(directory))?;
-    network.limit_paths(settings.connections);
+    let directory = LauncherDirectory(launcher(), address_key(launcher(), || processes.job()));
+    let mut network = endpoint.start(processes.clone(), Arc::new(directory))?;
+    network.limit_connections(settings.connections);
     service.watch(&network);
     Ok(network)
 }
@@ -183,12 +183,12 @@ impl Mpi {
     fn last_words(&mut self) -> String {
         // What other ranks have to report may still be in their rings. Their connections may have closed.
         while launcher().rank() == 0 && self.state().poll().unwrap_or(false) {}
-        let State { bulletin, report, .. } = self.state();
-        bulletin.summary() + &report::of_unreceived(bulletin.unreceived(), *report)
+        let State { events, report, .. } = self.state();
+        events.summary() + &final_report::of_unreceived(events.unreceived(), *report)
     }
 
     /// Opens the network if the job has needed none so far.
-    pub(super) fn own_card(&mut self) -> std::result::Result<Card, Failure> {
+    pub(super) fn own_card(&mut self) -> std::result::Result<BusinessCard, Failure> {
         let state = self.state();
         if state.address.is_none() {
             let sources = Sources::of_process()?;
@@ -198,10 +198,10 @@ impl Mpi {
             let (endpoint, service) =
                 (open_endpoint(&sources, &settings, false)?, state.service.as_ref().expect("MPI is running"));
             let address = endpoint.address();
-            state.engine.add_network(start_network(endpoint, &settings, &state.roster, service)?);
+            state.engine.add_network(start_network(endpoint, &settings, &state.processes, service)?);
             state.address = Some(address);
         }
-        Ok(state.roster.card(state.address.clone().expect("it has just been set")))
+        Ok(state.processes.card(state.address.clone().expect("it has just been set")))
     }
 }
 
@@ -233,31 +233,31 @@ pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
     spawn::note_connected_children(&mpi);
     mpi.say_goodbye();
     mpi.wait_for(|mpi| Ok((!mpi.owes_other_jobs()).then_some(())))?;
-    let State { bulletin, engine, .. } = mpi.state();
-    if bulletin.send_unreceived(engine) {
+    let State { events, engine, .. } = mpi.state();
+    if events.send_unreceived(engine) {
         mpi.wait_for(|mpi| Ok((!mpi.has_unsent()).then_some(())))?;
     }
     if let Some(network) = mpi.network() {
-        network.ask_for_acks();
+        network.request_acks();
         mpi.wait_for(|engine| Ok(engine.network().is_none_or(|network| network.is_drained()).then_some(())))?;
     }
     let (usage, state) = (mpi.usage(), mpi.state());
     let (service, reports) = (state.service.take().expect("MPI is finalized once"), state.report);
-    let watch = state.watch.take().expect("MPI is finalized once");
+    let monitor = state.monitor.take().expect("MPI is finalized once");
     drop(mpi);
 
     service.finish();
-    watch.finish();
+    monitor.finish();
     let leave = || -> std::result::Result<(), Failure> {
         let launcher = launcher();
-        report::publish(launcher, &usage)?;
+        final_report::publish(launcher, &usage)?;
         // The service thread answers slower ranks until all are drained.
         launcher.last_fence()?;
         service.stop();
-        watch.stop();
+        monitor.stop();
         tell_user(&lock()?.last_words());
         if reports && launcher.rank() == 0 {
-            tell_user(&report::collect(launcher)?);
+            tell_user(&final_report::collect(launcher)?);
         }
         Ok(launcher.finalize()?)
     };

@@ -45,7 +45,7 @@ pub(super) struct Business {
 }
 
 /// A thread that sleeps in a wait, as the watch sees it.
-pub(super) struct Sleeper {
+pub(crate) struct Sleeper {
     pub thread: Pid,
     pub subject: Subject,
     pub idle_since: Option<Instant>,

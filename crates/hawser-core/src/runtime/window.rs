@@ -86,7 +86,7 @@ impl Mpi {
     fn await_return(&mut self, window: WinId) -> Result<()> {
         let Some(ticket) = self.start_reclaim(window)? else { return Ok(()) };
         if let Some(network) = self.network() {
-            network.ask_for_acks();
+            network.request_acks();
         }
         self.wait_for(|engine| Ok(engine.is_flushed(ticket)?.then_some(())))
     }

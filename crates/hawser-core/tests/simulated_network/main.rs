@@ -45,7 +45,7 @@ impl Cluster {
         let engine = |me| {
             let mut network = sim.network(Peer(me));
             if seed.is_multiple_of(5) {
-                network.limit_paths(std::num::NonZeroUsize::MIN);
+                network.limit_connections(std::num::NonZeroUsize::MIN);
             }
             let network = Some(network);
             Engine::new(EngineConfig {
@@ -118,7 +118,7 @@ impl Cluster {
     /// Drains the network as `MPI_Finalize` does, and checks that no returned buffer was written to.
     fn finish(mut self) -> Simulator {
         while !self.engines.iter_mut().all(|engine| engine.network().unwrap().is_drained()) {
-            self.engines.iter_mut().for_each(|engine| engine.network().unwrap().ask_for_acks());
+            self.engines.iter_mut().for_each(|engine| engine.network().unwrap().request_acks());
             self.step();
         }
         (0..50).for_each(|_| self.step());

@@ -137,7 +137,7 @@ fn one_sided_updates_run_exactly_once() {
         for (rank, mut tickets) in tickets.into_inner().into_iter().enumerate() {
             let loans = cluster.engines[rank].start_reclaim(windows[rank].0).unwrap();
             while loans.is_some_and(|ticket| !cluster.engines[rank].is_flushed(ticket).unwrap()) {
-                cluster.engines[rank].network().unwrap().ask_for_acks();
+                cluster.engines[rank].network().unwrap().request_acks();
                 cluster.step();
             }
             let visits = tickets.len() as u64;

@@ -9,7 +9,7 @@ use hawser_proto::Peer;
 
 use super::handshake::{self, Errand, Hello, Reply, Transcript};
 use super::line::Line;
-use super::{Local, Name};
+use super::{Local, ProcessName};
 use crate::lane::Lane;
 use crate::rail::Outcome;
 use crate::tasks::{no_answer, unless};
@@ -24,8 +24,10 @@ impl Local {
         hello: Hello,
     ) -> io::Result<()> {
         let (mut line, from) = (Line::new(stream, transcript)?, Peer(hello.from));
-        let dialler =
-            self.roster.peer_named(Name { job: hello.job, rank: from.rank().0 }).on_lane(from.lane());
+        let dialler = self
+            .processes
+            .peer_named(ProcessName { job: hello.job, rank: from.rank().0 })
+            .on_lane(from.lane());
         self.learn(dialler, line.receive_news(hello.news_bytes).await?);
         line.receive_padding(hello.padding_bytes).await?;
         let verdict = match hello.errand {
@@ -63,7 +65,7 @@ impl Local {
                 line.receive::<()>().await?;
                 self.tcp_path(dialler, hello.incarnation, line.stream, small_packets)?
             }
-            (Errand::Hotline, _) => return self.answer_hotline(line).await,
+            (Errand::OutOfBand, _) => return self.answer_hotline(line).await,
             _ => return Ok(()),
         };
         self.report(Outcome::Accepted(path));

@@ -80,7 +80,7 @@ pub(super) struct Proven {
 
 impl Local {
     pub(super) fn ips_of(&self, peer: Peer, ours: &Inventory, theirs: &Address) -> Vec<IpAddr> {
-        if self.roster.card_of(peer.rank()).is_none() && self.directory.same_node(peer.rank()) {
+        if self.processes.card_of(peer.rank()).is_none() && self.directory.same_node(peer.rank()) {
             vec![Ipv4Addr::LOCALHOST.into()]
         } else {
             address::to_dial(&ours.interfaces, &theirs.ips)
@@ -94,14 +94,14 @@ impl Local {
         ips.sort_by_cached_key(|ip| !self.answering().contains(ip));
         let mut spare_ips = address::to_dial(&ours.interfaces, &theirs.spare_ips);
         spare_ips.retain(|ip| !ip.is_loopback());
-        let (name, card) = (self.roster.name_of(peer.rank()), self.roster.card_of(peer.rank()));
+        let (name, card) = (self.processes.name_of(peer.rank()), self.processes.card_of(peer.rank()));
         Call {
             local: Arc::clone(self),
             peer,
             rank: name.rank,
-            secret: card.and_then(Result::ok).map_or(self.roster.secret, |card| card.secret),
+            secret: card.and_then(Result::ok).map_or(self.processes.secret, |card| card.secret),
             // Each of two jobs numbers the other's ranks after its own, so there the names decide who is odd.
-            incarnation: incarnation ^ u32::from(name.job < self.roster.job()),
+            incarnation: incarnation ^ u32::from(name.job < self.processes.job()),
             port: theirs.port,
             ips,
             spare_ips,
@@ -175,7 +175,7 @@ impl Call {
         let padding_bytes = if is_padded { tcp::backlog(&stream)?.segment_bytes } else { 0 };
         let mut line = Line::new(stream, Transcript::new(self.secret))?;
         line.send(Hello {
-            job: self.local.roster.job(),
+            job: self.local.processes.job(),
             from: self.local.me.on_lane(self.peer.lane()).0,
             to: self.rank,
             incarnation: self.incarnation,

@@ -50,7 +50,7 @@ pub(super) enum Errand {
         small_packets: bool,
     },
     Rdma(Pairing, Identity),
-    Hotline,
+    OutOfBand,
     /// The two ends only tell each other their addresses.
     News,
     /// Can the listener reach this rank of its job?

@@ -123,7 +123,7 @@ pub(super) async fn serve(listener: TcpListener, local: Arc<Local>) {
 }
 
 fn admit(stranger: Stranger, local: &Arc<Local>) {
-    let mut transcript = Transcript::new(local.roster.secret);
+    let mut transcript = Transcript::new(local.processes.secret);
     if let Some(hello) = transcript.open::<Hello>(&stranger.block).filter(|hello| hello.to == local.me.0) {
         let own = Arc::clone(local);
         local.tasks.spawn(async move { _ = own.answer(stranger.stream, transcript, hello).await });

@@ -7,17 +7,17 @@ mod address;
 mod answer;
 mod call;
 mod dial;
-mod door;
 #[cfg(feature = "sim")]
 mod fuzz;
 mod handshake;
-mod hotline;
+mod host_info;
 mod inventory;
 mod line;
 mod listen;
+mod mpi_port;
+mod out_of_band;
+mod process_table;
 mod race;
-mod roster;
-mod survey;
 mod witness;
 
 use std::io;
@@ -34,13 +34,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
 pub(crate) use self::address::share_prefix;
-pub use self::door::Door;
 #[cfg(feature = "sim")]
 pub use self::fuzz::parse_handshake;
-pub use self::hotline::Hotline;
+pub use self::host_info::{HostInfo, RailEnd, Reachability};
 use self::inventory::{Found, Inventory, Signs};
-pub use self::roster::{Card, Name, Roster};
-pub use self::survey::{Outlet, Prospect, Survey};
+pub use self::mpi_port::MpiPort;
+pub use self::out_of_band::OutOfBand;
+pub use self::process_table::{BusinessCard, ProcessName, ProcessTable};
 use crate::bell::{Bell, Waker};
 use crate::lane::Lane;
 use crate::rail::{Connector, NewPath, Outcome, Rail, device_removed};
@@ -51,7 +51,7 @@ use crate::verbs::Connection;
 use crate::{Network, Notice};
 
 /// How ends find and recognise each other. The launcher's control connections are made the same way.
-pub mod meeting {
+pub mod wire_up {
     pub use super::address::{to_dial, to_publish};
     pub use super::handshake::{BLOCK_BYTES, Secret, Transcript, nonce};
     pub use super::listen::bind;
@@ -140,7 +140,7 @@ impl Endpoint {
     }
 
     /// Starts to answer dials from those who hold the job's secret.
-    pub fn start(self, roster: Arc<Roster>, directory: Arc<dyn Directory>) -> io::Result<Network> {
+    pub fn start(self, processes: Arc<ProcessTable>, directory: Arc<dyn Directory>) -> io::Result<Network> {
         let Self { config, locality, signs, inventory, found, listener, pads } = self;
         let (me, patience) = (config.me, config.patience);
         let mut rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
@@ -149,7 +149,7 @@ impl Endpoint {
         let waker = Waker::new(bell.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
         let local = Arc::new(Local {
             me,
-            roster,
+            processes,
             fabric: config.fabric,
             inventory: Mutex::new(Arc::new(inventory)),
             locality,
@@ -157,7 +157,7 @@ impl Endpoint {
             pads,
             tasks,
             lookups: Workers::start("hawser-lookup", 1)?,
-            operator: Workers::start("hawser-hotline", 1)?,
+            operator: Workers::start("hawser-oob", 1)?,
             addresses: Mutex::default(),
             answering: Mutex::default(),
             answerer: OnceLock::new(),
@@ -178,7 +178,7 @@ impl Endpoint {
 /// What the connecting tasks share.
 struct Local {
     me: Peer,
-    roster: Arc<Roster>,
+    processes: Arc<ProcessTable>,
     fabric: Fabric,
     inventory: Mutex<Arc<Inventory>>,
     locality: Locality,
@@ -187,13 +187,13 @@ struct Local {
     tasks: Tasks,
     /// Waits for the launcher.
     lookups: Workers,
-    /// Answers the hotline, which can take as long as asking every other rank.
+    /// Answers the out_of_band, which can take as long as asking every other rank.
     operator: Workers,
     /// What peers have published, kept because the launcher may be out of reach when a link fails.
     addresses: Mutex<FxHashMap<Peer, Vec<u8>>>,
     /// Addresses that have led to a rank of this job.
     answering: Mutex<FxHashSet<IpAddr>>,
-    answerer: OnceLock<hotline::Answerer>,
+    answerer: OnceLock<out_of_band::Answerer>,
     outcomes: Mutex<Vec<Outcome>>,
     /// Changed only with `outcomes` locked, which orders the mail itself, so every access is relaxed.
     has_outcome: AtomicBool,
@@ -215,7 +215,7 @@ impl Local {
             return Address::decode(bytes);
         }
         let directory = Arc::clone(&self.directory);
-        let bytes = match self.roster.card_of(peer) {
+        let bytes = match self.processes.card_of(peer) {
             Some(card) => card?.address,
             None => self.lookups.run(0, move || directory.address(peer)).await?,
         };
@@ -283,8 +283,12 @@ struct Switchboard {
 }
 
 impl Connector for Switchboard {
-    fn hotline(&self) -> Option<Hotline> {
-        Some(Hotline(Arc::clone(&self.local)))
+    fn out_of_band(&self) -> Option<OutOfBand> {
+        Some(OutOfBand(Arc::clone(&self.local)))
+    }
+
+    fn is_of_other_job(&self, peer: Peer) -> bool {
+        self.local.processes.own_rank(peer.0).is_none()
     }
 
     fn dial(&mut self, dial: Dial) {

@@ -10,7 +10,7 @@ use hawser_proto::Peer;
 
 use super::call::{CONNECT_TIMEOUT, Call};
 use super::handshake::Errand;
-use super::{Local, Name};
+use super::{Local, ProcessName};
 use crate::lane::Lane;
 use crate::rail::Presence;
 use crate::tasks::{any, within};
@@ -42,12 +42,12 @@ impl Call {
     }
 
     async fn is_vouched_for(&self) -> bool {
-        let (Local { roster, directory, .. }, peer) = (&*self.local, self.peer.rank());
-        let Name { job, rank } = roster.name_of(peer);
-        let witnesses = match job == roster.job() {
+        let (Local { processes, directory, .. }, peer) = (&*self.local, self.peer.rank());
+        let ProcessName { job, rank } = processes.name_of(peer);
+        let witnesses = match job == processes.job() {
             true if directory.is_supervised() => return true,
             true => directory.witnesses(peer),
-            false => roster.companions_of(peer, MAX_FOREIGN_WITNESSES),
+            false => processes.companions_of(peer, MAX_FOREIGN_WITNESSES),
         };
         let says_so = |witness: Option<Peer>| async move {
             match witness {
@@ -72,7 +72,7 @@ impl Local {
 
     /// Whether that rank of our job accepts a connection from here, which its kernel does even while it is stopped.
     pub(super) async fn can_reach(self: &Arc<Self>, rank: u32) -> bool {
-        let Some(peer) = self.roster.own_rank(rank) else { return false };
+        let Some(peer) = self.processes.own_rank(rank) else { return false };
         let Ok(address) = self.address_of(peer).await else { return false };
         let call = self.call(peer, 0, &address);
         call.connect(&call.ips, false).await.is_ok()

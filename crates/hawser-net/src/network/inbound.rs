@@ -1,7 +1,7 @@
 //! Turns a rail's events into deliveries, and into work for the next flush.
 //!
 //! Bytes that make no sense as frames condemn the path, and the channel replays. A well-formed frame
-//! that names no transfer, or a range outside it, would be replayed for ever, so it ends the job.
+//! that names no transfer, or a range outside it, would be replayed for ever, so it fails the peer.
 
 use std::io;
 
@@ -11,6 +11,7 @@ use hawser_proto::frame::{Chunk, Decoder, Done, Grant, Header, Item, Kind, Reque
 use zerocopy::FromBytes;
 
 use super::link::{Arriving, Link, Path, Wanted};
+use super::transfer::{fence, retire};
 use super::{Sink, State};
 use crate::lane::Lane;
 use crate::rail::{Events, Span};
@@ -24,6 +25,7 @@ impl<S: Sink> Inbound<'_, S> {
     fn decode(&mut self, peer: Peer, decoder: &mut Decoder, mut bytes: &[u8]) -> Result<(), Violation> {
         while let Some(item) = decoder.next(&mut bytes)? {
             match item {
+                Item::Frame(..) if self.state.is_given_up(peer) => break,
                 Item::Frame(header, inline) => self.frame(peer, header, inline)?,
                 Item::Bulk(bulk) => self.state.copy_bulk(peer, bulk),
             }
@@ -35,7 +37,7 @@ impl<S: Sink> Inbound<'_, S> {
         let state = &mut *self.state;
         let channel = &mut state.links.touch(peer).channel;
         if channel.admit(&header)? == Admit::Drop {
-            if header.kind == Kind::Farewell {
+            if header.kind == Kind::Close {
                 self.failed(peer, io::ErrorKind::UnexpectedEof.into());
             }
             return Ok(());
@@ -44,7 +46,7 @@ impl<S: Sink> Inbound<'_, S> {
             channel.accept(&header);
         }
         let understood = match header.kind {
-            Kind::Ack | Kind::Farewell => unreachable!("a bare acknowledgement is never delivered"),
+            Kind::Ack | Kind::Close => unreachable!("a bare acknowledgement is never delivered"),
             Kind::Message => {
                 self.sink.frame(peer.rank(), inline);
                 Some(())
@@ -132,7 +134,7 @@ impl State {
         }
         // A second request means that the peer has stopped reading.
         let lent = offered.loans[peer.lane()].registration.take();
-        self.fence(peer, lent);
+        fence(lent);
         let wanted = Wanted { offer: request.offer, range, may_read: request.may_read != 0 };
         self.links.touch(peer).wanted.push_back(wanted);
         Some(())
@@ -190,7 +192,7 @@ impl State {
             self.usage[usage as usize].bytes += done.bytes_read.min(offered.data.len() as u64);
         }
         let lent = offered.loans[peer.lane()].registration.take();
-        self.check_release(peer, lent.map(|lent| lent.retire()));
+        retire(lent);
         self.transfers.finish_offer_if_idle(done.offer);
         Some(())
     }

@@ -10,7 +10,7 @@ use hawser_proto::Peer;
 use hawser_proto::channel::Channel;
 use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_INLINE};
 
-use super::burst::Burst;
+use super::coalescing::Burst;
 use super::recovery::Recovery;
 use crate::lane::{LANES, Lane};
 use crate::route::Route;
@@ -92,6 +92,8 @@ pub(super) struct Link {
     pub recovery: Recovery,
     pub host: Option<String>,
     pub burst: Burst,
+    /// Set for good by [`Network::fail_peer`](super::Network::fail_peer), on lane 0 only.
+    pub has_failed: bool,
     queued: bool,
 }
 
@@ -109,6 +111,7 @@ impl Link {
             recovery: Recovery::default(),
             host: None,
             burst: Burst::default(),
+            has_failed: false,
             queued: false,
         }
     }

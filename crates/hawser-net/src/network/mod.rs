@@ -7,19 +7,19 @@
 //! `watch` judges the path, and `recovery` finds the first and every later one. No call blocks, and no
 //! buffer goes back to its owner while a frame or a device can still touch it.
 
-mod burst;
-mod crowd;
+mod coalescing;
+mod connection_cache;
+mod disconnect;
+mod failure;
 mod inbound;
 mod link;
+mod liveness;
 mod outbound;
-mod parting;
 mod rails;
 mod recovery;
 mod stripe;
 mod transfer;
-mod watch;
 
-use std::fmt;
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
@@ -27,21 +27,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hawser_data::UserBuf;
-use hawser_proto::Peer;
 use hawser_proto::channel::Frame;
 use hawser_proto::frame::{self, Kind};
+use hawser_proto::{Error, Peer};
 use rustc_hash::FxHashSet;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use self::burst::Bursts;
-use self::crowd::Crowd;
+use self::coalescing::Bursts;
+use self::connection_cache::Crowd;
 use self::inbound::Inbound;
-use self::link::{Links, Pool};
+use self::link::{Link, Links, Pool};
 use self::rails::Rails;
 use self::transfer::{Finished, Transfers};
 use crate::Notice;
 use crate::bell::Waker;
-use crate::lane::Lane;
 use crate::rail::{Connector, Rail};
 use crate::route::Health;
 
@@ -62,6 +61,9 @@ pub trait Sink {
     /// All bytes are there, and nothing touches the buffer any more.
     fn pull_done(&mut self, token: u64);
     fn notice(&mut self, notice: Notice);
+    /// The peer stayed out of reach or violated the protocol, and [`Network::fail_peer`] has been done for it.
+    /// This is the last call about that peer: its open offers and pulls get no completion.
+    fn peer_failed(&mut self, peer: Peer, error: Error);
 }
 
 /// What one device has carried away from this process, framing and replays included.
@@ -71,31 +73,6 @@ pub struct Usage {
     pub device: String,
     pub bytes: u64,
 }
-
-/// A failure that ends the job.
-#[derive(Clone, Debug)]
-pub struct NetError {
-    pub peer: Peer,
-    /// Its number then means nothing to the user.
-    pub of_other_job: bool,
-    host: Option<String>,
-    problem: String,
-}
-
-impl fmt::Display for NetError {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.of_other_job {
-            true => write!(out, "cannot talk to a process of a connected job")?,
-            false => write!(out, "cannot talk to rank {}", self.peer.0)?,
-        }
-        if let Some(host) = &self.host {
-            write!(out, " on {host}")?;
-        }
-        write!(out, ": {}", self.problem)
-    }
-}
-
-impl std::error::Error for NetError {}
 
 /// The time since some fixed moment.
 pub(crate) type Clock = Box<dyn Fn() -> Duration + Send>;
@@ -131,7 +108,8 @@ struct State {
     next_timer: Option<Duration>,
     notices: Vec<Notice>,
     excused: FxHashSet<Peer>,
-    fatal: Option<NetError>,
+    /// Peers that have been given up since the last poll, and why.
+    given_up: Vec<(Peer, String)>,
 }
 
 impl Network {
@@ -156,7 +134,7 @@ impl Network {
             next_timer: None,
             notices: Vec::new(),
             excused: FxHashSet::default(),
-            fatal: None,
+            given_up: Vec::new(),
         };
         Self {
             rails: Rails::new(rails),
@@ -174,7 +152,7 @@ impl Network {
     }
 
     /// Idle paths are closed once there are more than this.
-    pub fn limit_paths(&mut self, limit: NonZeroUsize) {
+    pub fn limit_connections(&mut self, limit: NonZeroUsize) {
         self.crowd.limit = limit.get();
     }
 
@@ -189,10 +167,10 @@ impl Network {
         let body_bytes = body.map_or(0, UserBuf::len);
         assert!(head.len() <= Self::MAX_HEAD && body_bytes <= Self::MAX_BODY, "frame too long");
         let State { links, pool, .. } = &mut self.state;
-        let channel = &mut links.touch(to).channel;
+        let Link { channel, has_failed: false, .. } = links.touch(to) else { return Ok(()) };
         if !pool.admits(head.len() + body_bytes, channel.is_drained()) {
             if pool.is_worth_recalling() {
-                self.ask_for_acks();
+                self.request_acks();
             }
             return Err(Full);
         }
@@ -214,11 +192,15 @@ impl Network {
 
     /// Lets `to` pull `data`, once. Nothing is sent or registered until it does.
     pub fn offer(&mut self, to: Peer, data: UserBuf, token: u64) -> Offer {
-        Offer(self.state.transfers.add_offer(to, data, token))
+        let offer = Offer(self.state.transfers.add_offer(to, data, token));
+        if self.has_failed(to) {
+            self.withdraw(&offer);
+        }
+        offer
     }
 
     /// Lets a copy stand in for an offer's data. False if a device may be reading the data already.
-    pub fn offer_instead(&mut self, offer: &Offer, copy: UserBuf) -> bool {
+    pub fn replace_offered_data(&mut self, offer: &Offer, copy: UserBuf) -> bool {
         let offered = self.state.transfers.offers.get_mut(&offer.0);
         let unlent = offered.filter(|offered| offered.loans.iter().all(|loan| loan.registration.is_none()));
         unlent.map(|offered| offered.data = copy).is_some()
@@ -232,18 +214,20 @@ impl Network {
     /// Fetches the first `bytes` of an offer that `from` made.
     pub fn pull(&mut self, from: Peer, offer: &Offer, into: UserBuf, bytes: usize, token: u64) {
         assert!(bytes <= into.len(), "pull beyond the end of its buffer");
-        self.start_shares(from, offer.0, &into, bytes, token);
+        if !self.has_failed(from) {
+            self.start_shares(from, offer.0, &into, bytes, token);
+        }
     }
 
     /// Makes progress, and returns whether anything happened.
-    pub fn poll(&mut self, sink: &mut impl Sink) -> Result<bool, NetError> {
-        self.end_bursts();
+    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.flush_coalesced();
         let mut happened = self.connector.has_outcome();
         if happened {
             self.take_outcomes();
         }
         if !std::mem::take(&mut self.just_armed) && self.state.links.is_empty() {
-            return Ok(false);
+            return false;
         }
         let now = (self.clock)();
         let mut inbound = Inbound { state: &mut self.state, sink };
@@ -264,20 +248,21 @@ impl Network {
             happened = true;
             sink.notice(self.state.notices.remove(0));
         }
-        if let Some(error) = &self.state.fatal {
-            return Err(error.clone());
-        }
-        for finished in self.state.transfers.finished.drain(..) {
+        for (_, finished) in self.state.transfers.finished.drain(..) {
             happened = true;
             match finished {
                 Finished::Offer(token) => sink.offer_done(token),
                 Finished::Pull(token) => sink.pull_done(token),
             }
         }
+        if !self.state.given_up.is_empty() {
+            happened = true;
+            self.report_failures(sink);
+        }
         if happened {
             self.wake_sleepers();
         }
-        Ok(happened)
+        happened
     }
 
     /// Whether everything sent has been acknowledged.
@@ -290,15 +275,15 @@ impl Network {
         self.state.links.iter().all(|link| !link.is_waiting())
     }
 
-    pub fn hotline(&self) -> Option<crate::Hotline> {
-        self.connector.hotline()
+    pub fn out_of_band(&self) -> Option<crate::OutOfBand> {
+        self.connector.out_of_band()
     }
 
     /// Hurries [`Self::is_drained`] along. Asking again sends nothing more.
-    pub fn ask_for_acks(&mut self) {
+    pub fn request_acks(&mut self) {
         for peer in self.state.links.peers_where(|link| !link.channel.is_drained()) {
             let channel = &mut self.state.links.touch(peer).channel;
-            channel.ask_for_ack();
+            channel.request_ack();
             if channel.has_unwritten() {
                 self.attend(peer);
             }
@@ -323,7 +308,7 @@ impl Network {
             && !self.bursts.holds_any()
             && state.transfers.finished.is_empty()
             && state.notices.is_empty()
-            && state.fatal.is_none();
+            && state.given_up.is_empty();
         if idle {
             state
                 .next_timer
@@ -350,13 +335,5 @@ impl Network {
         if let Some(waker) = &mut self.waker {
             waker.disturb();
         }
-    }
-}
-
-impl State {
-    #[cold]
-    fn give_up(&mut self, peer: Peer, problem: String) {
-        let host = self.links.touch(peer).host.clone();
-        self.fatal.get_or_insert(NetError { peer: peer.rank(), of_other_job: false, host, problem });
     }
 }

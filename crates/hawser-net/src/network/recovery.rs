@@ -14,12 +14,12 @@ use std::time::Duration;
 use hawser_proto::Peer;
 
 use super::link::{Link, Path};
-use super::watch::ERROR_SCORE;
+use super::liveness::ERROR_SCORE;
 use super::{Network, State, Usage};
 use crate::lane::Lane;
 use crate::rail::{Dialled, NewPath, Outcome, Presence, device_removed};
 use crate::route::{Dial, Failure, Purpose, Route, Strikes};
-use crate::{Change, Notice};
+use crate::{Notice, PathEvent};
 
 /// Long enough for a peer's new path to turn up after it closed the old one.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(30);
@@ -153,6 +153,10 @@ impl Network {
         let now = (self.clock)();
         for outcome in self.connector.take_outcomes() {
             match outcome {
+                // Dropping the outcome closes its connection.
+                Outcome::Accepted(NewPath { peer, .. }) | Outcome::Impossible { peer, .. }
+                    if self.has_failed(peer) => {}
+                Outcome::Dialled(dialled) if self.has_failed(dialled.peer) => {}
                 Outcome::Accepted(path) => {
                     let peer = path.peer;
                     self.crowd.count(now);
@@ -163,7 +167,7 @@ impl Network {
                 Outcome::Rail { index, rail } => self.replace_rail(index, rail),
                 Outcome::NewRoutes(only) => {
                     let concerns = |peer: Peer| peer.lane() == 0 && only.is_none_or(|only| only == peer);
-                    for peer in self.state.links.peers_where(|link| concerns(link.peer)) {
+                    for peer in self.state.links.peers_where(|link| concerns(link.peer) && !link.has_failed) {
                         self.state.links.touch(peer).recovery.survey_at = Some(now);
                         self.keep_watch(peer);
                     }
@@ -248,8 +252,11 @@ impl Network {
             && in_use != route
             && self.health.tell(host, route)
         {
-            let change =
-                Change::Moved { from: route.to_string(), cause: cause.clone(), to: in_use.to_string() };
+            let change = PathEvent::FailedOver {
+                from: route.to_string(),
+                cause: cause.clone(),
+                to: in_use.to_string(),
+            };
             self.state.tell(rank, change);
         }
     }
@@ -309,7 +316,8 @@ impl Network {
             && let Some(Failure { route, cause }) = recovery.suspect.as_deref().or(failures.first())
             && !std::mem::replace(&mut recovery.told_stranded, true)
         {
-            let change = Change::Stranded { from: route.to_string(), cause: cause.clone(), host_is_silent };
+            let change =
+                PathEvent::Unreachable { from: route.to_string(), cause: cause.clone(), host_is_silent };
             self.state.tell(peer, change);
         }
     }
@@ -329,9 +337,13 @@ impl Network {
                 self.health.lost(host, &failure.route, now);
                 recovery.stall_score = 0;
                 self.health.tell(host, &failure.route);
-                Change::Moved { from: failure.route.to_string(), cause: failure.cause, to: route.to_string() }
+                PathEvent::FailedOver {
+                    from: failure.route.to_string(),
+                    cause: failure.cause,
+                    to: route.to_string(),
+                }
             }
-            None if was_left || was_stranded => Change::Returned { to: route.to_string() },
+            None if was_left || was_stranded => PathEvent::FailedBack { to: route.to_string() },
             None => return,
         };
         self.state.tell(peer, change);
@@ -398,7 +410,7 @@ impl Network {
 }
 
 impl State {
-    fn tell(&mut self, peer: Peer, change: Change) {
+    fn tell(&mut self, peer: Peer, change: PathEvent) {
         if let Some(far_host) = self.links.touch(peer).host.clone() {
             self.notices.push(Notice::Link { far_host, change });
         }

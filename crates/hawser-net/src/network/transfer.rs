@@ -76,7 +76,8 @@ pub(super) enum Finished {
 pub(super) struct Transfers {
     pub offers: FxHashMap<u64, Offered>,
     pub pulls: FxHashMap<(Peer, u64), Pull>,
-    pub finished: Vec<Finished>,
+    /// Completions for the next poll to report, each with its peer.
+    pub finished: Vec<(Peer, Finished)>,
     /// Ids are never reused.
     last_offer: u64,
 }
@@ -107,10 +108,10 @@ impl Transfers {
 
     /// Returns the buffer to its owner once the peer is done and no replay is reading it.
     pub fn finish_offer_if_idle(&mut self, offer: u64) {
-        let &mut Offered { shares_left, chunks, token, .. } = self.offered(offer);
+        let &mut Offered { to, shares_left, chunks, token, .. } = self.offered(offer);
         if shares_left == Some(0) && chunks == 0 {
             self.offers.remove(&offer);
-            self.finished.push(Finished::Offer(token));
+            self.finished.push((to, Finished::Offer(token)));
         }
     }
 }
@@ -149,7 +150,7 @@ impl State {
         let request = Request { offer, start: pull.received as u64, end: pull.bytes as u64, may_read };
         pull.granted = false;
         let target = pull.reads.take().map(|reads| reads.target);
-        self.fence(from, target);
+        fence(target);
         self.push_control(from, Kind::Request, &request);
     }
 
@@ -157,7 +158,7 @@ impl State {
         let pull = self.transfers.pulls.remove(&(from, offer)).expect("a pull finishes once");
         pull.pipeline.finish_writing(&pull.into);
         self.links.touch(from).pulls -= 1;
-        self.check_release(from, pull.reads.map(|reads| reads.target.retire()));
+        retire(pull.reads.map(|reads| reads.target));
         self.push_control(
             from,
             Kind::Done,
@@ -165,18 +166,7 @@ impl State {
         );
         let goes_on = |lane| self.transfers.pulls.contains_key(&(from.on_lane(lane), offer));
         if pull.shares == 1 || !(0..LANES).any(goes_on) {
-            self.transfers.finished.push(Finished::Pull(pull.token));
-        }
-    }
-
-    /// Takes memory back from a device. If that fails the job ends, before any completion is reported.
-    pub(super) fn fence(&mut self, peer: Peer, registration: Option<Box<dyn Registration>>) {
-        self.check_release(peer, registration.map(Registration::release));
-    }
-
-    pub(super) fn check_release(&mut self, peer: Peer, outcome: Option<std::io::Result<()>>) {
-        if let Some(Err(error)) = outcome {
-            self.give_up(peer, format!("the RDMA device did not give a buffer back ({error})"));
+            self.transfers.finished.push((from.rank(), Finished::Pull(pull.token)));
         }
     }
 
@@ -197,5 +187,22 @@ impl State {
                 self.transfers.finish_offer_if_idle(source.offer);
             }
         }
+    }
+}
+
+/// Takes memory back from a device that may still be using it.
+pub(super) fn fence(registration: Option<Box<dyn Registration>>) {
+    check_release(registration.map(Registration::release));
+}
+
+/// Takes memory back from a device that has finished with it.
+pub(super) fn retire(registration: Option<Box<dyn Registration>>) {
+    check_release(registration.map(Registration::retire));
+}
+
+/// A buffer that a device can still reach must never go back to the program, not even with an error.
+fn check_release(outcome: Option<std::io::Result<()>>) {
+    if let Some(Err(error)) = outcome {
+        panic!("the RDMA device did not give a buffer back ({error})");
     }
 }

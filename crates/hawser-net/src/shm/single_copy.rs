@@ -6,7 +6,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use hawser_sys::neighbour_memory;
+use hawser_sys::cross_memory;
 
 use super::Segment;
 
@@ -26,7 +26,7 @@ pub(super) struct Reader {
 
 impl Reader {
     pub fn new(segment: &Segment) -> Self {
-        neighbour_memory::admit_siblings();
+        cross_memory::admit_siblings();
         let (word, proof) = (Box::new(RandomState::new().hash_one(0)), &segment.presence(segment.me()).proof);
         proof.pid.store(std::process::id(), Relaxed);
         proof.address.store(std::ptr::from_ref(&*word).expose_provenance() as u64, Relaxed);
@@ -50,12 +50,12 @@ impl Reader {
             let (Proof { pid, address, word }, mut found) = (&segment.presence(from).proof, [0; 8]);
             let pid = pid.load(Relaxed);
             // SAFETY: `found` is that long.
-            unsafe { neighbour_memory::read(pid, address.load(Relaxed), found.as_mut_ptr(), found.len()) }
+            unsafe { cross_memory::read(pid, address.load(Relaxed), found.as_mut_ptr(), found.len()) }
                 .ok()?;
             (u64::from_ne_bytes(found) == word.load(Relaxed)).then_some(pid)
         });
         // SAFETY: the caller's promise.
-        *process = process.filter(|&pid| unsafe { neighbour_memory::read(pid, address, into, len) }.is_ok());
+        *process = process.filter(|&pid| unsafe { cross_memory::read(pid, address, into, len) }.is_ok());
         process.is_some()
     }
 }

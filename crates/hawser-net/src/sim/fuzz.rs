@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hawser_data::UserBuf;
-use hawser_proto::Peer;
+use hawser_proto::{Error, Peer};
 
 use super::Script;
 pub use crate::connect::parse_handshake as handshake;
@@ -14,7 +14,10 @@ const BYTES: usize = 300;
 const UNTOUCHED: u8 = 0xa5;
 
 #[derive(Default)]
-struct Completions(Vec<u64>);
+struct Completions {
+    tokens: Vec<u64>,
+    failure: Option<Error>,
+}
 
 impl Sink for Completions {
     fn frame(&mut self, _: Peer, _: &[u8]) {}
@@ -24,15 +27,19 @@ impl Sink for Completions {
     }
 
     fn pull_done(&mut self, token: u64) {
-        assert!(!self.0.contains(&token), "a transfer finished twice");
-        self.0.push(token);
+        assert!(!self.tokens.contains(&token), "a transfer finished twice");
+        self.tokens.push(token);
     }
 
     fn notice(&mut self, _: Notice) {}
+
+    fn peer_failed(&mut self, _: Peer, error: Error) {
+        assert!(self.failure.replace(error).is_none(), "a peer failed twice");
+    }
 }
 
 /// Gives a network that has one offer and one pull open the rest of `input`, cut as its first byte says.
-/// Returns the error with which the network would end the job.
+/// Returns the error with which the network fails the peer.
 pub fn frames(input: &[u8]) -> Option<String> {
     let (&piece, bytes) = input.split_first()?;
     let mut memory = [UNTOUCHED; 3 * BYTES];
@@ -43,15 +50,15 @@ pub fn frames(input: &[u8]) -> Option<String> {
     let mut network = script.network();
     let offer = network.offer(PEER, offered, 1);
     network.pull(PEER, &offer, pulled, BYTES, 2);
-    let error = [&[][..]].into_iter().chain(bytes.chunks(usize::from(piece) + 1)).find_map(|piece| {
+    for piece in [&[][..]].into_iter().chain(bytes.chunks(usize::from(piece) + 1)) {
         script.say(PEER, piece.into());
         script.advance(Duration::from_millis(20));
-        network.poll(&mut sink).err()
-    });
+        network.poll(&mut sink);
+    }
     drop(network);
     assert!(
         memory[..BYTES].iter().chain(&memory[2 * BYTES..]).all(|&byte| byte == UNTOUCHED),
         "a stray write"
     );
-    error.map(|error| error.to_string())
+    sink.failure.map(|error| error.to_string())
 }

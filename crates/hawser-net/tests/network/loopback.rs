@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hawser_net::{Directory, Endpoint, EndpointConfig, NetError, Roster};
+use hawser_net::{Directory, Endpoint, EndpointConfig, ProcessTable};
 use hawser_proto::Peer;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -50,7 +50,7 @@ fn start(plan: Plan, endpoints: Vec<Endpoint>, addresses: Vec<Vec<u8>>) -> Vec<R
         Rank::new(
             Peer(rank),
             plan,
-            endpoint.start(Arc::new(Roster::new(SECRET, 1 << 20)), directory.clone()).unwrap(),
+            endpoint.start(Arc::new(ProcessTable::new(SECRET, 1 << 20)), directory.clone()).unwrap(),
         )
     };
     (0..).zip(endpoints).map(start).collect()
@@ -198,8 +198,9 @@ fn a_dial_shows_no_secret_takes_no_impostor_and_opens_no_other_listener() {
     let (dialler, other_job) = (open(0, true), open(1, true));
     let (own_port, other_port) = (dialler.port(), other_job.port());
     let addresses = vec![dialler.address(), address_via(&other_job, &impostor)];
-    let _other_job =
-        other_job.start(Arc::new(Roster::new([0; 32], 1 << 20)), Arc::new(Published(Vec::new()))).unwrap();
+    let _other_job = other_job
+        .start(Arc::new(ProcessTable::new([0; 32], 1 << 20)), Arc::new(Published(Vec::new())))
+        .unwrap();
     let rank = &mut start(plan, vec![dialler], addresses)[0];
 
     let mut stream = await_dial(rank, &impostor);
@@ -237,7 +238,7 @@ fn with_tcp_off_and_no_rdma_the_error_comes_at_once_and_says_why() {
     let endpoints = vec![open(0, false), open(1, false)];
     let addresses = endpoints.iter().map(Endpoint::address).collect();
     let rank = &mut start(Plan { seed: 7, ranks: 2, messages: 1, size_bits: 18 }, endpoints, addresses)[0];
-    let error: NetError =
+    let (_, error) =
         (0..10).find_map(|_| rank.work(1).inspect(|_| sleep(rank, DEADLINE)).err()).expect("no error came");
     for words in
         ["rank 1 on host1", "no usable transport", "TCP is turned off", "host0 has no usable RDMA port"]

@@ -1,12 +1,13 @@
 //! The contract over simulated rails. `SEEDS=7..8` replays one schedule, and `SEEDS=0..100000` runs many.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use hawser_data::UserBuf;
 use hawser_net::sim::{Fault, Simulator, for_each_seed};
-use hawser_net::{Change, Full, NetError, Network};
-use hawser_proto::Peer;
+use hawser_net::{Full, Network, PathEvent};
+use hawser_proto::{Error, Peer};
 
 use crate::traffic::{Plan, Rank};
 
@@ -38,7 +39,7 @@ impl Job {
         }
     }
 
-    fn step(&mut self) -> Result<(), NetError> {
+    fn step(&mut self) -> Result<(), (Peer, Error)> {
         self.sim.step();
         let now = self.sim.now();
         for (index, rank) in self.ranks.iter_mut().enumerate() {
@@ -47,6 +48,8 @@ impl Job {
             }
             let awake = now >= self.asleep_until[index] || self.sim.is_woken(Peer(index as u32));
             if awake && self.sim.is_running(Peer(index as u32)) && now >= self.absent_until[index] {
+                // A rank that has heard of a failure goes on at once.
+                self.asleep_until[index] = now;
                 let sleep = if rank.work(self.rng.usize(1..4).min(self.burst))? {
                     Some(Duration::ZERO)
                 } else {
@@ -58,7 +61,7 @@ impl Job {
         Ok(())
     }
 
-    fn run_for(&mut self, time: Duration) -> Result<(), NetError> {
+    fn run_for(&mut self, time: Duration) -> Result<(), (Peer, Error)> {
         let end = self.sim.now() + time;
         while self.sim.now() < end && !self.ranks.iter().all(Rank::is_finished) {
             self.step()?;
@@ -94,9 +97,9 @@ impl Job {
     fn told(&mut self) -> Vec<String> {
         let mut told =
             Vec::from_iter(self.ranks.iter_mut().flat_map(Rank::take_changes).map(|change| match change {
-                Change::Moved { from, to, .. } => format!("{from} to {to}"),
-                Change::Returned { to } => format!("back to {to}"),
-                Change::Stranded { from, .. } => format!("{from} to nowhere"),
+                PathEvent::FailedOver { from, to, .. } => format!("{from} to {to}"),
+                PathEvent::FailedBack { to } => format!("back to {to}"),
+                PathEvent::Unreachable { from, .. } => format!("{from} to nowhere"),
             }));
         told.dedup();
         told
@@ -266,9 +269,9 @@ fn a_return_is_told_whichever_lane_makes_it() {
             let mut down = std::collections::BTreeSet::new();
             for change in rank.take_changes() {
                 match change {
-                    Change::Moved { from, .. } => down.insert(from),
-                    Change::Returned { to } => down.remove(&to),
-                    Change::Stranded { .. } => panic!("TCP works throughout"),
+                    PathEvent::FailedOver { from, .. } => down.insert(from),
+                    PathEvent::FailedBack { to } => down.remove(&to),
+                    PathEvent::Unreachable { .. } => panic!("TCP works throughout"),
                 };
             }
             assert!(down.is_empty(), "seed {seed}: the user still believes {down:?} to be down");
@@ -307,9 +310,44 @@ fn a_dead_rank_is_called_dead_and_no_link_is_blamed() {
     for rdma_rails in [0, 2] {
         let mut job = talking(0, rdma_rails);
         job.sim.kill(Peer(1));
-        let error = job.run_for(Duration::from_secs(10)).unwrap_err().to_string();
+        let error = job.run_for(Duration::from_secs(10)).unwrap_err().1.to_string();
         assert!(error.contains("rank 1 on host1: it has ended"), "{error}");
         assert_eq!(job.told(), NOTHING);
+    }
+}
+
+/// Rank 1 lives on and keeps sending, reading and dialling, which is harder on rank 0's buffers than its death.
+#[test]
+fn a_peer_failed_in_mid_transfer_touches_no_buffer_again_and_other_traffic_finishes() {
+    let dropped = AtomicUsize::new(0);
+    for_each_seed(60, |seed| {
+        let mut job = Job::new(Plan { seed, ranks: 3, messages: 30, size_bits: 21 }, seed as usize % 4);
+        job.sim.set_faults(true);
+        job.run_for(Duration::from_millis(100 + seed % 10 * 150)).unwrap();
+        dropped.fetch_add(job.ranks[0].fail_peer(Peer(1)), Ordering::Relaxed);
+        job.asleep_until[0] = Duration::ZERO;
+        job.run_for(Duration::from_secs(2)).unwrap();
+        job.sim.set_faults(false);
+        job.run_for(Duration::from_secs(20)).unwrap();
+        job.ranks[1].fail_peer(Peer(0));
+        job.asleep_until[1] = Duration::ZERO;
+        job.finish();
+        job.sim
+    });
+    assert!(dropped.into_inner() > 0, "no transfer was ever open");
+}
+
+#[test]
+fn a_rank_that_dies_in_mid_transfer_fails_once_at_each_survivor_and_they_finish() {
+    for rdma_rails in [0, 1, 3] {
+        let mut job = Job::new(Plan { seed: 3, ranks: 3, messages: 300, size_bits: 20 }, rdma_rails);
+        job.run_for(Duration::from_millis(100)).unwrap();
+        job.sim.kill(Peer(2));
+        for _ in 0..2 {
+            assert_eq!(job.run_for(Duration::from_secs(30)).unwrap_err().0, Peer(2));
+        }
+        let _dead = job.ranks.pop();
+        job.finish();
     }
 }
 
@@ -342,9 +380,9 @@ fn with_no_path_left_the_error_names_the_peer_each_route_and_a_host_that_is_sile
     for fault in [Fault::Silent, Fault::Refuses] {
         let mut job = pair(1);
         job.set_faults(0..3, Some(fault));
-        let error = job.run_for(Simulator::PATIENCE + Duration::from_secs(10)).unwrap_err();
+        let (peer, error) = job.run_for(Simulator::PATIENCE + Duration::from_secs(10)).unwrap_err();
         assert!(job.sim.now() >= Simulator::PATIENCE);
-        let (peer, error) = (format!("rank {0} on host{0}", error.peer.0), error.to_string());
+        let (peer, error) = (format!("rank {0} on host{0}", peer.0), error.to_string());
         for words in [&peer, "sim0: no answer", "sim1: no answer", "sim2 (TCP): no answer"] {
             assert!(error.contains(words), "{words:?} is not in: {error}");
         }
@@ -376,7 +414,7 @@ fn a_job_whose_paths_all_open_but_carry_nothing_ends_after_its_patience() {
     for fault in [Fault::Hollow, Fault::Resets] {
         let mut job = talking(0, 1);
         job.set_faults(0..2, Some(fault));
-        let error = job.run_for(3 * Simulator::PATIENCE).unwrap_err().to_string();
+        let error = job.run_for(3 * Simulator::PATIENCE).unwrap_err().1.to_string();
         assert!(job.sim.now() >= Simulator::PATIENCE && error.contains("carry nothing"), "{error}");
     }
 }

@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use hawser_data::{Constructor, Datatype, Primitive, UserBuf};
-use hawser_net::{Change, NetError, Network, Notice, Offer, Sink};
-use hawser_proto::Peer;
+use hawser_net::{Network, Notice, Offer, PathEvent, Sink};
+use hawser_proto::{Error, Peer};
 use zerocopy::{FromBytes, IntoBytes};
 
 const POISON: u8 = 0xee;
@@ -54,6 +54,7 @@ impl Plan {
 }
 
 struct Buffer {
+    peer: Peer,
     memory: Vec<u8>,
     view: UserBuf,
     /// For a pull, what it must bring.
@@ -62,7 +63,7 @@ struct Buffer {
 }
 
 impl Buffer {
-    fn new(length: usize, scattered: bool) -> Self {
+    fn new(peer: Peer, length: usize, scattered: bool) -> Self {
         let count = length.div_ceil(BLOCK);
         let mut memory = vec![POISON; count * (BLOCK + 1)];
         let inner = Datatype::new(Constructor::Named(Primitive::Byte)).unwrap();
@@ -70,7 +71,7 @@ impl Buffer {
         let datatype = Datatype::new(Constructor::Vector { count, length: BLOCK, stride, inner }).unwrap();
         // SAFETY: the memory is long enough, and is kept until after the network is dropped.
         let view = unsafe { UserBuf::new(memory.as_mut_ptr(), 1, &datatype) }.unwrap().part(0, length);
-        Self { memory, view, expected: Vec::new(), done: false }
+        Self { peer, memory, view, expected: Vec::new(), done: false }
     }
 
     /// A late read would now send poison, and a late write will be seen.
@@ -93,7 +94,10 @@ struct Books {
     to_pull: Vec<(Peer, Offer, Message)>,
     buffers: Vec<Buffer>,
     outstanding: usize,
-    changes: Vec<Change>,
+    changes: Vec<PathEvent>,
+    /// Those that [`Rank::work`] has yet to return.
+    failures: Vec<(Peer, Error)>,
+    has_failed: Vec<bool>,
 }
 
 impl Books {
@@ -102,9 +106,24 @@ impl Books {
         self.outstanding += 1;
         self.buffers.len() as u64 - 1
     }
+
+    /// Takes back the buffers of a peer that has failed, and counts them.
+    fn forget(&mut self, peer: Peer) -> usize {
+        assert!(!std::mem::replace(&mut self.has_failed[peer.index()], true), "a peer failed twice");
+        self.to_pull.retain(|(from, ..)| *from != peer);
+        let open = self.buffers.iter_mut().filter(|buffer| buffer.peer == peer && !buffer.done);
+        let count = open.map(|buffer| buffer.complete(0..buffer.view.len())).count();
+        self.outstanding -= count;
+        count
+    }
 }
 
 impl Sink for Books {
+    fn peer_failed(&mut self, peer: Peer, error: Error) {
+        self.forget(peer);
+        self.failures.push((peer, error));
+    }
+
     fn notice(&mut self, notice: Notice) {
         if let Notice::Link { change, .. } = notice {
             self.changes.push(change);
@@ -112,6 +131,7 @@ impl Sink for Books {
     }
 
     fn frame(&mut self, from: Peer, bytes: &[u8]) {
+        assert!(!self.has_failed[from.index()], "a frame came from a failed peer");
         let (index, rest) = usize::read_from_prefix(bytes).unwrap();
         assert_eq!(index, self.next_to_receive[from.index()], "a frame came out of order");
         self.next_to_receive[from.index()] += 1;
@@ -150,25 +170,27 @@ impl Rank {
             buffers: Vec::new(),
             outstanding: 0,
             changes: Vec::new(),
+            failures: Vec::new(),
+            has_failed: vec![false; plan.ranks],
         };
         Self { network, books, next_to_send: progress }
     }
 
     /// Sends up to `burst` messages to each peer, polls, and pulls. Returns whether anything happened.
-    pub fn work(&mut self, burst: usize) -> Result<bool, NetError> {
+    pub fn work(&mut self, burst: usize) -> Result<bool, (Peer, Error)> {
         let mut happened = false;
         for to in 0..self.books.plan.ranks {
             happened |= (0..burst).take_while(|_| self.send_next(Peer(to as u32))).count() > 0;
         }
-        happened |= self.network.poll(&mut self.books)?;
+        happened |= self.network.poll(&mut self.books);
         while let Some((from, offer, mut message)) = self.books.to_pull.pop() {
-            let mut buffer = Buffer::new(message.content.len(), message.scattered_target);
+            let mut buffer = Buffer::new(from, message.content.len(), message.scattered_target);
             message.content.truncate(message.pulled_bytes);
             buffer.expected = message.content;
             let into = buffer.view.clone();
             self.network.pull(from, &offer, into, message.pulled_bytes, self.books.keep(buffer));
         }
-        Ok(happened)
+        self.books.failures.pop().map_or(Ok(happened), Err)
     }
 
     fn send_next(&mut self, to: Peer) -> bool {
@@ -177,17 +199,28 @@ impl Rank {
             return false;
         }
         let message = self.books.plan.message(self.books.me, to, index);
-        let buffer = Buffer::new(message.content.len(), message.scattered_source);
+        let buffer = Buffer::new(to, message.content.len(), message.scattered_source);
         buffer.view.write_at(0, &message.content);
         let sent = if message.offered {
             let offer = self.network.offer(to, buffer.view.clone(), self.books.buffers.len() as u64);
             let sent = self.network.send(to, &[index.as_bytes(), offer.as_bytes()].concat(), None);
-            sent.map(|()| _ = self.books.keep(buffer)).inspect_err(|_| self.network.withdraw(&offer))
+            let token = sent.map(|()| self.books.keep(buffer)).inspect_err(|_| self.network.withdraw(&offer));
+            token.map(|token| {
+                if self.books.has_failed[to.index()] {
+                    self.books.offer_done(token)
+                }
+            })
         } else {
             self.network.send(to, index.as_bytes(), Some(&buffer.view))
         };
         self.next_to_send[to.index()] += usize::from(sent.is_ok());
         sent.is_ok()
+    }
+
+    /// Returns how many transfers with `peer` were open.
+    pub fn fail_peer(&mut self, peer: Peer) -> usize {
+        self.network.fail_peer(peer);
+        self.books.forget(peer)
     }
 
     /// How many messages have arrived.
@@ -196,14 +229,17 @@ impl Rank {
     }
 
     /// What the user would have been told since the last call.
-    pub fn take_changes(&mut self) -> Vec<Change> {
+    pub fn take_changes(&mut self) -> Vec<PathEvent> {
         std::mem::take(&mut self.books.changes)
     }
 
     pub fn is_finished(&self) -> bool {
-        let all = |progress: &[usize]| progress.iter().all(|&count| count == self.books.plan.messages);
-        all(&self.next_to_send)
-            && all(&self.books.next_to_receive)
+        let Books { plan, next_to_receive, has_failed, .. } = &self.books;
+        self.next_to_send.iter().all(|&count| count == plan.messages)
+            && next_to_receive
+                .iter()
+                .zip(has_failed)
+                .all(|(&count, &failed)| count == plan.messages || failed)
             && self.books.outstanding == 0
             && self.network.is_drained()
     }

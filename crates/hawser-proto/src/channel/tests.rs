@@ -137,9 +137,9 @@ fn a_skipped_frame_and_an_impossible_acknowledgement_condemn_the_path() {
 fn a_request_for_acknowledgement_is_sent_once_and_again_on_a_new_path() {
     let (mut a, mut b) = (End::default(), End::default());
     a.send(1);
-    a.channel.ask_for_ack();
+    a.channel.request_ack();
     assert_eq!(a.write_all().len(), FRAME + HEADER_BYTES);
-    a.channel.ask_for_ack();
+    a.channel.request_ack();
     assert!(!a.channel.has_unwritten());
     a.new_path();
     b.read(&a.write_all()).unwrap();
@@ -161,7 +161,7 @@ fn delivery_is_in_order_and_exactly_once_under_random_cuts() {
                     ends.iter_mut().for_each(End::new_path);
                     wires.iter_mut().for_each(Vec::clear);
                 }
-                1 => ends[side].channel.ask_for_ack(),
+                1 => ends[side].channel.request_ack(),
                 2..7 => {
                     ends[side].send(sent[side]);
                     sent[side] += 1;
@@ -174,7 +174,7 @@ fn delivery_is_in_order_and_exactly_once_under_random_cuts() {
             }
         }
         for side in [0, 1, 0, 1] {
-            ends[side].channel.ask_for_ack();
+            ends[side].channel.request_ack();
             wires[side].extend(ends[side].write_all());
             ends[1 - side].read(&std::mem::take(&mut wires[side])).unwrap();
         }

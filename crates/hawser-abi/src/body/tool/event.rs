@@ -11,7 +11,7 @@ use std::sync::{LazyLock, OnceLock};
 use std::time::Instant;
 
 use hawser_core::TypeId;
-use hawser_core::runtime::{self, LinkChange};
+use hawser_core::health::{self, LinkChange};
 use hawser_data::Primitive;
 use hawser_proto::Result;
 
@@ -64,7 +64,7 @@ unsafe fn function<F: Copy>(address: usize) -> Option<F> {
         .then(|| unsafe { std::mem::transmute_copy(&with_exposed_provenance_mut::<c_void>(address)) })
 }
 
-fn say_farewell(handle: Token, [callback, data]: [usize; 2], safety: c_int) {
+fn announce_close(handle: Token, [callback, data]: [usize; 2], safety: c_int) {
     // SAFETY: the user gave it as a free callback.
     unsafe {
         if let Some(callback) = function::<unsafe extern "C" fn(Token, c_int, Address)>(callback) {
@@ -108,7 +108,7 @@ fn deliver<A: Abi>(handle: Token) {
     if let Some(farewell) = registration.farewell {
         all.remove(&handle);
         drop(all);
-        say_farewell(handle, farewell, safety);
+        announce_close(handle, farewell, safety);
     }
 }
 
@@ -116,7 +116,7 @@ fn start_delivering<A: Abi>() -> Result<()> {
     static STARTED: OnceLock<bool> = OnceLock::new();
     let started = STARTED.get_or_init(|| {
         LazyLock::force(&ORIGIN);
-        let changes = runtime::subscribe_to_link_changes();
+        let changes = health::subscribe_to_link_changes();
         let serve = move || {
             for change in changes {
                 *CURRENT.lock() = Some(change);
@@ -203,7 +203,7 @@ pub fn t_event_handle_free<A: Abi>(handle: Token, data: Address, callback: Addre
         registration.is_in_use
     })?;
     if !is_in_use && REGISTRATIONS.lock().remove(&handle).is_some() {
-        say_farewell(handle, farewell, A::T_CB_REQUIRE_NONE);
+        announce_close(handle, farewell, A::T_CB_REQUIRE_NONE);
     }
     Ok(())
 }

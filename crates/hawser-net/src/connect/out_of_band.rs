@@ -18,17 +18,17 @@ use crate::tasks::{no_answer, promise, within};
 pub(super) type Answerer = Box<dyn Fn(TcpStream) + Send + Sync>;
 
 #[derive(Clone)]
-pub struct Hotline(pub(super) Arc<Local>);
+pub struct OutOfBand(pub(super) Arc<Local>);
 
-impl Hotline {
+impl OutOfBand {
     /// `ConnectionRefused` comes only from an address that used to lead to the rank, and only if nobody says that
     /// the rank lives. Asking them can take a little beyond the deadline.
-    pub fn call(&self, rank: Peer, deadline: Instant) -> io::Result<TcpStream> {
-        self.begin_call(rank, Vec::new(), deadline)()
+    pub fn connect(&self, rank: Peer, deadline: Instant) -> io::Result<TcpStream> {
+        self.begin_connect(rank, Vec::new(), deadline)()
     }
 
     /// The same in the background, and then sends `opening`. The closure waits for the connection.
-    pub fn begin_call(
+    pub fn begin_connect(
         &self,
         rank: Peer,
         opening: Vec<u8>,
@@ -40,7 +40,7 @@ impl Hotline {
     }
 
     /// Has each call from now on answered, one at a time, on a thread that does nothing else.
-    pub fn answer_with(&self, answerer: impl Fn(TcpStream) + Send + Sync + 'static) {
+    pub fn serve_with(&self, answerer: impl Fn(TcpStream) + Send + Sync + 'static) {
         _ = self.0.answerer.set(Box::new(answerer));
     }
 }
@@ -54,7 +54,7 @@ impl Local {
     ) -> io::Result<TcpStream> {
         let left = || deadline.saturating_duration_since(Instant::now());
         let call = self.call(peer, 0, &within(left(), self.address_of(peer)).await.ok_or_else(no_answer)??);
-        match within(left(), call.ask(Errand::Hotline)).await.ok_or_else(no_answer)? {
+        match within(left(), call.ask(Errand::OutOfBand)).await.ok_or_else(no_answer)? {
             Ok((mut line, _)) => {
                 line.send(()).await?;
                 line.write(opening).await?;

@@ -24,20 +24,20 @@ pub fn leave() {
     STATE.store(0, Relaxed);
 }
 
-pub(super) fn latest() -> &'static str {
+pub(crate) fn latest() -> &'static str {
     // SAFETY: only static strings are stored.
     unsafe { CStr::from_ptr(NAME.load(Relaxed)) }.to_str().unwrap_or_default()
 }
 
-pub(super) fn is_inside() -> bool {
+pub(crate) fn is_inside() -> bool {
     STATE.load(Relaxed) & INSIDE != 0
 }
 
 /// Whether no call has begun or ended since the last [`mark`].
-pub(super) fn is_unchanged() -> bool {
+pub(crate) fn is_unchanged() -> bool {
     STATE.load(Relaxed) & SEEN != 0
 }
 
-pub(super) fn mark() {
+pub(crate) fn mark() {
     STATE.fetch_or(SEEN, Relaxed);
 }

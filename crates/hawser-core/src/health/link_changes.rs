@@ -4,10 +4,10 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
-use hawser_net::{Change, Notice};
+use hawser_net::{Notice, PathEvent};
 
-use super::Mpi;
 use crate::News;
+use crate::runtime::Mpi;
 
 #[derive(Clone, Copy)]
 pub struct LinkChange {
@@ -26,13 +26,13 @@ pub fn subscribe_to_link_changes() -> Receiver<LinkChange> {
 
 /// Returns how many there were among `news`.
 #[cold]
-pub(super) fn publish(news: &[News]) -> u64 {
+pub(crate) fn publish(news: &[News]) -> u64 {
     let mut count = 0;
     for item in news {
         let News::Own(Notice::Link { change, .. }) = item else { continue };
         let kind = match change {
-            Change::Returned { .. } => 1,
-            Change::Stranded { .. } => 2,
+            PathEvent::FailedBack { .. } => 1,
+            PathEvent::Unreachable { .. } => 2,
             _ => 0,
         };
         let change = LinkChange { at: Instant::now(), kind };
@@ -47,6 +47,6 @@ pub(super) fn publish(news: &[News]) -> u64 {
 
 impl Mpi {
     pub fn link_changes(&mut self) -> u64 {
-        self.state().link_changes
+        self.state().events.link_changes
     }
 }

@@ -93,7 +93,7 @@ impl Network {
             let idle = !std::mem::take(&mut path.used) && !needed;
             if path.farewell.is_none() && idle && excess > 0 {
                 path.farewell = Some(0);
-                link.channel.say_farewell();
+                link.channel.announce_close();
                 self.state.links.enqueue(peer);
             }
             if self.state.links.touch(peer).path.as_ref().is_some_and(|path| path.farewell.is_some()) {

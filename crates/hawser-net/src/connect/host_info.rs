@@ -17,7 +17,7 @@ const SMALL_MTU_BYTES: u16 = 1024;
 
 /// One host's end of a rail.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Outlet {
+pub enum RailEnd {
     /// As in `mlx5_0:1`.
     Port(String),
     Interface(String, IpAddr),
@@ -25,7 +25,7 @@ pub enum Outlet {
     AnyTcp,
 }
 
-impl Outlet {
+impl RailEnd {
     pub fn name(&self) -> &str {
         match self {
             Self::Port(name) | Self::Interface(name, _) => name,
@@ -40,7 +40,7 @@ impl Outlet {
 
 /// Whether a rail ought to work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Prospect {
+pub enum Reachability {
     Sure,
     /// It needs a router, or a segment that nothing vouches for.
     Guess,
@@ -48,7 +48,7 @@ pub enum Prospect {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Survey {
+pub struct HostInfo {
     address: Address,
     /// Name, address and length of prefix.
     interfaces: Vec<(String, IpAddr, u8)>,
@@ -57,7 +57,7 @@ pub struct Survey {
     pub notices: Vec<String>,
 }
 
-impl Survey {
+impl HostInfo {
     /// If the host has more ports than one rank takes, the rest of `candidates` are tried one by one.
     pub fn take(config: &EndpointConfig, candidates: &[String]) -> io::Result<Self> {
         let Endpoint { inventory, found, .. } = Endpoint::open(config.clone())?;
@@ -66,7 +66,7 @@ impl Survey {
         let nearest = address.rdma.len();
         for name in candidates.iter().filter(|_| nearest == MAX_PORTS) {
             if address.rdma.iter().all(|port| port.name != *name)
-                && let Ok(alone) = Endpoint::open_on(config.clone(), &Outlet::Port(name.clone()))
+                && let Ok(alone) = Endpoint::open_on(config.clone(), &RailEnd::Port(name.clone()))
             {
                 address.rdma.extend(alone.inventory.address.rdma);
             }
@@ -89,21 +89,21 @@ impl Survey {
     }
 
     /// Our end and theirs of each rail, RDMA first. No port is in two.
-    pub fn rails_to(&self, far: &Self) -> Vec<([Outlet; 2], Prospect)> {
+    pub fn rails_to(&self, far: &Self) -> Vec<([RailEnd; 2], Reachability)> {
         let mut rails = self.rdma_rails_to(far);
         if self.address.tcp && far.address.tcp {
             let shared = self.subnets_shared_with(far);
-            let any = shared.is_empty().then_some([Outlet::AnyTcp, Outlet::AnyTcp]);
-            rails.extend(shared.into_iter().chain(any).map(|ends| (ends, Prospect::Sure)));
+            let any = shared.is_empty().then_some([RailEnd::AnyTcp, RailEnd::AnyTcp]);
+            rails.extend(shared.into_iter().chain(any).map(|ends| (ends, Reachability::Sure)));
         }
         rails
     }
 
-    fn rdma_rails_to(&self, far: &Self) -> Vec<([Outlet; 2], Prospect)> {
+    fn rdma_rails_to(&self, far: &Self) -> Vec<([RailEnd; 2], Reachability)> {
         let (ours, theirs) = (&self.address.rdma, &far.address.rdma);
         let paired = pairings(ours, theirs);
         let possible = paired.iter().map(|(reach, pairing)| {
-            let prospect = if reach.is_sure() { Prospect::Sure } else { Prospect::Guess };
+            let prospect = if reach.is_sure() { Reachability::Sure } else { Reachability::Guess };
             (&ours[usize::from(pairing.near.port)], &theirs[usize::from(pairing.far.port)], prospect)
         });
         // Ports of one name were meant for each other. If nothing pairs at all, any two show why.
@@ -112,11 +112,11 @@ impl Survey {
         let firsts = ours.first().zip(theirs.first());
         let impossible = twins.chain(firsts).filter_map(|(near, far)| {
             let why = mismatch(near, far).filter(|why| paired.is_empty() || *why != Mismatch::LinkLayer)?;
-            Some((near, far, Prospect::Never(why)))
+            Some((near, far, Reachability::Never(why)))
         });
-        let mut rails: Vec<([Outlet; 2], Prospect)> = Vec::new();
+        let mut rails: Vec<([RailEnd; 2], Reachability)> = Vec::new();
         for (near, far, prospect) in possible.chain(impossible) {
-            let ends = [near, far].map(|port| Outlet::Port(port.name.clone()));
+            let ends = [near, far].map(|port| RailEnd::Port(port.name.clone()));
             if rails.iter().all(|(taken, _)| taken[0] != ends[0] && taken[1] != ends[1]) {
                 rails.push((ends, prospect));
             }
@@ -124,10 +124,10 @@ impl Survey {
         rails
     }
 
-    fn subnets_shared_with(&self, far: &Self) -> Vec<[Outlet; 2]> {
+    fn subnets_shared_with(&self, far: &Self) -> Vec<[RailEnd; 2]> {
         let interface = |(name, address, prefix_bits)| Interface { name, address, prefix_bits };
         let ours = Vec::from_iter(self.interfaces.iter().cloned().map(interface));
-        let mut shared: Vec<[Outlet; 2]> = Vec::new();
+        let mut shared: Vec<[RailEnd; 2]> = Vec::new();
         for ip in address::to_dial(&ours, &far.address.ips) {
             let near = ours.iter().find(|own| share_prefix(own.address, ip, own.prefix_bits));
             if let Some(near) = near.filter(|near| address::leads_to_other_hosts(near))
@@ -136,8 +136,8 @@ impl Survey {
                 && let Some((name, _)) = far.tcp_addresses().find(|theirs| theirs.1 == ip)
             {
                 shared.push([
-                    Outlet::Interface(near.name.clone(), near.address),
-                    Outlet::Interface(name.into(), ip),
+                    RailEnd::Interface(near.name.clone(), near.address),
+                    RailEnd::Interface(name.into(), ip),
                 ]);
             }
         }
@@ -147,19 +147,19 @@ impl Survey {
 
 impl Endpoint {
     /// An endpoint whose data can take no other way, so that a fault shows instead of being survived.
-    pub fn open_on(mut config: EndpointConfig, outlet: &Outlet) -> io::Result<Self> {
+    pub fn open_on(mut config: EndpointConfig, outlet: &RailEnd) -> io::Result<Self> {
         (config.rdma, config.tcp) = (outlet.is_port(), !outlet.is_port());
-        if let Outlet::Port(name) = outlet {
+        if let RailEnd::Port(name) = outlet {
             config.devices.keep_to_port(name);
         }
         let mut endpoint = Self { pads: false, ..Self::open(config)? };
         let address = &mut endpoint.inventory.address;
         address.spare_ips.clear();
         match outlet {
-            Outlet::Port(name) if !address.rdma.iter().map(|port| &port.name).eq([name]) => {
+            RailEnd::Port(name) if !address.rdma.iter().map(|port| &port.name).eq([name]) => {
                 return Err(io::Error::other(format!("{name} is down, or cannot be opened")));
             }
-            Outlet::Interface(_, ip) => address.ips = vec![*ip],
+            RailEnd::Interface(_, ip) => address.ips = vec![*ip],
             _ => {}
         }
         Ok(endpoint)

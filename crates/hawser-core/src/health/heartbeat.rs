@@ -10,7 +10,7 @@ use hawser_boot::status::Question;
 use hawser_net::shm::Doorbell;
 use hawser_proto::Peer;
 
-use super::{PATIENCE, TICK, Watcher};
+use super::monitor::{PATIENCE, Shared, TICK};
 use crate::runtime::{STATE, State, abort, launcher};
 
 /// A job that lasts this many checks opens a path to the next rank while it can. Shorter ones are spared that.
@@ -18,8 +18,8 @@ const CHECKS_BEFORE_CONNECTING: u64 = 2;
 /// Tenths of a tick, which together are longer than a failover. A rank that is stopped meanwhile uses none up.
 const LOOKS_FOR_A_PONG: u32 = 40;
 
-impl Watcher {
-    pub(super) fn check_on_next_rank(&self, checks_so_far: u64) {
+impl Shared {
+    pub(crate) fn check_on_next_rank(&self, checks_so_far: u64) {
         let next = (launcher().rank() + 1) % launcher().size();
         let refuses = |answer: std::io::Result<()>| {
             answer.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
@@ -44,19 +44,19 @@ impl Watcher {
 }
 
 /// `None` once this rank has finished, when it must send nothing more.
-pub(super) fn while_running<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
-    STATE.visit().as_mut().filter(|state| state.watch.is_some()).map(work)
+pub(crate) fn while_running<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
+    STATE.visit().as_mut().filter(|state| state.monitor.is_some()).map(work)
 }
 
 /// Returns how many earlier ones have been answered.
 fn ping(rank: u32) -> Option<u64> {
-    while_running(|state| state.bulletin.ping(Peer(rank), &mut state.engine))
+    while_running(|state| state.events.ping(Peer(rank), &mut state.engine))
 }
 
 fn ignores_a_ping(rank: u32) -> bool {
     let Some(before) = ping(rank) else { return false };
     (0..LOOKS_FOR_A_PONG).all(|_| {
         std::thread::sleep(TICK / 10);
-        while_running(|state| state.bulletin.pongs()) == Some(before)
+        while_running(|state| state.events.pongs()) == Some(before)
     })
 }

@@ -17,8 +17,9 @@ use hawser_sys::{loader, process};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::{PATIENCE, Watcher};
-use crate::runtime::{calls, launcher};
+use super::calls;
+use super::monitor::{PATIENCE, Shared};
+use crate::runtime::launcher;
 
 /// Addresses below this are a null pointer's, with an offset.
 const NULL_BYTES: usize = 4096;
@@ -42,7 +43,7 @@ static ROOM: Mutex<[[u8; 32 << 10]; 2]> = Mutex::new([[0; _]; _]);
 /// Whether this rank is the one to speak, as the watch's thread has found out.
 static HAS_FLOOR: OnceLock<bool> = OnceLock::new();
 
-pub(super) fn set_trap() -> io::Result<Trap> {
+pub(crate) fn set_trap() -> io::Result<Trap> {
     SURROUNDINGS.get_or_init(|| Surroundings {
         ours: loader::own_extent(),
         c_library: loader::c_library_extent(),
@@ -55,8 +56,8 @@ pub(super) fn set_trap() -> io::Result<Trap> {
     Trap::set(report)
 }
 
-impl Watcher {
-    pub(super) fn take_floor_for_crash(&self) {
+impl Shared {
+    pub(crate) fn take_floor_for_crash(&self) {
         let (me, size, has_floor) = (launcher().rank(), launcher().size(), self.take_floor());
         if has_floor {
             // The rank that will find this one gone then ends the job in silence.

@@ -9,7 +9,7 @@ use std::fmt::Write;
 use std::time::{Duration, Instant};
 
 use hawser_boot::Launcher;
-use hawser_net::{Change, Notice};
+use hawser_net::{Notice, PathEvent};
 use hawser_proto::Peer;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
@@ -47,32 +47,34 @@ struct Pair {
     down: FxHashSet<String>,
     stranded: bool,
     /// The last event told: when, by which host, and what.
-    last: Option<(Duration, String, Change)>,
+    last: Option<(Duration, String, PathEvent)>,
 }
 
 impl Pair {
-    fn is_news(&mut self, now: Duration, host: &str, change: &Change) -> bool {
+    fn is_news(&mut self, now: Duration, host: &str, change: &PathEvent) -> bool {
         let echoes = self.last.as_ref().is_some_and(|(at, teller, told)| {
             now - *at < ECHO
                 && match (told, change) {
                     // The other end may have other names for the same two links.
-                    (Change::Moved { from: a, to, .. }, Change::Moved { from: b, .. }) => {
+                    (PathEvent::FailedOver { from: a, to, .. }, PathEvent::FailedOver { from: b, .. }) => {
                         a == b || (teller != host && to != b)
                     }
-                    (Change::Returned { to: a }, Change::Returned { to: b }) => a == b || teller != host,
-                    (Change::Moved { from: a, .. }, Change::Stranded { from: b, .. }) => a == b,
+                    (PathEvent::FailedBack { to: a }, PathEvent::FailedBack { to: b }) => {
+                        a == b || teller != host
+                    }
+                    (PathEvent::FailedOver { from: a, .. }, PathEvent::Unreachable { from: b, .. }) => a == b,
                     _ => false,
                 }
         });
         let changed = match change {
-            Change::Moved { from, to, .. } => {
+            PathEvent::FailedOver { from, to, .. } => {
                 let fresh = self.down.insert(from.clone());
                 self.down.remove(to);
                 std::mem::take(&mut self.stranded) || fresh
             }
-            Change::Returned { to } => std::mem::take(&mut self.stranded) | self.down.remove(to),
-            Change::Stranded { .. } if echoes => false,
-            Change::Stranded { .. } => !std::mem::replace(&mut self.stranded, true),
+            PathEvent::FailedBack { to } => std::mem::take(&mut self.stranded) | self.down.remove(to),
+            PathEvent::Unreachable { .. } if echoes => false,
+            PathEvent::Unreachable { .. } => !std::mem::replace(&mut self.stranded, true),
         };
         if changed && !echoes {
             self.last = Some((now, host.into(), change.clone()));
@@ -81,7 +83,7 @@ impl Pair {
     }
 }
 
-pub(super) struct Bulletin {
+pub(crate) struct EventAggregator {
     host: String,
     /// `None` at rank 0.
     upstream: Option<Peer>,
@@ -94,9 +96,11 @@ pub(super) struct Bulletin {
     unreceived: BTreeMap<u32, Vec<String>>,
     unreceived_count: usize,
     pongs: u64,
+    /// How many path events this rank has raised itself.
+    pub(super) link_changes: u64,
 }
 
-impl Bulletin {
+impl EventAggregator {
     pub fn new(launcher: &Launcher, patience: Duration) -> Self {
         let (me, first) = (launcher.rank(), launcher.local_ranks()[0]);
         Self::with(
@@ -119,11 +123,13 @@ impl Bulletin {
             unreceived: BTreeMap::new(),
             unreceived_count: 0,
             pongs: 0,
+            link_changes: 0,
         }
     }
 
     #[cold]
     pub fn pass_on(&mut self, news: Vec<News>, engine: &mut Engine) {
+        self.link_changes += super::link_changes::publish(&news);
         for item in news {
             let (host, notice) = match item {
                 News::Own(notice) => (self.host.clone(), notice),
@@ -202,14 +208,14 @@ impl Bulletin {
             return None;
         }
         let (event, outlook) = match change {
-            Change::Moved { from, cause, to } => (
+            PathEvent::FailedOver { from, cause, to } => (
                 format!("{host} cannot reach {far_host} over {from} ({cause}); traffic moved to {to}."),
                 " Nothing was lost. The link is retried in the background.".into(),
             ),
-            Change::Returned { to } => {
+            PathEvent::FailedBack { to } => {
                 (format!("{host} reaches {far_host} over {to} again; traffic moved back."), String::new())
             }
-            Change::Stranded { from, cause, host_is_silent } => (
+            PathEvent::Unreachable { from, cause, host_is_silent } => (
                 format!("{host} cannot reach {far_host} over {from} ({cause}), nor over any other path.")
                     + if *host_is_silent {
                         " That host does not answer at all, and may be down."
@@ -233,7 +239,7 @@ impl Bulletin {
     pub fn summary(&self) -> String {
         let mut text = String::new();
         if !self.events.is_empty() {
-            let events = super::report::counted(self.event_count, "link event");
+            let events = super::final_report::counted(self.event_count, "link event");
             let _ = writeln!(text, "hawser: the job outlived {events}, and no message was lost or changed:");
             self.events.iter().for_each(|event| _ = writeln!(text, "hawser:   {event}"));
             if self.event_count > self.events.len() {
@@ -247,7 +253,7 @@ impl Bulletin {
     pub fn unreceived(&self) -> String {
         let mut text = String::new();
         if self.unreceived_count > 0 {
-            let messages = super::report::counted(self.unreceived_count, "message");
+            let messages = super::final_report::counted(self.unreceived_count, "message");
             let _ = writeln!(text, "the program left {messages} unreceived at MPI_Finalize:");
             let lines = self
                 .unreceived
@@ -269,24 +275,24 @@ impl Bulletin {
 mod tests {
     use super::*;
 
-    fn moved(from: &str, to: &str) -> Change {
-        Change::Moved { from: from.into(), cause: "silence".into(), to: to.into() }
+    fn moved(from: &str, to: &str) -> PathEvent {
+        PathEvent::FailedOver { from: from.into(), cause: "silence".into(), to: to.into() }
     }
 
-    fn returned(to: &str) -> Change {
-        Change::Returned { to: to.into() }
+    fn returned(to: &str) -> PathEvent {
+        PathEvent::FailedBack { to: to.into() }
     }
 
     /// Plays (second, near host, far host, change), and returns the indexes of those that were told.
-    fn told(script: &[(u64, &str, &str, Change)]) -> (Vec<usize>, String) {
-        let mut bulletin = Bulletin::with("a", None, Duration::from_secs(120));
+    fn told(script: &[(u64, &str, &str, PathEvent)]) -> (Vec<usize>, String) {
+        let mut events = EventAggregator::with("a", None, Duration::from_secs(120));
         let told = (0..script.len()).filter(|&index| {
             let (second, near, far, change) = script[index].clone();
-            bulletin
+            events
                 .hear(Duration::from_secs(second), near, &Notice::Link { far_host: far.into(), change })
                 .is_some()
         });
-        (told.collect(), bulletin.summary())
+        (told.collect(), events.summary())
     }
 
     #[test]
@@ -321,7 +327,8 @@ mod tests {
 
     #[test]
     fn losing_every_path_and_getting_one_back_are_each_told_once() {
-        let stranded = Change::Stranded { from: "x".into(), cause: "silence".into(), host_is_silent: true };
+        let stranded =
+            PathEvent::Unreachable { from: "x".into(), cause: "silence".into(), host_is_silent: true };
         let script = [
             (1, "a", "b", stranded.clone()),
             (9, "b", "a", stranded),

@@ -1,7 +1,7 @@
 //! Who the peers are, across jobs.
 //!
 //! The ranks of this job are the first peers. A process of another job gets the next free number when it is
-//! first heard of, so a [`Peer`] means nothing outside this process, and a [`Name`] is what travels.
+//! first heard of, so a [`Peer`] means nothing outside this process, and a [`ProcessName`] is what travels.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -13,19 +13,19 @@ use serde::{Deserialize, Serialize};
 use super::handshake::Secret;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Name {
+pub struct ProcessName {
     pub job: u64,
     pub rank: u32,
 }
 
 /// What a process of another job needs in order to dial this one.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Card {
+pub struct BusinessCard {
     pub(super) secret: Secret,
     pub(super) address: Vec<u8>,
 }
 
-pub struct Roster {
+pub struct ProcessTable {
     pub(super) secret: Secret,
     job: u64,
     size: u32,
@@ -34,11 +34,11 @@ pub struct Roster {
 
 #[derive(Default)]
 struct Others {
-    entries: Vec<(Name, Option<Card>)>,
-    places: FxHashMap<Name, usize>,
+    entries: Vec<(ProcessName, Option<BusinessCard>)>,
+    places: FxHashMap<ProcessName, usize>,
 }
 
-impl Roster {
+impl ProcessTable {
     /// For a job of `size` ranks that share `secret`.
     pub fn new(secret: Secret, size: u32) -> Self {
         let digest = HMAC::mac("job", secret);
@@ -54,14 +54,14 @@ impl Roster {
         !self.others().entries.is_empty()
     }
 
-    pub fn name_of(&self, peer: Peer) -> Name {
+    pub fn name_of(&self, peer: Peer) -> ProcessName {
         match peer.0.checked_sub(self.size) {
-            None => Name { job: self.job, rank: peer.0 },
+            None => ProcessName { job: self.job, rank: peer.0 },
             Some(place) => self.others().entries[place as usize].0,
         }
     }
 
-    pub fn peer_named(&self, name: Name) -> Peer {
+    pub fn peer_named(&self, name: ProcessName) -> Peer {
         if name.job == self.job {
             return Peer(name.rank);
         }
@@ -74,11 +74,11 @@ impl Roster {
     }
 
     /// The card of the rank of this job whose endpoint has `address`.
-    pub fn card(&self, address: Vec<u8>) -> Card {
-        Card { secret: self.secret, address }
+    pub fn card(&self, address: Vec<u8>) -> BusinessCard {
+        BusinessCard { secret: self.secret, address }
     }
 
-    pub fn introduce(&self, name: Name, card: Card) {
+    pub fn add_card(&self, name: ProcessName, card: BusinessCard) {
         if let Some(place) = self.peer_named(name).0.checked_sub(self.size) {
             self.others().entries[place as usize].1 = Some(card);
         }
@@ -98,7 +98,7 @@ impl Roster {
     }
 
     /// `None` for a rank of this job. Another's card can come after its first dial.
-    pub(super) fn card_of(&self, peer: Peer) -> Option<std::io::Result<Card>> {
+    pub(super) fn card_of(&self, peer: Peer) -> Option<std::io::Result<BusinessCard>> {
         let card = self.others().entries[peer.0.checked_sub(self.size)? as usize].1.clone();
         Some(card.ok_or_else(|| std::io::Error::other("it has not been introduced")))
     }

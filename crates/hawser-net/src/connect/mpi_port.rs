@@ -19,7 +19,7 @@ const MAX_NAME_BYTES: usize = 255;
 const PREFIX: &str = "hawser";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub struct Door {
+pub struct MpiPort {
     listener: TcpListener,
     token: u128,
     name: String,
@@ -29,7 +29,7 @@ fn transcript(token: u128) -> Transcript {
     Transcript::new(Hash::hash(&token.to_le_bytes()))
 }
 
-impl Door {
+impl MpiPort {
     pub fn open(loopback_only: bool) -> io::Result<Self> {
         let ports = Settings::from_env().map_err(io::Error::other)?.tcp_ports;
         let (listener, token) = (listen::bind(loopback_only, &ports)?, handshake::nonce()?);
@@ -49,7 +49,7 @@ impl Door {
     }
 
     /// Waits for a caller who knows the name, for as long as `still_wanted` succeeds.
-    pub fn answer(&self, mut still_wanted: impl FnMut() -> io::Result<()>) -> io::Result<TcpStream> {
+    pub fn accept(&self, mut still_wanted: impl FnMut() -> io::Result<()>) -> io::Result<TcpStream> {
         let pause = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
         loop {
             // An interruption is one more turn of the loop.
@@ -74,7 +74,7 @@ impl Door {
     }
 
     /// Waits until the port called `name` answers, or `limit` has passed.
-    pub fn call(name: &str, limit: Option<Duration>) -> io::Result<TcpStream> {
+    pub fn connect(name: &str, limit: Option<Duration>) -> io::Result<TcpStream> {
         let (token, port, ips) =
             parse(name).ok_or_else(|| io::Error::other("it is not the name of a port"))?;
         let start = Instant::now();

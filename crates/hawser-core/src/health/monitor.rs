@@ -3,12 +3,6 @@
 //! It needs no launcher. Its questions bypass the engine and its channels, so they disturb no message, and one that
 //! goes unanswered ends no job. The thread itself never takes the engine's lock, which a crashed thread may hold.
 
-mod connected;
-mod crash;
-mod deadlock;
-mod survey;
-mod vigil;
-
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -18,40 +12,40 @@ use std::time::{Duration, Instant};
 
 use hawser_boot::OnDeadlock;
 use hawser_boot::status::{self, Question};
-use hawser_net::Hotline;
+use hawser_net::OutOfBand;
 use hawser_proto::Peer;
 use hawser_sys::crash::Trap;
 use hawser_sys::thread::{JoinHandle, spawn_without_signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 
-pub(super) use self::connected::note_other_job;
-use super::{calls, launcher};
+use super::{calls, connected_jobs, crash, deadlock};
+use crate::runtime::launcher;
 
-const TICK: Duration = Duration::from_secs(1);
+pub(super) const TICK: Duration = Duration::from_secs(1);
 /// How long one rank has to answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_ANSWERS_AT_ONCE: usize = 16;
 
-static CURRENT: Mutex<Weak<Watcher>> = Mutex::new(Weak::new());
+static CURRENT: Mutex<Weak<Shared>> = Mutex::new(Weak::new());
 
 /// What the watch's threads share. Its flags carry no data, so they are relaxed.
-struct Watcher {
-    job: u64,
-    hotline: Option<Hotline>,
+pub(super) struct Shared {
+    pub job: u64,
+    pub out_of_band: Option<OutOfBand>,
     /// That of the next rank, if it is on this node.
-    next_doorbell: Option<Vec<u8>>,
-    on_deadlock: OnDeadlock,
+    pub next_doorbell: Option<Vec<u8>>,
+    pub on_deadlock: OnDeadlock,
     /// When the program was last seen to have begun or ended a call.
     changed_at: Mutex<Instant>,
     /// The rank only waits for the others to finish too.
-    is_finished: AtomicBool,
-    is_stopping: AtomicBool,
+    pub is_finished: AtomicBool,
+    pub is_stopping: AtomicBool,
     floor_is_taken: AtomicBool,
 }
 
-pub(super) struct Watch {
-    watcher: Arc<Watcher>,
+pub(crate) struct Monitor {
+    shared: Arc<Shared>,
     thread: JoinHandle<()>,
     /// Closing it ends the thread.
     leash: UnixStream,
@@ -60,18 +54,18 @@ pub(super) struct Watch {
 trait Line: Read + Write + Send {}
 impl<T: Read + Write + Send> Line for T {}
 
-impl Watch {
+impl Monitor {
     pub fn start(
         job: u64,
-        hotline: Option<Hotline>,
+        out_of_band: Option<OutOfBand>,
         next_doorbell: Option<Vec<u8>>,
         on_deadlock: OnDeadlock,
     ) -> io::Result<Self> {
         let [is_finished, is_stopping, floor_is_taken] = Default::default();
         let changed_at = Mutex::new(Instant::now());
-        let watcher = Arc::new(Watcher {
+        let shared = Arc::new(Shared {
             job,
-            hotline,
+            out_of_band,
             next_doorbell,
             on_deadlock,
             changed_at,
@@ -79,26 +73,25 @@ impl Watch {
             is_stopping,
             floor_is_taken,
         });
-        *CURRENT.lock().expect("a panic ends the job") = Arc::downgrade(&watcher);
-        if let Some(hotline) = &watcher.hotline {
-            let watcher = Arc::downgrade(&watcher);
-            hotline.answer_with(move |line| {
-                watcher.upgrade().into_iter().for_each(|watcher| watcher.answer(&line))
-            });
+        *CURRENT.lock().expect("a panic ends the job") = Arc::downgrade(&shared);
+        if let Some(out_of_band) = &shared.out_of_band {
+            let shared = Arc::downgrade(&shared);
+            out_of_band
+                .serve_with(move |line| shared.upgrade().into_iter().for_each(|shared| shared.answer(&line)));
         }
         let (listener, trap, (leash, collar)) =
             (status::listen(job, launcher().rank())?, crash::set_trap()?, UnixStream::pair()?);
-        let own = watcher.clone();
+        let own = shared.clone();
         let thread = spawn_without_signals("hawser-watch", move || own.keep_watch(listener, trap, &collar))?;
-        Ok(Self { watcher, thread, leash })
+        Ok(Self { shared, thread, leash })
     }
 
     pub fn finish(&self) {
-        self.watcher.is_finished.store(true, Ordering::Relaxed);
+        self.shared.is_finished.store(true, Ordering::Relaxed);
     }
 
     pub fn stop(self) {
-        self.watcher.is_stopping.store(true, Ordering::Relaxed);
+        self.shared.is_stopping.store(true, Ordering::Relaxed);
         // A forked child may have a copy, which closing ours would leave open.
         _ = self.leash.shutdown(std::net::Shutdown::Both);
         self.thread.join().expect("a panic ends the job");
@@ -106,16 +99,16 @@ impl Watch {
 }
 
 /// Whether this rank is the one to tell the user why a job with no daemon ends. In doubt, it is.
-pub(super) fn may_speak() -> bool {
-    let watcher = CURRENT.try_lock().ok().and_then(|current| current.upgrade());
-    let Some(watcher) = watcher.filter(|_| !launcher().has_daemon()) else { return true };
+pub(crate) fn claim_error_report() -> bool {
+    let shared = CURRENT.try_lock().ok().and_then(|current| current.upgrade());
+    let Some(shared) = shared.filter(|_| !launcher().has_daemon()) else { return true };
     // This thread may hold any lock, so another asks.
     let (answer, answered) = std::sync::mpsc::channel();
-    _ = spawn_without_signals("hawser-floor", move || _ = answer.send(watcher.take_floor()));
+    _ = spawn_without_signals("hawser-floor", move || _ = answer.send(shared.take_floor()));
     answered.recv_timeout(PATIENCE).unwrap_or(true)
 }
 
-impl Watcher {
+impl Shared {
     fn keep_watch(self: Arc<Self>, listener: UnixListener, trap: Trap, collar: &UnixStream) {
         let (mut answers, mut errands): (Vec<JoinHandle<()>>, [Option<JoinHandle<()>>; 3]) =
             Default::default();
@@ -140,7 +133,7 @@ impl Watcher {
             if let Some(Ok(line)) = caller.map(|caller| status::admit(caller?.0, PATIENCE))
                 && answers.len() < MAX_ANSWERS_AT_ONCE
             {
-                answers.extend(self.in_background(move |watcher| watcher.answer(line)));
+                answers.extend(self.in_background(move |shared| shared.answer(line)));
             }
             if Instant::now() < next_tick {
                 continue;
@@ -154,11 +147,11 @@ impl Watcher {
                 .each_mut()
                 .map(|errand| errand.as_ref().is_none_or(JoinHandle::is_finished).then_some(errand));
             if let Some(check) = check.filter(|_| !launcher().has_daemon() && launcher().size() > 1) {
-                *check = self.in_background(move |watcher| watcher.check_on_next_rank(checks));
+                *check = self.in_background(move |shared| shared.check_on_next_rank(checks));
                 checks += 1;
             }
-            if let Some(visit) = visit.filter(|_| connected::has_other_jobs()) {
-                *visit = self.in_background(|_| connected::check_on_other_jobs());
+            if let Some(visit) = visit.filter(|_| connected_jobs::has_other_jobs()) {
+                *visit = self.in_background(|_| connected_jobs::check_on_other_jobs());
             }
             if let Some(survey) = survey.filter(|_| next_survey <= Instant::now() && self.suspects_deadlock())
             {
@@ -174,27 +167,27 @@ impl Watcher {
     }
 
     fn in_background(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) -> Option<JoinHandle<()>> {
-        let watcher = self.clone();
-        spawn_without_signals("hawser-errand", move || work(&watcher)).ok()
+        let shared = self.clone();
+        spawn_without_signals("hawser-errand", move || work(&shared)).ok()
     }
 
     /// How long the program has been in its call, or outside MPI.
-    fn unchanged_for(&self) -> Option<Duration> {
+    pub fn unchanged_for(&self) -> Option<Duration> {
         calls::is_unchanged().then(|| self.changed_at.lock().expect("a panic ends the job").elapsed())
     }
 
     fn call(&self, rank: u32, limit: Duration) -> io::Result<Box<dyn Line>> {
         let is_near = launcher().node_of(rank) == launcher().node_of(launcher().rank());
-        match self.hotline.as_ref().filter(|_| !is_near) {
-            Some(hotline) => {
-                let line = hotline.call(Peer(rank), Instant::now() + PATIENCE)?;
+        match self.out_of_band.as_ref().filter(|_| !is_near) {
+            Some(out_of_band) => {
+                let line = out_of_band.connect(Peer(rank), Instant::now() + PATIENCE)?;
                 line.set_read_timeout(Some(limit)).and(Ok(Box::new(line)))
             }
             None => Ok(Box::new(status::call(self.job, rank, limit)?)),
         }
     }
 
-    fn ask<T: DeserializeOwned>(&self, rank: u32, question: Question, limit: Duration) -> io::Result<T> {
+    pub fn ask<T: DeserializeOwned>(&self, rank: u32, question: Question, limit: Duration) -> io::Result<T> {
         status::ask(self.call(rank, limit)?, question)
     }
 
@@ -206,7 +199,7 @@ impl Watcher {
         });
     }
 
-    fn take_floor(&self) -> bool {
+    pub fn take_floor(&self) -> bool {
         !self.floor_is_taken.swap(true, Ordering::Relaxed)
             && (launcher().rank() == 0 || self.ask(0, Question::Floor, PATIENCE).unwrap_or(true))
     }

@@ -4,9 +4,10 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use super::vigil::while_running;
+use super::calls;
+use super::heartbeat::while_running;
 use crate::Subject;
-use crate::runtime::{abort, calls};
+use crate::runtime::abort;
 
 /// In a row, so that the last messages of a job that has just finished can still come in.
 const CHECKS_FOR_A_VERDICT: u32 = 3;
@@ -19,11 +20,11 @@ pub fn note_other_job() {
     HAS_OTHER_JOBS.store(true, Ordering::Relaxed);
 }
 
-pub(super) fn has_other_jobs() -> bool {
+pub(crate) fn has_other_jobs() -> bool {
     HAS_OTHER_JOBS.load(Ordering::Relaxed)
 }
 
-pub(super) fn check_on_other_jobs() {
+pub(crate) fn check_on_other_jobs() {
     let call = calls::latest();
     // Other calls that cannot name their subject do not wait for the program's requests.
     let awaits_requests = call.starts_with("MPI_Wait") || call == "MPI_Comm_disconnect";
@@ -36,7 +37,7 @@ pub(super) fn check_on_other_jobs() {
         let is_hopeless =
             is_at_rest && subjects.iter().any(|subject| state.engine.waits_for_finished_job(*subject));
         for peer in state.engine.awaited_in_other_jobs(&subjects) {
-            state.bulletin.knock(peer, &mut state.engine);
+            state.events.knock(peer, &mut state.engine);
         }
         is_hopeless
     });

@@ -8,15 +8,16 @@ use hawser_boot::wire;
 use hawser_sys::tasks::{self, Occupation, Task};
 use rustc_hash::FxBuildHasher;
 
-use super::{PATIENCE, TICK, Watcher};
-use crate::runtime::{STATE, State, calls, launcher};
+use super::calls;
+use super::monitor::{PATIENCE, Shared, TICK};
+use crate::runtime::{STATE, State, launcher};
 
 const BRANCHES: u32 = 16;
 const RECENT_EVENTS: usize = 10;
 
-impl Watcher {
+impl Shared {
     /// Ranks that do not answer are left out.
-    pub(super) fn survey(&self, scope: Scope, is_thorough: bool) -> Vec<Status> {
+    pub(crate) fn survey(&self, scope: Scope, is_thorough: bool) -> Vec<Status> {
         let (launcher, me) = (launcher(), launcher().rank());
         let root = match scope {
             Scope::Rank => return vec![self.own_status(is_thorough)],
@@ -37,7 +38,7 @@ impl Watcher {
             (Question::Status { scope: Scope::Branch { root }, is_thorough }, std::time::Instant::now());
         let begin = |below: u32| {
             let leader = hawser_proto::Peer(leaders[((below + root) % nodes) as usize]);
-            Some(self.hotline.as_ref()?.begin_call(leader, wire::frame(&question), now + PATIENCE))
+            Some(self.out_of_band.as_ref()?.begin_connect(leader, wire::frame(&question), now + PATIENCE))
         };
         let calls = Vec::from_iter((place * BRANCHES + 1..nodes).take(BRANCHES as usize).filter_map(begin));
         let (mut statuses, limit) = (self.survey_node(is_thorough), 2 * PATIENCE * levels_below);
@@ -102,10 +103,10 @@ impl State {
         let used = self.engine.usage().into_iter().filter(|usage| usage.bytes > 0);
         status.paths =
             used.map(|usage| format!("{} {}", usage.transport, usage.device).trim_end().into()).collect();
-        status.events = self.bulletin.recent(RECENT_EVENTS).to_vec();
+        status.events = self.events.recent(RECENT_EVENTS).to_vec();
 
         let waits = !self.sleepers.is_empty() || status.activity == Activity::Finished;
-        if waits && self.engine.is_at_rest() && !self.roster.has_other_jobs() {
+        if waits && self.engine.is_at_rest() && !self.processes.has_other_jobs() {
             let starts = self.sleepers.iter().map(|sleeper| FxBuildHasher.hash_one(sleeper.idle_since));
             let mark = starts.fold(self.background_work, u64::wrapping_add);
             let looks = self.sleepers.iter().map(|sleeper| sleeper.looks).min();

@@ -42,8 +42,8 @@ pub(super) struct Burst {
 }
 
 impl Network {
-    /// Like [`Self::send`], for a caller that will call [`Self::end_bursts`] or poll before it counts on the frame.
-    pub fn send_in_burst(&mut self, to: Peer, head: &[u8], body: &UserBuf) -> Result<(), Full> {
+    /// Like [`Self::send`], for a caller that will call [`Self::flush_coalesced`] or poll before it counts on the frame.
+    pub fn send_coalesced(&mut self, to: Peer, head: &[u8], body: &UserBuf) -> Result<(), Full> {
         self.retain(to, head, Some(body))?;
         let (burst, all) = (&mut self.state.links.touch(to).burst, &mut self.bursts);
         let earlier = if burst.number == all.number { burst.frames } else { 0 };
@@ -70,7 +70,7 @@ impl Network {
 
     /// Sends what has been held.
     #[inline]
-    pub fn end_bursts(&mut self) {
+    pub fn flush_coalesced(&mut self) {
         self.bursts.number = self.bursts.number.wrapping_add(1);
         if self.bursts.held_since.is_some() {
             self.release_held();

@@ -55,7 +55,7 @@ impl Network {
     fn take_pulse(&mut self, peer: Peer, now: Duration) {
         let link = self.state.links.touch(peer);
         let (Some(path), recovery) = (&mut link.path, &mut link.recovery) else { return };
-        link.channel.ask_for_ack();
+        link.channel.request_ack();
         let rail = &mut self.rails[path.rail];
         let pulse = match rail.pulse(peer) {
             Ok(pulse) => pulse,

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 use hawser_boot::OnDeadlock;
 use hawser_boot::status::{self, OtherThreads, Rest, Scope, Status};
 
-use super::Watcher;
-use crate::runtime::{abort, calls, launcher};
+use super::calls;
+use super::monitor::Shared;
+use crate::runtime::{abort, launcher};
 
 const SUSPECT_AFTER: Duration = Duration::from_secs(3);
 pub(super) const SURVEY_EVERY: Duration = Duration::from_secs(4);
@@ -25,14 +26,14 @@ const LONGEST_DOZE: Duration = Duration::from_secs(15);
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
 static HAS_DOUBTED: AtomicBool = AtomicBool::new(false);
 
-impl Watcher {
-    pub(super) fn suspects_deadlock(&self) -> bool {
+impl Shared {
+    pub(crate) fn suspects_deadlock(&self) -> bool {
         let waits = calls::is_inside() || self.is_finished.load(Ordering::Relaxed);
         let is_wanted = self.on_deadlock != OnDeadlock::Off && !HAS_WARNED.load(Ordering::Relaxed);
         launcher().rank() == 0 && is_wanted && waits && self.unchanged_for() >= Some(SUSPECT_AFTER)
     }
 
-    pub(super) fn look_for_deadlock(&self) {
+    pub(crate) fn look_for_deadlock(&self) {
         let survey = || {
             let statuses = self.survey(Scope::Job, false);
             let all_rest = statuses.len() == launcher().size() as usize

@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use hawser_data::UserBuf;
-use hawser_proto::Peer;
+use hawser_proto::{Error, Peer};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
-use crate::{Change, Network, Notice, Offer, Sink, Usage};
+use crate::{Network, Notice, Offer, PathEvent, Sink, Usage};
 
 /// After the last event a wait polls, then polls and gives way to whoever shares its CPU, and then sleeps.
 const YIELD_AFTER: Duration = Duration::from_micros(20);
@@ -34,7 +34,8 @@ struct Inbox {
     arrived: u64,
     /// Due once no pull is left.
     answer: Option<usize>,
-    changes: Vec<Change>,
+    changes: Vec<PathEvent>,
+    failure: Option<Error>,
 }
 
 impl Sink for Inbox {
@@ -58,6 +59,10 @@ impl Sink for Inbox {
         self.arrived += 1;
     }
 
+    fn peer_failed(&mut self, _: Peer, error: Error) {
+        self.failure = Some(error);
+    }
+
     fn notice(&mut self, notice: Notice) {
         if let Notice::Link { change, .. } = notice {
             self.changes.push(change);
@@ -65,7 +70,7 @@ impl Sink for Inbox {
     }
 }
 
-pub struct Trial {
+pub struct LinkTest {
     // First, so that it is gone before the memory that it reads and writes.
     network: Network,
     _memory: Vec<u8>,
@@ -78,7 +83,7 @@ pub struct Trial {
     patience: Duration,
 }
 
-impl Trial {
+impl LinkTest {
     /// No message may be longer than `most_bytes`.
     pub fn new(network: Network, peer: Peer, most_bytes: usize, patience: Duration) -> Self {
         // Not zeroes, which would all be one page.
@@ -106,7 +111,7 @@ impl Trial {
     }
 
     /// What has happened to the path.
-    pub fn changes(&self) -> &[Change] {
+    pub fn changes(&self) -> &[PathEvent] {
         &self.inbox.changes
     }
 
@@ -124,7 +129,7 @@ impl Trial {
             return Ok(began.elapsed());
         }
         Err(match self.changes().last() {
-            Some(Change::Stranded { cause, .. }) => cause.clone(),
+            Some(PathEvent::Unreachable { cause, .. }) => cause.clone(),
             _ => format!("no answer for {} s", self.patience.as_secs()),
         })
     }
@@ -159,7 +164,10 @@ impl Trial {
         let mut last_event = Instant::now();
         loop {
             self.post();
-            let happened = self.network.poll(&mut self.inbox).map_err(|error| error.to_string())?;
+            let happened = self.network.poll(&mut self.inbox);
+            if let Some(error) = &self.inbox.failure {
+                return Err(error.to_string());
+            }
             let now = Instant::now();
             if is_over(&self.inbox, now) {
                 return Ok(());

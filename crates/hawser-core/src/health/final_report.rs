@@ -13,30 +13,30 @@ const USAGE_KEY: &str = "usage";
 static POSTSCRIPT: OnceLock<String> = OnceLock::new();
 
 /// What to print of `list` now. Unless it `is_wanted`, it is kept in case the job fails.
-pub(super) fn of_unreceived(list: String, is_wanted: bool) -> String {
+pub(crate) fn of_unreceived(list: String, is_wanted: bool) -> String {
     if is_wanted && !list.is_empty() {
         return format!("hawser: {list}");
     }
-    if !list.is_empty() && !super::launcher().hand_over_postscript(&list) {
+    if !list.is_empty() && !crate::runtime::launcher().hand_over_postscript(&list) {
         _ = POSTSCRIPT.set(list);
     }
     String::new()
 }
 
 /// For a process that exits with an error.
-pub(super) fn tell_postscript() {
+pub(crate) fn tell_postscript() {
     POSTSCRIPT.get().into_iter().for_each(|list| hawser_sys::process::tell_user(&format!("hawser: {list}")));
 }
 
 /// Every rank does this, so that the setting only has to reach rank 0.
-pub(super) fn publish(launcher: &Launcher, usage: &[Usage]) -> Result<(), BootError> {
+pub(crate) fn publish(launcher: &Launcher, usage: &[Usage]) -> Result<(), BootError> {
     let lines =
         usage.iter().map(|Usage { transport, device, bytes }| format!("{bytes} {transport} {device}\n"));
     launcher.put(USAGE_KEY, lines.collect::<String>().as_bytes())
 }
 
 /// Adds up what all ranks published before the last fence.
-pub(super) fn collect(launcher: &Launcher) -> Result<String, BootError> {
+pub(crate) fn collect(launcher: &Launcher) -> Result<String, BootError> {
     let mut totals = BTreeMap::<String, (u64, u32)>::new();
     for rank in 0..launcher.size() {
         let usage = match launcher.get(rank, USAGE_KEY) {
@@ -63,6 +63,6 @@ pub(super) fn collect(launcher: &Launcher) -> Result<String, BootError> {
     Ok(text)
 }
 
-pub(super) fn counted(count: usize, noun: &str) -> String {
+pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

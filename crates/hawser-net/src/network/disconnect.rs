@@ -7,12 +7,12 @@ use crate::lane::Lane;
 
 impl Network {
     /// The peers that this process has talked to.
-    pub fn acquaintances(&self) -> Vec<Peer> {
+    pub fn peers(&self) -> Vec<Peer> {
         self.state.links.peers_where(|link| link.peer.lane() == 0)
     }
 
     /// Says whether it is no error if `peer` ends without acknowledging what it was sent.
-    pub fn excuse(&mut self, peer: Peer, is_excused: bool) {
+    pub fn set_disconnected(&mut self, peer: Peer, is_excused: bool) {
         if is_excused {
             self.state.excused.insert(peer)
         } else {
@@ -27,7 +27,7 @@ impl Network {
         }
         self.leave_path(peer);
         let link = self.state.links.touch(peer);
-        link.channel.write_off();
+        link.channel.discard_unacknowledged();
         link.wanted.clear();
         link.granted.clear();
         self.state.release_frames(peer);

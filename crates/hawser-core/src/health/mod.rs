@@ -1,0 +1,25 @@
+//! Telling the user what is wrong with a job. Nothing here moves the program's data.
+//!
+//! - `monitor` is a thread in each rank. It answers queries that come out of band, and runs the periodic checks:
+//!   `heartbeat` finds a dead rank where the launcher does not, `connected_jobs` finds a connected job that has
+//!   ended, and `deadlock` proves a deadlock from two hang reports.
+//! - `hang_report` collects what every rank is doing. [`calls`] records the current MPI call for it.
+//! - `crash` is the handler of fatal signals.
+//! - `events` aggregates link faults, so that rank 0 prints each once. `link_changes` passes them to `MPI_T` tools.
+//! - `final_report` is what `HAWSER_REPORT` prints at `MPI_Finalize`.
+
+pub mod calls;
+mod connected_jobs;
+mod crash;
+mod deadlock;
+mod events;
+pub(crate) mod final_report;
+mod hang_report;
+mod heartbeat;
+mod link_changes;
+mod monitor;
+
+pub(crate) use connected_jobs::note_other_job;
+pub(crate) use events::EventAggregator;
+pub use link_changes::{LinkChange, subscribe_to_link_changes};
+pub(crate) use monitor::{Monitor, claim_error_report};
