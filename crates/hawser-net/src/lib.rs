@@ -1,7 +1,36 @@
-//! Transports: shared memory, TCP and RDMA verbs.
+//! Transports: shared memory within a host, and TCP and RDMA verbs between hosts.
+//!
+//! [`shm`] has the rings of one host. The rest of the crate is [`Network`], which gives each remote peer reliable,
+//! ordered delivery that survives the failure of a link. It moves data in two ways:
+//!
+//! - Eager: [`Network::send`] copies a short message into a frame, and the peer's [`Sink`] gets it exactly once.
+//! - Rendezvous: [`Network::offer`] names a long buffer, the caller sends that name in a frame of its own, and the
+//!   peer calls [`Network::pull`]. The data then travels in chunks, or by RDMA READ.
+//!
+//! Nothing moves except in those calls and in [`Network::poll`]. From the top down:
+//!
+//! - `network` keeps the state of each peer: retransmission, rendezvous, failover and the connection cache.
+//! - `rail` is the interface to whatever moves bytes. `tcp`, `verbs` and the seeded simulator `sim` implement it.
+//! - `connect` opens the local devices ([`Endpoint`]) and makes connections, on a thread of its own that runs the
+//!   small async executor in `executor`.
+//! - `route` remembers which ways to a host are down, and `link_test` times one for `hawser doctor` and `hawser
+//!   perf`.
+//!
+//! Each of these words has one meaning here:
+//!
+//! | word | meaning |
+//! |---|---|
+//! | rail | A local RDMA port, or all of TCP |
+//! | route | One way to reach a host: a local RDMA port, or one of that host's IP addresses |
+//! | path | An open connection over a route: a socket or a queue pair |
+//! | channel | The numbered frames to and from a peer, which outlast any path |
+//! | link | All that is kept for a peer: its channel, at most one path, and its timers |
+//! | lane | A further link to the same peer, over which long transfers are striped |
+//! | dial | One attempt to get a path, which tries several routes in parallel |
+//! | incarnation | A path's number. Of two paths for one link, both ends keep the higher. |
 
-mod bell;
 mod connect;
+mod executor;
 mod lane;
 mod link_test;
 mod network;
@@ -11,9 +40,9 @@ mod route;
 pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
-mod tasks;
 mod tcp;
 mod verbs;
+mod wait_set;
 
 pub use connect::{
     BusinessCard, Directory, Endpoint, EndpointConfig, HostInfo, MpiPort, OutOfBand, ProcessName,

@@ -1,5 +1,7 @@
-//! Timed traffic to one peer, for the diagnostic commands. Messages travel as a job's do: in one frame, or
-//! offered and pulled. One end drives while the other serves, and every wait has a deadline.
+//! Timed traffic to one peer, for `hawser doctor` and `hawser perf`.
+//!
+//! Messages travel as a job's do, eagerly or by rendezvous. One end drives and the other serves. Every wait has a
+//! deadline.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -11,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
 use crate::{Network, Notice, Offer, PathEvent, Sink, Usage};
 
-/// After the last event a wait polls, then polls and gives way to whoever shares its CPU, and then sleeps.
+/// A wait spins at first, yields from this long after the last event, and sleeps from `SLEEP_AFTER`.
 const YIELD_AFTER: Duration = Duration::from_micros(20);
 const SLEEP_AFTER: Duration = Duration::from_micros(500);
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
@@ -28,17 +30,17 @@ struct Head {
 }
 
 #[derive(Default)]
-struct Inbox {
+struct Arrivals {
     to_pull: Vec<Head>,
     pulls: usize,
     arrived: u64,
-    /// Due once no pull is left.
+    /// The length of the answer to send once no pull is left.
     answer: Option<usize>,
     changes: Vec<PathEvent>,
     failure: Option<Error>,
 }
 
-impl Sink for Inbox {
+impl Sink for Arrivals {
     fn frame(&mut self, _: Peer, bytes: &[u8]) {
         let (head, _) = Head::read_from_prefix(bytes).expect("the peer runs the same trial");
         if head.answer != NO_ANSWER {
@@ -75,10 +77,10 @@ pub struct LinkTest {
     network: Network,
     _memory: Vec<u8>,
     source: UserBuf,
-    landing: UserBuf,
+    target: UserBuf,
     peer: Peer,
-    inbox: Inbox,
-    outbox: VecDeque<Head>,
+    arrivals: Arrivals,
+    unsent: VecDeque<Head>,
     /// How long one exchange may take.
     patience: Duration,
 }
@@ -90,9 +92,9 @@ impl LinkTest {
         let mut memory = vec![0x5a; 2 * most_bytes];
         // SAFETY: the memory is touched only through this buffer, whose clones end with the network.
         let whole = unsafe { UserBuf::from_raw(memory.as_mut_ptr(), memory.len()) };
-        let [source, landing] = [0, most_bytes].map(|offset| whole.part(offset, most_bytes));
-        let (inbox, outbox) = Default::default();
-        Self { network, _memory: memory, source, landing, peer, inbox, outbox, patience }
+        let [source, target] = [0, most_bytes].map(|offset| whole.part(offset, most_bytes));
+        let (arrivals, unsent) = Default::default();
+        Self { network, _memory: memory, source, target, peer, arrivals, unsent, patience }
     }
 
     /// Times a message and an answer of the same length. An error gives the cause, and ends the trial.
@@ -110,9 +112,9 @@ impl LinkTest {
         _ = self.run(|_, _| is_over());
     }
 
-    /// What has happened to the path.
+    /// The failovers so far.
     pub fn changes(&self) -> &[PathEvent] {
-        &self.inbox.changes
+        &self.arrivals.changes
     }
 
     pub fn usage(&self) -> Vec<Usage> {
@@ -120,12 +122,12 @@ impl LinkTest {
     }
 
     fn exchange(&mut self, count: usize, bytes: usize, answer: usize) -> Result<Duration, String> {
-        let (began, before) = (Instant::now(), self.inbox.arrived);
+        let (began, before) = (Instant::now(), self.arrivals.arrived);
         let end = began + self.patience;
         (1..count).for_each(|_| self.queue(bytes, NO_ANSWER));
         self.queue(bytes, answer as u64);
-        self.run(|inbox, now| inbox.arrived > before || now >= end)?;
-        if self.inbox.arrived > before {
+        self.run(|arrivals, now| arrivals.arrived > before || now >= end)?;
+        if self.arrivals.arrived > before {
             return Ok(began.elapsed());
         }
         Err(match self.changes().last() {
@@ -139,37 +141,37 @@ impl LinkTest {
             true => self.network.offer(self.peer, self.source.part(0, bytes), 0),
             false => transmute!(0u64),
         };
-        self.outbox.push_back(Head { bytes: bytes as u64, answer, offer });
+        self.unsent.push_back(Head { bytes: bytes as u64, answer, offer });
     }
 
-    /// Starts whatever is due and has room.
+    /// Starts the pulls and sends that are waiting, as far as there is room.
     fn post(&mut self) {
-        for Head { offer, bytes, .. } in self.inbox.to_pull.drain(..) {
-            self.network.pull(self.peer, &offer, self.landing.clone(), bytes as usize, 0);
+        for Head { offer, bytes, .. } in self.arrivals.to_pull.drain(..) {
+            self.network.pull(self.peer, &offer, self.target.clone(), bytes as usize, 0);
         }
-        if let Some(bytes) = self.inbox.answer.take_if(|_| self.inbox.pulls == 0) {
+        if let Some(bytes) = self.arrivals.answer.take_if(|_| self.arrivals.pulls == 0) {
             self.queue(bytes, NO_ANSWER);
         }
-        while let Some(head) = self.outbox.front() {
+        while let Some(head) = self.unsent.front() {
             let bytes = head.bytes as usize;
             let body = (bytes <= Network::MAX_BODY).then(|| self.source.part(0, bytes));
             if self.network.send(self.peer, head.as_bytes(), body.as_ref()).is_err() {
                 break;
             }
-            self.outbox.pop_front();
+            self.unsent.pop_front();
         }
     }
 
-    fn run(&mut self, is_over: impl Fn(&Inbox, Instant) -> bool) -> Result<(), String> {
+    fn run(&mut self, is_over: impl Fn(&Arrivals, Instant) -> bool) -> Result<(), String> {
         let mut last_event = Instant::now();
         loop {
             self.post();
-            let happened = self.network.poll(&mut self.inbox);
-            if let Some(error) = &self.inbox.failure {
+            let happened = self.network.poll(&mut self.arrivals);
+            if let Some(error) = &self.arrivals.failure {
                 return Err(error.to_string());
             }
             let now = Instant::now();
-            if is_over(&self.inbox, now) {
+            if is_over(&self.arrivals, now) {
                 return Ok(());
             } else if happened {
                 last_event = now;

@@ -1,8 +1,8 @@
-//! What the user should hear about. Every rank raises its own, and the runtime merges them.
+//! Events for the user. Every rank raises its own, and the runtime aggregates them.
 
 use serde::{Deserialize, Serialize};
 
-/// Devices are named as the near host knows them: `mlx5_0:1`, or `eth0 (TCP)`.
+/// A failover, or its end. Routes are named as this host knows them: `mlx5_0:1`, or `eth0 (TCP)`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PathEvent {
     /// Traffic has left a failed device for another path.
@@ -17,6 +17,7 @@ pub enum PathEvent {
 pub enum Notice {
     /// Something happened between this host and another.
     Link { far_host: String, change: PathEvent },
-    /// This host holds the job back. The text does not name the host, so that equal hosts raise equal notices.
+    /// A limit or a setting of this host slows the job. The text does not name the host, so that the notices of
+    /// hosts which are set up alike can be merged.
     Limit(String),
 }

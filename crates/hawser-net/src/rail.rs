@@ -1,8 +1,8 @@
-//! The seam between [`Network`](crate::Network) and whatever moves bytes: TCP, verbs or the simulator.
+//! The interface between [`Network`](crate::Network) and whatever moves bytes: TCP, verbs or the simulator.
 //!
-//! A rail is a local port. It holds at most one path to each peer: a byte stream each way, in order
-//! and without holes until it fails, which it may do at any byte. Nothing that a rail says proves
-//! delivery or loss; only the channel's acknowledgements do. No call blocks.
+//! A rail holds at most one path to each peer. A path is a byte stream each way, in order and without holes until
+//! it fails, which it may do at any byte. A rail's completions and errors prove neither delivery nor loss: only the
+//! channel's acknowledgements do. No call waits for a peer.
 
 use std::any::Any;
 use std::io;
@@ -12,17 +12,17 @@ use std::time::Duration;
 use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
-use crate::route::{Dial, Failure, Purpose, Route};
+use crate::route::{Dial, Purpose, Route, RouteFailure};
 
 /// Memory that may be the user's, and so is never a Rust slice. It has the layout of an `iovec`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Span {
+pub(crate) struct IoVec {
     pub start: *mut u8,
     pub length: usize,
 }
 
-impl Span {
+impl IoVec {
     pub const EMPTY: Self = Self { start: std::ptr::null_mut(), length: 0 };
 
     /// A span that may only be read.
@@ -31,31 +31,31 @@ impl Span {
     }
 }
 
-/// Memory on the far side of a path.
+/// The peer's memory, as an RDMA READ addresses it.
 #[derive(Clone, Copy)]
-pub(crate) struct Remote {
+pub(crate) struct RemoteMemory {
     pub address: u64,
     pub key: u32,
 }
 
-/// Memory that a device may touch until it is released.
+/// A memory registration. The device may access the memory until it is released.
 pub(crate) trait Registration: Send {
     /// The remote key for [`Rights::PeerReads`], the local one for [`Rights::DeviceWrites`].
     fn key(&self) -> u32;
 
-    /// The fence: once this succeeds, the device never touches the memory again.
+    /// Deregisters. Once this succeeds the device never touches the memory again, even for reads in flight.
     fn release(self: Box<Self>) -> io::Result<()>;
 
-    /// For when every read under it has finished, so that it needs no fence and may be kept for reuse.
+    /// Like `release`, once every read has completed. The registration may then stay in a cache.
     fn retire(self: Box<Self>) -> io::Result<()> {
         self.release()
     }
 }
 
-/// What has become of a path's bytes since it was last asked, by the word of the far kernel or adapter.
+/// Whether the peer's kernel or adapter has acknowledged anything since the last check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pulse {
-    /// Nothing is on its way, so only writing something will tell.
+pub(crate) enum PathStatus {
+    /// Nothing is in flight, so the path must be written to before it can be judged.
     Idle,
     Moving,
     Stuck,
@@ -72,16 +72,16 @@ pub(crate) trait Rail: Send {
     ///
     /// # Safety
     /// The spans must be readable during the call.
-    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize>;
+    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize>;
 
     /// Reports what has happened, and returns whether anything has.
     fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool;
 
-    /// An error means that the path is useless.
-    fn pulse(&mut self, peer: Peer) -> io::Result<Pulse>;
+    /// The liveness check. An error means that the path has failed.
+    fn check_path(&mut self, peer: Peer) -> io::Result<PathStatus>;
 
     /// How long a healthy path may be stuck.
-    fn longest_silence(&self) -> Duration;
+    fn stall_timeout(&self) -> Duration;
 
     /// Makes [`Self::wait_fd`] readable on the next event. False if there is work already.
     fn arm(&mut self) -> bool;
@@ -103,27 +103,29 @@ pub(crate) trait Rdma {
     ///
     /// # Safety
     /// The memory must stay valid until the registration is released or dropped.
-    unsafe fn register(&mut self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>>;
+    unsafe fn register(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>>;
 
     /// Starts a read, or returns false for want of room. A path's reads finish in order.
     ///
     /// # Safety
     /// `into` must lie within a live registration whose key is `key`.
-    unsafe fn read(&mut self, peer: Peer, from: Remote, into: Span, key: u32) -> io::Result<bool>;
+    unsafe fn read(&mut self, peer: Peer, from: RemoteMemory, into: IoVec, key: u32) -> io::Result<bool>;
 }
 
+/// What [`Rail::poll`] reports to.
 pub(crate) trait Events {
     fn received(&mut self, peer: Peer, bytes: &[u8]);
 
-    /// Where the path's next bytes belong, if they can go straight there. Valid until the next event.
-    fn landing(&mut self, peer: Peer) -> Option<Span>;
+    /// The user buffer that the path's next bytes belong in, if they can be received in place. Valid until the next
+    /// event.
+    fn bulk_target(&mut self, peer: Peer) -> Option<IoVec>;
 
-    /// The first `bytes` of the landing have been filled.
-    fn landed(&mut self, peer: Peer, bytes: usize);
+    /// The first `bytes` of that buffer have been filled.
+    fn placed(&mut self, peer: Peer, bytes: usize);
 
     fn read_finished(&mut self, peer: Peer, bytes: usize);
 
-    /// The path is useless. [`Rail::close`] follows.
+    /// The path has failed. [`Rail::close`] follows.
     fn failed(&mut self, peer: Peer, cause: io::Error);
 }
 
@@ -138,57 +140,57 @@ pub(crate) struct NewPath {
     pub device: String,
 }
 
-/// What a dial has learnt about the peer, apart from its routes.
+/// What a dial has learnt about the peer's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Presence {
-    Answers,
+pub(crate) enum PeerStatus {
+    Alive,
     /// Nothing at all has come back from its host.
     Silent,
     /// Connections are refused, but that may be a firewall's doing.
     Refuses,
-    /// Its host says that it is no longer there, and nobody says otherwise.
-    Gone,
+    /// Its host refuses connections to it, and no witness says that it lives.
+    Dead,
 }
 
-pub(crate) struct Dialled {
+pub(crate) struct DialResult {
     pub peer: Peer,
     pub purpose: Purpose,
     pub host: Option<String>,
-    /// All that there are, the best first.
+    /// Every route to the peer, the best first.
     pub routes: Vec<Route>,
-    /// Those that are as fast as the best, and so worth sharing a transfer among.
-    pub equals: Vec<Route>,
-    /// Those that ought to work, unlike the guesses among the rest.
+    /// The routes that are as fast as the best, and so worth striping over.
+    pub stripe_routes: Vec<Route>,
+    /// The routes whose failure is worth reporting. The others are guesses, such as routed RoCE.
     pub expected: Vec<Route>,
-    /// The routes that would have been taken before the path's, had they worked.
-    pub failures: Vec<Failure>,
-    /// What kept the dial from trying any route.
+    /// Why each route that was preferred to the path's has failed.
+    pub failures: Vec<RouteFailure>,
+    /// Why no route could be tried at all.
     pub obstacle: Option<String>,
-    pub presence: Presence,
+    pub peer_status: PeerStatus,
     pub path: Option<NewPath>,
 }
 
-impl Dialled {
-    pub fn hindered(peer: Peer, purpose: Purpose, obstacle: String) -> Self {
+impl DialResult {
+    pub fn not_attempted(peer: Peer, purpose: Purpose, obstacle: String) -> Self {
         let (routes, failures, obstacle) = (Vec::new(), Vec::new(), Some(obstacle));
         Self {
             peer,
             purpose,
             host: None,
             routes,
-            equals: Vec::new(),
+            stripe_routes: Vec::new(),
             expected: Vec::new(),
             failures,
             obstacle,
-            presence: Presence::Answers,
+            peer_status: PeerStatus::Alive,
             path: None,
         }
     }
 }
 
-pub(crate) enum Outcome {
+pub(crate) enum ConnectorEvent {
     Accepted(NewPath),
-    Dialled(Box<Dialled>),
+    Dialled(Box<DialResult>),
     /// A port has been opened, or with `None`, its device has been removed.
     Rail {
         index: usize,
@@ -196,8 +198,8 @@ pub(crate) enum Outcome {
     },
     /// That peer's address has changed, or with `None`, our own.
     NewRoutes(Option<Peer>),
-    /// Trying again cannot help.
-    Impossible {
+    /// The two ends have no transport in common.
+    NoTransport {
         peer: Peer,
         host: String,
         reason: String,
@@ -206,7 +208,7 @@ pub(crate) enum Outcome {
 
 /// Makes connections, away from the caller's thread.
 pub(crate) trait Connector: Send {
-    /// Only real connections have one.
+    /// `None` in the simulator.
     fn out_of_band(&self) -> Option<crate::OutOfBand> {
         None
     }
@@ -215,11 +217,11 @@ pub(crate) trait Connector: Send {
         false
     }
 
-    /// One outcome follows, though not while the peer is stopped.
+    /// Exactly one event answers it. If the peer's process is stopped, that waits until it runs again.
     fn dial(&mut self, dial: Dial);
 
     /// Cheap enough to ask on every poll.
-    fn has_outcome(&self) -> bool;
+    fn has_events(&self) -> bool;
 
-    fn take_outcomes(&mut self) -> Vec<Outcome>;
+    fn take_events(&mut self) -> Vec<ConnectorEvent>;
 }

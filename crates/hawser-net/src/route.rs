@@ -1,6 +1,7 @@
-//! The ways of reaching a host, which of them are down, and the order in which a dial prefers them.
+//! The routes to a host, which of them are down, and the order in which a dial prefers them.
 //!
-//! What one link learns of a route holds for every rank of that host. No I/O, and no clock of its own.
+//! A route that has failed is *held down*: it is retried with exponential back-off. What one link learns about a
+//! route applies to every rank of that host. There is no I/O here, and callers pass in the time.
 
 use std::fmt;
 use std::hash::BuildHasher;
@@ -26,7 +27,7 @@ pub(crate) enum Route {
     Tcp {
         to: IpAddr,
         interface: Option<String>,
-        /// The last resort on a route that drops full ones.
+        /// Segments are kept small: the last resort on a route that drops full-sized packets.
         small_packets: bool,
     },
 }
@@ -56,16 +57,16 @@ impl fmt::Display for Route {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct RouteFailure {
     pub route: Route,
     pub cause: String,
 }
 
-impl Failure {
-    pub const NARROW: &str = "it drops full-sized packets; compare the MTUs along it";
+impl RouteFailure {
+    pub const MTU_BLACK_HOLE: &str = "it drops full-sized packets; compare the MTUs along it";
 }
 
-/// How many paths each route has had, within one outage, that opened and then carried nothing.
+/// Counts, for each route, the paths of the present outage that connected and then carried nothing.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Strikes(Vec<(Route, u32)>);
 
@@ -85,26 +86,26 @@ impl Strikes {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Purpose {
-    /// Any route will do. The suspect has first claim, so that a false alarm changes nothing. But routes with strikes
-    /// wait until all others have as many, so that one which only passes handshakes cannot keep the rest untried.
+    /// The link has no working path, and any route will do. The suspected route goes first, so that a false alarm
+    /// changes nothing. Routes with more strikes go last, or one that passes only handshakes would always win.
     Connect { suspect: Option<Route>, strikes: Strikes },
-    /// The path works, but crawls: any route will do that is not known to be down, or else one that is `due` again.
-    Escape { from: Route, due: Vec<Route> },
-    /// The path works, but these routes are better.
-    Return { to: Vec<Route> },
-    /// The path works, but either end's address has changed: the routes are only listed anew.
-    Survey,
+    /// The path works but keeps stalling. Any other route will do that is up, or is down and `due` for a retry.
+    LeaveSlow { from: Route, due: Vec<Route> },
+    /// The path works, but these routes are better. With none, the dial only lists the routes.
+    Failback { to: Vec<Route> },
+    /// The path works, but either end's address has changed. The dial lists the routes again and makes no path.
+    ListRoutes,
 }
 
 pub(crate) struct Dial {
     pub peer: Peer,
     pub incarnation: u32,
     pub purpose: Purpose,
-    pub health: Health,
+    pub health: RouteHealth,
 }
 
 impl Dial {
-    /// Which of `routes`, given best first, to try. The first in the answer that works is the one to take.
+    /// The indices of the `routes` to try, in order of preference. `routes` has the fastest first.
     pub fn order(&self, host: &str, routes: &[Route]) -> Vec<usize> {
         let down = |index: usize| self.health.is_down(host, &routes[index]);
         let mut order = Vec::from_iter(0..routes.len());
@@ -112,14 +113,14 @@ impl Dial {
             Purpose::Connect { suspect, strikes } => order.sort_by_cached_key(|&index| {
                 (strikes.against(&routes[index]), down(index), suspect.as_ref() != Some(&routes[index]))
             }),
-            Purpose::Escape { from, due } => {
+            Purpose::LeaveSlow { from, due } => {
                 order.retain(|&index| {
                     routes[index] != *from && (!down(index) || due.contains(&routes[index]))
                 });
                 order.sort_by_cached_key(|&index| down(index));
             }
-            Purpose::Return { to } => order.retain(|&index| to.contains(&routes[index])),
-            Purpose::Survey => order.clear(),
+            Purpose::Failback { to } => order.retain(|&index| to.contains(&routes[index])),
+            Purpose::ListRoutes => order.clear(),
         }
         order
     }
@@ -129,12 +130,12 @@ struct Record {
     route: Route,
     /// `None` while the route is down.
     up_since: Option<Duration>,
-    /// How often the hold has doubled: once for each flap, and once for each retry in vain.
+    /// How often the back-off has doubled: once for each flap, and once for each failed retry.
     doublings: u32,
     flaps: u32,
     held_until: Duration,
     /// The user has been told that it is down.
-    told: bool,
+    is_reported: bool,
 }
 
 impl Record {
@@ -145,17 +146,17 @@ impl Record {
     }
 }
 
-/// By host, the routes that have ever failed. Clones share the books.
+/// The routes that have ever failed, by host. Clones share the table.
 #[derive(Clone, Default)]
-pub(crate) struct Health(Arc<Mutex<FxHashMap<String, Vec<Record>>>>);
+pub(crate) struct RouteHealth(Arc<Mutex<FxHashMap<String, Vec<Record>>>>);
 
-impl Health {
+impl RouteHealth {
     pub fn is_down(&self, host: &str, route: &Route) -> bool {
         self.with(host, route, |record| record.up_since.is_none()).unwrap_or(false)
     }
 
-    /// However many links report one failure, it counts once.
-    pub fn lost(&self, host: &str, route: &Route, now: Duration) {
+    /// Marks the route as down. However many links report one failure, it counts once.
+    pub fn mark_down(&self, host: &str, route: &Route, now: Duration) {
         let known = self.with(host, route, |record| {
             if let Some(since) = record.up_since.take() {
                 record.flaps = if now - since < STEADY_AFTER { record.flaps + 1 } else { 0 };
@@ -170,32 +171,34 @@ impl Health {
                 doublings: 0,
                 flaps: 0,
                 held_until: now,
-                told: false,
+                is_reported: false,
             };
             record.hold(now);
-            self.books().entry(host.into()).or_default().push(record);
+            self.table().entry(host.into()).or_default().push(record);
         }
     }
 
-    /// Notes that the user is told of a lost route, and returns whether that is for the first time.
-    pub fn tell(&self, host: &str, route: &Route) -> bool {
-        self.with(host, route, |record| !std::mem::replace(&mut record.told, true)).unwrap_or(false)
+    /// Notes that the route's failure is reported to the user. False if it has been already.
+    pub fn mark_reported(&self, host: &str, route: &Route) -> bool {
+        self.with(host, route, |record| !std::mem::replace(&mut record.is_reported, true)).unwrap_or(false)
     }
 
-    /// Returns whether the user believes the route to be down. Any link may be the one that brings the news.
-    pub fn works(&self, host: &str, route: &Route, now: Duration) -> bool {
-        let mend = |record: &mut Record| {
+    /// Marks the route as up. Returns whether its failure was reported, so that its return must be too.
+    pub fn mark_up(&self, host: &str, route: &Route, now: Duration) -> bool {
+        let update = |record: &mut Record| {
             record.up_since.get_or_insert(now);
-            std::mem::take(&mut record.told)
+            std::mem::take(&mut record.is_reported)
         };
-        self.with(host, route, mend).unwrap_or(false)
+        self.with(host, route, update).unwrap_or(false)
     }
 
-    pub fn release(&self, host: &str, route: &Route, now: Duration) {
+    /// Makes the route due for a retry at once.
+    pub fn end_hold(&self, host: &str, route: &Route, now: Duration) {
         self.with(host, route, |record| record.held_until = now);
     }
 
-    /// Whether to try the route now. One link tries a route that is down, and the others follow if it works.
+    /// Whether to try the route now. For one that is down this starts the next back-off, so that only one link
+    /// retries it. The others follow if it works.
     pub fn claim(&self, host: &str, route: &Route, now: Duration) -> bool {
         let claim = |record: &mut Record| {
             let due = record.up_since.is_none() && now >= record.held_until;
@@ -208,19 +211,19 @@ impl Health {
         self.with(host, route, claim).unwrap_or(true)
     }
 
-    /// Claims every route that is down and whose hold is over.
-    pub fn claim_lost(&self, host: &str, now: Duration) -> Vec<Route> {
+    /// The routes that are down and due for a retry, each claimed as by [`Self::claim`].
+    pub fn claim_due(&self, host: &str, now: Duration) -> Vec<Route> {
         let mut routes =
-            Vec::from_iter(self.books().get(host).into_iter().flatten().map(|record| record.route.clone()));
+            Vec::from_iter(self.table().get(host).into_iter().flatten().map(|record| record.route.clone()));
         routes.retain(|route| self.is_down(host, route) && self.claim(host, route, now));
         routes
     }
 
     fn with<T>(&self, host: &str, route: &Route, action: impl FnOnce(&mut Record) -> T) -> Option<T> {
-        self.books().get_mut(host)?.iter_mut().find(|record| record.route == *route).map(action)
+        self.table().get_mut(host)?.iter_mut().find(|record| record.route == *route).map(action)
     }
 
-    fn books(&self) -> MutexGuard<'_, FxHashMap<String, Vec<Record>>> {
+    fn table(&self) -> MutexGuard<'_, FxHashMap<String, Vec<Record>>> {
         self.0.lock().expect("no thread panics with the lock")
     }
 }
@@ -234,20 +237,20 @@ mod tests {
     }
 
     /// Fails the route at `now`, and returns how long it is held down.
-    fn hold(health: &Health, now: &mut Duration) -> f64 {
+    fn hold(health: &RouteHealth, now: &mut Duration) -> f64 {
         let (route, start) = (&routes()[0], *now);
-        (0..3).for_each(|_| health.lost("far", route, *now));
+        (0..3).for_each(|_| health.mark_down("far", route, *now));
         while !health.claim("far", route, *now) {
             *now += Duration::from_millis(10);
         }
         assert!(!health.claim("far", route, *now), "two links tried at once");
-        health.works("far", route, *now);
+        health.mark_up("far", route, *now);
         (*now - start).as_secs_f64()
     }
 
     #[test]
     fn each_flap_doubles_the_hold_up_to_a_limit_and_a_steady_minute_forgives_them() {
-        let (health, mut now) = (Health::default(), Duration::ZERO);
+        let (health, mut now) = (RouteHealth::default(), Duration::ZERO);
         for longest in [1.5, 3.0, 6.0, 10.0, 10.0] {
             let held = hold(&health, &mut now);
             assert!(held >= 0.75 * longest && held <= longest + 0.01, "{held} for {longest}");
@@ -258,8 +261,8 @@ mod tests {
 
     #[test]
     fn a_route_that_is_down_comes_last_for_that_host_but_is_still_tried() {
-        let (health, routes) = (Health::default(), routes());
-        health.lost("far", &routes[0], Duration::ZERO);
+        let (health, routes) = (RouteHealth::default(), routes());
+        health.mark_down("far", &routes[0], Duration::ZERO);
         let order = |host, purpose| {
             Dial { peer: Peer(1), incarnation: 2, purpose, health: health.clone() }.order(host, &routes)
         };
@@ -272,7 +275,7 @@ mod tests {
         assert_eq!(order("far", connect(None, &[])), [1, 2, 0]);
         assert_eq!(order("far", connect(Some(routes[2].clone()), &[2])), [2, 1, 0]);
         assert_eq!(order("far", connect(Some(routes[2].clone()), &[1, 1, 2, 2])), [0, 2, 1]);
-        let escape = |now| Purpose::Escape { from: routes[1].clone(), due: health.claim_lost("far", now) };
+        let escape = |now| Purpose::LeaveSlow { from: routes[1].clone(), due: health.claim_due("far", now) };
         assert_eq!(order("far", escape(Duration::ZERO)), [2]);
         assert_eq!(order("far", escape(LONGEST_HOLD)), [2, 0]);
     }

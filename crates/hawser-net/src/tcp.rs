@@ -1,8 +1,7 @@
 //! The rail that all TCP connections share.
 //!
-//! A few busy sockets are *hot*: they are read directly on every poll and taken out of the epoll set,
-//! which spares both the reader and the kernel's receive path. All others are in the set, and so is
-//! every socket once the rail is armed.
+//! A few busy sockets are *hot*: every poll reads them directly, and they are out of the epoll set. That saves the
+//! reader a system call and the kernel a wake-up. All others are in the set, as is every socket before a sleep.
 
 use std::any::Any;
 use std::io;
@@ -16,7 +15,7 @@ use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::rail::{Events, Pulse, Rail, Span};
+use crate::rail::{Events, IoVec, PathStatus, Rail};
 
 const HOT_SOCKETS: usize = 3;
 const HOT_FOR: Duration = Duration::from_millis(5);
@@ -26,11 +25,11 @@ const POLLS_BEFORE_HEATING: u32 = 32;
 const EPOLL_EVERY: Duration = Duration::from_micros(3);
 /// Holds the longest message whole.
 const STAGING_BYTES: usize = 64 << 10;
-/// What is read beyond a landing: enough for the next header, and too little to matter if copied.
+/// How much is read beyond bytes that go straight to a user buffer: enough for the next header, and cheap to copy.
 const LOOKAHEAD_BYTES: usize = 256;
 const READS_PER_POLL: usize = 8;
 /// Lets the kernel repeat a lost packet once, which it does after 200 ms.
-pub(crate) const LONGEST_SILENCE: Duration = Duration::from_millis(250);
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_millis(250);
 
 struct Socket {
     stream: TcpStream,
@@ -39,7 +38,7 @@ struct Socket {
     /// What the epoll set watches it for; `None` while it is hot.
     watched: Option<EventFlags>,
     written: u64,
-    /// How much of that the far kernel had acknowledged at the last pulse.
+    /// How much of that the peer's kernel had acknowledged at the last liveness check.
     acknowledged: u64,
 }
 
@@ -80,15 +79,15 @@ impl TcpRail {
         })
     }
 
-    /// Reads what `peer` has sent, and returns whether there was any news.
+    /// Reads what `peer` has sent. Returns whether there was data or an error.
     fn receive(&mut self, peer: Peer, events: &mut dyn Events) -> bool {
         let stream = &self.sockets[&peer].stream;
         for round in 0..READS_PER_POLL {
-            let landing = events.landing(peer).unwrap_or(Span::EMPTY);
-            let length = if landing.length > 0 { LOOKAHEAD_BYTES } else { STAGING_BYTES };
-            let spans = [landing, Span { start: self.staging.as_mut_ptr(), length }];
-            // SAFETY: a landing is writable until the next event, and the staging buffer is ours.
-            let bytes = match unsafe { receive(stream, &spans[usize::from(landing.length == 0)..]) } {
+            let target = events.bulk_target(peer).unwrap_or(IoVec::EMPTY);
+            let length = if target.length > 0 { LOOKAHEAD_BYTES } else { STAGING_BYTES };
+            let spans = [target, IoVec { start: self.staging.as_mut_ptr(), length }];
+            // SAFETY: the target is writable until the next event, and the staging buffer is ours.
+            let bytes = match unsafe { receive(stream, &spans[usize::from(target.length == 0)..]) } {
                 Ok(None) => return round > 0,
                 Ok(Some(0)) => {
                     Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection"))
@@ -97,13 +96,13 @@ impl TcpRail {
                 Err(error) => Err(error),
             };
             let Ok(bytes) = bytes.map_err(|error| events.failed(peer, error)) else { break };
-            if landing.length > 0 {
-                events.landed(peer, bytes.min(landing.length));
+            if target.length > 0 {
+                events.placed(peer, bytes.min(target.length));
             }
-            if bytes > landing.length {
-                events.received(peer, &self.staging[..bytes - landing.length]);
+            if bytes > target.length {
+                events.received(peer, &self.staging[..bytes - target.length]);
             }
-            if bytes < landing.length + length {
+            if bytes < target.length + length {
                 break;
             }
         }
@@ -158,7 +157,7 @@ impl Rail for TcpRail {
         _ = socket.stream.shutdown(Shutdown::Both);
     }
 
-    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
+    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize> {
         let socket = self.sockets.get_mut(&peer).expect("only open paths are written to");
         // SAFETY: the caller vouches for the spans.
         let taken = unsafe { send(&socket.stream, spans) }?.unwrap_or(0);
@@ -189,22 +188,25 @@ impl Rail for TcpRail {
         happened
     }
 
-    fn pulse(&mut self, peer: Peer) -> io::Result<Pulse> {
+    fn check_path(&mut self, peer: Peer) -> io::Result<PathStatus> {
         let socket = self.sockets.get_mut(&peer).expect("only open paths have a pulse");
-        let backlog = hawser_sys::tcp::backlog(&socket.stream)?;
-        let acknowledged = socket.written.saturating_sub(backlog.bytes as u64);
+        let send_queue = hawser_sys::tcp::send_queue(&socket.stream)?;
+        let acknowledged = socket.written.saturating_sub(send_queue.bytes as u64);
         let moved = std::mem::replace(&mut socket.acknowledged, acknowledged) != acknowledged;
-        Ok(if backlog.bytes == 0 {
-            Pulse::Idle
-        } else if moved || backlog.held_back || backlog.since_last_ack < 2 * backlog.round_trip {
-            Pulse::Moving
+        Ok(if send_queue.bytes == 0 {
+            PathStatus::Idle
+        } else if moved
+            || send_queue.is_window_closed
+            || send_queue.since_last_ack < 2 * send_queue.round_trip
+        {
+            PathStatus::Moving
         } else {
-            Pulse::Stuck
+            PathStatus::Stuck
         })
     }
 
-    fn longest_silence(&self) -> Duration {
-        LONGEST_SILENCE
+    fn stall_timeout(&self) -> Duration {
+        STALL_TIMEOUT
     }
 
     fn arm(&mut self) -> bool {
@@ -220,7 +222,7 @@ impl Rail for TcpRail {
 
 /// # Safety
 /// The spans must be readable.
-unsafe fn send(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> {
+unsafe fn send(stream: &TcpStream, spans: &[IoVec]) -> io::Result<Option<usize>> {
     let (fd, flags) = (stream.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
     // SAFETY: the kernel only reads the spans, and only during the call.
     let sent = outcome(unsafe {
@@ -235,7 +237,7 @@ unsafe fn send(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> 
 
 /// # Safety
 /// The spans must be writable.
-unsafe fn receive(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize>> {
+unsafe fn receive(stream: &TcpStream, spans: &[IoVec]) -> io::Result<Option<usize>> {
     let (fd, flags) = (stream.as_raw_fd(), libc::MSG_DONTWAIT);
     // SAFETY: the kernel writes only within the spans, and only during the call.
     let received = outcome(unsafe {
@@ -250,10 +252,10 @@ unsafe fn receive(stream: &TcpStream, spans: &[Span]) -> io::Result<Option<usize
     })
 }
 
-/// A bad address is the program's fault, and no new path would mend it. Touching each page crashes the rank
-/// where a copy would have.
+/// `EFAULT` means that the program passed a bad buffer, which no failover would mend. Touching each page crashes
+/// the rank, as a copy through shared memory would have.
 #[cold]
-fn fault_at(error: &io::Error, spans: &[Span], touch: impl Fn(*mut u8)) {
+fn fault_at(error: &io::Error, spans: &[IoVec], touch: impl Fn(*mut u8)) {
     const SMALLEST_PAGE_BYTES: usize = 4096;
     for span in spans.iter().filter(|_| error.raw_os_error() == Some(libc::EFAULT)) {
         let offsets = (0..span.length).step_by(SMALLEST_PAGE_BYTES).chain(span.length.checked_sub(1));
@@ -261,7 +263,7 @@ fn fault_at(error: &io::Error, spans: &[Span], touch: impl Fn(*mut u8)) {
     }
 }
 
-fn message(spans: &[Span]) -> libc::msghdr {
+fn message(spans: &[IoVec]) -> libc::msghdr {
     // SAFETY: a `msghdr` of zeroes is an empty message.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
     message.msg_iov = spans.as_ptr().cast_mut().cast();

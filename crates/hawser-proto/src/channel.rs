@@ -1,10 +1,11 @@
 //! The ordered, exactly-once stream of frames to and from one peer, whatever becomes of its paths.
 //!
-//! - Frames are numbered. Only the next number is accepted; lower ones are dropped and acknowledged
-//!   again, and a higher one condemns the path.
-//! - A frame is kept until the peer's software has acknowledged it and no path is halfway through it.
-//! - A new path starts at the oldest unacknowledged frame, so moving needs no agreement.
-//! - Acknowledgements ride on traffic. A bare one is sent only on request, so the receiver needs no timer.
+//! - Frames are numbered. Only the next number is accepted. Lower ones are duplicates, which are dropped and
+//!   acknowledged again. A higher one fails the path.
+//! - A frame is *retained* until the peer's software has acknowledged it and no path is halfway through it.
+//! - A new path retransmits from the oldest unacknowledged frame, so failover needs no agreement.
+//! - Acknowledgements are piggybacked on frames. A *bare* one is sent only on request, so the receiver needs no
+//!   timer.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
@@ -15,7 +16,7 @@ use crate::frame::{HEADER_BYTES, Header, Kind, Seq, Violation};
 
 /// The memory that one peer's unacknowledged messages may hold.
 pub const WINDOW_BYTES: usize = 1 << 20;
-/// Asking this early lets the answer come back before the window fills.
+/// An acknowledgement is requested after this much, so that it comes back before the window fills.
 const ASK_AFTER_BYTES: usize = WINDOW_BYTES / 4;
 
 /// A retained frame. `B` tells the owner where the bulk is: the channel never sees that memory.
@@ -42,7 +43,7 @@ pub enum Piece<'a, B> {
 pub enum Admit {
     /// The next frame: act on it, and call [`Channel::accept`] once it is whole.
     Deliver,
-    /// A replay, or a bare acknowledgement.
+    /// A duplicate, or a bare acknowledgement.
     Drop,
 }
 
@@ -62,7 +63,7 @@ pub struct Channel<B> {
     bare_left: usize,
     expected: Seq,
     owes_ack: bool,
-    /// Whether bare acknowledgements on this path are farewells.
+    /// Bare acknowledgements on this path are sent as [`Kind::Close`].
     leaving: bool,
     wants_ack: bool,
     /// The newest request for an acknowledgement covers the frames before this one.
@@ -104,7 +105,7 @@ impl<B> Channel<B> {
             ack: self.expected,
         };
         frame.bytes[..HEADER_BYTES].copy_from_slice(header.as_bytes());
-        // Behind a backlog this frame would bring the acknowledgement late.
+        // This frame carries the acknowledgement that we owe, unless it has to wait behind unwritten ones.
         self.owes_ack &= !self.all_frames_written();
         self.retained.push_back(frame);
         if header.ack_now {
@@ -163,7 +164,7 @@ impl<B> Channel<B> {
         }
         match header.seq.cmp(&self.expected) {
             Ordering::Equal => Ok(Admit::Deliver),
-            // A replay: our acknowledgement may have died with the old path, so send another.
+            // A duplicate: our acknowledgement may have died with the old path, so send another.
             Ordering::Less => {
                 self.owes_ack = true;
                 Ok(Admit::Drop)
@@ -192,7 +193,7 @@ impl<B> Channel<B> {
         Some(frame)
     }
 
-    /// Forgets what the last path took. Any acknowledgement, or request for one, may have died with it.
+    /// Rewinds for a new path. Any acknowledgement, or request for one, may have died with the old one.
     pub fn restart(&mut self) {
         (self.cursor, self.offset, self.bare_left, self.leaving) = (0, 0, 0, false);
         self.owes_ack = self.expected > Seq(0);
@@ -212,7 +213,7 @@ impl<B> Channel<B> {
         }
     }
 
-    /// Sends a bare acknowledgement that nobody needs: only a path that is used shows whether it works.
+    /// Queues a bare acknowledgement as a keepalive: TCP notices a dead path only when it has something to send.
     pub fn nudge(&mut self) {
         self.owes_ack = true;
     }

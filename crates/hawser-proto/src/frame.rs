@@ -1,8 +1,11 @@
 //! What travels on a network path, and the decoder that cuts a path's bytes back into frames.
 //!
-//! A frame is a [`Header`], then `inline` bytes that are handled only once they are all there, then
-//! `bulk` bytes that stream into user memory. Every length is checked before it is used. Integers
-//! are in the host's order: the handshake admits only peers that share it.
+//! A frame is a [`Header`], then `inline` bytes that are handled only once they are all there, then `bulk` bytes
+//! that stream into user memory. An eager message is one [`Kind::Message`]. A rendezvous uses [`Request`],
+//! [`Chunk`] or [`Grant`], and [`Done`].
+//!
+//! Every length is checked before it is used. Integers are in the host's order: the handshake admits only peers
+//! that share it.
 
 use std::fmt;
 
@@ -11,10 +14,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 pub const HEADER_BYTES: usize = size_of::<Header>();
 /// The longest head of a message from the layer above.
 pub const MAX_HEAD: usize = 96;
-/// Up to about here, copying a message costs less than the round trip of a transfer over TCP.
+/// The eager limit. Up to about here, copying a message costs less than the round trip of a rendezvous over TCP.
 pub const MAX_BODY: usize = 60 << 10;
 pub const MAX_INLINE: usize = MAX_HEAD + MAX_BODY;
-/// Other frames wait behind at most this much bulk data, and a replay repeats no smaller unit.
+/// The longest chunk. Other frames wait behind at most this much, and a failover retransmits whole chunks.
 pub const MAX_BULK: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -49,7 +52,7 @@ impl Seq {
 #[repr(C)]
 pub struct Header {
     pub kind: Kind,
-    /// The sender wants an acknowledgement now, even with no traffic for it to ride on.
+    /// The sender wants an acknowledgement now, even if there is no frame to piggyback it on.
     pub ack_now: bool,
     pub inline: u16,
     pub bulk: u32,
@@ -58,7 +61,7 @@ pub struct Header {
     pub ack: Seq,
 }
 
-/// The receiver asks for bytes `start..end` of an offer.
+/// Clear to send: the receiver asks for bytes `start..end` of an offer.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Request {
@@ -69,7 +72,8 @@ pub struct Request {
     pub may_read: u64,
 }
 
-/// The sender lets the receiver read the requested range, while that incarnation of the path lasts.
+/// The key with which the receiver may RDMA READ the requested range. It is valid only on that incarnation of the
+/// path.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Grant {
@@ -88,14 +92,14 @@ pub struct Chunk {
     pub start: u64,
 }
 
-/// The receiver has all that it wants of an offer.
+/// The end of a rendezvous: the receiver has all that it wants of an offer.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Done {
     pub offer: u64,
     /// How much of it was read directly, which only the receiver can count.
     pub bytes_read: u64,
-    /// On how many channels the receiver pulled a share of it. Each of them brings one of these.
+    /// On how many lanes the receiver has pulled a share of it. Each of them sends one of these.
     pub shares: u64,
 }
 

@@ -28,5 +28,5 @@ pub mod streams;
 pub mod tasks;
 pub mod tcp;
 pub mod thread;
-pub mod unmap_watch;
+pub mod unmap_monitor;
 pub mod verbs;

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use zerocopy::FromZeros;
 
-pub struct Backlog {
+pub struct SendQueue {
     /// Written, and not yet acknowledged by the far kernel.
     pub bytes: usize,
     /// The far kernel has no room, and answers when it is asked about that. Known since Linux 5.4.
-    pub held_back: bool,
+    pub is_window_closed: bool,
     /// What a full packet carries.
     pub segment_bytes: u16,
     pub round_trip: Duration,
@@ -46,7 +46,7 @@ pub fn unacknowledged_bytes(socket: std::os::fd::BorrowedFd<'_>) -> io::Result<u
     }
 }
 
-pub fn backlog(stream: &TcpStream) -> io::Result<Backlog> {
+pub fn send_queue(stream: &TcpStream) -> io::Result<SendQueue> {
     let (mut info, mut length) = (Info::new_zeroed(), size_of::<Info>() as libc::socklen_t);
     let (fd, mut bytes) = (stream.as_raw_fd(), 0 as libc::c_int);
     // SAFETY: the first call writes at most `length` bytes of plain integers, and the second one `int`.
@@ -57,10 +57,10 @@ pub fn backlog(stream: &TcpStream) -> io::Result<Backlog> {
         return Err(io::Error::last_os_error());
     }
     let has_no_room = length as usize == size_of::<Info>() && info.snd_wnd < info.snd_mss;
-    Ok(Backlog {
+    Ok(SendQueue {
         bytes: bytes as usize,
         // A kernel answers at most two such probes a second, so one may go unanswered.
-        held_back: has_no_room && info.unacked == 0 && info.probes < 2,
+        is_window_closed: has_no_room && info.unacked == 0 && info.probes < 2,
         segment_bytes: info.snd_mss.try_into().unwrap_or(u16::MAX),
         round_trip: Duration::from_micros(info.rtt.into()),
         since_last_ack: Duration::from_millis(info.last_ack_recv.into()),
@@ -97,13 +97,13 @@ mod tests {
     fn a_reader_that_does_not_read_holds_the_writer_back() {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let mut stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let fresh = backlog(&stream).unwrap();
-        assert_eq!((fresh.bytes, fresh.held_back), (0, false));
+        let fresh = send_queue(&stream).unwrap();
+        assert_eq!((fresh.bytes, fresh.is_window_closed), (0, false));
         stream.set_nonblocking(true).unwrap();
         let start = Instant::now();
-        while stream.write(&[0; 1 << 16]).is_ok() || !backlog(&stream).unwrap().held_back {
+        while stream.write(&[0; 1 << 16]).is_ok() || !send_queue(&stream).unwrap().is_window_closed {
             assert!(start.elapsed() < Duration::from_secs(30), "the window never closed");
         }
-        assert!(backlog(&stream).unwrap().bytes > 0);
+        assert!(send_queue(&stream).unwrap().bytes > 0);
     }
 }

@@ -19,13 +19,14 @@ pub(super) struct Address {
     pub host: String,
     pub port: u16,
     pub ips: Vec<IpAddr>,
-    /// On interfaces that the user keeps data off. They only show that the rank lives.
+    /// Addresses on interfaces that the user has excluded from data. They are dialled only to see if the rank
+    /// lives.
     pub spare_ips: Vec<IpAddr>,
     /// Whether it lets TCP carry data. The handshake may use it regardless.
     pub tcp: bool,
     pub rdma: Vec<PortInfo>,
-    /// The launcher has edition 0. Later ones travel with handshakes.
-    pub edition: u32,
+    /// The launcher holds version 0. Later ones, after a device has come up, travel with handshakes.
+    pub version: u32,
 }
 
 impl Address {
@@ -33,9 +34,9 @@ impl Address {
         postcard::to_allocvec(self).expect("an address can be encoded")
     }
 
-    /// What a peer must be told beyond the published edition.
-    pub fn news(&self) -> Vec<u8> {
-        if self.edition == 0 { Vec::new() } else { self.encode() }
+    /// What a handshake must carry: nothing while this is the published version.
+    pub fn update(&self) -> Vec<u8> {
+        if self.version == 0 { Vec::new() } else { self.encode() }
     }
 
     pub fn decode(bytes: &[u8]) -> io::Result<Self> {

@@ -1,7 +1,7 @@
-//! A dial: listing the routes to a peer, and racing them.
+//! A dial: listing the routes to a peer, and trying them in parallel.
 //!
-//! RDMA routes rank before TCP, and TCP in small packets is the last resort. Only the winner is confirmed, so
-//! the peer never sees the others as paths.
+//! RDMA routes rank before TCP, and TCP in small packets is the last resort. Only the best route that works is
+//! confirmed, so the peer never sees the others as paths.
 
 use std::io;
 use std::sync::Arc;
@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
-use super::Local;
+use super::Shared;
 use super::address::{self, Address};
-use super::call::{Call, Way};
-use super::handshake::Errand;
+use super::client::{Client, RouteSpec};
+use super::handshake::Service;
+use super::happy_eyeballs::race;
 use super::inventory::Inventory;
-use super::race::race;
-use crate::rail::{Dialled, NewPath, Outcome};
-use crate::route::{Dial, Failure, Purpose, Route};
-use crate::tasks::sleep;
+use crate::executor::sleep;
+use crate::rail::{ConnectorEvent, DialResult, NewPath};
+use crate::route::{Dial, Purpose, Route, RouteFailure};
 use crate::verbs::pairings;
 
 /// How long the best route has to itself when nothing is known to be wrong.
@@ -25,78 +25,87 @@ const TCP_HEAD_START: Duration = Duration::from_millis(100);
 const RDMA_HEAD_START: Duration = Duration::from_millis(400);
 const LONGEST_WAIT_FOR_START: Duration = Duration::from_millis(500);
 /// A route that has failed must pass more than one probe before a working path is given up for it.
-const PROBES_TO_RETURN: usize = 4;
+const PROBES_TO_FAIL_BACK: usize = 4;
 
-impl Local {
-    pub(super) async fn dial(self: &Arc<Self>, dial: Dial) -> Outcome {
+impl Shared {
+    pub(super) async fn dial(self: &Arc<Self>, dial: Dial) -> ConnectorEvent {
         let (peer, ours) = (dial.peer, self.inventory());
         let theirs = match self.current_address(&dial, &ours).await {
             Ok(address) => address,
             Err(obstacle) => {
-                return Outcome::Dialled(Box::new(Dialled::hindered(peer, dial.purpose, obstacle)));
+                return ConnectorEvent::Dialled(Box::new(DialResult::not_attempted(
+                    peer,
+                    dial.purpose,
+                    obstacle,
+                )));
             }
         };
         let paired = pairings(&ours.address.rdma, &theirs.rdma).into_iter();
-        let mut ways = Vec::from_iter(paired.map(|(reach, pairing)| Way::Rdma(reach, pairing)));
+        let mut specs = Vec::from_iter(paired.map(|(reach, pairing)| RouteSpec::Rdma(reach, pairing)));
         if ours.address.tcp && theirs.tcp {
             let ips = self.ips_of(peer, &ours, &theirs).into_iter();
-            ways.extend(ips.map(|to| Way::Tcp { to, small_packets: false }));
+            specs.extend(ips.map(|to| RouteSpec::Tcp { to, small_packets: false }));
         }
-        if ways.is_empty() {
+        if specs.is_empty() {
             let reason = nothing_in_common(&ours.address, &theirs);
-            return Outcome::Impossible { peer, host: theirs.host, reason };
+            return ConnectorEvent::NoTransport { peer, host: theirs.host, reason };
         }
-        let routes = Vec::from_iter(ways.iter().map(|way| way.route(&ours)));
-        let order = Vec::from_iter(dial.order(&theirs.host, &routes).into_iter().map(|index| ways[index]));
+        let routes = Vec::from_iter(specs.iter().map(|spec| spec.route(&ours)));
+        let order = Vec::from_iter(dial.order(&theirs.host, &routes).into_iter().map(|index| specs[index]));
         let head_start = match (&dial.purpose, order.first()) {
-            (Purpose::Connect { suspect: None, .. }, Some(Way::Rdma(..))) => RDMA_HEAD_START,
-            (Purpose::Connect { suspect: None, .. }, Some(Way::Tcp { .. })) => TCP_HEAD_START,
+            (Purpose::Connect { suspect: None, .. }, Some(RouteSpec::Rdma(..))) => RDMA_HEAD_START,
+            (Purpose::Connect { suspect: None, .. }, Some(RouteSpec::Tcp { .. })) => TCP_HEAD_START,
             _ => Duration::ZERO,
         };
-        let (call, is_needed) =
-            (self.call(peer, dial.incarnation, &theirs), matches!(dial.purpose, Purpose::Connect { .. }));
-        let probes = if is_needed { 1 } else { PROBES_TO_RETURN };
-        let (losses, mut path) = call.race(order.clone(), head_start, probes).await;
-        let heard = call.heard().clone();
-        let failure = |(way, cause): (&Way, io::Error)| Failure {
-            route: way.route(&ours),
-            cause: match way {
-                Way::Tcp { to, .. } if heard.narrow.contains(to) => Failure::NARROW.into(),
+        let (client, is_needed) =
+            (self.client(peer, dial.incarnation, &theirs), matches!(dial.purpose, Purpose::Connect { .. }));
+        let probes = if is_needed { 1 } else { PROBES_TO_FAIL_BACK };
+        let (errors, mut path) = client.race(order.clone(), head_start, probes).await;
+        let responses = client.responses().clone();
+        let failure = |(spec, cause): (&RouteSpec, io::Error)| RouteFailure {
+            route: spec.route(&ours),
+            cause: match spec {
+                RouteSpec::Tcp { to, .. } if responses.black_holes.contains(to) => {
+                    RouteFailure::MTU_BLACK_HOLE.into()
+                }
                 _ => cause.to_string(),
             },
         };
-        let failures = Vec::from_iter(order.iter().zip(losses).map(failure));
+        let failures = Vec::from_iter(order.iter().zip(errors).map(failure));
         if is_needed && path.is_none() {
-            let small = heard.narrow.iter().map(|&to| Way::Tcp { to, small_packets: true });
-            (_, path) = call.race(small.collect(), TCP_HEAD_START, probes).await;
+            let small = responses.black_holes.iter().map(|&to| RouteSpec::Tcp { to, small_packets: true });
+            (_, path) = client.race(small.collect(), TCP_HEAD_START, probes).await;
         }
-        let is_expected = |way: &&Way| match **way {
-            // With no way for its handshake, the rail has not been tried.
-            Way::Rdma(reach, _) => reach.is_sure() && heard.accepted,
-            Way::Tcp { to, .. } => ours.interface_towards(to).is_some_and(address::leads_to_other_hosts),
+        let is_expected = |spec: &&RouteSpec| match **spec {
+            // If no TCP connection could carry its handshake, the RDMA route itself is untried.
+            RouteSpec::Rdma(reach, _) => reach.is_sure() && responses.accepted,
+            RouteSpec::Tcp { to, .. } => {
+                ours.interface_towards(to).is_some_and(address::leads_to_other_hosts)
+            }
         };
-        let expected = ways.iter().filter(is_expected).map(|way| way.route(&ours)).collect();
-        let (presence, equals) = (call.presence(is_needed).await, self.equals(&ours, &ways));
-        Outcome::Dialled(Box::new(Dialled {
+        let expected = specs.iter().filter(is_expected).map(|spec| spec.route(&ours)).collect();
+        let (peer_status, stripe_routes) =
+            (client.peer_status(is_needed).await, self.stripe_routes(&ours, &specs));
+        ConnectorEvent::Dialled(Box::new(DialResult {
             peer,
             purpose: dial.purpose,
             host: Some(theirs.host),
             routes,
-            equals,
+            stripe_routes,
             expected,
             failures,
             obstacle: None,
-            presence,
+            peer_status,
             path,
         }))
     }
 
-    /// A survey first tells the peer of our new address, and so hears of any that the peer has.
+    /// The peer's address. To list routes after our own address has changed, the two ends first exchange theirs.
     async fn current_address(self: &Arc<Self>, dial: &Dial, ours: &Inventory) -> Result<Address, String> {
         let unknown = |error| format!("asking the launcher for its address: {error}");
-        if matches!(dial.purpose, Purpose::Survey) && ours.address.edition > 0 {
-            let call = self.call(dial.peer, 0, &self.address_of(dial.peer).await.map_err(unknown)?);
-            call.ask(Errand::News).await.map_err(|error| error.to_string())?;
+        if matches!(dial.purpose, Purpose::ListRoutes) && ours.address.version > 0 {
+            let client = self.client(dial.peer, 0, &self.address_of(dial.peer).await.map_err(unknown)?);
+            client.ask(Service::AddressUpdate).await.map_err(|error| error.to_string())?;
         }
         // A peer that has yet to start is no outage.
         let mut pause = Duration::from_millis(1);
@@ -110,42 +119,43 @@ impl Local {
     }
 
     /// The routes as fast as the first, one for each device. An equal share on a slower one would delay the whole.
-    fn equals(&self, ours: &Inventory, ways: &[Way]) -> Vec<Route> {
-        let device = |way| match way {
-            Way::Rdma(_, pairing) => {
+    fn stripe_routes(&self, ours: &Inventory, specs: &[RouteSpec]) -> Vec<Route> {
+        let device = |spec| match spec {
+            RouteSpec::Rdma(_, pairing) => {
                 let port = &ours.address.rdma[usize::from(pairing.near.port)];
                 Some((&port.name, ("rdma", port.megabits)))
             }
-            Way::Tcp { to, .. } => {
+            RouteSpec::Tcp { to, .. } => {
                 let name = &ours.interface_towards(to)?.name;
                 Some((name, ("tcp", self.locality.megabits(name)))).filter(|(_, (_, megabits))| *megabits > 0)
             }
         };
-        let Some((_, best)) = device(ways[0]) else { return Vec::new() };
+        let Some((_, best)) = device(specs[0]) else { return Vec::new() };
         let mut seen = FxHashSet::default();
-        let is_equal =
-            |way: &&Way| device(**way).is_some_and(|(name, speed)| speed == best && seen.insert(name));
-        ways.iter().filter(is_equal).map(|way| way.route(ours)).collect()
+        let is_equal = |spec: &&RouteSpec| {
+            device(**spec).is_some_and(|(name, speed)| speed == best && seen.insert(name))
+        };
+        specs.iter().filter(is_equal).map(|spec| spec.route(ours)).collect()
     }
 }
 
-impl Call {
-    /// Returns why each way before the path's has failed.
+impl Client {
+    /// Returns why each route that was preferred to the path's has failed, and the path.
     async fn race(
         &self,
-        ways: Vec<Way>,
+        specs: Vec<RouteSpec>,
         head_start: Duration,
         probes: usize,
     ) -> (Vec<io::Error>, Option<NewPath>) {
-        let (mut losses, winner) =
-            race(ways, head_start, |way, entrant| self.attempt(way, probes, entrant)).await;
-        let Some(proven) = winner else { return (losses, None) };
-        let path = self.confirm(proven).await.map_err(|cause| losses.push(cause)).ok();
-        (losses, path)
+        let (mut errors, winner) =
+            race(specs, head_start, |spec, grace| self.attempt(spec, probes, grace)).await;
+        let Some(unconfirmed) = winner else { return (errors, None) };
+        let path = self.confirm(unconfirmed).await.map_err(|cause| errors.push(cause)).ok();
+        (errors, path)
     }
 }
 
-impl Way {
+impl RouteSpec {
     fn route(&self, ours: &Inventory) -> Route {
         match *self {
             Self::Rdma(_, pairing) => ours.rdma_route(pairing.near.port.into()),

@@ -4,7 +4,7 @@ use super::address::{self, Address};
 use super::handshake::{BLOCK_BYTES, Hello, Reply, Transcript};
 use crate::verbs::pairings;
 
-/// Tries `input` as a stranger's block, as the body of a sealed one, and as a published address.
+/// Tries `input` as an unauthenticated block, as the body of a sealed one, and as a published address.
 pub fn parse_handshake(input: &[u8]) {
     let transcript = || Transcript::new([7; 32]);
     let mut block = [0; BLOCK_BYTES];

@@ -1,10 +1,11 @@
-//! The three messages that open every path: hello, reply and confirmation.
+//! The three messages that open every connection: hello, reply and confirmation.
 //!
-//! Each is a block of fixed size, sealed with an HMAC of the job's secret over itself and the seal
-//! before it. So both ends prove that they hold the secret without showing it, a recorded handshake
-//! cannot be played again, and a listener says nothing to a stranger. What follows is not encrypted.
-//! An end whose address has changed since it was published sends the new one after its first block.
-//! For a TCP path, each then adds a full packet of padding.
+//! Each is a block of fixed size. Its *seal* is an HMAC, keyed with the job's secret, of the block and of the seal
+//! before it. So both ends prove that they hold the secret without sending it, a recorded handshake cannot be
+//! replayed, and a listener sends nothing to an unauthenticated client. What follows is not encrypted.
+//!
+//! An end whose address has changed since it was published sends the new one after its first block. For a TCP path,
+//! each end then adds a full-sized packet of padding.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -16,13 +17,13 @@ use rustix::net::sockopt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::verbs::{Identity, Pairing};
+use crate::verbs::{Pairing, QueuePairInfo};
 
 const BODY_BYTES: usize = 160;
 pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
-/// Starts every chain of seals, so that ends with another protocol or byte order are strangers.
+/// Seeds every chain of seals, so that ends with another protocol version or byte order fail to authenticate.
 const PROTOCOL: u32 = 5;
-pub(super) const NEWS_PER_BLOCK: usize = BODY_BYTES - 2;
+pub(super) const UPDATE_BYTES_PER_BLOCK: usize = BODY_BYTES - 2;
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -32,27 +33,28 @@ pub type Secret = [u8; 32];
 pub(super) struct Hello {
     /// The dialler's job. The secret is that of the listener's.
     pub job: u64,
-    /// With the lane that the path is for.
+    /// The dialler's rank, with the lane that the path is for.
     pub from: u32,
     pub to: u32,
     pub incarnation: u32,
     pub nonce: u128,
-    pub errand: Errand,
-    pub news_bytes: u16,
+    pub service: Service,
+    pub update_bytes: u16,
     /// The listener sends as much.
     pub padding_bytes: u16,
 }
 
+/// What the dialler wants of a connection.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Errand {
+pub(super) enum Service {
     /// The connection itself becomes the path.
     Tcp {
         small_packets: bool,
     },
-    Rdma(Pairing, Identity),
+    Rdma(Pairing, QueuePairInfo),
     OutOfBand,
     /// The two ends only tell each other their addresses.
-    News,
+    AddressUpdate,
     /// Can the listener reach this rank of its job?
     Witness {
         rank: u32,
@@ -63,8 +65,8 @@ pub(super) enum Errand {
 pub(super) struct Reply {
     pub nonce: u128,
     /// The listener's queue pair if one was asked for, or why there will be no path.
-    pub answer: Result<Option<Identity>, String>,
-    pub news_bytes: u16,
+    pub answer: Result<Option<QueuePairInfo>, String>,
+    pub update_bytes: u16,
 }
 
 impl Reply {
@@ -90,7 +92,7 @@ impl Transcript {
     pub fn receive<M: DeserializeOwned>(&mut self, mut stream: &TcpStream) -> io::Result<M> {
         let mut block = [0; BLOCK_BYTES];
         stream.read_exact(&mut block).map_err(explain)?;
-        self.open(&block).ok_or_else(stranger)
+        self.open(&block).ok_or_else(not_authenticated)
     }
 
     pub fn seal(&mut self, message: &impl Serialize) -> [u8; BLOCK_BYTES] {
@@ -118,7 +120,7 @@ impl Transcript {
     }
 }
 
-/// For a read or a write that has failed.
+/// Rewords the error of a read or a write for the user.
 pub(super) fn explain(error: io::Error) -> io::Error {
     match error.kind() {
         io::ErrorKind::WouldBlock => io::Error::other(format!("no answer in {} s", TIMEOUT.as_secs())),
@@ -127,7 +129,7 @@ pub(super) fn explain(error: io::Error) -> io::Error {
     }
 }
 
-pub(super) fn stranger() -> io::Error {
+pub(super) fn not_authenticated() -> io::Error {
     io::Error::other("the other end is not part of this job")
 }
 
@@ -135,16 +137,16 @@ pub fn nonce() -> io::Result<u128> {
     hawser_sys::random::random_bytes().map(u128::from_ne_bytes)
 }
 
-/// Readies a connection for a thread that may wait on it.
+/// Makes a connection blocking, with a timeout, for use outside the connecting thread.
 pub(super) fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_nonblocking(false)?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(TIMEOUT))
 }
 
-/// While this is on, the connection fails soon after the far kernel falls silent. A path has it off, because it
-/// must outlast any time without room at the far end.
-pub(super) fn probe_kernel(stream: &TcpStream, is_on: bool) -> io::Result<()> {
+/// Turns on keepalives that fail the connection after 3 s of silence from the peer's kernel. A path has them off,
+/// because the timeout would also end it while a stopped peer's receive window is closed.
+pub(super) fn set_keepalive(stream: &TcpStream, is_on: bool) -> io::Result<()> {
     const SECOND: Duration = Duration::from_secs(1);
     if is_on {
         sockopt::set_tcp_keepidle(stream, SECOND)?;
@@ -156,14 +158,14 @@ pub(super) fn probe_kernel(stream: &TcpStream, is_on: bool) -> io::Result<()> {
 
 /// Waits for the other end to speak, for as long as its kernel answers: a stopped process is no fault.
 pub(super) fn await_peer(stream: &TcpStream, is_pointless: impl Fn() -> bool) -> io::Result<()> {
-    probe_kernel(stream, true)?;
+    set_keepalive(stream, true)?;
     let pause = Timespec { tv_sec: 1, tv_nsec: 0 };
     while poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&pause)) != Ok(1) {
         if is_pointless() {
             return Err(io::Error::other("no answer"));
         }
     }
-    probe_kernel(stream, false)
+    set_keepalive(stream, false)
 }
 
 #[cfg(test)]
@@ -177,8 +179,8 @@ mod tests {
             to: 0,
             incarnation: 2,
             nonce,
-            errand: Errand::News,
-            news_bytes: 0,
+            service: Service::AddressUpdate,
+            update_bytes: 0,
             padding_bytes: 0,
         }
     }
@@ -200,8 +202,8 @@ mod tests {
         let confirms = |recorded_nonce, fresh_nonce| {
             let (mut dialler, mut listener) = (Transcript::new([1; 32]), Transcript::new([1; 32]));
             listener.open::<Hello>(&dialler.seal(&hello(5))).unwrap();
-            dialler.seal(&Reply { nonce: recorded_nonce, answer: Ok(None), news_bytes: 0 });
-            listener.seal(&Reply { nonce: fresh_nonce, answer: Ok(None), news_bytes: 0 });
+            dialler.seal(&Reply { nonce: recorded_nonce, answer: Ok(None), update_bytes: 0 });
+            listener.seal(&Reply { nonce: fresh_nonce, answer: Ok(None), update_bytes: 0 });
             listener.open::<()>(&dialler.seal(&())).is_some()
         };
         assert!(confirms(7, 7) && !confirms(7, 8));
@@ -224,14 +226,14 @@ mod tests {
             to,
             incarnation,
             nonce: u128::MAX,
-            errand: Errand::Rdma(pairing, identity),
+            service: Service::Rdma(pairing, identity),
             padding_bytes: u16::MAX,
-            news_bytes: u16::MAX,
+            update_bytes: u16::MAX,
         });
         transcript.seal(&Reply {
             nonce: u128::MAX,
             answer: Err("x".repeat(Reply::REASON_BYTES)),
-            news_bytes: u16::MAX,
+            update_bytes: u16::MAX,
         });
     }
 }

@@ -1,6 +1,7 @@
 //! What a rank on this host would use, and which rails join two hosts, for the diagnostic commands.
 //!
-//! The answers come from opening an [`Endpoint`] and from the dialler's own pairing, never from rules of their own.
+//! The answers come from opening an [`Endpoint`] and from the code that pairs ports for a dial, so they cannot
+//! differ from what a job does.
 
 use std::io;
 use std::net::IpAddr;
@@ -42,7 +43,7 @@ impl RailEnd {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reachability {
     Sure,
-    /// It needs a router, or a segment that nothing vouches for.
+    /// It needs a router, or the two ports may be on separate networks.
     Guess,
     Never(Mismatch),
 }
@@ -77,8 +78,8 @@ impl HostInfo {
 
     /// If the port could be opened: its MTU, and whether it is among the nearest.
     pub fn port(&self, name: &str) -> Option<(u16, bool)> {
-        let place = self.address.rdma.iter().position(|port| port.name == name)?;
-        Some((self.address.rdma[place].mtu_bytes, place < self.nearest))
+        let index = self.address.rdma.iter().position(|port| port.name == name)?;
+        Some((self.address.rdma[index].mtu_bytes, index < self.nearest))
     }
 
     /// The addresses at which peers may send data over TCP, the best first, each with its interface.
@@ -106,7 +107,7 @@ impl HostInfo {
             let prospect = if reach.is_sure() { Reachability::Sure } else { Reachability::Guess };
             (&ours[usize::from(pairing.near.port)], &theirs[usize::from(pairing.far.port)], prospect)
         });
-        // Ports of one name were meant for each other. If nothing pairs at all, any two show why.
+        // Explain why ports of the same name do not pair. If none pair at all, the first two serve as the example.
         let twins =
             ours.iter().filter_map(|near| Some((near, theirs.iter().find(|far| far.name == near.name)?)));
         let firsts = ours.first().zip(theirs.first());
@@ -146,13 +147,13 @@ impl HostInfo {
 }
 
 impl Endpoint {
-    /// An endpoint whose data can take no other way, so that a fault shows instead of being survived.
+    /// An endpoint that can use only this one rail, so that a fault shows instead of causing a failover.
     pub fn open_on(mut config: EndpointConfig, outlet: &RailEnd) -> io::Result<Self> {
         (config.rdma, config.tcp) = (outlet.is_port(), !outlet.is_port());
         if let RailEnd::Port(name) = outlet {
             config.devices.keep_to_port(name);
         }
-        let mut endpoint = Self { pads: false, ..Self::open(config)? };
+        let mut endpoint = Self { pads_handshakes: false, ..Self::open(config)? };
         let address = &mut endpoint.inventory.address;
         address.spare_ips.clear();
         match outlet {

@@ -1,7 +1,7 @@
-//! The ports and interfaces that this rank uses, and the watch that keeps them up to date.
+//! The ports and interfaces that this rank uses, and the task that follows hot-plugging.
 //!
-//! What comes up after the start is added, and a port whose device is removed is closed. Nothing else is
-//! taken away, since what is down is retried. Peers name a port by its place, so places never change.
+//! A device that comes up after the start is added, and a port whose device is removed is closed. What is merely
+//! down stays listed and is retried. Peers name a port by its index, so indices never change.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
@@ -13,13 +13,13 @@ use hawser_sys::interfaces::{Interface, live_interfaces};
 use hawser_sys::locality::Locality;
 
 use super::address::{self, Address, share_prefix};
-use super::{EndpointConfig, Local, rail_of};
-use crate::rail::{Outcome, Rail};
+use super::{EndpointConfig, Shared, rail_of};
+use crate::executor::sleep;
+use crate::rail::{ConnectorEvent, Rail};
 use crate::route::Route;
-use crate::tasks::sleep;
 use crate::verbs::{self, Port, VerbsRail};
 
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// Launchers limit the size of what a rank publishes.
 const MAX_SPARE_ADDRESSES: usize = 2;
 
@@ -27,14 +27,14 @@ const MAX_SPARE_ADDRESSES: usize = 2;
 pub(super) struct Inventory {
     pub address: Address,
     pub interfaces: Vec<Interface>,
-    /// In the order of the address's; `None` while the device is gone.
+    /// In the order of `address.rdma`. `None` while the device is gone.
     pub ports: Vec<Option<Arc<Port>>>,
     for_tcp: Vec<Interface>,
     listens_on_ipv6: bool,
 }
 
-pub(super) struct Found {
-    /// Each with its place.
+pub(super) struct NewRails {
+    /// Each with its port's index.
     pub rails: Vec<(usize, VerbsRail)>,
     pub notices: Vec<String>,
 }
@@ -51,12 +51,12 @@ impl Inventory {
     pub fn empty(config: &EndpointConfig, port: u16, listens_on_ipv6: bool) -> Self {
         let (host, tcp) = (config.host.clone(), config.tcp);
         let address =
-            Address { host, port, ips: Vec::new(), spare_ips: Vec::new(), tcp, rdma: Vec::new(), edition: 0 };
+            Address { host, port, ips: Vec::new(), spare_ips: Vec::new(), tcp, rdma: Vec::new(), version: 0 };
         Self { address, interfaces: Vec::new(), ports: Vec::new(), for_tcp: Vec::new(), listens_on_ipv6 }
     }
 
     /// Adds what is up and the user allows, the best first.
-    pub fn add_live(&mut self, config: &EndpointConfig, locality: &Locality, live: &[Interface]) -> Found {
+    pub fn add_live(&mut self, config: &EndpointConfig, locality: &Locality, live: &[Interface]) -> NewRails {
         let mut ports = if config.rdma { verbs::live_ports(locality) } else { Vec::new() };
         let port_names = ports.iter().map(|port| Device::Port(&port.name));
         let devices = Vec::from_iter(
@@ -76,39 +76,39 @@ impl Inventory {
                 (Reverse(locality.megabits(&one.name)), locality.distance("net", &one.name))
             });
             let ips = address::to_publish(&best_first, self.listens_on_ipv6);
-            // An interface that is down reports no speed, which is no reason for a new edition.
+            // An interface that is down reports no speed and so sorts last, which is no reason for a new version.
             if ips.iter().any(|ip| !self.address.ips.contains(ip)) {
                 self.address.ips = ips;
             }
         }
 
         ports.retain(|port| {
-            let open = self.place_of(&port.name).filter(|&place| self.ports[place].is_some());
+            let open = self.index_of(&port.name).filter(|&index| self.ports[index].is_some());
             // A port that comes back may have another LID, or its GIDs in other places.
-            open.map(|place| self.address.rdma[place] = port.info(&self.interfaces)).is_none()
+            open.map(|index| self.address.rdma[index] = port.info(&self.interfaces)).is_none()
         });
         let (opened, memlock) = verbs::open_rails(ports, self.ports.iter().flatten().count());
         notices.extend(memlock);
         let mut rails = Vec::new();
         for (candidate, rail) in opened {
             let info = candidate.info(&self.interfaces);
-            let place = self.place_of(&info.name).unwrap_or_else(|| {
+            let index = self.index_of(&info.name).unwrap_or_else(|| {
                 self.address.rdma.push(info.clone());
                 self.ports.push(None);
                 self.ports.len() - 1
             });
-            (self.address.rdma[place], self.ports[place]) = (info, Some(rail.port()));
-            rails.push((place, rail));
+            (self.address.rdma[index], self.ports[index]) = (info, Some(rail.port()));
+            rails.push((index, rail));
         }
-        Found { rails, notices }
+        NewRails { rails, notices }
     }
 
-    fn place_of(&self, port: &str) -> Option<usize> {
+    fn index_of(&self, port: &str) -> Option<usize> {
         self.address.rdma.iter().position(|info| info.name == port)
     }
 
-    pub fn rdma_route(&self, place: usize) -> Route {
-        Route::Rdma { port: self.address.rdma[place].name.clone() }
+    pub fn rdma_route(&self, index: usize) -> Route {
+        Route::Rdma { port: self.address.rdma[index].name.clone() }
     }
 
     pub fn interface_towards(&self, to: IpAddr) -> Option<&Interface> {
@@ -128,14 +128,14 @@ impl Inventory {
     }
 }
 
-/// What changes when a port or an interface comes or goes. It is cheap, and opens no device.
+/// Changes when a port or an interface comes or goes. Reading it is cheap, and opens no device.
 #[derive(PartialEq)]
-pub(super) struct Signs {
+pub(super) struct DeviceSnapshot {
     pub interfaces: Vec<Interface>,
     ports: String,
 }
 
-impl Signs {
+impl DeviceSnapshot {
     pub fn read(config: &EndpointConfig) -> std::io::Result<Self> {
         let ports = if config.rdma { hawser_sys::verbs::port_states() } else { String::new() };
         Ok(Self { interfaces: live_interfaces()?, ports })
@@ -143,32 +143,33 @@ impl Signs {
 }
 
 /// Follows the host's devices for as long as tasks run.
-pub(super) async fn watch(local: Arc<Local>, config: EndpointConfig, mut seen: Signs) {
+pub(super) async fn follow_hotplug(shared: Arc<Shared>, config: EndpointConfig, mut seen: DeviceSnapshot) {
     let (mut changed_last_time, config) = (false, &config);
     loop {
-        sleep(LOOK_EVERY).await;
-        let Ok(signs) = Signs::read(config) else { continue };
-        let changed = local.close_removed_ports() || signs != seen;
+        sleep(CHECK_EVERY).await;
+        let Ok(snapshot) = DeviceSnapshot::read(config) else { continue };
+        let changed = shared.close_removed_ports() || snapshot != seen;
         // The kernel fills in a port's GIDs a little after its addresses, so each change gets two looks.
         if std::mem::replace(&mut changed_last_time, changed) || changed {
-            local.add_live(config, &signs.interfaces);
+            shared.add_live(config, &snapshot.interfaces);
         }
-        seen = signs;
+        seen = snapshot;
     }
 }
 
-impl Local {
-    /// A device's removal may wait for its users. Returns whether there was one.
+impl Shared {
+    /// Closes the ports of devices that are being removed, since the kernel may wait for that. Returns whether
+    /// there were any.
     fn close_removed_ports(&self) -> bool {
         let mut next = Inventory::clone(&self.inventory());
-        let mut outcomes = Vec::new();
-        for (place, port) in next.ports.iter_mut().enumerate() {
+        let mut events = Vec::new();
+        for (index, port) in next.ports.iter_mut().enumerate() {
             if port.take_if(|port| port.is_removed()).is_some() {
-                outcomes.push(Outcome::Rail { index: rail_of(place), rail: None });
+                events.push(ConnectorEvent::Rail { index: rail_of(index), rail: None });
             }
         }
-        let any = !outcomes.is_empty();
-        self.publish(next, outcomes);
+        let any = !events.is_empty();
+        self.publish(next, events);
         any
     }
 
@@ -176,21 +177,22 @@ impl Local {
         let before = self.inventory();
         let mut next = Inventory::clone(&before);
         let rails = next.add_live(config, &self.locality, live).rails.into_iter();
-        let mut outcomes = Vec::from_iter(rails.map(|(place, rail)| Outcome::Rail {
-            index: rail_of(place),
+        let mut events = Vec::from_iter(rails.map(|(index, rail)| ConnectorEvent::Rail {
+            index: rail_of(index),
             rail: Some(Box::new(rail) as Box<dyn Rail>),
         }));
         if next.address != before.address {
-            next.address.edition += 1;
-            outcomes.push(Outcome::NewRoutes(None));
+            next.address.version += 1;
+            events.push(ConnectorEvent::NewRoutes(None));
         }
-        self.publish(next, outcomes);
+        self.publish(next, events);
     }
 
-    /// Under one lock, so that no path is reported before its rail, and a dial that the news starts sees it.
-    fn publish(&self, next: Inventory, outcomes: Vec<Outcome>) {
+    /// Does both under one lock, so that no path is reported before its rail, and a dial that the events start sees
+    /// the new inventory.
+    fn publish(&self, next: Inventory, events: Vec<ConnectorEvent>) {
         let mut current = self.inventory.lock().expect("no thread panics with the lock");
-        outcomes.into_iter().for_each(|outcome| self.report(outcome));
+        events.into_iter().for_each(|outcome| self.report(outcome));
         *current = Arc::new(next);
     }
 }

@@ -1,7 +1,7 @@
-//! The listening socket, and the connections that have yet to say who they are.
+//! The listening socket, and the connections that are not yet authenticated.
 //!
-//! Until a connection has shown a sealed hello it costs one descriptor, for a limited time, among a
-//! limited number, and nothing waits for it.
+//! Until it has sent a valid hello, a connection costs one descriptor and blocks nothing. Both their number and
+//! their time are limited.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -14,12 +14,12 @@ use hawser_boot::PortRange;
 use rustix::event::PollFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::Local;
+use super::Shared;
 use super::handshake::{self, BLOCK_BYTES, Hello, Transcript};
-use crate::tasks::{ready, sleep, within};
+use crate::executor::{ready, sleep, timeout};
 
 /// Beyond this the oldest is dropped. If that was a rank, it dials again.
-const MAX_STRANGERS: usize = 64;
+const MAX_UNAUTHENTICATED: usize = 64;
 const ACCEPTS_PER_TURN: usize = 16;
 /// Every rank of a large job may dial at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 1 << 16;
@@ -65,14 +65,14 @@ fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
     stream.set_nonblocking(true).and(Ok(stream))
 }
 
-struct Stranger {
+struct Unauthenticated {
     stream: TcpStream,
     block: [u8; BLOCK_BYTES],
     filled: usize,
     arrived: Instant,
 }
 
-impl Stranger {
+impl Unauthenticated {
     /// Reads what has come, and returns whether more is worth waiting for.
     fn listen(&mut self) -> bool {
         match self.stream.read(&mut self.block[self.filled..]) {
@@ -86,20 +86,20 @@ impl Stranger {
 }
 
 /// Answers dials for as long as tasks run.
-pub(super) async fn serve(listener: TcpListener, local: Arc<Local>) {
-    let mut strangers = VecDeque::<Stranger>::new();
+pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
+    let mut pending = VecDeque::<Unauthenticated>::new();
     loop {
-        let streams = strangers.iter().map(|stranger| stranger.stream.as_fd());
+        let streams = pending.iter().map(|incoming| incoming.stream.as_fd());
         let watched = Vec::from_iter(streams.chain([listener.as_fd()]));
-        if strangers.is_empty() {
+        if pending.is_empty() {
             ready(&watched, PollFlags::IN).await;
         } else {
-            within(Duration::from_secs(1), ready(&watched, PollFlags::IN)).await;
+            timeout(Duration::from_secs(1), ready(&watched, PollFlags::IN)).await;
         }
         let mut pause = Duration::ZERO;
         for _ in 0..ACCEPTS_PER_TURN {
             match accept(&listener) {
-                Ok(stream) => strangers.push_back(Stranger {
+                Ok(stream) => pending.push_back(Unauthenticated {
                     stream,
                     block: [0; BLOCK_BYTES],
                     filled: 0,
@@ -110,22 +110,22 @@ pub(super) async fn serve(listener: TcpListener, local: Arc<Local>) {
                 Err(_) => pause = Duration::from_millis(10),
             }
         }
-        for mut stranger in std::mem::take(&mut strangers) {
-            if stranger.listen() {
-                strangers.push_back(stranger);
-            } else if stranger.filled == BLOCK_BYTES {
-                admit(stranger, &local);
+        for mut incoming in std::mem::take(&mut pending) {
+            if incoming.listen() {
+                pending.push_back(incoming);
+            } else if incoming.filled == BLOCK_BYTES {
+                admit(incoming, &shared);
             }
         }
-        strangers.drain(..strangers.len().saturating_sub(MAX_STRANGERS));
+        pending.drain(..pending.len().saturating_sub(MAX_UNAUTHENTICATED));
         sleep(pause).await;
     }
 }
 
-fn admit(stranger: Stranger, local: &Arc<Local>) {
-    let mut transcript = Transcript::new(local.processes.secret);
-    if let Some(hello) = transcript.open::<Hello>(&stranger.block).filter(|hello| hello.to == local.me.0) {
-        let own = Arc::clone(local);
-        local.tasks.spawn(async move { _ = own.answer(stranger.stream, transcript, hello).await });
+fn admit(incoming: Unauthenticated, shared: &Arc<Shared>) {
+    let mut transcript = Transcript::new(shared.processes.secret);
+    if let Some(hello) = transcript.open::<Hello>(&incoming.block).filter(|hello| hello.to == shared.me.0) {
+        let own = Arc::clone(shared);
+        shared.executor.spawn(async move { _ = own.answer(incoming.stream, transcript, hello).await });
     }
 }

@@ -1,23 +1,36 @@
 //! Opening this rank's ports, and making connections to its peers.
 //!
-//! All of it runs as tasks of one thread, however many peers there are, and [`Network`] learns of the results
-//! through a mailbox. The rails are TCP, and then the RDMA ports in their published order.
+//! All of it runs as async tasks on one *connecting thread*, however many peers there are. [`Network`] asks for a
+//! dial, and later finds the result in a queue of events.
+//!
+//! | module | job |
+//! |---|---|
+//! | `inventory`, `address` | The local devices, and what a rank publishes about them |
+//! | `dial`, `happy_eyeballs` | List the routes to a peer, and try them in parallel |
+//! | `handshake`, `stream` | The authenticated messages that open every connection |
+//! | `client`; `listen`, `server` | The two ends of that handshake |
+//! | `witness` | Tells a dead peer from a firewall |
+//! | `out_of_band` | Short connections for heartbeats and hang reports |
+//! | `process_table`, `mpi_port` | The processes of other jobs, and `MPI_Open_port` |
+//! | `host_info` | What `hawser doctor` needs to know about a host |
+//!
+//! Rail 0 is TCP. The RDMA ports follow, in their published order.
 
 mod address;
-mod answer;
-mod call;
+mod client;
 mod dial;
 #[cfg(feature = "sim")]
 mod fuzz;
 mod handshake;
+mod happy_eyeballs;
 mod host_info;
 mod inventory;
-mod line;
 mod listen;
 mod mpi_port;
 mod out_of_band;
 mod process_table;
-mod race;
+mod server;
+mod stream;
 mod witness;
 
 use std::io;
@@ -37,20 +50,20 @@ pub(crate) use self::address::share_prefix;
 #[cfg(feature = "sim")]
 pub use self::fuzz::parse_handshake;
 pub use self::host_info::{HostInfo, RailEnd, Reachability};
-use self::inventory::{Found, Inventory, Signs};
+use self::inventory::{DeviceSnapshot, Inventory, NewRails};
 pub use self::mpi_port::MpiPort;
 pub use self::out_of_band::OutOfBand;
 pub use self::process_table::{BusinessCard, ProcessName, ProcessTable};
-use crate::bell::{Bell, Waker};
+use crate::executor::{Executor, ExecutorThread, Workers};
 use crate::lane::Lane;
-use crate::rail::{Connector, NewPath, Outcome, Rail, device_removed};
+use crate::rail::{Connector, ConnectorEvent, NewPath, Rail, device_removed};
 use crate::route::Dial;
-use crate::tasks::{Running, Tasks, Workers};
 use crate::tcp::TcpRail;
 use crate::verbs::Connection;
+use crate::wait_set::{EventFd, WaitSet};
 use crate::{Network, Notice};
 
-/// How ends find and recognise each other. The launcher's control connections are made the same way.
+/// Listening, choosing addresses and authenticating. The launcher makes its control connections with these too.
 pub mod wire_up {
     pub use super::address::{to_dial, to_publish};
     pub use super::handshake::{BLOCK_BYTES, Secret, Transcript, nonce};
@@ -101,31 +114,31 @@ pub struct EndpointConfig {
 pub struct Endpoint {
     config: EndpointConfig,
     locality: Locality,
-    signs: Signs,
+    snapshot: DeviceSnapshot,
     inventory: Inventory,
-    found: Found,
+    found: NewRails,
     listener: TcpListener,
-    /// Whether a TCP route must carry a full packet to count.
-    pads: bool,
+    /// Whether a TCP handshake is padded to a full-sized packet, which finds an MTU black hole.
+    pads_handshakes: bool,
 }
 
 impl Endpoint {
     pub fn open(config: EndpointConfig) -> io::Result<Self> {
         let cannot =
             |what| move |error: io::Error| io::Error::new(error.kind(), format!("cannot {what}: {error}"));
-        let signs = Signs::read(&config).map_err(cannot("list the network interfaces"))?;
+        let snapshot = DeviceSnapshot::read(&config).map_err(cannot("list the network interfaces"))?;
         let listener =
             listen::bind(config.single_node, &config.ports).map_err(cannot("listen for other ranks"))?;
         let (bound, locality) = (listener.local_addr()?, Locality::here());
         let mut inventory = Inventory::empty(&config, bound.port(), bound.is_ipv6());
-        let found = inventory.add_live(&config, &locality, &signs.interfaces);
+        let found = inventory.add_live(&config, &locality, &snapshot.interfaces);
         if !config.single_node {
             inventory.add_spare_addresses();
         }
-        Ok(Self { config, locality, signs, inventory, found, listener, pads: true })
+        Ok(Self { config, locality, snapshot, inventory, found, listener, pads_handshakes: true })
     }
 
-    /// What kept this rank from the ports that the user asked for or could have had.
+    /// Why this rank lacks ports that the user asked for, or that it could have had.
     pub fn notices(&self) -> Vec<Notice> {
         self.found.notices.iter().cloned().map(Notice::Limit).collect()
     }
@@ -141,66 +154,66 @@ impl Endpoint {
 
     /// Starts to answer dials from those who hold the job's secret.
     pub fn start(self, processes: Arc<ProcessTable>, directory: Arc<dyn Directory>) -> io::Result<Network> {
-        let Self { config, locality, signs, inventory, found, listener, pads } = self;
+        let Self { config, locality, snapshot, inventory, found, listener, pads_handshakes } = self;
         let (me, patience) = (config.me, config.patience);
         let mut rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
         rails.extend(found.rails.into_iter().map(|(_, rail)| Box::new(rail) as Box<dyn Rail>));
-        let (bell, (tasks, running)) = (Bell::new()?, Tasks::start("hawser-connect")?);
-        let waker = Waker::new(bell.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
-        let local = Arc::new(Local {
+        let (event_fd, (executor, thread)) = (EventFd::new()?, Executor::start("hawser-connect")?);
+        let wait_set = WaitSet::new(event_fd.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
+        let shared = Arc::new(Shared {
             me,
             processes,
             fabric: config.fabric,
             inventory: Mutex::new(Arc::new(inventory)),
             locality,
             directory,
-            pads,
-            tasks,
+            pads_handshakes,
+            executor,
             lookups: Workers::start("hawser-lookup", 1)?,
-            operator: Workers::start("hawser-oob", 1)?,
+            out_of_band_worker: Workers::start("hawser-oob", 1)?,
             addresses: Mutex::default(),
-            answering: Mutex::default(),
-            answerer: OnceLock::new(),
-            outcomes: Mutex::default(),
-            has_outcome: AtomicBool::new(false),
-            bell,
+            verified_ips: Mutex::default(),
+            handler: OnceLock::new(),
+            events: Mutex::default(),
+            has_events: AtomicBool::new(false),
+            event_fd,
         });
-        local.tasks.spawn(listen::serve(listener, Arc::clone(&local)));
+        shared.executor.spawn(listen::serve(listener, Arc::clone(&shared)));
         if !config.single_node {
-            local.tasks.spawn(inventory::watch(Arc::clone(&local), config, signs));
+            shared.executor.spawn(inventory::follow_hotplug(Arc::clone(&shared), config, snapshot));
         }
-        let connector = Box::new(Switchboard { _running: running, local });
+        let connector = Box::new(ThreadConnector { _thread: thread, shared });
         let epoch = Instant::now();
-        Ok(Network::new(me, rails, connector, patience, Box::new(move || epoch.elapsed()), Some(waker)))
+        Ok(Network::new(me, rails, connector, patience, Box::new(move || epoch.elapsed()), Some(wait_set)))
     }
 }
 
 /// What the connecting tasks share.
-struct Local {
+struct Shared {
     me: Peer,
     processes: Arc<ProcessTable>,
     fabric: Fabric,
     inventory: Mutex<Arc<Inventory>>,
     locality: Locality,
     directory: Arc<dyn Directory>,
-    pads: bool,
-    tasks: Tasks,
-    /// Waits for the launcher.
+    pads_handshakes: bool,
+    executor: Executor,
+    /// Asks the launcher for addresses, which can block.
     lookups: Workers,
-    /// Answers the out_of_band, which can take as long as asking every other rank.
-    operator: Workers,
+    /// Serves out-of-band queries. One can take as long as asking every other rank.
+    out_of_band_worker: Workers,
     /// What peers have published, kept because the launcher may be out of reach when a link fails.
     addresses: Mutex<FxHashMap<Peer, Vec<u8>>>,
-    /// Addresses that have led to a rank of this job.
-    answering: Mutex<FxHashSet<IpAddr>>,
-    answerer: OnceLock<out_of_band::Answerer>,
-    outcomes: Mutex<Vec<Outcome>>,
-    /// Changed only with `outcomes` locked, which orders the mail itself, so every access is relaxed.
-    has_outcome: AtomicBool,
-    bell: Bell,
+    /// IP addresses at which a handshake has succeeded.
+    verified_ips: Mutex<FxHashSet<IpAddr>>,
+    handler: OnceLock<out_of_band::Handler>,
+    events: Mutex<Vec<ConnectorEvent>>,
+    /// Changed only with `events` locked. That lock orders the events themselves, so every access is relaxed.
+    has_events: AtomicBool,
+    event_fd: EventFd,
 }
 
-impl Local {
+impl Shared {
     fn inventory(&self) -> Arc<Inventory> {
         Arc::clone(&self.inventory.lock().expect("no thread panics with the lock"))
     }
@@ -222,32 +235,32 @@ impl Local {
         Address::decode(self.addresses().entry(peer).or_insert(bytes))
     }
 
-    /// Takes in the address that a peer has sent with a handshake, if it has.
-    fn learn(&self, peer: Peer, news: Vec<u8>) {
-        let edition = |bytes: &[u8]| Address::decode(bytes).map_or(0, |address| address.edition);
+    /// Stores the address that a peer has sent with a handshake, if it is newer than the known one.
+    fn learn(&self, peer: Peer, update: Vec<u8>) {
+        let version = |bytes: &[u8]| Address::decode(bytes).map_or(0, |address| address.version);
         let (peer, mut addresses) = (peer.rank(), self.addresses());
-        if edition(&news) > addresses.get(&peer).map_or(0, |known| edition(known))
-            && addresses.insert(peer, news).is_some()
+        if version(&update) > addresses.get(&peer).map_or(0, |known| version(known))
+            && addresses.insert(peer, update).is_some()
         {
-            self.report(Outcome::NewRoutes(Some(peer)));
+            self.report(ConnectorEvent::NewRoutes(Some(peer)));
         }
     }
 
-    fn answering(&self) -> MutexGuard<'_, FxHashSet<IpAddr>> {
-        self.answering.lock().expect("no thread panics with the lock")
+    fn verified_ips(&self) -> MutexGuard<'_, FxHashSet<IpAddr>> {
+        self.verified_ips.lock().expect("no thread panics with the lock")
     }
 
-    fn outcomes(&self) -> MutexGuard<'_, Vec<Outcome>> {
-        self.outcomes.lock().expect("no thread panics with the lock")
+    fn events(&self) -> MutexGuard<'_, Vec<ConnectorEvent>> {
+        self.events.lock().expect("no thread panics with the lock")
     }
 
-    fn report(&self, outcome: Outcome) {
-        let mut outcomes = self.outcomes();
-        outcomes.push(outcome);
-        note_lock(&self.outcomes, false);
-        self.has_outcome.store(true, Ordering::Relaxed);
-        drop(outcomes);
-        self.bell.ring();
+    fn report(&self, event: ConnectorEvent) {
+        let mut events = self.events();
+        events.push(event);
+        note_lock(&self.events, false);
+        self.has_events.store(true, Ordering::Relaxed);
+        drop(events);
+        self.event_fd.signal();
     }
 
     fn begin_connection(&self, port: usize) -> io::Result<Connection> {
@@ -277,33 +290,33 @@ impl Local {
     }
 }
 
-struct Switchboard {
-    _running: Running,
-    local: Arc<Local>,
+struct ThreadConnector {
+    _thread: ExecutorThread,
+    shared: Arc<Shared>,
 }
 
-impl Connector for Switchboard {
+impl Connector for ThreadConnector {
     fn out_of_band(&self) -> Option<OutOfBand> {
-        Some(OutOfBand(Arc::clone(&self.local)))
+        Some(OutOfBand(Arc::clone(&self.shared)))
     }
 
     fn is_of_other_job(&self, peer: Peer) -> bool {
-        self.local.processes.own_rank(peer.0).is_none()
+        self.shared.processes.own_rank(peer.0).is_none()
     }
 
     fn dial(&mut self, dial: Dial) {
-        let local = Arc::clone(&self.local);
-        self.local.tasks.spawn(async move { local.report(local.dial(dial).await) });
+        let shared = Arc::clone(&self.shared);
+        self.shared.executor.spawn(async move { shared.report(shared.dial(dial).await) });
     }
 
-    fn has_outcome(&self) -> bool {
-        self.local.has_outcome.load(Ordering::Relaxed)
+    fn has_events(&self) -> bool {
+        self.shared.has_events.load(Ordering::Relaxed)
     }
 
-    fn take_outcomes(&mut self) -> Vec<Outcome> {
-        let mut outcomes = self.local.outcomes();
-        note_lock(&self.local.outcomes, true);
-        self.local.has_outcome.store(false, Ordering::Relaxed);
-        std::mem::take(&mut outcomes)
+    fn take_events(&mut self) -> Vec<ConnectorEvent> {
+        let mut events = self.shared.events();
+        note_lock(&self.shared.events, true);
+        self.shared.has_events.store(false, Ordering::Relaxed);
+        std::mem::take(&mut events)
     }
 }

@@ -1,6 +1,6 @@
-//! A port of `MPI_Open_port`: where two jobs meet, once, to learn about each other.
+//! A port of `MPI_Open_port`: a listener at which two jobs meet, to exchange their business cards.
 //!
-//! Its name holds its addresses and a secret, so only someone who has been given the name gets in.
+//! Its name holds its addresses and a secret, so only a process that has been given the name can connect.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -48,7 +48,7 @@ impl MpiPort {
         &self.name
     }
 
-    /// Waits for a caller who knows the name, for as long as `still_wanted` succeeds.
+    /// Waits for a client that knows the name, for as long as `still_wanted` succeeds.
     pub fn accept(&self, mut still_wanted: impl FnMut() -> io::Result<()>) -> io::Result<TcpStream> {
         let pause = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
         loop {
@@ -63,7 +63,7 @@ impl MpiPort {
         }
     }
 
-    /// Fails for a stranger, and for a caller that has given up.
+    /// Fails for a client that does not know the secret, or that has given up.
     fn admits(&self, stream: &TcpStream) -> io::Result<()> {
         let mut transcript = transcript(self.token);
         handshake::prepare(stream)?;

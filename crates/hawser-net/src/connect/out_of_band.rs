@@ -1,6 +1,7 @@
-//! Short connections between ranks that bypass their channels, for questions about the job itself.
+//! The out-of-band channel: short TCP connections between ranks, for heartbeats and hang reports.
 //!
-//! One that fails is no link fault and ends no job. It opens with the same handshake as a path.
+//! They open with the same handshake as a path, but bypass [`Network`](crate::Network). So one that fails is no
+//! link fault, and fails no peer.
 
 use std::io;
 use std::net::TcpStream;
@@ -9,20 +10,20 @@ use std::time::Instant;
 
 use hawser_proto::Peer;
 
-use super::Local;
-use super::handshake::{self, Errand, TIMEOUT};
-use super::line::Line;
-use crate::rail::Presence;
-use crate::tasks::{no_answer, promise, within};
+use super::Shared;
+use super::handshake::{self, Service, TIMEOUT};
+use super::stream::HandshakeStream;
+use crate::executor::{no_answer, oneshot, timeout};
+use crate::rail::PeerStatus;
 
-pub(super) type Answerer = Box<dyn Fn(TcpStream) + Send + Sync>;
+pub(super) type Handler = Box<dyn Fn(TcpStream) + Send + Sync>;
 
 #[derive(Clone)]
-pub struct OutOfBand(pub(super) Arc<Local>);
+pub struct OutOfBand(pub(super) Arc<Shared>);
 
 impl OutOfBand {
-    /// `ConnectionRefused` comes only from an address that used to lead to the rank, and only if nobody says that
-    /// the rank lives. Asking them can take a little beyond the deadline.
+    /// `ConnectionRefused` means that the rank is dead: an address that used to reach it refuses, and no witness
+    /// says that it lives. Asking the witnesses can take a little beyond the deadline.
     pub fn connect(&self, rank: Peer, deadline: Instant) -> io::Result<TcpStream> {
         self.begin_connect(rank, Vec::new(), deadline)()
     }
@@ -34,47 +35,50 @@ impl OutOfBand {
         opening: Vec<u8>,
         deadline: Instant,
     ) -> impl FnOnce() -> io::Result<TcpStream> + use<> {
-        let (local, (keeper, outcome)) = (Arc::clone(&self.0), promise());
-        self.0.tasks.spawn(async move { keeper.keep(local.call_hotline(rank, &opening, deadline).await) });
+        let (shared, (sender, outcome)) = (Arc::clone(&self.0), oneshot());
+        self.0
+            .executor
+            .spawn(async move { sender.send(shared.connect_out_of_band(rank, &opening, deadline).await) });
         || outcome.wait().unwrap_or_else(|| Err(io::Error::other("the network has been closed")))
     }
 
-    /// Has each call from now on answered, one at a time, on a thread that does nothing else.
-    pub fn serve_with(&self, answerer: impl Fn(TcpStream) + Send + Sync + 'static) {
-        _ = self.0.answerer.set(Box::new(answerer));
+    /// Passes each incoming connection to `handler`, one at a time, on a thread that does nothing else.
+    pub fn serve_with(&self, handler: impl Fn(TcpStream) + Send + Sync + 'static) {
+        _ = self.0.handler.set(Box::new(handler));
     }
 }
 
-impl Local {
-    async fn call_hotline(
+impl Shared {
+    async fn connect_out_of_band(
         self: &Arc<Self>,
         peer: Peer,
         opening: &[u8],
         deadline: Instant,
     ) -> io::Result<TcpStream> {
         let left = || deadline.saturating_duration_since(Instant::now());
-        let call = self.call(peer, 0, &within(left(), self.address_of(peer)).await.ok_or_else(no_answer)??);
-        match within(left(), call.ask(Errand::OutOfBand)).await.ok_or_else(no_answer)? {
-            Ok((mut line, _)) => {
-                line.send(()).await?;
-                line.write(opening).await?;
-                handshake::prepare(&line.stream).and(Ok(line.stream))
+        let client =
+            self.client(peer, 0, &timeout(left(), self.address_of(peer)).await.ok_or_else(no_answer)??);
+        match timeout(left(), client.ask(Service::OutOfBand)).await.ok_or_else(no_answer)? {
+            Ok((mut stream, _)) => {
+                stream.send(()).await?;
+                stream.write(opening).await?;
+                handshake::prepare(&stream.socket).and(Ok(stream.socket))
             }
-            Err(error) if call.presence(false).await == Presence::Gone => {
+            Err(error) if client.peer_status(false).await == PeerStatus::Dead => {
                 Err(io::Error::new(io::ErrorKind::ConnectionRefused, error))
             }
             Err(error) => Err(io::Error::other(error)),
         }
     }
 
-    pub(super) async fn answer_hotline(self: &Arc<Self>, mut line: Line) -> io::Result<()> {
-        line.receive::<()>().await?;
-        // A caller that is stopped before its question must not keep the others waiting.
-        within(TIMEOUT, line.readable()).await.ok_or_else(no_answer)?;
-        handshake::prepare(&line.stream)?;
-        let local = Arc::clone(self);
-        self.operator
-            .run(0, move || local.answerer.get().map(|answer| answer(line.stream)).ok_or_else(no_answer))
+    pub(super) async fn serve_out_of_band(self: &Arc<Self>, mut stream: HandshakeStream) -> io::Result<()> {
+        stream.receive::<()>().await?;
+        // A client that is stopped before it sends its query must not block the serving thread.
+        timeout(TIMEOUT, stream.readable()).await.ok_or_else(no_answer)?;
+        handshake::prepare(&stream.socket)?;
+        let shared = Arc::clone(self);
+        self.out_of_band_worker
+            .run(0, move || shared.handler.get().map(|answer| answer(stream.socket)).ok_or_else(no_answer))
             .await
     }
 }

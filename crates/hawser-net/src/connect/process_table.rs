@@ -1,7 +1,7 @@
-//! Who the peers are, across jobs.
+//! The process table: maps the processes of all connected jobs to local peer numbers.
 //!
-//! The ranks of this job are the first peers. A process of another job gets the next free number when it is
-//! first heard of, so a [`Peer`] means nothing outside this process, and a [`ProcessName`] is what travels.
+//! The ranks of this job are the first peers. A process of another job gets the next free number when it is first
+//! heard of. So a [`Peer`] means nothing outside this process, and messages carry a [`ProcessName`] instead.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -35,7 +35,7 @@ pub struct ProcessTable {
 #[derive(Default)]
 struct Others {
     entries: Vec<(ProcessName, Option<BusinessCard>)>,
-    places: FxHashMap<ProcessName, usize>,
+    indices: FxHashMap<ProcessName, usize>,
 }
 
 impl ProcessTable {
@@ -57,7 +57,7 @@ impl ProcessTable {
     pub fn name_of(&self, peer: Peer) -> ProcessName {
         match peer.0.checked_sub(self.size) {
             None => ProcessName { job: self.job, rank: peer.0 },
-            Some(place) => self.others().entries[place as usize].0,
+            Some(index) => self.others().entries[index as usize].0,
         }
     }
 
@@ -65,12 +65,12 @@ impl ProcessTable {
         if name.job == self.job {
             return Peer(name.rank);
         }
-        let Others { entries, places } = &mut *self.others();
-        let place = places.entry(name).or_insert_with(|| {
+        let Others { entries, indices } = &mut *self.others();
+        let index = indices.entry(name).or_insert_with(|| {
             entries.push((name, None));
             entries.len() - 1
         });
-        Peer(self.size + *place as u32)
+        Peer(self.size + *index as u32)
     }
 
     /// The card of the rank of this job whose endpoint has `address`.
@@ -79,8 +79,8 @@ impl ProcessTable {
     }
 
     pub fn add_card(&self, name: ProcessName, card: BusinessCard) {
-        if let Some(place) = self.peer_named(name).0.checked_sub(self.size) {
-            self.others().entries[place as usize].1 = Some(card);
+        if let Some(index) = self.peer_named(name).0.checked_sub(self.size) {
+            self.others().entries[index as usize].1 = Some(card);
         }
     }
 
@@ -89,7 +89,7 @@ impl ProcessTable {
     }
 
     /// Other processes of the job of `peer`, which is not ours, that can be dialled. Its neighbours come first.
-    pub(super) fn companions_of(&self, peer: Peer, most: usize) -> Vec<Peer> {
+    pub(super) fn same_job_as(&self, peer: Peer, most: usize) -> Vec<Peer> {
         let (of, others) = (self.name_of(peer), self.others());
         let mut known = Vec::from_iter(others.entries.iter().zip(self.size..));
         known.retain(|((name, card), _)| name.job == of.job && *name != of && card.is_some());
@@ -97,7 +97,7 @@ impl ProcessTable {
         known.into_iter().take(most).map(|(_, number)| Peer(number)).collect()
     }
 
-    /// `None` for a rank of this job. Another's card can come after its first dial.
+    /// `None` for a rank of this job. An error for a process that has dialled us before its business card has come.
     pub(super) fn card_of(&self, peer: Peer) -> Option<std::io::Result<BusinessCard>> {
         let card = self.others().entries[peer.0.checked_sub(self.size)? as usize].1.clone();
         Some(card.ok_or_else(|| std::io::Error::other("it has not been introduced")))

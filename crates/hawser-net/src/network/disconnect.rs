@@ -1,4 +1,4 @@
-//! Peers that are free to end. Ranks of one job leave together, but two jobs do not.
+//! Peers that are free to exit. The ranks of one job finalize together, but two connected jobs do not.
 
 use hawser_proto::Peer;
 
@@ -11,24 +11,24 @@ impl Network {
         self.state.links.peers_where(|link| link.peer.lane() == 0)
     }
 
-    /// Says whether it is no error if `peer` ends without acknowledging what it was sent.
-    pub fn set_disconnected(&mut self, peer: Peer, is_excused: bool) {
-        if is_excused {
-            self.state.excused.insert(peer)
+    /// A disconnected peer may exit without acknowledging what it was sent, and does not fail by doing so.
+    pub fn set_disconnected(&mut self, peer: Peer, is_disconnected: bool) {
+        if is_disconnected {
+            self.state.disconnected.insert(peer)
         } else {
-            self.state.excused.remove(&peer)
+            self.state.disconnected.remove(&peer)
         };
     }
 
-    /// For a peer that cannot be reached: forgets what it owes if it is excused, and says whether it was.
-    pub(super) fn write_off(&mut self, peer: Peer) -> bool {
-        if !self.state.excused.contains(&peer.rank()) || self.state.links.touch(peer).pulls > 0 {
+    /// For a peer that cannot be reached. If it is disconnected, drops what was queued for it and returns true.
+    pub(super) fn drop_if_disconnected(&mut self, peer: Peer) -> bool {
+        if !self.state.disconnected.contains(&peer.rank()) || self.state.links.entry(peer).pulls > 0 {
             return false;
         }
-        self.leave_path(peer);
-        let link = self.state.links.touch(peer);
+        self.close_path(peer);
+        let link = self.state.links.entry(peer);
         link.channel.discard_unacknowledged();
-        link.wanted.clear();
+        link.requests.clear();
         link.granted.clear();
         self.state.release_frames(peer);
         true

@@ -14,7 +14,7 @@ impl Network {
     /// not even [`Sink::peer_failed`]. Later sends, offers and pulls for it are accepted and dropped.
     #[cold]
     pub fn fail_peer(&mut self, peer: Peer) {
-        self.state.links.touch(peer).has_failed = true;
+        self.state.links.entry(peer).has_failed = true;
         for lane in (0..LANES).map(|lane| peer.on_lane(lane)) {
             if self.state.links.get(lane).is_some() {
                 self.reset_link(lane);
@@ -22,7 +22,7 @@ impl Network {
         }
         let State { transfers, given_up, .. } = &mut self.state;
         for (_, offered) in transfers.offers.extract_if(|_, offered| offered.to == peer) {
-            offered.loans.into_iter().for_each(|loan| fence(loan.registration));
+            offered.grants.into_iter().for_each(|grant| fence(grant.registration));
         }
         for (_, pull) in transfers.pulls.extract_if(|(from, _), _| from.rank() == peer) {
             fence(pull.reads.map(|reads| reads.target));
@@ -37,13 +37,13 @@ impl Network {
 
     /// Leaves the link with no path, no work and no timer.
     fn reset_link(&mut self, lane: Peer) {
-        let link = self.state.links.touch(lane);
-        link.wanted.clear();
+        let link = self.state.links.entry(lane);
+        link.requests.clear();
         link.granted.clear();
         link.reading.clear();
         (link.pulls, link.timer, link.recovery) = (0, None, Recovery::default());
-        self.leave_path(lane);
-        self.state.links.touch(lane).channel.discard_unacknowledged();
+        self.close_path(lane);
+        self.state.links.entry(lane).channel.discard_unacknowledged();
         self.state.release_frames(lane);
     }
 
@@ -56,7 +56,7 @@ impl Network {
                 true => "a process of a connected job".into(),
                 false => format!("rank {}", peer.0),
             };
-            let host = self.state.links.touch(peer).host.as_ref().map(|host| format!(" on {host}"));
+            let host = self.state.links.entry(peer).host.as_ref().map(|host| format!(" on {host}"));
             sink.peer_failed(
                 peer,
                 error!(Other, "cannot talk to {who}{}: {problem}", host.unwrap_or_default()),
@@ -69,8 +69,8 @@ impl State {
     /// Has the peer failed at the end of this poll, or of the next. The first `problem` is the one reported.
     #[cold]
     pub(super) fn give_up(&mut self, lane: Peer, problem: String) {
-        let host = self.links.touch(lane).host.clone();
-        let link = self.links.touch(lane.rank());
+        let host = self.links.entry(lane).host.clone();
+        let link = self.links.entry(lane.rank());
         link.host = link.host.take().or(host);
         self.given_up.push((lane.rank(), problem));
     }

@@ -1,7 +1,7 @@
 //! Turns a rail's events into deliveries, and into work for the next flush.
 //!
-//! Bytes that make no sense as frames condemn the path, and the channel replays. A well-formed frame
-//! that names no transfer, or a range outside it, would be replayed for ever, so it fails the peer.
+//! Bytes that do not decode as frames fail the path, and the channel retransmits on a new one. A well-formed frame
+//! that names no transfer, or a range outside it, would be retransmitted for ever, so it fails the peer.
 
 use std::io;
 
@@ -10,11 +10,11 @@ use hawser_proto::channel::Admit;
 use hawser_proto::frame::{Chunk, Decoder, Done, Grant, Header, Item, Kind, Request, Violation};
 use zerocopy::FromBytes;
 
-use super::link::{Arriving, Link, Path, Wanted};
+use super::link::{IncomingChunk, Link, OpenRequest, Path};
 use super::transfer::{fence, retire};
 use super::{Sink, State};
 use crate::lane::Lane;
-use crate::rail::{Events, Span};
+use crate::rail::{Events, IoVec};
 
 pub(super) struct Inbound<'a, S> {
     pub state: &'a mut State,
@@ -35,7 +35,7 @@ impl<S: Sink> Inbound<'_, S> {
 
     fn frame(&mut self, peer: Peer, header: Header, inline: &[u8]) -> Result<(), Violation> {
         let state = &mut *self.state;
-        let channel = &mut state.links.touch(peer).channel;
+        let channel = &mut state.links.entry(peer).channel;
         if channel.admit(&header)? == Admit::Drop {
             if header.kind == Kind::Close {
                 self.failed(peer, io::ErrorKind::UnexpectedEof.into());
@@ -81,14 +81,14 @@ impl<S: Sink> Events for Inbound<'_, S> {
         self.state.links.enqueue(peer);
     }
 
-    fn landing(&mut self, peer: Peer) -> Option<Span> {
+    fn bulk_target(&mut self, peer: Peer) -> Option<IoVec> {
         let arriving = self.state.live_path(peer)?.arriving.as_ref()?;
         let (offer, left) = (arriving.offer, arriving.left.clone());
         let base = self.state.transfers.pull(peer, offer).into.contiguous()?;
-        Some(Span { start: base.wrapping_add(left.start), length: left.len() })
+        Some(IoVec { start: base.wrapping_add(left.start), length: left.len() })
     }
 
-    fn landed(&mut self, peer: Peer, bytes: usize) {
+    fn placed(&mut self, peer: Peer, bytes: usize) {
         self.state.live_path(peer).expect("a landing has a path").decoder.skip_bulk(bytes);
         self.state.bulk_arrived(peer, bytes);
         self.state.links.enqueue(peer);
@@ -99,7 +99,7 @@ impl<S: Sink> Events for Inbound<'_, S> {
         if state.live_path(peer).is_none() {
             return;
         }
-        let Link { reading, recovery, .. } = state.links.touch(peer);
+        let Link { reading, recovery, .. } = state.links.entry(peer);
         recovery.outage = None;
         let offer = *reading.front().expect("a read belongs to a pull");
         let pull = state.transfers.pull(peer, offer);
@@ -114,17 +114,19 @@ impl<S: Sink> Events for Inbound<'_, S> {
 
     fn failed(&mut self, peer: Peer, cause: io::Error) {
         if let Some(path) = self.state.live_path(peer) {
-            path.condemned = true;
+            path.is_broken = true;
             self.state.failed.push((peer, cause));
         }
     }
 }
 
 impl State {
+    /// `None` too for a path that has failed during this poll.
     fn live_path(&mut self, peer: Peer) -> Option<&mut Path> {
-        self.links.touch(peer).path.as_mut().filter(|path| !path.condemned)
+        self.links.entry(peer).path.as_mut().filter(|path| !path.is_broken)
     }
 
+    /// This and the other handlers of rendezvous frames return `None` if the frame violates the protocol.
     fn requested(&mut self, peer: Peer, request: Request) -> Option<()> {
         let offered =
             self.transfers.offers.get_mut(&request.offer).filter(|offered| offered.to == peer.rank())?;
@@ -133,10 +135,10 @@ impl State {
             return None;
         }
         // A second request means that the peer has stopped reading.
-        let lent = offered.loans[peer.lane()].registration.take();
+        let lent = offered.grants[peer.lane()].registration.take();
         fence(lent);
-        let wanted = Wanted { offer: request.offer, range, may_read: request.may_read != 0 };
-        self.links.touch(peer).wanted.push_back(wanted);
+        let wanted = OpenRequest { offer: request.offer, range, may_read: request.may_read != 0 };
+        self.links.entry(peer).requests.push_back(wanted);
         Some(())
     }
 
@@ -144,7 +146,7 @@ impl State {
         let pull = self.transfers.pulls.get_mut(&(peer, grant.offer)).filter(|pull| !pull.granted)?;
         pull.into.registrable()?;
         pull.granted = true;
-        self.links.touch(peer).granted.push_back(grant);
+        self.links.entry(peer).granted.push_back(grant);
         Some(())
     }
 
@@ -154,12 +156,12 @@ impl State {
         if chunk.start != left.start as u64 || left.end > pull.bytes || pull.granted {
             return None;
         }
-        self.live_path(peer)?.arriving = Some(Arriving { header, offer: chunk.offer, left });
+        self.live_path(peer)?.arriving = Some(IncomingChunk { header, offer: chunk.offer, left });
         Some(())
     }
 
     fn copy_bulk(&mut self, peer: Peer, bulk: &[u8]) {
-        // The bulk of a replayed chunk has nowhere to go.
+        // The data of a duplicate chunk is dropped.
         let Some(arriving) = self.live_path(peer).and_then(|path| path.arriving.as_ref()) else { return };
         let (offer, start) = (arriving.offer, arriving.left.start);
         let pull = self.transfers.pull(peer, offer);
@@ -168,13 +170,13 @@ impl State {
     }
 
     fn bulk_arrived(&mut self, peer: Peer, bytes: usize) {
-        let link = self.links.touch(peer);
+        let link = self.links.entry(peer);
         let slot = &mut link.path.as_mut().expect("bulk arrives on a path").arriving;
         let whole = slot.take_if(|arriving| {
             arriving.left.start += bytes;
             arriving.left.is_empty()
         });
-        let Some(Arriving { header, offer, left }) = whole else { return };
+        let Some(IncomingChunk { header, offer, left }) = whole else { return };
         link.channel.accept(&header);
         link.recovery.outage = None;
         let pull = self.transfers.pull(peer, offer);
@@ -188,10 +190,10 @@ impl State {
         let offered =
             self.transfers.offers.get_mut(&done.offer).filter(|offered| offered.to == peer.rank())?;
         offered.shares_left = Some(offered.shares_left.unwrap_or(done.shares).checked_sub(1)?);
-        if let Some(usage) = offered.loans[peer.lane()].usage {
+        if let Some(usage) = offered.grants[peer.lane()].usage {
             self.usage[usage as usize].bytes += done.bytes_read.min(offered.data.len() as u64);
         }
-        let lent = offered.loans[peer.lane()].registration.take();
+        let lent = offered.grants[peer.lane()].registration.take();
         retire(lent);
         self.transfers.finish_offer_if_idle(done.offer);
         Some(())

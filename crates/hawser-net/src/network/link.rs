@@ -1,4 +1,4 @@
-//! What is kept per peer, and the buffers that retained frames live in.
+//! The state of each peer, and the pool of buffers for unacknowledged frames.
 //!
 //! A peer that was never talked to costs at most one `u32` for each lane in use.
 
@@ -10,26 +10,26 @@ use hawser_proto::Peer;
 use hawser_proto::channel::Channel;
 use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_INLINE};
 
-use super::coalescing::Burst;
+use super::coalescing::SendRun;
 use super::recovery::Recovery;
 use crate::lane::{LANES, Lane};
 use crate::route::Route;
 
-/// The place in an offer where a chunk's bulk starts.
+/// Where in an offer a chunk's data starts.
 pub(super) struct Source {
     pub offer: u64,
     pub start: usize,
 }
 
 /// A peer's request that has not been answered in full.
-pub(super) struct Wanted {
+pub(super) struct OpenRequest {
     pub offer: u64,
     pub range: Range<usize>,
     pub may_read: bool,
 }
 
-/// An admitted chunk whose bulk is still coming.
-pub(super) struct Arriving {
+/// A chunk whose header has arrived, and whose data is still arriving.
+pub(super) struct IncomingChunk {
     pub header: Header,
     pub offer: u64,
     pub left: Range<usize>,
@@ -42,19 +42,19 @@ pub(super) struct Path {
     /// Which of the network's counters this path adds to.
     pub usage: usize,
     pub decoder: Decoder,
-    pub arriving: Option<Arriving>,
-    /// The path has failed and is about to be closed: its events mean nothing.
-    pub condemned: bool,
+    pub arriving: Option<IncomingChunk>,
+    /// The path has failed and is about to be closed, so its further events are ignored.
+    pub is_broken: bool,
     /// The rail had no room at the last attempt, and will raise an event when it has.
     pub blocked: bool,
     /// How many checks in a row have found it stuck.
     pub stuck_checks: u32,
-    /// It has been stuck for too long, and is kept only until a dial finds something better.
-    pub silent: bool,
+    /// It has stalled for too long, and is kept only until a dial has found out whether the route still works.
+    pub is_stalled: bool,
     /// It has been flushed since the last sweep.
     pub used: bool,
-    /// For how many sweeps it has been about to close.
-    pub farewell: Option<u32>,
+    /// For how many sweeps of the connection cache its `Close` frame has been on its way.
+    pub closing: Option<u32>,
 }
 
 impl Path {
@@ -66,12 +66,12 @@ impl Path {
             usage,
             decoder: Decoder::default(),
             arriving: None,
-            condemned: false,
+            is_broken: false,
             blocked: false,
             stuck_checks: 0,
-            silent: false,
+            is_stalled: false,
             used: true,
-            farewell: None,
+            closing: None,
         }
     }
 }
@@ -80,8 +80,8 @@ pub(super) struct Link {
     pub peer: Peer,
     pub channel: Channel<Source>,
     pub path: Option<Path>,
-    pub wanted: VecDeque<Wanted>,
-    /// Grants that wait for their first read.
+    pub requests: VecDeque<OpenRequest>,
+    /// Grants whose first read has yet to be posted.
     pub granted: VecDeque<Grant>,
     /// Pulls with reads under way on the path, oldest first. Only the last can have more to start.
     pub reading: VecDeque<u64>,
@@ -91,7 +91,7 @@ pub(super) struct Link {
     pub timer: Option<Duration>,
     pub recovery: Recovery,
     pub host: Option<String>,
-    pub burst: Burst,
+    pub run: SendRun,
     /// Set for good by [`Network::fail_peer`](super::Network::fail_peer), on lane 0 only.
     pub has_failed: bool,
     queued: bool,
@@ -103,14 +103,14 @@ impl Link {
             peer,
             channel: Channel::default(),
             path: None,
-            wanted: VecDeque::new(),
+            requests: VecDeque::new(),
             granted: VecDeque::new(),
             reading: VecDeque::new(),
             timer: None,
             pulls: 0,
             recovery: Recovery::default(),
             host: None,
-            burst: Burst::default(),
+            run: SendRun::default(),
             has_failed: false,
             queued: false,
         }
@@ -119,36 +119,37 @@ impl Link {
     /// Gives back the memory of a link that has gone quiet.
     pub fn shrink(&mut self) {
         self.channel.shrink();
-        self.wanted.shrink_to_fit();
+        self.requests.shrink_to_fit();
         self.granted.shrink_to_fit();
         self.reading.shrink_to_fit();
     }
 
-    /// Whether this side needs a path, to send or to be sent to.
+    /// Whether this side needs a path, because it has something to send or a pull is open.
     pub fn is_waiting(&self) -> bool {
         self.has_work() || self.pulls > 0
     }
 
     pub fn has_work(&self) -> bool {
         !(self.channel.is_drained()
-            && self.wanted.is_empty()
+            && self.requests.is_empty()
             && self.granted.is_empty()
             && self.reading.is_empty())
     }
 }
 
 #[derive(Default)]
-pub(super) struct Links {
-    /// By lane and rank: one more than its place in `links`, or zero.
+pub(super) struct LinkTable {
+    /// By lane and rank: the link's index in `links` plus one, or zero if there is none.
     places: [Vec<u32>; LANES],
     links: Vec<Link>,
     /// Peers with something to flush.
     queue: VecDeque<Peer>,
 }
 
-impl Links {
+impl LinkTable {
+    /// The peer's link, which is made on first use.
     #[inline]
-    pub fn touch(&mut self, peer: Peer) -> &mut Link {
+    pub fn entry(&mut self, peer: Peer) -> &mut Link {
         let place = self.place(peer).unwrap_or_else(|| self.add(peer));
         &mut self.links[place]
     }
@@ -193,14 +194,14 @@ impl Links {
     }
 
     pub fn enqueue(&mut self, peer: Peer) {
-        if !std::mem::replace(&mut self.touch(peer).queued, true) {
+        if !std::mem::replace(&mut self.entry(peer).queued, true) {
             self.queue.push_back(peer);
         }
     }
 
     pub fn dequeue(&mut self) -> Option<Peer> {
         let peer = self.queue.pop_front()?;
-        self.touch(peer).queued = false;
+        self.entry(peer).queued = false;
         Some(peer)
     }
 
@@ -208,7 +209,7 @@ impl Links {
         self.queue.len()
     }
 
-    /// Whether a flush would get anywhere without a new event from a rail.
+    /// Whether a flush could make progress without a new event from a rail.
     pub fn any_can_write(&self) -> bool {
         let mut queued = self.queue.iter().filter_map(|&peer| self.get(peer));
         queued.any(|link| link.path.as_ref().is_none_or(|path| !path.blocked))
@@ -217,13 +218,14 @@ impl Links {
 
 /// Frame buffers of a few sizes, reused so that sending allocates nothing.
 #[derive(Default)]
-pub(super) struct Pool {
-    free: [Vec<Vec<u8>>; Pool::SIZES.len()],
+pub(super) struct FramePool {
+    free: [Vec<Vec<u8>>; FramePool::SIZES.len()],
     lent_bytes: usize,
+    /// Taken since acknowledgements were last requested from all peers.
     unasked_bytes: usize,
 }
 
-impl Pool {
+impl FramePool {
     const SIZES: [usize; 5] = [128, 512, 2048, 17 << 10, HEADER_BYTES + MAX_INLINE];
     /// What all peers' unacknowledged messages may hold together.
     const LENT_BYTES: usize = 4 << 20;
@@ -249,16 +251,16 @@ impl Pool {
         }
     }
 
-    /// Whether a message may be retained. A peer that owes nothing gets a reserve, and for a short message
-    /// is always served, so that stopped peers cannot starve it.
-    pub fn admits(&self, length: usize, owes_nothing: bool) -> bool {
+    /// Whether there is memory for another message. A peer with nothing unacknowledged may go over the limit by a
+    /// quarter, and always for a short message, so that stopped peers which fill the pool cannot starve it.
+    pub fn admits(&self, length: usize, is_drained: bool) -> bool {
         self.lent_bytes < Self::LENT_BYTES
-            || owes_nothing
+            || is_drained
                 && (self.lent_bytes < Self::LENT_BYTES / 4 * 5 || Self::class(HEADER_BYTES + length) == 0)
     }
 
-    /// Whether enough has been lent since the last yes to be worth asking every peer for it.
-    pub fn is_worth_recalling(&mut self) -> bool {
+    /// Whether enough has been taken since this last returned true to ask every peer for an acknowledgement.
+    pub fn should_request_acks(&mut self) -> bool {
         let worth = self.unasked_bytes >= Self::LENT_BYTES / 4;
         if worth {
             self.unasked_bytes = 0;

@@ -1,11 +1,17 @@
-//! Reliable frames and bulk transfers to every peer that is reached over a network.
+//! Reliable frames and rendezvous transfers to every peer that is reached over a network.
 //!
 //! Each peer that has been talked to has a [`Link`]: a channel, and at most one path under it.
-//! `outbound` feeds the path, `inbound` empties it, `transfer` keeps the books of offers and pulls,
-//! `stripe` shares large pulls among further links to the same peer,
-//! `burst` lets short messages leave together, `crowd` closes idle paths when there are too many,
-//! `watch` judges the path, and `recovery` finds the first and every later one. No call blocks, and no
-//! buffer goes back to its owner while a frame or a device can still touch it.
+//!
+//! | module | job |
+//! |---|---|
+//! | `outbound`, `inbound` | Write to a path, and handle what arrives on it |
+//! | `transfer`, `stripe` | The rendezvous protocol, and its striping over several rails |
+//! | `coalescing` | Lets consecutive short sends leave in one write |
+//! | `connection_cache` | Closes idle paths when there are too many |
+//! | `liveness`, `recovery` | Find that a path has stalled; connect, fail over and fail back |
+//! | `failure`, `disconnect` | Peers that have failed, and peers that are free to exit |
+//!
+//! No call waits for a peer, and no buffer goes back to its owner while a frame or a device can still touch it.
 
 mod coalescing;
 mod connection_cache;
@@ -33,16 +39,16 @@ use hawser_proto::{Error, Peer};
 use rustc_hash::FxHashSet;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use self::coalescing::Bursts;
-use self::connection_cache::Crowd;
+use self::coalescing::Coalescer;
+use self::connection_cache::ConnectionCache;
 use self::inbound::Inbound;
-use self::link::{Link, Links, Pool};
+use self::link::{FramePool, Link, LinkTable};
 use self::rails::Rails;
 use self::transfer::{Finished, Transfers};
 use crate::Notice;
-use crate::bell::Waker;
 use crate::rail::{Connector, Rail};
-use crate::route::Health;
+use crate::route::RouteHealth;
+use crate::wait_set::WaitSet;
 
 /// Names a buffer that one peer may pull.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -53,6 +59,7 @@ pub struct Offer(u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Full;
 
+/// What [`Network::poll`] delivers to. The tokens are those given to [`Network::offer`] and [`Network::pull`].
 pub trait Sink {
     /// A head followed by its body: whole, in order, exactly once.
     fn frame(&mut self, from: Peer, bytes: &[u8]);
@@ -66,7 +73,7 @@ pub trait Sink {
     fn peer_failed(&mut self, peer: Peer, error: Error);
 }
 
-/// What one device has carried away from this process, framing and replays included.
+/// The bytes that this process has sent through one device, headers and retransmissions included.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Usage {
     pub transport: &'static str,
@@ -82,24 +89,24 @@ pub struct Network {
     rails: Rails,
     connector: Box<dyn Connector>,
     state: State,
-    health: Health,
-    crowd: Crowd,
-    bursts: Bursts,
+    health: RouteHealth,
+    connections: ConnectionCache,
+    coalescer: Coalescer,
     /// How long a peer may stay out of reach.
     patience: Duration,
     clock: Clock,
-    waker: Option<Waker>,
-    /// The next poll must look at the rails, even with no links: whatever woke a sleeper has to be cleared.
+    wait_set: Option<WaitSet>,
+    /// The next poll must poll the rails even if there are no links, to clear whatever woke the sleeping thread.
     just_armed: bool,
     /// Where non-contiguous bulk is packed on its way to a rail.
     scratch: Vec<u8>,
 }
 
-/// All that an event from a rail can change.
+/// The part of a [`Network`] that a rail's events can change, and so is borrowed while the rails are.
 struct State {
     me: Peer,
-    links: Links,
-    pool: Pool,
+    links: LinkTable,
+    pool: FramePool,
     transfers: Transfers,
     usage: Vec<Usage>,
     /// Paths that failed while their rail was being polled.
@@ -107,7 +114,7 @@ struct State {
     /// No link's timer is due before this.
     next_timer: Option<Duration>,
     notices: Vec<Notice>,
-    excused: FxHashSet<Peer>,
+    disconnected: FxHashSet<Peer>,
     /// Peers that have been given up since the last poll, and why.
     given_up: Vec<(Peer, String)>,
 }
@@ -122,30 +129,30 @@ impl Network {
         connector: Box<dyn Connector>,
         patience: Duration,
         clock: Clock,
-        waker: Option<Waker>,
+        wait_set: Option<WaitSet>,
     ) -> Self {
         let state = State {
             me,
-            links: Links::default(),
-            pool: Pool::default(),
+            links: LinkTable::default(),
+            pool: FramePool::default(),
             transfers: Transfers::default(),
             usage: Vec::new(),
             failed: Vec::new(),
             next_timer: None,
             notices: Vec::new(),
-            excused: FxHashSet::default(),
+            disconnected: FxHashSet::default(),
             given_up: Vec::new(),
         };
         Self {
             rails: Rails::new(rails),
             connector,
             state,
-            health: Health::default(),
-            crowd: Crowd::default(),
-            bursts: Bursts::default(),
+            health: RouteHealth::default(),
+            connections: ConnectionCache::default(),
+            coalescer: Coalescer::default(),
             patience,
             clock,
-            waker,
+            wait_set,
             just_armed: false,
             scratch: Vec::new(),
         }
@@ -153,13 +160,13 @@ impl Network {
 
     /// Idle paths are closed once there are more than this.
     pub fn limit_connections(&mut self, limit: NonZeroUsize) {
-        self.crowd.limit = limit.get();
+        self.connections.limit = limit.get();
     }
 
     /// Sends `head` and `body` as one frame, connecting first if need be. Both are copied.
     pub fn send(&mut self, to: Peer, head: &[u8], body: Option<&UserBuf>) -> Result<(), Full> {
         self.retain(to, head, body)?;
-        self.attend(to);
+        self.flush_and_wake(to);
         Ok(())
     }
 
@@ -167,9 +174,9 @@ impl Network {
         let body_bytes = body.map_or(0, UserBuf::len);
         assert!(head.len() <= Self::MAX_HEAD && body_bytes <= Self::MAX_BODY, "frame too long");
         let State { links, pool, .. } = &mut self.state;
-        let Link { channel, has_failed: false, .. } = links.touch(to) else { return Ok(()) };
+        let Link { channel, has_failed: false, .. } = links.entry(to) else { return Ok(()) };
         if !pool.admits(head.len() + body_bytes, channel.is_drained()) {
-            if pool.is_worth_recalling() {
+            if pool.should_request_acks() {
                 self.request_acks();
             }
             return Err(Full);
@@ -199,10 +206,12 @@ impl Network {
         offer
     }
 
-    /// Lets a copy stand in for an offer's data. False if a device may be reading the data already.
+    /// Replaces an offer's data with a copy, so that its owner can have the original back. False if the peer may be
+    /// reading the original by RDMA.
     pub fn replace_offered_data(&mut self, offer: &Offer, copy: UserBuf) -> bool {
         let offered = self.state.transfers.offers.get_mut(&offer.0);
-        let unlent = offered.filter(|offered| offered.loans.iter().all(|loan| loan.registration.is_none()));
+        let unlent =
+            offered.filter(|offered| offered.grants.iter().all(|grant| grant.registration.is_none()));
         unlent.map(|offered| offered.data = copy).is_some()
     }
 
@@ -222,9 +231,9 @@ impl Network {
     /// Makes progress, and returns whether anything happened.
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.flush_coalesced();
-        let mut happened = self.connector.has_outcome();
+        let mut happened = self.connector.has_events();
         if happened {
-            self.take_outcomes();
+            self.take_events();
         }
         if !std::mem::take(&mut self.just_armed) && self.state.links.is_empty() {
             return false;
@@ -240,7 +249,7 @@ impl Network {
         if self.state.next_timer.is_some_and(|due| due <= now) {
             self.run_timers(now);
         }
-        if self.crowd.next_sweep.is_some_and(|due| due <= now) {
+        if self.connections.next_sweep.is_some_and(|due| due <= now) {
             self.sweep(now);
         }
         happened |= self.flush_queued();
@@ -270,7 +279,7 @@ impl Network {
         self.state.links.iter().all(|link| !link.has_work())
     }
 
-    /// The same, with no transfer under way in either direction.
+    /// Whether it is drained, and no pull is open either.
     pub fn is_idle(&self) -> bool {
         self.state.links.iter().all(|link| !link.is_waiting())
     }
@@ -279,33 +288,34 @@ impl Network {
         self.connector.out_of_band()
     }
 
-    /// Hurries [`Self::is_drained`] along. Asking again sends nothing more.
+    /// Asks every peer to acknowledge now, for a caller that waits for [`Self::is_drained`]. Asking again sends
+    /// nothing more.
     pub fn request_acks(&mut self) {
         for peer in self.state.links.peers_where(|link| !link.channel.is_drained()) {
-            let channel = &mut self.state.links.touch(peer).channel;
+            let channel = &mut self.state.links.entry(peer).channel;
             channel.request_ack();
             if channel.has_unwritten() {
-                self.attend(peer);
+                self.flush_and_wake(peer);
             }
         }
     }
 
-    /// After [`Self::arm`], readable when there is work, or when a call has made `arm`'s answer stale.
+    /// After [`Self::arm`], readable when there is work, or when another thread's call has changed the timeout.
     pub fn wait_fd(&self) -> Option<Arc<OwnedFd>> {
-        self.waker.as_ref().map(Waker::fd)
+        self.wait_set.as_ref().map(WaitSet::fd)
     }
 
     /// Prepares for a sleep on [`Self::wait_fd`], and returns the longest one allowed.
     pub fn arm(&mut self) -> Option<Duration> {
-        if let Some(waker) = &mut self.waker {
-            waker.arm();
+        if let Some(wait_set) = &mut self.wait_set {
+            wait_set.arm();
         }
         self.just_armed = true;
         let state = &self.state;
         let idle = self.rails.iter_mut().all(|rail| rail.arm())
-            && !self.connector.has_outcome()
+            && !self.connector.has_events()
             && !state.links.any_can_write()
-            && !self.bursts.holds_any()
+            && !self.coalescer.holds_any()
             && state.transfers.finished.is_empty()
             && state.notices.is_empty()
             && state.given_up.is_empty();
@@ -313,7 +323,7 @@ impl Network {
             state
                 .next_timer
                 .into_iter()
-                .chain(self.crowd.next_sweep)
+                .chain(self.connections.next_sweep)
                 .min()
                 .map(|due| due.saturating_sub((self.clock)()))
         } else {
@@ -325,15 +335,15 @@ impl Network {
         self.state.usage.iter().filter(|usage| usage.bytes > 0).cloned().collect()
     }
 
-    /// Acts on work that the caller has just given to `peer`'s link.
-    fn attend(&mut self, peer: Peer) {
+    /// Flushes what the caller has just queued for `peer`.
+    fn flush_and_wake(&mut self, peer: Peer) {
         self.flush(peer);
         self.wake_sleepers();
     }
 
     fn wake_sleepers(&mut self) {
-        if let Some(waker) = &mut self.waker {
-            waker.disturb();
+        if let Some(wait_set) = &mut self.wait_set {
+            wait_set.wake();
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Feeds a link's path: frames, answers to requests, and reads.
+//! Feeds a link's path: frames, answers to rendezvous requests, and RDMA reads.
 //!
-//! A chunk is made only when the path has taken all earlier frames, so a message never waits behind
-//! more than one, however large the transfer. Contiguous bulk goes from user memory to the rail.
+//! A chunk is made only when the path has taken all earlier frames, so an eager message never waits behind more
+//! than one, however long the transfer. Contiguous data goes from user memory to the rail with no copy here.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -13,10 +13,10 @@ use hawser_sys::verbs::Rights;
 use zerocopy::IntoBytes;
 
 use super::link::Source;
-use super::transfer::{Loan, Offered, Reads};
+use super::transfer::{GrantState, Offered, Reads};
 use super::{Network, State};
 use crate::lane::Lane;
-use crate::rail::{Rail, Rdma, Remote, Span};
+use crate::rail::{IoVec, Rail, Rdma, RemoteMemory};
 
 /// One flush makes this many writes at most, so that a fast reader cannot keep us from other work.
 const WRITES_PER_FLUSH: usize = 4;
@@ -38,20 +38,20 @@ impl Network {
         wrote
     }
 
-    /// Gives the path what it will take, or sets about finding one. Returns whether it took any.
+    /// Writes as much as the path takes, or dials if there is none. Returns whether anything happened.
     pub(super) fn flush(&mut self, peer: Peer) -> bool {
         self.note_use(peer);
         let wrote = self.feed_path(peer).unwrap_or_else(|cause| {
             self.path_failed(peer, &cause);
             true
         });
-        self.keep_watch(peer);
+        self.schedule_check(peer);
         wrote
     }
 
     fn feed_path(&mut self, peer: Peer) -> io::Result<bool> {
         let state = &mut self.state;
-        let link = state.links.touch(peer);
+        let link = state.links.entry(peer);
         let Some(path) = &link.path else { return Ok(false) };
         let (rail, incarnation, usage) = (&mut *self.rails[path.rail], path.incarnation, path.usage);
         let mut reads_blocked = false;
@@ -60,10 +60,10 @@ impl Network {
         }
         let (mut total, mut blocked) = (0, false);
         for _ in 0..WRITES_PER_FLUSH {
-            if state.links.touch(peer).channel.all_frames_written() {
+            if state.links.entry(peer).channel.all_frames_written() {
                 state.answer_request(peer, incarnation, usage, rail);
             }
-            if !state.links.touch(peer).channel.has_unwritten() {
+            if !state.links.entry(peer).channel.has_unwritten() {
                 break;
             }
             let (offered, taken) = state.write(peer, rail, &mut self.scratch)?;
@@ -75,8 +75,8 @@ impl Network {
             }
         }
         state.release_frames(peer);
-        let link = state.links.touch(peer);
-        let more = link.channel.has_unwritten() || !link.wanted.is_empty();
+        let link = state.links.entry(peer);
+        let more = link.channel.has_unwritten() || !link.requests.is_empty();
         link.path.as_mut().expect("writing keeps the path").blocked = blocked || !more;
         if more || reads_blocked {
             state.links.enqueue(peer);
@@ -93,24 +93,24 @@ impl State {
         rail: &mut dyn Rail,
         scratch: &mut Vec<u8>,
     ) -> io::Result<(usize, usize)> {
-        let channel = &mut self.links.touch(peer).channel;
+        let channel = &mut self.links.entry(peer).channel;
         let mut spans = [MaybeUninit::uninit(); SPANS_PER_WRITE];
         let (mut count, mut offered) = (0, 0);
         for piece in channel.unwritten().take(SPANS_PER_WRITE) {
             let (span, packed) = match piece {
-                Piece::Bytes(bytes) => (Span::of(bytes), false),
+                Piece::Bytes(bytes) => (IoVec::of(bytes), false),
                 Piece::Bulk { source, skip, length } => {
                     let Offered { data, pipelines, .. } = self.transfers.offered(source.offer);
                     let start = source.start + skip;
                     if let Some(base) = data.contiguous() {
-                        (Span { start: base.wrapping_add(start), length }, false)
+                        (IoVec { start: base.wrapping_add(start), length }, false)
                     } else if let Some(staged) = pipelines[peer.lane()].read(data, start..data.len()) {
-                        (Span::of(&staged[..length.min(staged.len())]), true)
+                        (IoVec::of(&staged[..length.min(staged.len())]), true)
                     } else {
                         scratch.resize(PACK_BYTES, 0);
                         let part = &mut scratch[..length.min(PACK_BYTES)];
                         data.read_at(start, part);
-                        (Span::of(part), true)
+                        (IoVec::of(part), true)
                     }
                 }
             };
@@ -121,8 +121,8 @@ impl State {
                 break;
             }
         }
-        // SAFETY: that many spans were set. Each lies in a retained frame, in `scratch`, or within an offer or its pipeline, which stay in the
-        // books while a chunk refers to them. None of them has changed since the span was taken.
+        // SAFETY: that many were set. Each lies in a retained frame, in `scratch`, or in an offer or its pipeline,
+        // which live while a chunk refers to them. None of those has changed since the loop above.
         let taken = unsafe { rail.write(peer, spans[..count].assume_init_ref()) }?;
         channel.wrote(taken);
         Ok((offered, taken))
@@ -130,30 +130,30 @@ impl State {
 
     /// Answers the oldest open request with a grant, or with its next chunk.
     fn answer_request(&mut self, peer: Peer, incarnation: u32, usage: usize, rail: &mut dyn Rail) {
-        let link = self.links.touch(peer);
-        let Some(wanted) = link.wanted.front_mut() else { return };
+        let link = self.links.entry(peer);
+        let Some(wanted) = link.requests.front_mut() else { return };
         let (offer, start) = (wanted.offer, wanted.range.start);
         let Some(offered) = self.transfers.offers.get_mut(&offer) else {
-            link.wanted.clear();
+            link.requests.clear();
             return self.give_up(peer, "it ended a transfer that it was still asking for".into());
         };
         if std::mem::take(&mut wanted.may_read)
             && let Some(rdma) = rail.rdma()
             && let Some(base) = offered.data.registrable()
-            && let memory = (Span { start: base.wrapping_add(start), length: wanted.range.len() })
+            && let memory = (IoVec { start: base.wrapping_add(start), length: wanted.range.len() })
             // SAFETY: the range was checked against the offer, which is fenced before it is returned.
             && let Some(lent) = unsafe { rdma.register(memory, Rights::PeerReads) }
         {
             let grant =
                 Grant { offer, address: base.expose_provenance() as u64, key: lent.key(), incarnation };
-            offered.loans[peer.lane()] = Loan { registration: Some(lent), usage: Some(usage as u32) };
-            link.wanted.pop_front();
+            offered.grants[peer.lane()] = GrantState { registration: Some(lent), usage: Some(usage as u32) };
+            link.requests.pop_front();
             return self.push_control(peer, Kind::Grant, &grant);
         }
         let length = wanted.range.len().min(MAX_BULK);
         wanted.range.start += length;
         if wanted.range.is_empty() {
-            link.wanted.pop_front();
+            link.requests.pop_front();
         }
         offered.chunks += 1;
         let bytes = self.pool.take(Chunk { offer, start: start as u64 }.as_bytes(), 0);
@@ -168,20 +168,20 @@ impl State {
         mut rdma: Option<&mut dyn Rdma>,
     ) -> io::Result<bool> {
         loop {
-            let link = self.links.touch(peer);
+            let link = self.links.entry(peer);
             if let (Some(&offer), Some(rdma)) = (link.reading.back(), &mut rdma) {
                 let pull = self.transfers.pull(peer, offer);
                 let reads = pull.reads.as_mut().expect("a pull that is reading is registered");
                 while reads.started < pull.bytes {
                     let length = READ_BYTES.min(pull.bytes - reads.started);
-                    let into = Span {
+                    let into = IoVec {
                         start: std::ptr::with_exposed_provenance_mut(reads.base + reads.started),
                         length,
                     };
                     let address = reads.from.address.wrapping_add(reads.started as u64);
                     // SAFETY: the registration covers the pull from where reading began to its end.
                     if !unsafe {
-                        rdma.read(peer, Remote { address, ..reads.from }, into, reads.target.key())
+                        rdma.read(peer, RemoteMemory { address, ..reads.from }, into, reads.target.key())
                     }? {
                         return Ok(false);
                     }
@@ -196,11 +196,11 @@ impl State {
             };
             let pull = self.transfers.pull(peer, grant.offer);
             let base = pull.into.registrable().expect("a grant was checked on arrival");
-            let rest = Span { start: base.wrapping_add(pull.received), length: pull.bytes - pull.received };
+            let rest = IoVec { start: base.wrapping_add(pull.received), length: pull.bytes - pull.received };
             // SAFETY: this is within the pull's buffer, which is fenced before it is returned.
             match unsafe { rdma.register(rest, Rights::DeviceWrites) } {
                 Some(target) => {
-                    let from = Remote { address: grant.address, key: grant.key };
+                    let from = RemoteMemory { address: grant.address, key: grant.key };
                     pull.reads =
                         Some(Reads { target, base: base.expose_provenance(), from, started: pull.received });
                     link.reading.push_back(grant.offer);

@@ -45,13 +45,14 @@ impl Network {
         {
             self.path_failed(peer, &device_removed());
         }
-        let (rails, waker) = (&mut self.rails.0, self.waker.as_ref());
+        let (rails, wait_set) = (&mut self.rails.0, self.wait_set.as_ref());
         rails.resize_with(rails.len().max(index + 1), || None);
-        if let Some((waker, fd)) = waker.zip(rails[index].as_ref().and_then(|old| old.wait_fd())) {
-            waker.unwatch(fd);
+        if let Some((wait_set, fd)) = wait_set.zip(rails[index].as_ref().and_then(|old| old.wait_fd())) {
+            wait_set.unwatch(fd);
         }
-        // A rail that cannot wake us is of no use. Its probes go unanswered, so dials pass it over.
-        rails[index] =
-            new.filter(|new| waker.zip(new.wait_fd()).is_none_or(|(waker, fd)| waker.watch(fd).is_ok()));
+        // A rail that cannot wake us is left out. Its probes then never complete, so dials skip it.
+        rails[index] = new.filter(|new| {
+            wait_set.zip(new.wait_fd()).is_none_or(|(wait_set, fd)| wait_set.watch(fd).is_ok())
+        });
     }
 }

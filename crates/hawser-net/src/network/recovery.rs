@@ -1,12 +1,14 @@
-//! Moving a channel to another path: the one operation behind first connection, failover and fail-back.
+//! Moving a channel to another path: the one operation behind first connection, failover and failback.
 //!
-//! The side that waits and has no working path dials. Each dial has an incarnation above any that its
-//! side has seen, odd or even by rank, and both ends keep the highest, so crossed dials settle on one path
-//! with no further word. A link that waits always has a dial or a timer pending.
+//! The side that has work and no working path dials. Both sides may do so at once. So each dial has an incarnation
+//! above any that its side has seen, odd on one side and even on the other, and both ends keep the path with the
+//! highest. Crossed dials thus agree on one path with no further message.
 //!
-//! The side that suspected a route tells the user, and only once a dial has confirmed the suspicion. The
-//! side that settled for a lesser route goes back to the better one. A route that no traffic was on, as one
-//! that is dead from the start, is told of when it fails for the second time.
+//! Invariant: a link that waits for something has a dial or a timer pending, or is queued in the connection cache.
+//!
+//! The side that suspected a route reports the failover, once a dial has confirmed the suspicion. The side that
+//! chose a lesser route retries the better one. A route that carried no traffic, such as one that is dead from the
+//! start, is reported when it has failed twice.
 
 use std::io;
 use std::time::Duration;
@@ -17,53 +19,55 @@ use super::link::{Link, Path};
 use super::liveness::ERROR_SCORE;
 use super::{Network, State, Usage};
 use crate::lane::Lane;
-use crate::rail::{Dialled, NewPath, Outcome, Presence, device_removed};
-use crate::route::{Dial, Failure, Purpose, Route, Strikes};
+use crate::rail::{ConnectorEvent, DialResult, NewPath, PeerStatus, device_removed};
+use crate::route::{Dial, Purpose, Route, RouteFailure, Strikes};
 use crate::{Notice, PathEvent};
 
-/// Long enough for a peer's new path to turn up after it closed the old one.
+/// The least pause between dials. A peer that has closed a path usually has a new one on its way within this.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// No dial fails this slowly. A longer gap means that one of the two ranks was stopped, which costs no patience.
+/// The most that one dial adds to an outage. If it took longer, one of the two processes was stopped.
 const LONGEST_ROUND: Duration = Duration::from_secs(5);
 /// A shorter outage of every route is not worth a message of its own.
-const TELL_AFTER: Duration = Duration::from_secs(2);
-/// Gives the launcher, which knows how a rank ended, the first word.
-const MOURNING: Duration = Duration::from_secs(5);
+const REPORT_AFTER: Duration = Duration::from_secs(2);
+/// How long a dead peer goes unreported, so that the launcher, which knows how it ended, can report it first.
+const DEAD_PEER_GRACE: Duration = Duration::from_secs(5);
 /// Between two attempts to tell a peer of our new address.
-const SURVEY_PAUSE: Duration = Duration::from_secs(5);
+const LIST_ROUTES_PAUSE: Duration = Duration::from_secs(5);
 /// After this many new paths that carried nothing, connecting no longer counts as success.
-const MOST_FRUITLESS_ALARMS: u32 = 4;
-/// Crossed dials can close this many paths in a row. More is the doing of the route.
-const MOST_FRUITLESS_CLOSINGS: u32 = 3;
+const MAX_ALARMS_WITHOUT_PROGRESS: u32 = 4;
+/// Crossed dials can make the peer close this many paths in a row. Any more are blamed on the route.
+const MAX_CLOSES_WITHOUT_PROGRESS: u32 = 3;
 
 /// What a link knows about its routes.
 #[derive(Default)]
 pub(super) struct Recovery {
-    /// A dial for any path is under way.
+    /// A dial with `Purpose::Connect` is under way.
     pub dialling: bool,
-    /// A dial for a better path is under way. It must never hold up the other kind.
+    /// A dial with any other purpose is under way. It never delays one that is needed.
     pub improving: bool,
+    /// Rises with each check that finds the path stuck, and falls with each other one.
     pub stall_score: u32,
-    /// The routes that rank above the path's, if it was this side that passed them over.
+    /// The routes to fail back to: those that are better than the path's, if this side chose that.
     pub better: Vec<Route>,
-    /// The routes that are as good as the best, once a dial has listed them.
-    pub equals: Option<Vec<Route>>,
-    /// Any progress ends it.
+    /// The routes to stripe over, once a dial has listed them.
+    pub stripe_routes: Option<Vec<Route>>,
+    /// Set from the first dial or alarm until the link next makes progress.
     pub outage: Option<Box<Outage>>,
     /// The highest incarnation seen or tried.
     incarnation: u32,
-    /// The route behind an alarm that no working path has followed yet.
-    suspect: Option<Box<Failure>>,
-    /// When to list the routes anew.
-    survey_at: Option<Duration>,
-    told_stranded: bool,
+    /// The route that raised an alarm, until the link has a working path again.
+    suspect: Option<Box<RouteFailure>>,
+    /// When to list the routes again, after an address has changed.
+    list_routes_at: Option<Duration>,
+    reported_unreachable: bool,
 }
 
+/// A time in which a link has had work and has made no progress.
 #[derive(Default)]
 pub(super) struct Outage {
     lasted: Duration,
-    /// For this much of it, the peer's host has said that the peer is gone.
+    /// For how long the dials have found the peer dead.
     refused_for: Duration,
     counted_until: Duration,
     next_dial: Duration,
@@ -73,7 +77,7 @@ pub(super) struct Outage {
 }
 
 impl Recovery {
-    pub fn raise_alarm(&mut self, failure: Failure, now: Duration) {
+    pub fn raise_alarm(&mut self, failure: RouteFailure, now: Duration) {
         let outage = self.outage(now);
         outage.alarms += 1;
         outage.strikes.add(&failure.route);
@@ -81,14 +85,14 @@ impl Recovery {
     }
 
     pub fn seeks_better(&self) -> bool {
-        !self.better.is_empty() || self.survey_at.is_some()
+        !self.better.is_empty() || self.list_routes_at.is_some()
     }
 
     pub fn is_busy(&self) -> bool {
         self.dialling || self.improving
     }
 
-    pub fn fruitless_alarms(&self) -> u32 {
+    pub fn alarms_without_progress(&self) -> u32 {
         self.outage.as_ref().map_or(0, |outage| outage.alarms)
     }
 
@@ -101,11 +105,11 @@ impl Network {
     /// For a link with no working path.
     #[cold]
     pub(super) fn dial_if_due(&mut self, peer: Peer, now: Duration) {
-        let link = self.state.links.touch(peer);
+        let link = self.state.links.entry(peer);
         if link.recovery.dialling || !link.is_waiting() {
             return;
         }
-        if link.path.is_none() && link.recovery.outage.is_none() && !self.crowd.admits(now) {
+        if link.path.is_none() && link.recovery.outage.is_none() && !self.connections.admits(now) {
             return;
         }
         let due = link.recovery.outage(now).next_dial;
@@ -118,179 +122,193 @@ impl Network {
         }
     }
 
-    pub(super) fn return_if_due(&mut self, peer: Peer, now: Duration) {
-        let link = self.state.links.touch(peer);
+    /// Tries the better routes whose back-off is over.
+    pub(super) fn fail_back_if_due(&mut self, peer: Peer, now: Duration) {
+        let link = self.state.links.entry(peer);
         if link.recovery.is_busy() || link.working_route().is_none() {
             return;
         }
-        if link.recovery.survey_at.take_if(|due| *due <= now).is_some() {
-            return self.dial(peer, Purpose::Survey);
+        if link.recovery.list_routes_at.take_if(|due| *due <= now).is_some() {
+            return self.dial(peer, Purpose::ListRoutes);
         }
         let (recovery, Some(host)) = (&link.recovery, &link.host) else { return };
         let due = recovery.better.iter().filter(|route| self.health.claim(host, route, now));
         let to = Vec::from_iter(due.cloned());
         if !to.is_empty() {
-            self.dial(peer, Purpose::Return { to });
+            self.dial(peer, Purpose::Failback { to });
         }
     }
 
     pub(super) fn dial(&mut self, peer: Peer, purpose: Purpose) {
-        let link = self.state.links.touch(peer);
+        let link = self.state.links.entry(peer);
         if link.path.is_none() && !matches!(purpose, Purpose::Connect { .. }) {
-            self.crowd.count((self.clock)());
+            self.connections.count((self.clock)());
         }
         let recovery = &mut link.recovery;
         match purpose {
             Purpose::Connect { .. } => recovery.dialling = true,
-            Purpose::Escape { .. } | Purpose::Return { .. } | Purpose::Survey => recovery.improving = true,
+            Purpose::LeaveSlow { .. } | Purpose::Failback { .. } | Purpose::ListRoutes => {
+                recovery.improving = true
+            }
         }
         recovery.incarnation = (recovery.incarnation / 2 + 1) * 2 + u32::from(self.state.me < peer.rank());
         let (incarnation, health) = (recovery.incarnation, self.health.clone());
         self.connector.dial(Dial { peer, incarnation, purpose, health });
     }
 
-    pub(super) fn take_outcomes(&mut self) {
+    pub(super) fn take_events(&mut self) {
         let now = (self.clock)();
-        for outcome in self.connector.take_outcomes() {
-            match outcome {
+        for event in self.connector.take_events() {
+            match event {
                 // Dropping the outcome closes its connection.
-                Outcome::Accepted(NewPath { peer, .. }) | Outcome::Impossible { peer, .. }
+                ConnectorEvent::Accepted(NewPath { peer, .. }) | ConnectorEvent::NoTransport { peer, .. }
                     if self.has_failed(peer) => {}
-                Outcome::Dialled(dialled) if self.has_failed(dialled.peer) => {}
-                Outcome::Accepted(path) => {
+                ConnectorEvent::Dialled(dialled) if self.has_failed(dialled.peer) => {}
+                ConnectorEvent::Accepted(path) => {
                     let peer = path.peer;
-                    self.crowd.count(now);
-                    self.move_to(path, now);
-                    self.settle(peer, now);
+                    self.connections.count(now);
+                    self.adopt_path(path, now);
+                    self.resolve_alarm(peer, now);
                 }
-                Outcome::Dialled(dialled) => self.dial_ended(*dialled, now),
-                Outcome::Rail { index, rail } => self.replace_rail(index, rail),
-                Outcome::NewRoutes(only) => {
+                ConnectorEvent::Dialled(dialled) => self.dial_ended(*dialled, now),
+                ConnectorEvent::Rail { index, rail } => self.replace_rail(index, rail),
+                ConnectorEvent::NewRoutes(only) => {
                     let concerns = |peer: Peer| peer.lane() == 0 && only.is_none_or(|only| only == peer);
                     for peer in self.state.links.peers_where(|link| concerns(link.peer) && !link.has_failed) {
-                        self.state.links.touch(peer).recovery.survey_at = Some(now);
-                        self.keep_watch(peer);
+                        self.state.links.entry(peer).recovery.list_routes_at = Some(now);
+                        self.schedule_check(peer);
                     }
                 }
-                Outcome::Impossible { peer, host, reason } => {
-                    self.state.links.touch(peer).host = Some(host);
+                ConnectorEvent::NoTransport { peer, host, reason } => {
+                    self.state.links.entry(peer).host = Some(host);
                     self.state.give_up(peer, reason);
                 }
             }
         }
     }
 
-    fn dial_ended(&mut self, dialled: Dialled, now: Duration) {
-        let Dialled { peer, purpose, host, routes, equals, expected, failures, obstacle, presence, path } =
-            dialled;
-        let is_gone = presence == Presence::Gone;
+    /// Records what a dial has learnt about the routes, and takes its path.
+    fn dial_ended(&mut self, dialled: DialResult, now: Duration) {
+        let DialResult {
+            peer,
+            purpose,
+            host,
+            routes,
+            stripe_routes,
+            expected,
+            failures,
+            obstacle,
+            peer_status,
+            path,
+        } = dialled;
+        let is_dead = peer_status == PeerStatus::Dead;
         if !routes.is_empty() {
-            self.state.links.touch(peer.rank()).recovery.equals =
-                Some(if is_gone { Vec::new() } else { equals });
+            self.state.links.entry(peer.rank()).recovery.stripe_routes =
+                Some(if is_dead { Vec::new() } else { stripe_routes });
         }
-        let link = self.state.links.touch(peer);
+        let link = self.state.links.entry(peer);
         let (in_use, connected) = (link.working_route().cloned(), path.is_some());
-        let is_overtaken = path.as_ref().is_some_and(|path| link.has_overtaken(path));
+        let is_outranked = path.as_ref().is_some_and(|path| link.outranks(path));
         link.host = host.or(link.host.take());
         let (recovery, needed) = (&mut link.recovery, matches!(purpose, Purpose::Connect { .. }));
         *(if needed { &mut recovery.dialling } else { &mut recovery.improving }) = false;
-        // A route is to blame only while another one shows that the peer is there.
+        // A route is marked as down only if the peer is known to be up, or a dead peer would mark them all.
         let mut dead = Vec::new();
-        if let Some(host) = link.host.as_ref().filter(|_| connected || !(needed || is_gone)) {
+        if let Some(host) = link.host.as_ref().filter(|_| connected || !(needed || is_dead)) {
             for failure in &failures {
                 if !needed && expected.contains(&failure.route) && self.health.is_down(host, &failure.route) {
                     dead.push(failure);
                 }
-                self.health.lost(host, &failure.route, now);
+                self.health.mark_down(host, &failure.route, now);
             }
         }
-        if is_gone {
+        if is_dead {
             recovery.better.clear();
         }
-        // That says more than the silence which raised the alarm.
+        // An MTU black hole explains more than the stall that raised the alarm.
         if let Some(suspect) = &mut recovery.suspect
-            && failures
-                .iter()
-                .any(|failure| failure.route == suspect.route && failure.cause == Failure::NARROW)
+            && failures.iter().any(|failure| {
+                failure.route == suspect.route && failure.cause == RouteFailure::MTU_BLACK_HOLE
+            })
         {
-            suspect.cause = Failure::NARROW.into();
+            suspect.cause = RouteFailure::MTU_BLACK_HOLE.into();
         }
         if let Some(path) = path {
             recovery.suspect.take_if(|suspect| suspect.route == path.route);
-            // Other lanes are placed by the pulls that need them. A path that has been overtaken says nothing
-            // of what is better than the one in use.
-            if peer.lane() == 0 && !is_overtaken {
+            // Only lane 0 fails back: striping picks the routes of the others. A path that loses to the one in use
+            // says nothing about which routes are better than that.
+            if peer.lane() == 0 && !is_outranked {
                 recovery.better = routes.into_iter().take_while(|route| *route != path.route).collect();
             }
-            if let Purpose::Escape { from, .. } = purpose {
+            if let Purpose::LeaveSlow { from, .. } = purpose {
                 let cause = "it keeps stalling".into();
-                recovery.suspect.get_or_insert(Box::new(Failure { route: from, cause }));
+                recovery.suspect.get_or_insert(Box::new(RouteFailure { route: from, cause }));
             }
-            self.move_to(path, now);
-        } else if matches!(purpose, Purpose::Survey) {
+            self.adopt_path(path, now);
+        } else if matches!(purpose, Purpose::ListRoutes) {
             match in_use.filter(|_| obstacle.is_none()) {
                 Some(in_use) => {
                     recovery.better = routes.into_iter().take_while(|route| *route != in_use).collect()
                 }
-                None => recovery.survey_at = Some(now + SURVEY_PAUSE),
+                None => recovery.list_routes_at = Some(now + LIST_ROUTES_PAUSE),
             }
         }
-        // A dial that only looked elsewhere has shown nothing about the path.
+        // A failed dial for a better route has shown nothing about the path in use.
         if needed || connected {
-            self.settle(peer, now);
+            self.resolve_alarm(peer, now);
         }
-        dead.into_iter().for_each(|failure| self.tell_of_dead_route(peer.rank(), failure));
-        if needed && !(is_gone && self.write_off(peer)) {
-            self.count_outage(peer, &failures, obstacle, presence, now);
+        dead.into_iter().for_each(|failure| self.report_dead_route(peer.rank(), failure));
+        if needed && !(is_dead && self.drop_if_disconnected(peer)) {
+            self.count_outage(peer, &failures, obstacle, peer_status, now);
         }
         self.state.links.enqueue(peer);
     }
 
-    fn tell_of_dead_route(&mut self, rank: Peer, Failure { route, cause }: &Failure) {
-        let link = self.state.links.touch(rank);
+    fn report_dead_route(&mut self, rank: Peer, RouteFailure { route, cause }: &RouteFailure) {
+        let link = self.state.links.entry(rank);
         if let (Some(host), Some(in_use)) = (&link.host, link.working_route())
             && in_use != route
-            && self.health.tell(host, route)
+            && self.health.mark_reported(host, route)
         {
             let change = PathEvent::FailedOver {
                 from: route.to_string(),
                 cause: cause.clone(),
                 to: in_use.to_string(),
             };
-            self.state.tell(rank, change);
+            self.state.report(rank, change);
         }
     }
 
-    /// After a dial for any path: sets the time of the next, or gives up.
+    /// After a needed dial: adds its time to the outage, and then schedules the next dial or gives the peer up.
     fn count_outage(
         &mut self,
         peer: Peer,
-        failures: &[Failure],
+        failures: &[RouteFailure],
         obstacle: Option<String>,
-        presence: Presence,
+        peer_status: PeerStatus,
         now: Duration,
     ) {
-        let link = self.state.links.touch(peer);
+        let link = self.state.links.entry(peer);
         if !link.is_waiting() {
             link.recovery.outage = None;
             return;
         }
         let (route, recovery) = (link.working_route().cloned(), &mut link.recovery);
-        let (connected, is_gone, host_is_silent) =
-            (route.is_some(), presence == Presence::Gone, presence == Presence::Silent);
+        let (connected, is_dead, host_is_silent) =
+            (route.is_some(), peer_status == PeerStatus::Dead, peer_status == PeerStatus::Silent);
         let Some(outage) = &mut recovery.outage else { return };
         let round = LONGEST_ROUND.min(now - std::mem::replace(&mut outage.counted_until, now));
         outage.lasted += round;
-        outage.refused_for = if is_gone { outage.refused_for + round } else { Duration::ZERO };
-        if connected && outage.alarms < MOST_FRUITLESS_ALARMS {
+        outage.refused_for = if is_dead { outage.refused_for + round } else { Duration::ZERO };
+        if connected && outage.alarms < MAX_ALARMS_WITHOUT_PROGRESS {
             return;
         }
         outage.next_dial = now + (outage.lasted / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        // The last dial begins after the patience has run out, and no route that opens is left untried.
+        // Give up only after a dial that began when the patience had run out, and not while a new path is untried.
         let is_hopeless = outage.lasted - round >= self.patience
             && route.is_none_or(|route| outage.strikes.against(&route) > 0);
-        if is_gone {
-            if outage.refused_for >= MOURNING {
+        if is_dead {
+            if outage.refused_for >= DEAD_PEER_GRACE {
                 let problem = "it has ended: its host answers, but refuses connections to it";
                 self.state.give_up(peer, problem.into());
             }
@@ -307,52 +325,55 @@ impl Network {
                 outage.lasted.as_secs_f64(),
                 Vec::from_iter(tried.chain(obstacle).chain(idle)).join("; ")
             );
-            if !self.write_off(peer) {
+            if !self.drop_if_disconnected(peer) {
                 self.state.give_up(peer, problem);
             }
         } else if !connected
             && outage.lasted < self.patience
-            && outage.lasted >= if presence == Presence::Refuses { MOURNING } else { TELL_AFTER }
-            && let Some(Failure { route, cause }) = recovery.suspect.as_deref().or(failures.first())
-            && !std::mem::replace(&mut recovery.told_stranded, true)
+            && outage.lasted
+                >= if peer_status == PeerStatus::Refuses { DEAD_PEER_GRACE } else { REPORT_AFTER }
+            && let Some(RouteFailure { route, cause }) = recovery.suspect.as_deref().or(failures.first())
+            && !std::mem::replace(&mut recovery.reported_unreachable, true)
         {
             let change =
                 PathEvent::Unreachable { from: route.to_string(), cause: cause.clone(), host_is_silent };
-            self.state.tell(peer, change);
+            self.state.report(peer, change);
         }
     }
 
-    /// If the link has a working path and no dial may yet clear its suspect, draws the conclusions.
-    pub(super) fn settle(&mut self, peer: Peer, now: Duration) {
-        let link = self.state.links.touch(peer);
+    /// Once the link has a working path and no dial is pending: marks that route as up and any other suspect as
+    /// down, and reports the failover or failback.
+    pub(super) fn resolve_alarm(&mut self, peer: Peer, now: Duration) {
+        let link = self.state.links.entry(peer);
         let Some(route) = link.working_route().filter(|_| !link.recovery.dialling).cloned() else { return };
         let (recovery, Some(host)) = (&mut link.recovery, &link.host) else { return };
-        let was_left = self.health.works(host, &route, now);
+        let was_left = self.health.mark_up(host, &route, now);
         if let Some(place) = recovery.better.iter().position(|better| *better == route) {
             recovery.better.truncate(place);
         }
-        let was_stranded = std::mem::take(&mut recovery.told_stranded);
+        let was_unreachable = std::mem::take(&mut recovery.reported_unreachable);
         let change = match recovery.suspect.take().filter(|suspect| suspect.route != route) {
             Some(failure) => {
-                self.health.lost(host, &failure.route, now);
+                self.health.mark_down(host, &failure.route, now);
                 recovery.stall_score = 0;
-                self.health.tell(host, &failure.route);
+                self.health.mark_reported(host, &failure.route);
                 PathEvent::FailedOver {
                     from: failure.route.to_string(),
                     cause: failure.cause,
                     to: route.to_string(),
                 }
             }
-            None if was_left || was_stranded => PathEvent::FailedBack { to: route.to_string() },
+            None if was_left || was_unreachable => PathEvent::FailedBack { to: route.to_string() },
             None => return,
         };
-        self.state.tell(peer, change);
+        self.state.report(peer, change);
     }
 
+    /// Closes a path that has reported an error, and dials if the link has work.
     #[cold]
     pub(super) fn path_failed(&mut self, peer: Peer, cause: &io::Error) {
-        let Some(route) = self.leave_path(peer) else { return };
-        let (link, now) = (self.state.links.touch(peer), (self.clock)());
+        let Some(route) = self.close_path(peer) else { return };
+        let (link, now) = (self.state.links.entry(peer), (self.clock)());
         link.timer = None;
         if !link.is_waiting() {
             return;
@@ -364,29 +385,30 @@ impl Network {
         if is_closed {
             (outage.next_dial, outage.closings) = (now + SHORTEST_PAUSE, outage.closings + 1);
         }
-        if !is_closed || outage.closings > MOST_FRUITLESS_CLOSINGS {
+        if !is_closed || outage.closings > MAX_CLOSES_WITHOUT_PROGRESS {
             link.recovery.stall_score += ERROR_SCORE;
-            link.recovery.raise_alarm(Failure { route, cause: cause.to_string() }, now);
+            link.recovery.raise_alarm(RouteFailure { route, cause: cause.to_string() }, now);
         }
         self.dial_if_due(peer, now);
     }
 
-    fn move_to(&mut self, new: NewPath, now: Duration) {
-        let link = self.state.links.touch(new.peer);
+    /// Replaces the link's path, unless that has the higher incarnation.
+    fn adopt_path(&mut self, new: NewPath, now: Duration) {
+        let link = self.state.links.entry(new.peer);
         link.recovery.incarnation = link.recovery.incarnation.max(new.incarnation);
-        if link.has_overtaken(&new) {
-            // The route has just carried a handshake, so there is no cause to wait before trying it.
-            return link.host.iter().for_each(|host| self.health.release(host, &new.route, now));
+        if link.outranks(&new) {
+            // The route has just carried a handshake, so it need not wait out its back-off.
+            return link.host.iter().for_each(|host| self.health.end_hold(host, &new.route, now));
         }
         let NewPath { peer, incarnation, rail, route, device, connection } = new;
-        self.leave_path(peer);
+        self.close_path(peer);
         let rail_now = self.rails.get_mut(rail).ok_or_else(device_removed);
         let adopted = rail_now.and_then(|rail| rail.adopt(peer, connection));
         let usage = self.state.counter(route.transport(), device);
-        let link = self.state.links.touch(peer);
+        let link = self.state.links.entry(peer);
         match adopted {
             Ok(()) => link.path = Some(Path::new(rail, incarnation, route, usage)),
-            Err(cause) => link.recovery.raise_alarm(Failure { route, cause: cause.to_string() }, now),
+            Err(cause) => link.recovery.raise_alarm(RouteFailure { route, cause: cause.to_string() }, now),
         }
         link.timer = None;
         link.channel.restart();
@@ -394,8 +416,8 @@ impl Network {
     }
 
     /// Closes the link's path and fences the reads on it. Returns its route.
-    pub(super) fn leave_path(&mut self, peer: Peer) -> Option<Route> {
-        let link = self.state.links.touch(peer);
+    pub(super) fn close_path(&mut self, peer: Peer) -> Option<Route> {
+        let link = self.state.links.entry(peer);
         let path = link.path.take()?;
         self.rails[path.rail].close(peer);
         link.channel.restart();
@@ -404,18 +426,19 @@ impl Network {
             self.state.request_rest(peer, offer, false);
         }
         self.state.release_frames(peer);
-        self.state.links.touch(peer).shrink();
+        self.state.links.entry(peer).shrink();
         Some(path.route)
     }
 }
 
 impl State {
-    fn tell(&mut self, peer: Peer, change: PathEvent) {
-        if let Some(far_host) = self.links.touch(peer).host.clone() {
+    fn report(&mut self, peer: Peer, change: PathEvent) {
+        if let Some(far_host) = self.links.entry(peer).host.clone() {
             self.notices.push(Notice::Link { far_host, change });
         }
     }
 
+    /// The index of the device's entry in `usage`.
     fn counter(&mut self, transport: &'static str, device: String) -> usize {
         let known =
             self.usage.iter().position(|usage| usage.transport == transport && usage.device == device);
@@ -427,11 +450,11 @@ impl State {
 }
 
 impl Link {
-    fn has_overtaken(&self, new: &NewPath) -> bool {
+    fn outranks(&self, new: &NewPath) -> bool {
         self.path.as_ref().is_some_and(|path| path.incarnation >= new.incarnation)
     }
 
     pub(super) fn working_route(&self) -> Option<&Route> {
-        self.path.as_ref().filter(|path| !path.silent).map(|path| &path.route)
+        self.path.as_ref().filter(|path| !path.is_stalled).map(|path| &path.route)
     }
 }

@@ -1,9 +1,17 @@
-//! The books of bulk transfers: offers made here, and pulls of offers made elsewhere.
+//! The rendezvous protocol: the tables of offers made here, and of pulls of offers made elsewhere.
 //!
-//! The receiver drives. It requests a range; the sender answers with numbered chunks, or with a grant
-//! to read it; the receiver ends with `Done`. Whatever interrupts a read, the receiver fences its
-//! buffer and requests the rest, so chunks are the form that always works. Each lane's share of a pull is
-//! such a transfer of its own, and the buffers go back once the last has ended.
+//! ```text
+//! sender                             receiver
+//! offer()  --- the caller's RTS -->  pull()
+//!          <------ Request --------            the CTS, for a range
+//!          --- Chunk, Chunk, ... ->            either the data,
+//!          ------- Grant --------->            or a key, with which the receiver posts RDMA READs
+//!          <------- Done ----------            the FIN
+//! ```
+//!
+//! If a failover interrupts the reads, the receiver *fences* its buffer: it deregisters it, so that no late data
+//! can land. It then requests the rest as chunks, which work on any rail. Each lane's share of a striped pull is
+//! one such exchange, and the buffers go back to their owners when the last has ended.
 
 use std::ops::Range;
 
@@ -16,7 +24,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::State;
 use crate::lane::{LANES, Lane};
-use crate::rail::{Registration, Remote};
+use crate::rail::{Registration, RemoteMemory};
 
 /// Below this, two registrations cost more than two copies.
 const MIN_READ_BYTES: usize = 64 << 10;
@@ -25,17 +33,17 @@ pub(super) struct Offered {
     pub to: Peer,
     pub data: UserBuf,
     token: u64,
-    /// Retained frames that refer to `data`.
+    /// How many unacknowledged chunks refer to `data`.
     pub chunks: u32,
     /// How many shares the peer has yet to finish. That is known once it has finished one.
     pub shares_left: Option<u64>,
-    pub loans: [Loan; LANES],
+    pub grants: [GrantState; LANES],
     pub pipelines: [Pipeline; LANES],
 }
 
-/// What one lane's latest grant rests on.
+/// The registration behind one lane's latest grant.
 #[derive(Default)]
-pub(super) struct Loan {
+pub(super) struct GrantState {
     pub registration: Option<Box<dyn Registration>>,
     /// The usage counter of the path that it was for.
     pub usage: Option<u32>,
@@ -57,12 +65,13 @@ pub(super) struct Pull {
     pub reads: Option<Reads>,
 }
 
+/// The RDMA reads of one share.
 pub(super) struct Reads {
     pub target: Box<dyn Registration>,
     /// The address of byte 0 of the pull's buffer.
     pub base: usize,
     /// Byte 0 of the offer.
-    pub from: Remote,
+    pub from: RemoteMemory,
     /// Reads have been started for everything before this.
     pub started: usize,
 }
@@ -91,7 +100,7 @@ impl Transfers {
             token,
             chunks: 0,
             shares_left: None,
-            loans: Default::default(),
+            grants: Default::default(),
             pipelines: Default::default(),
         };
         self.offers.insert(self.last_offer, offered);
@@ -106,7 +115,7 @@ impl Transfers {
         self.pulls.get_mut(&(from, offer)).expect("a pull outlives its transfer")
     }
 
-    /// Returns the buffer to its owner once the peer is done and no replay is reading it.
+    /// Completes the offer once the peer is done, and no chunk of it can be retransmitted.
     pub fn finish_offer_if_idle(&mut self, offer: u64) {
         let &mut Offered { to, shares_left, chunks, token, .. } = self.offered(offer);
         if shares_left == Some(0) && chunks == 0 {
@@ -138,7 +147,7 @@ impl State {
             reads: None,
         };
         self.transfers.pulls.insert((from, offer), pull);
-        self.links.touch(from).pulls += 1;
+        self.links.entry(from).pulls += 1;
         if range.is_empty() { self.finish_pull(from, offer) } else { self.request_rest(from, offer, true) }
     }
 
@@ -157,7 +166,7 @@ impl State {
     pub(super) fn finish_pull(&mut self, from: Peer, offer: u64) {
         let pull = self.transfers.pulls.remove(&(from, offer)).expect("a pull finishes once");
         pull.pipeline.finish_writing(&pull.into);
-        self.links.touch(from).pulls -= 1;
+        self.links.entry(from).pulls -= 1;
         retire(pull.reads.map(|reads| reads.target));
         self.push_control(
             from,
@@ -170,15 +179,16 @@ impl State {
         }
     }
 
-    /// Queues a frame of the transfer protocol. These ignore the window: accepting never waits on sending.
+    /// Queues a rendezvous frame. These are exempt from flow control, or two peers with full windows would
+    /// deadlock.
     pub(super) fn push_control(&mut self, to: Peer, kind: Kind, fields: &(impl IntoBytes + Immutable)) {
         let bytes = self.pool.take(fields.as_bytes(), 0);
-        self.links.touch(to).channel.push(kind, Frame { bytes, bulk: None });
+        self.links.entry(to).channel.push(kind, Frame { bytes, bulk: None });
     }
 
     /// Recycles the frames that `peer`'s channel no longer needs.
     pub(super) fn release_frames(&mut self, peer: Peer) {
-        let link = self.links.touch(peer);
+        let link = self.links.entry(peer);
         while let Some(frame) = link.channel.release() {
             link.recovery.outage = None;
             self.pool.give_back(frame.bytes);

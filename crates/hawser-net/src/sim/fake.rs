@@ -13,7 +13,8 @@ use super::Simulator;
 use super::world::{End, Mail, Read, Registered};
 use crate::lane::Lane;
 use crate::rail::{
-    Connector, Dialled, Events, NewPath, Outcome, Pulse, Rail, Rdma, Registration, Remote, Span,
+    Connector, ConnectorEvent, DialResult, Events, IoVec, NewPath, PathStatus, Rail, Rdma, Registration,
+    RemoteMemory,
 };
 use crate::route::Dial;
 
@@ -43,16 +44,16 @@ impl FakeRail {
         Self { sim, me, index, paths: BTreeMap::new() }
     }
 
-    /// Hands over `bytes` in arbitrary pieces, some of them straight into their landing.
+    /// Hands over `bytes` in arbitrary pieces, some of them straight into the user's buffer.
     fn deliver(&self, peer: Peer, mut bytes: &[u8], events: &mut dyn Events) {
         while !bytes.is_empty() {
             let mut length = self.sim.world().some_of(bytes.len());
             let direct = self.sim.world().one_in(2);
-            if let Some(landing) = events.landing(peer).filter(|_| direct) {
-                length = length.min(landing.length);
-                // SAFETY: a landing is writable until the next event.
-                unsafe { landing.start.copy_from(bytes.as_ptr(), length) };
-                events.landed(peer, length);
+            if let Some(target) = events.bulk_target(peer).filter(|_| direct) {
+                length = length.min(target.length);
+                // SAFETY: the target is writable until the next event.
+                unsafe { target.start.copy_from(bytes.as_ptr(), length) };
+                events.placed(peer, length);
             } else {
                 events.received(peer, &bytes[..length]);
             }
@@ -74,7 +75,7 @@ impl Rail for FakeRail {
         self.paths.remove(&peer).expect("only open paths are closed");
     }
 
-    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
+    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize> {
         let end = &mut self.sim.world().ends[self.paths[&peer].end];
         if let Some(kind) = end.error {
             return Err(kind.into());
@@ -107,13 +108,13 @@ impl Rail for FakeRail {
         happened
     }
 
-    fn pulse(&mut self, peer: Peer) -> io::Result<Pulse> {
-        Ok(self.sim.world().pulse(self.paths[&peer].end))
+    fn check_path(&mut self, peer: Peer) -> io::Result<PathStatus> {
+        Ok(self.sim.world().check_path(self.paths[&peer].end))
     }
 
-    fn longest_silence(&self) -> Duration {
+    fn stall_timeout(&self) -> Duration {
         let is_rdma = self.index < self.sim.world().rdma_rails;
-        if is_rdma { crate::verbs::LONGEST_SILENCE } else { crate::tcp::LONGEST_SILENCE }
+        if is_rdma { crate::verbs::STALL_TIMEOUT } else { crate::tcp::STALL_TIMEOUT }
     }
 
     fn arm(&mut self) -> bool {
@@ -132,7 +133,7 @@ impl Rail for FakeRail {
 }
 
 impl Rdma for FakeRail {
-    unsafe fn register(&mut self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>> {
+    unsafe fn register(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>> {
         let mut world = self.sim.world();
         if world.fault_one_in(8) {
             return None;
@@ -144,7 +145,7 @@ impl Rdma for FakeRail {
         Some(Box::new(FakeRegistration { sim: self.sim.clone(), key }))
     }
 
-    unsafe fn read(&mut self, peer: Peer, from: Remote, into: Span, key: u32) -> io::Result<bool> {
+    unsafe fn read(&mut self, peer: Peer, from: RemoteMemory, into: IoVec, key: u32) -> io::Result<bool> {
         let reads = &mut self.sim.world().ends[self.paths[&peer].end].reads;
         let has_room = reads.len() < READS_PER_PATH;
         if has_room {
@@ -206,17 +207,18 @@ impl Connector for FakeConnector {
         self.sim.world().dials.push((self.me, dial));
     }
 
-    fn has_outcome(&self) -> bool {
+    fn has_events(&self) -> bool {
         !self.sim.world().mailboxes[self.me.index()].is_empty()
     }
 
-    fn take_outcomes(&mut self) -> Vec<Outcome> {
+    fn take_events(&mut self) -> Vec<ConnectorEvent> {
         let mail = std::mem::take(&mut self.sim.world().mailboxes[self.me.index()]);
         let outcome = |mail| match mail {
-            Mail::Accepted { end } => Outcome::Accepted(self.path(end)),
-            Mail::Dialled { outcome, end } => {
-                Outcome::Dialled(Box::new(Dialled { path: end.map(|end| self.path(end)), ..*outcome }))
-            }
+            Mail::Accepted { end } => ConnectorEvent::Accepted(self.path(end)),
+            Mail::Dialled { outcome, end } => ConnectorEvent::Dialled(Box::new(DialResult {
+                path: end.map(|end| self.path(end)),
+                ..*outcome
+            })),
         };
         mail.into_iter().map(outcome).collect()
     }

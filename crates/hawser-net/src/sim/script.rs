@@ -11,7 +11,7 @@ use hawser_proto::Peer;
 
 use super::Simulator;
 use crate::Network;
-use crate::rail::{Connector, Dialled, Events, NewPath, Outcome, Pulse, Rail, Span};
+use crate::rail::{Connector, ConnectorEvent, DialResult, Events, IoVec, NewPath, PathStatus, Rail};
 use crate::route::{Dial, Route};
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl Script {
         self.stage().now += time;
     }
 
-    /// The oldest write that has not been heard yet.
+    /// Takes the oldest write that the network has made.
     pub fn hear(&self) -> Option<(Peer, Vec<u8>)> {
         self.stage().written.pop_front()
     }
@@ -74,7 +74,7 @@ impl Rail for Script {
         assert!(self.stage().paths.remove(&peer), "only open paths are closed");
     }
 
-    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
+    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize> {
         // SAFETY: the caller vouches for the spans, and nothing else runs while they are borrowed.
         let bytes = Vec::from_iter(
             spans.iter().map(|span| unsafe { std::slice::from_raw_parts(span.start, span.length) }),
@@ -93,12 +93,12 @@ impl Rail for Script {
         !said.is_empty()
     }
 
-    fn pulse(&mut self, _: Peer) -> io::Result<Pulse> {
-        Ok(Pulse::Moving)
+    fn check_path(&mut self, _: Peer) -> io::Result<PathStatus> {
+        Ok(PathStatus::Moving)
     }
 
-    fn longest_silence(&self) -> Duration {
-        crate::tcp::LONGEST_SILENCE
+    fn stall_timeout(&self) -> Duration {
+        crate::tcp::STALL_TIMEOUT
     }
 
     fn arm(&mut self) -> bool {
@@ -115,19 +115,19 @@ impl Connector for Script {
         self.stage().dials.push(dial);
     }
 
-    fn has_outcome(&self) -> bool {
+    fn has_events(&self) -> bool {
         !self.stage().dials.is_empty()
     }
 
-    fn take_outcomes(&mut self) -> Vec<Outcome> {
+    fn take_events(&mut self) -> Vec<ConnectorEvent> {
         let succeed = |Dial { peer, incarnation, purpose, .. }| {
             let (route, device) = (Route::Rdma { port: "script".into() }, "script".into());
             let (routes, host) = (vec![route.clone()], Some(format!("node{}", peer.0 / 100)));
             let path = Some(NewPath { peer, incarnation, rail: 0, connection: Box::new(()), route, device });
-            let nothing = Dialled::hindered(peer, purpose, String::new());
-            Outcome::Dialled(Box::new(Dialled {
+            let nothing = DialResult::not_attempted(peer, purpose, String::new());
+            ConnectorEvent::Dialled(Box::new(DialResult {
                 host,
-                equals: routes.clone(),
+                stripe_routes: routes.clone(),
                 routes,
                 obstacle: None,
                 path,

@@ -10,8 +10,8 @@ use hawser_sys::verbs::Rights;
 
 use super::Fault;
 use crate::lane::Lane;
-use crate::rail::{Dialled, Presence, Pulse, Remote};
-use crate::route::{Dial, Failure, Route};
+use crate::rail::{DialResult, PathStatus, PeerStatus, RemoteMemory};
+use crate::route::{Dial, Route, RouteFailure};
 
 /// After this many steps in which nothing moved, time passes faster.
 const LULL_STEPS: u32 = 6;
@@ -33,7 +33,7 @@ pub(super) struct End {
     pub finished_reads: Vec<usize>,
     /// Nothing more gets from here to the other end.
     cut: bool,
-    /// Its retries never run out, so only its pulse shows a cut.
+    /// Its retries never run out, so only a liveness check shows a cut.
     mute: bool,
     /// Until then nothing moves, though nothing is lost.
     congested_until: Duration,
@@ -43,7 +43,7 @@ pub(super) struct End {
 }
 
 pub(super) struct Read {
-    pub from: Remote,
+    pub from: RemoteMemory,
     pub into: usize,
     pub key: u32,
     pub length: usize,
@@ -66,7 +66,7 @@ pub(super) struct Registered {
 
 pub(super) enum Mail {
     Accepted { end: usize },
-    Dialled { outcome: Box<Dialled>, end: Option<usize> },
+    Dialled { outcome: Box<DialResult>, end: Option<usize> },
 }
 
 pub(super) struct World {
@@ -192,14 +192,14 @@ impl World {
     }
 
     /// An adapter sends its own probes. A kernel knows only about what has been written.
-    pub fn pulse(&self, index: usize) -> Pulse {
+    pub fn check_path(&self, index: usize) -> PathStatus {
         let end = &self.ends[index];
         if end.rail == self.rdma_rails && !end.unacknowledged {
-            Pulse::Idle
+            PathStatus::Idle
         } else if self.works_both_ways(index) {
-            Pulse::Moving
+            PathStatus::Moving
         } else {
-            Pulse::Stuck
+            PathStatus::Stuck
         }
     }
 
@@ -280,7 +280,7 @@ impl World {
         let (mut failures, mut end, refused) = (Vec::new(), None, self.dead.contains(&to));
         for rail in dial.order(&host, &routes) {
             if refused || self.drops(rail, from) || self.drops(rail, to) || self.fault_one_in(6) {
-                failures.push(Failure { route: routes[rail].clone(), cause: "no answer".into() });
+                failures.push(RouteFailure { route: routes[rail].clone(), cause: "no answer".into() });
                 continue;
             }
             let (near, far) = (self.add_end(from, rail, &dial), self.add_end(to, rail, &dial));
@@ -297,23 +297,23 @@ impl World {
             break;
         }
         let all_have = |fault| (0..=self.rdma_rails).all(|rail| self.fault_on(rail) == Some(fault));
-        let presence = match () {
-            () if refused => Presence::Gone,
-            () if all_have(Fault::Refuses) => Presence::Refuses,
-            () if all_have(Fault::Silent) => Presence::Silent,
-            () => Presence::Answers,
+        let peer_status = match () {
+            () if refused => PeerStatus::Dead,
+            () if all_have(Fault::Refuses) => PeerStatus::Refuses,
+            () if all_have(Fault::Silent) => PeerStatus::Silent,
+            () => PeerStatus::Alive,
         };
-        let (purpose, host, equals) = (dial.purpose, Some(host), routes[..self.rdma_rails].to_vec());
-        let outcome = Dialled {
+        let (purpose, host, stripe_routes) = (dial.purpose, Some(host), routes[..self.rdma_rails].to_vec());
+        let outcome = DialResult {
             peer: dial.peer,
             purpose,
             host,
             expected: routes.clone(),
             routes,
-            equals,
+            stripe_routes,
             failures,
             obstacle: None,
-            presence,
+            peer_status,
             path: None,
         };
         self.in_transit.push((from, Mail::Dialled { outcome: Box::new(outcome), end }));

@@ -1,17 +1,18 @@
-//! Keeps registrations of user memory for the next transfer, for as long as the memory stays as it was.
+//! The registration cache: keeps user memory registered for the next transfer, until its pages are unmapped.
 //!
-//! An entry serves one transfer at a time, so that fencing a transfer never takes another one's key away.
+//! An entry serves one transfer at a time, so that deregistering after a link fault never takes away the key of
+//! another transfer.
 
 use std::ops::Range;
 
-use hawser_sys::unmap_watch::UnmapWatch;
+use hawser_sys::unmap_monitor::UnmapMonitor;
 use hawser_sys::verbs::Rights;
 
 const MAX_ENTRIES: usize = 256;
 
-/// The device that a registration is with, what it allows, and for GPU memory its allocation. That number
-/// changes with the memory, so such an entry needs no watching.
-pub(super) type Purpose = (usize, Rights, Option<u64>);
+/// A registration's device, its rights, and for GPU memory the id of its allocation. That id is never reused, so a
+/// GPU entry need not be monitored for unmapping.
+pub(super) type Key = (usize, Rights, Option<u64>);
 
 /// Names an entry while its region is lent.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,14 +20,14 @@ pub(super) struct Ticket(u64);
 
 struct Entry<R> {
     ticket: Ticket,
-    purpose: Purpose,
+    key: Key,
     pages: Range<usize>,
     /// `None` while it is lent.
     region: Option<R>,
 }
 
 pub(super) struct Cache<R> {
-    watch: UnmapWatch,
+    watch: UnmapMonitor,
     /// The least recently used comes first.
     entries: Vec<Entry<R>>,
     max_bytes: usize,
@@ -38,7 +39,7 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 }
 
 impl<R> Cache<R> {
-    pub fn new(watch: UnmapWatch, max_bytes: usize) -> Self {
+    pub fn new(watch: UnmapMonitor, max_bytes: usize) -> Self {
         Self { watch, entries: Vec::new(), max_bytes, tickets: 0 }
     }
 
@@ -46,14 +47,14 @@ impl<R> Cache<R> {
     /// The ticket goes to [`Self::give_back`] when the transfer is over.
     pub fn lend(
         &mut self,
-        purpose: Purpose,
+        key: Key,
         bytes: Range<usize>,
         register: impl Fn(&Range<usize>) -> Option<R>,
     ) -> Option<(R, Ticket)> {
         self.drop_changed();
         let serves = |entry: &Entry<R>| {
             entry.region.is_some()
-                && entry.purpose == purpose
+                && entry.key == key
                 && entry.pages.start <= bytes.start
                 && bytes.end <= entry.pages.end
         };
@@ -69,13 +70,13 @@ impl<R> Cache<R> {
         })?;
         self.tickets += 1;
         let ticket = Ticket(self.tickets);
-        if pages.len() <= self.max_bytes && (purpose.2.is_some() || self.watch.watch(&pages)) {
-            self.entries.push(Entry { ticket, purpose, pages, region: None });
+        if pages.len() <= self.max_bytes && (key.2.is_some() || self.watch.watch(&pages)) {
+            self.entries.push(Entry { ticket, key, pages, region: None });
         }
         Some((region, ticket))
     }
 
-    /// `None` for a region that has been ended.
+    /// Ends the loan. `region` is `None` if it has been deregistered.
     pub fn give_back(&mut self, ticket: Ticket, region: Option<R>) {
         let Some(index) = self.entries.iter().position(|entry| entry.ticket == ticket) else { return };
         if region.is_none() {
@@ -91,7 +92,7 @@ impl<R> Cache<R> {
     }
 
     /// Unpins memory that the application has given up.
-    pub fn tidy(&mut self) {
+    pub fn drop_unmapped(&mut self) {
         if self.watch.has_changes() {
             self.drop_changed();
         }
@@ -99,7 +100,7 @@ impl<R> Cache<R> {
 
     /// A device cannot go away while it has regions.
     pub fn forget_device(&mut self, device: usize) {
-        self.drop_where(|entry| entry.purpose.0 == device);
+        self.drop_where(|entry| entry.key.0 == device);
     }
 
     fn drop_changed(&mut self) {
@@ -117,7 +118,7 @@ impl<R> Cache<R> {
     }
 
     fn drop_entry(&mut self, index: usize) {
-        let Entry { pages, purpose: (.., gpu_allocation), .. } = self.entries.remove(index);
+        let Entry { pages, key: (.., gpu_allocation), .. } = self.entries.remove(index);
         if gpu_allocation.is_none() && !self.entries.iter().any(|other| overlap(&other.pages, &pages)) {
             self.watch.unwatch(&pages);
         }
@@ -134,7 +135,7 @@ mod tests {
     use super::*;
 
     const MIB: usize = 1 << 20;
-    const READS: Purpose = (1, Rights::PeerReads, None);
+    const READS: Key = (1, Rights::PeerReads, None);
 
     /// Regions are numbered as they are made.
     struct Fixture {
@@ -144,16 +145,16 @@ mod tests {
 
     impl Fixture {
         fn new(max_bytes: usize) -> Option<Self> {
-            let watch = UnmapWatch::start();
+            let watch = UnmapMonitor::start();
             if watch.is_none() {
                 hawser_tests::cannot_run("the registration cache", "it needs userfaultfd, from Linux 5.11");
             }
             Some(Self { cache: Cache::new(watch?, max_bytes), made: Cell::new(0) })
         }
 
-        fn lend(&mut self, purpose: Purpose, start: usize, len: usize) -> (u32, Ticket) {
+        fn lend(&mut self, key: Key, start: usize, len: usize) -> (u32, Ticket) {
             self.cache
-                .lend(purpose, start..start + len, |_| Some(self.made.replace(self.made.get() + 1)))
+                .lend(key, start..start + len, |_| Some(self.made.replace(self.made.get() + 1)))
                 .unwrap()
         }
 

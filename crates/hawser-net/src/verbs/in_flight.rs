@@ -1,7 +1,7 @@
-//! The operations posted on one queue pair, and which of them a completion ends.
+//! The operations posted on one queue pair, and which of them a completion retires.
 //!
-//! A completion speaks for the sends before it too, but never for a read: Soft-iWARP completes a send as soon as
-//! it has left, ahead of earlier reads whose data is still to come.
+//! A completion also retires the sends before it, but never a read: Soft-iWARP completes a send as soon as it has
+//! left, ahead of earlier reads whose data is still to come.
 
 use std::collections::VecDeque;
 

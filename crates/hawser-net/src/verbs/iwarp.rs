@@ -1,6 +1,6 @@
 //! What a rail does differently on iWARP, whose adapters seldom have a shared receive queue.
 //!
-//! Each path has receive slots of its own, guarded by a [`Window`], and connects through the connection manager:
+//! Each path has receive slots of its own, guarded by a [`Credits`], and connects through the connection manager:
 //! the end that answers a handshake listens for this one connection.
 
 use std::io;
@@ -8,29 +8,31 @@ use std::sync::Arc;
 
 use hawser_sys::verbs::{Completion, Device, QueuePair, Rights};
 
+use super::credits::{Credits, RECEIVES};
 use super::slots::{SLOT_BYTES, Slots};
-use super::window::{RECEIVES, Window};
 use super::{RECEIVE, VerbsRail, work_id};
 use crate::rail::{Events, Rail};
 
-/// The completion queue has room for the receives of so many.
+/// The completion queue has room for the receives of this many connections.
 pub(super) const MAX_CONNECTIONS: usize = 1024;
 
-pub(super) struct Inbox {
-    pub window: Window,
+/// One connection's receive slots and credits.
+pub(super) struct ReceiveQueue {
+    pub credits: Credits,
     slots: Slots,
     /// Receives complete in order, so their id gives only the path's serial.
     next_slot: u16,
     id: u64,
 }
 
-impl Inbox {
+impl ReceiveQueue {
     pub fn open(device: &Arc<Device>, pair: &QueuePair, serial: u32) -> io::Result<Box<Self>> {
         let slots = Slots::new(device, RECEIVES as usize, Rights::DeviceWrites)?;
-        let inbox = Self { window: Window::OPEN, slots, next_slot: 0, id: work_id(RECEIVE, serial) };
-        pair.await_manager()?;
-        (0..RECEIVES as u16).try_for_each(|slot| inbox.post(pair, slot))?;
-        Ok(Box::new(inbox))
+        let receive_queue =
+            Self { credits: Credits::OPEN, slots, next_slot: 0, id: work_id(RECEIVE, serial) };
+        pair.prepare_for_cm()?;
+        (0..RECEIVES as u16).try_for_each(|slot| receive_queue.post(pair, slot))?;
+        Ok(Box::new(receive_queue))
     }
 
     fn post(&self, pair: &QueuePair, slot: u16) -> io::Result<()> {
@@ -52,7 +54,7 @@ impl Inbox {
         }
         // This fails on a pair that has stopped, as the next send or probe will tell.
         if self.post(pair, slot).is_ok() {
-            self.window.receive(header);
+            self.credits.receive(header);
         }
     }
 }
@@ -65,10 +67,10 @@ impl VerbsRail {
         }
         let (serial, length) = (completion.id() as u32, completion.received_bytes());
         if let Some(path) = self.paths.get_mut(&serial) {
-            if let (Some(peer), Some(inbox)) = (path.peer, &mut path.inbox) {
-                inbox.take(&path.pair, length, |bytes| events.received(peer, bytes));
-                if inbox.window.is_in_debt() && !self.debtors.contains(&serial) {
-                    self.debtors.push(serial);
+            if let (Some(peer), Some(receive_queue)) = (path.peer, &mut path.receive_queue) {
+                receive_queue.take(&path.pair, length, |bytes| events.received(peer, bytes));
+                if receive_queue.credits.owes_many() && !self.owing_credits.contains(&serial) {
+                    self.owing_credits.push(serial);
                 }
             }
         } else if let Some(early) = self.port.unadopted().early.get_mut(&serial) {
@@ -77,14 +79,18 @@ impl VerbsRail {
     }
 
     /// Gives back the credits that no message has carried. A path that cannot send yet stays on the list.
-    pub(super) fn settle_debts(&mut self, events: &mut dyn Events) {
-        let mut debtors = std::mem::take(&mut self.debtors);
-        debtors.retain(|serial| {
+    pub(super) fn return_credits(&mut self, events: &mut dyn Events) {
+        let mut owing_credits = std::mem::take(&mut self.owing_credits);
+        owing_credits.retain(|serial| {
             let Some(peer) = self.paths.get(serial).and_then(|path| path.peer) else { return false };
             // SAFETY: there are no spans.
             let sent = unsafe { self.write(peer, &[]) }.map_err(|cause| events.failed(peer, cause));
-            sent.is_ok() && self.paths[serial].inbox.as_ref().is_some_and(|inbox| inbox.window.is_in_debt())
+            sent.is_ok()
+                && self.paths[serial]
+                    .receive_queue
+                    .as_ref()
+                    .is_some_and(|receive_queue| receive_queue.credits.owes_many())
         });
-        self.debtors = debtors;
+        self.owing_credits = owing_credits;
     }
 }

@@ -1,21 +1,25 @@
-//! The rail over one RDMA port: reliable connections that share one completion and one receive queue.
+//! The rail over one RDMA port: reliable connections (RC) that share one completion queue and one receive queue.
 //!
-//! - Each message starts with the serial number that its receiver gave the path; nothing is keyed on a
-//!   queue pair's number, which gets reused.
-//! - Sends are copied, inline or into the rail's own slots, so the device never holds a retained frame.
-//!   A slot is reused only after its completion, or after its queue pair is destroyed.
-//! - A closed queue pair lingers, because destroying it would discard completions that name our slots.
+//! - Each message starts with the serial number that its receiver gave the connection. A queue pair's own number
+//!   would not do, because the device soon reuses it.
+//! - Sends are copied, inline or into the rail's registered slots, so the device never holds a channel's frame. A
+//!   slot is reused only after its completion, or after its queue pair is destroyed.
+//! - A closed queue pair is moved to the error state and destroyed later. Destroying it at once would discard the
+//!   completions that return our slots.
 //! - [`iwarp`] has no shared receive queue, and its messages start with credits in place of the serial.
+//!
+//! `opening` finds the ports, `pairing` decides which two can talk, and `port` connects queue pairs. `registration`
+//! and `cache` register user memory.
 
 mod cache;
+mod credits;
 mod in_flight;
 mod iwarp;
 mod opening;
 mod pairing;
-mod pinning;
 mod port;
+mod registration;
 mod slots;
-mod window;
 
 use std::any::Any;
 use std::io;
@@ -24,19 +28,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hawser_proto::Peer;
-use hawser_sys::verbs::{Completion, QueuePair, Queues, Rights, Segment, Work};
+use hawser_sys::verbs::{Completion, Opcode, QueuePair, Queues, Rights, Sge};
 use rustc_hash::FxHashMap;
 
 use self::in_flight::{InFlight, Operation};
-use self::iwarp::Inbox;
+use self::iwarp::ReceiveQueue;
 pub use self::opening::AMPLE_MEMLOCK;
 pub(crate) use self::opening::{Candidate, MAX_PORTS, live_ports, open_rails};
 pub use self::pairing::Mismatch;
 pub(crate) use self::pairing::{Pairing, PortInfo, Reach, mismatch, pairings};
-use self::pinning::Pinner;
-pub(crate) use self::port::{Connection, Identity, Port};
-use self::slots::{Beacon, SLOT_BYTES, Slots};
-use crate::rail::{Events, Pulse, Rail, Rdma, Registration, Remote, Span, device_removed};
+pub(crate) use self::port::{Connection, Port, QueuePairInfo};
+use self::registration::Registrar;
+use self::slots::{ProbeMemory, SLOT_BYTES, Slots};
+use crate::rail::{Events, IoVec, PathStatus, Rail, Rdma, Registration, RemoteMemory, device_removed};
 
 const QUEUE_DEPTH: usize = 64;
 const READS_PER_PATH: usize = 16;
@@ -45,38 +49,40 @@ const SERIAL_BYTES: usize = size_of::<u32>();
 const SIGNAL_EVERY: u32 = 8;
 const LINGER: Duration = Duration::from_millis(500);
 /// The device repeats a lost packet seven times within this.
-pub(crate) const LONGEST_SILENCE: Duration = Duration::from_millis(500);
-/// A work request's id is a serial and a count of operations, or this serial and a receive's slot.
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_millis(500);
+/// A work request's id holds a serial and the operation's number. A receive has this serial, and its slot's index.
 const RECEIVE: u32 = 0;
 
 fn work_id(serial: u32, number: u32) -> u64 {
     u64::from(serial) << 32 | u64::from(number)
 }
 
-struct Path {
+struct VerbsPath {
     pair: QueuePair,
     /// Only on iWARP.
-    inbox: Option<Box<Inbox>>,
-    far: Identity,
+    receive_queue: Option<Box<ReceiveQueue>>,
+    far: QueuePairInfo,
     /// `None` once closed.
     peer: Option<Peer>,
     in_flight: InFlight,
-    retired_at_pulse: u32,
+    retired_at_check: u32,
     slots_held: usize,
     reads: usize,
 }
 
 pub(crate) struct VerbsRail {
     // Queue pairs come first, to be destroyed before the slots that they use.
-    paths: FxHashMap<u32, Path>,
+    paths: FxHashMap<u32, VerbsPath>,
+    /// Stopped queue pairs of connections that never became paths. The next sweep destroys them.
     abandoned: Vec<QueuePair>,
     serials: FxHashMap<Peer, u32>,
     /// Paths closed since the last sweep, and before it.
     closed: [Vec<u32>; 2],
     next_sweep: Duration,
+    /// What new paths received before they were adopted, for the next poll to deliver.
     early_bytes: Vec<(Peer, Vec<u8>)>,
     /// The iWARP paths that owe their peers credits.
-    debtors: Vec<u32>,
+    owing_credits: Vec<u32>,
     completions: Vec<Completion>,
     slots: Slots,
     free_slots: Vec<u16>,
@@ -84,16 +90,19 @@ pub(crate) struct VerbsRail {
     slots_per_path: usize,
     /// How many more operations may ask for a completion.
     signals_left: usize,
-    pinner: Pinner,
+    registrar: Registrar,
     port: Arc<Port>,
 }
 
 impl VerbsRail {
     fn open(candidate: &Candidate, receives: usize) -> io::Result<Self> {
-        let Candidate { device, facts, .. } = candidate;
+        let Candidate { device, attributes, .. } = candidate;
         let (sends, signals) = (receives / 2, receives * 8);
-        let (receives, unshared) =
-            if facts.iwarp { (0, iwarp::MAX_CONNECTIONS * window::RECEIVES as usize) } else { (receives, 0) };
+        let (receives, unshared) = if attributes.iwarp {
+            (0, iwarp::MAX_CONNECTIONS * credits::RECEIVES as usize)
+        } else {
+            (receives, 0)
+        };
         let slots = Slots::new(device, receives + sends, Rights::DeviceWrites)?;
         // The surplus is for unsignalled sends, which complete too when their queue pair fails.
         let queues = Arc::new(Queues::new(Arc::clone(device), receives + unshared + 2 * signals, receives)?);
@@ -104,14 +113,14 @@ impl VerbsRail {
             closed: Default::default(),
             next_sweep: Duration::ZERO,
             early_bytes: Vec::new(),
-            debtors: Vec::new(),
+            owing_credits: Vec::new(),
             completions: Vec::with_capacity(32),
             slots,
             free_slots: (receives as u16..(receives + sends) as u16).collect(),
             slots_per_path: sends / 2,
             signals_left: signals,
-            pinner: Pinner::new(device),
-            port: Arc::new(Port::new(facts, queues, Beacon::new(device)?)?),
+            registrar: Registrar::new(device),
+            port: Arc::new(Port::new(attributes, queues, ProbeMemory::new(device)?)?),
         };
         (0..receives as u16).try_for_each(|slot| rail.post_receive(slot))?;
         Ok(rail)
@@ -161,7 +170,7 @@ impl VerbsRail {
     #[cold]
     fn sweep(&mut self, now: Duration) {
         self.next_sweep = now + LINGER;
-        self.pinner.tidy();
+        self.registrar.drop_unmapped();
         self.abandoned = std::mem::take(&mut self.port.unadopted().abandoned);
         self.closed.swap(0, 1);
         for serial in self.closed[0].drain(..) {
@@ -185,22 +194,22 @@ impl VerbsRail {
             }
         }
         self.completions.clear();
-        if !self.debtors.is_empty() {
-            self.settle_debts(events);
+        if !self.owing_credits.is_empty() {
+            self.return_credits(events);
         }
         outcome
     }
 }
 
-impl Path {
+impl VerbsPath {
     /// # Safety
     /// As for [`QueuePair::post`].
     unsafe fn post(
         &mut self,
         serial: u32,
         operation: Operation,
-        work: Work,
-        segment: Segment,
+        work: Opcode,
+        segment: Sge,
     ) -> io::Result<()> {
         let id = work_id(serial, self.in_flight.next_number());
         // Recorded first, so that a sweep reclaims the slot even if the post fails.
@@ -210,11 +219,11 @@ impl Path {
     }
 
     fn is_to_send(&self, has_bytes: bool) -> bool {
-        self.inbox.as_ref().map_or(has_bytes, |inbox| inbox.window.allows(has_bytes))
+        self.receive_queue.as_ref().map_or(has_bytes, |receive_queue| receive_queue.credits.allows(has_bytes))
     }
 
     fn next_header(&mut self) -> u32 {
-        self.inbox.as_mut().map_or(self.far.serial, |inbox| inbox.window.send())
+        self.receive_queue.as_mut().map_or(self.far.serial, |receive_queue| receive_queue.credits.send())
     }
 
     /// Forgets the oldest operations, and returns how many of them were signalled.
@@ -239,7 +248,7 @@ impl Path {
 ///
 /// # Safety
 /// The spans must be readable and long enough, and `into` writable and apart from them.
-unsafe fn gather(header: u32, spans: &[Span], mut skip: usize, into: Segment) {
+unsafe fn gather(header: u32, spans: &[IoVec], mut skip: usize, into: Sge) {
     let mut filled = SERIAL_BYTES;
     // SAFETY: no copy goes beyond its span or beyond `into`.
     unsafe {
@@ -260,18 +269,18 @@ impl Rail for VerbsRail {
         if !connection.is_on(&self.port) {
             return Err(device_removed());
         }
-        let port::Adopted { pair, inbox, serial, far, early_bytes } = connection.adopt();
-        self.debtors.extend(inbox.as_ref().map(|_| serial));
+        let port::Adopted { pair, receive_queue, serial, far, early_bytes } = connection.adopt();
+        self.owing_credits.extend(receive_queue.as_ref().map(|_| serial));
         let in_flight = InFlight::default();
         self.paths.insert(
             serial,
-            Path {
+            VerbsPath {
                 pair,
-                inbox,
+                receive_queue,
                 far,
                 peer: Some(peer),
                 in_flight,
-                retired_at_pulse: 0,
+                retired_at_check: 0,
                 slots_held: 0,
                 reads: 0,
             },
@@ -290,7 +299,7 @@ impl Rail for VerbsRail {
         self.early_bytes.retain(|early| early.0 != peer);
     }
 
-    unsafe fn write(&mut self, peer: Peer, spans: &[Span]) -> io::Result<usize> {
+    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize> {
         let serial = self.serials[&peer];
         let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
         let total: usize = spans.iter().map(|span| span.length).sum();
@@ -301,14 +310,14 @@ impl Rail for VerbsRail {
             let (operation, work, mut segment) = if length <= path.pair.max_inline() {
                 let signalled = path.in_flight.next_number().is_multiple_of(SIGNAL_EVERY);
                 self.signals_left -= usize::from(signalled);
-                let segment = Segment { start: inline.as_mut_ptr(), length: 0, key: 0 };
-                (Operation::Inline { signalled }, Work::SendInline { signalled }, segment)
+                let segment = Sge { start: inline.as_mut_ptr(), length: 0, key: 0 };
+                (Operation::Inline { signalled }, Opcode::SendInline { signalled }, segment)
             } else if path.slots_held < self.slots_per_path
                 && let Some(slot) = self.free_slots.pop()
             {
                 self.signals_left -= 1;
                 path.slots_held += 1;
-                (Operation::Send { slot }, Work::Send, self.slots.segment(slot))
+                (Operation::Send { slot }, Opcode::Send, self.slots.segment(slot))
             } else {
                 break;
             };
@@ -339,31 +348,33 @@ impl Rail for VerbsRail {
         adopted || drained
     }
 
-    fn pulse(&mut self, peer: Peer) -> io::Result<Pulse> {
+    fn check_path(&mut self, peer: Peer) -> io::Result<PathStatus> {
         let serial = self.serials[&peer];
         let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
         let (retired, awaited) = (path.in_flight.retired(), path.in_flight.awaits_completion());
-        let moved = std::mem::replace(&mut path.retired_at_pulse, retired) != retired;
+        let moved = std::mem::replace(&mut path.retired_at_check, retired) != retired;
         if awaited && !moved {
-            return self.port.queues.device().check_port(self.port.number).map(|()| Pulse::Stuck);
+            return self.port.queues.device().check_port(self.port.number).map(|()| PathStatus::Stuck);
         }
-        // A read needs nothing of the peer's CPU, nor one of its receive slots.
+        // Probe with a read, which needs neither the peer's CPU nor one of its receive slots.
         if !awaited && self.signals_left > 0 {
             self.signals_left -= 1;
-            // SAFETY: the beacon outlives every queue pair of its port.
-            unsafe { path.post(serial, Operation::Probe, path.far.probe(), self.port.beacon.landing(1)) }?;
+            // SAFETY: the probe memory outlives every queue pair of its port.
+            unsafe {
+                path.post(serial, Operation::Probe, path.far.probe(), self.port.probe_memory.local(1))
+            }?;
         }
-        Ok(Pulse::Moving)
+        Ok(PathStatus::Moving)
     }
 
-    fn longest_silence(&self) -> Duration {
-        LONGEST_SILENCE
+    fn stall_timeout(&self) -> Duration {
+        STALL_TIMEOUT
     }
 
     fn arm(&mut self) -> bool {
         let queues = &self.port.queues;
         let armed = queues.arm().and_then(|()| queues.poll(&mut self.completions));
-        // A broken queue is work only while a path has yet to learn of it.
+        // A failed completion queue counts as work only while a path has yet to be failed for it.
         (armed.is_ok() || self.serials.is_empty())
             && self.completions.is_empty()
             && self.early_bytes.is_empty()
@@ -379,12 +390,12 @@ impl Rail for VerbsRail {
 }
 
 impl Rdma for VerbsRail {
-    unsafe fn register(&mut self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>> {
+    unsafe fn register(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>> {
         // SAFETY: as the caller promises.
-        unsafe { self.pinner.pin(memory, rights) }
+        unsafe { self.registrar.register_any(memory, rights) }
     }
 
-    unsafe fn read(&mut self, peer: Peer, from: Remote, into: Span, key: u32) -> io::Result<bool> {
+    unsafe fn read(&mut self, peer: Peer, from: RemoteMemory, into: IoVec, key: u32) -> io::Result<bool> {
         let serial = self.serials[&peer];
         let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
         if path.reads == READS_PER_PATH || path.in_flight.len() == QUEUE_DEPTH || self.signals_left == 0 {
@@ -392,8 +403,8 @@ impl Rdma for VerbsRail {
         }
         self.signals_left -= 1;
         path.reads += 1;
-        let segment = Segment { start: into.start, length: into.length as u32, key };
-        let work = Work::Read { address: from.address, key: from.key };
+        let segment = Sge { start: into.start, length: into.length as u32, key };
+        let work = Opcode::Read { address: from.address, key: from.key };
         // SAFETY: the caller keeps the memory registered, and ending the registration stops the device.
         unsafe { path.post(serial, Operation::Read { bytes: segment.length }, work, segment) }?;
         Ok(true)

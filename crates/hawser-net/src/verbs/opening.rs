@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hawser_boot::Fabric;
 use hawser_sys::interfaces::Interface;
 use hawser_sys::locality::Locality;
-use hawser_sys::verbs::{self, Device, PortFacts};
+use hawser_sys::verbs::{self, Device, PortAttributes};
 use rustix::process::{Resource, getrlimit};
 
 use super::pairing::FULL_MEMBER;
@@ -16,14 +16,15 @@ pub(crate) const MAX_PORTS: usize = 4;
 /// Receive slots over all ports, and the fewest with which one port is of any use.
 const RECEIVE_SLOTS: usize = 256;
 const MIN_RECEIVE_SLOTS: usize = 8;
-/// Most of the limit is left to queue pairs and to the user's buffers.
+/// The `memlock` that one receive slot needs. Most of the limit is left to queue pairs and to the user's buffers.
 const LIMIT_PER_SLOT: usize = 4 * SLOT_BYTES;
-/// The usual default, which still leaves room for pools that cost no speed worth a message.
+/// The usual default of `memlock`. From here up, the pools are large enough that the user is not warned.
 pub const AMPLE_MEMLOCK: u64 = 8 << 20;
 
+/// A port that is up, and has no rail yet.
 pub(crate) struct Candidate {
     pub(super) device: Arc<Device>,
-    pub(super) facts: PortFacts,
+    pub(super) attributes: PortAttributes,
     /// As in `mlx5_0:1`.
     pub name: String,
     distance: u8,
@@ -35,7 +36,7 @@ impl Candidate {
         fn keep<T>(entries: &mut Vec<T>, is_chosen: impl Fn(&T) -> bool) -> bool {
             entries.iter().any(&is_chosen).then(|| entries.retain(is_chosen)).is_some()
         }
-        let PortFacts { gids, partition_keys, ethernet, iwarp, .. } = &mut self.facts;
+        let PortAttributes { gids, partition_keys, ethernet, iwarp, .. } = &mut self.attributes;
         let no_gid = fabric.gid_index.filter(|index| !*iwarp && !keep(gids, |gid| gid.index == *index));
         let no_key = fabric.partition.filter(|key| {
             !*ethernet && !keep(partition_keys, |(_, own)| own | FULL_MEMBER == key | FULL_MEMBER)
@@ -51,7 +52,7 @@ impl Candidate {
 
     pub fn info(&self, interfaces: &[Interface]) -> PortInfo {
         let mut info =
-            PortInfo::new(&self.facts, self.device.max_reads().min(READS_PER_PATH as u8), interfaces);
+            PortInfo::new(&self.attributes, self.device.max_reads().min(READS_PER_PATH as u8), interfaces);
         (info.name, info.distance) = (self.name.clone(), self.distance);
         info
     }
@@ -60,10 +61,10 @@ impl Candidate {
 pub(crate) fn live_ports(locality: &Locality) -> Vec<Candidate> {
     let ports_of = |device: &Arc<Device>| {
         let (name, distance) = (device.name(), locality.distance("infiniband", device.name()));
-        Vec::from_iter(device.active_ports().map(|facts| Candidate {
+        Vec::from_iter(device.active_ports().map(|attributes| Candidate {
             device: Arc::clone(device),
-            name: format!("{name}:{}", facts.number),
-            facts,
+            name: format!("{name}:{}", attributes.number),
+            attributes,
             distance,
         }))
     };
@@ -76,10 +77,10 @@ pub(crate) fn open_rails(
     mut ports: Vec<Candidate>,
     already_open: usize,
 ) -> (Vec<(Candidate, VerbsRail)>, Option<String>) {
-    ports.sort_by_key(|port| (port.facts.ethernet, port.distance, port.name.clone()));
+    ports.sort_by_key(|port| (port.attributes.ethernet, port.distance, port.name.clone()));
     ports.truncate(MAX_PORTS - already_open);
-    // Peers pair ports by their places in this list, so it must not depend on where a rank runs.
-    ports.sort_by_key(|port| (port.facts.ethernet, port.name.clone()));
+    // Peers pair ports by their indices in this list, so it must not depend on where a rank runs.
+    ports.sort_by_key(|port| (port.attributes.ethernet, port.name.clone()));
     if !ports.is_empty() {
         hawser_sys::limits::raise(Resource::Memlock, u64::MAX);
     }

@@ -5,7 +5,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use hawser_sys::interfaces::Interface;
-use hawser_sys::verbs::PortFacts;
+use hawser_sys::verbs::PortAttributes;
 use serde::{Deserialize, Serialize};
 
 use crate::connect::share_prefix;
@@ -77,7 +77,7 @@ impl Reach {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct End {
-    /// The port's place in the list that its rank published.
+    /// The port's index in the list that its rank published.
     pub port: u8,
     pub partition_index: u16,
     pub lid: u16,
@@ -103,8 +103,8 @@ impl Pairing {
 }
 
 impl PortInfo {
-    pub fn new(facts: &PortFacts, max_reads: u8, interfaces: &[Interface]) -> Self {
-        let mut gids = Vec::from_iter(facts.gids.iter().map(|entry| {
+    pub fn new(attributes: &PortAttributes, max_reads: u8, interfaces: &[Interface]) -> Self {
+        let mut gids = Vec::from_iter(attributes.gids.iter().map(|entry| {
             let value = Ipv6Addr::from(entry.gid);
             let interface = interfaces.iter().find(|interface| interface.address == value.to_canonical());
             let prefix_bits = interface.map(|interface| interface.prefix_bits);
@@ -114,15 +114,15 @@ impl PortInfo {
         gids.truncate(MAX_GIDS);
         Self {
             name: String::new(),
-            megabits: facts.megabits,
+            megabits: attributes.megabits,
             distance: 0,
-            ethernet: facts.ethernet,
-            iwarp: facts.iwarp,
-            lid: facts.lid,
-            mtu_bytes: facts.mtu_bytes,
+            ethernet: attributes.ethernet,
+            iwarp: attributes.iwarp,
+            lid: attributes.lid,
+            mtu_bytes: attributes.mtu_bytes,
             max_reads,
-            needs_grh: facts.needs_grh,
-            partitions: facts.partition_keys.iter().copied().take(MAX_PARTITIONS).collect(),
+            needs_grh: attributes.needs_grh,
+            partitions: attributes.partition_keys.iter().copied().take(MAX_PARTITIONS).collect(),
             gids,
         }
     }
@@ -233,7 +233,7 @@ mod tests {
     }
 
     fn infiniband(lid: u16, prefix: &str, keys: &[u16]) -> PortInfo {
-        let facts = PortFacts {
+        let attributes = PortAttributes {
             megabits: 0,
             number: 1,
             ethernet: false,
@@ -244,7 +244,7 @@ mod tests {
             partition_keys: (0..).zip(keys.iter().copied()).collect(),
             gids: vec![entry(0, &format!("{prefix}::2:c903:0:{lid:x}"), false)],
         };
-        PortInfo::new(&facts, 16, &[])
+        PortInfo::new(&attributes, 16, &[])
     }
 
     /// A RoCE port with one GID for each address and version, after the link-local ones, as the kernel
@@ -253,7 +253,7 @@ mod tests {
         let mapped = addresses.iter().map(|address| format!("::ffff:{address}"));
         let gids = Vec::from_iter(std::iter::once("fe80::ba59:9fff:fe1a:1".to_string()).chain(mapped));
         let gids = gids.iter().flat_map(|gid| versions.iter().map(move |&v2| (gid, v2)));
-        let facts = PortFacts {
+        let attributes = PortAttributes {
             megabits: 0,
             number: 1,
             ethernet: true,
@@ -269,7 +269,7 @@ mod tests {
             address: address.parse().unwrap(),
             prefix_bits: 24,
         };
-        PortInfo::new(&facts, 16, &Vec::from_iter(addresses.iter().map(interface)))
+        PortInfo::new(&attributes, 16, &Vec::from_iter(addresses.iter().map(interface)))
     }
 
     fn mlx5(addresses: &[&str]) -> PortInfo {

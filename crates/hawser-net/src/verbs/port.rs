@@ -1,7 +1,7 @@
-//! The side of an RDMA port that connecting tasks use, and the queue pairs that they make.
+//! The side of an RDMA port that the connecting thread uses, and the queue pairs that it makes.
 //!
-//! A queue pair can receive before its rail has adopted it, so it is announced here from birth, and
-//! the rail parks its early bytes here. One that is never adopted is left here for the rail to destroy.
+//! A queue pair can receive before its rail has *adopted* it as a path. So it is listed here from its creation, and
+//! the rail keeps its early data here. One that is never adopted is left here for the rail to dispose of.
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,17 +10,19 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use hawser_boot::Fabric;
-use hawser_sys::verbs::{Completion, Destination, Endpoint, PortFacts, QueuePair, Queues, Terms, Work};
+use hawser_sys::verbs::{
+    CmId, Completion, ConnectParams, Destination, Opcode, PortAttributes, QueuePair, Queues,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
-use super::iwarp::{self, Inbox};
+use super::credits::RECEIVES;
+use super::iwarp::{self, ReceiveQueue};
 use super::pairing::Pairing;
-use super::slots::Beacon;
-use super::window::RECEIVES;
+use super::slots::ProbeMemory;
 use super::{INLINE_BYTES, QUEUE_DEPTH, RECEIVE, work_id};
-use crate::tasks::{Keeper, Workers, no_answer, promise, ready, within};
+use crate::executor::{Sender, Workers, no_answer, oneshot, ready, timeout};
 
 /// Longer than the device takes to give up by itself, which says more.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,37 +30,37 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const IWARP_DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
 /// A dialler that gives up hangs up, which ends the wait sooner.
 const IWARP_ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A far port that is dead holds up one of them.
+/// Two, because a dead remote port can block one of them.
 const WORKERS_ON_ETHERNET: usize = 2;
 
 pub(crate) struct Port {
     pub(super) number: u8,
     pub(super) queues: Arc<Queues>,
-    /// On Ethernet, connecting waits for a neighbour or for the connection manager.
+    /// On Ethernet, connecting blocks on neighbour discovery or on the connection manager.
     workers: Option<Workers>,
     unadopted: Mutex<Unadopted>,
-    // After the queue pairs that may still be reading into it.
-    pub(super) beacon: Beacon,
+    // Declared last, so that it is dropped after the queue pairs that may still be reading into it.
+    pub(super) probe_memory: ProbeMemory,
 }
 
 /// What a connection has received before its adoption.
 #[derive(Default)]
-pub(super) struct Early {
+pub(super) struct EarlyData {
     pub bytes: Vec<u8>,
-    /// On iWARP the messages stay in its inbox.
+    /// On iWARP the messages stay in the connection's own receive slots, and only their lengths are noted.
     pub lengths: Vec<usize>,
 }
 
 #[derive(Default)]
 pub(super) struct Unadopted {
-    pub early: FxHashMap<u32, Early>,
+    pub early: FxHashMap<u32, EarlyData>,
     pub abandoned: Vec<QueuePair>,
     /// Connections that wait for the end of a probe.
-    probes: FxHashMap<u32, Keeper<io::Result<()>>>,
+    probes: FxHashMap<u32, Sender<io::Result<()>>>,
     pub serials: Serials,
 }
 
-/// A rank that keeps reconnecting goes through all numbers within weeks, and may still have its first path.
+/// Hands out serials. A rank that keeps reconnecting wraps around within weeks, and may still have its first path.
 #[derive(Default)]
 pub(super) struct Serials {
     last: u32,
@@ -82,19 +84,19 @@ impl Serials {
 
 /// What the two ends of a connection tell each other.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Identity {
+pub(crate) struct QueuePairInfo {
     queue_pair: u32,
     /// Starts every message to this end. Unlike a queue pair's number, it is not soon reused.
     pub(super) serial: u32,
     /// The address and key of memory that probes may read.
-    beacon: (u64, u32),
+    probe_memory: (u64, u32),
     /// Where the answering end listens, on iWARP.
     iwarp_port: u16,
 }
 
-impl Identity {
-    pub(super) fn probe(&self) -> Work {
-        Work::Read { address: self.beacon.0, key: self.beacon.1 }
+impl QueuePairInfo {
+    pub(super) fn probe(&self) -> Opcode {
+        Opcode::Read { address: self.probe_memory.0, key: self.probe_memory.1 }
     }
 }
 
@@ -102,26 +104,30 @@ pub(crate) struct Connection {
     port: Arc<Port>,
     pair: Option<QueuePair>,
     /// Only on iWARP, as is the answering end's listener.
-    inbox: Option<Box<Inbox>>,
-    listener: Option<(Endpoint, Terms)>,
-    pub identity: Identity,
-    far: Option<Identity>,
+    receive_queue: Option<Box<ReceiveQueue>>,
+    listener: Option<(CmId, ConnectParams)>,
+    pub identity: QueuePairInfo,
+    far: Option<QueuePairInfo>,
 }
 
 /// A connection that has passed to its rail.
 pub(super) struct Adopted {
     pub pair: QueuePair,
-    pub inbox: Option<Box<Inbox>>,
+    pub receive_queue: Option<Box<ReceiveQueue>>,
     pub serial: u32,
-    pub far: Identity,
+    pub far: QueuePairInfo,
     pub early_bytes: Vec<u8>,
 }
 
 impl Port {
-    pub(super) fn new(facts: &PortFacts, queues: Arc<Queues>, beacon: Beacon) -> io::Result<Self> {
+    pub(super) fn new(
+        attributes: &PortAttributes,
+        queues: Arc<Queues>,
+        probe_memory: ProbeMemory,
+    ) -> io::Result<Self> {
         let workers =
-            facts.ethernet.then(|| Workers::start("hawser-port", WORKERS_ON_ETHERNET)).transpose()?;
-        Ok(Self { number: facts.number, queues, workers, unadopted: Mutex::default(), beacon })
+            attributes.ethernet.then(|| Workers::start("hawser-port", WORKERS_ON_ETHERNET)).transpose()?;
+        Ok(Self { number: attributes.number, queues, workers, unadopted: Mutex::default(), probe_memory })
     }
 
     pub fn is_removed(&self) -> bool {
@@ -140,29 +146,30 @@ impl Port {
         let own_receives = if device.is_iwarp() { RECEIVES as usize } else { 0 };
         let pair = QueuePair::new(Arc::clone(&self.queues), QUEUE_DEPTH, INLINE_BYTES, own_receives)?;
         let serial = self.unadopted().serials.take();
-        self.unadopted().early.insert(serial, Early::default());
-        let beacon = self.beacon.address_and_key();
-        let identity = Identity { queue_pair: pair.number(), serial, beacon, iwarp_port: 0 };
-        let inbox = device.is_iwarp().then(|| Inbox::open(device, &pair, serial)).transpose();
+        self.unadopted().early.insert(serial, EarlyData::default());
+        let probe_memory = self.probe_memory.address_and_key();
+        let identity = QueuePairInfo { queue_pair: pair.number(), serial, probe_memory, iwarp_port: 0 };
+        let receive_queue = device.is_iwarp().then(|| ReceiveQueue::open(device, &pair, serial)).transpose();
         let mut connection = Connection {
             port: Arc::clone(self),
             pair: Some(pair),
-            inbox: None,
+            receive_queue: None,
             listener: None,
             identity,
             far: None,
         };
         // Only now, so that a failure gives the serial back.
-        connection.inbox = inbox?;
+        connection.receive_queue = receive_queue?;
         Ok(connection)
     }
 
-    /// The rail has found a completion that belongs to none of its paths.
+    /// Handles a completion that belongs to none of the rail's paths: that of a dial's probe, if anyone still
+    /// waits.
     #[cold]
     pub(super) fn probed(&self, serial: u32, completion: &Completion) {
         let prober = self.unadopted().probes.remove(&serial);
         if let Some(prober) = prober {
-            prober.keep(if completion.succeeded() { Ok(()) } else { Err(self.queues.explain(completion)) });
+            prober.send(if completion.succeeded() { Ok(()) } else { Err(self.queues.explain(completion)) });
         }
     }
 
@@ -172,26 +179,28 @@ impl Port {
 }
 
 impl Connection {
-    /// Both ends give the same random `nonce`, so that stray packets and callers are refused.
+    /// Connects the queue pair. Both ends give the same random `nonce`, so that stray packets and clients are
+    /// refused.
     pub async fn dial(
         mut self,
         pairing: Pairing,
         fabric: &Fabric,
-        far: Identity,
+        far: QueuePairInfo,
         nonce: u128,
     ) -> io::Result<Self> {
         self.far = Some(far);
-        if self.inbox.is_none() {
-            return self.aim(pairing, fabric, far, nonce as u32).await;
+        if self.receive_queue.is_none() {
+            return self.connect_pair(pairing, fabric, far, nonce as u32).await;
         }
         let (from, to) = (
             pairing.near.gid.to_canonical(),
             SocketAddr::new(pairing.far.gid.to_canonical(), far.iwarp_port),
         );
-        let terms = terms(&pairing, nonce, IWARP_DIAL_TIMEOUT);
+        let params = connect_params(&pairing, nonce, IWARP_DIAL_TIMEOUT);
         // The worker keeps the pair for as long as the kernel holds on to it, which can be well past the deadline.
-        let call = self.aside(pairing.far.gid.to_bits(), move |pair| Endpoint::dial(from, to, pair, terms));
-        within(IWARP_DIAL_TIMEOUT, call).await.unwrap_or_else(|| Err(no_answer()))
+        let call =
+            self.run_blocking(pairing.far.gid.to_bits(), move |pair| CmId::dial(from, to, pair, params));
+        timeout(IWARP_DIAL_TIMEOUT, call).await.unwrap_or_else(|| Err(no_answer()))
     }
 
     /// The other end of [`Self::dial`]. Once the dialler has been sent our identity, [`Self::accept`] follows.
@@ -199,35 +208,36 @@ impl Connection {
         mut self,
         pairing: Pairing,
         fabric: &Fabric,
-        far: Identity,
+        far: QueuePairInfo,
         nonce: u128,
     ) -> io::Result<Self> {
         self.far = Some(far);
-        if self.inbox.is_none() {
-            return self.aim(pairing, fabric, far, nonce as u32).await;
+        if self.receive_queue.is_none() {
+            return self.connect_pair(pairing, fabric, far, nonce as u32).await;
         }
-        let (listener, port) = Endpoint::listen(pairing.near.gid.to_canonical())?;
+        let (listener, port) = CmId::listen(pairing.near.gid.to_canonical())?;
         self.identity.iwarp_port = port;
-        self.listener = Some((listener, terms(&pairing, nonce, IWARP_ACCEPT_TIMEOUT)));
+        self.listener = Some((listener, connect_params(&pairing, nonce, IWARP_ACCEPT_TIMEOUT)));
         Ok(self)
     }
 
-    /// On iWARP, waits for the dialler's call, or until its `handshake` hangs up.
+    /// On iWARP, waits for the dialler's connection request, or until the `handshake` socket is closed.
     pub async fn accept(mut self, handshake: BorrowedFd<'_>) -> io::Result<Self> {
-        let Some((listener, terms)) = self.listener.take() else { return Ok(self) };
-        if within(IWARP_ACCEPT_TIMEOUT, ready(&[listener.as_fd(), handshake], PollFlags::IN)).await != Some(0)
+        let Some((listener, params)) = self.listener.take() else { return Ok(self) };
+        if timeout(IWARP_ACCEPT_TIMEOUT, ready(&[listener.as_fd(), handshake], PollFlags::IN)).await
+            != Some(0)
         {
             return Err(no_answer());
         }
         let alarm = handshake.try_clone_to_owned()?;
-        self.aside(0, move |pair| listener.accept(pair, terms, alarm.as_fd())).await
+        self.run_blocking(0, move |pair| listener.accept(pair, params, alarm.as_fd())).await
     }
 
-    async fn aim(
+    async fn connect_pair(
         self,
         pairing: Pairing,
         fabric: &Fabric,
-        far: Identity,
+        far: QueuePairInfo,
         packet_number: u32,
     ) -> io::Result<Self> {
         let destination = Destination {
@@ -242,11 +252,11 @@ impl Connection {
             service_level: fabric.service_level,
             traffic_class: fabric.traffic_class,
         };
-        self.aside(pairing.far.gid.to_bits(), move |pair| pair.connect(&destination)).await
+        self.run_blocking(pairing.far.gid.to_bits(), move |pair| pair.connect(&destination)).await
     }
 
     /// Makes a call that may block, on one of the port's workers if it has any.
-    async fn aside(
+    async fn run_blocking(
         mut self,
         key: u128,
         call: impl FnOnce(&mut QueuePair) -> io::Result<()> + Send + 'static,
@@ -262,14 +272,14 @@ impl Connection {
     /// Writes a packet of full size to the far end and reads one, so many times. The rail must be polled meanwhile.
     pub async fn probe(self, times: usize) -> io::Result<Self> {
         let (serial, far) = (self.identity.serial, self.far.expect("only connected pairs probe"));
-        let write = Work::Write { address: far.beacon.0, key: far.beacon.1 };
+        let write = Opcode::Write { address: far.probe_memory.0, key: far.probe_memory.1 };
         for work in [write, far.probe()].repeat(times) {
-            let (keeper, outcome) = promise();
-            self.port.unadopted().probes.insert(serial, keeper);
+            let (sender, outcome) = oneshot();
+            self.port.unadopted().probes.insert(serial, sender);
             let pair = self.pair.as_ref().expect("only adoption takes the pair");
-            // SAFETY: the beacon outlives every queue pair of its port.
-            unsafe { pair.post(work_id(serial, 0), work, self.port.beacon.landing(Beacon::BYTES)) }?;
-            within(PROBE_TIMEOUT, outcome).await.flatten().ok_or_else(no_answer)??;
+            // SAFETY: the probe memory outlives every queue pair of its port.
+            unsafe { pair.post(work_id(serial, 0), work, self.port.probe_memory.local(ProbeMemory::BYTES)) }?;
+            timeout(PROBE_TIMEOUT, outcome).await.flatten().ok_or_else(no_answer)??;
         }
         Ok(self)
     }
@@ -281,14 +291,18 @@ impl Connection {
 
     pub(super) fn adopt(mut self) -> Adopted {
         let serial = self.identity.serial;
-        let Early { mut bytes, lengths } = self.port.unadopted().early.remove(&serial).unwrap_or_default();
-        let (pair, mut inbox) = (self.pair.take().expect("only adoption takes the pair"), self.inbox.take());
-        if let Some(inbox) = &mut inbox {
-            lengths.into_iter().for_each(|length| inbox.take(&pair, length, |part| bytes.extend(part)));
+        let EarlyData { mut bytes, lengths } =
+            self.port.unadopted().early.remove(&serial).unwrap_or_default();
+        let (pair, mut receive_queue) =
+            (self.pair.take().expect("only adoption takes the pair"), self.receive_queue.take());
+        if let Some(receive_queue) = &mut receive_queue {
+            lengths
+                .into_iter()
+                .for_each(|length| receive_queue.take(&pair, length, |part| bytes.extend(part)));
         }
         Adopted {
             pair,
-            inbox,
+            receive_queue,
             serial,
             far: self.far.expect("only connected pairs are adopted"),
             early_bytes: bytes,
@@ -309,8 +323,12 @@ impl Drop for Connection {
     }
 }
 
-fn terms(pairing: &Pairing, nonce: u128, limit: Duration) -> Terms {
-    Terms { max_reads: pairing.max_reads, password: nonce.to_le_bytes(), deadline: Instant::now() + limit }
+fn connect_params(pairing: &Pairing, nonce: u128, limit: Duration) -> ConnectParams {
+    ConnectParams {
+        max_reads: pairing.max_reads,
+        password: nonce.to_le_bytes(),
+        deadline: Instant::now() + limit,
+    }
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use hawser_sys::verbs::{Device, Region, Rights, Segment};
+use hawser_sys::verbs::{Device, Region, Rights, Sge};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 /// A body of 16 KiB fits in one slot with all its headers. Longer frames span several.
@@ -42,10 +42,10 @@ impl Slots {
         Ok(Self { region, pages })
     }
 
-    pub fn segment(&self, slot: u16) -> Segment {
+    pub fn segment(&self, slot: u16) -> Sge {
         let offset = usize::from(slot) * SLOT_BYTES;
         assert!(offset < self.pages.length);
-        Segment {
+        Sge {
             start: self.pages.start.wrapping_add(offset),
             length: SLOT_BYTES as u32,
             key: self.region.local_key,
@@ -53,29 +53,29 @@ impl Slots {
     }
 }
 
-/// Zeroes that peers may read and write to prove a path, and our own end of such probes.
-pub(super) struct Beacon {
+/// Memory that peers read and write to test a path, and the local buffer of our own such probes.
+pub(super) struct ProbeMemory {
     source: Slots,
-    landing: Slots,
+    local: Slots,
 }
 
 // SAFETY: only devices touch the memory, and the rest never changes.
-unsafe impl Sync for Beacon {}
+unsafe impl Sync for ProbeMemory {}
 
-impl Beacon {
+impl ProbeMemory {
     /// The largest MTU, so that a probe finds a switch that drops long packets.
     pub const BYTES: u32 = 4096;
 
     pub fn new(device: &Arc<Device>) -> io::Result<Self> {
         let slot = |rights| Slots::new(device, 1, rights);
-        Ok(Self { source: slot(Rights::PeerReadsAndWrites)?, landing: slot(Rights::DeviceWrites)? })
+        Ok(Self { source: slot(Rights::PeerReadsAndWrites)?, local: slot(Rights::DeviceWrites)? })
     }
 
     pub fn address_and_key(&self) -> (u64, u32) {
         (self.source.pages.start.expose_provenance() as u64, self.source.region.remote_key)
     }
 
-    pub fn landing(&self, length: u32) -> Segment {
-        Segment { length, ..self.landing.segment(0) }
+    pub fn local(&self, length: u32) -> Sge {
+        Sge { length, ..self.local.segment(0) }
     }
 }

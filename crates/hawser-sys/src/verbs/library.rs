@@ -146,18 +146,18 @@ impl Library {
     }
 }
 
-/// Runs `work` in a thread that has its own descriptor table, so that other threads keep their stderr.
-fn without_stderr(work: impl FnOnce() + Send) -> Option<()> {
+/// Runs `opcode` in a thread that has its own descriptor table, so that other threads keep their stderr.
+fn without_stderr(opcode: impl FnOnce() + Send) -> Option<()> {
     std::thread::scope(|scope| {
         let quiet = std::thread::Builder::new().spawn_scoped(scope, || {
-            // SAFETY: `work` keeps no descriptor and uses none that is opened elsewhere meanwhile.
+            // SAFETY: `opcode` keeps no descriptor and uses none that is opened elsewhere meanwhile.
             if unsafe { libc::unshare(libc::CLONE_FILES) } == 0
                 && let Ok(null) = fs::File::options().write(true).open("/dev/null")
             {
                 // SAFETY: this replaces descriptor 2 in this thread's table only.
                 unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&null), libc::STDERR_FILENO) };
             }
-            work();
+            opcode();
         });
         quiet.ok()?.join().ok()
     })

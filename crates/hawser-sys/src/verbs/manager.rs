@@ -20,25 +20,25 @@ use super::{QueuePair, check, created};
 const PORTS_TO_TRY: usize = 8;
 
 /// One end of a connection, or a listener for one. Dropping it ends the connection.
-pub struct Endpoint {
+pub struct CmId {
     library: &'static ManagerLibrary,
     channel: *mut rdma_event_channel,
     id: *mut rdma_cm_id,
 }
 
 // SAFETY: librdmacm objects may be used from any thread.
-unsafe impl Send for Endpoint {}
+unsafe impl Send for CmId {}
 
 /// What both ends give.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct ConnectParams {
     pub max_reads: u8,
     /// Tells the awaited caller from any other.
     pub password: [u8; 16],
     pub deadline: Instant,
 }
 
-impl Endpoint {
+impl CmId {
     fn bound(address: IpAddr) -> io::Result<Self> {
         let library = ManagerLibrary::get().ok_or_else(|| io::Error::other("librdmacm.so.1 is missing"))?;
         // SAFETY: the id is made on a live channel, `drop` copes with one not made, and the address is read in the call.
@@ -75,11 +75,16 @@ impl Endpoint {
     }
 
     /// Connects `pair` to the caller that knows the password. It stops waiting once `alarm` is readable.
-    pub fn accept(mut self, pair: &mut QueuePair, terms: Terms, alarm: BorrowedFd) -> io::Result<()> {
+    pub fn accept(
+        mut self,
+        pair: &mut QueuePair,
+        params: ConnectParams,
+        alarm: BorrowedFd,
+    ) -> io::Result<()> {
         let caller = loop {
             let (caller, password) =
-                self.wait_for(RDMA_CM_EVENT_CONNECT_REQUEST, terms.deadline, Some(alarm))?;
-            if password.starts_with(&terms.password) {
+                self.wait_for(RDMA_CM_EVENT_CONNECT_REQUEST, params.deadline, Some(alarm))?;
+            if password.starts_with(&params.password) {
                 break caller;
             }
             // SAFETY: a request's id is new and ours. Destroying it refuses the caller.
@@ -88,16 +93,17 @@ impl Endpoint {
         // SAFETY: both ids are live, the listener's is not used again, and the parameters are read in the call.
         unsafe {
             (self.library.rdma_destroy_id)(mem::replace(&mut self.id, caller));
-            check((self.library.rdma_accept)(self.id, &mut parameters(pair, &terms)))?;
+            check((self.library.rdma_accept)(self.id, &mut parameters(pair, &params)))?;
         }
-        self.wait_for(RDMA_CM_EVENT_ESTABLISHED, terms.deadline, None)?;
-        pair.endpoint = Some(self);
+        self.wait_for(RDMA_CM_EVENT_ESTABLISHED, params.deadline, None)?;
+        pair.cm_id = Some(self);
         Ok(())
     }
 
     /// Whatever the deadline, Soft-iWARP can block here for as long as TCP tries to connect: two minutes.
-    pub fn dial(from: IpAddr, to: SocketAddr, pair: &mut QueuePair, terms: Terms) -> io::Result<()> {
-        let milliseconds = terms.deadline.saturating_duration_since(Instant::now()).as_millis().max(1) as i32;
+    pub fn dial(from: IpAddr, to: SocketAddr, pair: &mut QueuePair, params: ConnectParams) -> io::Result<()> {
+        let milliseconds =
+            params.deadline.saturating_duration_since(Instant::now()).as_millis().max(1) as i32;
         let end = at_a_free_port(|| {
             let end = Self::bound(from)?;
             // SAFETY: the id is live, and the address and the parameters are read in the calls.
@@ -108,15 +114,15 @@ impl Endpoint {
                     raw(to).as_ptr().cast(),
                     milliseconds,
                 ))?;
-                end.wait_for(RDMA_CM_EVENT_ADDR_RESOLVED, terms.deadline, None)?;
+                end.wait_for(RDMA_CM_EVENT_ADDR_RESOLVED, params.deadline, None)?;
                 check((end.library.rdma_resolve_route)(end.id, milliseconds))?;
-                end.wait_for(RDMA_CM_EVENT_ROUTE_RESOLVED, terms.deadline, None)?;
-                check((end.library.rdma_connect)(end.id, &mut parameters(pair, &terms)))?;
+                end.wait_for(RDMA_CM_EVENT_ROUTE_RESOLVED, params.deadline, None)?;
+                check((end.library.rdma_connect)(end.id, &mut parameters(pair, &params)))?;
             }
             Ok(end)
         })?;
-        end.wait_for(RDMA_CM_EVENT_ESTABLISHED, terms.deadline, None)?;
-        pair.endpoint = Some(end);
+        end.wait_for(RDMA_CM_EVENT_ESTABLISHED, params.deadline, None)?;
+        pair.cm_id = Some(end);
         Ok(())
     }
 
@@ -162,14 +168,14 @@ impl Endpoint {
     }
 }
 
-impl AsFd for Endpoint {
+impl AsFd for CmId {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel and its descriptor live as long as `self`.
         unsafe { BorrowedFd::borrow_raw((*self.channel).fd) }
     }
 }
 
-impl Drop for Endpoint {
+impl Drop for CmId {
     fn drop(&mut self) {
         // SAFETY: all events were acknowledged, and neither object is used again.
         unsafe {
@@ -185,13 +191,13 @@ fn raw(address: impl Into<SocketAddr>) -> SocketAddrAny {
     address.into().into()
 }
 
-/// They point into `terms`.
-fn parameters(pair: &QueuePair, terms: &Terms) -> rdma_conn_param {
+/// They point into `params`.
+fn parameters(pair: &QueuePair, params: &ConnectParams) -> rdma_conn_param {
     rdma_conn_param {
-        private_data: terms.password.as_ptr(),
-        private_data_len: terms.password.len() as u8,
-        responder_resources: terms.max_reads,
-        initiator_depth: terms.max_reads,
+        private_data: params.password.as_ptr(),
+        private_data_len: params.password.len() as u8,
+        responder_resources: params.max_reads,
+        initiator_depth: params.max_reads,
         unused: [0; 4],
         qp_num: pair.number(),
     }

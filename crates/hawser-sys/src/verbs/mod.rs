@@ -20,8 +20,8 @@ use zerocopy::transmute;
 
 use self::ffi::*;
 use self::library::Library;
-pub use self::manager::{Endpoint, Terms};
-pub use self::queues::{Completion, Destination, QueuePair, Queues, Segment, Work};
+pub use self::manager::{CmId, ConnectParams};
+pub use self::queues::{Completion, Destination, Opcode, QueuePair, Queues, Sge};
 
 /// An open device and its protection domain.
 pub struct Device {
@@ -49,7 +49,7 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 /// A port that is up.
-pub struct PortFacts {
+pub struct PortAttributes {
     pub number: u8,
     pub ethernet: bool,
     /// Its IP addresses then stand in for GIDs.
@@ -193,11 +193,11 @@ impl Device {
         }
     }
 
-    pub fn active_ports(&self) -> impl Iterator<Item = PortFacts> {
+    pub fn active_ports(&self) -> impl Iterator<Item = PortAttributes> {
         (1..=self.attributes.phys_port_cnt).filter_map(|number| self.port(number))
     }
 
-    fn port(&self, number: u8) -> Option<PortFacts> {
+    fn port(&self, number: u8) -> Option<PortAttributes> {
         // SAFETY: the attributes are plain integers, and this version of the call fills no more of them.
         let port = unsafe {
             let mut port: ibv_port_attr = mem::zeroed();
@@ -216,7 +216,7 @@ impl Device {
             let keys = (0..port.pkey_tbl_len).filter_map(|index| self.partition_key(number, index));
             (keys.collect(), gids.filter_map(|index| self.gid(number, index)).collect())
         };
-        Some(PortFacts {
+        Some(PortAttributes {
             number,
             ethernet,
             iwarp: self.is_iwarp,
@@ -238,7 +238,7 @@ impl Device {
         };
         let addresses =
             interfaces.iter().map(|interface| interface.address).filter(|address| !address.is_loopback());
-        let own = addresses.filter(|address| Endpoint::device_at(*address).as_ref() == Some(&self.name));
+        let own = addresses.filter(|address| CmId::device_at(*address).as_ref() == Some(&self.name));
         let entry =
             |(gid, index): (std::net::Ipv6Addr, u8)| GidEntry { index, gid: gid.octets(), roce_v2: true };
         own.filter_map(as_gid).zip(0..=u8::MAX).map(entry).collect()

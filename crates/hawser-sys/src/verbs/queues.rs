@@ -11,7 +11,7 @@ use std::{io, mem};
 use zerocopy::transmute;
 
 use super::ffi::*;
-use super::{Device, Endpoint, check, created};
+use super::{CmId, Device, check, created};
 
 pub struct Queues {
     device: Arc<Device>,
@@ -27,13 +27,13 @@ unsafe impl Sync for Queues {}
 
 /// Registered memory, or for an inline send any memory.
 #[derive(Clone, Copy)]
-pub struct Segment {
+pub struct Sge {
     pub start: *mut u8,
     pub length: u32,
     pub key: u32,
 }
 
-impl Segment {
+impl Sge {
     fn raw(self) -> ibv_sge {
         ibv_sge { addr: self.start.expose_provenance() as u64, length: self.length, lkey: self.key }
     }
@@ -82,7 +82,7 @@ impl Queues {
 
     /// # Safety
     /// The device may write to the segment until the completion with this `id` has been polled.
-    pub unsafe fn post_receive(&self, id: u64, into: Segment) -> io::Result<()> {
+    pub unsafe fn post_receive(&self, id: u64, into: Sge) -> io::Result<()> {
         let mut segment = into.raw();
         let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut segment, num_sge: 1 };
         // SAFETY: the request is read during the call, and the caller vouches for the segment.
@@ -167,7 +167,7 @@ pub struct Destination {
 }
 
 #[derive(Clone, Copy)]
-pub enum Work {
+pub enum Opcode {
     Send,
     /// The bytes are copied during the call. It reports a success only if `signalled`.
     SendInline {
@@ -188,7 +188,7 @@ pub struct QueuePair {
     pair: *mut ibv_qp,
     max_inline: usize,
     /// On iWARP, once it is connected.
-    pub(super) endpoint: Option<Endpoint>,
+    pub(super) cm_id: Option<CmId>,
 }
 
 // SAFETY: libibverbs objects may be used from any thread.
@@ -226,7 +226,7 @@ impl QueuePair {
                 created((device.library.ibv_create_qp)(device.domain, &mut wanted))
             };
             match pair {
-                Ok(pair) => return Ok(Self { queues, pair, max_inline, endpoint: None }),
+                Ok(pair) => return Ok(Self { queues, pair, max_inline, cm_id: None }),
                 Err(error) if max_inline == 0 => return Err(error),
                 Err(_) => max_inline /= 2,
             }
@@ -275,7 +275,7 @@ impl QueuePair {
     }
 
     /// Readies an iWARP pair for receives and for the connection manager. Such a device has one port.
-    pub fn await_manager(&self) -> io::Result<()> {
+    pub fn prepare_for_cm(&self) -> io::Result<()> {
         self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, |set| {
             set.port_num = 1;
             set.qp_access_flags = (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) as u32;
@@ -286,7 +286,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// As for [`Queues::post_receive`].
-    pub unsafe fn post_receive(&self, id: u64, into: Segment) -> io::Result<()> {
+    pub unsafe fn post_receive(&self, id: u64, into: Sge) -> io::Result<()> {
         let mut segment = into.raw();
         let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut segment, num_sge: 1 };
         // SAFETY: the request is read during the call, and the caller vouches for the segment.
@@ -312,20 +312,20 @@ impl QueuePair {
     /// # Safety
     /// The segment must be valid during the call and, unless it is sent inline, until the work completes.
     #[inline]
-    pub unsafe fn post(&self, id: u64, work: Work, segment: Segment) -> io::Result<()> {
+    pub unsafe fn post(&self, id: u64, opcode: Opcode, segment: Sge) -> io::Result<()> {
         let mut segment = segment.raw();
         // SAFETY: a request of zeroes has null pointers and no flags.
         let mut request =
             ibv_send_wr { wr_id: id, sg_list: &mut segment, num_sge: 1, ..unsafe { mem::zeroed() } };
-        (request.opcode, request.send_flags) = match work {
-            Work::Send => (IBV_WR_SEND, IBV_SEND_SIGNALED),
-            Work::SendInline { signalled: true } => (IBV_WR_SEND, IBV_SEND_INLINE | IBV_SEND_SIGNALED),
-            Work::SendInline { signalled: false } => (IBV_WR_SEND, IBV_SEND_INLINE),
-            Work::Read { address, key } => {
+        (request.opcode, request.send_flags) = match opcode {
+            Opcode::Send => (IBV_WR_SEND, IBV_SEND_SIGNALED),
+            Opcode::SendInline { signalled: true } => (IBV_WR_SEND, IBV_SEND_INLINE | IBV_SEND_SIGNALED),
+            Opcode::SendInline { signalled: false } => (IBV_WR_SEND, IBV_SEND_INLINE),
+            Opcode::Read { address, key } => {
                 (request.remote_addr, request.rkey) = (address, key);
                 (IBV_WR_RDMA_READ, IBV_SEND_SIGNALED)
             }
-            Work::Write { address, key } => {
+            Opcode::Write { address, key } => {
                 (request.remote_addr, request.rkey) = (address, key);
                 (IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED)
             }
@@ -338,7 +338,7 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // The kernel would wait for the connection to let go of the pair.
-        self.endpoint = None;
+        self.cm_id = None;
         // SAFETY: the pair is live, and is not used again.
         unsafe { (self.queues.device.library.ibv_destroy_qp)(self.pair) };
     }

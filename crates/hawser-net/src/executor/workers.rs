@@ -8,13 +8,13 @@ use std::sync::{Arc, Condvar, Mutex};
 
 use hawser_sys::thread::{JoinHandle, spawn_small};
 
-use super::{locked, promise};
+use super::{locked, oneshot};
 
-type Job = Box<dyn FnOnce() + Send>;
+type BlockingCall = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Queue {
-    jobs: VecDeque<(u128, Job)>,
+    jobs: VecDeque<(u128, BlockingCall)>,
     keys_in_use: Vec<u128>,
     is_closed: bool,
 }
@@ -38,10 +38,10 @@ impl Workers {
         key: u128,
         call: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let (keeper, outcome) = promise();
+        let (sender, outcome) = oneshot();
         let job = move || {
-            if keeper.is_awaited() {
-                keeper.keep(call());
+            if sender.has_receiver() {
+                sender.send(call());
             }
         };
         locked(&self.0.0).jobs.push_back((key, Box::new(job)));
@@ -83,22 +83,22 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::tasks::{finish, within};
+    use crate::executor::{block_on, timeout};
 
     #[test]
     fn calls_that_hang_under_one_key_hold_up_no_other_and_cancelled_ones_are_never_made() {
-        finish(async {
-            let (workers, (release, released)) = (Workers::start("hawser-test", 2).unwrap(), promise::<()>());
-            let (begin, begun) = promise::<()>();
+        block_on(async {
+            let (workers, (release, released)) = (Workers::start("hawser-test", 2).unwrap(), oneshot::<()>());
+            let (begin, begun) = oneshot::<()>();
             let mut hangs = std::pin::pin!(workers.run(1, move || Ok((drop(begin), released.wait()))));
-            assert!(within(Duration::ZERO, &mut hangs).await.is_none());
+            assert!(timeout(Duration::ZERO, &mut hangs).await.is_none());
             begun.await;
-            let (mark, marked) = promise();
+            let (mark, marked) = oneshot();
             let unwanted = move || {
-                mark.keep(());
+                mark.send(());
                 Ok(())
             };
-            assert!(within(Duration::ZERO, workers.run(1, unwanted)).await.is_none());
+            assert!(timeout(Duration::ZERO, workers.run(1, unwanted)).await.is_none());
             assert_eq!(workers.run(2, || Ok(5)).await.unwrap(), 5);
             drop(release);
             hangs.await.unwrap();

@@ -1,16 +1,16 @@
-//! Registers user memory for a transfer, through the process's one cache where the kernel allows one.
+//! Registers user memory for a transfer, through the process's registration cache where the kernel allows one.
 
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use hawser_sys::gpu::{self, Gpu};
-use hawser_sys::unmap_watch::UnmapWatch;
+use hawser_sys::unmap_monitor::UnmapMonitor;
 use hawser_sys::verbs::{Device, Region, Rights};
 use rustix::process::{Resource, getrlimit};
 
 use super::cache::{Cache, Ticket};
-use crate::rail::{Registration, Span};
+use crate::rail::{IoVec, Registration};
 
 const MAX_CACHED_BYTES: u64 = 4 << 30;
 
@@ -22,26 +22,26 @@ fn cache() -> Option<MutexGuard<'static, Cache<Region>>> {
 
 fn start_cache(device: &Device) -> Option<Mutex<Cache<Region>>> {
     // Where pinned pages are hidden from a forked child, they must not stay pinned.
-    let watch = device.pins_survive_fork().then(UnmapWatch::start)??;
+    let watch = device.pins_survive_fork().then(UnmapMonitor::start)??;
     let lockable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
     Some(Mutex::new(Cache::new(watch, MAX_CACHED_BYTES.min(lockable / 2) as usize)))
 }
 
-/// One rail's way to the cache.
-pub(super) struct Pinner {
+/// Registers memory with one rail's device.
+pub(super) struct Registrar {
     device: Arc<Device>,
-    /// Each refusal empties the cache, so the device is not asked again.
+    /// The device has refused GPU memory. It is not asked again, because each refusal empties the cache.
     refuses_gpus: bool,
 }
 
-impl Pinner {
+impl Registrar {
     pub fn new(device: &Arc<Device>) -> Self {
         Self { device: Arc::clone(device), refuses_gpus: false }
     }
 
     /// # Safety
     /// The memory must stay valid until the registration is released or dropped.
-    pub unsafe fn pin(&mut self, memory: Span, rights: Rights) -> Option<Box<dyn Registration>> {
+    pub unsafe fn register_any(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>> {
         let Some(gpu) = gpu::is_loaded().then(|| Gpu::of(memory.start)).flatten() else {
             // SAFETY: the caller's promise.
             return unsafe { self.register(memory, rights, None) };
@@ -54,10 +54,10 @@ impl Pinner {
     }
 
     /// # Safety
-    /// As for [`Self::pin`].
+    /// As for [`Self::register_any`].
     unsafe fn register(
         &self,
-        memory: Span,
+        memory: IoVec,
         rights: Rights,
         gpu_allocation: Option<u64>,
     ) -> Option<Box<dyn Registration>> {
@@ -75,17 +75,17 @@ impl Pinner {
             None => (register(&bytes)?, None),
         };
         let key = if rights == Rights::PeerReads { region.remote_key } else { region.local_key };
-        Some(Box::new(Pinned { region: Some(region), key, ticket }))
+        Some(Box::new(Registered { region: Some(region), key, ticket }))
     }
 
-    pub fn tidy(&self) {
+    pub fn drop_unmapped(&self) {
         if let Some(mut cache) = cache() {
-            cache.tidy();
+            cache.drop_unmapped();
         }
     }
 }
 
-impl Drop for Pinner {
+impl Drop for Registrar {
     fn drop(&mut self) {
         if let Some(mut cache) = cache() {
             cache.forget_device(Arc::as_ptr(&self.device).addr());
@@ -93,13 +93,13 @@ impl Drop for Pinner {
     }
 }
 
-struct Pinned {
+struct Registered {
     region: Option<Region>,
     key: u32,
     ticket: Option<Ticket>,
 }
 
-impl Pinned {
+impl Registered {
     fn give_back(&mut self, region: Option<Region>) {
         if let (Some(ticket), Some(mut cache)) = (self.ticket.take(), cache()) {
             cache.give_back(ticket, region);
@@ -107,7 +107,7 @@ impl Pinned {
     }
 }
 
-impl Registration for Pinned {
+impl Registration for Registered {
     fn key(&self) -> u32 {
         self.key
     }
@@ -123,7 +123,7 @@ impl Registration for Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for Registered {
     fn drop(&mut self) {
         self.give_back(None);
     }

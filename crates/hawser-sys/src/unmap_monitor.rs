@@ -36,7 +36,7 @@ struct Shared {
 }
 
 /// Its thread lasts as long as the process, so make one.
-pub struct UnmapWatch {
+pub struct UnmapMonitor {
     shared: Arc<Shared>,
     taken: usize,
 }
@@ -72,7 +72,7 @@ impl Shared {
     }
 }
 
-impl UnmapWatch {
+impl UnmapMonitor {
     /// `None` before Linux 5.11, or where the system call is refused.
     pub fn start() -> Option<Self> {
         // SAFETY: the call takes only flags.

@@ -1,38 +1,38 @@
-//! Flow control for a path on iWARP, where a message that finds no receive posted ends the connection. No I/O.
+//! Credit-based flow control for iWARP, where a message that finds no receive posted ends the connection.
 //!
-//! Each message takes one credit, and starts with the number that it gives back. The last credit goes only
-//! to a message that gives back many, so the two ends cannot both run out.
+//! Each message takes one credit, and its header says how many it returns. The last credit is kept for a message
+//! that returns many, so the two ends cannot both run out. There is no I/O here.
 
 /// The receives that each end keeps posted.
 pub(super) const RECEIVES: u32 = 16;
-/// So many are worth a message of their own.
+/// Owing this many credits is worth a message with no data.
 const MANY: u32 = RECEIVES / 2;
 
-pub(super) struct Window {
-    credits: u32,
+pub(super) struct Credits {
+    available: u32,
     owed: u32,
 }
 
-impl Window {
-    pub const OPEN: Self = Self { credits: RECEIVES, owed: 0 };
+impl Credits {
+    pub const OPEN: Self = Self { available: RECEIVES, owed: 0 };
 
     pub fn allows(&self, has_bytes: bool) -> bool {
-        has_bytes && self.credits > 1 || self.is_in_debt() && self.credits > 0
+        has_bytes && self.available > 1 || self.owes_many() && self.available > 0
     }
 
-    pub fn is_in_debt(&self) -> bool {
+    pub fn owes_many(&self) -> bool {
         self.owed >= MANY
     }
 
     /// Returns the message's header.
     pub fn send(&mut self) -> u32 {
-        self.credits -= 1;
+        self.available -= 1;
         std::mem::take(&mut self.owed)
     }
 
     /// The message's receive must have been posted again.
     pub fn receive(&mut self, header: u32) {
-        self.credits = self.credits.saturating_add(header).min(RECEIVES);
+        self.available = self.available.saturating_add(header).min(RECEIVES);
         self.owed += 1;
     }
 }
@@ -49,7 +49,7 @@ mod tests {
     #[test]
     fn in_any_order_no_receive_is_lacking_all_is_sent_and_the_ends_fall_silent() {
         for seed in 0..300u32 {
-            let (mut ends, mut unsent) = ([Window::OPEN; 2], [100, seed % 3 * 50]);
+            let (mut ends, mut unsent) = ([Credits::OPEN; 2], [100, seed % 3 * 50]);
             let mut on_the_way = [VecDeque::new(), VecDeque::new()];
             for turn in 0..20_000u32 {
                 // Each choice lasts a few turns, so that queues fill.

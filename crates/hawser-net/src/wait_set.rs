@@ -6,47 +6,48 @@ use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
-/// Readable from the moment it is rung until it is cleared.
+/// An `eventfd`: readable from [`Self::signal`] until [`Self::clear`].
 #[derive(Clone)]
-pub(crate) struct Bell(Arc<OwnedFd>);
+pub(crate) struct EventFd(Arc<OwnedFd>);
 
-impl Bell {
+impl EventFd {
     pub fn new() -> io::Result<Self> {
         Ok(Self(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
     }
 
-    pub fn ring(&self) {
-        // The only failure is a counter too full to count, and then the bell is ringing already.
+    pub fn signal(&self) {
+        // The only failure is a full counter, and then it is readable already.
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
     pub fn clear(&self) {
-        // The only failure is a bell that was not ringing.
+        // The only failure is that it was not signalled.
         let _ = rustix::io::read(self, &mut [0; 8]);
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-/// Joins the rails' descriptors and a bell.
-pub(crate) struct Waker {
+/// An epoll set of every rail's descriptor, and of an `eventfd` for all other causes of waking.
+pub(crate) struct WaitSet {
     epoll: Arc<OwnedFd>,
-    bell: Bell,
+    event_fd: EventFd,
     armed: bool,
 }
 
-impl Waker {
-    pub fn new<'a>(bell: Bell, rails: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Self> {
-        let waker = Self { epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?), bell, armed: false };
-        waker.watch(waker.bell.as_fd())?;
+impl WaitSet {
+    pub fn new<'a>(event_fd: EventFd, rails: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Self> {
+        let wait_set =
+            Self { epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?), event_fd, armed: false };
+        wait_set.watch(wait_set.event_fd.as_fd())?;
         for fd in rails {
-            waker.watch(fd)?;
+            wait_set.watch(fd)?;
         }
-        Ok(waker)
+        Ok(wait_set)
     }
 
     pub fn watch(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
@@ -63,15 +64,15 @@ impl Waker {
     }
 
     pub fn arm(&mut self) {
-        self.bell.clear();
+        self.event_fd.clear();
         self.armed = true;
     }
 
-    /// Wakes whoever slept on the strength of the last `arm`: timers and watched sockets may have changed.
+    /// Wakes a thread that has slept since the last `arm`, because its timeout or its sockets may be out of date.
     #[inline]
-    pub fn disturb(&mut self) {
+    pub fn wake(&mut self) {
         if std::mem::take(&mut self.armed) {
-            self.bell.ring();
+            self.event_fd.signal();
         }
     }
 }

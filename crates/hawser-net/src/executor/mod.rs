@@ -1,9 +1,11 @@
-//! One thread that runs any number of tasks which mostly wait, such as handshakes.
+//! A single-threaded async executor over `poll(2)`, for tasks that mostly wait, such as handshakes.
 //!
-//! A task says what it waits for each time that it runs, and runs again as a whole once any of that has happened.
-//! Nothing stays registered, so dropping a future cancels it. What cannot help blocking goes to [`Workers`].
+//! Each time that a task is polled, it lists the descriptors and the deadline that it waits for. Nothing stays
+//! registered between polls, so dropping a future cancels it. Calls that must block go to [`Workers`].
+//!
+//! A general runtime would not do, because our threads must keep out of `malloc`: see `hawser_sys::heap`.
 
-mod promise;
+mod oneshot;
 mod workers;
 
 use std::future::poll_fn;
@@ -19,79 +21,79 @@ use std::time::{Duration, Instant};
 use hawser_sys::thread::{JoinHandle, spawn_small};
 use rustix::event::PollFlags;
 
-pub(crate) use self::promise::{Keeper, promise};
+pub(crate) use self::oneshot::{Sender, oneshot};
 pub(crate) use self::workers::Workers;
-use crate::bell::Bell;
+use crate::wait_set::EventFd;
 
-type Work = Pin<Box<dyn Future<Output = ()> + Send>>;
+type BoxedTask = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// What a task waits for, besides its waker.
 #[derive(Default)]
-struct Wishes {
+struct Interests {
     descriptors: Vec<libc::pollfd>,
     deadline: Option<Instant>,
 }
 
-/// Those of the running task. A thread-local variable could have the thread call `malloc`, so where a process has
-/// several of these threads, they take turns.
-static WISHES: Mutex<Wishes> = Mutex::new(Wishes { descriptors: Vec::new(), deadline: None });
+/// The interests of the task being polled. A thread-local variable could make the thread call `malloc`. So this is
+/// global, and where a process has several executors they poll their tasks under `TURN`.
+static INTERESTS: Mutex<Interests> = Mutex::new(Interests { descriptors: Vec::new(), deadline: None });
 static TURN: Mutex<()> = Mutex::new(());
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("no thread panics with the lock")
 }
 
-struct Alarm {
-    has_rung: AtomicBool,
-    bell: Bell,
+struct TaskWaker {
+    is_woken: AtomicBool,
+    event_fd: EventFd,
 }
 
-impl Wake for Alarm {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        self.has_rung.store(true, Ordering::Release);
-        self.bell.ring();
+        self.is_woken.store(true, Ordering::Release);
+        self.event_fd.signal();
     }
 }
 
 struct Task {
-    work: Work,
-    wishes: Wishes,
-    alarm: Arc<Alarm>,
+    work: BoxedTask,
+    interests: Interests,
+    waker: Arc<TaskWaker>,
 }
 
 impl Task {
     /// Returns whether there is more to do.
     fn run(&mut self) -> bool {
-        let (waker, _turn) = (Waker::from(Arc::clone(&self.alarm)), locked(&TURN));
+        let (waker, _turn) = (Waker::from(Arc::clone(&self.waker)), locked(&TURN));
         let is_pending = self.work.as_mut().poll(&mut Context::from_waker(&waker)).is_pending();
-        self.wishes = take(&mut locked(&WISHES));
+        self.interests = take(&mut locked(&INTERESTS));
         is_pending
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Tasks {
+pub(crate) struct Executor {
     /// `None` once the thread is to end.
-    new: Arc<Mutex<Option<Vec<Work>>>>,
-    bell: Bell,
+    new: Arc<Mutex<Option<Vec<BoxedTask>>>>,
+    event_fd: EventFd,
 }
 
 /// Dropping it cancels all tasks, and waits for the thread to end.
-pub(crate) struct Running(Tasks, Option<JoinHandle<()>>);
+pub(crate) struct ExecutorThread(Executor, Option<JoinHandle<()>>);
 
-impl Tasks {
-    pub fn start(name: &str) -> io::Result<(Self, Running)> {
-        let tasks = Self { new: Arc::new(Mutex::new(Some(Vec::new()))), bell: Bell::new()? };
-        let own = tasks.clone();
+impl Executor {
+    pub fn start(name: &str) -> io::Result<(Self, ExecutorThread)> {
+        let executor = Self { new: Arc::new(Mutex::new(Some(Vec::new()))), event_fd: EventFd::new()? };
+        let own = executor.clone();
         let thread = spawn_small(name, move || own.serve())?;
-        Ok((tasks.clone(), Running(tasks, Some(thread))))
+        Ok((executor.clone(), ExecutorThread(executor, Some(thread))))
     }
 
     /// After the thread's end, the task is dropped.
     pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
         if let Some(new) = &mut *locked(&self.new) {
             new.push(Box::pin(work));
-            self.bell.ring();
+            self.event_fd.signal();
         }
     }
 
@@ -99,36 +101,36 @@ impl Tasks {
         let (mut tasks, mut watched) = (Vec::<Task>::new(), Vec::new());
         loop {
             watched.clear();
-            watched.push(interest(self.bell.as_fd(), PollFlags::IN));
-            watched.extend(tasks.iter().flat_map(|task| &task.wishes.descriptors));
-            let deadline = tasks.iter().filter_map(|task| task.wishes.deadline).min();
+            watched.push(interest(self.event_fd.as_fd(), PollFlags::IN));
+            watched.extend(tasks.iter().flat_map(|task| &task.interests.descriptors));
+            let deadline = tasks.iter().filter_map(|task| task.interests.deadline).min();
             wait(&mut watched, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())));
             if watched[0].revents != 0 {
-                self.bell.clear();
+                self.event_fd.clear();
             }
             let Some(new) = locked(&self.new).as_mut().map(take) else { return };
             let (now, mut rest) = (Instant::now(), &watched[1..]);
             tasks.retain_mut(|task| {
-                let own = rest.split_off(..task.wishes.descriptors.len()).expect("all were watched");
-                let is_due = task.alarm.has_rung.swap(false, Ordering::Acquire)
+                let own = rest.split_off(..task.interests.descriptors.len()).expect("all were watched");
+                let is_due = task.waker.is_woken.swap(false, Ordering::Acquire)
                     || own.iter().any(|descriptor| descriptor.revents != 0)
-                    || task.wishes.deadline.is_some_and(|deadline| deadline <= now);
+                    || task.interests.deadline.is_some_and(|deadline| deadline <= now);
                 !is_due || task.run()
             });
             for work in new {
-                let alarm = Arc::new(Alarm { has_rung: false.into(), bell: self.bell.clone() });
-                let mut task = Task { work, wishes: Wishes::default(), alarm };
+                let waker = Arc::new(TaskWaker { is_woken: false.into(), event_fd: self.event_fd.clone() });
+                let mut task = Task { work, interests: Interests::default(), waker };
                 tasks.extend(task.run().then_some(task));
             }
         }
     }
 }
 
-impl Drop for Running {
+impl Drop for ExecutorThread {
     fn drop(&mut self) {
         let never_started = locked(&self.0.new).take();
         drop(never_started);
-        self.0.bell.ring();
+        self.0.event_fd.signal();
         self.1.take().into_iter().for_each(|thread| thread.join().expect("a panic ends the job"));
     }
 }
@@ -149,7 +151,7 @@ fn wait(watched: &mut [libc::pollfd], limit: Option<Duration>) {
 pub(crate) fn has_passed(deadline: Instant) -> bool {
     let has_passed = deadline <= Instant::now();
     if !has_passed {
-        let earliest = &mut locked(&WISHES).deadline;
+        let earliest = &mut locked(&INTERESTS).deadline;
         *earliest = Some(earliest.unwrap_or(deadline).min(deadline));
     }
     has_passed
@@ -169,35 +171,35 @@ pub(crate) async fn sleep(time: Duration) {
     .await
 }
 
-/// What [`within`] usually means by `None`.
+/// The usual error for a [`timeout`] that has expired.
 pub(crate) fn no_answer() -> io::Error {
     io::Error::other("no answer")
 }
 
-/// `None` if `work` takes longer. It gets a last look first, since this process may have been stopped.
-pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+/// `None` if `work` takes longer. It is polled once more at the deadline, since this process may have been stopped.
+pub(crate) async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     let deadline = Instant::now() + limit;
     unless(poll_fn(|_| if has_passed(deadline) { Poll::Ready(()) } else { Poll::Pending }), work).await
 }
 
-/// `None` if `alarm` comes before the end of `work`.
-pub(crate) async fn unless<T>(alarm: impl Future, work: impl Future<Output = T>) -> Option<T> {
-    let (mut alarm, mut work) = (pin!(alarm), pin!(work));
+/// `None` if `cancel` comes before the end of `work`.
+pub(crate) async fn unless<T>(cancel: impl Future, work: impl Future<Output = T>) -> Option<T> {
+    let (mut cancel, mut work) = (pin!(cancel), pin!(work));
     poll_fn(|context| match work.as_mut().poll(context) {
         Poll::Ready(outcome) => Poll::Ready(Some(outcome)),
-        Poll::Pending => alarm.as_mut().poll(context).map(|_| None),
+        Poll::Pending => cancel.as_mut().poll(context).map(|_| None),
     })
     .await
 }
 
-/// Waits until one of `descriptors` is ready for `events`, or has failed, and returns its place.
+/// Waits until one of `descriptors` is ready for `events`, or has failed, and returns its index.
 pub(crate) async fn ready(descriptors: &[BorrowedFd<'_>], events: PollFlags) -> usize {
     let mut watched = Vec::from_iter(descriptors.iter().map(|descriptor| interest(*descriptor, events)));
     poll_fn(|_| {
         wait(&mut watched, Some(Duration::ZERO));
         watched.iter().position(|descriptor| descriptor.revents != 0).map_or_else(
             || {
-                locked(&WISHES).descriptors.extend(&watched);
+                locked(&INTERESTS).descriptors.extend(&watched);
                 Poll::Pending
             },
             Poll::Ready,
@@ -206,22 +208,20 @@ pub(crate) async fn ready(descriptors: &[BorrowedFd<'_>], events: PollFlags) -> 
     .await
 }
 
-/// Runs all of `questions` at once, until one says yes.
-pub(crate) async fn any(questions: impl IntoIterator<Item: Future<Output = bool>>) -> bool {
-    let mut open = Vec::from_iter(questions.into_iter().map(Box::pin));
+/// Runs all of `futures` at once. True as soon as one of them is.
+pub(crate) async fn any(futures: impl IntoIterator<Item: Future<Output = bool>>) -> bool {
+    let mut open = Vec::from_iter(futures.into_iter().map(Box::pin));
     poll_fn(move |context| {
-        let mut is_yes = false;
-        open.retain_mut(|question| {
-            question.as_mut().poll(context).map(|answer| is_yes |= answer).is_pending()
-        });
-        if is_yes || open.is_empty() { Poll::Ready(is_yes) } else { Poll::Pending }
+        let mut is_true = false;
+        open.retain_mut(|future| future.as_mut().poll(context).map(|answer| is_true |= answer).is_pending());
+        if is_true || open.is_empty() { Poll::Ready(is_true) } else { Poll::Pending }
     })
     .await
 }
 
 #[cfg(test)]
-pub(crate) fn finish<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
-    let ((tasks, _running), (keeper, outcome)) = (Tasks::start("hawser-test").unwrap(), promise());
-    tasks.spawn(async { keeper.keep(within(Duration::from_secs(60), work).await) });
+pub(crate) fn block_on<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    let ((executor, _thread), (sender, outcome)) = (Executor::start("hawser-test").unwrap(), oneshot());
+    executor.spawn(async { sender.send(timeout(Duration::from_secs(60), work).await) });
     outcome.wait().flatten().expect("the task hangs")
 }
