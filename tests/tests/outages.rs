@@ -11,6 +11,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 const GROUP: &str = "the launcher under network faults";
 const PROMISED: Duration = Duration::from_secs(5);
+/// What each end dials: a spare on each network, and a lifeline.
+const DIALLED: usize = NETWORKS.len() + 1;
 const DEADLINE: Duration = Duration::from_secs(30);
 /// Longer than it takes to give up on a silent host, with `HAWSER_PATIENCE=1`.
 const BEYOND_PATIENCE: Duration = Duration::from_secs(8);
@@ -31,6 +33,13 @@ fn spares(cluster: &Cluster) -> usize {
     sockets.healthy().lines().filter(|line| line.contains("\"mpirun\"") && line.contains("10.77.")).count()
 }
 
+/// How many of a program's connections on `host` hold bytes that it has not read.
+fn with_unread_bytes(cluster: &Cluster, host: usize, program: &str) -> usize {
+    let sockets = cluster.on(host, "ss").args(["-Htnp", "state", "established"]).run();
+    let is_unread = |line: &&str| line.contains(&format!("\"{program}")) && !line.starts_with("0 ");
+    sockets.healthy().lines().filter(is_unread).count()
+}
+
 /// Starts a job on two hosts, and waits until its ranks run and it has that many spare connections.
 #[track_caller]
 fn start_with(cluster: &Cluster, job: Job, connections: usize) -> Running {
@@ -42,7 +51,7 @@ fn start_with(cluster: &Cluster, job: Job, connections: usize) -> Running {
 
 #[track_caller]
 fn start(cluster: &Cluster, job: Job) -> Running {
-    start_with(cluster, job, 2 * NETWORKS.len())
+    start_with(cluster, job, 2 * DIALLED)
 }
 
 fn remote_daemon(job: &Running) -> Pid {
@@ -245,7 +254,7 @@ fn resets_and_refusals_on_every_route_are_not_taken_for_a_death() {
     let busy = r#"[ $(hostname) = node0 ] && exit
         until [ -e "$0/go" ]; do echo $((++n)); sleep 0.02; done; echo $n >"$0/count""#;
     let idle = start(&cluster, shell(&cluster, &scratch, "go"));
-    let busy = start_with(&cluster, shell(&cluster, &scratch, busy), 4 * NETWORKS.len());
+    let busy = start_with(&cluster, shell(&cluster, &scratch, busy), 4 * DIALLED);
     let nft = |rules: &str| {
         (0..2).for_each(|host| _ = cluster.on(host, "nft").args(["-f", "-"]).input(rules).run().healthy())
     };
@@ -292,7 +301,7 @@ fn a_stopped_mpirun_or_daemon_is_no_fault() {
     let scratch = Scratch::default();
     let job =
         || shell(&cluster, &scratch, "go; [ $(hostname) = node0 ] || seq 100000").env("HAWSER_PATIENCE", "1");
-    let mut jobs = [start(&cluster, job()), start_with(&cluster, job(), 4 * NETWORKS.len())];
+    let mut jobs = [start(&cluster, job()), start_with(&cluster, job(), 4 * DIALLED)];
     let stopped = [jobs[0].pid(), remote_daemon(&jobs[1])];
     stopped.iter().for_each(|pid| kill_process(*pid, Signal::STOP).unwrap());
     // This has the second mpirun talk to its stopped daemon, as the first daemon does to its mpirun.
@@ -312,7 +321,7 @@ fn firewalls_neither_disturb_a_job_nor_keep_it_alive() {
         let Some(cluster) = Cluster::new(GROUP, 2) else { return };
         let scratch = Scratch::default();
         walls.iter().for_each(|(host, verdict)| firewall(&cluster, *host, verdict));
-        let connections = (2 - walls.len()) * NETWORKS.len();
+        let connections = (2 - walls.len()) * DIALLED;
         let mut job = start_with(&cluster, shell(&cluster, &scratch, "go; echo 1"), connections);
         job.signal(Signal::STOP);
         go(&scratch);
@@ -333,20 +342,33 @@ fn nothing_outlives_an_mpirun_that_is_killed_behind_a_firewall_before_it_has_rea
     let scratch = Scratch::default();
     firewall(&cluster, 0, "drop");
     let job = shell(&cluster, &scratch, &format!("go; echo unread; {STUBBORN}"));
-    let job = start_with(&cluster, job, NETWORKS.len());
+    let job = start_with(&cluster, job, DIALLED);
     job.signal(Signal::STOP);
     go(&scratch);
-    let unread = || {
-        let sockets = cluster.on(0, "ss").args(["-Htnp", "state", "established"]).run();
-        sockets
-            .healthy()
-            .lines()
-            .filter(|line| line.contains("\"mpirun\"") && !line.starts_with("0 "))
-            .count()
-    };
-    assert!(wait_until(DEADLINE, || unread() == NETWORKS.len()));
+    assert!(wait_until(DEADLINE, || with_unread_bytes(&cluster, 0, "mpirun") == NETWORKS.len()));
     // The first bytes may have been the end of a handshake, which the pings follow.
     sleep(Duration::from_secs(1));
+    job.signal(Signal::KILL);
+    expect_nothing_left(&job);
+}
+
+/// Every spare is then reset, and the daemon has no ping of its own to tell that from a firewall.
+#[test]
+fn nothing_outlives_an_mpirun_that_is_killed_before_it_has_read_the_answers_to_its_pings() {
+    let Some(cluster) = Cluster::new(GROUP, 2) else { return };
+    let scratch = Scratch::default();
+    let job = start(&cluster, shell(&cluster, &scratch, STUBBORN));
+    let daemon = remote_daemon(&job);
+    assert!(wait_until(DEADLINE, || with_unread_bytes(&cluster, 1, "hawser") == 0));
+    // The daemon's last output is acknowledged by then.
+    sleep(Duration::from_secs(1));
+    kill_process(daemon, Signal::STOP).unwrap();
+    // mpirun passes this on, gets no acknowledgement, and pings.
+    job.signal(Signal::CONT);
+    assert!(wait_until(DEADLINE, || with_unread_bytes(&cluster, 1, "hawser") >= 2 * NETWORKS.len()));
+    job.signal(Signal::STOP);
+    kill_process(daemon, Signal::CONT).unwrap();
+    assert!(wait_until(DEADLINE, || with_unread_bytes(&cluster, 0, "mpirun") == 2 * NETWORKS.len()));
     job.signal(Signal::KILL);
     expect_nothing_left(&job);
 }

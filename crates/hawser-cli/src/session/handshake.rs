@@ -47,6 +47,7 @@ pub enum Welcome {
 struct Hello {
     from: Role,
     host: usize,
+    is_lifeline: bool,
     nonce: u128,
 }
 
@@ -62,21 +63,24 @@ pub struct Handshake {
     transcript: Transcript,
     awaiting: Awaiting,
     host: usize,
+    is_lifeline: bool,
 }
 
 /// A connection whose other end belongs to the job.
 pub struct Introduced {
     pub wire: Framed,
     pub host: usize,
+    /// It is to carry nothing.
+    pub is_lifeline: bool,
     /// Our interface and their address.
     pub name: String,
 }
 
 impl Handshake {
-    pub fn dial(socket: TcpStream, badge: &Badge) -> io::Result<Handshake> {
+    pub fn dial(socket: TcpStream, badge: &Badge, is_lifeline: bool) -> io::Result<Handshake> {
         let mut handshake = Handshake::new(socket, badge.secret, Awaiting::Reply)?;
-        handshake.host = badge.host;
-        handshake.say(&Hello { from: badge.role, host: badge.host, nonce: nonce()? });
+        (handshake.host, handshake.is_lifeline) = (badge.host, is_lifeline);
+        handshake.say(&Hello { from: badge.role, host: badge.host, is_lifeline, nonce: nonce()? });
         Ok(handshake)
     }
 
@@ -92,7 +96,14 @@ impl Handshake {
         sockopt::set_tcp_user_timeout(&socket, SILENCE_MILLISECONDS)?;
         let ends = [socket.local_addr()?, socket.peer_addr()?].map(|end| end.ip().to_canonical());
         let wire = Framed::new(socket.into(), None, MAX_PACKET_BYTES)?;
-        Ok(Handshake { wire, ends, transcript: Transcript::new(secret), awaiting, host: 0 })
+        Ok(Handshake {
+            wire,
+            ends,
+            transcript: Transcript::new(secret),
+            awaiting,
+            host: 0,
+            is_lifeline: false,
+        })
     }
 
     pub fn watch<'fd, Label: Copy>(&'fd self, poller: &mut Poller<'fd, Label>, label: Label) {
@@ -113,7 +124,8 @@ impl Handshake {
                     Welcome::AnyDaemon => hello.from == Role::Daemon,
                     Welcome::MpirunFor { host } => hello.from == Role::Mpirun && hello.host == host,
                 });
-                (self.host, self.awaiting) = (hello.ok_or_else(stranger)?.host, Awaiting::Confirmation);
+                Hello { host: self.host, is_lifeline: self.is_lifeline, .. } = hello.ok_or_else(stranger)?;
+                self.awaiting = Awaiting::Confirmation;
                 self.say(&nonce()?);
                 return Ok(false);
             }
@@ -131,7 +143,7 @@ impl Handshake {
         let [near, far] = self.ends;
         let interface = live_interfaces().into_iter().flatten().find(|interface| interface.address == near);
         let name = format!("{} ({far})", interface.map_or(near.to_string(), |interface| interface.name));
-        Introduced { wire: self.wire, host: self.host, name }
+        Introduced { wire: self.wire, host: self.host, is_lifeline: self.is_lifeline, name }
     }
 
     fn say(&mut self, message: &impl Serialize) {

@@ -6,12 +6,13 @@
 //!
 //! - Silence alone is never a fault, since the other process may be stopped. It raises a *doubt*, in which
 //!   every path is pinged. The stream moves only to a path that answers while its own does not.
-//! - The other process is *gone* when its kernel closes a spare and no path answers. A reset or a refusal is no such
+//! - The other process is *gone* when its kernel closes a spare or a [lifeline](lifeline) and no path answers. A reset or a refusal is no such
 //!   sign, since a firewall sends those too: it is an *outage*, like a host that answers on no route.
 //! - Where the login works and no spare does, as behind a firewall, the login alone decides.
 
 mod gate;
 mod handshake;
+mod lifeline;
 mod route;
 mod stream;
 
@@ -27,6 +28,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::gate::{Gate, Whereabouts};
 pub use self::handshake::{Badge, Introduced, Role, Welcome};
+use self::lifeline::Lifelines;
 pub use self::route::Route;
 use self::route::describe;
 use self::stream::Stream;
@@ -81,6 +83,7 @@ struct Path {
 pub enum Part {
     Path(PathId),
     Route(usize),
+    Lifeline { is_dial: bool },
 }
 
 #[derive(Debug, PartialEq)]
@@ -116,6 +119,7 @@ pub struct Session {
     /// Our badge and patience, once the other end's addresses are known.
     dialling: Option<(Badge, Duration)>,
     routes: Vec<Route>,
+    lifelines: Lifelines,
     in_doubt: bool,
     doubt_at: Option<Instant>,
     /// The first spare to answer in this doubt, and when to move to it.
@@ -151,7 +155,10 @@ impl Session {
 
     /// Takes a connection that the other end has made.
     pub fn adopt(&mut self, connection: Introduced) {
-        self.add_path(connection, None);
+        match connection.is_lifeline {
+            true => self.lifelines.adopt(connection.wire),
+            false => self.add_path(connection, None),
+        }
     }
 
     /// Queues `message` for the next [`Session::flush`].
@@ -220,6 +227,7 @@ impl Session {
             route.watch(poller, label(Part::Route(index)));
             poller.until(route.deadline(self.in_doubt));
         }
+        self.lifelines.watch(poller, |is_dial| label(Part::Lifeline { is_dial }));
         poller.until(self.doubt_at);
         poller.until(self.move_at.map(|(_, at)| at));
         poller.until(self.gone_at);
@@ -231,6 +239,14 @@ impl Session {
         match part {
             Part::Path(id) => self.read(id),
             Part::Route(index) => self.advance_route(index),
+            Part::Lifeline { is_dial: true } => {
+                self.dialling.iter().for_each(|(badge, _)| self.lifelines.advance(badge))
+            }
+            Part::Lifeline { is_dial: false } => {
+                if self.lifelines.read() {
+                    self.suspect_death();
+                }
+            }
         }
     }
 
@@ -250,6 +266,7 @@ impl Session {
                 self.advance_route(index);
             }
         }
+        self.dialling.iter().for_each(|(badge, _)| self.lifelines.meet_deadlines(&self.routes, badge));
         if is_due(self.gone_at) && self.routes.iter().any(Route::reaches_listener) {
             // A dying process's listener can outlast its connections, so only an answer clears it.
             self.gone_at = Some(Instant::now() + LAST_CALL);

@@ -41,6 +41,7 @@ pub struct Route {
     failures: u32,
     last_failure: String,
     was_refused: bool,
+    is_lifeline: bool,
 }
 
 impl Route {
@@ -53,7 +54,26 @@ impl Route {
             failures: 0,
             last_failure: "no answer".into(),
             was_refused: false,
+            is_lifeline: false,
         }
+    }
+
+    /// A second connection over a route that works.
+    pub(super) fn lifeline(beside: &Route) -> Route {
+        Route { name: beside.name.clone(), is_lifeline: true, ..Route::new(beside.address) }
+    }
+
+    /// Has the next dial go where `other` leads, unless one is under way. Returns whether it will.
+    pub(super) fn follow(&mut self, other: &Route) -> bool {
+        let is_idle = matches!(self.state, State::Idle { .. });
+        if is_idle {
+            self.address = other.address;
+        }
+        is_idle
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        matches!(self.state, State::Open)
     }
 
     /// When to call [`Route::advance`], if its descriptor has not become ready before.
@@ -95,7 +115,7 @@ impl Route {
                 socket.take_error()?.map_or(Ok(()), Err)?;
                 // The socket is ready or the deadline has passed, so it is now or never.
                 socket.peer_addr().map_err(|_| Errno::TIMEDOUT)?;
-                State::Connected(Box::new(Handshake::dial(socket, badge)?))
+                State::Connected(Box::new(Handshake::dial(socket, badge, self.is_lifeline)?))
             }
             State::Connected(mut handshake) => {
                 if handshake.advance()? {
