@@ -10,6 +10,7 @@ enum { CREATE = MPI_MODE_CREATE | MPI_MODE_RDWR, TURNS = 6 };
 
 static char path[4096];
 static MPI_File file;
+static MPI_Info hints;
 
 static void open_on(MPI_Comm comm, int mode) { MPI_File_open(comm, path, mode, MPI_INFO_NULL, &file); }
 
@@ -105,7 +106,7 @@ static void interleaved_writers(MPI_Comm comm, int mode, int one_by_one, int cou
     MPI_Request request;
     MPI_Type_create_resized(MPI_INT, 0, is_single ? 4 : 4 * size, &spaced);
     EACH(i, count) values[i] = i * size + rank + 1;
-    open_on(comm, MPI_MODE_CREATE | mode);
+    MPI_File_open(comm, path, MPI_MODE_CREATE | mode, hints, &file);
     MPI_File_set_view(file, is_single ? 0 : 4 * rank, MPI_BYTE, committed(&spaced), "native", MPI_INFO_NULL);
     MPI_Barrier(WORLD);
     if (is_single) EACH(i, count) put(i * size + rank, values[i]);
@@ -193,10 +194,17 @@ int main(int argc, char **argv) {
         RUN(turns_at_counting_and_appending(WORLD));
         RUN(turns_at_counting_and_appending(MPI_COMM_SELF));
         RUN(resizing_appending_and_the_shared_pointer());
+        hints = MPI_INFO_NULL;
         RUN(interleaved_writers(WORLD, MPI_MODE_RDWR, size, 40));
-        RUN(interleaved_writers(WORLD, MPI_MODE_WRONLY, 0, 100));
-        RUN(interleaved_writers(WORLD, MPI_MODE_RDWR, 1, 100));
-        RUN(interleaved_writers(MPI_COMM_SELF, MPI_MODE_WRONLY, 1, 100));
+        EACH(sieves, 2) {
+            /* Without the hint, each number is a round trip on NFS. */
+            int count = sieves ? 100 : 10;
+            if (sieves) MPI_Info_create(&hints), MPI_Info_set(hints, "romio_ds_write", "enable");
+            RUN(interleaved_writers(WORLD, MPI_MODE_WRONLY, 0, count));
+            RUN(interleaved_writers(WORLD, MPI_MODE_RDWR, 1, count));
+            RUN(interleaved_writers(MPI_COMM_SELF, MPI_MODE_WRONLY, 1, count));
+        }
+        MPI_Info_free(&hints);
         RUN(names_that_appear_elsewhere());
         RUN(a_file_that_is_replaced_elsewhere());
         RUN(atomic_accesses_do_not_mix());

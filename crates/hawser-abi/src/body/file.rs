@@ -186,7 +186,7 @@ pub fn file_get_info(id: FileId) -> Result<InfoId> {
     info.set("cb_buffer_size", block_bytes.to_string());
     info.set("cb_nodes", file.aggregators(hints).to_string());
     info.set("collective_buffering", (aggregates != [Some(false); 2]).to_string());
-    info.set("romio_ds_write", if file.local.sieves() { "automatic" } else { "disable" });
+    info.set("romio_ds_write", file.local.sieving_hint());
     if file.stripe_count > 0 {
         info.set("striping_factor", file.stripe_count.to_string());
     }

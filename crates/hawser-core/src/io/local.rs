@@ -19,6 +19,7 @@ use rustix::io::{Errno, pread, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
 use super::locked;
+use super::mapped::MappedSpan;
 use super::opening::{self, Access, Descriptor};
 
 const ZEROES_BYTES: usize = 1 << 20;
@@ -45,8 +46,8 @@ pub struct LocalFile {
     pub(super) shares_locks: bool,
     /// Writes sieve through shorter gaps. It is zero where they may not sieve.
     pub(super) write_gap_bytes: u64,
-    /// A shorter write may fit in the gap of another's sieve, which for a local file can be an NFS client's.
-    pub(super) short_write_bytes: u64,
+    /// Writes map the file across shorter gaps. It is zero where they may not.
+    pub(super) map_gap_bytes: u64,
     /// Relaxed: it only spares a call that would fail.
     lacks_locks: AtomicBool,
 }
@@ -69,7 +70,10 @@ impl LocalFile {
             }
             let shares_locks = file_system.shares_locks(metadata.dev())
                 || access.sieves == Some(true) && file_system == FileSystem::Other;
-            let may_be_sieved = shares_locks && metadata.is_file() && access.write;
+            let (is_local, writes) = (file_system == FileSystem::Local, metadata.is_file() && access.write);
+            // Elsewhere a mapped page goes back to the server whole.
+            let maps = writes && is_local && is_readable && access.sieves != Some(false);
+            let sieves = writes && !is_local && shares_locks && access.sieves == Some(true);
             let gap_bytes = if file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { GAP_BYTES };
             Ok(Self {
                 file: ManuallyDrop::new(file),
@@ -81,12 +85,8 @@ impl LocalFile {
                 inode: metadata.ino(),
                 preferred_bytes: metadata.blksize(),
                 shares_locks,
-                write_gap_bytes: if may_be_sieved && access.sieves != Some(false) { gap_bytes } else { 0 },
-                short_write_bytes: match file_system {
-                    _ if !may_be_sieved => 0,
-                    FileSystem::Local => NFS_GAP_BYTES,
-                    _ => gap_bytes,
-                },
+                write_gap_bytes: if sieves { gap_bytes } else { 0 },
+                map_gap_bytes: if maps { GAP_BYTES } else { 0 },
                 lacks_locks: false.into(),
             })
         };
@@ -102,8 +102,17 @@ impl LocalFile {
         }
     }
 
-    pub fn sieves(&self) -> bool {
-        self.write_gap_bytes > 0
+    /// The value that the hint `romio_ds_write` has in effect.
+    pub fn sieving_hint(&self) -> &'static str {
+        match (self.write_gap_bytes, self.map_gap_bytes) {
+            (0, 0) => "disable",
+            (0, _) => "automatic",
+            _ => "enable",
+        }
+    }
+
+    pub(super) fn map(&self, span: &Range<u64>) -> Option<MappedSpan> {
+        MappedSpan::new(self.file.as_fd(), span)
     }
 
     pub(super) fn read_gap_bytes(&self) -> u64 {

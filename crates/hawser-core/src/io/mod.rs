@@ -6,6 +6,7 @@
 mod access;
 mod collective;
 mod local;
+mod mapped;
 mod opening;
 mod pointer;
 mod representation;

@@ -30,14 +30,15 @@ pub struct Access {
     pub permissions: u32,
     /// For a file that is created on Lustre. Anywhere else, the unit only aligns collective accesses.
     pub striping: Striping,
-    /// Whether writes may [sieve](super::sieve). `None` leaves it to the file system.
+    /// The hint `romio_ds_write`. Only `Some(true)` lets writes [sieve](super::sieve), and `Some(false)` also keeps
+    /// them from [mapping](super::mapped) the file.
     pub sieves: Option<bool>,
 }
 
 pub(super) struct Descriptor {
     pub file: File,
     pub file_system: FileSystem,
-    /// Sieving reads from a file that the program only writes, if its permissions allow that.
+    /// Sieving and mapping read from a file that the program only writes, if its permissions allow that.
     pub is_readable: bool,
 }
 

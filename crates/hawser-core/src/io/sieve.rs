@@ -1,8 +1,10 @@
 //! Reading and writing many short runs of a file with few system calls.
 //!
-//! Runs that lie close together are read as one span and picked out, or are put into the span, which is written
-//! back. That would undo what another rank writes into a gap meanwhile, so the span is locked, and every write that is
-//! short enough to fit in a gap takes a lock too. Longer ones need none. This holds between separate opens as well.
+//! Runs that lie close together form a *span*. A read takes the whole span and picks the runs out, which is called
+//! data sieving. A write [maps](super::mapped) the span of a local file, and elsewhere writes run by run.
+//!
+//! A write that sieves reads the span, changes it and puts it back, which undoes what others write into the gaps
+//! meanwhile. So only a hint turns that on. The span is then locked, as is every write that could fit in a gap.
 
 use std::ops::Range;
 
@@ -13,6 +15,10 @@ use super::LocalFile;
 
 /// The most that a span covers. A longer one would not stay in the processor's cache.
 const SPAN_BYTES: u64 = 1 << 20;
+/// The same for a mapped span. The kernel's cost per page falls as it grows.
+const MAPPED_SPAN_BYTES: u64 = 16 << 20;
+/// Fewer runs are cheaper to write one by one.
+const FEWEST_MAPPED_RUNS: usize = 8;
 /// A run that is this many times as long as the longest gap is worth a call of its own.
 const LONG_RUN_GAPS: u64 = 4;
 
@@ -23,13 +29,13 @@ pub(super) fn length(run: &Run) -> usize {
 }
 
 /// Cuts `runs` where a gap is not shorter than `gap_bytes`, around long runs, and where a span is full.
-fn groups(mut runs: &[Run], gap_bytes: u64) -> impl Iterator<Item = &[Run]> + Clone {
+fn groups(mut runs: &[Run], gap_bytes: u64, span_bytes: u64) -> impl Iterator<Item = &[Run]> + Clone {
     std::iter::from_fn(move || {
         let (first, is_short) = (runs.first()?, |run: &Run| run.end - run.start < LONG_RUN_GAPS * gap_bytes);
         let follows = |pair: &&[Run]| {
             (pair[0].end..pair[0].end + gap_bytes).contains(&pair[1].start)
                 && is_short(&pair[1])
-                && pair[1].end - first.start <= SPAN_BYTES
+                && pair[1].end - first.start <= span_bytes
         };
         let others = if is_short(first) { runs.windows(2).take_while(follows).count() } else { 0 };
         runs.split_off(..1 + others)
@@ -60,7 +66,7 @@ impl Sieve {
     /// Fills `packed`, which is in one piece. Returns the bytes read, which are fewer only at the end of the file.
     pub fn read(&mut self, file: &LocalFile, runs: &[Run], packed: &UserBuf) -> Result<usize> {
         let mut done = 0;
-        for group in groups(runs, file.read_gap_bytes()) {
+        for group in groups(runs, file.read_gap_bytes(), SPAN_BYTES) {
             let expected = done + group.iter().map(length).sum::<usize>();
             if let [first, .., last] = group {
                 let (span, filled) = self.load(file, &(first.start..last.end))?;
@@ -92,9 +98,11 @@ impl Sieve {
     ) -> Result<()> {
         let (range, mut gap_bytes) = (hull(runs), file.write_gap_bytes);
         file.check_limit(range.end)?;
-        let sieves = file.is_readable() && groups(runs, gap_bytes).any(|group| group.len() > 1);
-        let needs_lock =
-            !is_locked && (sieves || runs.iter().any(|run| run.end - run.start < file.short_write_bytes));
+        if gap_bytes == 0 {
+            return write_runs_only(file, runs, source, place);
+        }
+        let sieves = file.is_readable() && groups(runs, gap_bytes, SPAN_BYTES).any(|group| group.len() > 1);
+        let needs_lock = !is_locked && (sieves || runs.iter().any(|run| run.end - run.start < gap_bytes));
         // Writes that only keep sieves out can share the lock.
         let try_lock = || file.lock_if_possible(range.clone(), sieves || !file.is_readable());
         let lock = needs_lock.then(try_lock).transpose()?;
@@ -110,7 +118,7 @@ impl Sieve {
         if !sieves {
             gap_bytes = 0;
         }
-        for group in groups(runs, gap_bytes) {
+        for group in groups(runs, gap_bytes, SPAN_BYTES) {
             let [first, .., last] = group else {
                 file.write_at(group[0].start, &source.part(place(&group[0]), length(&group[0])))?;
                 continue;
@@ -128,6 +136,30 @@ impl Sieve {
     }
 }
 
+/// Leaves the gaps alone.
+fn write_runs_only(
+    file: &LocalFile,
+    runs: &[Run],
+    source: &UserBuf,
+    mut place: impl FnMut(&Run) -> usize,
+) -> Result<()> {
+    for group in groups(runs, file.map_gap_bytes, MAPPED_SPAN_BYTES) {
+        let span = group[0].start..group[group.len() - 1].end;
+        let Some(mapped) = (group.len() >= FEWEST_MAPPED_RUNS).then(|| file.map(&span)).flatten() else {
+            group
+                .iter()
+                .try_for_each(|run| file.write_at(run.start, &source.part(place(run), length(run))))?;
+            continue;
+        };
+        // SAFETY: the mapping outlives the copies.
+        let target = unsafe { mapped.lend() };
+        group.iter().for_each(|run| {
+            copy(source, place(run), &target, (run.start - span.start) as usize, length(run))
+        });
+    }
+    Ok(())
+}
+
 /// Between two different buffers, each in one piece.
 #[inline(always)]
 fn copy(from: &UserBuf, start: usize, to: &UserBuf, place: usize, bytes: usize) {
@@ -135,6 +167,6 @@ fn copy(from: &UserBuf, start: usize, to: &UserBuf, place: usize, bytes: usize) 
         unreachable!("both are packed")
     };
     assert!(start + bytes <= from.len() && place + bytes <= to.len(), "a run leaves its buffer");
-    // SAFETY: both ranges lie within buffers that were vouched for, and one of those is the sieve's own.
+    // SAFETY: both ranges lie within buffers that were vouched for, and one of those is a span's own memory.
     unsafe { copy_bytes(source.add(start), target.add(place), bytes) };
 }
