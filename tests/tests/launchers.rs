@@ -53,6 +53,8 @@ fn one_binary_is_one_job_under_srun_and_inside_salloc() {
     let Some(slurm) = Slurm::start(GROUP, 2) else { return };
     for protocol in PROTOCOLS {
         is_one_job(slurm.on(0, "srun").args(["-Q", "-N2", "-n3", "--mpi", protocol]), 3);
+        let listed = ["-Q", "-n3", "-m", "arbitrary", "-w", "node0,node1,node1", "--mpi", protocol];
+        is_one_job(slurm.on(0, "srun").args(listed), 3);
         let dealt = slurm
             .on(0, "srun")
             .args(["-Q", "-N2", "-n4", "-m", "cyclic", "--mpi", protocol])
@@ -319,6 +321,31 @@ fn under_srun_a_task_that_exits_before_init_ends_the_job_and_a_late_one_does_not
         outcome.failed(outcome.status, &["rank 1 exited without calling MPI_Init"]);
     }
     late.wait_for_all().healthy();
+}
+
+#[test]
+fn under_pmi_and_pmix_a_session_waits_for_no_rank_that_it_does_not_use() {
+    let Some(slurm) = Slurm::start(GROUP, 2) else { return };
+    let srun = |options: &str| slurm.on(0, "srun").args(["-Q", "-n3"]).args(options.split(' '));
+    // Ranks 1 and 2 talk before rank 0 starts. Across hosts that takes PMIx.
+    let mut jobs = vec![
+        ("late", srun("--mpi=pmix -N2 -m cyclic")),
+        ("world", srun("--mpi=pmix -N2 -m cyclic")),
+        ("world", srun("--mpi=pmix -N1").env("HAWSER_TRANSPORTS", "tcp")),
+        ("late", srun("--mpi=pmi2 -N1")),
+        ("world", srun("--mpi=pmi2 -N1")),
+    ];
+    if have("other launchers", &["mpirun.mpich", "mpirun.openmpi"]) {
+        let open_mpi =
+            slurm.cluster.on(0, "mpirun.openmpi").args(["--allow-run-as-root", "--oversubscribe", "-q"]);
+        jobs.push(("world", open_mpi.args(["-n", "3"]).env("HAWSER_TRANSPORTS", "tcp")));
+        jobs.push(("world", slurm.cluster.on(0, "mpirun.mpich").args(["-n", "3"])));
+    }
+    for (how, job) in jobs {
+        let scratch = Scratch::default();
+        let job = job.arg(compile("engine/latecomer", Abi::Standard)).arg(scratch.path().join("result"));
+        assert_eq!(job.arg(how).start().wait_for_all().healthy(), "passed\n");
+    }
 }
 
 #[test]

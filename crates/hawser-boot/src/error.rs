@@ -31,6 +31,8 @@ pub enum BootError {
     Refused(String),
     #[error("rank {rank} has published no {key:?}")]
     NoSuchKey { rank: u32, key: String },
+    #[error("rank {0} has not started MPI yet")]
+    NotStarted(u32),
     #[error("a start-up {what} of {bytes} bytes is over the limit of {limit}")]
     TooLarge { what: &'static str, bytes: usize, limit: usize },
 }

@@ -15,7 +15,7 @@ pub mod wire;
 
 pub use error::BootError;
 pub use launchers::{
-    Launcher, MAX_KEY_BYTES, MAX_VALUE_BYTES, abort_message, begin_abort, crash_message, exit_status,
+    Launcher, MAX_KEY_BYTES, MAX_VALUE_BYTES, Secret, abort_message, begin_abort, crash_message, exit_status,
 };
 pub use node_map::NodeMap;
 pub use settings::{

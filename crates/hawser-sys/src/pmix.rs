@@ -11,6 +11,7 @@ use crate::thread::run_aside;
 const WHOLE_JOB: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 const BOOL: u16 = 1;
+const INT: u16 = 6;
 const UINT32: u16 = 14;
 const BYTE_OBJECT: u16 = 27;
 
@@ -28,6 +29,7 @@ struct Bytes(*mut u8, usize);
 #[repr(C)]
 union Data {
     flag: bool,
+    integer: c_int,
     number: u32,
     bytes: Bytes,
     room: [usize; 3],
@@ -44,6 +46,15 @@ struct Info {
     key: [u8; 512],
     flags: u32,
     value: Value,
+}
+
+impl Info {
+    fn new(name: &[u8], kind: u16, set: impl FnOnce(&mut Data)) -> Info {
+        let mut info = Info { key: [0; 512], flags: 0, value: Value { kind, data: Data { room: [0; 3] } } };
+        info.key[..name.len()].copy_from_slice(name);
+        set(&mut info.value.data);
+        info
+    }
 }
 
 type Status = c_int;
@@ -99,7 +110,7 @@ impl Pmix {
     /// What the launcher knows of a rank, or of the job.
     pub fn number(&self, rank: Option<u32>, key: &CStr) -> io::Result<u32> {
         // SAFETY: the kind says which member is set.
-        self.read(rank.unwrap_or(WHOLE_JOB), key, UINT32, |data| unsafe { data.number })
+        self.read(rank.unwrap_or(WHOLE_JOB), key, UINT32, None, |data| unsafe { data.number })
     }
 
     /// The job's ranks, node by node.
@@ -124,9 +135,11 @@ impl Pmix {
         }
     }
 
-    pub fn bytes(&self, rank: u32, key: &CStr) -> io::Result<Vec<u8>> {
+    /// Waits for `rank` to publish `key`, for at most `seconds` if that is given.
+    pub fn bytes(&self, rank: u32, key: &CStr, seconds: Option<i32>) -> io::Result<Vec<u8>> {
+        let timeout = seconds.map(|seconds| Info::new(b"pmix.timeout", INT, |data| data.integer = seconds));
         // SAFETY: the kind says which member is set, and its memory is the caller's to free.
-        self.read(rank, key, BYTE_OBJECT, |data| unsafe {
+        self.read(rank, key, BYTE_OBJECT, timeout, |data| unsafe {
             let Bytes(start, length) = data.bytes;
             let copy = std::slice::from_raw_parts(start, length).to_vec();
             libc::free(start.cast());
@@ -134,11 +147,19 @@ impl Pmix {
         })
     }
 
-    fn read<T>(&self, rank: u32, key: &CStr, kind: u16, take: impl FnOnce(&Data) -> T) -> io::Result<T> {
+    fn read<T>(
+        &self,
+        rank: u32,
+        key: &CStr,
+        kind: u16,
+        option: Option<Info>,
+        take: impl FnOnce(&Data) -> T,
+    ) -> io::Result<T> {
+        let (options, count) = option.as_ref().map_or((null(), 0), |info| (std::ptr::from_ref(info), 1));
         let mut value = null_mut();
         // SAFETY: on success the value is set, in memory from `malloc` that is the caller's.
         unsafe {
-            let status = (self.get)(&Proc { rank, ..self.me }, key.as_ptr(), null(), 0, &mut value);
+            let status = (self.get)(&Proc { rank, ..self.me }, key.as_ptr(), options, count, &mut value);
             self.check(&format!("PMIx_Get of {key:?}"), status)?;
             let taken = ((*value).kind == kind).then(|| take(&(*value).data));
             libc::free(value.cast::<c_void>());
@@ -148,13 +169,9 @@ impl Pmix {
 
     /// Publishes `bytes`, which must not be empty, and returns once every rank has and all are at hand.
     pub fn exchange(&self, key: &CStr, bytes: &[u8]) -> io::Result<()> {
-        const COLLECT: &[u8] = b"pmix.collect";
         let mut value =
             Value { kind: BYTE_OBJECT, data: Data { bytes: Bytes(bytes.as_ptr().cast_mut(), bytes.len()) } };
-        let mut collect =
-            Info { key: [0; 512], flags: 0, value: Value { kind: BOOL, data: Data { room: [0; 3] } } };
-        collect.key[..COLLECT.len()].copy_from_slice(COLLECT);
-        collect.value.data.flag = true;
+        let collect = Info::new(b"pmix.collect", BOOL, |data| data.flag = true);
         // SAFETY: each call only reads what it is given, and keeps copies.
         unsafe {
             self.check("PMIx_Put", (self.put)(SCOPE_GLOBAL, key.as_ptr(), &mut value))?;

@@ -18,7 +18,7 @@ static void add_ranks(MPI_Session session, int first) {
 int main(int argc, char **argv) {
     MPI_Session session;
     int is_world = !strcmp(argv[2], "world");
-    rank = atoi(getenv("OMPI_COMM_WORLD_RANK"));
+    rank = atoi(getenv("PMIX_RANK") ?: getenv("PMI_RANK"));
     if (rank == 0) {
         while (access(argv[1], F_OK)) usleep(10000);
         /* Long enough for a dial to it to count as an outage. */

@@ -1,7 +1,9 @@
 //! Joining a job that another launcher has started.
 //!
 //! At each fence a rank publishes all its values as one record under a new key, so that a launcher is asked as
-//! little as possible, and never sees a key twice.
+//! little as possible, and never sees a key twice. The first fence runs on a thread of its own, since
+//! `MPI_Session_init` is local. Until it is over, PMIx gives the records of the ranks that have started, and PMI-1
+//! gives none: its servers hold values back until the barrier.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,14 +11,14 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use hawser_sys::pmix::Pmix;
 use hawser_sys::process::{self, lineage};
 
-use super::Service;
 use super::pmi::Pmi;
 use super::roll_call::RollCall;
+use super::{Secret, Service, node_secret};
 use crate::wire::{OWN_PMI_VARIABLE, PMI_KEY_PREFIX, Place};
 use crate::{BootError, NodeMap, Settings};
 
@@ -40,13 +42,18 @@ pub(super) trait Protocol: Send + Sync {
     fn abort(&self, status: i32) -> io::Result<()>;
     fn finalize(&self) -> io::Result<()>;
 
+    /// Fetches before the fence is over, if `rank` has published and the protocol allows.
+    fn fetch_early(&self, _rank: u32, _key: &str) -> Option<Vec<u8>> {
+        None
+    }
+
     fn hangup_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 }
 
 pub(super) enum Joined {
-    Rank(Place, Foreign),
+    Rank(Place, Box<Foreign>),
     ChildOfRank,
     NoOffer,
 }
@@ -56,18 +63,28 @@ type Record = BTreeMap<String, Vec<u8>>;
 pub(super) struct Foreign {
     protocol: Arc<dyn Protocol>,
     /// Until the first fence.
-    roll_call: Mutex<Option<Box<RollCall>>>,
+    roll_call: Mutex<Option<RollCall>>,
     job: String,
-    /// This rank's values, and how many fences it has passed.
-    published: Mutex<(Record, u32)>,
+    job_id: u64,
+    /// This node's number, and how many ranks it has.
+    node: (u32, usize),
+    values: Mutex<Record>,
+    /// How many records this rank has published.
+    records: Mutex<u32>,
+    /// Set when the first fence is over.
+    first_fence: Arc<OnceLock<Result<(), String>>>,
     _mark: Option<UnixDatagram>,
 }
 
 /// A name that processes on this host can hold and see, and that goes with its holder.
 pub(super) fn name_of(what: impl Hash) -> SocketAddr {
+    SocketAddr::from_abstract_name(format!("hawser-mark-{:x}", hash_of(what))).expect("the name is short")
+}
+
+fn hash_of(what: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     what.hash(&mut hasher);
-    SocketAddr::from_abstract_name(format!("hawser-mark-{:x}", hasher.finish())).expect("the name is short")
+    hasher.finish()
 }
 
 fn is_held(name: &SocketAddr) -> bool {
@@ -107,8 +124,9 @@ impl Foreign {
             None => introduce(Pmix::connect(Settings::from_env()?.pmix.as_ref())).map_err(BootError::Pmix)?,
         };
         let nodes = facts.nodes.nodes();
-        let here = nodes.iter().filter(|node| Some(*node) == nodes.get(facts.rank as usize)).count();
-        let roll_call = Mutex::new(RollCall::new(facts.rank, facts.nodes.ranks()).map(Box::new));
+        let node = nodes.get(facts.rank as usize).copied().unwrap_or_default();
+        let here = nodes.iter().filter(|other| **other == node).count();
+        let roll_call = Mutex::new(RollCall::new(facts.rank, facts.nodes.ranks()));
         let place = Place {
             rank: facts.rank,
             universe_size: facts.universe_size.unwrap_or(0).max(facts.nodes.ranks()),
@@ -118,10 +136,20 @@ impl Foreign {
             crowded: here > hawser_sys::thread::cpus_of_group(),
             parent: None,
         };
-        Ok(Joined::Rank(
-            place,
-            Foreign { protocol, roll_call, job: facts.job, published: Mutex::default(), _mark: mark },
-        ))
+        // Slurm numbers jobs by cluster, and Open MPI 4 names a job with only 16 bits of its own.
+        let scope = ["SLURM_CLUSTER_NAME", "OMPI_MCA_orte_precondition_transports"].map(std::env::var_os);
+        let foreign = Foreign {
+            protocol,
+            roll_call,
+            job_id: hash_of((&facts.job, scope)),
+            job: facts.job,
+            node: (node, here),
+            values: Mutex::default(),
+            records: Mutex::default(),
+            first_fence: Arc::default(),
+            _mark: mark,
+        };
+        Ok(Joined::Rank(place, Box::new(foreign)))
     }
 
     /// Until the result is dropped, ends the job if a task turns out to have exited.
@@ -132,13 +160,17 @@ impl Foreign {
             if let Some(task) = roll_call.find_absentee(&waiting) {
                 super::begin_abort(1);
                 process::tell_user(&format!(
-                    "hawser: rank {task} exited without calling MPI_Init, while other ranks wait for it there\n"
+                    "hawser: rank {task} exited without calling MPI_Init or MPI_Finalize, and other ranks wait for it\n"
                 ));
                 std::thread::sleep(LAST_OUTPUT);
                 _ = protocol.abort(1);
             }
         };
         hawser_sys::thread::spawn_small("hawser-roll", watch).ok().and(Some(leash))
+    }
+
+    fn record(&self) -> Vec<u8> {
+        postcard::to_allocvec(&*self.values.lock().unwrap()).expect("a record can be encoded")
     }
 }
 
@@ -153,22 +185,61 @@ fn key_of_record(fence: u32) -> String {
 
 impl Service for Foreign {
     fn put(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.published.lock().unwrap().0.insert(key.into(), value.into());
+        self.values.lock().unwrap().insert(key.into(), value.into());
         Ok(())
     }
 
+    fn secret(&self) -> io::Result<Secret> {
+        if *self.records.lock().unwrap() > 0 {
+            return Err(io::Error::other("PMI and PMIx let MPI start only once in a process"));
+        }
+        node_secret::agree(&name_of(("secret", self.job_id, self.node.0)), self.node.1)
+    }
+
+    fn job_id(&self) -> Option<u64> {
+        Some(self.job_id)
+    }
+
+    fn commit(&self) -> io::Result<()> {
+        let mut records = self.records.lock().unwrap();
+        if *records == 0 {
+            let (protocol, outcome, record) =
+                (self.protocol.clone(), self.first_fence.clone(), self.record());
+            let roll_call = self.watch_for_absentees();
+            hawser_sys::thread::spawn_without_signals("hawser-fence", move || {
+                let passed = protocol.exchange(&key_of_record(1), &record);
+                drop(roll_call);
+                _ = outcome.set(passed.map_err(|error| error.to_string()));
+            })?;
+            *records = 1;
+        }
+        Ok(())
+    }
+
+    fn is_starting(&self) -> bool {
+        self.first_fence.get().is_none()
+    }
+
+    /// Ranks that start by a session and ranks that start by `MPI_Init` meet in the same one.
     fn fence(&self) -> io::Result<()> {
-        let (record, passed) = self.published.lock().unwrap().clone();
-        let bytes = postcard::to_allocvec(&record).expect("a record can be encoded");
-        let _waiting = self.watch_for_absentees();
-        self.protocol.exchange(&key_of_record(passed + 1), &bytes)?;
-        self.published.lock().unwrap().1 += 1;
+        self.commit()?;
+        self.first_fence.wait().clone().map_err(io::Error::other)
+    }
+
+    fn last_fence(&self) -> io::Result<()> {
+        self.fence()?;
+        self.protocol.exchange(&key_of_record(2), &self.record())?;
+        *self.records.lock().unwrap() = 2;
         Ok(())
     }
 
     fn get(&self, rank: u32, key: &str) -> io::Result<Option<Vec<u8>>> {
-        let passed = self.published.lock().unwrap().1;
-        Ok(crate::wire::decode::<Record>(&self.protocol.fetch(rank, &key_of_record(passed))?)?.remove(key))
+        let name = key_of_record(*self.records.lock().unwrap());
+        let record = match self.is_starting() {
+            true => self.protocol.fetch_early(rank, &name),
+            false => Some(self.fence().and_then(|()| self.protocol.fetch(rank, &name))?),
+        };
+        record.map_or(Ok(None), |bytes| Ok(crate::wire::decode::<Record>(&bytes)?.remove(key)))
     }
 
     fn abort(&self, status: i32, _cause: &str, tell_user: &dyn Fn()) -> bool {

@@ -6,6 +6,7 @@ mod alone;
 mod foreign;
 mod mailbox;
 mod native;
+mod node_secret;
 mod pmi;
 mod pmix;
 mod roll_call;
@@ -32,6 +33,9 @@ pub const MAX_VALUE_BYTES: usize = 64 << 10;
 const ABORT_PATIENCE: Duration = Duration::from_secs(3);
 const LONGEST_ABORT_SECONDS: u32 = 4;
 
+/// What ranks prove to each other that they know.
+pub type Secret = [u8; 32];
+
 /// All that a rank may ask of a launcher.
 trait Service: Send + Sync {
     fn put(&self, key: &str, value: &[u8]) -> io::Result<()>;
@@ -41,6 +45,24 @@ trait Service: Send + Sync {
     fn abort(&self, status: i32, cause: &str, tell_user: &dyn Fn()) -> bool;
     fn finalize(&self) -> io::Result<()>;
     fn hangup_fd(&self) -> Option<BorrowedFd<'_>>;
+
+    fn secret(&self) -> io::Result<Secret> {
+        let drawn = hawser_sys::random::random_bytes()?;
+        self.propose("secret", &drawn)?
+            .map_or(Ok(drawn), |agreed| agreed[..].try_into().map_err(io::Error::other))
+    }
+
+    fn job_id(&self) -> Option<u64> {
+        None
+    }
+
+    fn commit(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn is_starting(&self) -> bool {
+        false
+    }
 
     fn last_fence(&self) -> io::Result<()> {
         self.fence()
@@ -89,7 +111,7 @@ impl Launcher {
         streams::reserve_closed();
         // Our daemon removes other launchers' variables, so a launcher that has left some is the nearer.
         match Foreign::join()? {
-            foreign::Joined::Rank(place, foreign) => return Ok(Launcher::new(place, foreign)),
+            foreign::Joined::Rank(place, foreign) => return Ok(Launcher::new(place, *foreign)),
             foreign::Joined::ChildOfRank => {}
             foreign::Joined::NoOffer => match Native::join()? {
                 native::Joined::Rank(place, native) => {
@@ -156,7 +178,28 @@ impl Launcher {
         self.place.parent.as_deref()
     }
 
-    /// Publishes `value`, for every rank to read after the next fence.
+    /// The secret for one start of MPI. It waits for no other rank. All ranks get the same one, unless there is a
+    /// [`Self::job_id`]: then each node has its own.
+    pub fn secret(&self) -> Result<Secret, BootError> {
+        Ok(self.service.secret()?)
+    }
+
+    /// What tells this job from others, where no job-wide secret does.
+    pub fn job_id(&self) -> Option<u64> {
+        self.service.job_id()
+    }
+
+    /// Starts to publish what has been put, and waits for no other rank.
+    pub fn commit(&self) -> Result<(), BootError> {
+        Ok(self.service.commit()?)
+    }
+
+    /// Whether some rank may have yet to commit. Our daemon does not tell: see [`Self::expect`].
+    pub fn is_starting(&self) -> bool {
+        self.service.is_starting()
+    }
+
+    /// Sets a value for every rank to read, after the next fence at the latest.
     pub fn put(&self, key: &str, value: &[u8]) -> Result<(), BootError> {
         within("key", key.len(), MAX_KEY_BYTES)?;
         within("value", value.len(), MAX_VALUE_BYTES)?;
@@ -184,10 +227,14 @@ impl Launcher {
         Ok(self.service.expect(rank)?)
     }
 
-    /// What `rank` put under `key` before an earlier fence.
+    /// What `rank` has put under `key`.
     pub fn get(&self, rank: u32, key: &str) -> Result<Vec<u8>, BootError> {
         within("key", key.len(), MAX_KEY_BYTES)?;
-        self.service.get(rank, key)?.ok_or_else(|| BootError::NoSuchKey { rank, key: key.into() })
+        let is_starting = self.is_starting();
+        self.service.get(rank, key)?.ok_or_else(|| match is_starting {
+            true => BootError::NotStarted(rank),
+            false => BootError::NoSuchKey { rank, key: key.into() },
+        })
     }
 
     /// Whether no other rank on this host has yet had a failure to report.

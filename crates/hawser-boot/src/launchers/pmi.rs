@@ -4,8 +4,10 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use data_encoding::HEXLOWER;
+use hawser_sys::tcp::unacknowledged_bytes;
 
 use super::foreign::{Facts, Protocol};
 use super::mailbox::Mailbox;
@@ -14,6 +16,7 @@ use crate::NodeMap;
 const MAX_LINE_BYTES: usize = 64 << 10;
 /// Launchers keep a whole line within the limit that they state for its value.
 const LINE_OVERHEAD_BYTES: usize = 384;
+const UNREAD_PAUSE: Duration = Duration::from_micros(200);
 
 struct Line(String);
 
@@ -41,6 +44,7 @@ pub(super) struct Pmi {
     mailbox: Mailbox<Line>,
     /// A reply does not say which key it is for.
     one_get: Mutex<()>,
+    one_send: Mutex<()>,
     rank: u32,
     size: u32,
     store: String,
@@ -50,8 +54,15 @@ pub(super) struct Pmi {
 impl Pmi {
     pub fn connect(socket: UnixStream, rank: u32, size: u32) -> io::Result<Pmi> {
         let mailbox = Mailbox::new(socket, Line::read);
-        let mut pmi =
-            Pmi { mailbox, one_get: Mutex::default(), rank, size, store: String::new(), piece_bytes: 0 };
+        let mut pmi = Pmi {
+            mailbox,
+            one_get: Mutex::default(),
+            one_send: Mutex::default(),
+            rank,
+            size,
+            store: String::new(),
+            piece_bytes: 0,
+        };
         pmi.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         let room: usize = pmi.ask("get_maxes", "maxes")?.parse("vallen_max")?;
         pmi.piece_bytes = room.saturating_sub(LINE_OVERHEAD_BYTES).max(room / 2) / 2;
@@ -59,8 +70,17 @@ impl Pmi {
         Ok(pmi)
     }
 
+    /// Slurm takes one command from each read and drops the rest, so a command waits until the last has been read.
+    fn send(&self, command: &str) -> io::Result<()> {
+        let _alone = self.one_send.lock().unwrap();
+        while unacknowledged_bytes(self.mailbox.socket.as_fd())? > 0 {
+            std::thread::sleep(UNREAD_PAUSE);
+        }
+        self.mailbox.send(format!("cmd={command}\n").as_bytes())
+    }
+
     fn ask(&self, command: &str, answer: &str) -> io::Result<Line> {
-        self.mailbox.send(format!("cmd={command}\n").as_bytes())?;
+        self.send(command)?;
         let reply = self.mailbox.wait_for(|line| line.field("cmd") == Some(answer))?;
         match reply.field("rc") {
             None | Some("0") => Ok(reply),
@@ -87,8 +107,11 @@ impl Pmi {
 
 impl Protocol for Pmi {
     fn facts(&self) -> io::Result<Facts> {
-        let described =
-            self.get("PMI_process_mapping").ok().and_then(|text| NodeMap::parse(&text, self.size));
+        // For this distribution, Slurm's mapping is wrong.
+        let is_arbitrary =
+            std::env::var("SLURM_DISTRIBUTION").is_ok_and(|name| name.starts_with("arbitrary"));
+        let mapping = self.get("PMI_process_mapping").ok().filter(|_| !is_arbitrary);
+        let described = mapping.and_then(|text| NodeMap::parse(&text, self.size));
         Ok(Facts {
             job: self.store.clone(),
             rank: self.rank,
@@ -125,7 +148,7 @@ impl Protocol for Pmi {
     }
 
     fn abort(&self, status: i32) -> io::Result<()> {
-        self.mailbox.send(format!("cmd=abort exitcode={status}\n").as_bytes())
+        self.send(&format!("abort exitcode={status}"))
     }
 
     fn finalize(&self) -> io::Result<()> {

@@ -8,6 +8,9 @@ use hawser_sys::pmix::Pmix;
 use super::foreign::{Facts, Protocol};
 use crate::NodeMap;
 
+/// A fetch from a rank that has not started holds up the fetches behind it for this long.
+const EARLY_FETCH_SECONDS: i32 = 1;
+
 impl Protocol for Pmix {
     fn facts(&self) -> io::Result<Facts> {
         let mut nodes = vec![None; self.number(None, c"pmix.job.size")? as usize];
@@ -31,7 +34,12 @@ impl Protocol for Pmix {
     }
 
     fn fetch(&self, rank: u32, key: &str) -> io::Result<Vec<u8>> {
-        self.bytes(rank, &CString::new(key)?)
+        self.bytes(rank, &CString::new(key)?, None)
+    }
+
+    /// PMIx calls this a direct modex.
+    fn fetch_early(&self, rank: u32, key: &str) -> Option<Vec<u8>> {
+        self.bytes(rank, &CString::new(key).ok()?, Some(EARLY_FETCH_SECONDS)).ok()
     }
 
     fn abort(&self, status: i32) -> io::Result<()> {

@@ -11,7 +11,7 @@ use hawser_net::shm::Doorbell;
 use hawser_proto::Peer;
 
 use super::monitor::{PATIENCE, Shared, TICK};
-use crate::runtime::{STATE, State, abort, launcher};
+use crate::runtime::{DOORBELL_KEY, STATE, State, abort, launcher};
 
 /// A job that lasts this many checks opens a path to the next rank while it can. Shorter ones are spared that.
 const CHECKS_BEFORE_CONNECTING: u64 = 2;
@@ -25,7 +25,9 @@ impl Shared {
             answer.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
         };
         let call = || self.ask::<()>(next, Question::Alive, PATIENCE);
-        let is_gone = match &self.next_doorbell {
+        let is_near = launcher().node_of(next) == launcher().node_of(launcher().rank());
+        let look_up = || is_near.then(|| launcher().get(next, DOORBELL_KEY).ok()).flatten();
+        let is_gone = match self.next_doorbell.get_or_init(look_up) {
             Some(name) => !Doorbell::exists(name),
             None => {
                 let answer = call();

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use hawser_boot::OnDeadlock;
@@ -34,7 +34,7 @@ pub(super) struct Shared {
     pub job: u64,
     pub out_of_band: Option<OutOfBand>,
     /// That of the next rank, if it is on this node.
-    pub next_doorbell: Option<Vec<u8>>,
+    pub next_doorbell: OnceLock<Option<Vec<u8>>>,
     pub on_deadlock: OnDeadlock,
     /// When the program was last seen to have begun or ended a call.
     changed_at: Mutex<Instant>,
@@ -55,18 +55,13 @@ trait Line: Read + Write + Send {}
 impl<T: Read + Write + Send> Line for T {}
 
 impl Monitor {
-    pub fn start(
-        job: u64,
-        out_of_band: Option<OutOfBand>,
-        next_doorbell: Option<Vec<u8>>,
-        on_deadlock: OnDeadlock,
-    ) -> io::Result<Self> {
+    pub fn start(job: u64, out_of_band: Option<OutOfBand>, on_deadlock: OnDeadlock) -> io::Result<Self> {
         let [is_finished, is_stopping, floor_is_taken] = Default::default();
         let changed_at = Mutex::new(Instant::now());
         let shared = Arc::new(Shared {
             job,
             out_of_band,
-            next_doorbell,
+            next_doorbell: OnceLock::new(),
             on_deadlock,
             changed_at,
             is_finished,
@@ -146,7 +141,9 @@ impl Shared {
             let [check, survey, visit] = errands
                 .each_mut()
                 .map(|errand| errand.as_ref().is_none_or(JoinHandle::is_finished).then_some(errand));
-            if let Some(check) = check.filter(|_| !launcher().has_daemon() && launcher().size() > 1) {
+            if let Some(check) = check
+                .filter(|_| !launcher().has_daemon() && !launcher().is_starting() && launcher().size() > 1)
+            {
                 *check = self.in_background(move |shared| shared.check_on_next_rank(checks));
                 checks += 1;
             }

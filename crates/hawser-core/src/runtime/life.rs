@@ -56,13 +56,8 @@ pub fn init() -> Result<()> {
     await_all_ranks().map(|()| STAGE.store(Stage::Running as u8, Ordering::Release))
 }
 
-/// Under other launchers, starting the engine has done that.
 fn await_all_ranks() -> Result<()> {
-    if launcher().has_daemon() {
-        launcher().fence().map_err(|failure| error!(Other, "{failure}"))
-    } else {
-        Ok(())
-    }
+    launcher().fence().map_err(|failure| error!(Other, "{failure}"))
 }
 
 /// Returns once every rank has come this far. Messages that nobody received are listed, and dropped.

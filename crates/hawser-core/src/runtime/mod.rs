@@ -34,6 +34,7 @@ pub use lookout::takes_gpu_buffers;
 pub use names::{lookup_name, publish_name, unpublish_name};
 pub use ports::{close_port, open_port};
 pub use spawn::Program;
+pub(crate) use startup::DOORBELL_KEY;
 use wait::{Idleness, Sleeper};
 pub use window_memory::Origin;
 pub(crate) use window_memory::host_mark;

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use hawser_boot::{BootError, Launcher, Settings, Sources, Transports};
+use hawser_boot::{BootError, Launcher, Secret, Settings, Sources, Transports};
 use hawser_net::shm::{Desk, Doorbell, Rings, Segment, Venue};
 use hawser_net::{BusinessCard, Directory, Endpoint, EndpointConfig, Network, ProcessTable};
 use hawser_proto::{Peer, Result, error};
@@ -17,8 +17,7 @@ use super::{Mpi, State, launcher, lock, names, spawn};
 use crate::health::{EventAggregator, Monitor, final_report};
 use crate::{Engine, EngineConfig, News};
 
-const SECRET_KEY: &str = "secret";
-const DOORBELL_KEY: &str = "doorbell";
+pub(crate) const DOORBELL_KEY: &str = "doorbell";
 const SHM_KEY: &str = "shm";
 const ADDRESS_KEY: &str = "address";
 /// A dial tries several routes at once, and may cross with the peer's.
@@ -27,17 +26,21 @@ const SPARE_DESCRIPTORS: u64 = 128;
 
 type Failure = Box<dyn std::error::Error>;
 
-/// With the key of the ranks' addresses.
-struct LauncherDirectory(&'static Launcher, String);
+struct LauncherDirectory(&'static Launcher, Arc<ProcessTable>);
 
 impl Directory for LauncherDirectory {
     fn address(&self, peer: Peer) -> io::Result<Vec<u8>> {
-        self.0.get(peer.0, &self.1).map_err(|failure| match failure {
+        let published = self.0.get(peer.0, &address_key(&self.1)).map_err(|failure| match failure {
+            BootError::NotStarted(_) => io::Error::from(io::ErrorKind::WouldBlock),
             BootError::NoSuchKey { .. } if self.0.has_daemon() && self.0.expect(peer.0).is_ok() => {
                 io::ErrorKind::WouldBlock.into()
             }
             failure => io::Error::other(failure.to_string()),
-        })
+        })?;
+        let (secret, address): (&Secret, _) =
+            published.split_first_chunk().ok_or(io::ErrorKind::InvalidData)?;
+        self.1.add_secret(peer, *secret);
+        Ok(address.into())
     }
 
     fn same_node(&self, peer: Peer) -> bool {
@@ -58,11 +61,11 @@ impl Directory for LauncherDirectory {
 }
 
 /// With no fence between two starts of MPI, an address from the earlier must not be taken for the later's.
-fn address_key(launcher: &Launcher, job: impl FnOnce() -> u64) -> String {
-    if launcher.has_daemon() { format!("{ADDRESS_KEY}.{:x}", job()) } else { ADDRESS_KEY.into() }
+fn address_key(processes: &ProcessTable) -> String {
+    format!("{ADDRESS_KEY}.{:x}", processes.job())
 }
 
-/// Under our daemon this waits for no other rank.
+/// This waits for no other rank.
 pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let (sources, launcher) = (Sources::of_process()?, launcher());
     let settings = sources.settings()?;
@@ -82,22 +85,17 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         .then(|| open_endpoint(&sources, &settings, single_node))
         .transpose()?;
     launcher.put(SHM_KEY, &[shm.into()])?;
-    let drawn = random_bytes::<32>()?;
-    let agreed = launcher.propose(SECRET_KEY, &drawn)?;
-    let mut secret: [u8; 32] = agreed.as_deref().unwrap_or(&drawn).try_into()?;
-    let mut news = Vec::new();
-    if let Some(endpoint) = &endpoint {
+    let secret = launcher.secret()?;
+    let processes = Arc::new(match launcher.job_id() {
+        Some(job) => ProcessTable::with_node_secret(secret, job, size),
+        None => ProcessTable::new(secret, size),
+    });
+    let (mut news, address) = (Vec::new(), endpoint.as_ref().map(Endpoint::address));
+    if let Some((endpoint, address)) = endpoint.as_ref().zip(address.as_ref()) {
         news.extend(endpoint.notices().into_iter().map(News::Own));
-        launcher
-            .put(&address_key(launcher, || ProcessTable::new(secret, size).job()), &endpoint.address())?;
+        launcher.put(&address_key(&processes), &[&secret, &address[..]].concat())?;
     }
-    if agreed.is_none() {
-        if me == 0 {
-            launcher.put(SECRET_KEY, &drawn)?;
-        }
-        launcher.fence()?;
-        secret = launcher.get(0, SECRET_KEY)?.as_slice().try_into()?;
-    }
+    launcher.commit()?;
 
     let (venue, mut desk) = meet_neighbours(launcher, shm, &secret)?;
     let place = neighbours.partition_point(|&rank| rank < me);
@@ -108,8 +106,6 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let segment = Arc::new(segment.map_err(|failure| {
         format!("cannot set up shared memory: {failure}. HAWSER_TRANSPORTS=rdma,tcp runs without it")
     })?);
-    let (processes, address) =
-        (Arc::new(ProcessTable::new(secret, size)), endpoint.as_ref().map(Endpoint::address));
     let service = Service::start(segment.clone(), desk)?;
     let network =
         endpoint.map(|endpoint| start_network(endpoint, &settings, &processes, &service)).transpose()?;
@@ -120,12 +116,9 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let mut engine = Engine::new(EngineConfig { me: Peer(me), world_size: size, seed, shared, network });
     engine.set_crowded(launcher.crowded());
     engine.set_nodes((0..size).map(|rank| launcher.node_of(rank)).collect());
-    let next = Some((me + 1) % size)
-        .filter(|next| !launcher.has_daemon() && launcher.node_of(*next) == launcher.node_of(me));
-    let next_doorbell = next.map(|next| launcher.get(next, DOORBELL_KEY)).transpose()?;
     let out_of_band = engine.network().and_then(|network| network.out_of_band());
     hawser_sys::thread::keep_spare_stacks();
-    let monitor = Monitor::start(processes.job(), out_of_band, next_doorbell, settings.on_deadlock)?;
+    let monitor = Monitor::start(processes.job(), out_of_band, settings.on_deadlock)?;
     let mut events = EventAggregator::new(launcher, settings.patience);
     events.pass_on(news, &mut engine);
     Ok(State {
@@ -172,7 +165,7 @@ fn start_network(
     processes: &Arc<ProcessTable>,
     service: &Service,
 ) -> io::Result<Network> {
-    let directory = LauncherDirectory(launcher(), address_key(launcher(), || processes.job()));
+    let directory = LauncherDirectory(launcher(), processes.clone());
     let mut network = endpoint.start(processes.clone(), Arc::new(directory))?;
     network.limit_connections(settings.connections);
     service.watch(&network);
@@ -215,6 +208,9 @@ fn meet_neighbours(
     let me = launcher.rank();
     let [own, other] = [shm, !shm].map(|shm| Venue::new(secret, &format!("{} {shm}", launcher.node_of(me))));
     let desk = own.open()?;
+    if other.is_open() && launcher.is_starting() {
+        launcher.fence()?;
+    }
     let differs = |&&rank: &&u32| launcher.get(rank, SHM_KEY).is_ok_and(|theirs| theirs != [u8::from(shm)]);
     match other.is_open().then(|| launcher.local_ranks().iter().find(differs)).flatten() {
         Some(&rank) => Err(format!(

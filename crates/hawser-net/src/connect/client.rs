@@ -97,12 +97,12 @@ impl Shared {
         ips.sort_by_cached_key(|ip| !self.verified_ips().contains(ip));
         let mut spare_ips = address::to_dial(&ours.interfaces, &theirs.spare_ips);
         spare_ips.retain(|ip| !ip.is_loopback());
-        let (name, card) = (self.processes.name_of(peer.rank()), self.processes.card_of(peer.rank()));
+        let name = self.processes.name_of(peer.rank());
         Client {
             shared: Arc::clone(self),
             peer,
             rank: name.rank,
-            secret: card.and_then(Result::ok).map_or(self.processes.secret, |card| card.secret),
+            secret: self.processes.secret_of(peer.rank()).unwrap_or(self.processes.secret),
             // Each of two jobs numbers the other's ranks after its own, so both would be odd. The job ids break the
             // tie.
             incarnation: incarnation ^ u32::from(name.job < self.processes.job()),

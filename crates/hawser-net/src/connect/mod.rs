@@ -224,7 +224,10 @@ impl Shared {
 
     async fn address_of(&self, peer: Peer) -> io::Result<Address> {
         let peer = peer.rank();
-        if let Some(bytes) = self.addresses().get(&peer) {
+        // An address that came with a handshake brings no secret.
+        if self.processes.secret_of(peer).is_some()
+            && let Some(bytes) = self.addresses().get(&peer)
+        {
             return Address::decode(bytes);
         }
         let directory = Arc::clone(&self.directory);

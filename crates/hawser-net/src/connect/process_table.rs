@@ -29,6 +29,8 @@ pub struct ProcessTable {
     pub(super) secret: Secret,
     job: u64,
     size: u32,
+    /// The secrets of this job's ranks, as they become known. `None` if all share ours.
+    secrets: Option<Mutex<FxHashMap<Peer, Secret>>>,
     others: Mutex<Others>,
 }
 
@@ -43,7 +45,29 @@ impl ProcessTable {
     pub fn new(secret: Secret, size: u32) -> Self {
         let digest = HMAC::mac("job", secret);
         let job = u64::from_le_bytes(*digest.first_chunk().expect("a digest has 32 bytes"));
-        Self { secret, job, size, others: Mutex::default() }
+        Self { secret, job, size, secrets: None, others: Mutex::default() }
+    }
+
+    /// For a job whose nodes each have a secret. Its `Directory` must call [`Self::add_secret`] with each address.
+    pub fn with_node_secret(secret: Secret, job: u64, size: u32) -> Self {
+        Self { secret, job, size, secrets: Some(Mutex::default()), others: Mutex::default() }
+    }
+
+    pub fn add_secret(&self, rank: Peer, secret: Secret) {
+        if let Some(secrets) = &self.secrets {
+            secrets.lock().expect("no thread panics with the lock").insert(rank, secret);
+        }
+    }
+
+    /// What a dial to `peer` must prove, if that is known yet.
+    pub(super) fn secret_of(&self, peer: Peer) -> Option<Secret> {
+        match (self.card_of(peer), &self.secrets) {
+            (Some(card), _) => card.ok().map(|card| card.secret),
+            (None, Some(secrets)) => {
+                secrets.lock().expect("no thread panics with the lock").get(&peer).copied()
+            }
+            (None, None) => Some(self.secret),
+        }
     }
 
     pub fn job(&self) -> u64 {
