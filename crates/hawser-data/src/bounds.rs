@@ -13,7 +13,8 @@ pub(crate) struct Bounds {
     data: Span,
     /// The same with the padding of inner types.
     padded: Span,
-    /// Explicit bounds win over the data, in every type built from this one.
+    /// Set by `MPI_Type_create_resized` or a marker. They override the data's bounds in every type built from this
+    /// one.
     lower_marker: Option<isize>,
     upper_marker: Option<isize>,
 }

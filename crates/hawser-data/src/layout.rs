@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ptr::copy_nonoverlapping;
 use std::sync::Arc;
 
-use crate::line::{AHEAD, LINE, claim_line, fetch_line};
+use crate::cache_line::{AHEAD, LINE, claim_line, fetch_line};
 use crate::user_buf::copy_bytes;
 
 #[derive(Clone, Debug)]

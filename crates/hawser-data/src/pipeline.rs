@@ -1,4 +1,5 @@
-//! Moves a GPU buffer through two pinned stages, so that the GPU copies one piece while the CPU handles another.
+//! Double buffering for GPU memory: the GPU copies one piece through a pinned staging buffer, while the CPU handles
+//! another.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -57,7 +57,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Like the peers, this allows a derived type whose data is all of one predefined type.
+    /// Like Open MPI and MPICH, this allows a derived type whose data is all of one predefined type.
     #[inline]
     pub fn select(op: BuiltinOp, datatype: &Datatype) -> Result<Self> {
         Self::of(op, datatype.sole_primitive().ok_or_else(|| undefined(op, None))?)

@@ -10,11 +10,11 @@ use std::ptr::{NonNull, copy_nonoverlapping};
 use hawser_proto::{Result, error};
 use hawser_sys::gpu::Gpu;
 
+use crate::cache_line::copy_lines;
 use crate::datatype::Datatype;
-use crate::line::copy_lines;
 use crate::on_gpu;
 
-/// A row of packed bytes, and where they lie in memory.
+/// A range of a message's packed bytes, and where they lie in memory.
 #[derive(Clone, Debug)]
 pub struct UserBuf {
     pub(crate) base: *mut u8,
@@ -26,7 +26,7 @@ pub struct UserBuf {
 #[derive(Clone, Debug)]
 pub(crate) struct Scattered {
     pub datatype: Datatype,
-    /// How many packed bytes lie before the row.
+    /// How many packed bytes lie before the range.
     pub skip: usize,
     pub gpu: Option<&'static Gpu>,
 }

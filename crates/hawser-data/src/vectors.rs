@@ -1,6 +1,6 @@
 //! Which vector instructions this processor has.
 
-/// Each has all that the one before has.
+/// Each level includes the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Vectors {
     /// What every processor of the architecture has: SSE2, or NEON.

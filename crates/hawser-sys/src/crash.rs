@@ -48,7 +48,7 @@ pub struct Crash<'a> {
 }
 
 impl Crash<'_> {
-    /// Makes the [`Trap`] readable, for what only another thread can do.
+    /// Makes the [`Trap`] readable, to ask another thread for work that is not safe in a signal handler.
     pub fn ring(&self) {
         BELL.get().into_iter().for_each(|bell| _ = rustix::io::write(bell, &1u64.to_ne_bytes()));
     }
@@ -58,7 +58,8 @@ impl Crash<'_> {
 pub struct Trap(&'static OwnedFd);
 
 impl Trap {
-    /// A program's own handlers stay: a sanitizer or a garbage collector needs them. GNU Fortran's says less than we do.
+    /// Installs the handler. A program's own handlers stay, since a sanitizer or a garbage collector needs them.
+    /// Only GNU Fortran's is replaced, whose report says less than ours.
     pub fn set(reporter: fn(&Crash)) -> io::Result<Trap> {
         REPORTER.get_or_init(|| reporter);
         if BELL.get().is_none() {
@@ -84,7 +85,7 @@ impl Trap {
         Ok(Trap(BELL.get().expect("it has just been set")))
     }
 
-    /// Once the descriptor is readable.
+    /// Clears the descriptor, once it is readable.
     pub fn silence(&self) {
         _ = rustix::io::read(self.0, &mut [0; 8]);
     }

@@ -6,8 +6,9 @@ use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-/// Each is a descriptor above its socket's inode, which tells whether the number has been reused since. A rank has two
-/// at a time, so the oldest is overwritten. There is no lock, which a child could find taken.
+/// Each entry holds a descriptor in its high bits and its socket's inode in the low ones, which shows whether the
+/// number has been reused since. A rank has two such sockets at a time, so the oldest entry is overwritten. There
+/// is no lock, because a child could find it taken.
 static WITHHELD: [AtomicU64; 16] = [const { AtomicU64::new(0) }; 16];
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 

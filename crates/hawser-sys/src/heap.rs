@@ -1,9 +1,10 @@
 //! An allocator that keeps our threads out of `malloc`.
 //!
-//! glibc gives every thread that calls `malloc` or `free` an arena of 64 MiB of address space, and a block from there
-//! that the program's thread frees is the next one that the program gets. So our threads allocate from a heap of their
-//! own, and leave the blocks of `malloc` for the program's threads to free. Those threads use `malloc` as ever.
-//! A byte after each block says where it came from.
+//! glibc gives every thread that calls `malloc` or `free` an arena of 64 MiB of address space. And if a thread of
+//! the program frees a block of that arena, glibc hands it the same block next, which changes where the program's
+//! data lies. So our threads allocate from a heap of their own, and queue any block of `malloc` that they would
+//! free for a thread of the program. The program's threads use `malloc` as ever. A byte after each block says which
+//! heap it came from.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr::null_mut;
@@ -21,7 +22,7 @@ static LEFT_OVER: AtomicPtr<u8> = AtomicPtr::new(null_mut());
 /// Relaxed: it is set while the process has one thread.
 static IS_ABANDONED: AtomicBool = AtomicBool::new(false);
 
-/// For the C libraries. A Rust program chooses its own allocator.
+/// The global allocator of our C libraries. A Rust program chooses its own.
 pub struct Allocator;
 
 /// From now on this thread uses our own heap.
@@ -42,7 +43,8 @@ fn is_our_thread() -> bool {
     matches!(MARK.get(), Some(Some(key)) if unsafe { !libc::pthread_getspecific(*key).is_null() })
 }
 
-/// For a forked child, in which a thread that it lacks may hold our heap's lock. Blocks from there are never freed.
+/// Stops freeing to our heap. Call it in a forked child, where a thread that no longer exists may hold the heap's
+/// lock.
 pub fn abandon() {
     IS_ABANDONED.store(true, Ordering::Relaxed);
 }

@@ -1,8 +1,21 @@
-//! Safe wrappers around the operating system and the libraries that Hawser loads.
+//! Safe wrappers around the operating system and the libraries that Hawser loads. Nothing here knows about MPI.
+//!
+//! | area | modules |
+//! |---|---|
+//! | Libraries loaded at run time | [`verbs`] (libibverbs, librdmacm), [`gpu`] (CUDA, ROCm), [`pmix`], [`loader`] |
+//! | Memory | [`shared_memory`], [`cross_memory`] (CMA), [`unmap_monitor`] (for the registration cache), [`heap`] |
+//! | Threads | [`thread`], [`tasks`], [`biased_lock`], [`float_mode`], [`sanitizer`] |
+//! | Processes | [`process`], [`spawn`], [`fork`], [`signals`], [`crash`], [`streams`], [`limits`] |
+//! | The host | [`hardware`], [`locality`], [`interfaces`], [`tcp`], [`random`] |
+//! | Files | [`file_system`], [`range_lock`], [`lustre`] |
+//!
+//! This code runs inside someone else's program, which shapes most of it. Our threads take no signals and keep out
+//! of `malloc` ([`heap`] says why), nothing is patched or interposed, and the kernel may be as old as Linux 3.10.
 
 pub mod biased_lock;
 pub mod crash;
 pub mod cross_memory;
+mod directory;
 pub mod file_system;
 pub mod float_mode;
 pub mod fork;

@@ -1,8 +1,8 @@
-//! Which libraries the process has loaded, and noticing another for the price of one load from memory.
+//! Which libraries the process has loaded, and noticing a new one for the price of one load from memory.
 //!
-//! The loader appends each library to the list that debuggers read. So an empty library of ours, loaded last, has
-//! a successor exactly when something has come since. The program's own last library would not do: holding it
-//! open would defeat the program's `dlclose`.
+//! The dynamic loader appends each library to its `link_map` list. So an empty library of ours, loaded last, has a
+//! successor exactly when another has been loaded since. The program's own last library would not do as the marker:
+//! holding it open would defeat the program's `dlclose`.
 
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::ops::Range;
@@ -13,7 +13,8 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 const EMPTY_LIBRARY: &str = "libhawser-bookmark.so";
-/// The library of a bookmark that was dropped, maybe under a lock that the loader's must not follow.
+/// The library of a dropped marker, for the next `renew` to close. The drop may happen under the engine's lock, and
+/// the loader's lock must never be taken after that one.
 static DROPPED: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
 /// The public start of `struct link_map`.
@@ -23,7 +24,7 @@ struct LinkMap {
     next: AtomicUsize,
 }
 
-/// A place in the loader's list.
+/// Marks what was the end of the loader's list.
 pub struct LoadMarker {
     successor: NonNull<AtomicUsize>,
     library: Option<NonNull<c_void>>,
@@ -33,7 +34,7 @@ pub struct LoadMarker {
 unsafe impl Send for LoadMarker {}
 
 impl LoadMarker {
-    /// One that is in no list, and always gives the same answer.
+    /// A marker that is in no list, and always gives this answer.
     pub fn fixed(has_new_library: bool) -> Self {
         static WORDS: [AtomicUsize; 2] = [AtomicUsize::new(0), AtomicUsize::new(1)];
         Self { successor: NonNull::from(&WORDS[usize::from(has_new_library)]), library: None }
@@ -46,7 +47,7 @@ impl LoadMarker {
         unsafe { self.successor.as_ref() }.load(Ordering::Relaxed) != 0
     }
 
-    /// Moves to the end of the list. If the empty library is missing, the result is always passed.
+    /// Moves to the end of the list. If the empty library is missing, the result always reports a new library.
     pub fn renew(self) -> Self {
         static PATH: LazyLock<Option<CString>> = LazyLock::new(find_empty_library);
         let place = || {
@@ -60,7 +61,7 @@ impl LoadMarker {
         };
         drop(self);
         if let Some(library) = NonNull::new(DROPPED.swap(std::ptr::null_mut(), Ordering::Acquire)) {
-            // SAFETY: the only pointer to its entry went with its bookmark.
+            // SAFETY: the only pointer to its entry went with its marker.
             unsafe { libc::dlclose(library.as_ptr()) };
         }
         place().unwrap_or(Self::fixed(true))

@@ -18,9 +18,8 @@ fn number<T: std::str::FromStr>(path: &Path) -> Option<T> {
 
 /// The numbers of the `node<N>` entries of a folder, ascending.
 pub(crate) fn nodes_in(folder: &Path) -> Vec<u32> {
-    let names = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let mut nodes =
-        Vec::from_iter(names.filter_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok()));
+    let names = crate::directory::entries(folder);
+    let mut nodes = Vec::from_iter(names.filter_map(|name| name.strip_prefix("node")?.parse().ok()));
     nodes.sort_unstable();
     nodes
 }

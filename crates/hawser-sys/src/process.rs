@@ -9,9 +9,10 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use rustix::fs::{Dir, Mode, OFlags, open};
 use rustix::io::{Errno, FdFlags};
 use rustix::process::Signal;
+
+use crate::directory::numbered_entries;
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -196,12 +197,6 @@ fn listed_children(pid: u32) -> Vec<u32> {
     let lists = numbered_entries(&format!("/proc/{pid}/task"))
         .filter_map(|thread| fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok());
     lists.collect::<String>().split_whitespace().filter_map(|child| child.parse().ok()).collect()
-}
-
-/// Not through the standard library, whose way calls `malloc`.
-pub(crate) fn numbered_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
-    let listing = open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).and_then(Dir::new);
-    listing.into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str().ok()?.parse().ok())
 }
 
 /// Writes to standard error. Unlike `eprint!`, it does not panic if the application has closed that.

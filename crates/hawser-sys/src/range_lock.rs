@@ -1,7 +1,8 @@
 //! Locks on a range of a file, which hold across hosts on file systems that support them.
 //!
-//! Each lies far beyond the range that it stands for, where no file reaches. So it leaves the program's own locks
-//! alone, and one of theirs that is in the way, which must be on the whole file, can be told from ours.
+//! Each lock is taken at a large fixed offset from the range that it stands for, beyond the end of any file. So it
+//! never conflicts with the program's own byte-range locks. A conflicting lock of the program's must then cover the
+//! whole file, which tells it from one of ours.
 
 use std::io;
 use std::ops::Range;

@@ -41,7 +41,7 @@ pub fn note_lock<T>(address: &T, is_taken: bool) {
     }
 }
 
-/// Runs the work of one of our own threads.
+/// Runs the body of one of our own threads, with its memory accesses hidden from the sanitizer.
 pub(crate) fn unobserved<T>(work: impl FnOnce() -> T) -> T {
     let Some(hooks) = &*HOOKS else { return work() };
     // SAFETY: the calls come in a pair, and only read the name.

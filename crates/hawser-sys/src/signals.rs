@@ -37,7 +37,7 @@ impl AsFd for Signals {
     }
 }
 
-/// Showing it allocates nothing.
+/// The signal's number and name. Formatting it allocates nothing, so a signal handler may.
 pub fn describe(signal: i32) -> impl fmt::Display {
     fmt::from_fn(move |out| match name_of(signal) {
         Some(name) => write!(out, "signal {signal} ({name})"),
@@ -68,7 +68,7 @@ fn name_of(signal: i32) -> Option<&'static str> {
     })
 }
 
-/// With `SIGCHLD` ignored, as our parent may have left it, the kernel would discard those of our children.
+/// Resets `SIGCHLD`. If our parent has left it ignored, the kernel would discard our children's exit statuses.
 pub fn keep_exit_statuses() {
     set_ignored(Signal::CHILD.as_raw(), false);
 }

@@ -1,11 +1,11 @@
-//! The program's own threads, as `/proc` shows them.
+//! The program's own threads, as `/proc/self/task` shows them.
 
 use std::ffi::c_void;
 use std::fs;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use crate::process::numbered_entries;
+use crate::directory::numbered_entries;
 
 /// Starts the name of each thread of ours.
 const OUR_PREFIX: &str = "hawser-";
@@ -89,7 +89,8 @@ pub fn of_program() -> Vec<Task> {
     census().0
 }
 
-/// A process ends with its last thread, and ours must not keep it alive. Nothing runs until the calling thread ends.
+/// Makes the process exit once the program's last thread has, as after `pthread_exit` in `main`. Our threads would
+/// otherwise keep it alive. This costs nothing until the calling thread ends.
 pub fn exit_with_last_thread() {
     static PROCESS: AtomicU32 = AtomicU32::new(0);
     extern "C" fn on_thread_end(_: *mut c_void) {

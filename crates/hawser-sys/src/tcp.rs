@@ -10,7 +10,7 @@ use zerocopy::FromZeros;
 pub struct SendQueue {
     /// Written, and not yet acknowledged by the far kernel.
     pub bytes: usize,
-    /// The far kernel has no room, and answers when it is asked about that. Known since Linux 5.4.
+    /// The peer's receive window is closed, and its kernel answers the window probes. Known since Linux 5.4.
     pub is_window_closed: bool,
     /// What a full packet carries.
     pub segment_bytes: u16,
@@ -36,7 +36,7 @@ struct Info {
     snd_wnd: u32,
 }
 
-/// Also for a connection that has been reset.
+/// Bytes written and not yet acknowledged. It also works on a connection that has been reset.
 pub fn unacknowledged_bytes(socket: std::os::fd::BorrowedFd<'_>) -> io::Result<usize> {
     let mut bytes: libc::c_int = 0;
     // SAFETY: the call writes one `int`.

@@ -126,7 +126,7 @@ impl UnmapMonitor {
         let _ = self.shared.request(UFFDIO_UNREGISTER, [pages.start as u64, pages.len() as u64]);
     }
 
-    /// Whether [`Self::take_changes`] would report anything, at a glance.
+    /// Whether [`Self::take_changes`] would report anything. It makes no system call.
     pub fn has_changes(&self) -> bool {
         self.shared.recorded.load(SeqCst) != self.taken
     }

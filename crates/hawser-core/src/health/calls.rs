@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8};
 
 const INSIDE: u8 = 1;
-/// Set by the watch, and cleared by the next call or return.
+/// Set by the monitor, and cleared by the next call or return.
 const SEEN: u8 = 2;
 
 static NAME: AtomicPtr<c_char> = AtomicPtr::new(c"MPI_Init".as_ptr().cast_mut());

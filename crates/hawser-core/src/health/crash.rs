@@ -1,6 +1,6 @@
-//! The report of a crash: whether it was inside MPI, the last call, and the stack.
+//! The crash handler. Its report says whether the crash was inside MPI, the last call, and the stack.
 //!
-//! It is made in the signal's handler, where the heap may be wrecked or locked, so it is written into fixed buffers.
+//! It runs as a signal handler, where the heap may be corrupt or locked, so it writes into fixed buffers.
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
@@ -18,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::calls;
-use super::monitor::{PATIENCE, Shared};
+use super::monitor::{QUERY_TIMEOUT, Shared};
 use crate::runtime::launcher;
 
 /// Addresses below this are a null pointer's, with an offset.
@@ -27,8 +27,8 @@ const NEW_LINE: &str = "\n        ";
 /// For reading the debug information of a large program.
 const LONGEST_LOOKUP: Duration = Duration::from_secs(10);
 
-/// What has to be found out before a crash.
-struct Surroundings {
+/// What the handler needs and could not safely find out itself.
+struct Context {
     ours: Range<usize>,
     c_library: Range<usize>,
     is_part_of_program: bool,
@@ -37,14 +37,14 @@ struct Surroundings {
     pid: u32,
 }
 
-static SURROUNDINGS: OnceLock<Surroundings> = OnceLock::new();
+static CONTEXT: OnceLock<Context> = OnceLock::new();
 /// Not on the stack, of which little may be left.
-static ROOM: Mutex<[[u8; 32 << 10]; 2]> = Mutex::new([[0; _]; _]);
-/// Whether this rank is the one to speak, as the watch's thread has found out.
-static HAS_FLOOR: OnceLock<bool> = OnceLock::new();
+static BUFFERS: Mutex<[[u8; 32 << 10]; 2]> = Mutex::new([[0; _]; _]);
+/// Whether this rank is the one to print its report, once the monitor has asked rank 0.
+static IS_REPORTER: OnceLock<bool> = OnceLock::new();
 
-pub(crate) fn set_trap() -> io::Result<Trap> {
-    SURROUNDINGS.get_or_init(|| Surroundings {
+pub(crate) fn install_handler() -> io::Result<Trap> {
+    CONTEXT.get_or_init(|| Context {
         ours: loader::own_extent(),
         c_library: loader::c_library_extent(),
         is_part_of_program: process::is_part_of_program(),
@@ -57,37 +57,38 @@ pub(crate) fn set_trap() -> io::Result<Trap> {
 }
 
 impl Shared {
-    pub(crate) fn take_floor_for_crash(&self) {
-        let (me, size, has_floor) = (launcher().rank(), launcher().size(), self.take_floor());
-        if has_floor {
-            // The rank that will find this one gone then ends the job in silence.
-            _ = self.ask::<bool>((me + size - 1) % size, Question::Floor, PATIENCE);
+    pub(crate) fn claim_crash_report(&self) {
+        let (me, size, is_reporter) = (launcher().rank(), launcher().size(), self.claim_report());
+        if is_reporter {
+            // The previous rank's heartbeat will find this one dead. Keep it from printing a second report.
+            _ = self.ask::<bool>((me + size - 1) % size, Question::Floor, QUERY_TIMEOUT);
         }
-        _ = HAS_FLOOR.set(has_floor);
+        _ = IS_REPORTER.set(is_reporter);
     }
 }
 
-/// Asking takes the heap, so another thread does it, and may never come back. In doubt, this rank speaks.
-fn may_speak(crash: &Crash) -> bool {
+/// Whether to print the report. Asking rank 0 allocates, so the monitor does it, and may hang. In doubt, this rank
+/// prints.
+fn is_reporter(crash: &Crash) -> bool {
     crash.ring();
-    let deadline = Instant::now() + PATIENCE;
-    while HAS_FLOOR.get().is_none() && Instant::now() < deadline {
+    let deadline = Instant::now() + QUERY_TIMEOUT;
+    while IS_REPORTER.get().is_none() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(2));
     }
-    HAS_FLOOR.get() != Some(&false)
+    IS_REPORTER.get() != Some(&false)
 }
 
 fn report(crash: &Crash) {
     let launcher = launcher();
-    // Ranks often crash together. One that is not the first must not end the job before that has spoken.
-    if !launcher.is_first_to_fail() || !launcher.has_daemon() && launcher.size() > 1 && !may_speak(crash) {
-        return std::thread::sleep(4 * PATIENCE);
+    // Ranks often crash together. The later ones must not end the job before the first has printed its report.
+    if !launcher.is_first_to_fail() || !launcher.has_daemon() && launcher.size() > 1 && !is_reporter(crash) {
+        return std::thread::sleep(4 * QUERY_TIMEOUT);
     }
-    let (Some(surroundings), Ok(mut room)) = (SURROUNDINGS.get(), ROOM.try_lock()) else { return };
+    let (Some(context), Ok(mut room)) = (CONTEXT.get(), BUFFERS.try_lock()) else { return };
     let [text, scratch] = &mut *room;
     let mut out = Cursor::new(&mut text[..]);
     // A report that does not fit is cut short.
-    _ = surroundings.describe(crash, &mut out, scratch);
+    _ = context.describe(crash, &mut out, scratch);
     let length = out.position() as usize;
     launcher.report_crash(crash.signal, valid_part(&text[..length]));
 }
@@ -96,9 +97,9 @@ fn valid_part(bytes: &[u8]) -> &str {
     bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid())
 }
 
-impl Surroundings {
+impl Context {
     fn describe(&self, crash: &Crash, out: &mut impl Write, scratch: &mut [u8]) -> io::Result<()> {
-        self.whereabouts(crash, out)?;
+        self.describe_location(crash, out)?;
         if let Some(address) = crash.address {
             let hint = match address {
                 ..NULL_BYTES => ", as through a null pointer",
@@ -117,14 +118,14 @@ impl Surroundings {
         }
     }
 
-    fn whereabouts(&self, crash: &Crash, out: &mut impl Write) -> io::Result<()> {
+    fn describe_location(&self, crash: &Crash, out: &mut impl Write) -> io::Result<()> {
         let call = calls::latest();
         // The C library copies and aborts on behalf of its caller.
         let callers = crash.frames.iter().filter(|frame| !self.c_library.contains(frame));
         let mut is_ours = callers.map(|frame| self.ours.contains(frame));
         let advice = "Most often a buffer is shorter than its count and datatype say, or was freed too soon.";
         match is_ours.next() {
-            // No file tells our frames from the program's.
+            // Linked statically, our frames cannot be told from the program's.
             _ if self.is_part_of_program && calls::is_inside() => {
                 return write!(out, "It crashed during {call}.");
             }

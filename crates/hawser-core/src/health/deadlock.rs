@@ -1,8 +1,8 @@
-//! Proving a deadlock, which rank 0 sets about once it has waited for a while.
+//! Proving a deadlock, which rank 0 tries once it has waited for a while.
 //!
-//! The proof is two surveys, one after the other. In both, every rank must be at rest: waiting, with all that it has
-//! sent delivered. Between them nothing must have happened at any rank, although each has looked again. Whatever was
-//! sent before the first would have been seen by then, and nothing was sent later.
+//! The proof is two hang reports in a row, as in termination detection. In both, every rank must be at rest:
+//! waiting, with all that it has sent delivered. Between them every waiting rank must have polled again, and found
+//! nothing. Whatever was sent before the first would have been seen by then, and nothing was sent later.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,15 +16,15 @@ use super::monitor::Shared;
 use crate::runtime::{abort, launcher};
 
 const SUSPECT_AFTER: Duration = Duration::from_secs(3);
-pub(super) const SURVEY_EVERY: Duration = Duration::from_secs(4);
-/// Time for a sleeping thread to look several times.
-const BETWEEN_SURVEYS: Duration = Duration::from_millis(500);
-/// A thread that waits for a timer or for input may be about to send. After this long, the user should hear.
-const LONGEST_DOZE: Duration = Duration::from_secs(15);
+pub(super) const CHECK_EVERY: Duration = Duration::from_secs(4);
+/// Long enough for a sleeping waiter to poll several times.
+const BETWEEN_REPORTS: Duration = Duration::from_millis(500);
+/// A thread that waits for a timer or for input may be about to send. The user is warned only after this long.
+const LONGEST_IDLE: Duration = Duration::from_secs(15);
 
 // Relaxed: these carry no data.
 static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-static HAS_DOUBTED: AtomicBool = AtomicBool::new(false);
+static HAS_WARNED_OF_THREADS: AtomicBool = AtomicBool::new(false);
 
 impl Shared {
     pub(crate) fn suspects_deadlock(&self) -> bool {
@@ -34,20 +34,20 @@ impl Shared {
     }
 
     pub(crate) fn look_for_deadlock(&self) {
-        let survey = || {
-            let statuses = self.survey(Scope::Job, false);
+        let hang_report = || {
+            let statuses = self.hang_report(Scope::Job, false);
             let all_rest = statuses.len() == launcher().size() as usize
                 && statuses.iter().all(|status| status.rest.is_some());
             (all_rest && !self.is_stopping.load(Ordering::Relaxed)).then_some(statuses)
         };
-        let Some(first) = survey() else { return };
-        std::thread::sleep(BETWEEN_SURVEYS);
-        let Some(second) = survey().filter(|second| is_proof(&first, second)) else { return };
+        let Some(first) = hang_report() else { return };
+        std::thread::sleep(BETWEEN_REPORTS);
+        let Some(second) = hang_report().filter(|second| is_proof(&first, second)) else { return };
         let lines = status::describe(&second).join("\n        ");
         let threaded = second.iter().filter(|status| other_threads(status).is_some());
         let threaded = Vec::from_iter(threaded.map(|status| status.rank));
         if !threaded.is_empty() {
-            if have_stayed_idle(&first, &second) && !HAS_DOUBTED.swap(true, Ordering::Relaxed) {
+            if have_stayed_idle(&first, &second) && !HAS_WARNED_OF_THREADS.swap(true, Ordering::Relaxed) {
                 let doubt =
                     match second.iter().any(|status| other_threads(status) == Some(OtherThreads::Barred)) {
                         true => "although that needs MPI_THREAD_MULTIPLE",
@@ -94,16 +94,16 @@ fn have_stayed_idle(first: &[Status], second: &[Status]) -> bool {
     };
     let mut quiet = QUIET_SINCE.lock().expect("a panic ends the job");
     quiet.take_if(|(since, earlier)| {
-        // A tick a second is one part in a hundred.
+        // One clock tick a second is 1 % of a processor.
         let has_worked = |(before, after)| ticks(after).abs_diff(ticks(before)) > since.elapsed().as_secs();
         !is_proof(earlier, second) || earlier.iter().zip(second).any(has_worked)
     });
-    quiet.get_or_insert_with(|| (Instant::now(), second.to_vec())).0.elapsed() >= LONGEST_DOZE
+    quiet.get_or_insert_with(|| (Instant::now(), second.to_vec())).0.elapsed() >= LONGEST_IDLE
 }
 
 fn is_proof(first: &[Status], second: &[Status]) -> bool {
     let is_still = |(before, after): (&Status, &Status)| match (before.rest, after.rest) {
-        // One look may have begun before the first survey had reached every rank.
+        // Two more polls, because one may have begun before the first report had reached every rank.
         (Some(Rest { mark, looks, .. }), Some(later)) => {
             mark == later.mark && later.looks >= looks.map(|looks| looks.saturating_add(2))
         }
@@ -117,7 +117,7 @@ fn is_proof(first: &[Status], second: &[Status]) -> bool {
 mod tests {
     use super::*;
 
-    fn survey(rests: &[(u64, Option<u32>)]) -> Vec<Status> {
+    fn hang_report(rests: &[(u64, Option<u32>)]) -> Vec<Status> {
         rests
             .iter()
             .map(|&(mark, looks)| Status {
@@ -129,10 +129,10 @@ mod tests {
 
     #[test]
     fn a_proof_needs_every_waiting_rank_to_have_looked_again_and_found_nothing() {
-        let first = survey(&[(1, Some(5)), (2, None)]);
-        assert!(is_proof(&first, &survey(&[(1, Some(7)), (2, None)])));
-        assert!(!is_proof(&first, &survey(&[(1, Some(6)), (2, None)])));
-        assert!(!is_proof(&first, &survey(&[(1, Some(7)), (3, None)])));
+        let first = hang_report(&[(1, Some(5)), (2, None)]);
+        assert!(is_proof(&first, &hang_report(&[(1, Some(7)), (2, None)])));
+        assert!(!is_proof(&first, &hang_report(&[(1, Some(6)), (2, None)])));
+        assert!(!is_proof(&first, &hang_report(&[(1, Some(7)), (3, None)])));
         assert!(!is_proof(&first[1..], &first[1..]), "ranks that have all finished wait for nothing");
     }
 }

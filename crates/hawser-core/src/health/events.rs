@@ -1,8 +1,8 @@
-//! Tells the user about each event once per pair of hosts, however many ranks noticed it.
+//! Event aggregation: the user hears of each link fault once per pair of hosts, however many ranks noticed it.
 //!
-//! A notice climbs from its rank to the node's first rank and on to rank 0, which prints it. Each of them
-//! drops what it has heard before. Notices travel on the ranks' own channels, so they fail over like
-//! everything else and need no launcher.
+//! A notice goes from its rank to the node leader and on to rank 0, which prints it. Each of them drops duplicates.
+//! Notices travel on the ranks' own channels, so they fail over like everything else and need no launcher. The
+//! heartbeat's pings and the lists of unreceived messages travel the same way.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Engine, News};
 
 /// Ranks notice one event within this time of each other, if they are talking at all.
-const ECHO: Duration = Duration::from_secs(5);
+const SAME_EVENT_WITHIN: Duration = Duration::from_secs(5);
 /// A link that flaps for a week must not fill memory, or the summary.
 const MAX_SUMMARY_LINES: usize = 1000;
 
@@ -26,15 +26,15 @@ const MAX_UNRECEIVED_LINES: usize = 20;
 
 /// What one rank passes to another.
 #[derive(Serialize, Deserialize)]
-enum Word {
+enum Message {
     Notice { host: String, notice: Notice },
     Unreceived { rank: u32, count: usize, first: Vec<String> },
     Ping { from: u32 },
     Pong,
-    Knock,
+    Keepalive,
 }
 
-impl Word {
+impl Message {
     fn encode(&self) -> Vec<u8> {
         postcard::to_allocvec(self).expect("a notice can be encoded")
     }
@@ -42,25 +42,26 @@ impl Word {
 
 /// What is known of the links between two hosts.
 #[derive(Default)]
-struct Pair {
+struct HostPair {
     /// Devices that traffic has left, by name: hosts of one cluster are cabled alike.
     down: FxHashSet<String>,
-    stranded: bool,
-    /// The last event told: when, by which host, and what.
+    unreachable: bool,
+    /// The last event that was passed on: when, from which host, and what.
     last: Option<(Duration, String, PathEvent)>,
 }
 
-impl Pair {
-    fn is_news(&mut self, now: Duration, host: &str, change: &PathEvent) -> bool {
-        let echoes = self.last.as_ref().is_some_and(|(at, teller, told)| {
-            now - *at < ECHO
+impl HostPair {
+    /// Updates the state, and returns whether `change` is a new event and not another rank's view of a known one.
+    fn is_new(&mut self, now: Duration, host: &str, change: &PathEvent) -> bool {
+        let is_duplicate = self.last.as_ref().is_some_and(|(at, reporter, told)| {
+            now - *at < SAME_EVENT_WITHIN
                 && match (told, change) {
                     // The other end may have other names for the same two links.
                     (PathEvent::FailedOver { from: a, to, .. }, PathEvent::FailedOver { from: b, .. }) => {
-                        a == b || (teller != host && to != b)
+                        a == b || (reporter != host && to != b)
                     }
                     (PathEvent::FailedBack { to: a }, PathEvent::FailedBack { to: b }) => {
-                        a == b || teller != host
+                        a == b || reporter != host
                     }
                     (PathEvent::FailedOver { from: a, .. }, PathEvent::Unreachable { from: b, .. }) => a == b,
                     _ => false,
@@ -70,26 +71,26 @@ impl Pair {
             PathEvent::FailedOver { from, to, .. } => {
                 let fresh = self.down.insert(from.clone());
                 self.down.remove(to);
-                std::mem::take(&mut self.stranded) || fresh
+                std::mem::take(&mut self.unreachable) || fresh
             }
-            PathEvent::FailedBack { to } => std::mem::take(&mut self.stranded) | self.down.remove(to),
-            PathEvent::Unreachable { .. } if echoes => false,
-            PathEvent::Unreachable { .. } => !std::mem::replace(&mut self.stranded, true),
+            PathEvent::FailedBack { to } => std::mem::take(&mut self.unreachable) | self.down.remove(to),
+            PathEvent::Unreachable { .. } if is_duplicate => false,
+            PathEvent::Unreachable { .. } => !std::mem::replace(&mut self.unreachable, true),
         };
-        if changed && !echoes {
+        if changed && !is_duplicate {
             self.last = Some((now, host.into(), change.clone()));
         }
-        changed && !echoes
+        changed && !is_duplicate
     }
 }
 
 pub(crate) struct EventAggregator {
     host: String,
-    /// `None` at rank 0.
+    /// Where notices go next: the node leader, or from there rank 0. `None` at rank 0.
     upstream: Option<Peer>,
     patience: Duration,
     start: Instant,
-    pairs: FxHashMap<[String; 2], Pair>,
+    pairs: FxHashMap<[String; 2], HostPair>,
     limits: FxHashSet<String>,
     events: Vec<String>,
     event_count: usize,
@@ -127,6 +128,7 @@ impl EventAggregator {
         }
     }
 
+    /// Handles this rank's own notices, and the messages that other ranks have sent it.
     #[cold]
     pub fn pass_on(&mut self, news: Vec<News>, engine: &mut Engine) {
         self.link_changes += super::link_changes::publish(&news);
@@ -135,26 +137,26 @@ impl EventAggregator {
                 News::Own(notice) => (self.host.clone(), notice),
                 News::Relayed(bytes) => {
                     match postcard::from_bytes(&bytes).expect("the peer's notice is well formed") {
-                        Word::Notice { host, notice } => (host, notice),
-                        Word::Unreceived { rank, count, first } => {
+                        Message::Notice { host, notice } => (host, notice),
+                        Message::Unreceived { rank, count, first } => {
                             self.note_unreceived(rank, count, first);
                             continue;
                         }
-                        Word::Ping { from } => {
-                            engine.relay(Peer(from), Word::Pong.encode());
+                        Message::Ping { from } => {
+                            engine.relay(Peer(from), Message::Pong.encode());
                             continue;
                         }
-                        Word::Knock => continue,
-                        Word::Pong => {
+                        Message::Keepalive => continue,
+                        Message::Pong => {
                             self.pongs += 1;
                             continue;
                         }
                     }
                 }
             };
-            let Some(line) = self.hear(self.start.elapsed(), &host, &notice) else { continue };
+            let Some(line) = self.record(self.start.elapsed(), &host, &notice) else { continue };
             match self.upstream {
-                Some(peer) => engine.relay(peer, Word::Notice { host, notice }.encode()),
+                Some(peer) => engine.relay(peer, Message::Notice { host, notice }.encode()),
                 None => hawser_sys::process::tell_user(&line),
             }
         }
@@ -162,13 +164,13 @@ impl EventAggregator {
 
     /// Asks a rank for a sign of life, and returns [`Self::pongs`].
     pub fn ping(&self, rank: Peer, engine: &mut Engine) -> u64 {
-        engine.relay(rank, Word::Ping { from: engine.me().0 }.encode());
+        engine.relay(rank, Message::Ping { from: engine.me().0 }.encode());
         self.pongs
     }
 
-    /// Gives the network something to deliver to `peer`, which may be of another job.
-    pub fn knock(&self, peer: Peer, engine: &mut Engine) {
-        engine.relay(peer, Word::Knock.encode());
+    /// Sends `peer` an empty message, so that the network notices if it has died. It may be of another job.
+    pub fn send_keepalive(&self, peer: Peer, engine: &mut Engine) {
+        engine.relay(peer, Message::Keepalive.encode());
     }
 
     pub fn pongs(&self) -> u64 {
@@ -181,7 +183,7 @@ impl EventAggregator {
         match count {
             0 => {}
             _ if rank == 0 => self.note_unreceived(rank, count, first),
-            _ => engine.relay(Peer(0), Word::Unreceived { rank, count, first }.encode()),
+            _ => engine.relay(Peer(0), Message::Unreceived { rank, count, first }.encode()),
         }
         count > 0 && rank > 0
     }
@@ -195,8 +197,8 @@ impl EventAggregator {
         &self.events[self.events.len().saturating_sub(most)..]
     }
 
-    /// The message for the user, unless it has been told.
-    fn hear(&mut self, now: Duration, host: &str, notice: &Notice) -> Option<String> {
+    /// Records a notice. Returns the message for the user, unless it is a duplicate.
+    fn record(&mut self, now: Duration, host: &str, notice: &Notice) -> Option<String> {
         let (far_host, change) = match notice {
             Notice::Limit(text) => {
                 return self.limits.insert(text.clone()).then(|| format!("hawser: on {host}, {text}\n"));
@@ -204,7 +206,7 @@ impl EventAggregator {
             Notice::Link { far_host, change } => (far_host, change),
         };
         let key = [host.min(far_host), host.max(far_host)].map(String::from);
-        if !self.pairs.entry(key).or_default().is_news(now, host, change) {
+        if !self.pairs.entry(key).or_default().is_new(now, host, change) {
             return None;
         }
         let (event, outlook) = match change {
@@ -289,7 +291,7 @@ mod tests {
         let told = (0..script.len()).filter(|&index| {
             let (second, near, far, change) = script[index].clone();
             events
-                .hear(Duration::from_secs(second), near, &Notice::Link { far_host: far.into(), change })
+                .record(Duration::from_secs(second), near, &Notice::Link { far_host: far.into(), change })
                 .is_some()
         });
         (told.collect(), events.summary())
@@ -327,11 +329,11 @@ mod tests {
 
     #[test]
     fn losing_every_path_and_getting_one_back_are_each_told_once() {
-        let stranded =
+        let unreachable =
             PathEvent::Unreachable { from: "x".into(), cause: "silence".into(), host_is_silent: true };
         let script = [
-            (1, "a", "b", stranded.clone()),
-            (9, "b", "a", stranded),
+            (1, "a", "b", unreachable.clone()),
+            (9, "b", "a", unreachable),
             (20, "b", "a", returned("x")),
             (20, "a", "b", returned("x")),
         ];

@@ -9,8 +9,8 @@ use hawser_net::Usage;
 
 const USAGE_KEY: &str = "usage";
 
-/// For a job whose launcher is not ours.
-static POSTSCRIPT: OnceLock<String> = OnceLock::new();
+/// The list of unreceived messages, kept to be printed if the process fails. Our own launcher keeps it instead.
+static UNRECEIVED: OnceLock<String> = OnceLock::new();
 
 /// What to print of `list` now. Unless it `is_wanted`, it is kept in case the job fails.
 pub(crate) fn of_unreceived(list: String, is_wanted: bool) -> String {
@@ -18,17 +18,17 @@ pub(crate) fn of_unreceived(list: String, is_wanted: bool) -> String {
         return format!("hawser: {list}");
     }
     if !list.is_empty() && !crate::runtime::launcher().hand_over_postscript(&list) {
-        _ = POSTSCRIPT.set(list);
+        _ = UNRECEIVED.set(list);
     }
     String::new()
 }
 
-/// For a process that exits with an error.
+/// Prints the list that was kept, for a process that exits with an error.
 pub(crate) fn tell_postscript() {
-    POSTSCRIPT.get().into_iter().for_each(|list| hawser_sys::process::tell_user(&format!("hawser: {list}")));
+    UNRECEIVED.get().into_iter().for_each(|list| hawser_sys::process::tell_user(&format!("hawser: {list}")));
 }
 
-/// Every rank does this, so that the setting only has to reach rank 0.
+/// Puts this rank's byte counts in the launcher's store. Every rank does, so that only rank 0 needs the setting.
 pub(crate) fn publish(launcher: &Launcher, usage: &[Usage]) -> Result<(), BootError> {
     let lines =
         usage.iter().map(|Usage { transport, device, bytes }| format!("{bytes} {transport} {device}\n"));

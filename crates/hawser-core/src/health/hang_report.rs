@@ -1,4 +1,4 @@
-//! Asking every rank what it is doing, down a tree of nodes.
+//! The hang report: asks every rank what it is doing, down a tree of node leaders.
 
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering;
@@ -9,15 +9,15 @@ use hawser_sys::tasks::{self, Occupation, Task};
 use rustc_hash::FxBuildHasher;
 
 use super::calls;
-use super::monitor::{PATIENCE, Shared, TICK};
+use super::monitor::{QUERY_TIMEOUT, Shared, TICK};
 use crate::runtime::{STATE, State, launcher};
 
 const BRANCHES: u32 = 16;
 const RECENT_EVENTS: usize = 10;
 
 impl Shared {
-    /// Ranks that do not answer are left out.
-    pub(crate) fn survey(&self, scope: Scope, is_thorough: bool) -> Vec<Status> {
+    /// The status of each rank in `scope`. Ranks that do not answer are left out.
+    pub(crate) fn hang_report(&self, scope: Scope, is_thorough: bool) -> Vec<Status> {
         let (launcher, me) = (launcher(), launcher().rank());
         let root = match scope {
             Scope::Rank => return vec![self.own_status(is_thorough)],
@@ -33,15 +33,19 @@ impl Shared {
         let place = (launcher.node_of(me) + nodes - root) % nodes;
         let levels_below =
             nodes.ilog(BRANCHES).saturating_sub((place * (BRANCHES - 1) + 1).ilog(BRANCHES)) + 1;
-        // All are asked at once, and with no thread each, which would cost the program an arena of malloc's.
+        // All children are asked at once, on the connecting thread. A thread for each would cost a `malloc` arena.
         let (question, now) =
             (Question::Status { scope: Scope::Branch { root }, is_thorough }, std::time::Instant::now());
         let begin = |below: u32| {
             let leader = hawser_proto::Peer(leaders[((below + root) % nodes) as usize]);
-            Some(self.out_of_band.as_ref()?.begin_connect(leader, wire::frame(&question), now + PATIENCE))
+            Some(self.out_of_band.as_ref()?.begin_connect(
+                leader,
+                wire::frame(&question),
+                now + QUERY_TIMEOUT,
+            ))
         };
         let calls = Vec::from_iter((place * BRANCHES + 1..nodes).take(BRANCHES as usize).filter_map(begin));
-        let (mut statuses, limit) = (self.survey_node(is_thorough), 2 * PATIENCE * levels_below);
+        let (mut statuses, limit) = (self.node_report(is_thorough), 2 * QUERY_TIMEOUT * levels_below);
         for line in calls.into_iter().filter_map(|call| call().ok()) {
             _ = line.set_read_timeout(Some(limit.saturating_sub(now.elapsed()).max(TICK / 10)));
             statuses.extend(wire::read::<Vec<Status>>(line).unwrap_or_default());
@@ -50,15 +54,15 @@ impl Shared {
         statuses
     }
 
-    /// A batch of ranks is asked before any is listened to, so that those which are stopped cost one wait.
-    fn survey_node(&self, is_thorough: bool) -> Vec<Status> {
+    /// Queries a batch of ranks before it reads any answer, so that all the stopped ones together cost one timeout.
+    fn node_report(&self, is_thorough: bool) -> Vec<Status> {
         const AT_ONCE: usize = 64;
         let (question, mut statuses) =
             (Question::Status { scope: Scope::Rank, is_thorough }, vec![self.own_status(is_thorough)]);
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + QUERY_TIMEOUT;
         for batch in launcher().local_ranks().chunks(AT_ONCE) {
             let others = batch.iter().filter(|rank| **rank != launcher().rank());
-            let lines = others.filter_map(|&rank| status::call(self.job, rank, PATIENCE).ok());
+            let lines = others.filter_map(|&rank| status::call(self.job, rank, QUERY_TIMEOUT).ok());
             for line in Vec::from_iter(lines.filter(|line| status::send(line, &question).is_ok())) {
                 _ = line.set_read_timeout(Some(
                     deadline.saturating_duration_since(std::time::Instant::now()).max(TICK / 100),
@@ -114,7 +118,8 @@ impl State {
         }
     }
 
-    /// `None` if one that may call MPI is at work.
+    /// The state of the program's threads that are not waiting in MPI. `None` if one that may call MPI is running,
+    /// and `Some(None)` if there are no such threads.
     fn other_threads(&self) -> Option<Option<OtherThreads>> {
         let mut others = tasks::of_program();
         if self.sleepers.is_empty() || others.len() == self.sleepers.len() {

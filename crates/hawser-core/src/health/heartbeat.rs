@@ -1,7 +1,8 @@
-//! `srun` lets the other ranks wait for ever when one is gone, so each rank looks after the next one.
+//! The heartbeat, for launchers that let a job wait for ever when one rank has died, as `srun` does. Each rank
+//! checks on the next one.
 //!
-//! On another host, a refused call is only a suspicion, since a firewall refuses too. The rank is then asked over its
-//! channel, whose path a firewall against new connections leaves alone.
+//! On another host, a refused out-of-band connection is only a suspicion, since a firewall refuses too. The rank is
+//! then pinged over its channel: a firewall that blocks new connections leaves an open path alone.
 
 use std::io::ErrorKind;
 use std::sync::atomic::Ordering;
@@ -10,13 +11,15 @@ use hawser_boot::status::Question;
 use hawser_net::shm::Doorbell;
 use hawser_proto::Peer;
 
-use super::monitor::{PATIENCE, Shared, TICK};
+use super::monitor::{QUERY_TIMEOUT, Shared, TICK};
 use crate::runtime::{DOORBELL_KEY, STATE, State, abort, launcher};
 
-/// A job that lasts this many checks opens a path to the next rank while it can. Shorter ones are spared that.
+/// After this many checks a rank opens a path to the next one, before a firewall can block that. Shorter jobs are
+/// spared the connection.
 const CHECKS_BEFORE_CONNECTING: u64 = 2;
-/// Tenths of a tick, which together are longer than a failover. A rank that is stopped meanwhile uses none up.
-const LOOKS_FOR_A_PONG: u32 = 40;
+/// How often the pong is looked for, a tenth of a tick apart: in all, longer than a failover. This is a count and
+/// not a deadline, so that it does not run out while this process is stopped.
+const CHECKS_FOR_A_PONG: u32 = 40;
 
 impl Shared {
     pub(crate) fn check_on_next_rank(&self, checks_so_far: u64) {
@@ -24,7 +27,7 @@ impl Shared {
         let refuses = |answer: std::io::Result<()>| {
             answer.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
         };
-        let call = || self.ask::<()>(next, Question::Alive, PATIENCE);
+        let call = || self.ask::<()>(next, Question::Alive, QUERY_TIMEOUT);
         let is_near = launcher().node_of(next) == launcher().node_of(launcher().rank());
         let look_up = || is_near.then(|| launcher().get(next, DOORBELL_KEY).ok()).flatten();
         let is_gone = match self.next_doorbell.get_or_init(look_up) {
@@ -45,19 +48,19 @@ impl Shared {
     }
 }
 
-/// `None` once this rank has finished, when it must send nothing more.
+/// Runs `work` under the engine's lock. `None` once this rank is finalizing, when it must send nothing more.
 pub(crate) fn while_running<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
     STATE.visit().as_mut().filter(|state| state.monitor.is_some()).map(work)
 }
 
-/// Returns how many earlier ones have been answered.
+/// Sends a ping, and returns how many pongs had arrived before it.
 fn ping(rank: u32) -> Option<u64> {
     while_running(|state| state.events.ping(Peer(rank), &mut state.engine))
 }
 
 fn ignores_a_ping(rank: u32) -> bool {
     let Some(before) = ping(rank) else { return false };
-    (0..LOOKS_FOR_A_PONG).all(|_| {
+    (0..CHECKS_FOR_A_PONG).all(|_| {
         std::thread::sleep(TICK / 10);
         while_running(|state| state.events.pongs()) == Some(before)
     })

@@ -1,4 +1,4 @@
-//! This rank's own link changes, counted and passed on for tools.
+//! This rank's own failovers, for the `MPI_T` event `link_change` and the variable `link_changes`.
 
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -24,7 +24,7 @@ pub fn subscribe_to_link_changes() -> Receiver<LinkChange> {
     receiver
 }
 
-/// Returns how many there were among `news`.
+/// Sends the link changes among `news` to every subscriber, and returns their number.
 #[cold]
 pub(crate) fn publish(news: &[News]) -> u64 {
     let mut count = 0;

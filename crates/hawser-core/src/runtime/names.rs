@@ -1,7 +1,7 @@
-//! Published service names: a locked file each, in the user's home.
+//! The name service of `MPI_Publish_name`: one locked file for each name, in the user's cache directory.
 //!
-//! So any of the user's jobs finds a name with no server running, on any host that shares the home, and a name
-//! ends with the process that published it, however that ends.
+//! So any of the user's jobs finds a name with no server running, on any host that shares the home directory. The
+//! lock ends with its process, however that ends, and an unlocked file counts as unpublished.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};

@@ -68,7 +68,7 @@ impl Mpi {
         })
     }
 
-    /// For `MPI_Comm_disconnect`. It waits for no other member, since programs often leave one side's call out.
+    /// For `MPI_Comm_disconnect`. It waits for no other member, since programs often call it on one side only.
     pub fn disconnect(&mut self, comm: CommId) -> Result<()> {
         self.wait_for(|mpi| Ok((!mpi.has_pending(comm)).then_some(())))?;
         self.part_with(comm)

@@ -34,13 +34,13 @@ pub struct Program {
     pub environment: Vec<OsString>,
 }
 
-/// What a spawned job's thread and its spawner tell each other.
+/// What is known of a spawned job. The spawning call shares it with the thread that waits for the job.
 #[derive(Default)]
 struct Child {
     ranks: OnceLock<usize>,
     ending: OnceLock<String>,
     peers: OnceLock<Vec<Peer>>,
-    /// Set when the engine stops.
+    /// Whether a communicator still connected the two jobs at `MPI_Finalize`.
     stayed_connected: OnceLock<bool>,
 }
 
@@ -50,7 +50,7 @@ impl Child {
     }
 }
 
-static WATCHERS: Mutex<Vec<(Arc<Child>, JoinHandle<()>)>> = Mutex::new(Vec::new());
+static CHILDREN: Mutex<Vec<(Arc<Child>, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 /// One of these is set in a batch job that may have slots on other hosts.
 const BATCH_VARIABLES: [&str; 6] =
@@ -69,8 +69,8 @@ fn free_slots() -> Option<String> {
         return Some(format!("{} {ledger}", launcher.host_name()));
     }
     BATCH_VARIABLES.into_iter().find_map(std::env::var_os)?;
-    let watchers = WATCHERS.lock().expect("a panic ends the job");
-    let running = watchers.iter().filter(|(child, _)| child.ending.get().is_none());
+    let children = CHILDREN.lock().expect("a panic ends the job");
+    let running = children.iter().filter(|(child, _)| child.ending.get().is_none());
     Some(
         (launcher.size() as usize + running.filter_map(|(child, _)| child.ranks.get()).sum::<usize>())
             .to_string(),
@@ -118,8 +118,9 @@ fn run(mut command: Command) -> io::Result<ExitStatus> {
     })
 }
 
-/// Runs on a thread of its own, with which the job dies.
-fn watch(command: Command, child: &Child) {
+/// Runs the job's `mpirun`, and aborts this job if that fails while the two are connected. It has a thread of its
+/// own, because the child's parent-death signal fires when the thread that started it ends.
+fn supervise(command: Command, child: &Child) {
     let outcome = run(command);
     let ending =
         outcome.as_ref().map_or_else(ToString::to_string, |status| format!("it ended with {status}"));
@@ -136,17 +137,17 @@ fn watch(command: Command, child: &Child) {
     }
 }
 
-/// A job that is still connected when the engine stops can fail this one for as long as it runs.
+/// Records which spawned jobs are still connected at `MPI_Finalize`. Their failure still fails this job.
 pub(super) fn note_connected_children(mpi: &Mpi) {
-    for (child, _) in WATCHERS.lock().expect("a panic ends the job").iter() {
+    for (child, _) in CHILDREN.lock().expect("a panic ends the job").iter() {
         child.stayed_connected.get_or_init(|| child.is_connected(mpi));
     }
 }
 
 /// Returns once every job that this process has spawned has ended.
 pub(super) fn outlive_children() {
-    let watchers = std::mem::take(&mut *WATCHERS.lock().expect("a panic ends the job"));
-    watchers.into_iter().for_each(|(_, watcher)| watcher.join().expect("a panic ends the job"));
+    let children = std::mem::take(&mut *CHILDREN.lock().expect("a panic ends the job"));
+    children.into_iter().for_each(|(_, thread)| thread.join().expect("a panic ends the job"));
 }
 
 impl Mpi {
@@ -162,15 +163,15 @@ impl Mpi {
             let names_none = programs.iter().all(|each| each.hosts.is_none() && each.host_file.is_none());
             let slots = free_slots();
             let port = MpiPort::open(names_none && slots.is_none())?;
-            let (command, watched) = (command_for(&programs, port.name(), slots)?, child.clone());
+            let (command, shared) = (command_for(&programs, port.name(), slots)?, child.clone());
             _ = child.ranks.set(programs.iter().map(|each| each.ranks).sum());
-            let watcher = hawser_sys::thread::spawn_without_signals("hawser-spawned", move || {
-                watch(command, &watched)
+            let thread = hawser_sys::thread::spawn_without_signals("hawser-spawned", move || {
+                supervise(command, &shared)
             })?;
-            let mut watchers = WATCHERS.lock().expect("a panic ends the job");
-            watchers.retain(|(_, watcher)| !watcher.is_finished());
-            watchers.push((child.clone(), watcher));
-            drop(watchers);
+            let mut children = CHILDREN.lock().expect("a panic ends the job");
+            children.retain(|(_, thread)| !thread.is_finished());
+            children.push((child.clone(), thread));
+            drop(children);
             port.accept(|| {
                 child
                     .ending

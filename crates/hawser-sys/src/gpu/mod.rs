@@ -49,7 +49,8 @@ pub fn is_loaded() -> bool {
     IS_LOADED.load(Ordering::Relaxed)
 }
 
-/// Takes up the drivers that are in the process now, and keeps them there. The first policy holds for good.
+/// Finds the drivers that the process has loaded by now, and keeps them loaded. The first call's policy stays in
+/// force.
 pub fn find_drivers(policy: Policy) {
     POLICY.get_or_init(|| policy);
     for vendor in VENDORS.iter().filter(|vendor| vendor.driver.get().is_none()) {

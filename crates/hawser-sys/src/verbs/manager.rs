@@ -29,11 +29,11 @@ pub struct CmId {
 // SAFETY: librdmacm objects may be used from any thread.
 unsafe impl Send for CmId {}
 
-/// What both ends give.
+/// The parameters of a connection, which both ends give alike.
 #[derive(Clone, Copy)]
 pub struct ConnectParams {
     pub max_reads: u8,
-    /// Tells the awaited caller from any other.
+    /// Sent as private data, to tell the expected client from any other.
     pub password: [u8; 16],
     pub deadline: Instant,
 }
@@ -61,7 +61,7 @@ impl CmId {
         }
     }
 
-    /// With its port.
+    /// Returns the listener and its port.
     pub fn listen(address: IpAddr) -> io::Result<(Self, u16)> {
         at_a_free_port(|| {
             let end = Self::bound(address)?;

@@ -15,7 +15,6 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, io, mem};
 
-use rustix::fs::{Dir, DirEntry, Mode, OFlags, open};
 use zerocopy::transmute;
 
 use self::ffi::*;
@@ -36,7 +35,7 @@ pub struct Device {
     events: Mutex<Events>,
 }
 
-/// The sum of what a device has announced.
+/// The state that a device's asynchronous events add up to.
 #[derive(Default)]
 struct Events {
     failed: bool,
@@ -99,13 +98,7 @@ pub fn open_devices() -> Vec<Arc<Device>> {
 
 /// A text that changes whenever a port comes, goes, changes its state or gets another LID.
 pub fn port_states() -> String {
-    // The standard library's way calls `malloc`.
-    let entries = |folder: PathBuf| {
-        let listing = open(&folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).and_then(Dir::new);
-        let name = |entry: DirEntry| entry.file_name().to_string_lossy().into_owned();
-        let names = listing.into_iter().flatten().flatten().map(name);
-        names.filter(|name| !name.starts_with('.')).map(move |name| folder.join(name))
-    };
+    let entries = |folder: PathBuf| crate::directory::entries(&folder).map(move |name| folder.join(name));
     let ports = entries("/sys/class/infiniband".into()).flat_map(|device| entries(device.join("ports")));
     let describe = |port: PathBuf| {
         let [state, lid] =
@@ -229,7 +222,7 @@ impl Device {
         })
     }
 
-    /// Those of an iWARP device, which has none without librdmacm.
+    /// The IP addresses of an iWARP device, in the form of GIDs. Empty without librdmacm.
     pub fn addresses(&self) -> Vec<GidEntry> {
         let interfaces = crate::interfaces::live_interfaces().unwrap_or_default();
         let as_gid = |address| match address {
@@ -349,7 +342,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // Whoever needs to know has called it already.
+        // A caller that must know the outcome has called `deregister` itself.
         let _ = self.deregister();
     }
 }

@@ -6,11 +6,11 @@ use std::ptr::copy_nonoverlapping;
 use crate::vectors::Vectors;
 
 pub const LINE: usize = 64;
-/// How far a copy asks ahead: enough to cover a trip to another core or to memory, and to cross pages,
-/// where the processor's own prefetching stops.
+/// How far a copy prefetches: enough to cover a trip to another core or to memory, and to cross pages, where the
+/// processor's own prefetching stops.
 pub(crate) const AHEAD: usize = 2048;
 
-/// Starts taking a line from other cores, to be written. Any address will do.
+/// Prefetches a cache line for writing. Any address will do.
 #[inline(always)]
 pub fn claim_line(address: *const u8) {
     // SAFETY: a prefetch never faults, and changes nothing that a program can see.
@@ -22,7 +22,7 @@ pub fn claim_line(address: *const u8) {
     }
 }
 
-/// Starts fetching a line, to be read. Any address will do.
+/// Prefetches a cache line for reading. Any address will do.
 #[inline(always)]
 pub fn fetch_line(address: *const u8) {
     // SAFETY: as in `claim_line`.

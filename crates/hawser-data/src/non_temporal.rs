@@ -1,4 +1,4 @@
-//! Copying with stores that bypass the cache.
+//! Copying with non-temporal stores, which bypass the cache.
 
 use std::mem::MaybeUninit;
 
