@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use hawser_data::UserBuf;
 use hawser_proto::{Error, Peer};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
 use crate::{Network, Notice, Offer, PathEvent, Sink, Usage};
@@ -176,10 +175,7 @@ impl LinkTest {
             } else if happened {
                 last_event = now;
             } else if now - last_event > SLEEP_AFTER {
-                let limit = self.network.arm().map_or(LONGEST_SLEEP, |limit| limit.min(LONGEST_SLEEP));
-                let fd = self.network.wait_fd().expect("an endpoint's network can be waited for");
-                // An interruption is one more turn of the loop.
-                _ = poll(&mut [PollFd::new(&fd, PollFlags::IN)], Timespec::try_from(limit).ok().as_ref());
+                self.network.sleep(LONGEST_SLEEP);
             } else if now - last_event > YIELD_AFTER {
                 std::thread::yield_now();
             }

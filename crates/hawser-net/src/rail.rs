@@ -25,7 +25,7 @@ pub(crate) struct IoVec {
 impl IoVec {
     pub const EMPTY: Self = Self { start: std::ptr::null_mut(), length: 0 };
 
-    /// A span that may only be read.
+    /// The result may only be read.
     pub fn of(bytes: &[u8]) -> Self {
         Self { start: bytes.as_ptr().cast_mut(), length: bytes.len() }
     }
@@ -68,11 +68,11 @@ pub(crate) trait Rail: Send {
     /// Ends the path. Nothing more is reported about it.
     fn close(&mut self, peer: Peer);
 
-    /// Copies as much of `spans` as there is room for, and returns how much that was.
+    /// Copies as much of `iovecs` as there is room for, and returns how much that was.
     ///
     /// # Safety
-    /// The spans must be readable during the call.
-    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize>;
+    /// The buffers must be readable during the call.
+    unsafe fn write(&mut self, peer: Peer, iovecs: &[IoVec]) -> io::Result<usize>;
 
     /// Reports what has happened, and returns whether anything has.
     fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool;
@@ -127,6 +127,9 @@ pub(crate) trait Events {
 
     /// The path has failed. [`Rail::close`] follows.
     fn failed(&mut self, peer: Peer, cause: io::Error);
+
+    /// Passes a resource on to [`Connector::dispose`].
+    fn dispose(&mut self, resource: Box<dyn Send>);
 }
 
 /// A connection that either side dialled.
@@ -224,4 +227,7 @@ pub(crate) trait Connector: Send {
     fn has_events(&self) -> bool;
 
     fn take_events(&mut self) -> Vec<ConnectorEvent>;
+
+    /// Drops what may block when it is dropped, such as queue pairs, away from the caller's thread.
+    fn dispose(&mut self, _resources: Vec<Box<dyn Send>>) {}
 }

@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use hawser_proto::Peer;
+use hawser_proto::frame::{HEADER_BYTES, MAX_INLINE};
 use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -25,6 +26,7 @@ const POLLS_BEFORE_HEATING: u32 = 32;
 const EPOLL_EVERY: Duration = Duration::from_micros(3);
 /// Holds the longest message whole.
 const STAGING_BYTES: usize = 64 << 10;
+const _: () = assert!(HEADER_BYTES + MAX_INLINE <= STAGING_BYTES);
 /// How much is read beyond bytes that go straight to a user buffer: enough for the next header, and cheap to copy.
 const LOOKAHEAD_BYTES: usize = 256;
 const READS_PER_POLL: usize = 8;
@@ -85,9 +87,9 @@ impl TcpRail {
         for round in 0..READS_PER_POLL {
             let target = events.bulk_target(peer).unwrap_or(IoVec::EMPTY);
             let length = if target.length > 0 { LOOKAHEAD_BYTES } else { STAGING_BYTES };
-            let spans = [target, IoVec { start: self.staging.as_mut_ptr(), length }];
+            let iovecs = [target, IoVec { start: self.staging.as_mut_ptr(), length }];
             // SAFETY: the target is writable until the next event, and the staging buffer is ours.
-            let bytes = match unsafe { receive(stream, &spans[usize::from(target.length == 0)..]) } {
+            let bytes = match unsafe { receive(stream, &iovecs[usize::from(target.length == 0)..]) } {
                 Ok(None) => return round > 0,
                 Ok(Some(0)) => {
                     Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the peer closed the connection"))
@@ -115,8 +117,17 @@ impl TcpRail {
             return false;
         };
         let mut happened = false;
-        for event in ready.iter().filter(|event| { event.flags } != EventFlags::OUT) {
-            let peer = Peer(event.data.u64() as u32);
+        for event in ready.iter() {
+            let (peer, flags) = (Peer(event.data.u64() as u32), event.flags);
+            // Room is reported once. The flush after this poll asks for it again if it has more to write than fits.
+            if flags.contains(EventFlags::OUT) {
+                let socket = self.sockets.get_mut(&peer).expect("a watched socket is open");
+                socket.blocked = false;
+                _ = socket.watch(&self.epoll, peer).map_err(|cause| events.failed(peer, cause));
+            }
+            if flags == EventFlags::OUT {
+                continue;
+            }
             happened |= self.receive(peer, events);
             if self.hot.len() < HOT_SOCKETS && self.polls_since_arm >= POLLS_BEFORE_HEATING {
                 let socket = self.sockets.get_mut(&peer).expect("a watched socket is open");
@@ -157,12 +168,12 @@ impl Rail for TcpRail {
         _ = socket.stream.shutdown(Shutdown::Both);
     }
 
-    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize> {
+    unsafe fn write(&mut self, peer: Peer, iovecs: &[IoVec]) -> io::Result<usize> {
         let socket = self.sockets.get_mut(&peer).expect("only open paths are written to");
-        // SAFETY: the caller vouches for the spans.
-        let taken = unsafe { send(&socket.stream, spans) }?.unwrap_or(0);
+        // SAFETY: the caller vouches for the buffers.
+        let taken = unsafe { send(&socket.stream, iovecs) }?.unwrap_or(0);
         socket.written += taken as u64;
-        socket.blocked = taken < spans.iter().map(|span| span.length).sum();
+        socket.blocked = taken < iovecs.iter().map(|iovec| iovec.length).sum();
         if socket.watched.is_some() {
             socket.watch(&self.epoll, peer)?;
         }
@@ -221,53 +232,53 @@ impl Rail for TcpRail {
 }
 
 /// # Safety
-/// The spans must be readable.
-unsafe fn send(stream: &TcpStream, spans: &[IoVec]) -> io::Result<Option<usize>> {
+/// The buffers must be readable.
+unsafe fn send(stream: &TcpStream, iovecs: &[IoVec]) -> io::Result<Option<usize>> {
     let (fd, flags) = (stream.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
-    // SAFETY: the kernel only reads the spans, and only during the call.
+    // SAFETY: the kernel only reads the buffers, and only during the call.
     let sent = outcome(unsafe {
-        match spans {
-            [span] => libc::send(fd, span.start.cast(), span.length, flags),
-            _ => libc::sendmsg(fd, &message(spans), flags),
+        match iovecs {
+            [iovec] => libc::send(fd, iovec.start.cast(), iovec.length, flags),
+            _ => libc::sendmsg(fd, &message(iovecs), flags),
         }
     });
     // SAFETY: the caller's promise.
-    sent.inspect_err(|error| fault_at(error, spans, |byte| _ = unsafe { byte.read_volatile() }))
+    sent.inspect_err(|error| fault_at(error, iovecs, |byte| _ = unsafe { byte.read_volatile() }))
 }
 
 /// # Safety
-/// The spans must be writable.
-unsafe fn receive(stream: &TcpStream, spans: &[IoVec]) -> io::Result<Option<usize>> {
+/// The buffers must be writable.
+unsafe fn receive(stream: &TcpStream, iovecs: &[IoVec]) -> io::Result<Option<usize>> {
     let (fd, flags) = (stream.as_raw_fd(), libc::MSG_DONTWAIT);
-    // SAFETY: the kernel writes only within the spans, and only during the call.
+    // SAFETY: the kernel writes only within the buffers, and only during the call.
     let received = outcome(unsafe {
-        match spans {
-            [span] => libc::recv(fd, span.start.cast(), span.length, flags),
-            _ => libc::recvmsg(fd, &mut message(spans), flags),
+        match iovecs {
+            [iovec] => libc::recv(fd, iovec.start.cast(), iovec.length, flags),
+            _ => libc::recvmsg(fd, &mut message(iovecs), flags),
         }
     });
     received.inspect_err(|error| {
         // SAFETY: the caller's promise. Each byte keeps its value.
-        fault_at(error, spans, |byte| unsafe { byte.write_volatile(byte.read_volatile()) })
+        fault_at(error, iovecs, |byte| unsafe { byte.write_volatile(byte.read_volatile()) })
     })
 }
 
 /// `EFAULT` means that the program passed a bad buffer, which no failover would mend. Touching each page crashes
 /// the rank, as a copy through shared memory would have.
 #[cold]
-fn fault_at(error: &io::Error, spans: &[IoVec], touch: impl Fn(*mut u8)) {
+fn fault_at(error: &io::Error, iovecs: &[IoVec], touch: impl Fn(*mut u8)) {
     const SMALLEST_PAGE_BYTES: usize = 4096;
-    for span in spans.iter().filter(|_| error.raw_os_error() == Some(libc::EFAULT)) {
-        let offsets = (0..span.length).step_by(SMALLEST_PAGE_BYTES).chain(span.length.checked_sub(1));
-        offsets.for_each(|offset| touch(span.start.wrapping_add(offset)));
+    for iovec in iovecs.iter().filter(|_| error.raw_os_error() == Some(libc::EFAULT)) {
+        let offsets = (0..iovec.length).step_by(SMALLEST_PAGE_BYTES).chain(iovec.length.checked_sub(1));
+        offsets.for_each(|offset| touch(iovec.start.wrapping_add(offset)));
     }
 }
 
-fn message(spans: &[IoVec]) -> libc::msghdr {
+fn message(iovecs: &[IoVec]) -> libc::msghdr {
     // SAFETY: a `msghdr` of zeroes is an empty message.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    message.msg_iov = spans.as_ptr().cast_mut().cast();
-    message.msg_iovlen = spans.len() as _;
+    message.msg_iov = iovecs.as_ptr().cast_mut().cast();
+    message.msg_iovlen = iovecs.len() as _;
     message
 }
 
@@ -288,6 +299,8 @@ mod tests {
     use std::io::Read;
     use std::net::{Ipv4Addr, TcpListener};
 
+    use rustix::event::{PollFd, PollFlags, poll};
+
     use super::*;
 
     #[test]
@@ -300,5 +313,45 @@ mod tests {
         rail.close(Peer(1));
         far.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         assert_eq!(far.read(&mut [0]).unwrap(), 0);
+    }
+
+    struct NoEvents;
+
+    impl Events for NoEvents {
+        fn received(&mut self, _: Peer, _: &[u8]) {}
+        fn placed(&mut self, _: Peer, _: usize) {}
+        fn read_finished(&mut self, _: Peer, _: usize) {}
+        fn dispose(&mut self, _: Box<dyn Send>) {}
+
+        fn bulk_target(&mut self, _: Peer) -> Option<IoVec> {
+            None
+        }
+
+        fn failed(&mut self, _: Peer, cause: io::Error) {
+            panic!("{cause}");
+        }
+    }
+
+    /// There may be nothing left to write by then: an acknowledgement ends a retransmission.
+    #[test]
+    fn room_to_write_wakes_a_sleeper_once_even_if_nothing_more_is_written() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (mut rail, mut far) = (TcpRail::new().unwrap(), listener.accept().unwrap().0);
+        rail.adopt(Peer(1), Box::new(near)).unwrap();
+        let (block, mut written) = (vec![0; 1 << 20], 0);
+        while !rail.sockets[&Peer(1)].blocked {
+            // SAFETY: the block outlives the call.
+            written += unsafe { rail.write(Peer(1), &[IoVec::of(&block)]) }.unwrap();
+        }
+        far.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        far.read_exact(&mut vec![0; written]).unwrap();
+        let wakes_within = |rail: &TcpRail, tv_sec| {
+            let limit = Timespec { tv_sec, tv_nsec: 0 };
+            poll(&mut [PollFd::new(&rail.epoll, PollFlags::IN)], Some(&limit)).unwrap() > 0
+        };
+        assert!(rail.arm() && wakes_within(&rail, 30));
+        rail.poll(Duration::ZERO, &mut NoEvents);
+        assert!(rail.arm() && !wakes_within(&rail, 0));
     }
 }

@@ -17,6 +17,7 @@ pub const MAX_HEAD: usize = 96;
 /// The eager limit. Up to about here, copying a message costs less than the round trip of a rendezvous over TCP.
 pub const MAX_BODY: usize = 60 << 10;
 pub const MAX_INLINE: usize = MAX_HEAD + MAX_BODY;
+const _: () = assert!(MAX_INLINE <= u16::MAX as usize, "a header holds that length in 16 bits");
 /// The longest chunk. Other frames wait behind at most this much, and a failover retransmits whole chunks.
 pub const MAX_BULK: usize = 1 << 20;
 

@@ -48,7 +48,15 @@ impl Shared {
         }
         if specs.is_empty() {
             let reason = nothing_in_common(&ours.address, &theirs);
-            return ConnectorEvent::NoTransport { peer, host: theirs.host, reason };
+            return match dial.purpose {
+                Purpose::Connect { suspect: None, .. } => {
+                    ConnectorEvent::NoTransport { peer, host: theirs.host, reason }
+                }
+                // There has been a path. A port that has just come back may still lack its GIDs or partitions.
+                purpose => {
+                    ConnectorEvent::Dialled(Box::new(DialResult::not_attempted(peer, purpose, reason)))
+                }
+            };
         }
         let routes = Vec::from_iter(specs.iter().map(|spec| spec.route(&ours)));
         let order = Vec::from_iter(dial.order(&theirs.host, &routes).into_iter().map(|index| specs[index]));
@@ -170,4 +178,52 @@ fn nothing_in_common(ours: &Address, theirs: &Address) -> String {
         None => format!("no RDMA port of {} shares a fabric with one of {}", ours.host, theirs.host),
     };
     format!("there is no usable transport: TCP is turned off, and {rdma}. Add tcp to HAWSER_TRANSPORTS")
+}
+
+#[cfg(test)]
+mod tests {
+    use hawser_proto::Peer;
+
+    use super::*;
+    use crate::executor::block_on;
+    use crate::{Directory, Endpoint, EndpointConfig, ProcessTable};
+
+    struct Published(Vec<u8>);
+
+    impl Directory for Published {
+        fn address(&self, _: Peer) -> io::Result<Vec<u8>> {
+            Ok(self.0.clone())
+        }
+
+        fn same_node(&self, _: Peer) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn having_no_transport_in_common_is_final_only_for_a_peer_that_was_never_reached() {
+        let endpoint = Endpoint::open(EndpointConfig {
+            me: Peer(0),
+            host: "host".into(),
+            tcp: false,
+            rdma: false,
+            devices: Default::default(),
+            fabric: Default::default(),
+            ports: hawser_boot::PortRange(0..=0),
+            single_node: true,
+            patience: Duration::ZERO,
+        })
+        .unwrap();
+        let directory = Arc::new(Published(endpoint.address()));
+        let network = endpoint.start(Arc::new(ProcessTable::new([1; 32], 2)), directory).unwrap();
+        let is_final = |purpose| {
+            let shared = network.out_of_band().unwrap().0;
+            let dial = Dial { peer: Peer(1), incarnation: 3, purpose, health: Default::default() };
+            matches!(block_on(async move { shared.dial(dial).await }), ConnectorEvent::NoTransport { .. })
+        };
+        let connect = |suspect| Purpose::Connect { suspect, strikes: Default::default() };
+        assert!(is_final(connect(None)));
+        assert!(!is_final(connect(Some(Route::Rdma { port: "a".into() }))));
+        assert!(!is_final(Purpose::ListRoutes));
+    }
 }

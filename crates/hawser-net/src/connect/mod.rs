@@ -54,7 +54,7 @@ use self::inventory::{DeviceSnapshot, Inventory, NewRails};
 pub use self::mpi_port::MpiPort;
 pub use self::out_of_band::OutOfBand;
 pub use self::process_table::{BusinessCard, ProcessName, ProcessTable};
-use crate::executor::{Executor, ExecutorThread, Workers};
+use crate::executor::{Executor, ExecutorThread, Workers, sleep};
 use crate::lane::Lane;
 use crate::rail::{Connector, ConnectorEvent, NewPath, Rail, device_removed};
 use crate::route::Dial;
@@ -157,7 +157,10 @@ impl Endpoint {
         let Self { config, locality, snapshot, inventory, found, listener, pads_handshakes } = self;
         let (me, patience) = (config.me, config.patience);
         let mut rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
-        rails.extend(found.rails.into_iter().map(|(_, rail)| Box::new(rail) as Box<dyn Rail>));
+        for (port, rail) in found.rails {
+            assert_eq!(rails.len(), rail_of(port), "paths name their rails by `rail_of`");
+            rails.push(Box::new(rail));
+        }
         let (event_fd, (executor, thread)) = (EventFd::new()?, Executor::start("hawser-connect")?);
         let wait_set = WaitSet::new(event_fd.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
         let shared = Arc::new(Shared {
@@ -310,6 +313,16 @@ impl Connector for ThreadConnector {
     fn dial(&mut self, dial: Dial) {
         let shared = Arc::clone(&self.shared);
         self.shared.executor.spawn(async move { shared.report(shared.dial(dial).await) });
+    }
+
+    fn dispose(&mut self, resources: Vec<Box<dyn Send>>) {
+        self.shared.executor.spawn(async {
+            for resource in resources {
+                drop(resource);
+                // Each can take milliseconds, and handshakes must not wait for hundreds.
+                sleep(Duration::ZERO).await;
+            }
+        });
     }
 
     fn has_events(&self) -> bool {

@@ -15,6 +15,7 @@ const SENT_AT_ONCE: u16 = 2;
 /// Held frames are flushed at this count or size, which is all that one write takes.
 const HELD_FRAMES: u16 = 64;
 const HELD_BYTES: usize = 32 << 10;
+const _: () = assert!(HELD_FRAMES as usize <= super::outbound::IOVECS_PER_WRITE);
 /// Frames that were held for longer have been delayed: issuing `HELD_FRAMES` sends takes far less.
 const LATE: Duration = Duration::from_micros(200);
 const PAUSE_PER_DELAY: u32 = 100;

@@ -118,6 +118,10 @@ impl<S: Sink> Events for Inbound<'_, S> {
             self.state.failed.push((peer, cause));
         }
     }
+
+    fn dispose(&mut self, resource: Box<dyn Send>) {
+        self.state.to_dispose.push(resource);
+    }
 }
 
 impl State {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hawser_proto::Peer;
 use hawser_proto::channel::Channel;
-use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_INLINE};
+use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_HEAD, MAX_INLINE};
 
 use super::coalescing::SendRun;
 use super::recovery::Recovery;
@@ -224,6 +224,8 @@ pub(super) struct FramePool {
     /// Taken since acknowledgements were last requested from all peers.
     unasked_bytes: usize,
 }
+
+const _: () = assert!(HEADER_BYTES + MAX_HEAD <= FramePool::SIZES[0], "`admits` always takes a bare head");
 
 impl FramePool {
     const SIZES: [usize; 5] = [128, 512, 2048, 17 << 10, HEADER_BYTES + MAX_INLINE];

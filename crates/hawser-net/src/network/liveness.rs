@@ -59,7 +59,7 @@ impl Network {
         let rail = &mut self.rails[path.rail];
         let status = match rail.check_path(peer) {
             Ok(status) => status,
-            Err(cause) => return self.path_failed(peer, &cause),
+            Err(cause) => return self.path_failed(peer, &cause, now),
         };
         if status == PathStatus::Idle {
             link.channel.nudge();

@@ -11,7 +11,10 @@
 //! | `liveness`, `recovery` | Find that a path has stalled; connect, fail over and fail back |
 //! | `failure`, `disconnect` | Peers that have failed, and peers that are free to exit |
 //!
-//! No call waits for a peer, and no buffer goes back to its owner while a frame or a device can still touch it.
+//! No buffer goes back to its owner while a frame or a device can still touch it.
+//!
+//! No call waits for a peer: sockets are nonblocking, and the connecting thread makes and destroys queue pairs.
+//! Calls do wait for the local kernel or device, to register or deregister memory and to stop a queue pair.
 
 mod coalescing;
 mod connection_cache;
@@ -37,6 +40,7 @@ use hawser_proto::channel::Frame;
 use hawser_proto::frame::{self, Kind};
 use hawser_proto::{Error, Peer};
 use rustc_hash::FxHashSet;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use self::coalescing::Coalescer;
@@ -111,6 +115,8 @@ struct State {
     usage: Vec<Usage>,
     /// Paths that failed while their rail was being polled.
     failed: Vec<(Peer, io::Error)>,
+    /// What the rails have handed over for [`Connector::dispose`] during this poll.
+    to_dispose: Vec<Box<dyn Send>>,
     /// No link's timer is due before this.
     next_timer: Option<Duration>,
     notices: Vec<Notice>,
@@ -138,6 +144,7 @@ impl Network {
             transfers: Transfers::default(),
             usage: Vec::new(),
             failed: Vec::new(),
+            to_dispose: Vec::new(),
             next_timer: None,
             notices: Vec::new(),
             disconnected: FxHashSet::default(),
@@ -212,12 +219,17 @@ impl Network {
         let offered = self.state.transfers.offers.get_mut(&offer.0);
         let unlent =
             offered.filter(|offered| offered.grants.iter().all(|grant| grant.registration.is_none()));
-        unlent.map(|offered| offered.data = copy).is_some()
+        // The pipelines may be reading ahead in the original.
+        unlent.map(|offered| (offered.pipelines, offered.data) = (Default::default(), copy)).is_some()
     }
 
     /// Forgets an offer that the peer will never pull.
     pub fn withdraw(&mut self, offer: &Offer) {
-        self.state.transfers.offers.remove(&offer.0);
+        let offered = self.state.transfers.offers.remove(&offer.0);
+        assert!(
+            offered.is_none_or(|offered| offered.chunks == 0),
+            "an offer was withdrawn while it was pulled"
+        );
     }
 
     /// Fetches the first `bytes` of an offer that `from` made.
@@ -244,7 +256,10 @@ impl Network {
             happened |= rail.poll(now, &mut inbound);
         }
         while let Some((peer, cause)) = self.state.failed.pop() {
-            self.path_failed(peer, &cause);
+            self.path_failed(peer, &cause, now);
+        }
+        if !self.state.to_dispose.is_empty() {
+            self.connector.dispose(std::mem::take(&mut self.state.to_dispose));
         }
         if self.state.next_timer.is_some_and(|due| due <= now) {
             self.run_timers(now);
@@ -329,6 +344,14 @@ impl Network {
         } else {
             Some(Duration::ZERO)
         }
+    }
+
+    /// Sleeps until there is work or a timer is due, but for `limit` at most. Returns false if that ran out.
+    pub fn sleep(&mut self, limit: Duration) -> bool {
+        let time = self.arm().map_or(limit, |time| time.min(limit));
+        let fd = self.wait_fd().expect("only a simulated network has no descriptor");
+        let woken = poll(&mut [PollFd::new(&fd, PollFlags::IN)], Timespec::try_from(time).ok().as_ref());
+        woken != Ok(0) || time < limit
     }
 
     pub fn usage(&self) -> Vec<Usage> {

@@ -20,7 +20,7 @@ use crate::rail::{IoVec, Rail, Rdma, RemoteMemory};
 
 /// One flush makes this many writes at most, so that a fast reader cannot keep us from other work.
 const WRITES_PER_FLUSH: usize = 4;
-const SPANS_PER_WRITE: usize = 64;
+pub(super) const IOVECS_PER_WRITE: usize = 64;
 /// Packing more at once would waste work whenever the rail takes only a part.
 const PACK_BYTES: usize = 128 << 10;
 /// A lost packet repeats the rest of its read, so long reads stall on a lossy link.
@@ -42,7 +42,7 @@ impl Network {
     pub(super) fn flush(&mut self, peer: Peer) -> bool {
         self.note_use(peer);
         let wrote = self.feed_path(peer).unwrap_or_else(|cause| {
-            self.path_failed(peer, &cause);
+            self.path_failed(peer, &cause, (self.clock)());
             true
         });
         self.schedule_check(peer);
@@ -94,10 +94,10 @@ impl State {
         scratch: &mut Vec<u8>,
     ) -> io::Result<(usize, usize)> {
         let channel = &mut self.links.entry(peer).channel;
-        let mut spans = [MaybeUninit::uninit(); SPANS_PER_WRITE];
+        let mut iovecs = [MaybeUninit::uninit(); IOVECS_PER_WRITE];
         let (mut count, mut offered) = (0, 0);
-        for piece in channel.unwritten().take(SPANS_PER_WRITE) {
-            let (span, packed) = match piece {
+        for piece in channel.unwritten().take(IOVECS_PER_WRITE) {
+            let (iovec, packed) = match piece {
                 Piece::Bytes(bytes) => (IoVec::of(bytes), false),
                 Piece::Bulk { source, skip, length } => {
                     let Offered { data, pipelines, .. } = self.transfers.offered(source.offer);
@@ -114,16 +114,16 @@ impl State {
                     }
                 }
             };
-            spans[count].write(span);
+            iovecs[count].write(iovec);
             count += 1;
-            offered += span.length;
+            offered += iovec.length;
             if packed {
                 break;
             }
         }
         // SAFETY: that many were set. Each lies in a retained frame, in `scratch`, or in an offer or its pipeline,
         // which live while a chunk refers to them. None of those has changed since the loop above.
-        let taken = unsafe { rail.write(peer, spans[..count].assume_init_ref()) }?;
+        let taken = unsafe { rail.write(peer, iovecs[..count].assume_init_ref()) }?;
         channel.wrote(taken);
         Ok((offered, taken))
     }

@@ -1,6 +1,7 @@
 //! The rails by number. Ports come and go while a job runs, and a number always means the same port.
 
 use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
 use super::Network;
 use crate::rail::{Rail, device_removed};
@@ -39,20 +40,117 @@ impl IndexMut<usize> for Rails {
 
 impl Network {
     /// Moves every link off the rail that has this number, and gives the number to `new`.
-    pub(super) fn replace_rail(&mut self, index: usize, new: Option<Box<dyn Rail>>) {
+    pub(super) fn replace_rail(&mut self, index: usize, new: Option<Box<dyn Rail>>, now: Duration) {
         for peer in
             self.state.links.peers_where(|link| link.path.as_ref().is_some_and(|path| path.rail == index))
         {
-            self.path_failed(peer, &device_removed());
+            self.path_failed(peer, &device_removed(), now);
         }
         let (rails, wait_set) = (&mut self.rails.0, self.wait_set.as_ref());
         rails.resize_with(rails.len().max(index + 1), || None);
         if let Some((wait_set, fd)) = wait_set.zip(rails[index].as_ref().and_then(|old| old.wait_fd())) {
             wait_set.unwatch(fd);
         }
+        if let Some(old) = rails[index].take() {
+            self.connector.dispose(vec![Box::new(old)]);
+        }
         // A rail that cannot wake us is left out. Its probes then never complete, so dials skip it.
         rails[index] = new.filter(|new| {
             wait_set.zip(new.wait_fd()).is_none_or(|(wait_set, fd)| wait_set.watch(fd).is_ok())
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering};
+    use std::sync::{Arc, Mutex};
+
+    use hawser_proto::frame::{Header, Kind, Seq};
+    use hawser_proto::{Error, Peer};
+    use zerocopy::IntoBytes;
+
+    use super::*;
+    use crate::rail::{Connector, ConnectorEvent, DialResult, NewPath};
+    use crate::route::{Dial, Route};
+    use crate::sim::{Script, Simulator};
+    use crate::{Notice, Sink};
+
+    const PEER: Peer = Peer(1);
+
+    /// A connector whose events the test supplies.
+    #[derive(Clone, Default)]
+    struct Manual {
+        dials: Arc<Mutex<Vec<Dial>>>,
+        events: Arc<Mutex<Vec<ConnectorEvent>>>,
+        disposed: Arc<Mutex<Vec<Box<dyn Send>>>>,
+    }
+
+    impl Connector for Manual {
+        fn dial(&mut self, dial: Dial) {
+            self.dials.lock().unwrap().push(dial);
+        }
+
+        fn has_events(&self) -> bool {
+            !self.events.lock().unwrap().is_empty()
+        }
+
+        fn take_events(&mut self) -> Vec<ConnectorEvent> {
+            std::mem::take(&mut self.events.lock().unwrap())
+        }
+
+        fn dispose(&mut self, resources: Vec<Box<dyn Send>>) {
+            self.disposed.lock().unwrap().extend(resources);
+        }
+    }
+
+    impl Sink for Manual {
+        fn frame(&mut self, _: Peer, _: &[u8]) {}
+        fn offer_done(&mut self, _: u64) {}
+        fn pull_done(&mut self, _: u64) {}
+        fn notice(&mut self, _: Notice) {}
+
+        fn peer_failed(&mut self, _: Peer, error: Error) {
+            panic!("{error}");
+        }
+    }
+
+    /// Unlike the simulator's, its clock moves within a poll.
+    fn network(rail: &Script, connector: &Manual) -> Network {
+        let ticks = AtomicU64::new(0);
+        let clock = Box::new(move || Duration::from_nanos(ticks.fetch_add(1, Ordering::Relaxed)));
+        let (rails, connector) = (vec![Box::new(rail.clone()) as _], Box::new(connector.clone()));
+        Network::new(Peer(0), rails, connector, Simulator::PATIENCE, clock, None)
+    }
+
+    #[test]
+    fn a_device_that_is_removed_under_a_path_and_a_crossed_dial_costs_one_more_dial() {
+        let (rail, mut connector) = (Script::default(), Manual::default());
+        let mut network = network(&rail, &connector);
+        network.send(PEER, &[1], None).unwrap();
+        let own = connector.dials.lock().unwrap().pop().unwrap();
+        let (route, device) = (Route::Rdma { port: "a".into() }, "a".into());
+        let theirs = NewPath { peer: PEER, incarnation: 2, rail: 0, connection: Box::new(()), route, device };
+        connector.events.lock().unwrap().push(ConnectorEvent::Accepted(theirs));
+        network.poll(&mut connector);
+        let ack = Header { kind: Kind::Ack, ack_now: false, inline: 0, bulk: 0, seq: Seq(0), ack: Seq(1) };
+        rail.say(PEER, ack.as_bytes().into());
+        network.poll(&mut connector);
+        network.send(PEER, &[2], None).unwrap();
+
+        let failed = DialResult::not_attempted(PEER, own.purpose, device_removed().to_string());
+        let removal = ConnectorEvent::Rail { index: 0, rail: None };
+        connector.events.lock().unwrap().extend([removal, ConnectorEvent::Dialled(Box::new(failed))]);
+        network.poll(&mut connector);
+        assert!(network.arm().is_some(), "nothing will dial again");
+    }
+
+    #[test]
+    fn a_removed_device_is_not_closed_on_the_thread_that_polls() {
+        let (rail, mut connector) = (Script::default(), Manual::default());
+        let mut network = network(&rail, &connector);
+        connector.events.lock().unwrap().push(ConnectorEvent::Rail { index: 0, rail: None });
+        network.poll(&mut connector);
+        assert_eq!(connector.disposed.lock().unwrap().len(), 1);
     }
 }

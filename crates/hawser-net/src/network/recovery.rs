@@ -171,7 +171,7 @@ impl Network {
                     self.resolve_alarm(peer, now);
                 }
                 ConnectorEvent::Dialled(dialled) => self.dial_ended(*dialled, now),
-                ConnectorEvent::Rail { index, rail } => self.replace_rail(index, rail),
+                ConnectorEvent::Rail { index, rail } => self.replace_rail(index, rail, now),
                 ConnectorEvent::NewRoutes(only) => {
                     let concerns = |peer: Peer| peer.lane() == 0 && only.is_none_or(|only| only == peer);
                     for peer in self.state.links.peers_where(|link| concerns(link.peer) && !link.has_failed) {
@@ -371,9 +371,9 @@ impl Network {
 
     /// Closes a path that has reported an error, and dials if the link has work.
     #[cold]
-    pub(super) fn path_failed(&mut self, peer: Peer, cause: &io::Error) {
+    pub(super) fn path_failed(&mut self, peer: Peer, cause: &io::Error, now: Duration) {
         let Some(route) = self.close_path(peer) else { return };
-        let (link, now) = (self.state.links.entry(peer), (self.clock)());
+        let link = self.state.links.entry(peer);
         link.timer = None;
         if !link.is_waiting() {
             return;

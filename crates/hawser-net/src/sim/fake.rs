@@ -75,18 +75,18 @@ impl Rail for FakeRail {
         self.paths.remove(&peer).expect("only open paths are closed");
     }
 
-    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize> {
+    unsafe fn write(&mut self, peer: Peer, iovecs: &[IoVec]) -> io::Result<usize> {
         let end = &mut self.sim.world().ends[self.paths[&peer].end];
         if let Some(kind) = end.error {
             return Err(kind.into());
         }
         end.unacknowledged = true;
         let before = end.outgoing.len();
-        for span in spans {
-            let length = span.length.min(end.capacity - end.outgoing.len());
-            // SAFETY: the caller vouches for the span, and nothing else runs while it is borrowed.
-            end.outgoing.extend(unsafe { std::slice::from_raw_parts(span.start, length) });
-            end.blocked = length < span.length;
+        for iovec in iovecs {
+            let length = iovec.length.min(end.capacity - end.outgoing.len());
+            // SAFETY: the caller vouches for the buffer, and nothing else runs while it is borrowed.
+            end.outgoing.extend(unsafe { std::slice::from_raw_parts(iovec.start, length) });
+            end.blocked = length < iovec.length;
         }
         Ok(end.outgoing.len() - before)
     }

@@ -74,10 +74,10 @@ impl Rail for Script {
         assert!(self.stage().paths.remove(&peer), "only open paths are closed");
     }
 
-    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize> {
-        // SAFETY: the caller vouches for the spans, and nothing else runs while they are borrowed.
+    unsafe fn write(&mut self, peer: Peer, iovecs: &[IoVec]) -> io::Result<usize> {
+        // SAFETY: the caller vouches for the buffers, and nothing else runs while they are borrowed.
         let bytes = Vec::from_iter(
-            spans.iter().map(|span| unsafe { std::slice::from_raw_parts(span.start, span.length) }),
+            iovecs.iter().map(|iovec| unsafe { std::slice::from_raw_parts(iovec.start, iovec.length) }),
         )
         .concat();
         let length = bytes.len();

@@ -13,6 +13,14 @@ pub(super) enum Operation {
     Probe,
 }
 
+impl Operation {
+    /// Whether it completes even if it succeeds.
+    #[inline]
+    pub fn is_signalled(self) -> bool {
+        self != Self::Inline { signalled: false }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct InFlight {
     /// Oldest first; the first is operation number `retired`.
@@ -40,7 +48,7 @@ impl InFlight {
     }
 
     pub fn awaits_completion(&self) -> bool {
-        self.operations.iter().any(|operation| *operation != Operation::Inline { signalled: false })
+        self.operations.iter().any(|operation| operation.is_signalled())
     }
 
     /// The operation with that number, unless it is retired, and how many of the oldest are now over.

@@ -83,7 +83,7 @@ impl VerbsRail {
         let mut owing_credits = std::mem::take(&mut self.owing_credits);
         owing_credits.retain(|serial| {
             let Some(peer) = self.paths.get(serial).and_then(|path| path.peer) else { return false };
-            // SAFETY: there are no spans.
+            // SAFETY: there are no buffers.
             let sent = unsafe { self.write(peer, &[]) }.map_err(|cause| events.failed(peer, cause));
             sent.is_ok()
                 && self.paths[serial]

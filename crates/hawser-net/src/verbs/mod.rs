@@ -11,6 +11,7 @@
 //! `opening` finds the ports, `pairing` decides which two can talk, and `port` connects queue pairs. `registration`
 //! and `cache` register user memory.
 
+mod budget;
 mod cache;
 mod credits;
 mod in_flight;
@@ -31,6 +32,7 @@ use hawser_proto::Peer;
 use hawser_sys::verbs::{Completion, Opcode, QueuePair, Queues, Rights, Sge};
 use rustc_hash::FxHashMap;
 
+use self::budget::CompletionBudget;
 use self::in_flight::{InFlight, Operation};
 use self::iwarp::ReceiveQueue;
 pub use self::opening::AMPLE_MEMLOCK;
@@ -46,7 +48,7 @@ const QUEUE_DEPTH: usize = 64;
 const READS_PER_PATH: usize = 16;
 const INLINE_BYTES: usize = 188;
 const SERIAL_BYTES: usize = size_of::<u32>();
-const SIGNAL_EVERY: u32 = 8;
+/// How long a stopped queue pair is kept, at least.
 const LINGER: Duration = Duration::from_millis(500);
 /// The device repeats a lost packet seven times within this.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_millis(500);
@@ -73,7 +75,7 @@ struct VerbsPath {
 pub(crate) struct VerbsRail {
     // Queue pairs come first, to be destroyed before the slots that they use.
     paths: FxHashMap<u32, VerbsPath>,
-    /// Stopped queue pairs of connections that never became paths. The next sweep destroys them.
+    /// Stopped queue pairs of connections that never became paths. The next sweep disposes of them.
     abandoned: Vec<QueuePair>,
     serials: FxHashMap<Peer, u32>,
     /// Paths closed since the last sweep, and before it.
@@ -88,8 +90,7 @@ pub(crate) struct VerbsRail {
     free_slots: Vec<u16>,
     /// One stalled peer must not hold all the send slots.
     slots_per_path: usize,
-    /// How many more operations may ask for a completion.
-    signals_left: usize,
+    budget: CompletionBudget,
     registrar: Registrar,
     port: Arc<Port>,
 }
@@ -97,15 +98,14 @@ pub(crate) struct VerbsRail {
 impl VerbsRail {
     fn open(candidate: &Candidate, receives: usize) -> io::Result<Self> {
         let Candidate { device, attributes, .. } = candidate;
-        let (sends, signals) = (receives / 2, receives * 8);
+        let (sends, (budget, entries)) = (receives / 2, CompletionBudget::new(receives));
         let (receives, unshared) = if attributes.iwarp {
             (0, iwarp::MAX_CONNECTIONS * credits::RECEIVES as usize)
         } else {
             (receives, 0)
         };
         let slots = Slots::new(device, receives + sends, Rights::DeviceWrites)?;
-        // The surplus is for unsignalled sends, which complete too when their queue pair fails.
-        let queues = Arc::new(Queues::new(Arc::clone(device), receives + unshared + 2 * signals, receives)?);
+        let queues = Arc::new(Queues::new(Arc::clone(device), receives + unshared + entries, receives)?);
         let rail = Self {
             paths: FxHashMap::default(),
             abandoned: Vec::new(),
@@ -118,7 +118,7 @@ impl VerbsRail {
             slots,
             free_slots: (receives as u16..(receives + sends) as u16).collect(),
             slots_per_path: sends / 2,
-            signals_left: signals,
+            budget,
             registrar: Registrar::new(device),
             port: Arc::new(Port::new(attributes, queues, ProbeMemory::new(device)?)?),
         };
@@ -163,20 +163,27 @@ impl VerbsRail {
             (Some(peer), Operation::Read { bytes }) => events.read_finished(peer, bytes as usize),
             _ => {}
         }
-        self.signals_left += path.retire(count, &mut self.free_slots);
+        path.retire(count, &mut self.free_slots, &mut self.budget);
     }
 
-    /// Destroys queue pairs that were stopped at least [`LINGER`] ago. The completion queue must be empty.
+    /// Disposes of queue pairs that were stopped at least [`LINGER`] ago. The completion queue must be empty.
     #[cold]
-    fn sweep(&mut self, now: Duration) {
+    fn sweep(&mut self, now: Duration, events: &mut dyn Events) {
         self.next_sweep = now + LINGER;
         self.registrar.drop_unmapped();
+        // Each takes the port along, whose probe memory must outlive it.
+        self.abandoned.drain(..).for_each(|pair| events.dispose(Box::new((pair, Arc::clone(&self.port)))));
         self.abandoned = std::mem::take(&mut self.port.unadopted().abandoned);
         self.closed.swap(0, 1);
-        for serial in self.closed[0].drain(..) {
+        for serial in std::mem::take(&mut self.closed[0]) {
             let mut path = self.paths.remove(&serial).expect("a closed path is swept once");
             self.port.unadopted().serials.give_back(serial);
-            self.signals_left += path.retire(path.in_flight.len(), &mut self.free_slots);
+            let holds_slots = path.slots_held > 0;
+            path.retire(path.in_flight.len(), &mut self.free_slots, &mut self.budget);
+            // Slots that the device never gave back are free only once the pair is destroyed, so that cannot wait.
+            if !holds_slots {
+                events.dispose(Box::new((path, self.port())));
+            }
         }
     }
 
@@ -206,6 +213,7 @@ impl VerbsPath {
     /// As for [`QueuePair::post`].
     unsafe fn post(
         &mut self,
+        budget: &mut CompletionBudget,
         serial: u32,
         operation: Operation,
         work: Opcode,
@@ -214,6 +222,7 @@ impl VerbsPath {
         let id = work_id(serial, self.in_flight.next_number());
         // Recorded first, so that a sweep reclaims the slot even if the post fails.
         self.in_flight.push(operation);
+        budget.take(operation);
         // SAFETY: as the caller promises.
         unsafe { self.pair.post(id, work, segment) }
     }
@@ -226,13 +235,12 @@ impl VerbsPath {
         self.receive_queue.as_mut().map_or(self.far.serial, |receive_queue| receive_queue.credits.send())
     }
 
-    /// Forgets the oldest operations, and returns how many of them were signalled.
-    fn retire(&mut self, count: usize, free_slots: &mut Vec<u16>) -> usize {
-        let mut signalled = count;
+    /// Forgets the oldest operations, and gives back what they held.
+    fn retire(&mut self, count: usize, free_slots: &mut Vec<u16>, budget: &mut CompletionBudget) {
         for operation in self.in_flight.retire(count) {
+            budget.give_back(operation);
             match operation {
-                Operation::Inline { signalled: false } => signalled -= 1,
-                Operation::Inline { signalled: true } | Operation::Probe => {}
+                Operation::Inline { .. } | Operation::Probe => {}
                 Operation::Send { slot } => {
                     free_slots.push(slot);
                     self.slots_held -= 1;
@@ -240,23 +248,22 @@ impl VerbsPath {
                 Operation::Read { .. } => self.reads -= 1,
             }
         }
-        signalled
     }
 }
 
-/// Fills `into` with `header` and then the bytes of `spans` from `skip` on.
+/// Fills `into` with `header` and then the bytes of `iovecs` from `skip` on.
 ///
 /// # Safety
-/// The spans must be readable and long enough, and `into` writable and apart from them.
-unsafe fn gather(header: u32, spans: &[IoVec], mut skip: usize, into: Sge) {
+/// The buffers must be readable and long enough, and `into` writable and apart from them.
+unsafe fn gather(header: u32, iovecs: &[IoVec], mut skip: usize, into: Sge) {
     let mut filled = SERIAL_BYTES;
-    // SAFETY: no copy goes beyond its span or beyond `into`.
+    // SAFETY: no copy goes beyond its buffer or beyond `into`.
     unsafe {
         into.start.cast::<u32>().write_unaligned(header);
-        for span in spans {
-            let skipped = skip.min(span.length);
-            let length = (span.length - skipped).min(into.length as usize - filled);
-            into.start.add(filled).copy_from_nonoverlapping(span.start.add(skipped), length);
+        for iovec in iovecs {
+            let skipped = skip.min(iovec.length);
+            let length = (iovec.length - skipped).min(into.length as usize - filled);
+            into.start.add(filled).copy_from_nonoverlapping(iovec.start.add(skipped), length);
             skip -= skipped;
             filled += length;
         }
@@ -299,34 +306,32 @@ impl Rail for VerbsRail {
         self.early_bytes.retain(|early| early.0 != peer);
     }
 
-    unsafe fn write(&mut self, peer: Peer, spans: &[IoVec]) -> io::Result<usize> {
+    unsafe fn write(&mut self, peer: Peer, iovecs: &[IoVec]) -> io::Result<usize> {
         let serial = self.serials[&peer];
         let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
-        let total: usize = spans.iter().map(|span| span.length).sum();
+        let total: usize = iovecs.iter().map(|iovec| iovec.length).sum();
         let mut inline = [0; INLINE_BYTES];
         let mut taken = 0;
-        while path.is_to_send(taken < total) && path.in_flight.len() < QUEUE_DEPTH && self.signals_left > 0 {
+        while path.is_to_send(taken < total) && path.in_flight.len() < QUEUE_DEPTH && self.budget.has_room() {
             let length = (SERIAL_BYTES + total - taken).min(SLOT_BYTES);
             let (operation, work, mut segment) = if length <= path.pair.max_inline() {
-                let signalled = path.in_flight.next_number().is_multiple_of(SIGNAL_EVERY);
-                self.signals_left -= usize::from(signalled);
+                let operation = self.budget.inline_send(path.in_flight.next_number());
                 let segment = Sge { start: inline.as_mut_ptr(), length: 0, key: 0 };
-                (Operation::Inline { signalled }, Opcode::SendInline { signalled }, segment)
+                (operation, Opcode::SendInline { signalled: operation.is_signalled() }, segment)
             } else if path.slots_held < self.slots_per_path
                 && let Some(slot) = self.free_slots.pop()
             {
-                self.signals_left -= 1;
                 path.slots_held += 1;
                 (Operation::Send { slot }, Opcode::Send, self.slots.segment(slot))
             } else {
                 break;
             };
             segment.length = length as u32;
-            // SAFETY: the caller vouches for the spans. The segment is on our stack and sent inline, or
+            // SAFETY: the caller vouches for the buffers. The segment is on our stack and sent inline, or
             // is a slot that is ours until this operation is retired.
             unsafe {
-                gather(path.next_header(), spans, taken, segment);
-                path.post(serial, operation, work, segment)?;
+                gather(path.next_header(), iovecs, taken, segment);
+                path.post(&mut self.budget, serial, operation, work, segment)?;
             }
             taken += length - SERIAL_BYTES;
         }
@@ -343,7 +348,7 @@ impl Rail for VerbsRail {
             !self.serials.is_empty()
         });
         if !drained && now >= self.next_sweep {
-            self.sweep(now);
+            self.sweep(now, events);
         }
         adopted || drained
     }
@@ -357,11 +362,16 @@ impl Rail for VerbsRail {
             return self.port.queues.device().check_port(self.port.number).map(|()| PathStatus::Stuck);
         }
         // Probe with a read, which needs neither the peer's CPU nor one of its receive slots.
-        if !awaited && self.signals_left > 0 {
-            self.signals_left -= 1;
+        if !awaited && self.budget.has_room() {
             // SAFETY: the probe memory outlives every queue pair of its port.
             unsafe {
-                path.post(serial, Operation::Probe, path.far.probe(), self.port.probe_memory.local(1))
+                path.post(
+                    &mut self.budget,
+                    serial,
+                    Operation::Probe,
+                    path.far.probe(),
+                    self.port.probe_memory.local(1),
+                )
             }?;
         }
         Ok(PathStatus::Moving)
@@ -398,15 +408,16 @@ impl Rdma for VerbsRail {
     unsafe fn read(&mut self, peer: Peer, from: RemoteMemory, into: IoVec, key: u32) -> io::Result<bool> {
         let serial = self.serials[&peer];
         let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
-        if path.reads == READS_PER_PATH || path.in_flight.len() == QUEUE_DEPTH || self.signals_left == 0 {
+        if path.reads == READS_PER_PATH || path.in_flight.len() == QUEUE_DEPTH || !self.budget.has_room() {
             return Ok(false);
         }
-        self.signals_left -= 1;
         path.reads += 1;
         let segment = Sge { start: into.start, length: into.length as u32, key };
         let work = Opcode::Read { address: from.address, key: from.key };
         // SAFETY: the caller keeps the memory registered, and ending the registration stops the device.
-        unsafe { path.post(serial, Operation::Read { bytes: segment.length }, work, segment) }?;
+        unsafe {
+            path.post(&mut self.budget, serial, Operation::Read { bytes: segment.length }, work, segment)
+        }?;
         Ok(true)
     }
 }

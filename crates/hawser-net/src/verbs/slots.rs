@@ -3,11 +3,13 @@
 use std::io;
 use std::sync::Arc;
 
+use hawser_proto::frame::{HEADER_BYTES, MAX_HEAD};
 use hawser_sys::verbs::{Device, Region, Rights, Sge};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 /// A body of 16 KiB fits in one slot with all its headers. Longer frames span several.
 pub(super) const SLOT_BYTES: usize = (16 << 10) + 192;
+const _: () = assert!(super::SERIAL_BYTES + HEADER_BYTES + MAX_HEAD + (16 << 10) <= SLOT_BYTES);
 
 /// Pages of their own, because on old kernels a forked child does not get registered pages.
 struct Pages {

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use hawser_net::{Directory, Endpoint, EndpointConfig, ProcessTable};
 use hawser_proto::Peer;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::traffic::{Plan, Rank};
 
@@ -64,11 +63,7 @@ fn job(plan: Plan) -> (Vec<Rank>, Vec<u16>) {
 
 /// Sleeps as the network says, but with none of the test's own timeouts to hide a missed wake-up.
 fn sleep(rank: &mut Rank, limit: Duration) {
-    let time = rank.network.arm().map_or(limit, |time| time.min(limit));
-    let fd = rank.network.wait_fd().unwrap();
-    let woken =
-        poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::try_from(time).unwrap())).unwrap();
-    assert!(woken > 0 || time < DEADLINE, "a rank with work to do was never woken");
+    assert!(rank.network.sleep(limit) || limit < DEADLINE, "a rank with work to do was never woken");
 }
 
 /// Runs all ranks to the end. One goes to sleep after `spins` idle polls.
