@@ -19,6 +19,7 @@ STAGE := build/prefix
 CARGO_OUT := $(or $(CARGO_TARGET_DIR),target)/$(addsuffix /,$(CARGO_BUILD_TARGET))$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 C_WARNINGS := -Wall -Wextra -Werror
 GUARD := $(STAGE)/lib/hawser/libhawser-guard.so
+LINK_CHECK := $(STAGE)/lib/hawser/link-check-standard
 SKIPPED := build/tests/skipped
 RUFF := build/ruff/bin/ruff
 
@@ -36,7 +37,7 @@ $(STAGE)/bin/hawser $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES): $(dir $(STAGE))profil
 $(dir $(STAGE))profile: FORCE
 	@mkdir -p $(@D) && echo $(PROFILE) | cmp -s - $@ || echo $(PROFILE) >$@
 
-launcher: $(STAGE)/bin/hawser $(GUARD)
+launcher: $(STAGE)/bin/hawser $(GUARD) $(LINK_CHECK)
 
 # One call, so that the crates which these share are built once.
 cargo-build:
@@ -56,6 +57,12 @@ $(STAGE)/bin/hawser: $(CARGO_OUT)/hawser
 $(GUARD): $(wildcard guard/*) fortran/sentinels.h
 	mkdir -p $(@D)
 	$(CC) -std=gnu11 -O2 $(C_WARNINGS) -fPIC -shared -o $@ $(filter %.c,$^) $(LDFLAGS) -ldl
+
+# The name gives the ABI. It has no .so, or CMake would take it for a library to link.
+$(LINK_CHECK): linker/link_check.c
+	mkdir -p $(@D)
+	$(CC) -std=gnu11 -O2 $(C_WARNINGS) -fPIC -shared -o $@ $< $(LDFLAGS) -ldl
+	for abi in openmpi mpich; do cp $@ $(@D)/link-check-$$abi; done
 
 run: all
 	$(STAGE)/bin/mpicc -O2 $(C_WARNINGS) -o build/pi examples/pi.c

@@ -112,6 +112,73 @@ fn a_mixed_link_fails_with_the_cure_and_the_cure_works() {
 }
 
 #[test]
+fn objects_for_link_time_optimisation_and_mpichs_rarer_handles_are_judged_too() {
+    let scratch = Scratch::default();
+    scratch.file("main.c", MAIN);
+    let refuses = |compiler: &str, source: &str, abi: &str| {
+        scratch.file("site.c", format!("#include <mpi.h>\n{source}"));
+        shell(&scratch, &format!("{compiler} -c site.c; rm -f libsite.a; gcc-ar rc libsite.a site.o"))
+            .run()
+            .healthy();
+        for input in ["site.o", "libsite.a"] {
+            let link = tool("mpicc").args(["-flto", "main.c", input]).directory(scratch.path()).run();
+            link.failed(1, &[input, &format!("HAWSER_ABI={abi}")]);
+        }
+    };
+    for peer in peers() {
+        refuses(&format!("mpicc.{peer} -O2 -flto"), LIBRARY, peer);
+        refuses(&format!("\"${{0%hawser}}mpicc\" --abi={peer} -O2 -flto"), LIBRARY, peer);
+    }
+    if Abi::Mpich.is_available() {
+        for (options, source) in [
+            ("-O2", "int f(MPI_Comm c, void *p) { return MPI_Bcast(p, 1, MPI_UINT64_T, 0, c); }"),
+            ("-O2", "MPI_Datatype t = MPI_SHORT; int f(int *n) { return MPI_Type_size(t, n); }"),
+            ("-O0", "int f(int *n) { MPI_Datatype t = MPI_SHORT; return MPI_Type_size(t, n); }"),
+            ("-O2", "int f(MPI_Comm c) { return MPI_Comm_set_errhandler(c, MPI_ERRORS_RETURN); }"),
+            ("-O2 -g", "int f(MPI_Comm c) { MPI_Status s; return MPI_Probe(0, 0, c, &s); }"),
+        ] {
+            refuses(&format!("mpicc.mpich {options}"), source, "mpich");
+        }
+    }
+}
+
+#[test]
+fn under_cmake_a_mixed_link_fails_with_the_cure_and_the_cure_works() {
+    for peer in peers().filter(|_| have("CMake", &["cmake", "make"])) {
+        let scratch = site(peer);
+        scratch.file(
+            "CMakeLists.txt",
+            "cmake_minimum_required(VERSION 3.10)\nproject(mixed C)\nfind_package(MPI REQUIRED)\n\
+             add_executable(a.out main.c)\ntarget_link_libraries(a.out MPI::MPI_C ${CMAKE_SOURCE_DIR}/libsite.so)\n",
+        );
+        let build = |abi: &str| {
+            let script =
+                format!(r#"eval "$("$0" env --abi={abi})"; cmake -B {abi} .; MAKEFLAGS= make -C {abi}"#);
+            shell(&scratch, &script).run()
+        };
+        build("standard").failed(2, &["libsite.so", &format!("HAWSER_ABI={peer}")]);
+        build(peer).healthy();
+        mpirun(2).arg(scratch.path().join(peer).join("a.out")).run().healthy();
+    }
+}
+
+#[test]
+fn the_flags_for_build_systems_suit_each_linker_with_and_without_link_time_optimisation() {
+    let scratch = Scratch::default();
+    scratch.file("main.c", format!("{LIBRARY}\n{MAIN}"));
+    for linker in ["bfd", "gold", "mold"].into_iter().filter(|name| have("linkers", &[&format!("ld.{name}")]))
+    {
+        for options in ["", "-flto"] {
+            let script = format!(
+                r#"mpicc=${{0%hawser}}mpicc; cc -fuse-ld={linker} {options} main.c $($mpicc --showme:compile) $($mpicc --showme:link)"#
+            );
+            shell(&scratch, &script).run().healthy();
+            mpirun(2).arg(program(&scratch)).run().healthy();
+        }
+    }
+}
+
+#[test]
 fn only_what_the_linker_takes_is_judged() {
     for peer in peers() {
         let scratch = site(peer);

@@ -193,7 +193,8 @@ fn a_peers_binary_or_plug_in_with_an_rpath_runs() {
         let loader =
             Job::new("cc").directory(scratch.path()).arg(repository().join("tests/programs/launch/loader.c"));
         loader.args(["-o", "loader", "-ldl"]).run().healthy();
-        for command in [&["./a.out"][..], &["env", "./a.out"], &["./loader", "./plug-in.so"]] {
+        scratch.script("script", "./a.out");
+        for command in [&["./a.out"][..], &["env", "./a.out"], &["./script"], &["./loader", "./plug-in.so"]] {
             assert_eq!(mpirun(2).args(command).directory(scratch.path()).run().healthy(), "3\n");
         }
     }

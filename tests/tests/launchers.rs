@@ -161,9 +161,9 @@ fn slurms_warning_reaches_a_job_on_one_host() {
             scope.spawn(move || assert_eq!(slurm.batch(options, &script), lines, "{options} {script}"));
         };
         let (usr1, term) = ("#SBATCH --signal=USR1@60", "#SBATCH -J x --signal TERM@120");
-        expect("-n2 --gpus-per-task=1", script(usr1, "USR1", 16, "mpirun"), &["saved"; 2]);
+        expect("-n2 -t 30 --gpus-per-task=1", script(usr1, "USR1", 16, "mpirun"), &["saved"; 2]);
         expect(
-            "-n2",
+            "-n2 -t 30",
             script(term, "TERM", 16, "SRUN_OUTPUT=/dev/null mpirun"),
             &["saved", "saved", "status 143"],
         );
@@ -173,9 +173,14 @@ fn slurms_warning_reaches_a_job_on_one_host() {
             16,
             "(until [ $(grep -c saved log) = 2 ]; do sleep 0.1; done; echo 0 >status) & exec mpirun",
         );
-        expect("-n2", exec, &["saved"; 2]);
+        expect("-n2 -t 30", exec, &["saved"; 2]);
         // Nothing in the job shows this request.
-        expect("-n2 --signal=USR2@60", script("", "USR2", 40, "mpirun"), &["saved"; 2]);
+        expect("-n2 -t 30 --signal=USR2@60", script("", "USR2", 16, "mpirun"), &["saved"; 2]);
+        // With no time limit, only scancel can send one.
+        expect("-n2", script("", "USR2", 40, "mpirun"), &["saved"; 2]);
+        let runs =
+            "for run in 1 2 3 4; do mpirun -n 1 sleep 1; done; srun -n1 --mpi=none printenv SLURM_STEP_ID";
+        expect("-n2 -t 30", runs.into(), &["1"]);
     });
 }
 
@@ -321,6 +326,24 @@ fn under_srun_a_task_that_exits_before_init_ends_the_job_and_a_late_one_does_not
         outcome.failed(outcome.status, &["rank 1 exited without calling MPI_Init"]);
     }
     late.wait_for_all().healthy();
+}
+
+#[test]
+fn a_task_that_exits_before_init_ends_the_job_under_hydra_and_without_slurms_commands_too() {
+    let Some(slurm) = Slurm::start(GROUP, 1) else { return };
+    let mut launchers = vec![slurm.on(0, "srun").args(["-Q", "-n3", "--mpi=pmi2"])];
+    launchers.extend(
+        have("other launchers", &["mpirun.mpich"])
+            .then(|| slurm.cluster.on(0, "mpirun.mpich").args(["-n", "3"])),
+    );
+    let script = r#"[ $PMI_RANK = 1 ] && exit; PATH=/nowhere exec "$0""#;
+    for mut job in
+        Vec::from_iter(launchers.into_iter().map(|job| job.args(["sh", "-c", script]).arg(hello()).start()))
+    {
+        let outcome = job.wait_for_all();
+        assert_ne!(outcome.status, 0, "{}", outcome.transcript);
+        outcome.failed(outcome.status, &["a rank on node0 exited without calling MPI_Init"]);
+    }
 }
 
 #[test]

@@ -92,7 +92,13 @@ fn so_does_a_static_mpich_or_an_older_one() {
         (repository().join("tests/programs/launch/hello.c"), scratch.path().join("static"));
     let link = Job::new("mpicc.mpich").args(["-Wl,--as-needed", "-o"]).args([&program, &source, &archive]);
     link.args(["-l:libhwloc.so.15", "-l:libucp.so.0", "-l:libucs.so.0", "-lm"]).run().succeeded();
-    runs_on_mpich(mpirun(2).arg(program), 2);
+    runs_on_mpich(mpirun(2).arg(&program), 2);
+    runs_on_mpich(mpirun(2).arg("env").arg(&program), 2);
+    mpirun(2)
+        .arg(compile("launch/raw_exec", Abi::Standard))
+        .arg(program)
+        .run()
+        .failed(1, &["another MPI", "alone"]);
 }
 
 #[test]
@@ -106,6 +112,28 @@ fn an_mpich_that_speaks_only_pmix_ends_the_job_and_other_clients_of_pmix_do_not(
     };
     run("MPICH").failed(1, &["another MPI", "would have run alone"]);
     assert_eq!(run("Tool").succeeded().lines().count(), 2);
+}
+
+#[test]
+fn a_wrapper_that_clears_the_environment_past_the_c_library_ends_the_job() {
+    let (scratch, wrapper) = (Scratch::default(), compile("launch/raw_exec", Abi::Standard));
+    let run = |program: &Path| mpirun(2).arg(&wrapper).arg(program).run();
+    is_one_job(&run(&compile("launch/hello", Abi::Standard)), 2, "Hawser");
+    // This MPI is done at once, well before the daemon would look for it unprompted.
+    scratch.file("mpi.c", "int MPI_Init(void) { return 0; }");
+    scratch.file("main.c", "int MPI_Init(void); int main(void) { return MPI_Init(); }");
+    let build = "name=libmpi_aocc.so.12; cc -shared -o $name -Wl,-soname,$name mpi.c && cc -o quick main.c $name -Wl,-rpath,$PWD";
+    Job::new("sh").args(["-c", build]).directory(scratch.path()).run().healthy();
+    let quick = scratch.path().join("quick");
+    run(&quick).failed(1, &["another MPI", "alone"]);
+    let script = scratch.script("script", &format!("{wrapper:?} {quick:?}"));
+    mpirun(2).arg(script).run().failed(1, &["another MPI", "alone"]);
+    mpirun(2).arg("cksum").arg(&quick).run().healthy();
+    if Abi::Mpich.is_available() {
+        let hello = compile("launch/hello", Abi::Mpich);
+        run(&hello).failed(1, &["MPICH", "alone"]);
+        is_one_job(&mpirun(2).arg("env").arg(hello).run(), 2, "Hawser");
+    }
 }
 
 #[test]

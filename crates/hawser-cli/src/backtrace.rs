@@ -10,8 +10,10 @@ use std::process::ExitCode;
 
 use addr2line::Loader;
 use anyhow::{Context, Result, bail};
-use elf::ElfStream;
-use elf::endian::NativeEndian;
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSegment, ObjectSymbol};
+
+use crate::binary::open_regular;
 
 /// Templates can have names of many kilobytes.
 const MAX_NAME_CHARACTERS: usize = 200;
@@ -63,26 +65,24 @@ pub fn main(arguments: &[String]) -> Result<ExitCode> {
 
 /// The address that the linker gave to this byte of the file.
 fn linked_address(file: &str, offset: u64) -> Option<u64> {
-    let program = ElfStream::<NativeEndian, _>::open_stream(File::open(file).ok()?).ok()?;
-    let mut loaded = program.segments().iter().filter(|segment| segment.p_type == elf::abi::PT_LOAD);
-    let segment =
-        loaded.find(|segment| (segment.p_offset..segment.p_offset + segment.p_filesz).contains(&offset))?;
-    Some(offset - segment.p_offset + segment.p_vaddr)
+    let data = open_regular(file.as_ref())?;
+    ElfFile64::<Endianness, _>::parse(&data).ok()?.segments().find_map(|segment| {
+        let (start, bytes) = segment.file_range();
+        (start..start + bytes).contains(&offset).then(|| offset - start + segment.address())
+    })
 }
 
 /// Where each symbol ends, by where it starts.
 fn extents(file: &str) -> Option<HashMap<u64, u64>> {
-    let mut program = ElfStream::<NativeEndian, _>::open_stream(File::open(file).ok()?).ok()?;
-    let mut symbols = Vec::from_iter(program.symbol_table().ok()?.into_iter().flat_map(|(table, _)| table));
-    symbols.extend(program.dynamic_symbol_table().ok()?.into_iter().flat_map(|(table, _)| table));
+    let data = open_regular(file.as_ref())?;
+    let program = ElfFile64::<Endianness, _>::parse(&data).ok()?;
+    let symbols = program.symbols().chain(program.dynamic_symbols());
+    let mut extents = Vec::from_iter(
+        symbols.map(|symbol| (symbol.address(), symbol.address().saturating_add(symbol.size()))),
+    );
     // Of a symbol's aliases, the longest stays.
-    symbols.sort_by_key(|symbol| symbol.st_size);
-    Some(
-        symbols
-            .iter()
-            .map(|symbol| (symbol.st_value, symbol.st_value.saturating_add(symbol.st_size)))
-            .collect(),
-    )
+    extents.sort_unstable();
+    Some(extents.into_iter().collect())
 }
 
 /// The innermost function, which may have been inlined, and its line if the file has debug information.

@@ -36,7 +36,7 @@ impl Job {
         let environment = fs::read(format!("/proc/{}/environ", self.rank.pid)).unwrap_or_default();
         let numbers = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].map(|name| format!("{name}={word}"));
         [self.name(), self.program()].iter().any(|name| name.eq_ignore_ascii_case(word))
-            || lineage(self.rank.pid).any(|process| process.pid.to_string() == word)
+            || lineage(self.rank.pid).any(|process| process.id.to_string() == word)
             || environment
                 .split(|byte| *byte == 0)
                 .any(|variable| numbers.iter().any(|number| number.as_bytes() == variable))

@@ -16,6 +16,7 @@ mod invitation;
 mod manual;
 mod mpirun;
 mod poller;
+mod script;
 mod session;
 mod setup;
 mod shell;
@@ -59,7 +60,7 @@ fn main() -> ExitCode {
     let arguments: Vec<OsString> = words.collect();
     let outcome = match called.file_name().and_then(|name| name.to_str()) {
         Some("mpirun" | "mpiexec" | "orterun") => mpirun::main(arguments),
-        Some("hawserd") if arguments == [mpirun::warning::LISTEN] => mpirun::warning::listen(),
+        Some("hawserd") if arguments == [mpirun::slurm_signals::ROLE] => mpirun::slurm_signals::relay(),
         Some("hawserd") => daemon::main(&arguments),
         Some("ompi_info") => info::like_open_mpi(&arguments),
         name => match name.and_then(wrapper) {
@@ -96,6 +97,7 @@ fn hawser(arguments: &[OsString]) -> Result<ExitCode> {
         }
         "info" => info::settings(),
         _ if words[0] == "explain" => Ok(explain::main(&arguments[1..])),
+        _ if words[0] == "check-link" => compiler::mixed_link::check_for_linker(&arguments[1..]),
         _ if words[0] == "backtrace" => backtrace::main(&words[1..]),
         _ if words[0] == "inspect" => inspect::main(&words[1..]).or_else(|error| {
             eprintln!("hawser: {error:#}");

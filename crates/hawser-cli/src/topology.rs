@@ -1,11 +1,9 @@
 //! The CPUs of a host that a job may use: those in the affinity mask that its daemon started with.
 
-use std::collections::HashMap;
-use std::fs;
-use std::ops::{Range, RangeInclusive};
-use std::path::Path;
+use std::ops::Range;
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use hawser_sys::hardware::{Hardware, Part, allowed_cpus};
+pub use hawser_sys::hardware::{parse_list, parse_ranges};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,28 +26,22 @@ pub struct Topology(Vec<Cpu>);
 
 impl Topology {
     pub fn of_this_host() -> Topology {
-        // On a host with more CPUs than a mask holds this fails, and ranks stay unbound.
-        let mask = sched_getaffinity(None).unwrap_or_default();
-        let allowed = (0..CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu)).map(|cpu| cpu as u32);
-        Topology::read(Path::new("/sys/devices/system"), allowed)
+        Topology::new(&Hardware::of_this_host(), allowed_cpus())
     }
 
-    pub fn read(system: &Path, allowed: impl Iterator<Item = u32>) -> Topology {
-        let list = |file: String| parse_list(&fs::read_to_string(system.join(file)).unwrap_or_default());
-        let mut numa_of = HashMap::new();
-        // Containers may hide any of these files.
-        for numa in list("node/online".into()).unwrap_or_default() {
-            numa_of.extend(
-                list(format!("node/node{numa}/cpulist")).into_iter().flatten().map(|cpu| (cpu, numa)),
-            );
-        }
+    pub fn new(hardware: &Hardware, allowed: impl Iterator<Item = u32>) -> Topology {
         let describe = |number| {
-            let first = |file| list(format!("cpu/cpu{number}/{file}"))?.first().copied();
-            let socket = first("topology/physical_package_id").unwrap_or(0);
-            let core = first("topology/thread_siblings_list").unwrap_or(number);
-            let l3 = first("cache/index3/shared_cpu_list").unwrap_or(socket);
-            let l2 = first("cache/index2/shared_cpu_list").unwrap_or(core);
-            [0, socket, numa_of.get(&number).copied().unwrap_or(0), l3, l2, core, number]
+            let id = |part, otherwise| hardware.id_of(part, number).unwrap_or(otherwise);
+            let (socket, core) = (id(Part::Package, 0), id(Part::Core, number));
+            [
+                0,
+                socket,
+                id(Part::NumaNode, 0),
+                id(Part::L3Cache, socket),
+                id(Part::L2Cache, core),
+                core,
+                number,
+            ]
         };
         let mut cpus: Vec<Cpu> = allowed.map(describe).collect();
         cpus.sort_unstable();
@@ -86,22 +78,6 @@ impl Topology {
     pub fn only(&self, places: impl Iterator<Item = usize>) -> Topology {
         Topology(places.map(|place| self.0[place]).collect())
     }
-}
-
-const MAX_NUMBER: u32 = 1 << 16;
-
-/// A list such as `0-3,8`, not spelled out.
-pub fn parse_ranges(text: &str) -> Option<Vec<RangeInclusive<u32>>> {
-    let range = |item: &str| {
-        let (low, high) = item.split_once('-').unwrap_or((item, item));
-        Some(low.trim().parse().ok()?..=high.trim().parse().ok()?)
-            .filter(|range| !range.is_empty() && *range.end() < MAX_NUMBER)
-    };
-    text.split(',').map(range).collect()
-}
-
-pub fn parse_list(text: &str) -> Option<Vec<u32>> {
-    Some(parse_ranges(text)?.into_iter().flatten().take(MAX_NUMBER as usize).collect())
 }
 
 /// Ascending numbers, in the form that [`parse_list`] reads.

@@ -29,6 +29,7 @@ pub mod locality;
 mod lock_parts;
 pub mod lustre;
 pub mod pmix;
+pub mod proc_stat;
 pub mod process;
 mod pthread;
 pub mod random;

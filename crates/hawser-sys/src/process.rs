@@ -13,6 +13,7 @@ use rustix::io::{Errno, FdFlags};
 use rustix::process::Signal;
 
 use crate::directory::numbered_entries;
+use crate::proc_stat::Stat;
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -89,27 +90,6 @@ pub fn file_of(address: usize) -> Option<PathBuf> {
     }
 }
 
-/// A process as `/proc` shows it.
-pub struct Process {
-    pub pid: u32,
-    pub parent: u32,
-    pub name: String,
-    /// It only waits for its parent to collect its status.
-    pub has_ended: bool,
-}
-
-impl Process {
-    fn read(pid: u32) -> Option<Process> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        // The name may itself hold spaces and brackets.
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-        let mut fields = rest.split_whitespace();
-        let has_ended = fields.next()? == "Z";
-        Some(Process { pid, parent: fields.next()?.parse().ok()?, name: name.into(), has_ended })
-    }
-}
-
 /// Whether the process handles `signal`, or blocks it in order to wait for it.
 pub fn expects_signal(pid: u32, signal: Signal) -> bool {
     let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
@@ -165,23 +145,23 @@ pub fn id_in_proc() -> u32 {
 }
 
 /// The process `pid`, its parent, and so on upwards.
-pub fn lineage(pid: u32) -> impl Iterator<Item = Process> {
-    std::iter::successors(Process::read(pid), |process| Process::read(process.parent))
+pub fn lineage(pid: u32) -> impl Iterator<Item = Stat> {
+    std::iter::successors(Stat::read(pid), |process| Stat::read(process.parent))
 }
 
 /// The children of this process, their children, and so on. A process that forks meanwhile can be missed.
 pub fn descendants() -> Vec<u32> {
     let me = std::process::id();
     // Kernels built without the `children` files make us read every process on the host.
-    let everyone: Option<Vec<Process>> = fs::metadata(format!("/proc/{me}/task/{me}/children"))
+    let everyone: Option<Vec<Stat>> = fs::metadata(format!("/proc/{me}/task/{me}/children"))
         .is_err()
-        .then(|| numbered_entries("/proc").filter_map(Process::read).collect());
+        .then(|| numbered_entries("/proc").filter_map(Stat::read).collect());
     let children = |pid: u32| -> Vec<u32> {
         match &everyone {
             Some(everyone) => {
-                everyone.iter().filter(|other| other.parent == pid).map(|child| child.pid).collect()
+                everyone.iter().filter(|other| other.parent == pid).map(|child| child.id).collect()
             }
-            None => listed_children(pid),
+            None => self::children(pid),
         }
     };
     let mut found = children(me);
@@ -193,7 +173,8 @@ pub fn descendants() -> Vec<u32> {
     found
 }
 
-fn listed_children(pid: u32) -> Vec<u32> {
+/// Empty on a kernel that was built without the `children` files.
+pub fn children(pid: u32) -> Vec<u32> {
     let lists = numbered_entries(&format!("/proc/{pid}/task"))
         .filter_map(|thread| fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).ok());
     lists.collect::<String>().split_whitespace().filter_map(|child| child.parse().ok()).collect()

@@ -6,19 +6,14 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use crate::directory::numbered_entries;
+use crate::proc_stat::Stat;
 
 /// Starts the name of each thread of ours.
 const OUR_PREFIX: &str = "hawser-";
 const LOOK_GAP: Duration = Duration::from_millis(500);
 
-pub struct Task {
-    pub id: u32,
-    name: String,
-    state: char,
-    /// Its processor time, in hundredths of a second.
-    pub ticks: u64,
-    threads_in_process: usize,
-}
+/// A thread of this process.
+pub type Task = Stat;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Occupation {
@@ -31,22 +26,7 @@ pub enum Occupation {
 }
 
 impl Task {
-    fn read(file: &str) -> Option<Task> {
-        let stat = fs::read(file).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let (id, rest) = stat.split_once(" (")?;
-        let (name, rest) = rest.rsplit_once(") ")?;
-        let fields = Vec::from_iter(rest.split(' '));
-        let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
-        Some(Task {
-            id: id.parse().ok()?,
-            name: name.into(),
-            state: fields[0].chars().next()?,
-            ticks: number(11)? + number(12)?,
-            threads_in_process: number(17)? as usize,
-        })
-    }
-
+    /// For a thread of this process.
     pub fn occupation(&self) -> Occupation {
         let call = fs::read_to_string(format!("/proc/self/task/{}/syscall", self.id)).unwrap_or_default();
         let words = Vec::from_iter(call.split(' '));
@@ -68,11 +48,10 @@ impl Task {
 
 /// The program's live threads, and how many others there are.
 fn census() -> (Vec<Task>, usize) {
-    let main = Task::read("/proc/self/stat").map(|main| main.name);
+    let main = Task::read("self").map(|main| main.name);
     // The program's threads start with its own name, whatever that is.
     let is_ours = |task: &Task| task.name.starts_with(OUR_PREFIX) && Some(&task.name) != main.as_ref();
-    let all = numbered_entries("/proc/self/task")
-        .filter_map(|id| Task::read(&format!("/proc/self/task/{id}/stat")));
+    let all = numbered_entries("/proc/self/task").filter_map(|id| Task::read(format_args!("self/task/{id}")));
     let (others, programs): (Vec<_>, _) = all.partition(|task| is_ours(task) || task.state == 'Z');
     (programs, others.len())
 }
@@ -110,7 +89,7 @@ pub fn exit_with_last_thread() {
 }
 
 fn await_last_thread() {
-    let main = || Task::read("/proc/self/stat").filter(|main| main.state == 'Z');
+    let main = || Task::read("self").filter(|main| main.state == 'Z');
     // A listing can miss threads that come and go, but the kernel's count cannot.
     let is_over = || {
         let (programs, others) = census();

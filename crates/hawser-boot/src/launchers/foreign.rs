@@ -17,7 +17,7 @@ use hawser_sys::pmix::Pmix;
 use hawser_sys::process::{self, lineage};
 
 use super::pmi::Pmi;
-use super::roll_call::RollCall;
+use super::roll_call::{Absentee, RollCall};
 use super::{Secret, Service, node_secret};
 use crate::wire::{OWN_PMI_VARIABLE, PMI_KEY_PREFIX, Place};
 use crate::{BootError, NodeMap, Settings};
@@ -109,8 +109,8 @@ impl Foreign {
         // A rank's children inherit its variables. One of them is a rank only if a launcher stands between the two.
         let server = socket.iter().flatten().find_map(|socket| process::peer_of(socket).ok()?.pid);
         let me = process::id_in_proc();
-        let mut ancestors = lineage(me).take_while(|ancestor| Some(ancestor.pid) != server);
-        if ancestors.any(|ancestor| is_held(&mark_of(ancestor.pid))) {
+        let mut ancestors = lineage(me).take_while(|ancestor| Some(ancestor.id) != server);
+        if ancestors.any(|ancestor| is_held(&mark_of(ancestor.id))) {
             return Ok(Joined::ChildOfRank);
         }
         let mark = UnixDatagram::bind_addr(&mark_of(me)).ok();
@@ -126,7 +126,11 @@ impl Foreign {
         let nodes = facts.nodes.nodes();
         let node = nodes.get(facts.rank as usize).copied().unwrap_or_default();
         let here = nodes.iter().filter(|other| **other == node).count();
-        let roll_call = Mutex::new(RollCall::new(facts.rank, facts.nodes.ranks()));
+        let roll_call = Mutex::new(RollCall::new(
+            facts.rank,
+            facts.nodes.ranks(),
+            name_of(("roll call", &facts.job, node)),
+        ));
         let place = Place {
             rank: facts.rank,
             universe_size: facts.universe_size.unwrap_or(0).max(facts.nodes.ranks()),
@@ -157,10 +161,14 @@ impl Foreign {
         let (roll_call, protocol) = (self.roll_call.lock().unwrap().take()?, self.protocol.clone());
         let (leash, waiting) = UnixStream::pair().ok()?;
         let watch = move || {
-            if let Some(task) = roll_call.find_absentee(&waiting) {
+            if let Some(absentee) = roll_call.find_absentee(&waiting) {
+                let task = match absentee {
+                    Absentee::Rank(rank) => format!("rank {rank}"),
+                    Absentee::Sibling { .. } => format!("a rank on {}", process::host_name()),
+                };
                 super::begin_abort(1);
                 process::tell_user(&format!(
-                    "hawser: rank {task} exited without calling MPI_Init or MPI_Finalize, and other ranks wait for it\n"
+                    "hawser: {task} exited without calling MPI_Init or MPI_Finalize, and other ranks wait for it\n"
                 ));
                 std::thread::sleep(LAST_OUTPUT);
                 _ = protocol.abort(1);

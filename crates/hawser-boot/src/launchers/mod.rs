@@ -10,6 +10,7 @@ mod node_secret;
 mod pmi;
 mod pmix;
 mod roll_call;
+mod siblings;
 mod unspoken;
 
 use std::fmt::{self, Display};

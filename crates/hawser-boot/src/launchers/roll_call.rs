@@ -1,13 +1,15 @@
-//! `srun` lets ranks wait for ever for a task that has exited without `MPI_Init`. So one that waits long asks Slurm
-//! which tasks are left: first on its own host, and then, through a step of its own, on all of them.
+//! Notices a task that has exited while the ranks wait for it at the first fence.
+//!
+//! `srun` and hydra would let them wait for ever. So a rank that waits long counts [the tasks on its host](super::siblings).
+//! Under `srun` it also asks Slurm which tasks are left, on other hosts through a step of its own.
 
 use std::collections::BTreeSet;
 use std::io::{ErrorKind, Read};
-use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use super::foreign::name_of;
+use super::siblings::Siblings;
 
 const FIRST_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
@@ -15,6 +17,22 @@ const LONGEST_WAIT: Duration = Duration::from_secs(300);
 const TURN: Duration = Duration::from_secs(5);
 
 pub(super) struct RollCall {
+    /// The rank that binds this asks for its host.
+    claim: SocketAddr,
+    siblings: Option<Siblings>,
+    step: Option<SlurmStep>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Absentee {
+    Rank(u32),
+    /// One of this host's. The count of those left must hold still, or the launcher may be starting more.
+    Sibling {
+        left: usize,
+    },
+}
+
+struct SlurmStep {
     job: String,
     step: String,
     hosts: String,
@@ -24,18 +42,54 @@ pub(super) struct RollCall {
     tasks_here: BTreeSet<u32>,
 }
 
+fn text(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+fn number(name: &str) -> Option<u32> {
+    text(name)?.parse().ok()
+}
+
 impl RollCall {
-    /// `None` unless this process is a task of `srun`.
-    pub fn new(rank: u32, tasks: u32) -> Option<RollCall> {
-        let text = |name| std::env::var(name).ok();
-        let number = |name| text(name)?.parse::<u32>().ok();
+    /// `None` if there is no way to tell.
+    pub fn new(rank: u32, tasks: u32, claim: SocketAddr) -> Option<RollCall> {
         // A launcher that has started its daemons through srun leaves the variables of their step.
-        let is_task = (number("SLURM_PROCID")?, number("SLURM_STEP_NUM_TASKS")?) == (rank, tasks)
-            && ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_SIZE", "SLURM_HET_SIZE"]
-                .into_iter()
-                .all(|name| text(name).is_none());
-        (is_task && tasks > 1).then_some(())?;
-        Some(RollCall {
+        let is_task = number("SLURM_PROCID") == Some(rank)
+            && ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_SIZE", "FLUX_TASK_RANK"].map(text) == [None, None, None];
+        let is_whole_step = number("SLURM_STEP_NUM_TASKS") == Some(tasks) && text("SLURM_HET_SIZE").is_none();
+        let step = (is_task && is_whole_step).then(|| SlurmStep::new(tasks)).flatten();
+        let siblings = Siblings::of_rank(is_task && (is_whole_step || text("SLURM_HET_SIZE").is_some()));
+        (tasks > 1 && (step.is_some() || siblings.is_some())).then_some(RollCall { claim, siblings, step })
+    }
+
+    /// Returns a task that has exited, or `None` once the other end of `waiting` is closed.
+    pub fn find_absentee(&self, mut waiting: &UnixStream) -> Option<Absentee> {
+        let mut pause = |time| {
+            waiting.set_read_timeout(Some(time)).ok()?;
+            waiting.read(&mut [0]).err().filter(|error| error.kind() == ErrorKind::WouldBlock).map(drop)
+        };
+        pause(FIRST_WAIT)?;
+        let _claim = UnixDatagram::bind_addr(&self.claim).ok()?;
+        let (mut waited, mut wait, mut suspect) = (FIRST_WAIT, FIRST_WAIT, None);
+        loop {
+            let listed = self.step.as_ref().and_then(|step| step.absentee(waited)).map(Absentee::Rank);
+            let absentee =
+                listed.or_else(|| Some(Absentee::Sibling { left: self.siblings.as_ref()?.shortfall()? }));
+            // A host may be late to start its tasks, so the verdict takes two calls.
+            if absentee.is_some() && absentee == suspect {
+                return pause(Duration::from_millis(1)).and(absentee);
+            }
+            suspect = absentee;
+            wait = if suspect.is_some() { FIRST_WAIT } else { LONGEST_WAIT.min(2 * wait) };
+            pause(wait)?;
+            waited += wait;
+        }
+    }
+}
+
+impl SlurmStep {
+    fn new(tasks: u32) -> Option<SlurmStep> {
+        Some(SlurmStep {
             job: text("SLURM_JOB_ID")?,
             step: format!("{}.{}", text("SLURM_JOB_ID")?, text("SLURM_STEP_ID")?),
             hosts: text("SLURM_STEP_NODELIST")?,
@@ -49,28 +103,9 @@ impl RollCall {
         })
     }
 
-    /// Returns a task that has exited, or `None` once the other end of `waiting` is closed.
-    pub fn find_absentee(&self, mut waiting: &UnixStream) -> Option<u32> {
-        let mut pause = |time| {
-            waiting.set_read_timeout(Some(time)).ok()?;
-            waiting.read(&mut [0]).err().filter(|error| error.kind() == ErrorKind::WouldBlock).map(drop)
-        };
-        pause(FIRST_WAIT)?;
-        // One rank of each host asks.
-        let _claim = UnixDatagram::bind_addr(&name_of(("roll call", &self.step))).ok()?;
-        let (mut waited, mut wait, mut suspect) = (FIRST_WAIT, FIRST_WAIT, None);
-        loop {
-            let is_our_turn = self.host_count > 1 && waited >= TURN * (self.this_host + 1);
-            let absentee = self.absent_here().or_else(|| is_our_turn.then(|| self.absent_anywhere())?);
-            // A host may be late to start its tasks, so the verdict takes two calls.
-            if absentee.is_some() && absentee == suspect {
-                return pause(Duration::from_millis(1)).and(absentee);
-            }
-            suspect = absentee;
-            wait = if suspect.is_some() { FIRST_WAIT } else { LONGEST_WAIT.min(2 * wait) };
-            pause(wait)?;
-            waited += wait;
-        }
+    fn absentee(&self, waited: Duration) -> Option<u32> {
+        let is_our_turn = self.host_count > 1 && waited >= TURN * (self.this_host + 1);
+        self.absent_here().or_else(|| is_our_turn.then(|| self.absent_anywhere())?)
     }
 
     fn absent_here(&self) -> Option<u32> {

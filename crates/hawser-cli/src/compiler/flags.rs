@@ -17,6 +17,7 @@ pub struct Flags {
     pub library_folders: Vec<PathBuf>,
     pub libraries: Vec<String>,
     run_time_folder: PathBuf,
+    linker_plugin: PathBuf,
     for_compiler: Vec<OsString>,
     /// The user's, from the peers' variables and profiles.
     pub before_libraries: Vec<OsString>,
@@ -51,6 +52,7 @@ impl Flags {
             library_folders: vec![lib.clone()],
             libraries: vec![c],
             run_time_folder: lib,
+            linker_plugin: tree.lib().join(format!("hawser/link-check-{name}")),
             for_compiler: [users("OMPI_CPPFLAGS")?, users(language.flags_variable)?].concat(),
             before_libraries: users("OMPI_LDFLAGS")?,
             after_libraries: users("OMPI_LIBS")?,
@@ -106,17 +108,25 @@ impl Flags {
         self.library_folders.iter().map(|folder| joined("-L", folder)).collect()
     }
 
+    /// Has a link that no wrapper runs checked for mixed ABIs.
+    pub fn link_check(&self) -> Vec<OsString> {
+        for_linker("-plugin", &self.linker_plugin)
+    }
+
     pub fn link(&self) -> Vec<OsString> {
-        let folder = &self.run_time_folder;
-        // `-Wl,` would split a path at its commas, but it is what every compiler and build system knows.
-        let mut words: Vec<OsString> = if folder.as_os_str().as_bytes().contains(&b',') {
-            vec!["-Xlinker".into(), "-rpath".into(), "-Xlinker".into(), folder.into()]
-        } else {
-            vec![joined("-Wl,-rpath,", folder)]
-        };
+        let mut words = for_linker("-rpath", &self.run_time_folder);
         words.push("-Wl,--enable-new-dtags".into());
         let libraries = self.libraries.iter().map(|library| format!("-l{library}").into()).collect();
         [words, self.before_libraries.clone(), libraries, self.after_libraries.clone()].concat()
+    }
+}
+
+/// `-Wl,` would split a path at its commas, but it is what every compiler and build system knows.
+fn for_linker(option: &str, path: &Path) -> Vec<OsString> {
+    if path.as_os_str().as_bytes().contains(&b',') {
+        vec!["-Xlinker".into(), option.into(), "-Xlinker".into(), path.into()]
+    } else {
+        vec![joined(&format!("-Wl,{option},"), path)]
     }
 }
 

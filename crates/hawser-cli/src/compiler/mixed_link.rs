@@ -5,12 +5,17 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::provenance;
 use super::target::Abi;
+use crate::binary::Binary;
+
+/// The exit status that `linker/link_check.c` takes for a refusal.
+const IS_MIXED: u8 = 3;
+const LONG_LIBRARY: &[u8] = b"--library=";
 
 /// What a command line gives the linker.
 #[derive(Default)]
@@ -36,8 +41,12 @@ impl Inputs {
                 .to_owned()
             };
             match word {
-                b"-o" | b"-soname" | b"-h" | b"-MT" | b"-MQ" | b"-MF" => _ = words.next(),
+                b"-o" | b"-soname" | b"-h" | b"-MT" | b"-MQ" | b"-MF" | b"-plugin" => _ = words.next(),
                 b"-Bstatic" | b"-Bdynamic" => is_static = word == b"-Bstatic",
+                // GNU ld rewrites its own `-l` to this.
+                _ if word.starts_with(LONG_LIBRARY) => {
+                    inputs.libraries.push((value(&word[LONG_LIBRARY.len()..]), is_static))
+                }
                 [b'-', b'l', rest @ ..] => inputs.libraries.push((value(rest), is_static)),
                 [b'-', b'L', rest @ ..] => inputs.folders.push(value(rest).into()),
                 [b'-', ..] => {}
@@ -77,6 +86,18 @@ fn system_folders(compiler: &[OsString]) -> Vec<PathBuf> {
     folders_in("LIBRARY_PATH").into_iter().chain(listed).chain(["/usr/local/lib".into()]).collect()
 }
 
+/// `hawser check-link ABI ARGUMENT...`, which our linker plugin runs with the linker's arguments.
+pub fn check_for_linker(arguments: &[OsString]) -> Result<ExitCode> {
+    let abi = Abi::ALL.into_iter().find(|abi| arguments.first().is_some_and(|name| name == abi.name()));
+    // GCC names itself to the programs that it runs.
+    let compiler = std::env::var_os("COLLECT_GCC").unwrap_or("cc".into());
+    let Err(refusal) = check(abi.context("check-link needs an ABI")?, &[compiler], &arguments[1..]) else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    eprintln!("hawser: {refusal}. A build system must then be configured anew");
+    Ok(IS_MIXED.into())
+}
+
 pub fn check(abi: Abi, compiler: &[OsString], arguments: &[OsString]) -> Result<()> {
     let inputs = Inputs::new(arguments);
     let system = LazyCell::new(|| system_folders(compiler));
@@ -99,24 +120,22 @@ pub fn check(abi: Abi, compiler: &[OsString], arguments: &[OsString]) -> Result<
         VecDeque::from_iter(inputs.files.iter().cloned().chain(libraries).map(|file| (file.clone(), file)));
     let mut seen = BTreeSet::new();
     while let Some((file, input)) = queue.pop_front() {
-        let Some(mut found) = provenance::of(&file) else { continue };
-        match found.abi {
-            Some(theirs) if theirs != abi => {
-                let through =
-                    if file == input { String::new() } else { format!(", which {} needs,", input.display()) };
-                bail!(
-                    "{}{through} was built for {}, and this link is for {}, but a program can have only one; \
-                     compile and link all of it with HAWSER_ABI={name} set, or with --abi={name}",
-                    file.display(),
-                    theirs.description(),
-                    abi.description(),
-                    name = theirs.name(),
-                )
-            }
-            _ => found.folders.extend(folders_in("LD_LIBRARY_PATH")),
+        if let Some(theirs) = provenance::abi_of(&file, compiler).filter(|theirs| *theirs != abi) {
+            let through =
+                if file == input { String::new() } else { format!(", which {} needs,", input.display()) };
+            bail!(
+                "{}{through} was built for {}, and this link is for {}, but a program can have only one; \
+                 compile and link all of it with HAWSER_ABI={name} set, or with --abi={name}",
+                file.display(),
+                theirs.description(),
+                abi.description(),
+                name = theirs.name(),
+            )
         }
-        let needed = found.needed.into_iter().filter(|name| seen.insert(name.clone()));
-        queue.extend(needed.filter_map(|name| Some((find(&found.folders, &[name])?, input.clone()))));
+        let Some(Binary { needs, mut folders, .. }) = Binary::open(&file) else { continue };
+        folders.extend(folders_in("LD_LIBRARY_PATH"));
+        let needs = needs.into_iter().filter(|name| seen.insert(name.clone()));
+        queue.extend(needs.filter_map(|name| Some((find(&folders, &[name.into()])?, input.clone()))));
     }
     Ok(())
 }

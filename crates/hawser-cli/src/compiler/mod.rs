@@ -3,8 +3,9 @@
 //! They answer the questions that build systems put to the peers' wrappers, and obey the peers' variables.
 
 mod flags;
-mod mixed_link;
+pub mod mixed_link;
 mod modules;
+mod mpich_handles;
 mod provenance;
 pub mod target;
 
@@ -144,7 +145,7 @@ pub fn main(language: &Language, mut arguments: Vec<OsString>) -> Result<ExitCod
         Some("command") => compiler.clone(),
         Some("compile") => flags.compile(),
         Some("link") if is_native => Vec::new(),
-        Some("link") => [flags.search(), flags.link()].concat(),
+        Some("link") => [flags.search(), flags.link_check(), flags.link()].concat(),
         Some("incdirs") => flags.include_folders.iter().map(Into::into).collect(),
         Some("libdirs" | "libdirs_static") => flags.library_folders.iter().map(Into::into).collect(),
         Some("libs" | "libs_static") => flags.libraries.iter().map(Into::into).collect(),

@@ -1,67 +1,40 @@
 //! Tells which MPI ABI an object file, an archive or a shared library was built for.
+//!
+//! A shared library names its MPI. Hawser's `mpi.h` leaves a symbol in each object, and Open MPI's handles are
+//! symbols too. What remains is searched for [MPICH's handles](super::mpich_handles).
 
-use std::ffi::OsStr;
-use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::{Command, Stdio};
 
-use object::elf::{DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_SONAME};
+use memchr::memmem;
 use object::read::archive::ArchiveFile;
-use object::read::elf::{Dyn, ElfFile64};
-use object::{Endianness, Object, ObjectSection, ObjectSymbol, ReadCache, ReadRef, SectionKind};
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSection, ObjectSymbol, ReadRef};
 
+use super::mpich_handles;
 use super::target::Abi;
+use crate::binary::{Binary, open_regular};
 
-#[derive(Default)]
-pub struct Provenance {
-    /// `None` if it does not use MPI, or does not show which.
-    pub abi: Option<Abi>,
-    /// For a shared library: those that it needs, and its own folders to find them in.
-    pub needed: Vec<PathBuf>,
-    pub folders: Vec<PathBuf>,
-}
+const LLVM_BITCODE: &[u8] = b"BC\xc0\xde";
+/// In GCC's objects for link-time optimisation, this section lists the symbols.
+const GCC_LTO_SYMBOLS: &str = ".gnu.lto_.symtab";
 
-/// `None` for a file of another kind, such as a source file.
-pub fn of(path: &Path) -> Option<Provenance> {
-    // Opening a named pipe would wait for a writer.
-    let data = &ReadCache::new(File::open(path.is_file().then_some(path)?).ok()?);
+/// `None` if it does not use MPI, or does not show which. `compiler` is the one that links.
+pub fn abi_of(path: &Path, compiler: &[OsString]) -> Option<Abi> {
+    let data = &open_regular(path)?;
     if let Ok(archive) = ArchiveFile::parse(data) {
-        let abi = archive.members().map_while(Result::ok).find_map(|member| {
+        return archive.members().map_while(Result::ok).find_map(|member| {
             let (offset, size) = member.file_range();
-            by_contents(&ElfFile64::parse(data.range(offset, size)).ok()?)
+            of_object(data.range(offset, size), compiler)
         });
-        return Some(Provenance { abi, ..Provenance::default() });
     }
-    let file = ElfFile64::<Endianness, _>::parse(data).ok()?;
-    let (sections, endian) = (file.elf_section_table(), file.endian());
-    let mut found = Provenance::default();
-    if let Some((entries, strings)) = sections.dynamic(endian, data).ok()? {
-        let strings = sections.strings(endian, data, strings).ok()?;
-        for entry in entries.iter().filter(|entry| entry.is_string(endian)) {
-            let text = strings.get(entry.val32(endian)?).ok()?;
-            match entry.tag32(endian)? {
-                DT_SONAME => found.abi = found.abi.or(by_soname(text)),
-                DT_NEEDED => {
-                    found.abi = found.abi.or(by_soname(text));
-                    found.needed.push(OsStr::from_bytes(text).into());
-                }
-                DT_RPATH | DT_RUNPATH => {
-                    let origin = path.parent()?.to_string_lossy();
-                    let list = String::from_utf8_lossy(text)
-                        .replace("${ORIGIN}", &origin)
-                        .replace("$ORIGIN", &origin);
-                    found.folders.extend(std::env::split_paths(&list));
-                }
-                _ => {}
-            }
-        }
-    }
-    found.abi = found.abi.or_else(|| by_contents(&file));
-    Some(found)
+    let by_name = |file: Binary| file.soname.iter().chain(&file.needs).find_map(|name| by_soname(name));
+    Binary::open(path).and_then(by_name).or_else(|| of_object(data, compiler))
 }
 
-fn by_soname(name: &[u8]) -> Option<Abi> {
-    let (stem, version) = str::from_utf8(name).ok()?.split_once(".so")?;
+fn by_soname(name: &str) -> Option<Abi> {
+    let (stem, version) = name.split_once(".so")?;
     match (stem, version) {
         ("libmpi_abi" | "libhawser-fortran", _) => Some(Abi::Standard),
         _ if stem.starts_with("libhawser-openmpi") => Some(Abi::OpenMpi),
@@ -72,34 +45,62 @@ fn by_soname(name: &[u8]) -> Option<Abi> {
     }
 }
 
-fn by_contents<'data, R: ReadRef<'data>>(file: &ElfFile64<'data, Endianness, R>) -> Option<Abi> {
+fn by_symbols(has: impl Fn(&str) -> bool) -> Option<Abi> {
+    let marked = Abi::ALL.into_iter().find(|abi| has(&format!("hawser_abi_{}", abi.name())));
+    let is_open_mpis = || {
+        has("ompi_mpi_")
+            || has("ompi_f08_")
+            || has("mpi_fortran_argvs_null") && has("mpi_fortran_errcodes_ignore")
+    };
+    marked
+        .or_else(|| is_open_mpis().then_some(Abi::OpenMpi))
+        .or_else(|| (has("mpipriv1") || has("MPIR_F08_")).then_some(Abi::Mpich))
+}
+
+fn of_object<'data>(data: impl ReadRef<'data>, compiler: &[OsString]) -> Option<Abi> {
+    let whole = || data.read_bytes_at(0, data.len().ok()?).ok();
+    if data.read_bytes_at(0, LLVM_BITCODE.len() as u64) == Ok(LLVM_BITCODE) {
+        let is_clang = compiler[0].to_string_lossy().contains("clang");
+        let compiler = if is_clang { compiler } else { &["clang".into()] };
+        return of_lto_object(whole()?, whole, compiler, &["-c", "-x", "ir"]);
+    }
+    let file = ElfFile64::<Endianness, _>::parse(data).ok()?;
+    let lto_symbols =
+        file.sections().find(|section| section.name().is_ok_and(|name| name.starts_with(GCC_LTO_SYMBOLS)));
+    match lto_symbols {
+        Some(names) => {
+            let options = ["-r", "-nostdlib", "-flto", "-flinker-output=nolto-rel"];
+            of_lto_object(names.data().ok()?, whole, compiler, &options)
+        }
+        None => of_machine_code(&file),
+    }
+}
+
+/// `names` holds those of its global symbols. If they do not tell, `options` have the compiler finish its work.
+fn of_lto_object<'data>(
+    names: &[u8],
+    whole: impl Fn() -> Option<&'data [u8]>,
+    compiler: &[OsString],
+    options: &[&str],
+) -> Option<Abi> {
+    let has = |part: &str| memmem::find(names, part.as_bytes()).is_some();
+    (has("MPI_") || has("mpi_")).then_some(())?;
+    by_symbols(has).or_else(|| {
+        let folder = tempfile::tempdir().ok()?;
+        let [input, output] = ["lto.o", "code.o"].map(|name| folder.path().join(name));
+        std::fs::write(&input, whole()?).ok()?;
+        let mut command = Command::new(&compiler[0]);
+        command.args(&compiler[1..]).args(options).arg(input).arg("-o").arg(&output);
+        command.stdin(Stdio::null()).output().ok()?;
+        of_machine_code(&ElfFile64::parse(&open_regular(&output)?).ok()?)
+    })
+}
+
+fn of_machine_code<'data, R: ReadRef<'data>>(file: &ElfFile64<'data, Endianness, R>) -> Option<Abi> {
     let symbols = || file.symbols().chain(file.dynamic_symbols());
     let is_mpi =
         |name: &str| ["MPI_", "PMPI_", "mpi_", "pmpi_", "ompi_"].iter().any(|start| name.starts_with(start));
     symbols().find(|symbol| symbol.is_undefined() && symbol.name().is_ok_and(is_mpi))?;
-    let has = |part: &str| symbols().any(|symbol| symbol.name().is_ok_and(|name| name.contains(part)));
-    if let Some(marked) = Abi::ALL.into_iter().find(|abi| has(&format!("hawser_abi_{}", abi.name()))) {
-        return Some(marked);
-    }
-    if has("ompi_mpi_")
-        || has("ompi_f08_")
-        || has("mpi_fortran_argvs_null") && has("mpi_fortran_errcodes_ignore")
-    {
-        return Some(Abi::OpenMpi);
-    }
-    let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
-    let mut code = code.filter_map(|section| section.data().ok());
-    (has("mpipriv1") || has("MPIR_F08_") || code.any(loads_mpich_handle)).then_some(Abi::Mpich)
-}
-
-/// MPICH's handles are ints, and leave no symbol. This looks for x86's move of a common one into a register.
-fn loads_mpich_handle(code: &[u8]) -> bool {
-    const WORLD: u32 = 0x4400_0000;
-    const CHAR_BYTE_INT_LONG_FLOAT_DOUBLE: [u32; 6] =
-        [0x4c00_0101, 0x4c00_010d, 0x4c00_0405, 0x4c00_0807, 0x4c00_040a, 0x4c00_080b];
-    code.array_windows().any(|&[prefix, opcode, ref value @ ..]: &[u8; 6]| match u32::from_le_bytes(*value) {
-        // A small offset looks like this one, so only the first, fifth and sixth arguments count.
-        WORLD => matches!((prefix, opcode), (_, 0xbf) | (0x41, 0xb8 | 0xb9)),
-        value => (0xb8..=0xbf).contains(&opcode) && CHAR_BYTE_INT_LONG_FLOAT_DOUBLE.contains(&value),
-    })
+    by_symbols(|part| symbols().any(|symbol| symbol.name().is_ok_and(|name| name.contains(part))))
+        .or_else(|| mpich_handles::are_in(file).then_some(Abi::Mpich))
 }

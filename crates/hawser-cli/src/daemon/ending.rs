@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::{Duration, Instant};
 
-use hawser_sys::process::{descendants, lineage};
+use hawser_sys::proc_stat::Stat;
+use hawser_sys::process::descendants;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Signal;
@@ -122,8 +123,7 @@ fn bytes_moved(pid: u32) -> u64 {
 
 /// Whether it is computing, or waiting for a disk.
 fn is_at_work(pid: u32) -> bool {
-    let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    status.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['R', 'D']))
+    Stat::read(pid).is_some_and(|process| matches!(process.state, 'R' | 'D'))
 }
 
 /// The unread bytes of the process's standard input, if that is a pipe that has no writer left.
@@ -138,9 +138,9 @@ fn left_in_ended_pipe(pid: u32, own_pipes: &[u64]) -> Option<u64> {
 }
 
 fn name_descendants() -> Option<String> {
-    let living = descendants().into_iter().filter_map(|pid| lineage(pid).next()).filter(|one| !one.has_ended);
+    let living = descendants().into_iter().filter_map(Stat::read).filter(|one| !one.has_ended());
     let mut names =
-        Vec::from_iter(living.map(|one| format!("{} (process {})", one.name.escape_debug(), one.pid)));
+        Vec::from_iter(living.map(|one| format!("{} (process {})", one.name.escape_debug(), one.id)));
     if names.len() > MOST_NAMES {
         names.splice(MOST_NAMES.., [format!("and {} more", names.len() - MOST_NAMES)]);
     }

@@ -15,6 +15,7 @@ mod start;
 mod strays;
 mod streams;
 pub mod swap;
+mod tripwire;
 
 use std::ffi::OsString;
 use std::io::{Write, stdin, stdout};
@@ -36,6 +37,7 @@ use self::start::Starter;
 pub use self::start::find_program;
 use self::streams::Inlet;
 use self::swap::Swap;
+use self::tripwire::Tripwire;
 use crate::control::{self, Down, Exit, Launch, Slot, Up, WHOLE_JOB};
 use crate::framed::Framed;
 use crate::poller::{Poller, is_due, raise_descriptor_limit};
@@ -80,6 +82,7 @@ enum Event {
     Door,
     Signal,
     Input,
+    Tripwire,
     Request(usize),
     Output(usize, usize),
 }
@@ -101,6 +104,8 @@ struct Daemon {
     has_children: bool,
     started: Instant,
     next_inspection: Option<Instant>,
+    tripwire: Option<Tripwire>,
+    tripped_at: Option<Instant>,
     ending: Ending,
 }
 
@@ -131,6 +136,8 @@ impl Daemon {
             has_children: false,
             started: Instant::now(),
             next_inspection: None,
+            tripwire: None,
+            tripped_at: None,
             ending: Ending::default(),
         })
     }
@@ -157,6 +164,7 @@ impl Daemon {
                 }
                 Event::Door => self.answer_door(),
                 Event::Signal => self.take_signals()?,
+                Event::Tripwire => self.read_tripwire(),
                 Event::Input => self.inlet.forward(&mut self.link),
                 Event::Request(index) => self.serve(index),
                 Event::Output(index, stream) => {
@@ -178,6 +186,9 @@ impl Daemon {
         self.gate.iter().for_each(|gate| gate.watch(&mut poller, Event::Gate));
         self.door.watch(&mut poller, Event::Door);
         poller.readable(self.signals.as_fd(), Event::Signal);
+        if let Some(tripwire) = self.tripwire.as_ref().filter(|_| self.next_inspection.is_some()) {
+            poller.readable(tripwire.as_fd(), Event::Tripwire);
+        }
         self.inlet.pending().for_each(|fd| poller.writable(fd, Event::Input));
         for (index, rank) in self.ranks.iter().enumerate() {
             for (stream, outlet) in rank.outlets.iter().enumerate() {
@@ -255,7 +266,7 @@ impl Daemon {
 
     /// The index of the rank that started `pid`, directly or not.
     fn index_by_ancestry(&self, pid: u32) -> Option<usize> {
-        lineage(pid).find_map(|process| self.ranks.iter().position(|rank| rank.pid == Some(process.pid)))
+        lineage(pid).find_map(|process| self.ranks.iter().position(|rank| rank.pid == Some(process.id)))
     }
 
     fn start_ranks(&mut self, mut launch: Launch) -> Result<()> {
@@ -263,6 +274,7 @@ impl Daemon {
             launch.directory = std::env::current_dir()?.into();
             self.link.send(&Up::NoDirectory(launch.directory.clone()));
         }
+        self.tripwire = Tripwire::set(&launch, self.starter.swap.folder());
         for (index, &Slot { rank, .. }) in launch.ranks.iter().enumerate() {
             match self.starter.start(&launch, index, &self.door.ticket(rank), &mut self.inlet) {
                 Ok(started) => self.ranks.push(started),
@@ -350,6 +362,9 @@ impl Daemon {
             {
                 // Its last words decide what its exit means.
                 self.serve(index);
+                if status.exit_status() == Some(0) {
+                    self.check_for_missed_stray(index);
+                }
                 let killed = status.terminating_signal().map(Exit::Signal);
                 self.ranks[index].end(
                     killed.or(status.exit_status().map(Exit::Status)).unwrap_or(Exit::Unseen),

@@ -51,7 +51,7 @@ impl Rank {
 
     /// Answers a process of this rank that calls `MPI_Init`.
     pub fn admit(&mut self, mut caller: Caller, place: Place) {
-        let still_under_wrapper = || lineage(caller.pid).any(|process| Some(process.pid) == self.pid);
+        let still_under_wrapper = || lineage(caller.pid).any(|process| Some(process.id) == self.pid);
         let reply = match self.phase {
             _ if self.has_program() => Reply::Taken,
             Phase::BeforeInit if self.pid.is_some() => Reply::Welcome(place),
@@ -146,5 +146,5 @@ impl Rank {
 }
 
 fn is_running(pid: u32) -> bool {
-    lineage(pid).next().is_some_and(|process| !process.has_ended)
+    lineage(pid).next().is_some_and(|process| !process.has_ended())
 }

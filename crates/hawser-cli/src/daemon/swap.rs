@@ -14,6 +14,7 @@ use hawser_boot::REFUSED_PML;
 
 use super::start::find_program;
 use crate::binary::Binary;
+use crate::script::{Variables, WORDS_SEARCHED, started_by};
 use crate::tree::Tree;
 
 pub const GUARD: &str = "libhawser-guard.so";
@@ -50,6 +51,10 @@ impl Swap {
         Ok(Swap { folder, _held_open: held_open })
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// Call this last: it builds on the variables that `command` has.
     pub fn apply(&self, command: &mut Command) {
         if variable(command, SWITCH).is_some_and(|value| hawser_boot::is_off(&value.to_string_lossy())) {
@@ -64,15 +69,19 @@ impl Swap {
         command.env("OMPI_MCA_pml", pml);
     }
 
-    /// Our Fortran and C++ libraries, for each program on the command line whose `RPATH` would find a peer's.
+    /// Our Fortran and C++ libraries, for each program that the command or its script names, and whose `RPATH` would find a peer's.
     /// Those need the insides of the peer's C library, so the loader would give up before the guard could run.
     fn early_stubs(&self, command: &Command) -> OsString {
         let search_path = variable(command, "PATH").unwrap_or_default();
         let directory = command.get_current_dir().unwrap_or(Path::new("."));
-        let words = [command.get_program()].into_iter().chain(command.get_args());
-        let needs = words.filter_map(|word| {
-            needs_through_rpath(&directory.join(find_program(word, &search_path, directory)))
-        });
+        let given = command.get_envs().filter_map(|(name, value)| Some((name.into(), value?.into())));
+        let variables = Variables::from_iter(std::env::vars_os().chain(given));
+        let find = |word: &OsString| find_program(word, &search_path, directory);
+        let words =
+            Vec::from_iter([command.get_program()].into_iter().chain(command.get_args()).map(OsString::from));
+        let in_scripts =
+            words.iter().take(WORDS_SEARCHED).flat_map(|word| started_by(word, find, &variables));
+        let needs = words.iter().map(find).chain(in_scripts).filter_map(|file| needs_through_rpath(&file));
         let bindings = needs
             .flatten()
             .filter(|name| ["mpif", "usempi", "fort", "cxx", "ilp64"].iter().any(|part| name.contains(part)));

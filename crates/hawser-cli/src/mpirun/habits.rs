@@ -1,26 +1,13 @@
 //! Hydra's habits: they hold for a command line that only hydra would take, and for a program that was built for MPICH.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::options::{Options, Variables};
-use super::script;
 use crate::binary::Binary;
 use crate::daemon::find_program;
-
-/// A wrapper such as `env` or `valgrind` has its program among this many words.
-const WORDS_SEARCHED: usize = 32;
-/// How the libraries of MPICH, and of Intel MPI, MVAPICH and Cray's MPI, begin.
-const LIBRARIES: [&str; 7] = [
-    "libmpich",
-    "libmpi.so.12",
-    "libmpifort.so.12",
-    "libmpicxx.so.12",
-    "libmpi_gnu",
-    "libmpi_intel",
-    "libmpi_cray",
-];
+use crate::script::{WORDS_SEARCHED, started_by};
 
 /// Whose `mpirun` a command was written for.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,50 +51,21 @@ pub fn peer_of(options: &Options, variables: &Variables) -> Peer {
     if is_open_mpis { Peer::OpenMpi } else { Peer::Unknown }
 }
 
-/// The files that `word` may start, if it names a script or is one, as after `sh -c`.
-fn started_by(word: &OsString, find: impl Fn(&OsString) -> PathBuf, variables: &Variables) -> Vec<PathBuf> {
-    let script = find(word);
-    let words = match word.to_str().filter(|text| text.contains(char::is_whitespace) && !script.exists()) {
-        Some(text) => script::words_in(text, variables),
-        None => script::words_in_file(&script, variables),
-    };
-    // As in `$(dirname $0)/app`.
-    let beside = |word: &OsString| Some(script.with_file_name(Path::new(word).file_name()?));
-    let locate = |word| Some(find(word)).filter(|file| file.exists()).or_else(|| beside(word));
-    BTreeSet::from_iter(&words).into_iter().filter_map(locate).collect()
-}
-
 /// With none, it is not known to use any MPI.
 fn is_for_mpich(file: &Path, variables: &Variables) -> Option<bool> {
     // Python loads its MPI later. In a conda environment, that is the environment's.
     let has = |name| file.parent().is_some_and(|folder| folder.join(name).exists());
-    let mut program = Binary::open(file)?;
+    let program = Binary::open(file)?;
     if let Some(answer) = program.needs_mpich() {
         return Some(answer);
-    } else if has("hydra_pmi_proxy") && has("../conda-meta") || program.holds_mpich().unwrap_or(false) {
+    } else if has("hydra_pmi_proxy") && has("../conda-meta") || program.holds_mpich() {
         return Some(true);
     }
     // A program that calls only PETSc, say, has no need of its own.
-    let given = variables.get(OsStr::new("LD_LIBRARY_PATH")).into_iter().flat_map(std::env::split_paths);
-    let system = [format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH), "/usr/lib64".into()];
-    let folders = Vec::from_iter(program.folders.into_iter().chain(given).chain(system.map(Into::into)));
-    let find = |name: &String| folders.iter().find_map(|folder| Binary::open(&folder.join(name)));
-    program.needs.iter().find_map(|name| find(name)?.needs_mpich())
-}
-
-impl Binary {
-    /// With none, it needs no MPI that we know.
-    fn needs_mpich(&self) -> Option<bool> {
-        let needs = |starts: &[&str]| {
-            self.needs.iter().any(|name| starts.iter().any(|start| name.starts_with(start)))
-        };
-        if needs(&LIBRARIES) { Some(true) } else { needs(&["libmpi.so", "libmpi_"]).then_some(false) }
-    }
-
-    /// Linked statically, it has MPICH's own symbols.
-    fn holds_mpich(&mut self) -> Option<bool> {
-        Some(memchr::memmem::find(self.symbol_names()?, b"\0MPIR_Process\0").is_some())
-    }
+    let given = Vec::from_iter(
+        variables.get(OsStr::new("LD_LIBRARY_PATH")).into_iter().flat_map(std::env::split_paths),
+    );
+    program.needs.iter().find_map(|name| Binary::open(&program.find_library(name, &given)?)?.needs_mpich())
 }
 
 /// The options that hydra's variables stand for, to go before the user's own.

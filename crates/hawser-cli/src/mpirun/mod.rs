@@ -25,11 +25,10 @@ mod placement;
 mod plan;
 mod printer;
 mod query;
-mod script;
+pub mod slurm_signals;
 mod spawned;
 mod step;
 mod verdict;
-pub mod warning;
 
 use std::ffi::OsString;
 use std::io::{self, Write};

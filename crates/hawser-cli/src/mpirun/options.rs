@@ -1,7 +1,6 @@
 //! `mpirun`'s command line. As in Open MPI, every option takes one dash or two, and what follows a
 //! program belongs to that program, up to a lone `:`.
 
-use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -91,7 +90,7 @@ impl Part {
     }
 }
 
-pub type Variables = BTreeMap<OsString, OsString>;
+pub use crate::script::Variables;
 
 /// Those of one option.
 pub struct Values<'a>(pub Vec<&'a OsStr>);

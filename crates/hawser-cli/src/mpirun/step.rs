@@ -12,7 +12,7 @@ use rustix::process::Rlimit;
 use super::agent::Agent;
 use super::gres;
 use super::plan::Plan;
-use super::warning::{LISTEN, Listener};
+use super::slurm_signals::{self, Listener};
 use crate::invitation::Invitation;
 use crate::session::Gate;
 use crate::step_variables::is_withheld;
@@ -46,7 +46,7 @@ fn start_one(
 /// The step that hears Slurm's signals for this host. It leaves the GPUs to the job's other steps.
 pub fn listen(plan: &Plan, open_files: Rlimit) -> Result<Listener> {
     let options = ["--gres=none", "--job-name=hawser-signals"].map(String::from);
-    Listener::start(srun(plan, &[&plan.this_host], options.into(), LISTEN, open_files))
+    Listener::start(srun(plan, &[&plan.this_host], options.into(), slurm_signals::ROLE, open_files))
 }
 
 /// A task on each of `hosts` runs `hawserd` with the argument `role`.
@@ -67,8 +67,9 @@ fn srun(plan: &Plan, hosts: &[&str], options: Vec<String>, role: &str, open_file
     ];
     let words = plan.access.agent.iter().cloned().chain(fixed.map(String::from)).chain(shape).chain(options);
     let words = words.map(OsString::from);
-    let order =
-        Order { words: words.chain([plan.daemon.clone().into(), role.into()]).collect(), is_agent: true };
+    let words = words.chain([plan.daemon.clone().into(), role.into()]).collect();
+    // The relay outlives this process.
+    let order = Order { words, is_agent: role != slurm_signals::ROLE };
     let mut command = order.command(open_files);
     std::env::vars_os()
         .filter(|(name, _)| is_withheld(name))

@@ -15,8 +15,8 @@ use crate::mpirun::fan_out::FanOut;
 use crate::mpirun::ledger::{self, Ledger};
 use crate::mpirun::link::Link;
 use crate::mpirun::placement::{Machine, Seat};
+use crate::mpirun::slurm_signals::{self, Listener};
 use crate::mpirun::step;
-use crate::mpirun::warning::{self, Listener};
 use crate::poller::raise_descriptor_limit;
 use crate::session::{Gate, Welcome};
 use crate::topology::show_list;
@@ -63,7 +63,7 @@ impl Job {
         }
         if plan.access.way == Way::Step
             && in_step.is_empty()
-            && warning::is_in_no_step()
+            && slurm_signals::is_in_no_step()
             && !plan.options.is_dry
         {
             self.start.listener = step::listen(plan, open_files).ok();

@@ -21,10 +21,15 @@ fn machine(cores: &[u32]) -> Machine {
     for (cpu, core) in (0..16).map(|cpu| (cpu, cpu % 8)) {
         write(format!("cpu/cpu{cpu}/topology/physical_package_id"), (core / 4).to_string());
         write(format!("cpu/cpu{cpu}/topology/thread_siblings_list"), format!("{core},{}", core + 8));
-        write(format!("cpu/cpu{cpu}/cache/index3/shared_cpu_list"), around(core));
+        // As on a processor with one cache at level 1.
+        write(format!("cpu/cpu{cpu}/cache/index2/level"), "3".into());
+        write(format!("cpu/cpu{cpu}/cache/index2/shared_cpu_list"), around(core));
     }
     let allowed = cores.iter().flat_map(|core| [*core, core + 8]);
-    Machine { topology: Topology::read(system.path(), allowed), cpus: 2 * cores.len() as u32 }
+    Machine {
+        topology: Topology::new(&hawser_sys::hardware::Hardware::read(system.path()), allowed),
+        cpus: 2 * cores.len() as u32,
+    }
 }
 
 const ALL: [u32; 8] = [0, 1, 2, 3, 4, 5, 6, 7];

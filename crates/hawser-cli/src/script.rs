@@ -1,18 +1,42 @@
 //! The words of a shell script that may name the program which it starts.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::options::Variables;
+pub type Variables = BTreeMap<OsString, OsString>;
 
+/// A wrapper such as `env` or `valgrind` has its program among this many words.
+pub const WORDS_SEARCHED: usize = 32;
 const BYTES_READ: u64 = 32 << 10;
 /// Each costs a search of the path.
 const MOST_WORDS: usize = 128;
 
+/// The files that `word` may start, if it names a script or is one, as after `sh -c`.
+pub fn started_by(
+    word: &OsString,
+    find: impl Fn(&OsString) -> PathBuf,
+    variables: &Variables,
+) -> Vec<PathBuf> {
+    let script = find(word);
+    // As in `$(dirname $0)/app`.
+    let beside = |word: &OsString| Some(script.with_file_name(Path::new(word).file_name()?));
+    let locate = |word| Some(find(word)).filter(|file| file.exists()).or_else(|| beside(word));
+    BTreeSet::from_iter(&words_of(word, &script, variables)).into_iter().filter_map(locate).collect()
+}
+
+/// The words of the script that `word` is, or that it names as `file`.
+pub fn words_of(word: &OsStr, file: &Path, variables: &Variables) -> Vec<OsString> {
+    match word.to_str().filter(|text| text.contains(char::is_whitespace) && !file.exists()) {
+        Some(text) => words_in(text, variables),
+        None => words_in_file(file, variables),
+    }
+}
+
 /// None, unless `file` is a shell script.
-pub fn words_in_file(file: &Path, variables: &Variables) -> Vec<OsString> {
+fn words_in_file(file: &Path, variables: &Variables) -> Vec<OsString> {
     let mut bytes = Vec::new();
     // Opening a named pipe would wait for a writer.
     if file.is_file() {
@@ -28,7 +52,7 @@ pub fn words_in_file(file: &Path, variables: &Variables) -> Vec<OsString> {
 }
 
 /// From the end, where a wrapper has its program. A path may begin with one of our `variables`.
-pub fn words_in(text: &str, variables: &Variables) -> Vec<OsString> {
+fn words_in(text: &str, variables: &Variables) -> Vec<OsString> {
     let lines = text.lines().rev().filter(|line| !line.trim_start().starts_with('#'));
     let words = lines.flat_map(|line| line.split([' ', '\t', ';', '&', '|', '(', ')', '`', '=', '<', '>']));
     let spell_out = |word: &str| {
