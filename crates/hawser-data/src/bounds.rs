@@ -2,7 +2,7 @@
 
 use crate::primitive::Primitive;
 
-type Span = Option<(isize, isize)>;
+type AddressRange = Option<(isize, isize)>;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bounds {
@@ -10,9 +10,9 @@ pub(crate) struct Bounds {
     pub elements: usize,
     alignment: usize,
     /// The lowest and highest address of the data itself.
-    data: Span,
+    data: AddressRange,
     /// The same with the padding of inner types.
-    padded: Span,
+    padded: AddressRange,
     /// Set by `MPI_Type_create_resized` or a marker. They override the data's bounds in every type built from this
     /// one.
     lower_marker: Option<isize>,
@@ -58,7 +58,7 @@ impl Bounds {
         }
         let last = offset.checked_add(stride.checked_mul(isize::try_from(count - 1).ok()?)?)?;
         let (low, high) = (offset.min(last), offset.max(last));
-        let span = |span: Span| match span {
+        let span = |span: AddressRange| match span {
             Some((from, to)) => Some(Some((from.checked_add(low)?, to.checked_add(high)?))),
             None => Some(None),
         };

@@ -27,7 +27,7 @@ struct Entry<R> {
 }
 
 pub(super) struct Cache<R> {
-    watch: UnmapMonitor,
+    monitor: UnmapMonitor,
     /// The least recently used comes first.
     entries: Vec<Entry<R>>,
     max_bytes: usize,
@@ -39,8 +39,8 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 }
 
 impl<R> Cache<R> {
-    pub fn new(watch: UnmapMonitor, max_bytes: usize) -> Self {
-        Self { watch, entries: Vec::new(), max_bytes, tickets: 0 }
+    pub fn new(monitor: UnmapMonitor, max_bytes: usize) -> Self {
+        Self { monitor, entries: Vec::new(), max_bytes, tickets: 0 }
     }
 
     /// A region that covers `bytes`: a kept one, or one that `register` makes for the pages given to it.
@@ -70,7 +70,7 @@ impl<R> Cache<R> {
         })?;
         self.tickets += 1;
         let ticket = Ticket(self.tickets);
-        if pages.len() <= self.max_bytes && (key.2.is_some() || self.watch.watch(&pages)) {
+        if pages.len() <= self.max_bytes && (key.2.is_some() || self.monitor.watch(&pages)) {
             self.entries.push(Entry { ticket, key, pages, region: None });
         }
         Some((region, ticket))
@@ -93,7 +93,7 @@ impl<R> Cache<R> {
 
     /// Unpins memory that the application has given up.
     pub fn drop_unmapped(&mut self) {
-        if self.watch.has_changes() {
+        if self.monitor.has_changes() {
             self.drop_changed();
         }
     }
@@ -105,7 +105,7 @@ impl<R> Cache<R> {
 
     fn drop_changed(&mut self) {
         let mut changes = Vec::new();
-        self.watch.take_changes(|range| changes.push(range));
+        self.monitor.take_changes(|range| changes.push(range));
         if !changes.is_empty() {
             self.drop_where(|entry| changes.iter().any(|range| overlap(range, &entry.pages)));
         }
@@ -120,7 +120,7 @@ impl<R> Cache<R> {
     fn drop_entry(&mut self, index: usize) {
         let Entry { pages, key: (.., gpu_allocation), .. } = self.entries.remove(index);
         if gpu_allocation.is_none() && !self.entries.iter().any(|other| overlap(&other.pages, &pages)) {
-            self.watch.unwatch(&pages);
+            self.monitor.unwatch(&pages);
         }
     }
 }
@@ -145,11 +145,11 @@ mod tests {
 
     impl Fixture {
         fn new(max_bytes: usize) -> Option<Self> {
-            let watch = UnmapMonitor::start();
-            if watch.is_none() {
+            let monitor = UnmapMonitor::start();
+            if monitor.is_none() {
                 hawser_tests::cannot_run("the registration cache", "it needs userfaultfd, from Linux 5.11");
             }
-            Some(Self { cache: Cache::new(watch?, max_bytes), made: Cell::new(0) })
+            Some(Self { cache: Cache::new(monitor?, max_bytes), made: Cell::new(0) })
         }
 
         fn lend(&mut self, key: Key, start: usize, len: usize) -> (u32, Ticket) {

@@ -22,9 +22,9 @@ fn cache() -> Option<MutexGuard<'static, Cache<Region>>> {
 
 fn start_cache(device: &Device) -> Option<Mutex<Cache<Region>>> {
     // Where pinned pages are hidden from a forked child, they must not stay pinned.
-    let watch = device.pins_survive_fork().then(UnmapMonitor::start)??;
+    let monitor = device.pins_survive_fork().then(UnmapMonitor::start)??;
     let lockable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
-    Some(Mutex::new(Cache::new(watch, MAX_CACHED_BYTES.min(lockable / 2) as usize)))
+    Some(Mutex::new(Cache::new(monitor, MAX_CACHED_BYTES.min(lockable / 2) as usize)))
 }
 
 /// Registers memory with one rail's device.
