@@ -36,7 +36,7 @@ void Op_Init(struct object *this, user_function *user, _Bool commutes) {
 }
 EXPORT(_ZN3MPI2Op4InitEPFvPKvPviRKNS_8DatatypeEEb, Op_Init)
 
-/* Error handlers have no state, so a list leads from each handle to the user's function. */
+/* An error handler has no extra state, so a list maps each handle to the user's function. */
 
 typedef void handler_function(struct object *owner, int *code, ...);
 
@@ -91,7 +91,7 @@ HANDLERS(Comm, _ZN3MPI4Comm17Create_errhandlerEPFvRS0_PizE)
 HANDLERS(File, _ZN3MPI4File17Create_errhandlerEPFvRS0_PizE)
 HANDLERS(Win, _ZN3MPI3Win17Create_errhandlerEPFvRS0_PizE)
 
-/* Attributes. Those of a freed key may live on, so its state lasts. */
+/* Attributes. They can outlive their key, so the key's state is never freed. */
 
 #define KEYS(Kind, Prefix)                                                                                        \
     static int copy_##Kind(MPI_##Kind owner, int keyval, void *state, void *value, void *copy, int *keep) {       \

@@ -13,13 +13,13 @@ static void throw_if_asked(MPI_Errhandler handler, int code) {
         int code;
         char text[MPI_MAX_ERROR_STRING];
     } exception = {TABLE(Exception), code, ""};
-    /* A table's second word is its class's description. */
+    /* The second word of a vtable points to the class's type_info. */
     if (handler == THROW_EXCEPTIONS)
         cxx_throw(&exception, sizeof exception, Exception_table[1]);
     PMPI_Errhandler_free(&handler);
 }
 
-/* The error of a null communicator or window is the world's. */
+/* An error on a null communicator or window goes to MPI_COMM_WORLD's handler. */
 #define ERRORS(Kind, has_handler, symbol)                                                                  \
     void check_##Kind(MPI_##Kind owner, int code) {                                                        \
         MPI_Errhandler handler;                                                                            \
@@ -100,7 +100,7 @@ int delete_nothing(void) { return MPI_SUCCESS; }
     EXPORT(_ZN3MPI##Class##14NULL_DELETE_FNERS0_iPvS2_, delete_nothing)
 NULL_CALLBACKS(4Comm) NULL_CALLBACKS(8Datatype) NULL_CALLBACKS(3Win)
 
-/* A member, though it has no use for its object. */
+/* A member function that ignores `this`. */
 RETURNS_OBJECT(Grequest_Start, UNUSED void *this, void *query, void *release, void *cancel, void *state) {
     MPI_Request made = MPI_REQUEST_NULL;
     struct generalized *user = cxx_new(sizeof *user);

@@ -27,7 +27,7 @@ struct object {
 };
 
 #define HELD(Kind, object) (*(MPI_##Kind *)((char *)(object) + sizeof(void *)))
-/* An object points past the first two words of its table. */
+/* An object's vtable pointer points past the table's first two words. */
 #define TABLE(Class) (Class##_table + 2)
 #define AS_OBJECT(Class, Kind, handle) ((struct object){TABLE(Class), .Kind = handle})
 #define CONSTRUCT(address, Class, Kind, handle) (*(address) = AS_OBJECT(Class, Kind, handle), address)
@@ -79,7 +79,7 @@ DECLARE(Prequest, 8Prequest) DECLARE(Request, 7Request) DECLARE(Status, 6Status)
 #ifdef MPICH
 DECLARE(Exception, 9Exception) DECLARE(Nullcomm, 8Nullcomm)
 #define NULL_COMM Nullcomm
-/* There a procedure returns its error, and the method throws it. */
+/* On MPICH's ABI the C procedure returns its error, and the method throws it. */
 void check_Comm(MPI_Comm owner, int code);
 void check_File(MPI_File owner, int code);
 void check_Win(MPI_Win owner, int code);
@@ -96,14 +96,14 @@ DECLARE(Comm_Null, 9Comm_Null)
 #define CHECK(Kind, owner, call) (void)(call)
 #endif
 
-/* The descriptions of the classes without a base and with one, up to a null. */
+/* The type_info of the classes without a base, and of those with one. Each list ends with a null. */
 extern const void **const root_types[], **const derived_types[];
 
 /* C++'s own new, delete and throw. */
 void *cxx_new(size_t bytes);
 void cxx_delete(void *object);
 _Noreturn void cxx_throw(const void *exception, size_t bytes, const void *type);
-/* Completes the classes' descriptions, if C++ was loaded after this library. */
+/* Completes the classes' type_info, if the C++ runtime was loaded after this library. */
 void find_cxx(void);
 
 void *clone_comm(void *comm, const void *table);

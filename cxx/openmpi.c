@@ -19,7 +19,7 @@ void copy_comm(struct object *this, const struct object *from) { *this = AS_OBJE
 EXPORT(_ZN3MPI4CommC1ERKNS_9Comm_NullE, copy_comm)
 EXPORT(_ZN3MPI4CommC2ERKNS_9Comm_NullE, copy_comm)
 
-/* An intercommunicator gives the null one. */
+/* An intercommunicator converts to MPI_COMM_NULL. */
 void construct_intracomm(struct object *this, MPI_Comm comm) {
     int is_running = 0, is_inter = 0;
     PMPI_Initialized(&is_running);

@@ -84,7 +84,7 @@ static int file_extent(MPI_Datatype datatype, MPI_Aint *extent, void *state) {
     return code;
 }
 
-/* A representation is never withdrawn, so its state lasts. */
+/* A data representation cannot be unregistered, so its state is never freed. */
 #define REGISTER(name, procedure, reader, writer)                                                                 \
     int name(const char *datarep, void *read, void *write, void *extent, void *extra_state) {                     \
         struct representation *user = allocate(sizeof *user);                                                     \

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-/* No element is this large. A standard descriptor's type code makes its third word so. */
+/* No element is this large. In a standard descriptor the third word holds a type code, and so exceeds it. */
 #define HUGE_BYTES ((ptrdiff_t)1 << 40)
 
 /* The standard's CFI_cdesc_t, as flang lays it out. */

@@ -23,7 +23,7 @@ struct array {
 /* Ends the job unless the layout is one that we know. */
 void read_descriptor(struct array *array, const struct descriptor *descriptor);
 int has_gaps(const struct array *array);
-/* Both of those. */
+/* Reads the descriptor, and says whether the section is contiguous. */
 int is_contiguous(const struct descriptor *descriptor);
 
 /* Every known layout starts with it. */

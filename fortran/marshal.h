@@ -49,7 +49,7 @@ static inline void *fortran_detached_buffer(void *buffer) {
     return buffer == MPI_BUFFER_AUTOMATIC ? F08_BUFFER_AUTOMATIC : buffer;
 }
 
-/* Programs confuse the two, which in C are the same. */
+/* Programs confuse MPI_STATUS_IGNORE and MPI_STATUSES_IGNORE, which are the same in C, so both are accepted. */
 static inline MPI_Status *c_status(void *status) {
     return IS(STATUS_IGNORE, status) || IS(STATUSES_IGNORE, status) ? MPI_STATUS_IGNORE : status;
 }
@@ -78,7 +78,7 @@ static inline void free_scratch(struct scratch *scratch) {
     __attribute__((cleanup(free_scratch))) struct scratch name; \
     name.heap = NULL
 
-/* Once for each scratch. A negative count is left for C to refuse. */
+/* Call it once for each scratch. A negative count is left for C to refuse. */
 static inline void *take(struct scratch *scratch, MPI_Count count, size_t each) {
     size_t bytes = count > 0 ? (size_t)count * each : 0;
     return bytes <= sizeof scratch->near ? (void *)scratch->near : (scratch->heap = allocate(bytes));

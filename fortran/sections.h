@@ -20,7 +20,7 @@ struct section {
 
 enum { WRITTEN = 1, MAY_STAGE = 2, PERSISTENT = 4 };
 
-/* `datatype` is null if the section may not be described. Says whether the call can go ahead. */
+/* `datatype` is null if the section must be copied, and not described by a derived type. Says whether the call can go ahead. */
 int open_section(struct section *section, const struct descriptor *array, int flags, MPI_Count count,
                  const MPI_Fint *datatype);
 /* `request` is null unless the call made one. */

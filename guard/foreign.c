@@ -82,7 +82,7 @@ static void stop_if_alone_by_mistake(void) {
 void judge_other_mpi(int is_mixed_with_ours) {
     if (is_mixed_with_ours)
         stop("beside Hawser");
-    /* Open MPI is judged when it starts, and MPICH and its kin join any job that offers PMI. */
+    /* Open MPI is checked later, in its MPI_Init, and MPICH and its kin join any job that offers PMI. */
     int is_mpich = dlsym(RTLD_DEFAULT, "MPIR_Dup_fn") != NULL;
     if (dlsym(RTLD_NEXT, "ompi_mpi_init") || (is_mpich ? variable("PMI_FD") || has_other_pmi() : is_under_other_launcher()))
         return;

@@ -24,14 +24,14 @@ static const char *const abi_names[ABIS] = {"openmpi", "mpich", "standard"};
 static char folder[PATH_MAX / 2];
 int is_left_alone;
 
-/* What the loader has brought in. */
+/* Which MPI libraries are loaded. */
 struct survey {
     int has_ours[ABIS];
-    /* Intel's has no soname, so it may be loaded after ours, which then explains it. */
+    /* Intel's libmpi_ilp64 has no soname, so it may be loaded after ours. Ours then reports that ILP64 is unsupported. */
     int has_our_ilp64;
     int has_unreplaceable;
     int has_open_mpis_runtime;
-    /* Our libraries that others have displaced, each after a colon. */
+    /* The paths of our libraries in whose place another MPI's were loaded, each after a colon. */
     char *missed;
 };
 
@@ -113,7 +113,7 @@ static int remove_replacements(char *preloads) {
     return removed;
 }
 
-/* Takes back all that mpirun or `hawser env` has set. The loader has read its variables already, hence the restart. */
+/* Removes all that mpirun or `hawser env` has set. The loader has read its variables already, hence the restart. */
 static void withdraw(char **argv) {
     let_open_mpi_start();
     if (*our_folder() && (remove_paths("LD_PRELOAD", folder) | remove_paths("LD_LIBRARY_PATH", folder)))

@@ -204,7 +204,7 @@ fn without_a_shared_folder_the_invitation_goes_by_the_agents_input_or_the_start_
 }
 
 #[test]
-fn a_program_for_mpich_gets_hydras_habits() {
+fn a_program_for_mpich_gets_hydras_defaults() {
     let scratch = Scratch::default();
     let file = scratch.file("nodes", "a\nb\na\n");
     let report = scratch.script("report", "echo $OMPI_COMM_WORLD_RANK $HOST $CASE; exec \"$@\" >/dev/null");

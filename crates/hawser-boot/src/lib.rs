@@ -1,7 +1,22 @@
-//! Settings, and a rank's wire-up through its launcher.
+//! What a rank needs before it has a network: its settings, and its launcher.
 //!
-//! A rank asks its [`Launcher`] for its place in the job, and then only for put, get, fence and abort.
-//! [`wire`] is the protocol that it speaks to our own node daemon.
+//! [`Settings`] come from one table, filled from [`Sources`]: the environment, Open MPI's parameter files and the
+//! site's file.
+//!
+//! [`Launcher`] is a PMI-like client. It gives the rank, the job's size and the [`NodeMap`], and then offers put, get,
+//! fence and abort. It has one of four back ends:
+//!
+//! | launcher | protocol |
+//! |---|---|
+//! | Hawser's `mpirun` | [`wire`], to the node's daemon |
+//! | hydra, `srun --mpi=pmi2` | PMI-1 |
+//! | Open MPI's `mpirun`, `srun --mpi=pmix` | PMIx |
+//! | none | a singleton: a job of one rank |
+//!
+//! Start-up is `connect`, `secret`, a `put` of each address, and `commit`. None of those waits for another rank, so
+//! that `MPI_Session_init` is local. `MPI_Init` adds a `fence`.
+//!
+//! [`status`] is the protocol by which ranks and `hawser inspect` ask a running rank what it is doing.
 
 #![forbid(unsafe_code)]
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// `nodes` nodes in a row, from `first`, get `each` ranks in a row.
+/// A run of `nodes` consecutive nodes from `first`, each with `each` consecutive ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Block {
     first: u32,

@@ -22,11 +22,11 @@ const MAX_RANGES: usize = 12;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Question {
-    /// The answer is nothing.
+    /// A liveness probe, with an empty answer.
     Alive,
-    /// Whether the asker may tell the user why the job ends. Only the first to ask may.
-    Floor,
-    /// The answer is a list of [`Status`]. Without `is_thorough`, a rank that is at work is not disturbed.
+    /// Asks for the right to report why the job ends. Only the first asker gets it.
+    MayReport,
+    /// Answered with a list of [`Status`]. Unless `is_thorough`, a busy rank's engine is not locked for details.
     Status { scope: Scope, is_thorough: bool },
 }
 
@@ -53,7 +53,7 @@ pub enum Activity {
     Finished,
 }
 
-/// A collective call that a rank is in, or has left a message of behind.
+/// A collective call that a rank is in, or for which it holds an unreceived message.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CollectiveCall {
     /// The communicator's context, and the call's place among its collectives.
@@ -63,12 +63,12 @@ pub struct CollectiveCall {
     pub communicator: String,
 }
 
-/// Shown by a rank in which nothing can happen until another rank acts.
+/// Reported by a quiescent rank: nothing can happen in it until another rank acts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rest {
-    /// Changes whenever anything has happened.
+    /// An activity counter. If it is the same in two surveys, nothing happened between them.
     pub mark: u64,
-    /// How often each waiting thread has looked, at least. `None` for a rank that has finished.
+    /// The fewest polls that any waiting thread has made. `None` for a rank that has finalized.
     pub looks: Option<u32>,
     pub other_threads: Option<OtherThreads>,
 }
@@ -113,7 +113,7 @@ pub fn listen(job: u64, rank: u32) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&address(job, rank)?)
 }
 
-/// Readies either end of a connection, if the other is our own user's.
+/// Checks that the other end belongs to our user, and sets the timeouts.
 pub fn admit(stream: UnixStream, limit: Duration) -> io::Result<UnixStream> {
     if !hawser_sys::process::peer_of(&stream)?.is_our_users {
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, "the job is another user's"));

@@ -17,13 +17,15 @@ pub const HEADER_BYTES: usize = size_of::<u32>();
 
 /// The variable that holds a rank's [`Ticket`].
 pub const TICKET_VARIABLE: &str = "HAWSER_TICKET";
-/// Repeats the `PMI_FD`, `PMI_RANK` and `PMI_SIZE` that the daemon has set, which tells them from a nearer launcher's.
+/// A copy of the `PMI_FD`, `PMI_RANK` and `PMI_SIZE` that our daemon set. If they differ, a nested launcher has set
+/// them.
 pub const OWN_PMI_VARIABLE: &str = "PMI_HAWSER";
 /// Starts each key that our library puts through PMI.
 pub const PMI_KEY_PREFIX: &str = "hawser.";
 /// Gives `mpirun --spawned` the port that its job connects to.
 pub const PARENT_VARIABLE: &str = "SPAWNED_BY_HAWSER_PORT";
-/// Tells it where the free slots are: the root's host, a space and the value of [`SLOTS_KEY`]; or, under another
+/// Tells `mpirun --spawned` where the free slots are: the root's host, a space and the value of [`SLOTS_KEY`]; or,
+/// under another
 /// launcher, how many slots are taken.
 pub const SLOTS_VARIABLE: &str = "SPAWNED_BY_HAWSER_SLOTS";
 /// What `mpirun` publishes for rank 0, if the job has slots on several hosts.
@@ -32,7 +34,7 @@ pub const SLOTS_KEY: &str = "mpirun.slots";
 /// environment was cleared still finds the socket among its ancestors.
 pub const DAEMON_PREFIX: &str = "hawserd-";
 
-/// In place of a rank, for a value that they have agreed on.
+/// The owner of a value that the ranks have agreed on by [`Request::Propose`].
 pub const ALL_RANKS: u32 = u32::MAX - 1;
 
 /// Where a rank's daemon listens, and the proof that it is that rank.
@@ -58,9 +60,9 @@ impl fmt::Display for Ticket {
     }
 }
 
-/// A rank's place in its job.
+/// What a rank learns from its launcher on joining.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Place {
+pub struct RankInfo {
     pub rank: u32,
     pub nodes: NodeMap,
     pub universe_size: u32,
@@ -79,7 +81,7 @@ pub enum Request {
         ticket: Option<Ticket>,
     },
     /// Sent by the guard in place of `Hello`, as the single byte 1: another MPI is about to start here.
-    /// Any reply lets it.
+    /// Any reply allows it to start.
     ForeignMpi,
     Put {
         key: String,
@@ -100,7 +102,7 @@ pub enum Request {
         signal: i32,
         report: String,
     },
-    /// To be told only if the job fails.
+    /// Text that `mpirun` adds to its message, but only if the job fails.
     Postscript(String),
     /// Is answered with the first value that any rank has proposed since the last fence, as that of [`ALL_RANKS`].
     Propose {
@@ -116,8 +118,8 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Refused(String),
-    Welcome(Place),
-    /// The rank has joined already, so the caller is a process that it started.
+    Welcome(RankInfo),
+    /// Another process has joined as this rank. The caller is its child, and runs as a singleton.
     Taken,
     Fenced,
     Value {

@@ -1,6 +1,7 @@
 //! `hawser backtrace "FD PID ADDRESS..."`: names the functions and lines at a process's addresses.
 //!
-//! A crashing rank runs it. That can allocate nothing, so it passes one word, and a descriptor to write to.
+//! A crashing rank runs this. It cannot allocate, so it passes everything in one argument, with a descriptor to write
+//! to.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -15,7 +16,7 @@ use object::{Endianness, Object, ObjectSegment, ObjectSymbol};
 
 use crate::binary::open_regular;
 
-/// Templates can have names of many kilobytes.
+/// C++ templates can have names of many kilobytes.
 const MAX_NAME_CHARACTERS: usize = 200;
 
 struct Mapping<'a> {
@@ -80,7 +81,7 @@ fn extents(file: &str) -> Option<HashMap<u64, u64>> {
     let mut extents = Vec::from_iter(
         symbols.map(|symbol| (symbol.address(), symbol.address().saturating_add(symbol.size()))),
     );
-    // Of a symbol's aliases, the longest stays.
+    // Of the symbols at one address, the largest wins.
     extents.sort_unstable();
     Some(extents.into_iter().collect())
 }

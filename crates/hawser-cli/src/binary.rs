@@ -22,7 +22,7 @@ pub struct Binary {
     data: ReadCache<File>,
     pub soname: Option<String>,
     pub needs: Vec<String>,
-    /// Where it has the loader look for those.
+    /// Its `RPATH` and `RUNPATH`.
     pub folders: Vec<PathBuf>,
     /// Its folders come before `LD_LIBRARY_PATH`.
     pub has_rpath: bool,

@@ -1,9 +1,11 @@
-//! What `mpirun` and a node's daemon say to each other.
+//! The messages between `mpirun` and a daemon.
 //!
-//! Unless it calls back, the daemon writes [`GREETING`] and [`protocol_version`], and is answered with an empty
-//! message. All else travels in a [`crate::session`]. It says
-//! [`Up::Ready`], and is sent [`Down::Routes`] if it is remote, [`Down::Launch`] if it has ranks, and always
-//! [`Down::End`] or [`Down::Drain`], which it answers with [`Up::Done`].
+//! A daemon that talks over its agent first writes [`GREETING`] and [`protocol_version`], and gets an empty message
+//! back. The rest travels on a [`crate::control_link`]:
+//!
+//! 1. The daemon sends [`ToMpirun::Ready`].
+//! 2. `mpirun` sends [`ToDaemon::Routes`] if the host is remote, and [`ToDaemon::Launch`] if it has ranks.
+//! 3. `mpirun` ends with [`ToDaemon::End`] or [`ToDaemon::Drain`], and the daemon answers [`ToMpirun::Done`].
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -13,7 +15,7 @@ use hawser_boot::{NodeMap, PortRange};
 use hawser_net::wire_up::Secret;
 use serde::{Deserialize, Serialize};
 
-use crate::session::Whereabouts;
+use crate::control_link::ListenAddress;
 use crate::topology::Topology;
 
 /// Ends whatever a remote login prints before the daemon starts.
@@ -24,7 +26,7 @@ pub const OUTPUT_WINDOW_BYTES: usize = 64 << 10;
 
 /// The exit status of a daemon whose agent does not carry its input and output. It is started again, to call back.
 pub const UNHEARD: u8 = 86;
-/// Owns the values of PMI, whose keys belong to the whole job.
+/// The owner of PMI's values, whose keys are global to the job.
 pub const WHOLE_JOB: u32 = u32::MAX;
 
 /// Raised with every change to the messages below, or to how they travel.
@@ -35,20 +37,20 @@ pub fn protocol_version() -> String {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Down {
-    /// How to reach `mpirun` without the agent. The answer is [`Up::Routes`].
+pub enum ToDaemon {
+    /// How to reach `mpirun` without the agent. The answer is [`ToMpirun::Routes`].
     Routes {
         secret: Secret,
         host: usize,
-        mpirun: Whereabouts,
+        mpirun: ListenAddress,
         patience: Duration,
         ports: PortRange,
     },
     Launch(Launch),
-    /// For the [`Readers`]. Empty at its end.
+    /// A piece of standard input, for the [`Readers`]. An empty one is the end of input.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
     Printed {
-        source: Source,
+        source: OutputSource,
         bytes: usize,
     },
     Fenced,
@@ -58,7 +60,7 @@ pub enum Down {
         key: String,
         value: Option<Vec<u8>>,
     },
-    /// Signal the program of each rank, sparing its wrapper scripts, and any that the signal would kill.
+    /// Signal each rank's MPI program, but not its wrapper scripts, nor a program that does not handle the signal.
     SignalRanks(i32),
     SignalAll(i32),
     /// Kill whatever is left after `grace` at the latest, and send the last output.
@@ -70,15 +72,15 @@ pub enum Down {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Up {
+pub enum ToMpirun {
     Ready {
         topology: Topology,
         cpus: u32,
     },
-    Routes(Whereabouts),
+    Routes(ListenAddress),
     /// Empty at the stream's end.
     Output {
-        source: Source,
+        source: OutputSource,
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
@@ -104,7 +106,7 @@ pub enum Up {
     Expect {
         rank: u32,
     },
-    /// The fence of another MPI, which meets through PMI.
+    /// A PMI barrier, from a rank that runs on another MPI.
     Barrier {
         rank: u32,
     },
@@ -134,9 +136,9 @@ pub enum Up {
     Postscript(String),
     /// From outside the job, `SIGTERM` has reached the daemon, or the script around this rank's program.
     Terminated(Option<u32>),
-    /// The names of the processes that a long [`Down::Drain`] is waiting for.
+    /// The names of the processes that a long [`ToDaemon::Drain`] is waiting for.
     Lingering(String),
-    /// The names of those that have been sent `SIGKILL`.
+    /// The names of the processes that were sent `SIGKILL`.
     Killed(String),
     /// Slurm has sent this signal to every process of the daemon's step.
     StepSignalled(i32),
@@ -149,7 +151,7 @@ pub struct Launch {
     /// Tells this job from others.
     pub job_name: String,
     pub apps: Vec<App>,
-    pub ranks: Vec<Slot>,
+    pub ranks: Vec<RankSpec>,
     pub nodes: NodeMap,
     pub universe_size: u32,
     pub host_name: String,
@@ -165,13 +167,13 @@ pub struct Launch {
 pub struct App {
     pub program: OsString,
     pub arguments: Vec<OsString>,
-    /// Over those of [`Launch::environment`].
+    /// These override [`Launch::environment`].
     pub environment: Vec<(OsString, OsString)>,
     /// Relative to [`Launch::directory`].
     pub directory: Option<OsString>,
     /// Where to look for the program first.
     pub search_path: Option<OsString>,
-    /// After all variables are set.
+    /// Applied once all variables are set.
     pub edits: Vec<Edit>,
 }
 
@@ -188,13 +190,13 @@ pub enum Edit {
         value: OsString,
         at_front: bool,
     },
-    /// Shows each rank so many of the host's GPUs.
+    /// Gives each rank this many of the host's GPUs.
     Gpus(u32),
     /// Adds the rank's number to the name that its program is called by.
     IndexName,
 }
 
-/// Whether `pattern` is `name`, or its start and a `*`.
+/// Whether `pattern` matches `name`: exactly, or by a prefix and a trailing `*`.
 pub fn covers(pattern: &OsStr, name: &OsStr) -> bool {
     pattern.as_bytes().strip_suffix(b"*").map_or(pattern == name, |start| name.as_bytes().starts_with(start))
 }
@@ -204,7 +206,7 @@ pub fn is_among(name: &OsStr, patterns: &[&str]) -> bool {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Slot {
+pub struct RankSpec {
     pub rank: u32,
     pub app: u32,
     /// With none, the rank is unbound.
@@ -232,18 +234,18 @@ impl Readers {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Source {
+pub struct OutputSource {
     pub rank: u32,
-    pub stream: Stream,
+    pub stream: OutputStream,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Stream {
+pub enum OutputStream {
     Stdout,
     Stderr,
 }
 
-impl Stream {
+impl OutputStream {
     pub fn name(self) -> &'static str {
         ["stdout", "stderr"][self as usize]
     }

@@ -19,7 +19,7 @@ pub struct Framed {
     input: OwnedFd,
     /// Absent when `input` is a socket that goes both ways.
     output: Option<OwnedFd>,
-    inbox: Inbox,
+    decoder: Decoder,
     unsent: VecDeque<u8>,
     max_frame_bytes: usize,
     open: bool,
@@ -33,11 +33,11 @@ impl Framed {
         for fd in output.iter().chain([&input]) {
             ioctl_fionbio(fd, true)?;
         }
-        let (inbox, unsent) = Default::default();
+        let (decoder, unsent) = Default::default();
         Ok(Framed {
             input,
             output,
-            inbox,
+            decoder,
             unsent,
             max_frame_bytes,
             open: true,
@@ -83,7 +83,7 @@ impl Framed {
             match write(self.output(), self.unsent.as_slices().0) {
                 Ok(written) => drop(self.unsent.drain(..written)),
                 Err(Errno::AGAIN) => return,
-                // The other end is gone, which reading will report once its last words are in.
+                // The other end is gone, which reading will report once its last messages are in.
                 Err(error) => {
                     self.error.get_or_insert(error);
                     self.has_failed_to_write = true;
@@ -99,7 +99,7 @@ impl Framed {
         _ = rustix::net::shutdown(self.output(), rustix::net::Shutdown::Write);
     }
 
-    /// Whether the far kernel has taken all that was written to this TCP connection, which may have ended since.
+    /// Whether the peer's kernel has acknowledged all that was written. This still works after a reset.
     pub fn is_acknowledged(&self) -> bool {
         !self.has_failed_to_write
             && self.unsent.is_empty()
@@ -112,7 +112,7 @@ impl Framed {
 
     /// Reads once, and says whether anything came.
     pub fn fill(&mut self) -> bool {
-        let received = self.inbox.compact();
+        let received = self.decoder.compact();
         received.reserve(READ_BYTES);
         match read(&self.input, spare_capacity(received)) {
             Ok(1..) => return true,
@@ -125,16 +125,16 @@ impl Framed {
 
     /// Discards input up to and including `marker`, if that has arrived.
     pub fn skip_past(&mut self, marker: &[u8]) -> bool {
-        let unread = self.inbox.unread();
+        let unread = self.decoder.unread();
         let found = unread.windows(marker.len()).position(|window| window == marker);
-        self.inbox.consumed +=
+        self.decoder.consumed +=
             found.map_or(unread.len().saturating_sub(marker.len()), |at| at + marker.len());
         found.is_some()
     }
 
     /// The next message, if all of it has been read.
     pub fn take<Message: DeserializeOwned>(&mut self) -> io::Result<Option<Message>> {
-        self.inbox.take(self.max_frame_bytes)
+        self.decoder.take(self.max_frame_bytes)
     }
 
     /// Waits for the next message. `None` if the other end closes, or `deadline` passes.
@@ -157,15 +157,15 @@ impl Framed {
     }
 }
 
-/// Bytes that have arrived, on their way to being messages.
+/// Received bytes that have not been decoded yet.
 #[derive(Default)]
-pub struct Inbox {
+pub struct Decoder {
     received: Vec<u8>,
     /// How much of `received` has been handed out.
     consumed: usize,
 }
 
-impl Inbox {
+impl Decoder {
     fn unread(&self) -> &[u8] {
         &self.received[self.consumed..]
     }

@@ -12,17 +12,17 @@ use hawser_sys::process::lineage;
 use serde_json::json;
 
 const PATIENCE: Duration = Duration::from_secs(1);
-/// For a whole tree of nodes, some of which may be silent.
+/// How long a survey of the whole job may take, allowing for nodes that do not answer.
 const SURVEY_PATIENCE: Duration = Duration::from_secs(30);
 
 /// A job of this user's with a rank on this host.
-struct Job {
+struct LocalJob {
     id: u64,
-    /// One that answers, as it describes itself.
+    /// The status of one of its ranks on this host.
     rank: Status,
 }
 
-impl Job {
+impl LocalJob {
     fn name(&self) -> String {
         format!("{:08x}", self.id >> 32)
     }
@@ -43,8 +43,8 @@ impl Job {
     }
 }
 
-/// Also returns how many there are that cannot be asked.
-fn jobs_here() -> Result<(Vec<Job>, usize)> {
+/// The user's jobs on this host, and the number of jobs that did not answer.
+fn jobs_here() -> Result<(Vec<LocalJob>, usize)> {
     let sockets = fs::read("/proc/net/unix").context("cannot list this host's sockets")?;
     let mut ranks = BTreeMap::<u64, Vec<u32>>::new();
     for line in String::from_utf8_lossy(&sockets).lines() {
@@ -60,7 +60,7 @@ fn jobs_here() -> Result<(Vec<Job>, usize)> {
             .iter()
             .take(4)
             .map(|&rank| status::ask::<Vec<Status>>(status::call(id, rank, PATIENCE)?, question));
-        Some(Job { id, rank: answers.find_map(|answer| answer.ok()?.pop())? })
+        Some(LocalJob { id, rank: answers.find_map(|answer| answer.ok()?.pop())? })
     };
     let jobs = Vec::from_iter(ranks.iter().filter_map(identify));
     let silent = ranks.len() - jobs.len();
@@ -83,7 +83,7 @@ pub fn describe(word: &str) -> Result<String> {
     survey(Some(word)).map(|(job, statuses)| in_words(&job, &statuses))
 }
 
-fn survey(wanted: Option<&str>) -> Result<(Job, Vec<Status>)> {
+fn survey(wanted: Option<&str>) -> Result<(LocalJob, Vec<Status>)> {
     let (mut jobs, silent) = jobs_here()?;
     jobs.retain(|job| wanted.is_none_or(|word| job.answers_to(word)));
     let job = match &jobs[..] {
@@ -94,7 +94,7 @@ fn survey(wanted: Option<&str>) -> Result<(Job, Vec<Status>)> {
             if silent > 0 { format!(". {silent} here are stopped or another user's") } else { String::new() }
         ),
         _ => {
-            let line = |job: &Job| {
+            let line = |job: &LocalJob| {
                 format!("\n        {}: {} ranks of {}", job.name(), job.rank.ranks, printable(&job.program()))
             };
             bail!("name one of your jobs on this host:{}", jobs.iter().map(line).collect::<String>())
@@ -112,7 +112,7 @@ fn survey(wanted: Option<&str>) -> Result<(Job, Vec<Status>)> {
     Ok((job, statuses))
 }
 
-fn in_words(job: &Job, statuses: &[Status]) -> String {
+fn in_words(job: &LocalJob, statuses: &[Status]) -> String {
     let mut users = BTreeMap::<&str, Vec<u32>>::new();
     for status in statuses {
         status.paths.iter().for_each(|path| users.entry(path).or_default().push(status.rank));
@@ -129,7 +129,7 @@ fn in_words(job: &Job, statuses: &[Status]) -> String {
     lines.iter().map(|line| format!("{}\n", printable(line))).collect()
 }
 
-fn in_json(job: &Job, statuses: &[Status]) -> String {
+fn in_json(job: &LocalJob, statuses: &[Status]) -> String {
     let clean = |texts: &[String]| Vec::from_iter(texts.iter().map(|text| printable(text).to_string()));
     let rank = |one: &Status| {
         json!({

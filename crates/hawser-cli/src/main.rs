@@ -1,23 +1,47 @@
-//! `mpirun`, its node daemon, the compiler wrappers and `hawser`: one binary that goes by the name it is called.
+//! One binary, which acts by the name that it is called: `mpirun`, the node daemon `hawserd`, the compiler wrappers and
+//! `hawser`.
+//!
+//! A job is one `mpirun` and a daemon on each host:
+//!
+//! ```text
+//! mpirun ──control link──▶ hawserd ──Unix socket──▶ rank   (hawser_boot::wire)
+//!          (ssh, or TCP)           ──PMI-1────────▶ rank on another MPI
+//! ```
+//!
+//! 1. [`mpirun`] parses its options, picks the hosts, and starts the daemons through an *agent*: ssh, or the batch
+//!    system's command.
+//! 2. Each [`daemon`] reports its [`topology`]. `mpirun` maps, ranks and binds the processes, and sends each daemon a
+//!    `Launch`.
+//! 3. The daemons start the ranks, and forward their output, their key-value requests and their exits. `mpirun` keeps
+//!    the
+//!    key-value store, and decides when and how the job ends.
+//!
+//! [`control`] has the messages between the two, and [`control_link`] carries them through network faults. Both
+//! processes are event loops on one thread, around a [`poller`].
+//!
+//! The other commands stand alone: [`compiler`] is the wrappers, [`fabric`] is `devices`, `doctor` and `perf`, and
+//! [`explain`], [`inspect`], [`info`] and [`shell`] are the rest of `hawser`.
+//!
+//! A *peer* here is another MPI, Open MPI or MPICH, and the *swap* is putting its binaries on Hawser.
 
 #![forbid(unsafe_code)]
 
 mod backtrace;
 mod binary;
 mod compiler;
+mod contact_info;
 mod control;
+mod control_link;
 mod daemon;
 mod explain;
 mod fabric;
 mod framed;
 mod info;
 mod inspect;
-mod invitation;
 mod manual;
 mod mpirun;
 mod poller;
 mod script;
-mod session;
 mod setup;
 mod shell;
 mod step_variables;
@@ -60,7 +84,7 @@ fn main() -> ExitCode {
     let arguments: Vec<OsString> = words.collect();
     let outcome = match called.file_name().and_then(|name| name.to_str()) {
         Some("mpirun" | "mpiexec" | "orterun") => mpirun::main(arguments),
-        Some("hawserd") if arguments == [mpirun::slurm_signals::ROLE] => mpirun::slurm_signals::relay(),
+        Some("hawserd") if arguments == [mpirun::slurm_signals::ROLE] => mpirun::slurm_signals::forwarder(),
         Some("hawserd") => daemon::main(&arguments),
         Some("ompi_info") => info::like_open_mpi(&arguments),
         name => match name.and_then(wrapper) {

@@ -1,4 +1,7 @@
-//! One round of waiting on descriptors, each labelled with what to do when it is ready.
+//! One call of `poll`, over descriptors that each carry a label.
+//!
+//! The set is built anew for each call, so a descriptor can be closed or paused with nothing to deregister. Unlike
+//! epoll, `poll` also takes regular files, which standard input may be.
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;

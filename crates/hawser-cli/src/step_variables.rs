@@ -31,7 +31,7 @@ const WITHHELD: [&str; 22] = [
     "SLURM_TASKS_PER_NODE*",
 ];
 
-/// These it may see, but it or we set them anew.
+/// `srun` may see these, but it or we overwrite them.
 const OVERWRITTEN: [&str; 11] = [
     "SLURM_NNODES*",
     "SLURM_JOB_NUM_NODES*",

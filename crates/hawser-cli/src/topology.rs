@@ -20,7 +20,7 @@ pub enum Level {
 /// For each [`Level`], a number that the CPUs in one such part share. The last is the CPU's own.
 type Cpu = [u32; 7];
 
-/// Neighbours are side by side, so each part of the host is a range of places.
+/// The CPUs in hardware order, so that each socket, cache or core is a range of indices, called *places*.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Topology(Vec<Cpu>);
 

@@ -34,9 +34,9 @@ const SIGNALS_FOR_THE_JOB: &[Signal] = &[
     Signal::ALARM,
 ];
 
-/// A command that leads to a daemon or a relay.
+/// A command line that starts a daemon or a relay, usually through ssh.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct AgentCommand {
     pub words: Vec<OsString>,
     /// An agent dies with whoever starts it: on a cut network it would never learn of their end.
     pub is_agent: bool,
@@ -45,7 +45,7 @@ pub struct Order {
 /// A command's standard input and output, and its standard error.
 pub type Streams = [UnixStream; 2];
 
-impl Order {
+impl AgentCommand {
     pub fn command(&self, open_files: Rlimit) -> Command {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]);
@@ -65,20 +65,20 @@ pub fn start(mut command: Command) -> Result<(Child, Streams)> {
     Ok((child.with_context(|| format!("cannot run {:?}", command.get_program()))?, [talk, errors]))
 }
 
-/// A command's place among the orders, and which of its [`Streams`].
+/// The index of a command, and of one of its [`Streams`].
 pub type Pipe = (usize, usize);
 pub const ERRORS: usize = 1;
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
-    Start(Vec<Order>),
+    Start(Vec<AgentCommand>),
     /// Empty at the stream's end. Towards the relay, the end of a command's errors means that it is to be killed.
     Data(Pipe, #[serde(with = "serde_bytes")] Vec<u8>),
     /// With the status as `wait` gives it. It comes after all of the command's errors.
     Exited(usize, i32),
 }
 
-struct End {
+struct StreamEnd {
     socket: UnixStream,
     unwritten: VecDeque<u8>,
     is_reading: bool,
@@ -87,7 +87,7 @@ struct End {
 
 pub struct Tunnel {
     pub wire: Framed,
-    ends: BTreeMap<Pipe, End>,
+    ends: BTreeMap<Pipe, StreamEnd>,
 }
 
 impl Tunnel {
@@ -98,13 +98,14 @@ impl Tunnel {
     pub fn add(&mut self, command: usize, streams: Streams) -> io::Result<()> {
         for (stream, socket) in streams.into_iter().enumerate() {
             socket.set_nonblocking(true)?;
-            let end = End { socket, unwritten: VecDeque::new(), is_reading: true, far_end_closed: false };
+            let end =
+                StreamEnd { socket, unwritten: VecDeque::new(), is_reading: true, far_end_closed: false };
             self.ends.insert((command, stream), end);
         }
         Ok(())
     }
 
-    /// Whether anyone at this end still has something to say.
+    /// Whether any stream at this end is still open.
     pub fn is_in_use(&self) -> bool {
         self.ends.values().any(|end| end.is_reading)
     }

@@ -14,8 +14,9 @@ pub mod kind;
 pub mod procedure;
 
 /// A binary interface. Its position here is its column in the tables.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Abi {
+    #[default]
     Standard,
     OpenMpi,
     Mpich,
@@ -23,6 +24,15 @@ pub enum Abi {
 
 impl Abi {
     pub const ALL: [Abi; 3] = [Abi::Standard, Abi::OpenMpi, Abi::Mpich];
+
+    /// As messages name it.
+    pub fn description(self) -> &'static str {
+        match self {
+            Abi::Standard => "the standard ABI",
+            Abi::OpenMpi => "Open MPI's ABI",
+            Abi::Mpich => "MPICH's ABI",
+        }
+    }
 
     /// The name in symbols and file names.
     pub fn name(self) -> &'static str {

@@ -1,17 +1,17 @@
-//! A rank's view of whatever started it.
+//! A rank's client for whatever launcher started it.
 //!
-//! Each kind of launcher is a [`Service`]. One task of many never becomes a job of its own by accident.
+//! Each kind of launcher is a [`Backend`]. A task that is one of several never becomes a singleton by accident.
 
-mod alone;
-mod foreign;
-mod mailbox;
-mod native;
+mod daemon_client;
+mod external;
+mod missing_tasks;
 mod node_secret;
 mod pmi;
 mod pmix;
-mod roll_call;
+mod shared_socket;
 mod siblings;
-mod unspoken;
+mod singleton;
+mod unsupported;
 
 use std::fmt::{self, Display};
 use std::io::{self, Cursor, IoSlice, Write};
@@ -21,28 +21,29 @@ use std::time::Duration;
 
 use hawser_sys::{process, streams};
 
-use self::alone::Alone;
-use self::foreign::Foreign;
-use self::native::Native;
+use self::daemon_client::DaemonClient;
+use self::external::External;
+use self::singleton::Singleton;
 use crate::BootError;
-use crate::wire::Place;
+use crate::wire::RankInfo;
 
 pub const MAX_KEY_BYTES: usize = 256;
 pub const MAX_VALUE_BYTES: usize = 64 << 10;
 
 /// An aborting rank waits this long to be killed. Were it to exit first, its peers might report that instead.
-const ABORT_PATIENCE: Duration = Duration::from_secs(3);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
 const LONGEST_ABORT_SECONDS: u32 = 4;
 
 /// What ranks prove to each other that they know.
 pub type Secret = [u8; 32];
 
 /// All that a rank may ask of a launcher.
-trait Service: Send + Sync {
+trait Backend: Send + Sync {
     fn put(&self, key: &str, value: &[u8]) -> io::Result<()>;
     fn fence(&self) -> io::Result<()>;
     fn get(&self, rank: u32, key: &str) -> io::Result<Option<Vec<u8>>>;
-    /// Asks for the job's end, and returns whether that will come. It calls `tell_user` unless someone else will tell.
+    /// Asks the launcher to abort the job, and returns whether it will. Calls `tell_user` unless the launcher prints
+    /// the cause itself.
     fn abort(&self, status: i32, cause: &str, tell_user: &dyn Fn()) -> bool;
     fn finalize(&self) -> io::Result<()>;
     fn hangup_fd(&self) -> Option<BorrowedFd<'_>>;
@@ -69,7 +70,7 @@ trait Service: Send + Sync {
         self.fence()
     }
 
-    /// `None` if it takes a fence to agree on anything.
+    /// Returns the first value proposed for `key`, or `None` if the launcher cannot agree on one without a fence.
     fn propose(&self, _key: &str, _value: &[u8]) -> io::Result<Option<Vec<u8>>> {
         Ok(None)
     }
@@ -96,13 +97,13 @@ trait Service: Send + Sync {
 
 /// Calls block. Any of them may be made while another thread is inside one.
 pub struct Launcher {
-    place: Place,
+    info: RankInfo,
     nodes: Vec<u32>,
     local_ranks: Vec<u32>,
     has_daemon: bool,
-    /// The name that the job's first rank to fail on this host takes.
+    /// A socket name that the first failing rank on this host binds, so that only one reports.
     claim: Option<SocketAddr>,
-    service: Box<dyn Service>,
+    backend: Box<dyn Backend>,
 }
 
 impl Launcher {
@@ -110,37 +111,40 @@ impl Launcher {
     /// started after joining, that is a new job of one rank.
     pub fn connect() -> Result<Launcher, BootError> {
         streams::reserve_closed();
-        // Our daemon removes other launchers' variables, so a launcher that has left some is the nearer.
-        match Foreign::join()? {
-            foreign::Joined::Rank(place, foreign) => return Ok(Launcher::new(place, *foreign)),
-            foreign::Joined::ChildOfRank => {}
-            foreign::Joined::NoOffer => match Native::join()? {
-                native::Joined::Rank(place, native) => {
-                    return Ok(Launcher { has_daemon: true, ..Launcher::new(place, native) });
+        // Our daemon removes other launchers' variables. If some are set, that launcher is nested inside our job, and
+        // is the one to join.
+        match External::join()? {
+            external::Joined::Rank(info, external) => return Ok(Launcher::new(info, *external)),
+            external::Joined::ChildOfRank => {}
+            external::Joined::NoOffer => match DaemonClient::join()? {
+                daemon_client::Joined::Rank(info, daemon_client) => {
+                    return Ok(Launcher { has_daemon: true, ..Launcher::new(info, daemon_client) });
                 }
-                native::Joined::ChildOfRank => {}
-                native::Joined::NoDaemon => unspoken::refuse_task_of_many(|name| std::env::var(name).ok())?,
+                daemon_client::Joined::ChildOfRank => {}
+                daemon_client::Joined::NoDaemon => {
+                    unsupported::refuse_task_of_many(|name| std::env::var(name).ok())?
+                }
             },
         }
-        Ok(Launcher::new(Alone::place(), Alone::default()))
+        Ok(Launcher::new(Singleton::info(), Singleton::default()))
     }
 
-    fn new(place: Place, service: impl Service + 'static) -> Launcher {
-        let nodes = place.nodes.nodes();
-        let here = nodes[place.rank as usize];
+    fn new(info: RankInfo, backend: impl Backend + 'static) -> Launcher {
+        let nodes = info.nodes.nodes();
+        let here = nodes[info.rank as usize];
         let local_ranks =
             (0..).zip(&nodes).filter(|(_, node)| **node == here).map(|(rank, _)| rank).collect();
-        let claim = service.job().map(foreign::name_of);
-        Launcher { local_ranks, nodes, place, has_daemon: false, claim, service: Box::new(service) }
+        let claim = backend.job().map(external::name_of);
+        Launcher { local_ranks, nodes, info, has_daemon: false, claim, backend: Box::new(backend) }
     }
 
-    /// Whether our `mpirun` watches over the job. If not, the ranks must notice and report mishaps themselves.
+    /// Whether our `mpirun` watches over the job. If not, the ranks must notice and report failures themselves.
     pub fn has_daemon(&self) -> bool {
         self.has_daemon
     }
 
     pub fn rank(&self) -> u32 {
-        self.place.rank
+        self.info.rank
     }
 
     pub fn size(&self) -> u32 {
@@ -148,11 +152,11 @@ impl Launcher {
     }
 
     pub fn universe_size(&self) -> u32 {
-        self.place.universe_size
+        self.info.universe_size
     }
 
     pub fn app_number(&self) -> u32 {
-        self.place.app_number
+        self.info.app_number
     }
 
     /// Nodes are numbered from 0 without gaps, in the order of their lowest ranks.
@@ -166,73 +170,73 @@ impl Launcher {
     }
 
     pub fn host_name(&self) -> &str {
-        &self.place.host_name
+        &self.info.host_name
     }
 
     /// Whether the ranks on this node outnumber the CPUs that they may use.
     pub fn crowded(&self) -> bool {
-        self.place.crowded
+        self.info.crowded
     }
 
     /// The port of the job that spawned this one.
     pub fn parent_port(&self) -> Option<&str> {
-        self.place.parent.as_deref()
+        self.info.parent.as_deref()
     }
 
     /// The secret for one start of MPI. It waits for no other rank. All ranks get the same one, unless there is a
     /// [`Self::job_id`]: then each node has its own.
     pub fn secret(&self) -> Result<Secret, BootError> {
-        Ok(self.service.secret()?)
+        Ok(self.backend.secret()?)
     }
 
     /// What tells this job from others, where no job-wide secret does.
     pub fn job_id(&self) -> Option<u64> {
-        self.service.job_id()
+        self.backend.job_id()
     }
 
     /// Starts to publish what has been put, and waits for no other rank.
     pub fn commit(&self) -> Result<(), BootError> {
-        Ok(self.service.commit()?)
+        Ok(self.backend.commit()?)
     }
 
     /// Whether some rank may have yet to commit. Our daemon does not tell: see [`Self::expect`].
     pub fn is_starting(&self) -> bool {
-        self.service.is_starting()
+        self.backend.is_starting()
     }
 
     /// Sets a value for every rank to read, after the next fence at the latest.
     pub fn put(&self, key: &str, value: &[u8]) -> Result<(), BootError> {
         within("key", key.len(), MAX_KEY_BYTES)?;
         within("value", value.len(), MAX_VALUE_BYTES)?;
-        Ok(self.service.put(key, value)?)
+        Ok(self.backend.put(key, value)?)
     }
 
     /// Returns once every rank has called it.
     pub fn fence(&self) -> Result<(), BootError> {
-        Ok(self.service.fence()?)
+        Ok(self.backend.fence()?)
     }
 
-    /// The same, but for ranks that have ended, if the launcher can tell.
+    /// The fence of `MPI_Finalize`. It does not wait for ranks that have exited, if the launcher can tell which have.
     pub fn last_fence(&self) -> Result<(), BootError> {
-        Ok(self.service.last_fence()?)
+        Ok(self.backend.last_fence()?)
     }
 
     /// The first value that any rank has proposed for `key` since the last fence. Only our daemon can tell, and
     /// it also shows what ranks put without a fence.
     pub fn propose(&self, key: &str, value: &[u8]) -> Result<Option<Vec<u8>>, BootError> {
-        Ok(self.service.propose(key, value)?)
+        Ok(self.backend.propose(key, value)?)
     }
 
     /// Makes it an error for `rank` to end without having started MPI.
     pub fn expect(&self, rank: u32) -> Result<(), BootError> {
-        Ok(self.service.expect(rank)?)
+        Ok(self.backend.expect(rank)?)
     }
 
     /// What `rank` has put under `key`.
     pub fn get(&self, rank: u32, key: &str) -> Result<Vec<u8>, BootError> {
         within("key", key.len(), MAX_KEY_BYTES)?;
         let is_starting = self.is_starting();
-        self.service.get(rank, key)?.ok_or_else(|| match is_starting {
+        self.backend.get(rank, key)?.ok_or_else(|| match is_starting {
             true => BootError::NotStarted(rank),
             false => BootError::NoSuchKey { rank, key: key.into() },
         })
@@ -248,24 +252,24 @@ impl Launcher {
     }
 
     /// Ends the job with `status`. However many ranks call it, the user sees one cause: our `mpirun` picks it, and
-    /// without that, the first rank on each host asks whether it `may_speak`.
-    pub fn abort(&self, status: i32, cause: &str, may_speak: fn() -> bool) -> ! {
+    /// without that, the first rank on each host asks whether it `may_report`.
+    pub fn abort(&self, status: i32, cause: &str, may_report: fn() -> bool) -> ! {
         begin_abort(status);
         streams::flush_all();
         let tell_user = || match self.is_first_to_fail() {
-            true if may_speak() => self.tell_user(cause),
+            true if may_report() => self.tell_user(cause),
             true => {}
-            false => std::thread::sleep(ABORT_PATIENCE),
+            false => std::thread::sleep(ABORT_TIMEOUT),
         };
-        if self.service.abort(status, cause, &tell_user) {
-            std::thread::sleep(ABORT_PATIENCE);
+        if self.backend.abort(status, cause, &tell_user) {
+            std::thread::sleep(ABORT_TIMEOUT);
         }
         process::exit_at_once(exit_status(status))
     }
 
     /// For a rank that is about to die of `signal`. It allocates nothing, and nor does [`Self::is_first_to_fail`].
     pub fn report_crash(&self, signal: i32, report: &str) {
-        if !self.service.hand_over_crash(signal, report) {
+        if !self.backend.hand_over_crash(signal, report) {
             let mut head = Cursor::new([0; 512]);
             _ = write!(
                 head,
@@ -279,7 +283,7 @@ impl Launcher {
 
     /// Returns whether the launcher has taken `text`, to add to its message should the job fail.
     pub fn hand_over_postscript(&self, text: &str) -> bool {
-        self.service.hand_over_postscript(text)
+        self.backend.hand_over_postscript(text)
     }
 
     fn tell_user(&self, cause: &str) {
@@ -288,12 +292,12 @@ impl Launcher {
 
     /// Tells the launcher that this rank may now exit.
     pub fn finalize(&self) -> Result<(), BootError> {
-        Ok(self.service.finalize()?)
+        Ok(self.backend.finalize()?)
     }
 
     /// Reports `HUP` or `RDHUP` once the launcher is gone. Replies arrive on it too: do not poll for `IN`.
     pub fn hangup_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.service.hangup_fd()
+        self.backend.hangup_fd()
     }
 }
 
@@ -331,7 +335,7 @@ mod tests {
 
     #[test]
     fn a_job_of_one_reads_back_what_it_put() {
-        let launcher = Launcher::new(Alone::place(), Alone::default());
+        let launcher = Launcher::new(Singleton::info(), Singleton::default());
         assert_eq!((launcher.rank(), launcher.size(), launcher.local_ranks()), (0, 1, &[0][..]));
         launcher.put("address", b"here").unwrap();
         launcher.fence().unwrap();

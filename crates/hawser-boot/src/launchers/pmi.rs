@@ -9,8 +9,8 @@ use std::time::Duration;
 use data_encoding::HEXLOWER;
 use hawser_sys::tcp::unacknowledged_bytes;
 
-use super::foreign::{Facts, Protocol};
-use super::mailbox::Mailbox;
+use super::external::{JobInfo, PmiClient};
+use super::shared_socket::SharedSocket;
 use crate::NodeMap;
 
 const MAX_LINE_BYTES: usize = 64 << 10;
@@ -18,16 +18,16 @@ const MAX_LINE_BYTES: usize = 64 << 10;
 const LINE_OVERHEAD_BYTES: usize = 384;
 const UNREAD_PAUSE: Duration = Duration::from_micros(200);
 
-struct Line(String);
+struct Pmi1Reply(String);
 
-impl Line {
-    /// Byte by byte, since what follows may be another thread's.
-    fn read(mut socket: &UnixStream) -> io::Result<Line> {
+impl Pmi1Reply {
+    /// Reads byte by byte, because the next line may be the reply to another thread.
+    fn read(mut socket: &UnixStream) -> io::Result<Pmi1Reply> {
         let (mut line, mut byte) = (Vec::new(), [0]);
         while socket.read_exact(&mut byte).map(|()| byte != *b"\n" && line.len() < MAX_LINE_BYTES)? {
             line.extend(byte);
         }
-        Ok(Line(String::from_utf8_lossy(&line).into()))
+        Ok(Pmi1Reply(String::from_utf8_lossy(&line).into()))
     }
 
     fn field(&self, name: &str) -> Option<&str> {
@@ -40,9 +40,9 @@ impl Line {
     }
 }
 
-pub(super) struct Pmi {
-    mailbox: Mailbox<Line>,
-    /// A reply does not say which key it is for.
+pub(super) struct Pmi1Client {
+    shared_socket: SharedSocket<Pmi1Reply>,
+    /// Allows one `get` at a time, because a reply does not name its key.
     one_get: Mutex<()>,
     one_send: Mutex<()>,
     rank: u32,
@@ -51,11 +51,11 @@ pub(super) struct Pmi {
     piece_bytes: usize,
 }
 
-impl Pmi {
-    pub fn connect(socket: UnixStream, rank: u32, size: u32) -> io::Result<Pmi> {
-        let mailbox = Mailbox::new(socket, Line::read);
-        let mut pmi = Pmi {
-            mailbox,
+impl Pmi1Client {
+    pub fn connect(socket: UnixStream, rank: u32, size: u32) -> io::Result<Pmi1Client> {
+        let shared_socket = SharedSocket::new(socket, Pmi1Reply::read);
+        let mut pmi = Pmi1Client {
+            shared_socket,
             one_get: Mutex::default(),
             one_send: Mutex::default(),
             rank,
@@ -73,15 +73,15 @@ impl Pmi {
     /// Slurm takes one command from each read and drops the rest, so a command waits until the last has been read.
     fn send(&self, command: &str) -> io::Result<()> {
         let _alone = self.one_send.lock().unwrap();
-        while unacknowledged_bytes(self.mailbox.socket.as_fd())? > 0 {
+        while unacknowledged_bytes(self.shared_socket.socket.as_fd())? > 0 {
             std::thread::sleep(UNREAD_PAUSE);
         }
-        self.mailbox.send(format!("cmd={command}\n").as_bytes())
+        self.shared_socket.send(format!("cmd={command}\n").as_bytes())
     }
 
-    fn ask(&self, command: &str, answer: &str) -> io::Result<Line> {
+    fn ask(&self, command: &str, answer: &str) -> io::Result<Pmi1Reply> {
         self.send(command)?;
-        let reply = self.mailbox.wait_for(|line| line.field("cmd") == Some(answer))?;
+        let reply = self.shared_socket.wait_for(|line| line.field("cmd") == Some(answer))?;
         match reply.field("rc") {
             None | Some("0") => Ok(reply),
             Some(_) => Err(io::Error::other(format!("it answered {:?}", reply.0))),
@@ -93,9 +93,9 @@ impl Pmi {
         self.ask(&format!("get kvsname={} key={key}", self.store), "get_result")?.parse("value")
     }
 
-    /// For a layout that is too irregular for the launcher to describe.
+    /// Builds the node map by exchanging host names, for a launcher that gives none.
     fn nodes_by_name(&self) -> io::Result<NodeMap> {
-        self.exchange("hawser.host", hawser_sys::process::host_name().as_bytes())?;
+        self.publish_and_fence("hawser.host", hawser_sys::process::host_name().as_bytes())?;
         let mut numbers = std::collections::HashMap::new();
         let node = |rank| {
             let next = numbers.len() as u32;
@@ -105,14 +105,14 @@ impl Pmi {
     }
 }
 
-impl Protocol for Pmi {
-    fn facts(&self) -> io::Result<Facts> {
+impl PmiClient for Pmi1Client {
+    fn job_info(&self) -> io::Result<JobInfo> {
         // For this distribution, Slurm's mapping is wrong.
         let is_arbitrary =
             std::env::var("SLURM_DISTRIBUTION").is_ok_and(|name| name.starts_with("arbitrary"));
         let mapping = self.get("PMI_process_mapping").ok().filter(|_| !is_arbitrary);
         let described = mapping.and_then(|text| NodeMap::parse(&text, self.size));
-        Ok(Facts {
+        Ok(JobInfo {
             job: self.store.clone(),
             rank: self.rank,
             nodes: described.map_or_else(|| self.nodes_by_name(), Ok)?,
@@ -121,9 +121,9 @@ impl Protocol for Pmi {
         })
     }
 
-    /// A piece that is not the last ends in `+`.
-    fn exchange(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
-        let (pieces, Pmi { store, rank, .. }) = (bytes.chunks(self.piece_bytes), self);
+    /// Splits `bytes` into values that fit the launcher's limit. Each but the last ends in `+`.
+    fn publish_and_fence(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
+        let (pieces, Pmi1Client { store, rank, .. }) = (bytes.chunks(self.piece_bytes), self);
         let last = pieces.len() - 1;
         for (index, piece) in pieces.enumerate() {
             let (text, more) = (HEXLOWER.encode(piece), if index < last { "+" } else { "" });
@@ -156,6 +156,6 @@ impl Protocol for Pmi {
     }
 
     fn hangup_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.mailbox.socket.as_fd())
+        Some(self.shared_socket.socket.as_fd())
     }
 }

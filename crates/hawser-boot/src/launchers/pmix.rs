@@ -5,22 +5,22 @@ use std::io;
 
 use hawser_sys::pmix::Pmix;
 
-use super::foreign::{Facts, Protocol};
+use super::external::{JobInfo, PmiClient};
 use crate::NodeMap;
 
 /// A fetch from a rank that has not started holds up the fetches behind it for this long.
 const EARLY_FETCH_SECONDS: i32 = 1;
 
-impl Protocol for Pmix {
-    fn facts(&self) -> io::Result<Facts> {
+impl PmiClient for Pmix {
+    fn job_info(&self) -> io::Result<JobInfo> {
         let mut nodes = vec![None; self.number(None, c"pmix.job.size")? as usize];
         for (ranks, node) in self.nodes()?.into_iter().zip(0..) {
             ranks
                 .into_iter()
-                .for_each(|rank| _ = nodes.get_mut(rank as usize).map(|place| *place = Some(node)));
+                .for_each(|rank| _ = nodes.get_mut(rank as usize).map(|info| *info = Some(node)));
         }
         let nodes: Option<Vec<u32>> = nodes.into_iter().collect();
-        Ok(Facts {
+        Ok(JobInfo {
             job: std::env::var("PMIX_NAMESPACE").unwrap_or_default(),
             rank: self.rank(),
             nodes: NodeMap::new(&nodes.ok_or_else(|| io::Error::other("it places some ranks on no node"))?),
@@ -29,7 +29,7 @@ impl Protocol for Pmix {
         })
     }
 
-    fn exchange(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
+    fn publish_and_fence(&self, key: &str, bytes: &[u8]) -> io::Result<()> {
         self.exchange(&CString::new(key)?, bytes)
     }
 

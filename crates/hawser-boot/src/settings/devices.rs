@@ -81,13 +81,13 @@ impl DeviceChoice {
         Self(lists.into_iter().map(rule).filter(|rule| !rule.list.words.is_empty()).collect())
     }
 
-    /// Leaves no other RDMA port than this, while it is up.
+    /// Restricts RDMA to this one port, provided that it is up.
     pub fn keep_to_port(&mut self, port: &str) {
         let list = DeviceList { excludes: false, words: vec![port.into()] };
         self.0.push(Rule { variable: "the port under test", list, covers_ports: true });
     }
 
-    /// The variables that have a say in the choice of ports.
+    /// The names of the variables that restrict the RDMA ports.
     pub fn lists_of_ports(&self) -> Vec<&'static str> {
         self.0.iter().filter(|rule| rule.covers_ports).map(|rule| rule.variable).collect()
     }

@@ -37,7 +37,7 @@ fn written() -> BTreeMap<OsString, OsString> {
 }
 
 impl Setting {
-    /// In this rank.
+    /// The value that is in effect in this process.
     pub fn value(&self) -> String {
         Sources::of_process().unwrap_or_default().resolve(self).0
     }
@@ -143,7 +143,7 @@ pub struct Fabric {
 }
 
 impl Settings {
-    /// Those of a rank.
+    /// Reads them from this process's environment and files.
     pub fn from_env() -> Result<Settings, BootError> {
         Sources::of_process()?.settings()
     }

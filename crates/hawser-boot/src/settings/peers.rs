@@ -59,7 +59,7 @@ impl Selection {
 }
 
 impl Sources {
-    /// The likeliest first.
+    /// The values that the peers' variables imply for `setting`, in order of precedence.
     pub(super) fn meanings(&self, setting: &str) -> Vec<Meaning> {
         let synonyms = SYNONYMS.iter().filter(|(ours, _)| *ours == setting).flat_map(|(_, theirs)| *theirs);
         let mut meanings =
@@ -140,7 +140,7 @@ impl Sources {
         Some((LOWEST, format!("{low}-{}", low.saturating_add(count.saturating_sub(1)))))
     }
 
-    /// Each in the syntax of `HAWSER_DEVICES`. All of them hold.
+    /// The peers' device lists, in the syntax of `HAWSER_DEVICES`. A device must satisfy all of them.
     pub(super) fn device_lists(&self) -> Vec<Meaning> {
         let openib =
             !self.pml_is("ucx") && self.selection("OMPI_MCA_btl").is_none_or(|list| list.allows("openib"));

@@ -15,7 +15,7 @@ use crate::BootError;
 
 const PREFIXES: [&str; 3] = ["HAWSER_", "OMPI_MCA_", "UCX_"];
 const MAX_FILE_BYTES: u64 = 64 << 20;
-/// Ours, but not settings of a job.
+/// `HAWSER_` variables that are not settings, and so are no misspellings.
 const OTHER_VARIABLES: [&str; 6] = [
     crate::wire::TICKET_VARIABLE,
     "HAWSER_ABI",
@@ -49,7 +49,7 @@ impl fmt::Display for Origin<'_> {
 }
 
 impl Sources {
-    /// Those of a rank.
+    /// Reads them from this process's environment and files.
     pub fn of_process() -> Result<Sources, BootError> {
         Sources::new(std::env::vars_os().chain(super::written()), crate::tree_of_library().ok().as_deref())
     }
@@ -88,7 +88,7 @@ impl Sources {
         // Open MPI 5 has a second prefix for its launcher's parameters.
         let rename = |(name, value): (String, String)| (name.replacen("PRTE_MCA_", "OMPI_MCA_", 1), value);
         for (name, value) in BTreeMap::from_iter(assignments.into_iter().map(rename)) {
-            // What we have put there to stop Open MPI is no wish of the user's.
+            // Remove the prefix that we added to stop Open MPI, leaving the user's own value.
             let value = value.trim().trim_start_matches(REFUSED_PML);
             if PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !value.is_empty() {
                 self.variables.entry(name).or_insert((value.into(), source));

@@ -21,7 +21,7 @@ const LONG_LIBRARY: &[u8] = b"--library=";
 #[derive(Default)]
 struct Inputs {
     files: Vec<PathBuf>,
-    /// Each with whether `-Bstatic` holds for it.
+    /// The names after `-l`, each with whether `-Bstatic` applies to it.
     libraries: Vec<(OsString, bool)>,
     folders: Vec<PathBuf>,
 }
@@ -115,7 +115,7 @@ pub fn check(abi: Abi, compiler: &[OsString], arguments: &[OsString]) -> Result<
                     [usize::from(*is_static)..],
             ),
         });
-    // Each with the input of the command that brings it in.
+    // The files to check, each with the input on the command line that needs it.
     let mut queue =
         VecDeque::from_iter(inputs.files.iter().cloned().chain(libraries).map(|file| (file.clone(), file)));
     let mut seen = BTreeSet::new();

@@ -164,7 +164,7 @@ fn is_peers_library(word: &OsString) -> bool {
 }
 
 fn drop_needless(arguments: &mut Vec<OsString>) {
-    // We always link all that there is.
+    // `--openmpi:linkall` has nothing to add, and a peer's library would displace ours.
     arguments.retain(|word| !is_peers_library(word) && word != "--openmpi:linkall");
     if take_flag(arguments, &["-static-mpi"]) {
         eprintln!("hawser: -static-mpi is ignored, as Hawser has no static library");
@@ -236,7 +236,7 @@ fn compiler(language: &Language, option: Option<String>, sources: &Sources) -> R
     let Some((source, command)) = chosen else { return Ok(vec![language.compiler.into()]) };
     let words = words_of(source, &command)?;
     let Some(program) = words.first() else { bail!("{source} names no compiler") };
-    // Otherwise each would start the other for ever.
+    // A wrapper as the compiler would recurse for ever.
     if Path::new(program).file_name().and_then(OsStr::to_str).and_then(crate::wrapper).is_some() {
         bail!("{source} is {command:?}, which is an MPI wrapper; name the compiler itself");
     }

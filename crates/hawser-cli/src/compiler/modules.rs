@@ -17,7 +17,7 @@ pub const LIBRARY: &str = "hawser-modules";
 
 /// The folder with the modules of `source`, or `None` if there is no such compiler, which the caller reports.
 pub fn folder(source: &Path, compiler: &[OsString]) -> Result<Option<PathBuf>> {
-    // The release decides the format, and the name alone does not change when a module system swaps it.
+    // Module files depend on the compiler's version, and a module system can change that under the same name.
     let Ok(release) = command(compiler).arg("--version").env("LC_ALL", "C").output() else { return Ok(None) };
     let text = fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
     let mut identity = DefaultHasher::new();

@@ -7,37 +7,10 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use hawser_boot::Sources;
+pub use hawser_gen::Abi;
 
 /// What `hawser env` found. It counts for less than `HAWSER_ABI`, wherever that is set.
 pub const DEFAULT_VARIABLE: &str = "HAWSER_DEFAULT_ABI";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Abi {
-    #[default]
-    Standard,
-    OpenMpi,
-    Mpich,
-}
-
-impl Abi {
-    pub const ALL: [Abi; 3] = [Abi::Standard, Abi::OpenMpi, Abi::Mpich];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Abi::Standard => "standard",
-            Abi::OpenMpi => "openmpi",
-            Abi::Mpich => "mpich",
-        }
-    }
-
-    pub fn description(self) -> &'static str {
-        match self {
-            Abi::Standard => "the standard ABI",
-            Abi::OpenMpi => "Open MPI's ABI",
-            Abi::Mpich => "MPICH's ABI",
-        }
-    }
-}
 
 /// Written as `openmpi`, or `openmpi-5.0.10`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -83,7 +56,7 @@ impl Target {
         Ok(default.transpose()?.unwrap_or_default().unless(Target::chosen(option, sources)?))
     }
 
-    /// A choice of the same ABI that names no release keeps this one's.
+    /// `chosen`, if there is one. It inherits our release if it names the same ABI and no release.
     pub fn unless(self, chosen: Option<Target>) -> Target {
         chosen.filter(|chosen| chosen.abi != self.abi || chosen.release.is_some()).unwrap_or(self)
     }
@@ -101,7 +74,7 @@ impl Target {
         }
     }
 
-    /// That of the first `mpicc` on `PATH` that is not this program. With none, or an unknown one, the standard ABI.
+    /// The ABI of the first `mpicc` on `PATH` that is not ours. With none, or an unknown one, the standard ABI.
     pub fn shadowed() -> Target {
         let ours = std::env::current_exe().ok();
         let path = std::env::var_os("PATH").unwrap_or_default();

@@ -15,14 +15,14 @@ use data_encoding::HEXLOWER;
 use hawser_boot::wire;
 use rustix::fs::{FileType, Mode, OFlags, fstat, open};
 
+use crate::contact_info::{ContactInfo, fingerprint};
 use crate::control;
 use crate::framed::Framed;
-use crate::invitation::{Invitation, fingerprint};
 use crate::poller::Poller;
 
 const LARGEST_FILE: u64 = 1 << 20;
 const LONGEST_TRY: Duration = Duration::from_secs(30);
-/// How long `mpirun` has to show that it hears us.
+/// How long to wait for `mpirun` to answer the greeting.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 
 /// The connection, and a name for it. The arguments are none, `call` in a step, or `call HOST FINGERPRINT FILE...`.
@@ -30,17 +30,17 @@ pub fn reach_mpirun(arguments: &[OsString]) -> Result<(Framed, String)> {
     let connection = match arguments {
         [] => return Ok((log_in()?, "the login".into())),
         [_] => {
-            let invitation = read(stdin())?.context("srun has passed on no word from mpirun")?;
+            let contact_info = read(stdin())?.context("srun has passed on no word from mpirun")?;
             let node = std::env::var("SLURMD_NODENAME").context("Slurm has not set SLURMD_NODENAME")?;
-            let host = invitation.hosts.iter().find(|(_, name)| *name == node);
-            invitation
+            let host = contact_info.hosts.iter().find(|(_, name)| *name == node);
+            contact_info
                 .call(host.with_context(|| format!("{node} is not one of the job's hosts"))?.0, LONGEST_TRY)?
         }
         [_, _] => bail!("only mpirun may start this"),
         [_, host, expected, files @ ..] => {
             let host =
                 host.to_str().and_then(|host| host.parse().ok()).context("only mpirun may start this")?;
-            find_invitation(expected, files)?.call(host, LONGEST_TRY)?
+            find_contact_info(expected, files)?.call(host, LONGEST_TRY)?
         }
     };
     Ok((connection.wire, connection.name))
@@ -61,7 +61,7 @@ pub(super) fn is_mute() -> bool {
 }
 
 fn log_in() -> Result<Framed> {
-    // mpirun speaks second, so input now is its end. A greeting would only litter the batch job's output.
+    // mpirun writes only after our greeting, so readable input can only be its end: the agent carries no streams.
     if has_input(Duration::ZERO)? || is_mute() {
         std::process::exit(control::UNHEARD.into());
     }
@@ -73,7 +73,7 @@ fn log_in() -> Result<Framed> {
 }
 
 /// The files' names are in hexadecimal, which passes through an agent with or without a shell.
-fn find_invitation(expected: &OsStr, files: &[OsString]) -> Result<Invitation> {
+fn find_contact_info(expected: &OsStr, files: &[OsString]) -> Result<ContactInfo> {
     let decode =
         |word: &OsStr| Some(PathBuf::from(OsString::from_vec(HEXLOWER.decode(word.as_bytes()).ok()?)));
     let files = Vec::from_iter(files.iter().filter_map(|word| decode(word)));
@@ -83,9 +83,9 @@ fn find_invitation(expected: &OsStr, files: &[OsString]) -> Result<Invitation> {
         let mut bytes = Vec::new();
         _ = File::from(file).take(LARGEST_FILE).read_to_end(&mut bytes);
         if *expected == *fingerprint(&bytes)
-            && let Some(invitation) = read(&bytes[..])?
+            && let Some(contact_info) = read(&bytes[..])?
         {
-            return Ok(invitation);
+            return Ok(contact_info);
         }
     }
     let passed = if has_input(LONGEST_SILENCE)? { read(stdin())? } else { None };
@@ -98,7 +98,7 @@ fn find_invitation(expected: &OsStr, files: &[OsString]) -> Result<Invitation> {
     })
 }
 
-fn read(mut source: impl Read) -> Result<Option<Invitation>> {
+fn read(mut source: impl Read) -> Result<Option<ContactInfo>> {
     let Ok(theirs) = wire::read::<String>(&mut source) else { return Ok(None) };
     let (here, ours) = (hawser_sys::process::host_name(), control::protocol_version());
     ensure!(

@@ -4,18 +4,18 @@
 //! `mpirun` for good, it kills every process below it.
 
 mod callback;
-mod door;
 mod edits;
-mod ending;
-mod keeper;
+mod exec_monitor;
 mod pmi;
 mod rank;
+mod rank_listener;
 mod relay;
+mod shutdown;
 mod start;
-mod strays;
 mod streams;
 pub mod swap;
-mod tripwire;
+mod unswapped;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::io::{Write, stdin, stdout};
@@ -25,23 +25,23 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use hawser_boot::wire::{self, Place, Reply, Request};
+use hawser_boot::wire::{self, RankInfo, Reply, Request};
 use hawser_sys::process::{expects_signal, lineage};
 use hawser_sys::signals::Signals;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, wait};
 
-use self::door::{Caller, Door};
-use self::ending::Ending;
-use self::rank::{Cache, Rank};
-use self::start::Starter;
+use self::exec_monitor::ExecMonitor;
+use self::rank::{KvsCache, Rank};
+use self::rank_listener::{Client, RankListener};
+use self::shutdown::Shutdown;
+use self::start::RankSpawner;
 pub use self::start::find_program;
-use self::streams::Inlet;
+use self::streams::InputPipes;
 use self::swap::Swap;
-use self::tripwire::Tripwire;
-use crate::control::{self, Down, Exit, Launch, Slot, Up, WHOLE_JOB};
+use crate::control::{self, Exit, Launch, RankSpec, ToDaemon, ToMpirun, WHOLE_JOB};
+use crate::control_link::{ControlLink, ControlListener, Credentials, ExpectedPeer, LinkEvent, Role};
 use crate::framed::Framed;
 use crate::poller::{Poller, is_due, raise_descriptor_limit};
-use crate::session::{Badge, Gate, Part, Role, Session, Welcome};
 use crate::topology::Topology;
 use crate::tree::Tree;
 
@@ -56,14 +56,14 @@ pub fn main(arguments: &[OsString]) -> Result<ExitCode> {
         return relay::main();
     }
     let signals = Signals::catch(
-        &[&[Signal::CHILD, Signal::TERM, keeper::KEEPER_DIED][..], &MEANT_FOR_RANKS].concat(),
+        &[&[Signal::CHILD, Signal::TERM, watchdog::WATCHDOG_DIED][..], &MEANT_FOR_RANKS].concat(),
     )?;
-    let keeper = getpid();
-    if let Some(daemon) = keeper::split().context("cannot start the daemon")? {
-        return Ok(keeper::keep(daemon)?.into());
+    let watchdog = getpid();
+    if let Some(daemon) = watchdog::split().context("cannot start the daemon")? {
+        return Ok(watchdog::supervise(daemon)?.into());
     }
-    let outcome = Daemon::new(signals, keeper, arguments).and_then(|mut daemon| daemon.run());
-    keeper::kill_and_reap_all();
+    let outcome = Daemon::new(signals, watchdog, arguments).and_then(|mut daemon| daemon.run());
+    watchdog::kill_and_reap_all();
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
@@ -77,68 +77,68 @@ fn greet_on_stdio() -> Result<Framed> {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Event {
-    Link(Part),
-    Gate,
-    Door,
+    Link(LinkEvent),
+    Listener,
+    RankListener,
     Signal,
     Input,
-    Tripwire,
+    ExecMonitor,
     Request(usize),
     Output(usize, usize),
 }
 
 struct Daemon {
-    link: Session,
+    link: ControlLink,
     /// Only on a remote host.
-    gate: Option<Gate>,
-    keeper: Pid,
+    listener: Option<ControlListener>,
+    watchdog: Pid,
     signals: Signals,
-    door: Door,
-    starter: Starter,
+    rank_listener: RankListener,
+    spawner: RankSpawner,
     cpus: usize,
     launch: Option<Launch>,
     /// In ascending order, and so in the order of `launch.ranks`.
     ranks: Vec<Rank>,
-    inlet: Inlet,
-    cache: Cache,
+    input: InputPipes,
+    cache: KvsCache,
     has_children: bool,
     started: Instant,
-    next_inspection: Option<Instant>,
-    tripwire: Option<Tripwire>,
-    tripped_at: Option<Instant>,
-    ending: Ending,
+    next_scan: Option<Instant>,
+    exec_monitor: Option<ExecMonitor>,
+    exec_seen_at: Option<Instant>,
+    shutdown: Shutdown,
 }
 
 impl Daemon {
-    fn new(signals: Signals, keeper: Pid, arguments: &[OsString]) -> Result<Daemon> {
+    fn new(signals: Signals, watchdog: Pid, arguments: &[OsString]) -> Result<Daemon> {
         let open_files = raise_descriptor_limit();
-        let starter =
-            Starter { swap: Swap::new(&Tree::locate()?)?, open_files, is_in_step: arguments == ["call"] };
-        let door = Door::open().context("cannot open a socket for ranks")?;
+        let spawner =
+            RankSpawner { swap: Swap::new(&Tree::locate()?)?, open_files, is_in_step: arguments == ["call"] };
+        let rank_listener = RankListener::open().context("cannot open a socket for ranks")?;
         // This heeds the affinity mask and the cgroup's quota.
         let cpus = std::thread::available_parallelism()?.get();
 
         let (login, name) = callback::reach_mpirun(arguments)?;
-        let mut link = Session::new(login, name);
-        link.send(&Up::Ready { topology: Topology::of_this_host(), cpus: cpus as u32 });
+        let mut link = ControlLink::new(login, name);
+        link.send(&ToMpirun::Ready { topology: Topology::of_this_host(), cpus: cpus as u32 });
         Ok(Daemon {
             link,
-            gate: None,
-            keeper,
+            listener: None,
+            watchdog,
             signals,
-            door,
-            starter,
+            rank_listener,
+            spawner,
             cpus,
             launch: None,
             ranks: Vec::new(),
-            inlet: Inlet::default(),
-            cache: Cache::new(),
+            input: InputPipes::default(),
+            cache: KvsCache::new(),
             has_children: false,
             started: Instant::now(),
-            next_inspection: None,
-            tripwire: None,
-            tripped_at: None,
-            ending: Ending::default(),
+            next_scan: None,
+            exec_monitor: None,
+            exec_seen_at: None,
+            shutdown: Shutdown::default(),
         })
     }
 
@@ -147,7 +147,7 @@ impl Daemon {
             self.turn()?;
             ensure!(self.link.loss().is_none(), "the daemon lost mpirun, and killed its ranks");
         }
-        self.link.send(&Up::Done);
+        self.link.send(&ToMpirun::Done);
         while !self.link.is_delivered() && self.link.loss().is_none() {
             self.turn()?;
         }
@@ -159,23 +159,25 @@ impl Daemon {
         for event in self.wait()? {
             match event {
                 Event::Link(part) => self.link.attend(part),
-                Event::Gate => {
-                    self.gate.iter_mut().flat_map(Gate::answer).for_each(|new| self.link.adopt(new))
-                }
-                Event::Door => self.answer_door(),
+                Event::Listener => self
+                    .listener
+                    .iter_mut()
+                    .flat_map(ControlListener::answer)
+                    .for_each(|new| self.link.adopt(new)),
+                Event::RankListener => self.accept_ranks(),
                 Event::Signal => self.take_signals()?,
-                Event::Tripwire => self.read_tripwire(),
-                Event::Input => self.inlet.forward(&mut self.link),
+                Event::ExecMonitor => self.read_exec_monitor(),
+                Event::Input => self.input.forward(&mut self.link),
                 Event::Request(index) => self.serve(index),
                 Event::Output(index, stream) => {
-                    self.ranks[index].outlets[stream].forward(&mut self.link, false)
+                    self.ranks[index].outputs[stream].forward(&mut self.link, false)
                 }
             }
         }
         self.link.meet_deadlines();
-        // It is for mpirun to tell the user.
-        _ = self.link.take_move(false);
-        self.obey_mpirun()?;
+        // mpirun reports failovers, so ours are dropped.
+        _ = self.link.take_failover(false);
+        self.handle_mpirun()?;
         self.meet_deadlines();
         Ok(())
     }
@@ -183,16 +185,16 @@ impl Daemon {
     fn wait(&self) -> std::io::Result<Vec<Event>> {
         let mut poller = Poller::new();
         self.link.watch(&mut poller, Event::Link);
-        self.gate.iter().for_each(|gate| gate.watch(&mut poller, Event::Gate));
-        self.door.watch(&mut poller, Event::Door);
+        self.listener.iter().for_each(|listener| listener.watch(&mut poller, Event::Listener));
+        self.rank_listener.watch(&mut poller, Event::RankListener);
         poller.readable(self.signals.as_fd(), Event::Signal);
-        if let Some(tripwire) = self.tripwire.as_ref().filter(|_| self.next_inspection.is_some()) {
-            poller.readable(tripwire.as_fd(), Event::Tripwire);
+        if let Some(exec_monitor) = self.exec_monitor.as_ref().filter(|_| self.next_scan.is_some()) {
+            poller.readable(exec_monitor.as_fd(), Event::ExecMonitor);
         }
-        self.inlet.pending().for_each(|fd| poller.writable(fd, Event::Input));
+        self.input.pending().for_each(|fd| poller.writable(fd, Event::Input));
         for (index, rank) in self.ranks.iter().enumerate() {
-            for (stream, outlet) in rank.outlets.iter().enumerate() {
-                if let Some(fd) = outlet.wanted(&self.link) {
+            for (stream, output) in rank.outputs.iter().enumerate() {
+                if let Some(fd) = output.wanted(&self.link) {
                     poller.readable(fd, Event::Output(index, stream));
                 }
             }
@@ -202,34 +204,37 @@ impl Daemon {
             rank.pmi.socket().into_iter().for_each(|fd| poller.readable(fd, Event::Request(index)));
             poller.until(rank.deadline);
         }
-        poller.until(self.next_inspection);
-        poller.until(self.ending.deadline().filter(|_| self.has_children));
+        poller.until(self.next_scan);
+        poller.until(self.shutdown.deadline().filter(|_| self.has_children));
         poller.wait()
     }
 
-    fn obey_mpirun(&mut self) -> Result<()> {
+    fn handle_mpirun(&mut self) -> Result<()> {
         while let Some(order) = self.link.take()? {
             match order {
-                Down::Routes { secret, host, mpirun, patience, ports } => {
-                    self.link.add_routes(Badge { secret, role: Role::Daemon, host }, &mpirun, patience);
+                ToDaemon::Routes { secret, host, mpirun, patience, ports } => {
+                    self.link.add_routes(Credentials { secret, role: Role::Daemon, host }, &mpirun, patience);
                     // A host that lets us listen nowhere can still run the job.
-                    self.gate = Gate::open(secret, Welcome::MpirunFor { host }, &ports).ok();
-                    self.gate.iter().for_each(|gate| self.link.send(&Up::Routes(gate.whereabouts.clone())));
+                    self.listener =
+                        ControlListener::open(secret, ExpectedPeer::MpirunFor { host }, &ports).ok();
+                    self.listener
+                        .iter()
+                        .for_each(|listener| self.link.send(&ToMpirun::Routes(listener.address.clone())));
                 }
-                Down::Launch(launch) => self.start_ranks(launch)?,
-                Down::Input(piece) => self.inlet.accept(piece),
-                Down::Printed { source, bytes } => {
+                ToDaemon::Launch(launch) => self.start_ranks(launch)?,
+                ToDaemon::Input(piece) => self.input.accept(piece),
+                ToDaemon::Printed { source, bytes } => {
                     let index = self.index(source.rank)?;
-                    self.ranks[index].outlets[source.stream as usize].printed(bytes, &mut self.link)
+                    self.ranks[index].outputs[source.stream as usize].printed(bytes, &mut self.link)
                 }
-                Down::Fenced => {
+                ToDaemon::Fenced => {
                     self.cache.clear();
                     for rank in &mut self.ranks {
                         rank.reply(&Reply::Fenced);
                         rank.pmi.pass_barrier();
                     }
                 }
-                Down::Value { asker, rank, key, value } => {
+                ToDaemon::Value { asker, rank, key, value } => {
                     if value.is_some() {
                         self.cache.insert((rank, key.clone()), value.clone());
                     }
@@ -239,20 +244,20 @@ impl Daemon {
                         _ => self.ranks[index].reply(&Reply::Value { rank, key, value }),
                     }
                 }
-                Down::SignalRanks(number) => {
+                ToDaemon::SignalRanks(number) => {
                     let signal = Signal::from_named_raw(number).context("unknown signal")?;
                     let target = |rank: &Rank| rank.program.as_ref().map(|program| program.pid).or(rank.pid);
                     let expecting =
                         self.ranks.iter().filter_map(target).filter(|pid| expects_signal(*pid, signal));
-                    expecting.for_each(|pid| keeper::signal(pid, signal));
+                    expecting.for_each(|pid| watchdog::signal(pid, signal));
                 }
-                Down::SignalAll(number) => {
-                    keeper::signal_all(Signal::from_named_raw(number).context("unknown signal")?)
+                ToDaemon::SignalAll(number) => {
+                    watchdog::signal_all(Signal::from_named_raw(number).context("unknown signal")?)
                 }
-                Down::End { grace } => self.ending.kill_within(grace),
-                Down::Drain => {
-                    self.inlet.accept(Vec::new());
-                    self.ending.drain();
+                ToDaemon::End { grace } => self.shutdown.kill_within(grace),
+                ToDaemon::Drain => {
+                    self.input.accept(Vec::new());
+                    self.shutdown.drain();
                 }
             }
         }
@@ -272,51 +277,52 @@ impl Daemon {
     fn start_ranks(&mut self, mut launch: Launch) -> Result<()> {
         if !Path::new(&launch.directory).is_dir() {
             launch.directory = std::env::current_dir()?.into();
-            self.link.send(&Up::NoDirectory(launch.directory.clone()));
+            self.link.send(&ToMpirun::NoDirectory(launch.directory.clone()));
         }
-        self.tripwire = Tripwire::set(&launch, self.starter.swap.folder());
-        for (index, &Slot { rank, .. }) in launch.ranks.iter().enumerate() {
-            match self.starter.start(&launch, index, &self.door.ticket(rank), &mut self.inlet) {
+        self.exec_monitor = ExecMonitor::set(&launch, self.spawner.swap.folder());
+        for (index, &RankSpec { rank, .. }) in launch.ranks.iter().enumerate() {
+            match self.spawner.start(&launch, index, &self.rank_listener.ticket(rank), &mut self.input) {
                 Ok(started) => self.ranks.push(started),
                 Err(error) => {
                     let status = start::failure_status(&error);
-                    self.link.send(&Up::Abort { rank, status, cause: format!("{error:#}") });
+                    self.link.send(&ToMpirun::Abort { rank, status, cause: format!("{error:#}") });
                     break;
                 }
             }
         }
         self.has_children = !self.ranks.is_empty();
         self.launch = Some(launch);
-        self.next_inspection = Some(Instant::now() + strays::SHORTEST_INSPECTION_GAP);
+        self.next_scan = Some(Instant::now() + unswapped::SHORTEST_SCAN_GAP);
         Ok(())
     }
 
-    fn answer_door(&mut self) {
-        for (caller, request) in self.door.answer(self.ranks.len()) {
+    fn accept_ranks(&mut self) {
+        for (client, request) in self.rank_listener.answer(self.ranks.len()) {
             match request {
                 Request::Hello { version: wire::VERSION, ticket } => {
                     let index = match ticket {
-                        Some(ticket) => {
-                            self.index(ticket.rank).ok().filter(|_| ticket == self.door.ticket(ticket.rank))
-                        }
-                        None => self.index_by_ancestry(caller.pid),
+                        Some(ticket) => self
+                            .index(ticket.rank)
+                            .ok()
+                            .filter(|_| ticket == self.rank_listener.ticket(ticket.rank)),
+                        None => self.index_by_ancestry(client.pid),
                     };
                     match index {
-                        Some(index) => self.admit(index, caller),
-                        None => refuse(caller, "it is not a rank of this job"),
+                        Some(index) => self.admit(index, client),
+                        None => refuse(client, "it is not a rank of this job"),
                     }
                 }
-                Request::Hello { .. } => refuse(caller, "its library is from another version of Hawser"),
-                Request::ForeignMpi => self.answer_guard(caller),
+                Request::Hello { .. } => refuse(client, "its library is from another version of Hawser"),
+                Request::ForeignMpi => self.answer_guard(client),
                 _ => {}
             }
         }
     }
 
-    fn admit(&mut self, index: usize, caller: Caller) {
+    fn admit(&mut self, index: usize, client: Client) {
         let launch = self.launch.as_ref().expect("ranks come from a launch");
-        let Slot { rank, app: app_number, .. } = launch.ranks[index];
-        let place = Place {
+        let RankSpec { rank, app: app_number, .. } = launch.ranks[index];
+        let place = RankInfo {
             rank,
             nodes: launch.nodes.clone(),
             universe_size: launch.universe_size,
@@ -328,7 +334,7 @@ impl Daemon {
         };
         // The rank's previous program may have ended since we last looked.
         self.serve(index);
-        self.ranks[index].admit(caller, place);
+        self.ranks[index].admit(client, place);
     }
 
     fn serve(&mut self, index: usize) {
@@ -340,12 +346,12 @@ impl Daemon {
         while let Some(signal) = self.signals.take() {
             match signal {
                 Signal::CHILD => self.reap(),
-                Signal::TERM => self.link.send(&Up::Terminated(None)),
-                keeper::KEEPER_DIED if getppid() != Some(self.keeper) => {
+                Signal::TERM => self.link.send(&ToMpirun::Terminated(None)),
+                watchdog::WATCHDOG_DIED if getppid() != Some(self.watchdog) => {
                     bail!("the daemon's keeper was killed")
                 }
-                _ if self.starter.is_in_step && MEANT_FOR_RANKS.contains(&signal) => {
-                    self.link.send(&Up::StepSignalled(signal.as_raw()))
+                _ if self.spawner.is_in_step && MEANT_FOR_RANKS.contains(&signal) => {
+                    self.link.send(&ToMpirun::StepSignalled(signal.as_raw()))
                 }
                 _ => {}
             }
@@ -360,10 +366,10 @@ impl Daemon {
             let Ok(Some((pid, status))) = reaped else { return };
             if let Some(index) = self.ranks.iter().position(|rank| rank.pid == Some(pid.as_raw_pid() as u32))
             {
-                // Its last words decide what its exit means.
+                // Read its remaining requests first: a `Finalize` among them changes what its exit means.
                 self.serve(index);
                 if status.exit_status() == Some(0) {
-                    self.check_for_missed_stray(index);
+                    self.check_for_missed_program(index);
                 }
                 let killed = status.terminating_signal().map(Exit::Signal);
                 self.ranks[index].end(
@@ -378,16 +384,16 @@ impl Daemon {
         for rank in self.ranks.iter_mut().filter(|rank| is_due(rank.deadline)) {
             rank.end(Exit::Unseen, &mut self.link);
         }
-        if is_due(self.next_inspection) {
-            self.inspect();
+        if is_due(self.next_scan) {
+            self.scan();
         }
         if self.has_children {
-            self.advance_ending();
+            self.advance_shutdown();
         }
     }
 }
 
-fn refuse(mut caller: Caller, reason: &str) {
-    caller.socket.send(&Reply::Refused(reason.into()));
-    caller.socket.flush();
+fn refuse(mut client: Client, reason: &str) {
+    client.socket.send(&Reply::Refused(reason.into()));
+    client.socket.flush();
 }

@@ -8,28 +8,28 @@ use std::os::unix::net::UnixStream;
 
 use hawser_boot::wire::PMI_KEY_PREFIX;
 
-use super::rank::Cache;
-use crate::control::{Launch, Phase, Up, WHOLE_JOB};
-use crate::session::Session;
+use super::rank::KvsCache;
+use crate::control::{Launch, Phase, ToMpirun, WHOLE_JOB};
+use crate::control_link::ControlLink;
 
 const MAX_VALUE_BYTES: usize = 1024;
 const MAX_LINE_BYTES: usize = 4 * MAX_VALUE_BYTES;
 /// Above the numbers that scripts redirect, and those that a launcher inside the job is likely to give.
 const LOWEST_DESCRIPTOR: i32 = 100;
 
-/// What `mpirun`'s next answer is for.
+/// The PMI request that `mpirun`'s next reply completes.
 enum Awaited {
     Barrier,
     Value,
     Port,
-    /// A name has reached `mpirun` once it can be read back. This is the reply to give then.
+    /// A published name is read back, to know that `mpirun` has it. This is the reply to send then.
     Echo(&'static str),
 }
 
-pub struct Pmi {
+pub struct PmiServer {
     rank: u32,
     app: u32,
-    /// Until every process of the rank has closed its end.
+    /// `None` once every process of the rank has closed its end.
     socket: Option<UnixStream>,
     unread: Vec<u8>,
     awaited: Option<Awaited>,
@@ -38,24 +38,27 @@ pub struct Pmi {
 }
 
 /// What the service needs of its daemon.
-pub struct Context<'a> {
-    pub link: &'a mut Session,
-    pub cache: &'a Cache,
+pub struct ServerContext<'a> {
+    pub link: &'a mut ControlLink,
+    pub cache: &'a KvsCache,
     pub launch: &'a Launch,
     pub phase: &'a mut Phase,
-    /// Our own library holds the rank.
+    /// Hawser's own library has joined as this rank.
     pub is_taken: bool,
 }
 
-impl Pmi {
+impl PmiServer {
     /// Also returns the end for the rank, which is not closed on `exec`.
-    pub fn open(rank: u32, app: u32) -> io::Result<(Pmi, OwnedFd)> {
+    pub fn open(rank: u32, app: u32) -> io::Result<(PmiServer, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let theirs = rustix::io::fcntl_dupfd_cloexec(&theirs, LOWEST_DESCRIPTOR).unwrap_or(theirs.into());
         rustix::io::fcntl_setfd(&theirs, rustix::io::FdFlags::empty())?;
         let (socket, unread) = (Some(ours), Vec::new());
-        Ok((Pmi { rank, app, socket, unread, awaited: None, is_in_use: false, is_identified: false }, theirs))
+        Ok((
+            PmiServer { rank, app, socket, unread, awaited: None, is_in_use: false, is_identified: false },
+            theirs,
+        ))
     }
 
     pub fn socket(&self) -> Option<BorrowedFd<'_>> {
@@ -68,7 +71,7 @@ impl Pmi {
     }
 
     /// Handles all that has been sent.
-    pub fn serve(&mut self, mut context: Context) {
+    pub fn serve(&mut self, mut context: ServerContext) {
         let mut bytes = [0; MAX_LINE_BYTES];
         while let Some(mut socket) = self.socket.as_ref() {
             match socket.read(&mut bytes) {
@@ -86,7 +89,7 @@ impl Pmi {
         }
     }
 
-    fn handle(&mut self, line: &str, context: &mut Context) {
+    fn handle(&mut self, line: &str, context: &mut ServerContext) {
         let field = |name: &str| line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         let text = |name| field(name).unwrap_or_default();
         let (rank, name_key) = (self.rank, || format!("service {}", text("service")));
@@ -95,7 +98,7 @@ impl Pmi {
             // Our library comes this way when a container lets only PMI's variables through.
             && !text("key").starts_with(PMI_KEY_PREFIX)
         {
-            context.link.send(&Up::Unswapped);
+            context.link.send(&ToMpirun::Unswapped);
         }
         match text("cmd") {
             "init" if context.is_taken => self.reply("response_to_init pmi_version=1 pmi_subversion=1 rc=-1"),
@@ -117,7 +120,7 @@ impl Pmi {
                 self.reply(&format!("universe_size size={}", context.launch.universe_size))
             }
             "put" => {
-                context.link.send(&Up::Put {
+                context.link.send(&ToMpirun::Put {
                     rank: WHOLE_JOB,
                     key: text("key").into(),
                     value: text("value").into(),
@@ -138,10 +141,14 @@ impl Pmi {
                 // A session may start MPI again after MPI_Finalize.
                 (*context.phase, self.is_in_use) = (Phase::Initialized, true);
                 self.awaited = Some(Awaited::Barrier);
-                context.link.send(&Up::Barrier { rank });
+                context.link.send(&ToMpirun::Barrier { rank });
             }
             command @ ("publish_name" | "unpublish_name") => {
-                context.link.send(&Up::Put { rank: WHOLE_JOB, key: name_key(), value: text("port").into() });
+                context.link.send(&ToMpirun::Put {
+                    rank: WHOLE_JOB,
+                    key: name_key(),
+                    value: text("port").into(),
+                });
                 let reply = if command == "publish_name" { "publish_result" } else { "unpublish_result" };
                 self.fetch(name_key(), Awaited::Echo(reply), context.link);
             }
@@ -153,7 +160,7 @@ impl Pmi {
             "abort" => {
                 let status = text("exitcode").parse().unwrap_or(1);
                 let cause = format!("its MPI aborted the job with error code {status}");
-                context.link.send(&Up::Abort { rank, status, cause });
+                context.link.send(&ToMpirun::Abort { rank, status, cause });
             }
             _ if field("mcmd") == Some("spawn") => self.give_up(
                 context.link,
@@ -163,9 +170,9 @@ impl Pmi {
         }
     }
 
-    fn fetch(&mut self, key: String, awaited: Awaited, link: &mut Session) {
+    fn fetch(&mut self, key: String, awaited: Awaited, link: &mut ControlLink) {
         self.awaited = Some(awaited);
-        link.send(&Up::Get { asker: self.rank, rank: WHOLE_JOB, key });
+        link.send(&ToMpirun::Get { asker: self.rank, rank: WHOLE_JOB, key });
     }
 
     pub fn take_value(&mut self, value: Option<&[u8]>) {
@@ -199,8 +206,8 @@ impl Pmi {
         self.socket.take_if(|socket| socket.write_all(format!("cmd={words}\n").as_bytes()).is_err());
     }
 
-    fn give_up(&mut self, link: &mut Session, cause: &str) {
-        link.send(&Up::Abort { rank: self.rank, status: 1, cause: cause.into() });
+    fn give_up(&mut self, link: &mut ControlLink, cause: &str) {
+        link.send(&ToMpirun::Abort { rank: self.rank, status: 1, cause: cause.into() });
         self.unread.clear();
     }
 }

@@ -15,14 +15,14 @@ use rustix::fs::{Access, access};
 use rustix::process::Rlimit;
 use rustix::thread::CpuSet;
 
-use super::pmi::Pmi;
+use super::pmi::PmiServer;
 use super::rank::Rank;
-use super::streams::{Inlet, Outlet};
+use super::streams::{InputPipes, OutputPipe};
 use super::swap::Swap;
-use crate::control::{Launch, Slot, Source, Stream};
+use crate::control::{Launch, OutputSource, OutputStream, RankSpec};
 
 /// What is the same for every rank of a node.
-pub struct Starter {
+pub struct RankSpawner {
     pub swap: Swap,
     /// The user's limit, from before the daemon raised its own.
     pub open_files: Rlimit,
@@ -30,10 +30,16 @@ pub struct Starter {
     pub is_in_step: bool,
 }
 
-impl Starter {
+impl RankSpawner {
     /// Starts the `index`th of `launch.ranks`.
-    pub fn start(&self, launch: &Launch, index: usize, ticket: &Ticket, inlet: &mut Inlet) -> Result<Rank> {
-        let Slot { rank, app: app_number, ref cpus } = launch.ranks[index];
+    pub fn start(
+        &self,
+        launch: &Launch,
+        index: usize,
+        ticket: &Ticket,
+        input: &mut InputPipes,
+    ) -> Result<Rank> {
+        let RankSpec { rank, app: app_number, ref cpus } = launch.ranks[index];
         let app = &launch.apps[app_number as usize];
         let mut directory = PathBuf::from(&launch.directory);
         directory.extend(&app.directory);
@@ -60,7 +66,7 @@ impl Starter {
             .filter(|name| [&b"PMI_"[..], b"PMIX_"].iter().any(|prefix| name.as_bytes().starts_with(prefix)))
             .for_each(|name| _ = command.env_remove(name));
         command.env(TICKET_VARIABLE, ticket.to_string());
-        let (pmi, their_pmi) = Pmi::open(rank, app_number).context("cannot open its PMI socket")?;
+        let (pmi, their_pmi) = PmiServer::open(rank, app_number).context("cannot open its PMI socket")?;
         let (pmi_fd, size) = (their_pmi.as_raw_fd(), launch.nodes.ranks());
         command.env(OWN_PMI_VARIABLE, format!("{pmi_fd} {rank} {size}"));
         for (name, value) in [
@@ -83,13 +89,14 @@ impl Starter {
         self.swap.apply(&mut command);
 
         let open = |stream| {
-            Outlet::open(Source { rank, stream }, launch.ranks.len()).context("cannot open its output")
+            OutputPipe::open(OutputSource { rank, stream }, launch.ranks.len())
+                .context("cannot open its output")
         };
-        let (stdout, their_stdout) = open(Stream::Stdout)?;
-        let (stderr, their_stderr) = open(Stream::Stderr)?;
+        let (stdout, their_stdout) = open(OutputStream::Stdout)?;
+        let (stderr, their_stderr) = open(OutputStream::Stderr)?;
         let their_stderr = if launch.merges_output { their_stdout.try_clone()? } else { their_stderr };
         let stdin = if launch.readers.include(rank) {
-            inlet.open().context("cannot open its input")?.into()
+            input.open().context("cannot open its input")?.into()
         } else {
             Stdio::null()
         };

@@ -10,17 +10,17 @@ use rustix::io::{Errno, ioctl_fionbio, read, write};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
-use crate::control::{OUTPUT_WINDOW_BYTES, Source, Stream, Up};
-use crate::session::Session;
+use crate::control::{OUTPUT_WINDOW_BYTES, OutputSource, OutputStream, ToMpirun};
+use crate::control_link::ControlLink;
 
 const PIECE_BYTES: usize = OUTPUT_WINDOW_BYTES / 2;
 const READS_AT_A_TIME: usize = 32;
-/// While `mpirun` does not answer, a node's ranks share this much room for each of their two streams.
+/// During an outage a node buffers this much of its ranks' standard output, and as much of their standard error.
 const OUTAGE_BYTES: usize = 64 << 20;
 
 /// A rank's output. Reading pauses while `mpirun` is behind, which in the end blocks the rank.
-pub struct Outlet {
-    source: Source,
+pub struct OutputPipe {
+    source: OutputSource,
     fd: Option<OwnedFd>,
     unprinted_bytes: usize,
     /// What has been read beyond the window. This is `None` once the stream's end has been sent.
@@ -28,18 +28,18 @@ pub struct Outlet {
     outage_bytes: usize,
 }
 
-impl Outlet {
+impl OutputPipe {
     /// Also returns the end for the rank.
-    pub fn open(source: Source, ranks_here: usize) -> io::Result<(Outlet, OwnedFd)> {
+    pub fn open(source: OutputSource, ranks_here: usize) -> io::Result<(OutputPipe, OwnedFd)> {
         // C buffers a pipe in blocks, which delays lines and loses them in a crash. A terminal gets each
-        // line at once. Hosts have only so many.
+        // line at once. A host has a limited number of terminals, so a pipe is the fallback.
         let (ours, theirs) = match source.stream {
-            Stream::Stdout => terminal().or_else(|_| pipe())?,
-            Stream::Stderr => pipe()?,
+            OutputStream::Stdout => terminal().or_else(|_| pipe())?,
+            OutputStream::Stderr => pipe()?,
         };
         ioctl_fionbio(&ours, true)?;
         let (held, outage_bytes) = (Some(VecDeque::new()), OUTAGE_BYTES / ranks_here);
-        Ok((Outlet { source, fd: Some(ours), unprinted_bytes: 0, held, outage_bytes }, theirs))
+        Ok((OutputPipe { source, fd: Some(ours), unprinted_bytes: 0, held, outage_bytes }, theirs))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -51,20 +51,20 @@ impl Outlet {
         self.fd.is_some()
     }
 
-    /// The descriptor, while more output is wanted.
-    pub fn wanted(&self, link: &Session) -> Option<BorrowedFd<'_>> {
+    /// The descriptor to poll, unless flow control has paused reading.
+    pub fn wanted(&self, link: &ControlLink) -> Option<BorrowedFd<'_>> {
         let has_room = self.unprinted_bytes < OUTPUT_WINDOW_BYTES
-            || link.is_in_doubt() && self.held.as_ref()?.len() < self.outage_bytes;
+            || link.is_probing() && self.held.as_ref()?.len() < self.outage_bytes;
         self.fd.as_ref().filter(|_| has_room).map(AsFd::as_fd)
     }
 
-    pub fn printed(&mut self, bytes: usize, link: &mut Session) {
+    pub fn printed(&mut self, bytes: usize, link: &mut ControlLink) {
         self.unprinted_bytes -= bytes;
         self.send_held(link);
     }
 
     /// Sends on what is there. With `writers_gone`, an empty stream has ended, whoever else holds it open.
-    pub fn forward(&mut self, link: &mut Session, writers_gone: bool) {
+    pub fn forward(&mut self, link: &mut ControlLink, writers_gone: bool) {
         // A rank that writes as fast as we read must not keep us from the link.
         for _ in 0..if writers_gone { usize::MAX } else { READS_AT_A_TIME } {
             let Some(fd) = self.wanted(link) else { return };
@@ -80,20 +80,20 @@ impl Outlet {
     }
 
     /// Afterwards nothing is held, or the window is full.
-    fn send_held(&mut self, link: &mut Session) {
+    fn send_held(&mut self, link: &mut ControlLink) {
         let Some(held) = &mut self.held else { return };
         while !held.is_empty() && self.unprinted_bytes < OUTPUT_WINDOW_BYTES {
             let front = held.as_slices().0;
             let bytes = front[..front.len().min(PIECE_BYTES)].to_vec();
             held.drain(..bytes.len());
             self.unprinted_bytes += bytes.len();
-            link.send(&Up::Output { source: self.source, bytes });
+            link.send(&ToMpirun::Output { source: self.source, bytes });
         }
         if held.is_empty() {
             held.shrink_to(PIECE_BYTES);
             if self.fd.is_none() {
                 self.held = None;
-                link.send(&Up::Output { source: self.source, bytes: Vec::new() });
+                link.send(&ToMpirun::Output { source: self.source, bytes: Vec::new() });
             }
         }
     }
@@ -117,14 +117,14 @@ fn terminal() -> io::Result<(OwnedFd, OwnedFd)> {
 
 /// The input of the node's ranks that get any. `mpirun` sends the next piece once all have taken this one.
 #[derive(Default)]
-pub struct Inlet {
+pub struct InputPipes {
     piece: Vec<u8>,
-    /// Each with how much of the piece it has taken.
+    /// Each rank's pipe, with how many bytes of the current piece it has taken.
     pipes: Vec<(OwnedFd, usize)>,
     pipe_numbers: Vec<u64>,
 }
 
-impl Inlet {
+impl InputPipes {
     /// Returns the end for the rank.
     pub fn open(&mut self) -> io::Result<OwnedFd> {
         let (theirs, ours) = pipe()?;
@@ -150,7 +150,7 @@ impl Inlet {
         self.pipes.iter().filter(|(_, taken)| *taken < self.piece.len()).map(|(fd, _)| fd.as_fd())
     }
 
-    pub fn forward(&mut self, link: &mut Session) {
+    pub fn forward(&mut self, link: &mut ControlLink) {
         // An error means that the rank has closed its input.
         self.pipes.retain_mut(|(fd, taken)| {
             write(fd, &self.piece[*taken..]).map_or_else(
@@ -162,7 +162,7 @@ impl Inlet {
             )
         });
         if self.pending().next().is_none() {
-            link.send(&Up::InputTaken { wants_more: !self.pipes.is_empty() });
+            link.send(&ToMpirun::InputTaken { wants_more: !self.pipes.is_empty() });
         }
     }
 }

@@ -69,7 +69,8 @@ impl Swap {
         command.env("OMPI_MCA_pml", pml);
     }
 
-    /// Our Fortran and C++ libraries, for each program that the command or its script names, and whose `RPATH` would find a peer's.
+    /// Our Fortran and C++ libraries, for each program that the command or its script names, and whose `RPATH` would
+    /// find a peer's.
     /// Those need the insides of the peer's C library, so the loader would give up before the guard could run.
     fn early_stubs(&self, command: &Command) -> OsString {
         let search_path = variable(command, "PATH").unwrap_or_default();

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use hawser_diagnose::{Finding, Report, Severity};
 use hawser_net::{AMPLE_MEMLOCK, Reachability};
 
-use super::host::{Host, Use};
-use super::rounds::{Outcome, Test};
+use super::host::{HostReport, Use};
+use super::rail_tests::{Outcome, Test};
 use super::sysfs::{PcieLink, Port};
 
 /// The usual soft limit. A hard one below it leaves a job too few connections.
@@ -20,7 +20,7 @@ pub fn warning(id: &'static str, place: String, summary: &str, evidence: String,
     Finding { id, severity: Severity::Warning, summary, evidence, advice, r#where: place }
 }
 
-pub fn judge(hosts: &[Host], tests: &[Test], report: &mut Report) {
+pub fn judge(hosts: &[HostReport], tests: &[Test], report: &mut Report) {
     let mut found = Vec::new();
     for host in hosts {
         let before = found.len();
@@ -68,7 +68,7 @@ fn merge(findings: Vec<Finding>) -> Vec<Finding> {
     groups.into_values().flat_map(merge).collect()
 }
 
-fn memlock(host: &Host) -> Option<Finding> {
+fn memlock(host: &HostReport) -> Option<Finding> {
     let matters = host.ports.iter().any(|(_, usage)| usage.is_used() || *usage == Use::Unopenable);
     let bytes = host.memlock.filter(|bytes| *bytes < AMPLE_MEMLOCK && matters)?;
     let summary = match host.used_ports().count() {
@@ -85,7 +85,7 @@ fn memlock(host: &Host) -> Option<Finding> {
     ))
 }
 
-fn open_files(host: &Host) -> Option<Finding> {
+fn open_files(host: &HostReport) -> Option<Finding> {
     let limit = host.open_files.filter(|limit| *limit < FEWEST_OPEN_FILES)?;
     Some(warning(
         "open-files-limit",
@@ -96,13 +96,13 @@ fn open_files(host: &Host) -> Option<Finding> {
     ))
 }
 
-/// Whether most of the other hosts use their port of that name, which makes it no spare.
-fn is_rail(port: &Port, hosts: &[Host]) -> bool {
+/// Whether most other hosts use their port of this name. If so, it is not a spare, and must be up.
+fn is_rail(port: &Port, hosts: &[HostReport]) -> bool {
     let users = hosts.iter().filter(|host| host.used_ports().any(|other| other.name == port.name));
     2 * users.count() > hosts.len() - 1
 }
 
-fn unused_ports(host: &Host, hosts: &[Host], is_short_of_memory: bool) -> Vec<Finding> {
+fn unused_ports(host: &HostReport, hosts: &[HostReport], is_short_of_memory: bool) -> Vec<Finding> {
     let mut has_reason = host.ports.iter().any(|(port, _)| port.state != "DOWN" && !port.is_iwarp());
     let mut found = Vec::new();
     for (port, usage) in &host.ports {
@@ -126,7 +126,7 @@ fn unused_ports(host: &Host, hosts: &[Host], is_short_of_memory: bool) -> Vec<Fi
                 state,
                 "Start opensm on one host of that fabric, or the switch's own subnet manager.",
             ),
-            // Of a host's ports that are all down, one finding is enough, unless the others use more.
+            // If all of a host's ports are down, report only one, unless other hosts use several.
             Use::NotActive
                 if is_rail(port, hosts) && (!port.switched_off || host.used_ports().count() == 0) =>
             {
@@ -168,7 +168,7 @@ fn unused_ports(host: &Host, hosts: &[Host], is_short_of_memory: bool) -> Vec<Fi
     found
 }
 
-fn lone_tcp(host: &Host, hosts: &[Host]) -> Option<Finding> {
+fn lone_tcp(host: &HostReport, hosts: &[HostReport]) -> Option<Finding> {
     // A note says why an iWARP port is idle.
     let has_iwarp = host.ports.iter().any(|(port, _)| port.is_iwarp());
     let other = hosts.iter().find(|other| other.used_ports().any(|port| !(has_iwarp && port.is_iwarp())))?;
@@ -181,7 +181,7 @@ fn lone_tcp(host: &Host, hosts: &[Host]) -> Option<Finding> {
     ))
 }
 
-fn narrow_link(host: &Host, port: &Port) -> Option<Finding> {
+fn narrow_link(host: &HostReport, port: &Port) -> Option<Finding> {
     let show = |link: PcieLink| format!("x{} at {} GT/s", link.lanes, link.gigatransfers);
     let rate = port.gigabits.unwrap_or(0.0);
     let (summary, evidence, advice) = match port.pcie {
@@ -205,7 +205,7 @@ fn narrow_link(host: &Host, port: &Port) -> Option<Finding> {
     Some(warning("link-degraded", host.place(&port.name), summary, evidence, advice))
 }
 
-fn counters(host: &Host, port: &Port) -> Option<Finding> {
+fn counters(host: &HostReport, port: &Port) -> Option<Finding> {
     let risen = host.risen.get(&port.name).filter(|risen| !risen.is_empty())?;
     let evidence = Vec::from_iter(
         risen.iter().map(|(name, first, second)| format!("{name} rose from {first} to {second}")),
@@ -226,7 +226,7 @@ fn counters(host: &Host, port: &Port) -> Option<Finding> {
 }
 
 /// The sets of ports that carry traffic to each other. In copies of sysfs, those that share a name.
-fn rails<'a>(hosts: &'a [Host], tests: &[Test]) -> Vec<Vec<(&'a Host, &'a Port)>> {
+fn rails<'a>(hosts: &'a [HostReport], tests: &[Test]) -> Vec<Vec<(&'a HostReport, &'a Port)>> {
     let mut rails: Vec<BTreeSet<(usize, &str)>> = Vec::new();
     let is_joined = |test: &&Test| test.prospect == Reachability::Sure || test.outcome == Outcome::Sound;
     for test in tests.iter().filter(is_joined) {
@@ -258,7 +258,7 @@ fn usual<T: Ord>(values: impl IntoIterator<Item = T>) -> Option<T> {
     counts.into_iter().max_by_key(|(_, count)| *count).map(|(value, _)| value)
 }
 
-fn odd_ports(rail: &[(&Host, &Port)]) -> Vec<Finding> {
+fn odd_ports(rail: &[(&HostReport, &Port)]) -> Vec<Finding> {
     let megabits = |port: &Port| port.gigabits.filter(|_| !port.software).map(|rate| (rate * 1000.0) as u32);
     let usual_mtu = usual(rail.iter().filter_map(|(_, port)| port.mtu_bytes));
     // Another model may be slower by design.
@@ -300,7 +300,7 @@ fn odd_ports(rail: &[(&Host, &Port)]) -> Vec<Finding> {
 }
 
 /// Only Hawser's own version must agree. The others are worth knowing when one host misbehaves.
-fn versions(hosts: &[Host], notes: &mut Vec<String>) -> Vec<Finding> {
+fn versions(hosts: &[HostReport], notes: &mut Vec<String>) -> Vec<Finding> {
     let mut versions: BTreeMap<String, BTreeMap<&str, BTreeSet<&str>>> = BTreeMap::new();
     for host in hosts {
         let firmware =
@@ -325,7 +325,7 @@ fn versions(hosts: &[Host], notes: &mut Vec<String>) -> Vec<Finding> {
     }))
 }
 
-fn notes(hosts: &[Host]) -> Vec<String> {
+fn notes(hosts: &[HostReport]) -> Vec<String> {
     let mut notes: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     let any_rdma = hosts.iter().any(|host| host.used_ports().count() > 0);
     for host in hosts {
@@ -360,17 +360,17 @@ fn notes(hosts: &[Host]) -> Vec<String> {
 mod tests {
     use super::*;
 
-    fn host(name: &str) -> Host {
+    fn host(name: &str) -> HostReport {
         let port = Port { name: "mlx5_0:1".into(), state: "ACTIVE".into(), ..Port::default() };
-        Host {
+        HostReport {
             name: name.into(),
             version: crate::VERSION.into(),
             ports: vec![(port, Use::Used)],
-            ..Host::default()
+            ..HostReport::default()
         }
     }
 
-    fn findings(hosts: &[Host]) -> Vec<String> {
+    fn findings(hosts: &[HostReport]) -> Vec<String> {
         let mut report = Report::default();
         judge(hosts, &[], &mut report);
         report.findings.iter().map(|finding| format!("{} at {}", finding.id, finding.r#where)).collect()
@@ -378,8 +378,9 @@ mod tests {
 
     #[test]
     fn low_limits_and_another_version_are_found_and_the_usual_limits_are_not() {
-        let usual = Host { memlock: Some(8 << 20), open_files: Some(4096), ..host("a") };
-        let odd = Host { memlock: Some(64 << 10), open_files: Some(256), version: "0".into(), ..host("b") };
+        let usual = HostReport { memlock: Some(8 << 20), open_files: Some(4096), ..host("a") };
+        let odd =
+            HostReport { memlock: Some(64 << 10), open_files: Some(256), version: "0".into(), ..host("b") };
         assert_eq!(
             findings(&[usual, odd]),
             ["launcher-library-mismatch at b", "memlock-limit at b", "open-files-limit at b"]
@@ -388,8 +389,9 @@ mod tests {
 
     #[test]
     fn a_fault_of_many_hosts_is_one_finding() {
-        let hosts =
-            Vec::from_iter((0..100).map(|number| Host { memlock: Some(0), ..host(&format!("n{number}")) }));
+        let hosts = Vec::from_iter(
+            (0..100).map(|number| HostReport { memlock: Some(0), ..host(&format!("n{number}")) }),
+        );
         assert_eq!(findings(&hosts), ["memlock-limit at "]);
     }
 
@@ -398,7 +400,10 @@ mod tests {
         for (counter, id) in [("symbol_error", "link-flap"), ("port_rcv_constraint_errors", "pkey-mismatch")]
         {
             let risen = [("mlx5_0:1".into(), vec![(counter.into(), 7, 9)])].into();
-            assert_eq!(findings(&[host("a"), Host { risen, ..host("b") }]), [format!("{id} at b mlx5_0:1")]);
+            assert_eq!(
+                findings(&[host("a"), HostReport { risen, ..host("b") }]),
+                [format!("{id} at b mlx5_0:1")]
+            );
         }
     }
 }

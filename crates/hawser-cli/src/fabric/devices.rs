@@ -7,14 +7,14 @@ use anyhow::Result;
 use hawser_diagnose::printable;
 use serde_json::json;
 
-use super::host::{self, Host, Use};
+use super::host::{self, HostReport, Use};
 use super::sysfs::{Gid, Port};
 use super::{Options, strings, table};
 
 pub fn main(options: &Options) -> Result<ExitCode> {
     let name = hawser_sys::process::host_name();
     let copy = host::copy_for(&name, options.root.as_deref())?;
-    let host = Host::examine(&host::endpoint_config(&name, 0)?, copy.as_ref())?;
+    let host = HostReport::examine(&host::endpoint_config(&name, 0)?, copy.as_ref())?;
     let tcp = host.survey.iter().flat_map(|survey| survey.tcp_addresses());
     let tcp = tcp.map(|(interface, address)| (printable(interface), address));
     let notes = host.survey.iter().flat_map(|survey| survey.notices.clone());

@@ -6,16 +6,16 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use hawser_diagnose::{Finding, Report, Severity};
 
-use super::job::{self, LONGEST_SILENCE, Task};
-use super::rounds::{Examination, Outcome};
-use super::{Options, checks, narrow, strings};
+use super::job::{self, LONGEST_SILENCE, RankTask};
+use super::rail_tests::{Examination, Outcome};
+use super::{Options, checks, localize, strings};
 
 const CALLS_AT_ONCE: usize = 32;
 const CALL_PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn main(options: &Options) -> Result<ExitCode> {
     let mut hosts = crate::mpirun::host_names(&options.hosts, &options.host_files)?;
-    let task = Task::Doctor { root: options.root.clone(), all_pairs: options.all_pairs };
+    let task = RankTask::Doctor { root: options.root.clone(), all_pairs: options.all_pairs };
     let mut report = Report::default();
     let examination = match job::run(options, &hosts, &task, LONGEST_SILENCE) {
         Ok(examination) => examination,
@@ -30,7 +30,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         }
     };
     let Examination { hosts, tests } = examination;
-    narrow::judge(&hosts, &tests, &mut report);
+    localize::judge(&hosts, &tests, &mut report);
     checks::judge(&hosts, &tests, &mut report);
     report.findings.sort_by_key(|finding| finding.severity);
     let mut text = Vec::new();
@@ -57,7 +57,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
 fn call_each(options: &Options, hosts: &[String]) -> Vec<Finding> {
     let call = |host: &String| {
         let error =
-            job::run::<()>(options, std::slice::from_ref(host), &Task::Answer, CALL_PATIENCE).err()?;
+            job::run::<()>(options, std::slice::from_ref(host), &RankTask::Answer, CALL_PATIENCE).err()?;
         Some(Finding {
             id: "daemon-launch-failed",
             severity: Severity::Fatal,

@@ -21,12 +21,12 @@ pub enum Use {
     Used,
     /// A rank takes only the ports nearest to it.
     ByNearerRanks,
-    /// Nothing in a copy of sysfs speaks against it.
+    /// Usable as far as a copy of sysfs (`--root`) can show.
     Possible,
     NotActive,
-    /// With what it lacks. Ethernet cards offer iWARP unasked, so this is no fault.
+    /// An unusable iWARP port, with what it lacks. Many Ethernet cards offer iWARP by default, so this is no fault.
     IdleIwarp(String),
-    /// By the setting that is named.
+    /// Excluded by this setting.
     LeftOut(String),
     DriverGap(String),
     /// Its queues and pools could not be made.
@@ -45,7 +45,7 @@ impl Use {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Host {
+pub struct HostReport {
     pub name: String,
     pub version: String,
     pub kernel: String,
@@ -61,7 +61,7 @@ pub struct Host {
     pub risen: BTreeMap<String, Vec<(String, u64, u64)>>,
 }
 
-/// As a rank of a job would have it.
+/// The network configuration that a rank of a real job would have.
 pub fn endpoint_config(host: &str, rank: u32) -> Result<EndpointConfig> {
     let sources = Sources::new(std::env::vars_os(), Some(Tree::locate()?.root()))?;
     let settings = sources.settings()?;
@@ -87,8 +87,8 @@ pub fn copy_for(host: &str, pattern: Option<&str>) -> Result<Option<Root>> {
     Ok(Some(Root(root)))
 }
 
-impl Host {
-    pub fn examine(config: &EndpointConfig, copy: Option<&Root>) -> Result<Host> {
+impl HostReport {
+    pub fn examine(config: &EndpointConfig, copy: Option<&Root>) -> Result<HostReport> {
         let own = Root::own();
         let root = copy.unwrap_or(&own);
         let mut ports = uses_by_sysfs(config, root.ports())?;
@@ -106,7 +106,7 @@ impl Host {
                 };
             }
         }
-        Ok(Host {
+        Ok(HostReport {
             name: config.host.clone(),
             version: crate::VERSION.into(),
             kernel: rustix::system::uname().release().to_string_lossy().into(),

@@ -15,8 +15,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::crew::Crew;
-use super::{Options, perf, rounds};
+use super::lockstep::Lockstep;
+use super::{Options, perf, rail_tests};
 
 /// Not for users: what each rank runs.
 pub const RANK_COMMAND: &str = "fabric-rank";
@@ -26,7 +26,7 @@ const MARK: &str = "hawser-fabric ";
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(90);
 
 #[derive(Serialize, Deserialize)]
-pub enum Task {
+pub enum RankTask {
     /// Only shows that the host can run a rank.
     Answer,
     Doctor {
@@ -39,42 +39,42 @@ pub enum Task {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Line<T> {
+enum OutputLine<T> {
     Progress(String),
     Done(T),
 }
 
-fn say(line: &Line<impl Serialize>) -> Result<()> {
+fn say(line: &OutputLine<impl Serialize>) -> Result<()> {
     Ok(writeln!(stdout(), "{MARK}{}", serde_json::to_string(line)?)?)
 }
 
-/// For the first rank.
+/// Reports progress. Only rank 0 calls it.
 pub fn say_progress(text: String) -> Result<()> {
-    say(&Line::<()>::Progress(text))
+    say(&OutputLine::<()>::Progress(text))
 }
 
 pub fn be_rank(arguments: &[OsString]) -> Result<ExitCode> {
     let task = arguments.first().and_then(|task| serde_json::from_slice(task.as_encoded_bytes()).ok());
     let task = task.context("this command is only for hawser doctor and hawser perf to run")?;
-    let mut crew = Crew::join()?;
+    let mut lockstep = Lockstep::join()?;
     fn conclude(result: Option<impl Serialize>) -> Result<()> {
-        result.map_or(Ok(()), |result| say(&Line::Done(result)))
+        result.map_or(Ok(()), |result| say(&OutputLine::Done(result)))
     }
     let outcome = match task {
-        Task::Answer => conclude(Some(())),
-        Task::Doctor { root, all_pairs } => {
-            rounds::run(&mut crew, root.as_deref(), all_pairs).and_then(conclude)
+        RankTask::Answer => conclude(Some(())),
+        RankTask::Doctor { root, all_pairs } => {
+            rail_tests::run(&mut lockstep, root.as_deref(), all_pairs).and_then(conclude)
         }
-        Task::Perf { seconds } => perf::measure(&mut crew, seconds).and_then(conclude),
+        RankTask::Perf { seconds } => perf::measure(&mut lockstep, seconds).and_then(conclude),
     };
-    crew.leave(outcome)
+    lockstep.leave(outcome)
 }
 
 /// What the first rank concluded. An error has `mpirun`'s own words.
 pub fn run<T: DeserializeOwned + Send>(
     options: &Options,
     hosts: &[String],
-    task: &Task,
+    task: &RankTask,
     patience: Duration,
 ) -> Result<T> {
     let program = std::env::current_exe()?;
@@ -94,17 +94,17 @@ pub fn run<T: DeserializeOwned + Send>(
             let lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
             let mut ours =
                 lines.filter_map(|line| serde_json::from_slice(line.strip_prefix(MARK.as_bytes())?).ok());
-            ours.try_for_each(|line: Line<T>| sender.send(line).ok())
+            ours.try_for_each(|line: OutputLine<T>| sender.send(line).ok())
         });
         let complaint = scope.spawn(move || {
             let mut bytes = Vec::new();
             errors.read_to_end(&mut bytes).map(|_| bytes)
         });
-        let (mut result, mut progress) = (None, Progress::default());
+        let (mut result, mut progress) = (None, ProgressLine::default());
         let fell_silent = loop {
             match lines.recv_timeout(patience) {
-                Ok(Line::Progress(text)) => progress.show(&text),
-                Ok(Line::Done(done)) => result = Some(done),
+                Ok(OutputLine::Progress(text)) => progress.show(&text),
+                Ok(OutputLine::Done(done)) => result = Some(done),
                 Err(end) => break end == RecvTimeoutError::Timeout,
             }
         };
@@ -129,11 +129,11 @@ pub fn run<T: DeserializeOwned + Send>(
 
 /// One line on a terminal, wiped at the end. A log or a pipe gets nothing.
 #[derive(Default)]
-struct Progress {
+struct ProgressLine {
     is_shown: bool,
 }
 
-impl Progress {
+impl ProgressLine {
     fn show(&mut self, text: &str) {
         if stderr().is_terminal() {
             self.is_shown = true;
@@ -142,7 +142,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         if self.is_shown {
             _ = write!(stderr(), "\r\x1b[K");

@@ -1,18 +1,18 @@
 //! `hawser devices`, `hawser doctor` and `hawser perf`: what is wrong with the hosts and the links between them.
 //!
 //! The last two run a job of this same program, one rank a host, so they see what a job sees. Its ranks only
-//! measure (`host`, `rounds`, `perf`); the command that started them judges (`checks`, `narrow`).
+//! measure (`host`, `rail_tests`, `perf`); the command that started them judges (`checks`, `localize`).
 
 mod checks;
-mod crew;
 mod devices;
 mod doctor;
 mod host;
 mod job;
-mod narrow;
+mod localize;
+mod lockstep;
 mod perf;
 mod plot;
-mod rounds;
+mod rail_tests;
 mod sysfs;
 
 use std::ffi::OsString;

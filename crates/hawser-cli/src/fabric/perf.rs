@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::checks::warning;
-use super::crew::Crew;
-use super::host::Host;
-use super::job::{self, LONGEST_SILENCE, Task, say_progress};
-use super::rounds::{is_lossy, stall_time};
+use super::host::HostReport;
+use super::job::{self, LONGEST_SILENCE, RankTask, say_progress};
+use super::lockstep::Lockstep;
+use super::rail_tests::{is_lossy, stall_time};
 use super::sysfs::Root;
 use super::{Options, plot, strings, table};
 
@@ -22,7 +22,8 @@ const DEFAULT_SECONDS: f64 = 8.0;
 const MOST_SAMPLES: usize = 1_000_000;
 const LONGEST_BURST: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(15);
-/// Shares of the link's rate: headers take a little of a sound link, and one lost lane of two takes half.
+/// Thresholds as fractions of the link's rate. Headers cost a healthy link a little, and losing one lane of two costs
+/// half.
 const FULL_SHARE: f64 = 0.8;
 const POOR_SHARE: f64 = 0.6;
 
@@ -70,18 +71,18 @@ impl Row {
 }
 
 /// The ranks' part. The leader gets the result.
-pub fn measure(crew: &mut Crew, seconds: f64) -> Result<Option<Measurement>> {
-    let own = Host::examine(&crew.config, None)?;
+pub fn measure(lockstep: &mut Lockstep, seconds: f64) -> Result<Option<Measurement>> {
+    let own = HostReport::examine(&lockstep.config, None)?;
     let interfaces = own.survey.iter().flat_map(|survey| survey.tcp_addresses());
     let interfaces = interfaces.map(|(name, _)| (name.to_string(), Root::own().interface_gigabits(name)));
     let ports = own.used_ports().map(|port| (port.name.clone(), port.gigabits.filter(|_| !port.software)));
     let rates = Vec::from_iter(ports.chain(interfaces));
-    let hosts = crew.gather(&(own, rates))?;
-    let partner = (1 - crew.rank(), Endpoint::open(crew.config.clone()));
-    let trial = crew.meet(Some(partner), SIZES[SIZES.len() - 1], PATIENCE)?.expect("it has a partner");
+    let hosts = lockstep.gather(&(own, rates))?;
+    let partner = (1 - lockstep.rank(), Endpoint::open(lockstep.config.clone()));
+    let trial = lockstep.meet(Some(partner), SIZES[SIZES.len() - 1], PATIENCE)?.expect("it has a partner");
     let mut trial = trial.map_err(anyhow::Error::msg)?;
     let [(near, near_rates), (far, far_rates)] = &hosts[..] else {
-        return crew.serve(Some(&mut trial)).map(|()| None);
+        return lockstep.serve(Some(&mut trial)).map(|()| None);
     };
 
     let mut all = Measurement::default();
@@ -125,7 +126,7 @@ pub fn measure(crew: &mut Crew, seconds: f64) -> Result<Option<Measurement>> {
         }
         PathEvent::FailedBack { .. } => None,
     }));
-    crew.serve(Some(&mut trial))?;
+    lockstep.serve(Some(&mut trial))?;
     Ok(Some(all))
 }
 
@@ -156,7 +157,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     );
     let seconds = options.seconds.unwrap_or(DEFAULT_SECONDS);
     let patience = LONGEST_SILENCE + Duration::from_secs_f64(seconds);
-    let all: Measurement = job::run(options, &hosts, &Task::Perf { seconds }, patience)?;
+    let all: Measurement = job::run(options, &hosts, &RankTask::Perf { seconds }, patience)?;
     let report = judge(&all, &format!("hawser doctor {} {}", hosts[0], hosts[1]));
     let transport = if all.is_rdma { "RDMA" } else { "TCP" };
     let title = format!("{} to {}, by {transport} over {}", hosts[0], hosts[1], all.path.join(" and "));

@@ -59,7 +59,7 @@ pub struct Port {
     /// The kernel does the adapter's work, so the rate is only a label.
     pub software: bool,
     pub pcie: Option<Pcie>,
-    /// The first gap on the way from the driver to a process.
+    /// The first missing piece between the kernel driver and a process, such as a device file or a provider.
     pub driver_gap: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! A command that leads to a daemon, whether it runs here or on a relay's host: how it ends, and what it complains of.
+//! An agent's process, here or on a relay's host: its exit status and its standard error.
 
 use std::io::Read;
 use std::net::Shutdown;
@@ -13,12 +13,12 @@ use anyhow::Result;
 use crate::tunnel::{self, Streams};
 
 /// How much of its error output is kept, from the end.
-const COMPLAINT_BYTES: usize = 2048;
+const STDERR_TAIL_BYTES: usize = 2048;
 
 pub enum Process {
-    Near(Child),
-    /// Its status is set before its errors end.
-    Far(Arc<OnceLock<ExitStatus>>),
+    Local(Child),
+    /// It runs on a relay's host. Its exit status is set before its standard error closes.
+    Relayed(Arc<OnceLock<ExitStatus>>),
 }
 
 pub struct Agent {
@@ -26,7 +26,7 @@ pub struct Agent {
     process: Process,
     errors: UnixStream,
     has_more_errors: bool,
-    pub complaint: Vec<u8>,
+    pub stderr_tail: Vec<u8>,
 }
 
 /// An agent, and the socket that is its standard input and output.
@@ -35,12 +35,12 @@ pub type Started = (Agent, UnixStream);
 impl Agent {
     pub fn start(command: Command, name: String) -> Result<Started> {
         let (child, streams) = tunnel::start(command)?;
-        Agent::new(Process::Near(child), streams, name)
+        Agent::new(Process::Local(child), streams, name)
     }
 
     pub fn new(process: Process, [talk, errors]: Streams, name: String) -> Result<Started> {
         errors.set_nonblocking(true)?;
-        Ok((Agent { name, process, errors, has_more_errors: true, complaint: Vec::new() }, talk))
+        Ok((Agent { name, process, errors, has_more_errors: true, stderr_tail: Vec::new() }, talk))
     }
 
     /// Readable when it is time for [`Agent::listen`].
@@ -50,23 +50,23 @@ impl Agent {
 
     pub fn listen(&mut self) {
         const LIMIT: usize = 1 << 16;
-        if let Ok(..LIMIT) = (&self.errors).take(LIMIT as u64).read_to_end(&mut self.complaint) {
+        if let Ok(..LIMIT) = (&self.errors).take(LIMIT as u64).read_to_end(&mut self.stderr_tail) {
             self.has_more_errors = false;
         }
-        self.complaint.drain(..self.complaint.len().saturating_sub(COMPLAINT_BYTES));
+        self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(STDERR_TAIL_BYTES));
     }
 
     pub fn kill(&mut self) {
         match &mut self.process {
-            Process::Near(child) => _ = child.kill(),
-            Process::Far(_) => _ = self.errors.shutdown(Shutdown::Write),
+            Process::Local(child) => _ = child.kill(),
+            Process::Relayed(_) => _ = self.errors.shutdown(Shutdown::Write),
         }
     }
 
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
         match &mut self.process {
-            Process::Near(child) => child.try_wait().ok().flatten(),
-            Process::Far(status) => status.get().copied(),
+            Process::Local(child) => child.try_wait().ok().flatten(),
+            Process::Relayed(status) => status.get().copied(),
         }
     }
 
@@ -78,7 +78,7 @@ impl Agent {
         self.exit_status()
     }
 
-    /// How it has ended, with its last words.
+    /// Describes how it ended, with the end of its standard error.
     pub fn explain(&mut self) -> String {
         self.listen();
         let mut text = match self.exit_status() {
@@ -86,7 +86,7 @@ impl Agent {
             None => format!("{} closed its connection", self.name),
         };
         for line in
-            String::from_utf8_lossy(&self.complaint).lines().map(str::trim).filter(|line| !line.is_empty())
+            String::from_utf8_lossy(&self.stderr_tail).lines().map(str::trim).filter(|line| !line.is_empty())
         {
             text += "\n        ";
             text.extend(
@@ -101,7 +101,7 @@ impl Drop for Agent {
     /// A daemon that is still there sees its connections end, and kills its ranks.
     fn drop(&mut self) {
         self.kill();
-        if let Process::Near(child) = &mut self.process {
+        if let Process::Local(child) = &mut self.process {
             _ = child.wait();
         }
     }

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::access::allows;
 use super::flux;
 use super::hosts::{self, Host};
-use super::placement::Task;
+use super::launch_method::allows;
+use super::placement::TaskShape;
 use crate::topology::parse_list;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,7 +34,7 @@ const HOST_FILES: [(System, &str, &str); 5] = [
 pub struct Allocation {
     pub system: System,
     pub hosts: Vec<Host>,
-    pub task: Option<Task>,
+    pub task: Option<TaskShape>,
     pub grants: Grants,
 }
 
@@ -54,7 +54,7 @@ impl Allocation {
         wanted: Option<&str>,
     ) -> Result<Option<Allocation>> {
         let variable = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
-        // Flux is often started within another system's job, and is then the nearer.
+        // Flux often runs inside another batch system's job, so it is tried first.
         if allows(wanted, "flux")
             && flux::is_around(&variable)
             && let Some(found) = flux::brokers()
@@ -117,7 +117,8 @@ impl Allocation {
         }
     }
 
-    /// The slots that `busy` processes leave free. Those of a Slurm step are where it says, and others fill the hosts in turn.
+    /// The slots that `busy` processes leave free. Those of a Slurm step are where it says, and others fill the hosts
+    /// in turn.
     pub fn left_by(&self, mut busy: u32, variable: &impl Fn(&str) -> Option<String>) -> Vec<Host> {
         let mut hosts = self.hosts.clone();
         let by_host = |names, counts| {
@@ -142,7 +143,7 @@ impl Allocation {
         hosts
     }
 
-    /// So that each of many `mpirun`s, one on each host, keeps to its own.
+    /// Moves this host to the front, so that in a farm with an `mpirun` on each host, each stays on its own.
     pub fn put_first(&mut self, this_host: &str) {
         if let Some(at) = self.hosts.iter().position(|host| hosts::is_this_host(&host.name, this_host)) {
             self.hosts[..=at].rotate_right(1);
@@ -168,7 +169,7 @@ fn slurms(list: &str, variable: &impl Fn(&str) -> Option<String>) -> Result<Allo
     let hint = variable("SLURM_HINT")
         .filter(|hint| hint.contains("nomultithread") || hint.contains("compute_bound"));
     let threads_per_core = number("SLURM_THREADS_PER_CORE").or(hint.map(|_| 1));
-    let task = number("SLURM_CPUS_PER_TASK").map(|cpus| Task { cpus, threads_per_core });
+    let task = number("SLURM_CPUS_PER_TASK").map(|cpus| TaskShape { cpus, threads_per_core });
     Ok(Allocation { system: System::Slurm, hosts, task, grants: Grants::default() })
 }
 

@@ -45,7 +45,7 @@ const PER_HOST: [&str; 8] = [
     "TMP",
 ];
 
-/// How the daemons come by their own variables.
+/// Where the daemons get their own environment from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Daemons {
     LogIn,

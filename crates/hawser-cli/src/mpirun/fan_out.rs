@@ -1,6 +1,7 @@
 //! Logging in to the job's hosts. Beyond `HAWSER_FAN_OUT` of them, relays on some log in to the others, as a tree.
 //!
-//! A relay only carries bytes, so each daemon still has a session of its own with `mpirun`, which outlives the relay.
+//! A relay only carries bytes, so each daemon still has a control link of its own with `mpirun`, which outlives the
+//! relay.
 
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
@@ -13,11 +14,11 @@ use anyhow::{Context, Result};
 use rustix::process::Rlimit;
 
 use super::agent::{Agent, Process, Started};
-use super::link::Login;
-use super::plan::Plan;
+use super::daemon_handle::Login;
+use super::plan::LaunchPlan;
 use crate::control::MAX_MESSAGE_BYTES;
 use crate::framed::Framed;
-use crate::tunnel::{ERRORS, Message, Order, Tunnel};
+use crate::tunnel::{AgentCommand, ERRORS, Message, Tunnel};
 
 /// How long a relay has to exit once its connection has closed.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -33,7 +34,7 @@ impl Drop for Relays {
 }
 
 pub struct FanOut<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a LaunchPlan,
     /// The user's limit, which the daemons pass on to their ranks.
     pub open_files: Rlimit,
     pub relays: &'a mut Relays,
@@ -60,20 +61,23 @@ impl FanOut<'_> {
         } else {
             others.len().div_ceil(most.min(others.len().div_ceil(most)))
         };
-        let agent = plan.access.name().to_owned();
+        let agent = plan.launch_method.name().to_owned();
         let (own_name, agent) = match &relay {
-            Some((relay, _)) => (relay.name.clone(), format!("{agent} from {}", plan.demand.names[own[0]])),
+            Some((relay, _)) => {
+                (relay.name.clone(), format!("{agent} from {}", plan.map_request.names[own[0]]))
+            }
             None => ("hawserd".into(), agent),
         };
-        let directly =
-            |_| Ok((Order { words: vec![plan.daemon.clone().into()], is_agent: false }, own_name.clone()));
+        let directly = |_| {
+            Ok((AgentCommand { words: vec![plan.daemon.clone().into()], is_agent: false }, own_name.clone()))
+        };
         let logins = others.chunks(size).map(|group| Ok((self.login(group)?, agent.clone())));
         let orders = own.iter().map(directly).chain(logins).collect::<Result<Vec<_>>>()?;
         let groups = own.chunks(1).chain(others.chunks(size));
         let started = match relay {
             Some(relay) => self.start_through(relay, orders)?,
             None => {
-                let start = |((order, name), group): ((Order, String), &[usize])| {
+                let start = |((order, name), group): ((AgentCommand, String), &[usize])| {
                     Agent::start(order.command(self.open_files), name)
                         .with_context(|| plan.cannot_start(group[0]))
                 };
@@ -90,16 +94,16 @@ impl FanOut<'_> {
         Ok(daemons)
     }
 
-    fn login(&self, group: &[usize]) -> Result<Order> {
+    fn login(&self, group: &[usize]) -> Result<AgentCommand> {
         let mut words = self.plan.login(group[0])?;
         words.last_mut().into_iter().filter(|_| group.len() > 1).for_each(|command| command.push(" relay"));
-        Ok(Order { words, is_agent: true })
+        Ok(AgentCommand { words, is_agent: true })
     }
 
     fn start_through(
         &mut self,
         (relay, talk): Started,
-        orders: Vec<(Order, String)>,
+        orders: Vec<(AgentCommand, String)>,
     ) -> Result<Vec<Started>> {
         let mut tunnel = Tunnel::new(Framed::new(talk.into(), None, MAX_MESSAGE_BYTES)?);
         let (orders, names): (Vec<_>, Vec<_>) = orders.into_iter().unzip();
@@ -108,7 +112,7 @@ impl FanOut<'_> {
         for (index, name) in names.into_iter().enumerate() {
             let (talk, errors) = (UnixStream::pair()?, UnixStream::pair()?);
             tunnel.add(index, [talk.0, errors.0])?;
-            started.push(Agent::new(Process::Far(statuses[index].clone()), [talk.1, errors.1], name)?);
+            started.push(Agent::new(Process::Relayed(statuses[index].clone()), [talk.1, errors.1], name)?);
         }
         tunnel.wire.send(&Message::Start(orders));
         self.relays
@@ -131,9 +135,9 @@ impl Carrier {
         self.tunnel.wire.hang_up();
         let status = self.relay.await_exit(PATIENCE).filter(|_| failure.is_none());
         self.relay.listen();
-        let complaint = failure.map_or(self.relay.complaint.clone(), String::into_bytes);
+        let stderr_tail = failure.map_or(self.relay.stderr_tail.clone(), String::into_bytes);
         for index in 0..self.statuses.len() {
-            self.tunnel.deliver((index, ERRORS), &[&complaint[..], b"\n"].concat());
+            self.tunnel.deliver((index, ERRORS), &[&stderr_tail[..], b"\n"].concat());
             self.end(index, status.unwrap_or(ExitStatus::from_raw(1 << 8)));
             self.tunnel.deliver((index, 0), b"");
         }
@@ -144,7 +148,7 @@ impl Carrier {
         while self.tunnel.wire.is_open() && self.tunnel.is_in_use() {
             self.tunnel.turn(self.relay.errors())?;
             self.relay.listen();
-            while login.is_complete(&mut self.tunnel.wire, &mut self.relay.complaint)?
+            while login.is_complete(&mut self.tunnel.wire, &mut self.relay.stderr_tail)?
                 && let Some(message) = self.tunnel.wire.take()?
             {
                 match message {

@@ -23,7 +23,8 @@ pub fn by_host() -> HashMap<String, String> {
 
 /// The options by which a step on `hosts` hosts asks for `gres` on each.
 pub fn options(gres: &str, hosts: usize) -> Vec<String> {
-    // Where the job's hosts differ, Slurm 22.05 refuses --gres to a step of one host, and misdeals --gpus among several.
+    // Where the job's hosts differ, Slurm 22.05 refuses --gres to a step of one host, and misdeals --gpus among
+    // several.
     let (gpus, rest): (Vec<&str>, Vec<&str>) =
         gres.split(',').partition(|item| hosts == 1 && item.starts_with("gpu:"));
     let gpus = Vec::from_iter(gpus.iter().map(|item| item.trim_start_matches("gpu:")));

@@ -1,4 +1,5 @@
-//! `mpirun`'s standard input, on its way to the ranks that read it. The next piece is read only once the last was taken.
+//! `mpirun`'s standard input, on its way to the ranks that read it. The next piece is read only once the last was
+//! taken.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use rustix::stdio::stdin;
 use crate::poller::Poller;
 
 const PIECE_BYTES: usize = 64 << 10;
-/// Nothing tells a running job that its shell has brought it to the foreground.
+/// No signal says that the shell has brought us to the foreground, so we check this often.
 const FOREGROUND_CHECK: Duration = Duration::from_millis(500);
 
 #[derive(Default)]

@@ -1,18 +1,18 @@
 //! Merges the ranks' streams so that lines stay whole. No I/O happens here.
 //!
-//! An unfinished line, such as a prompt, is printed at once, and its stream then has the floor: the others
-//! wait until the line ends, or until [`Lines::give_way`].
+//! An unfinished line, such as a prompt, is printed at once. Other streams then wait until that line ends, or until
+//! [`Lines::give_way`].
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::control::Source;
+use crate::control::OutputSource;
 
 #[derive(Default)]
 pub struct Lines {
-    /// Holds a source exactly while it is in `turns`.
-    waiting: HashMap<Source, Waiting>,
-    turns: VecDeque<Source>,
-    floor: Option<Source>,
+    /// Has an entry for exactly the sources that are in `turns`.
+    waiting: HashMap<OutputSource, Waiting>,
+    turns: VecDeque<OutputSource>,
+    floor: Option<OutputSource>,
 }
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ struct Waiting {
 
 impl Lines {
     /// Empty `bytes` close the stream.
-    pub fn add(&mut self, source: Source, bytes: &[u8]) {
+    pub fn add(&mut self, source: OutputSource, bytes: &[u8]) {
         let waiting = self.waiting.entry(source).or_insert_with(|| {
             self.turns.push_back(source);
             Waiting::default()
@@ -42,7 +42,7 @@ impl Lines {
     }
 
     /// What to print next.
-    pub fn take(&mut self) -> Option<(Source, Vec<u8>)> {
+    pub fn take(&mut self) -> Option<(OutputSource, Vec<u8>)> {
         let turn = self.turns.iter().position(|source| self.floor.is_none_or(|floor| floor == *source))?;
         let source = self.turns.remove(turn)?;
         let Waiting { mut bytes, closed } = self.waiting.remove(&source)?;
@@ -59,10 +59,10 @@ impl Lines {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::Stream;
+    use crate::control::OutputStream;
 
     fn print(lines: &mut Lines, rank: u32, text: &str) -> String {
-        lines.add(Source { rank, stream: Stream::Stdout }, text.as_bytes());
+        lines.add(OutputSource { rank, stream: OutputStream::Stdout }, text.as_bytes());
         String::from_utf8(std::iter::from_fn(|| lines.take()).flat_map(|(_, bytes)| bytes).collect()).unwrap()
     }
 

@@ -1,30 +1,30 @@
 //! `mpirun`: reads the command line, starts a daemon on each host, and runs the job through them.
 
-mod access;
 mod agent;
 mod allocation;
-mod caller;
-mod decor;
-mod demand;
+mod callback;
+mod daemon_handle;
+mod dialect;
 mod environment;
-mod exchange;
 mod fan_out;
 mod flags;
 mod flux;
 mod gres;
-mod habits;
 mod hosts;
 mod input;
 mod job;
 mod keyword;
-mod ledger;
+mod kvs;
+mod launch_method;
 mod lines;
-mod link;
+mod map_request;
 mod options;
+mod output_format;
 mod placement;
 mod plan;
 mod printer;
 mod query;
+mod slot_server;
 pub mod slurm_signals;
 mod spawned;
 mod step;
@@ -37,8 +37,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
+use self::dialect::Dialect;
 pub use self::flags::help;
-use self::habits::Peer;
 use self::options::{Command, Variables};
 
 pub fn main(arguments: Vec<OsString>) -> Result<ExitCode> {
@@ -51,7 +51,7 @@ pub fn main(arguments: Vec<OsString>) -> Result<ExitCode> {
                 report_pid(file).with_context(|| format!("--report-pid cannot write {file:?}"))?;
             }
             let is_spawned = options.parent.is_some();
-            let status = hawser_boot::exit_status(job::run(plan::Plan::new(*options, &variables)?)?);
+            let status = hawser_boot::exit_status(job::run(plan::LaunchPlan::new(*options, &variables)?)?);
             if is_spawned {
                 // A parent that ignores SIGCHLD, or collects its children itself, learns our status only so.
                 _ = rustix::io::write(rustix::stdio::stdin(), &[status]);
@@ -61,21 +61,22 @@ pub fn main(arguments: Vec<OsString>) -> Result<ExitCode> {
     }
 }
 
-/// Hydra's variables count only where its habits do, which the first reading tells.
+/// Parses twice: hydra's variables apply only in hydra's dialect, which the first pass determines.
 fn read(arguments: &[OsString], variables: &Variables) -> Result<Command> {
     let mut command = options::parse(arguments, variables)?;
     if let Command::Run(options) = &command
         && options.parent.is_none()
     {
-        let peer = habits::peer_of(options, variables);
-        let implied = if peer == Peer::Hydra { habits::options_in(variables, options) } else { Vec::new() };
+        let peer = dialect::dialect_of(options, variables);
+        let implied =
+            if peer == Dialect::Hydra { dialect::options_in(variables, options) } else { Vec::new() };
         if !implied.is_empty() {
             command = options::parse(&[&implied, arguments].concat(), variables)
                 .context("with hydra's variables")?;
         }
         if let Command::Run(options) = &mut command {
-            options.wishes.are_hydras = peer == Peer::Hydra;
-            options.may_be_hydras = peer != Peer::OpenMpi;
+            options.policy_options.are_hydras = peer == Dialect::Hydra;
+            options.may_be_hydras = peer != Dialect::OpenMpi;
         }
     }
     Ok(command)

@@ -9,9 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hawser_boot::Sources;
 
-use super::decor::{Decor, Tag};
 use super::flags::{self, Flag, UNMISTAKABLE};
-use super::placement::Wishes;
+use super::output_format::{OutputFormat, Tag};
+use super::placement::PolicyOptions;
 use crate::control::{App, Edit, Readers};
 
 #[derive(Debug, PartialEq)]
@@ -23,29 +23,29 @@ pub enum Command {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Options {
-    pub parts: Vec<Part>,
+    pub parts: Vec<AppContext>,
     /// For every rank.
     pub environment: Vec<(OsString, OsString)>,
-    /// For every rank, after those.
+    /// For every rank, applied after `environment`.
     pub edits: Vec<Edit>,
     /// Whether all of our variables go to every host, if the user has said.
     pub exports_all: Option<bool>,
     /// What goes before each program.
     pub wrapper: Vec<OsString>,
-    pub wishes: Wishes,
+    pub policy_options: PolicyOptions,
     /// Hosts beyond those that the job would have.
-    pub added: Part,
+    pub added: AppContext,
     pub default_host_file: Option<PathBuf>,
     pub most_hosts: Option<u32>,
-    /// By their slots.
-    pub host_order: Option<Order>,
-    /// The place among the hosts of each rank's, repeated as needed.
+    /// Sorts the hosts by their number of slots.
+    pub host_order: Option<HostOrder>,
+    /// Hydra's `-rankmap`: the index of each rank's host. The list repeats as needed.
     pub rank_map: Vec<u32>,
     /// Whether an option that only hydra has was given.
-    pub speaks_hydra: bool,
-    /// Whether `-H` was, which hydra lacks.
+    pub has_hydra_option: bool,
+    /// Whether `-H` was given, which hydra lacks.
     pub lists_like_open_mpi: bool,
-    /// Whether `-x` was, which hydra lacks too.
+    /// Whether `-x` was given, which hydra lacks too.
     pub exports_like_open_mpi: bool,
     /// Nothing shows that the command was written for Open MPI.
     pub may_be_hydras: bool,
@@ -55,7 +55,7 @@ pub struct Options {
     pub shows_hosts: bool,
     pub is_dry: bool,
     pub is_quiet: bool,
-    pub decor: Decor,
+    pub output_format: OutputFormat,
     pub readers: Readers,
     pub parent: Option<String>,
     /// The user's, or that of the parent.
@@ -66,14 +66,14 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Order {
+pub enum HostOrder {
     Ascending,
     Descending,
 }
 
 /// One program of a job, with the options that came before it.
 #[derive(Debug, Default, PartialEq)]
-pub struct Part {
+pub struct AppContext {
     pub app: App,
     pub ranks: Option<u32>,
     /// The standard's `-soft`: the largest of these that is not over `ranks` is started.
@@ -84,7 +84,7 @@ pub struct Part {
     pub exports_all: Option<bool>,
 }
 
-impl Part {
+impl AppContext {
     pub fn names_hosts(&self) -> bool {
         !self.host_lists.is_empty() || !self.host_files.is_empty()
     }
@@ -92,7 +92,7 @@ impl Part {
 
 pub use crate::script::Variables;
 
-/// Those of one option.
+/// The values of one option.
 pub struct Values<'a>(pub Vec<&'a OsStr>);
 
 impl Values<'_> {
@@ -104,10 +104,10 @@ impl Values<'_> {
 
 pub struct Reader<'a> {
     pub options: Options,
-    pub part: Part,
+    pub part: AppContext,
     pub answer: Option<Command>,
     variables: &'a Variables,
-    /// The option in hand, as it was written.
+    /// The current option, as the user wrote it.
     flag: String,
     /// From a file, to be read once the command line has been.
     programs: Option<Vec<OsString>>,
@@ -134,7 +134,7 @@ impl Reader<'_> {
     fn read(&mut self, words: &[OsString], is_file: bool) -> Result<()> {
         for mut words in words.split(|word| word == ":") {
             while let Some((name, flag, values)) = take_flag(&mut words)? {
-                self.options.speaks_hydra |= flag.is_hydras();
+                self.options.has_hydra_option |= flag.is_hydras();
                 self.flag = name.clone();
                 (flag.act)(self, &values).context(name)?;
                 if self.answer.is_some() {
@@ -169,12 +169,12 @@ impl Reader<'_> {
         self.variables.get(OsStr::new(name)).cloned()
     }
 
-    /// The option in hand has no effect.
+    /// Notes that the current option has no effect.
     pub fn ignore(&mut self, reason: &str) {
         self.options.ignored.push(format!("{} ({reason})", self.flag));
     }
 
-    /// Nor has this word among its values.
+    /// Notes that this word among the current option's values has no effect.
     pub fn ignore_word(&mut self, word: &str, reason: &str) {
         self.options.ignored.push(format!("{} {} ({reason})", self.flag, word.escape_debug()));
     }
@@ -225,12 +225,12 @@ impl Reader<'_> {
     }
 
     pub fn map_by(&mut self, how: String) {
-        self.options.wishes.map_by = Some(how);
+        self.options.policy_options.map_by = Some(how);
     }
 
     pub fn qualify(&mut self, name: &str, values: &Values) {
         let value = values.0.first().map(|value| value.to_string_lossy());
-        self.options.wishes.qualifiers.push(format!("{name}={}", value.unwrap_or_default()));
+        self.options.policy_options.qualifiers.push(format!("{name}={}", value.unwrap_or_default()));
     }
 
     /// What the command line sets comes first.
@@ -263,21 +263,22 @@ impl Options {
             names.iter().find_map(|name| sources.variable(&format!("OMPI_MCA_{name}"))).map(String::from)
         };
         let is_on = |name| sources.is_on(&format!("OMPI_MCA_{name}"));
-        let wishes = &mut self.wishes;
+        let policy_options = &mut self.policy_options;
         for (wish, names) in [
-            (&mut wishes.map_by, ["rmaps_base_mapping_policy", "rmaps_default_mapping_policy"]),
-            (&mut wishes.rank_by, ["rmaps_base_ranking_policy", "rmaps_default_ranking_policy"]),
-            (&mut wishes.bind_to, ["hwloc_base_binding_policy", "hwloc_default_binding_policy"]),
+            (&mut policy_options.map_by, ["rmaps_base_mapping_policy", "rmaps_default_mapping_policy"]),
+            (&mut policy_options.rank_by, ["rmaps_base_ranking_policy", "rmaps_default_ranking_policy"]),
+            (&mut policy_options.bind_to, ["hwloc_base_binding_policy", "hwloc_default_binding_policy"]),
         ] {
             *wish = wish.take().or(parameter(&names));
         }
         let switches =
             [("rmaps_base_oversubscribe", "oversubscribe"), ("hwloc_base_use_hwthreads_as_cpus", "hwtcpus")];
-        wishes
+        policy_options
             .qualifiers
             .splice(..0, switches.into_iter().filter(|(name, _)| is_on(*name)).map(|(_, word)| word.into()));
         self.shows_map |= is_on("hwloc_base_report_bindings");
-        self.decor.tag = self.decor.tag.take().or(is_on("orte_tag_output").then_some(Tag::OpenMpi));
+        self.output_format.tag =
+            self.output_format.tag.take().or(is_on("orte_tag_output").then_some(Tag::OpenMpi));
         let default = parameter(&["orte_default_hostfile", "prte_default_hostfile"]);
         self.default_host_file = default.filter(|file| file != "none").map(Into::into);
         for word in parameter(&["mca_base_env_list"]).iter().flat_map(|list| list.split(';')) {
@@ -294,7 +295,7 @@ impl Options {
                 ["mpirun", "mpiexec"].iter().any(|launcher| name.as_bytes().starts_with(launcher.as_bytes()))
             })
         };
-        self.parts.iter().find_map(|Part { app, .. }| {
+        self.parts.iter().find_map(|AppContext { app, .. }| {
             let words =
                 [&app.program].into_iter().chain(&app.arguments).take_while(|word| !is_launcher(word));
             let mut flags = words
@@ -368,7 +369,7 @@ mod tests {
     #[test]
     fn options_take_one_dash_or_two_and_an_attached_value() {
         let plain = parsed("-np 4 --bind-to core --H=a app").unwrap();
-        assert_eq!((plain.parts[0].ranks, plain.wishes.bind_to.as_deref()), (Some(4), Some("core")));
+        assert_eq!((plain.parts[0].ranks, plain.policy_options.bind_to.as_deref()), (Some(4), Some("core")));
         assert_eq!(parsed("--n=4 -bind-to=core -H a -- app").unwrap(), plain);
     }
 
@@ -452,7 +453,7 @@ mod tests {
 
     #[test]
     fn each_mistake_is_named() {
-        for (line, complaint) in [
+        for (line, stderr_tail) in [
             ("--mca orte_base_help_aggregate 0", "no program"),
             ("-n 2 app :", "no program"),
             ("-n", "-n needs N"),
@@ -470,7 +471,7 @@ mod tests {
             ("-x -n 2 app", "-x: it needs NAME"),
         ] {
             let error = format!("{:#}", parsed(line).unwrap_err());
-            assert!(error.contains(complaint), "{line}: {error}");
+            assert!(error.contains(stderr_tail), "{line}: {error}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Everything that is settled before a daemon starts, and the orders that follow once all have answered.
+//! What is decided before any daemon starts, and the `Launch` messages that follow once all have answered.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -9,27 +9,27 @@ use anyhow::{Context, Result};
 use hawser_boot::wire::SLOTS_VARIABLE;
 use hawser_boot::{NodeMap, Settings, Sources};
 
-use super::access::{Access, Way, allows};
 use super::allocation::{Allocation, Grants, System};
-use super::demand::demand_of;
 use super::environment::{self, Daemons};
 use super::flux;
 use super::hosts::{self, without_user};
+use super::launch_method::{LaunchMethod, Startup, allows};
+use super::map_request::request_of;
 use super::options::{Options, Variables};
-use super::placement::{Demand, MAX_RANKS, Machine, Seat};
+use super::placement::{MAX_RANKS, Machine, MapRequest, Placement};
 use super::spawned::Parent;
-use crate::control::{Edit, Launch, Slot};
+use crate::control::{Edit, Launch, RankSpec};
 use crate::tree::Tree;
 
-pub struct Plan {
+pub struct LaunchPlan {
     pub options: Options,
     pub settings: Settings,
-    pub demand: Demand,
+    pub map_request: MapRequest,
     pub directory: PathBuf,
     pub this_host: String,
     /// To be printed as the job starts.
     pub notices: Vec<String>,
-    pub access: Access,
+    pub launch_method: LaunchMethod,
     pub is_under_slurm: bool,
     /// In the shell that `salloc` starts we are outside the job, with none of its CPUs, GPUs or signals.
     is_outside_job: bool,
@@ -38,8 +38,8 @@ pub struct Plan {
     pub daemon: PathBuf,
 }
 
-impl Plan {
-    pub fn new(mut options: Options, variables: &Variables) -> Result<Plan> {
+impl LaunchPlan {
+    pub fn new(mut options: Options, variables: &Variables) -> Result<LaunchPlan> {
         let tree = Tree::locate()?;
         let sources_with = |own: &[(OsString, OsString)]| {
             Sources::new(
@@ -50,7 +50,7 @@ impl Plan {
         let sources = sources_with(&[])?;
         let mut settings = sources.settings()?;
         for part in options.parts.iter().filter(|part| !part.app.environment.is_empty()) {
-            // One complaint from here, rather than one from every rank.
+            // Validate here, so that a bad value gives one message and not one for each rank.
             settings.patience =
                 settings.patience.max(sources_with(&part.app.environment)?.settings()?.patience);
         }
@@ -83,23 +83,23 @@ impl Plan {
         let this_host = node.or(parent.host.clone()).unwrap_or_else(hawser_sys::process::host_name);
         allocation.iter_mut().for_each(|found| found.put_first(&this_host));
 
-        let mut demand = match is_spawned && !names_hosts {
+        let mut map_request = match is_spawned && !names_hosts {
             true => {
                 let free =
                     (!is_stranded).then(|| parent.free_slots(&options, allocation.as_ref(), &this_host));
-                free.transpose()?.flatten().map_or_else(|| demand_of(&mut options, None, &this_host), Ok)?
+                free.transpose()?.flatten().map_or_else(|| request_of(&mut options, None, &this_host), Ok)?
             }
-            false => demand_of(&mut options, allocation.as_ref(), &this_host)?,
+            false => request_of(&mut options, allocation.as_ref(), &this_host)?,
         };
-        demand.policy.pins_are_physical = sources.is_on("OMPI_MCA_rmaps_rank_file_physical");
+        map_request.policy.pins_are_physical = sources.is_on("OMPI_MCA_rmaps_rank_file_physical");
         if !options.ignored.is_empty() {
             options.ignored.dedup();
             notices.push(format!("ignored: {}", options.ignored.join("; ")));
         }
 
-        let access = Access::choose(system, &settings, &sources)?;
-        let daemons = match (access.way, system) {
-            (Way::Step, _) => Daemons::InStep,
+        let launch_method = LaunchMethod::choose(system, &settings, &sources)?;
+        let daemons = match (launch_method.way, system) {
+            (Startup::Step, _) => Daemons::InStep,
             (_, Some(_)) => Daemons::InAllocation,
             (_, None) => Daemons::LogIn,
         };
@@ -113,12 +113,12 @@ impl Plan {
                 app.arguments.splice(..0, arguments.iter().cloned().chain([program]));
             }
         }
-        Ok(Plan {
+        Ok(LaunchPlan {
             directory: working_directory()?,
             daemon: tree.daemon(),
             is_under_slurm: system == Some(System::Slurm),
-            demand,
-            access,
+            map_request,
+            launch_method,
             is_outside_job,
             parent,
             grants: allocation.map(|found| found.grants).unwrap_or_default(),
@@ -130,36 +130,39 @@ impl Plan {
     }
 
     pub fn is_remote(&self, host: usize) -> bool {
-        self.access.way != Way::Fork && !hosts::is_this_host(&self.demand.names[host], &self.this_host)
+        self.launch_method.way != Startup::Fork
+            && !hosts::is_this_host(&self.map_request.names[host], &self.this_host)
     }
 
     /// Whether `srun` starts its daemon.
     pub fn is_in_step(&self, host: usize) -> bool {
-        self.access.way == Way::Step && (self.is_outside_job || self.is_remote(host))
+        self.launch_method.way == Startup::Step && (self.is_outside_job || self.is_remote(host))
     }
 
     /// The agent's command that starts a daemon there. Only the daemon's path passes through a remote shell.
     pub fn login(&self, host: usize) -> Result<Vec<OsString>> {
-        let (host, daemon) = (&self.demand.hosts[host], self.daemon.as_os_str().as_bytes());
-        let mut words = self.access.agent.clone();
+        let (host, daemon) = (&self.map_request.hosts[host], self.daemon.as_os_str().as_bytes());
+        let mut words = self.launch_method.agent.clone();
         words.extend(
             host.port
                 .iter()
-                .filter(|_| self.access.way == Way::Login)
+                .filter(|_| self.launch_method.way == Startup::Login)
                 .flat_map(|port| ["-p".into(), port.to_string()]),
         );
-        let broker = self.grants.brokers.get(&host.name).filter(|_| self.access.name() == "flux");
-        words.push(match host.user.as_ref().filter(|_| self.access.way == Way::Login) {
+        let broker = self.grants.brokers.get(&host.name).filter(|_| self.launch_method.name() == "flux");
+        words.push(match host.user.as_ref().filter(|_| self.launch_method.way == Startup::Login) {
             Some(user) => format!("{user}@{}", without_user(&host.name)),
             None => broker.map_or(host.name.clone(), u32::to_string),
         });
-        let daemon = if self.access.has_shell() { shlex::bytes::try_quote(daemon)? } else { daemon.into() };
+        let daemon =
+            if self.launch_method.has_shell() { shlex::bytes::try_quote(daemon)? } else { daemon.into() };
         Ok(words.into_iter().map(OsString::from).chain([OsString::from_vec(daemon.into_owned())]).collect())
     }
 
-    /// What the job may use of a host. A daemon that came by ssh, or that LSF has not bound, finds other jobs' CPUs too.
+    /// What the job may use of a host. A daemon that came by ssh, or that LSF has not bound, finds other jobs' CPUs
+    /// too.
     pub fn granted(&self, host: usize, machine: Machine) -> Machine {
-        let cpus = self.grants.cpus.get(&self.demand.names[host]).into_iter().flatten();
+        let cpus = self.grants.cpus.get(&self.map_request.names[host]).into_iter().flatten();
         let places = BTreeSet::from_iter(cpus.filter_map(|cpu| machine.topology.place_of(*cpu)));
         match places.len() as u32 {
             0 => machine,
@@ -170,20 +173,24 @@ impl Plan {
     }
 
     pub fn cannot_start(&self, host: usize) -> String {
-        format!("cannot start the daemon on {}", self.demand.names[host])
+        format!("cannot start the daemon on {}", self.map_request.names[host])
     }
 
-    /// The order for each host that has ranks.
-    pub fn launches(&self, seats: &[Seat], slots: &[u32]) -> impl Iterator<Item = (usize, Launch)> + use<'_> {
-        let mut node_of_host = vec![None; self.demand.names.len()];
-        let mut used: Vec<(usize, Vec<Slot>)> = Vec::new();
+    /// The `Launch` message for each host that has ranks.
+    pub fn launches(
+        &self,
+        placements: &[Placement],
+        slots: &[u32],
+    ) -> impl Iterator<Item = (usize, Launch)> + use<'_> {
+        let mut node_of_host = vec![None; self.map_request.names.len()];
+        let mut used: Vec<(usize, Vec<RankSpec>)> = Vec::new();
         let mut nodes = Vec::new();
-        for (rank, seat) in (0..).zip(seats) {
+        for (rank, seat) in (0..).zip(placements) {
             let node = *node_of_host[seat.host].get_or_insert_with(|| {
                 used.push((seat.host, Vec::new()));
                 used.len() - 1
             });
-            used[node].1.push(Slot { rank, app: seat.app, cpus: seat.cpus.clone() });
+            used[node].1.push(RankSpec { rank, app: seat.app, cpus: seat.cpus.clone() });
             nodes.push(node as u32);
         }
         let nodes = NodeMap::new(&nodes);
@@ -196,11 +203,11 @@ impl Plan {
                 ranks,
                 nodes: nodes.clone(),
                 universe_size,
-                host_name: without_user(&self.demand.names[host]).into(),
+                host_name: without_user(&self.map_request.names[host]).into(),
                 directory: self.directory.clone().into(),
                 environment: self.options.environment.clone(),
                 readers: self.options.readers,
-                merges_output: self.options.decor.merges,
+                merges_output: self.options.output_format.merges,
                 parent: self.options.parent.clone(),
             };
             (host, launch)

@@ -1,5 +1,5 @@
 //! The thread that writes `mpirun`'s output, so that a reader who stalls never delays the handling of a
-//! mishap or a signal. It reports what it has written, which lets the daemons read more.
+//! failure or a signal. It reports what it has written, which lets the daemons read more.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,24 +9,24 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::decor::Decorator;
 use super::lines::Lines;
-use crate::control::{Source, Stream};
+use super::output_format::OutputFormatter;
+use crate::control::{OutputSource, OutputStream};
 use crate::poller::Poller;
 
 /// How long other output waits, in all, for an unfinished line.
 const LINE_PATIENCE: Duration = Duration::from_secs(1);
 
-enum Task {
-    Print(Source, Vec<u8>),
+enum PrintCommand {
+    Print(OutputSource, Vec<u8>),
     Say(String),
-    Decorate(Box<Decorator>),
+    Decorate(Box<OutputFormatter>),
     /// Print all that is waiting, then this last message, and stop.
     Finish(Option<String>),
 }
 
 pub enum Progress {
-    Printed(Source, usize),
+    Printed(OutputSource, usize),
     ReaderGone,
     /// A write has failed, and the user has been told.
     OutputLost,
@@ -34,7 +34,7 @@ pub enum Progress {
 }
 
 pub struct Printer {
-    tasks: Sender<Task>,
+    tasks: Sender<PrintCommand>,
     progress: Receiver<Progress>,
     bell: UnixStream,
 }
@@ -49,7 +49,7 @@ impl Printer {
         let writer = Writer {
             reports,
             bell_push,
-            decorator: Decorator::default(),
+            formatter: OutputFormatter::default(),
             has_failed: false,
             stderr_mid_line: false,
         };
@@ -57,24 +57,24 @@ impl Printer {
         Ok(Printer { tasks, progress, bell })
     }
 
-    pub fn print(&self, source: Source, bytes: Vec<u8>) {
-        _ = self.tasks.send(Task::Print(source, bytes));
+    pub fn print(&self, source: OutputSource, bytes: Vec<u8>) {
+        _ = self.tasks.send(PrintCommand::Print(source, bytes));
     }
 
-    pub fn decorate(&self, decorator: Decorator) {
-        _ = self.tasks.send(Task::Decorate(decorator.into()));
+    pub fn decorate(&self, formatter: OutputFormatter) {
+        _ = self.tasks.send(PrintCommand::Decorate(formatter.into()));
     }
 
     /// Prints a message of our own.
     pub fn say(&self, message: String) {
-        _ = self.tasks.send(Task::Say(message));
+        _ = self.tasks.send(PrintCommand::Say(message));
     }
 
     pub fn finish(&self, message: Option<String>) {
-        _ = self.tasks.send(Task::Finish(message));
+        _ = self.tasks.send(PrintCommand::Finish(message));
     }
 
-    /// Readable when there is progress.
+    /// A descriptor that becomes readable when there is progress to collect.
     pub fn bell(&self) -> BorrowedFd<'_> {
         self.bell.as_fd()
     }
@@ -88,13 +88,13 @@ impl Printer {
 struct Writer {
     reports: Sender<Progress>,
     bell_push: UnixStream,
-    decorator: Decorator,
+    formatter: OutputFormatter,
     has_failed: bool,
     stderr_mid_line: bool,
 }
 
 impl Writer {
-    fn run(mut self, tasks: &Receiver<Task>) {
+    fn run(mut self, tasks: &Receiver<PrintCommand>) {
         let mut lines = Lines::default();
         // Time spent writing is not counted: a slow reader is no reason to break a line.
         let mut patience = LINE_PATIENCE;
@@ -104,13 +104,13 @@ impl Writer {
             patience = patience.saturating_sub(waiting_since.elapsed());
             let was_held_up = lines.is_held_up();
             match task {
-                Ok(Task::Print(source, bytes)) => {
-                    self.decorator.store(source, &bytes).unwrap_or_else(|error| self.lose_output(&error));
+                Ok(PrintCommand::Print(source, bytes)) => {
+                    self.formatter.store(source, &bytes).unwrap_or_else(|error| self.lose_output(&error));
                     lines.add(source, &bytes);
                 }
-                Ok(Task::Decorate(decorator)) => self.decorator = *decorator,
-                Ok(Task::Say(message)) => self.say(&message),
-                Ok(Task::Finish(message)) => break message,
+                Ok(PrintCommand::Decorate(formatter)) => self.formatter = *formatter,
+                Ok(PrintCommand::Say(message)) => self.say(&message),
+                Ok(PrintCommand::Finish(message)) => break message,
                 Err(RecvTimeoutError::Timeout) => lines.give_way(),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -134,7 +134,7 @@ impl Writer {
         while let Some((source, bytes)) = lines.take() {
             if !bytes.is_empty() {
                 completed |= bytes.ends_with(b"\n");
-                let (length, text) = (bytes.len(), self.decorator.decorate(source, bytes));
+                let (length, text) = (bytes.len(), self.formatter.decorate(source, bytes));
                 match text {
                     Ok(text) if text.is_empty() => {}
                     Ok(text) => self.write(source.stream, &text),
@@ -148,13 +148,13 @@ impl Writer {
 
     fn say(&mut self, message: &str) {
         let fresh_line = if self.stderr_mid_line { "\n" } else { "" };
-        self.write(Stream::Stderr, format!("{fresh_line}hawser: {message}\n").as_bytes());
+        self.write(OutputStream::Stderr, format!("{fresh_line}hawser: {message}\n").as_bytes());
     }
 
-    fn write(&mut self, stream: Stream, bytes: &[u8]) {
+    fn write(&mut self, stream: OutputStream, bytes: &[u8]) {
         let fd = match stream {
-            Stream::Stdout => rustix::stdio::stdout(),
-            Stream::Stderr => {
+            OutputStream::Stdout => rustix::stdio::stdout(),
+            OutputStream::Stderr => {
                 self.stderr_mid_line = !bytes.ends_with(b"\n");
                 rustix::stdio::stderr()
             }
@@ -175,7 +175,7 @@ impl Writer {
 
     fn report(&mut self, progress: Progress) {
         _ = self.reports.send(progress);
-        // A full socket is ringing already.
+        // If the socket is full, the main loop will wake anyway.
         _ = self.bell_push.write(&[0]);
     }
 }

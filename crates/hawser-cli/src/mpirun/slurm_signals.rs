@@ -1,8 +1,9 @@
 //! Slurm's signals for a job that runs only on `mpirun`'s host.
 //!
 //! Slurm sends `sbatch --signal` and `scancel --signal` to steps alone, and does not show whether a job has asked for
-//! one. So a step is started whose one task, the *relay*, tells its signals to every `mpirun` of the job on this host.
-//! Steps are limited, so the relay lingers for the next `mpirun`. The job does not depend on it.
+//! one. So a step is started whose one task, the *forwarder*, tells its signals to every `mpirun` of the job on this
+//! host.
+//! Steps are limited, so the forwarder lingers for the next `mpirun`. The job does not depend on it.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
@@ -22,17 +23,17 @@ use rustix::process::{Signal, getpid, kill_process};
 use super::query::output_of;
 use crate::poller::{Poller, is_due};
 
-/// The argument that makes `hawserd` the relay.
+/// The argument that makes `hawserd` the forwarder.
 pub const ROLE: &str = "signals";
 /// A job with no time limit gets no warning. For `scancel`'s sake, a run this long is worth a step all the same.
 const LONG_RUN: Duration = Duration::from_secs(20);
-/// How long the relay waits for the next `mpirun`.
+/// How long the forwarder waits for the next `mpirun`.
 const LINGER: Duration = Duration::from_secs(10);
 const CONNECT_PAUSE: Duration = Duration::from_millis(20);
 /// From here on, a step's number stands for the batch script or an interactive shell.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
-pub struct Listener {
+pub struct SignalListener {
     stop: UnixStream,
     thread: Option<JoinHandle<()>>,
     pub heard: Receiver<Signal>,
@@ -48,23 +49,23 @@ fn job_id() -> String {
     std::env::var("SLURM_JOB_ID").unwrap_or_default()
 }
 
-fn relay_address() -> std::io::Result<SocketAddr> {
+fn forwarder_address() -> std::io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("hawser-signals-{}-{}", job_id(), host_name()))
 }
 
 fn connect() -> Option<UnixStream> {
-    let relay = UnixStream::connect_addr(&relay_address().ok()?).ok()?;
-    peer_of(&relay).ok()?.is_our_users.then_some(relay)
+    let forwarder = UnixStream::connect_addr(&forwarder_address().ok()?).ok()?;
+    peer_of(&forwarder).ok()?.is_our_users.then_some(forwarder)
 }
 
-/// In doubt, it has.
+/// True also if Slurm does not answer.
 fn has_time_limit() -> bool {
     output_of("squeue", &["-h", "-j", &job_id(), "-o", "%l"])
         .is_none_or(|limit| limit.trim_ascii() != b"UNLIMITED")
 }
 
-impl Listener {
-    pub fn start(srun: Command) -> Result<Listener> {
+impl SignalListener {
+    pub fn start(srun: Command) -> Result<SignalListener> {
         let ((stop, stopped), (tell, heard)) = (UnixStream::pair()?, channel());
         let pass_on = move |signal| {
             _ = tell.send(signal);
@@ -72,11 +73,11 @@ impl Listener {
             _ = kill_process(getpid(), Signal::CHILD);
         };
         let thread = std::thread::Builder::new().spawn(move || _ = attend(srun, &stopped, pass_on))?;
-        Ok(Listener { stop, thread: Some(thread), heard })
+        Ok(SignalListener { stop, thread: Some(thread), heard })
     }
 }
 
-impl Drop for Listener {
+impl Drop for SignalListener {
     fn drop(&mut self) {
         _ = self.stop.shutdown(Shutdown::Both);
         self.thread.take().into_iter().for_each(|thread| _ = thread.join());
@@ -92,40 +93,40 @@ fn is_stopped_within(stopped: &UnixStream, time: Duration) -> Result<bool> {
 }
 
 /// `None` if the job ends first, or Slurm refuses the step.
-fn start_relay(srun: &mut Command, stopped: &UnixStream) -> Result<Option<UnixStream>> {
+fn start_forwarder(srun: &mut Command, stopped: &UnixStream) -> Result<Option<UnixStream>> {
     if !has_time_limit() && is_stopped_within(stopped, LONG_RUN)? {
         return Ok(None);
     }
-    if let Some(relay) = connect() {
-        return Ok(Some(relay));
+    if let Some(forwarder) = connect() {
+        return Ok(Some(forwarder));
     }
     // It outlives this process, and so must not hold its streams.
     let mut srun = srun.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     while !is_stopped_within(stopped, CONNECT_PAUSE)? {
-        // If another `mpirun` was quicker, our relay exits and leaves the name to that one's.
-        let (has_ended, relay) = (srun.try_wait()?.is_some(), connect());
-        if has_ended || relay.is_some() {
-            return Ok(relay);
+        // If another `mpirun` was quicker, our forwarder exits and leaves the name to that one's.
+        let (has_ended, forwarder) = (srun.try_wait()?.is_some(), connect());
+        if has_ended || forwarder.is_some() {
+            return Ok(forwarder);
         }
     }
     Ok(None)
 }
 
 fn attend(mut srun: Command, stopped: &UnixStream, pass_on: impl Fn(Signal)) -> Result<()> {
-    // The first relay may be just leaving, or be another step's that gets cancelled.
+    // The first forwarder may be just leaving, or be another step's that gets cancelled.
     for _ in 0..2 {
-        let Some(mut relay) =
-            connect().map_or_else(|| start_relay(&mut srun, stopped), |relay| Ok(Some(relay)))?
+        let Some(mut forwarder) =
+            connect().map_or_else(|| start_forwarder(&mut srun, stopped), |forwarder| Ok(Some(forwarder)))?
         else {
             break;
         };
         loop {
             let (mut poller, mut number) = (Poller::new(), [0]);
             poller.readable(stopped.as_fd(), true);
-            poller.readable(relay.as_fd(), false);
+            poller.readable(forwarder.as_fd(), false);
             if poller.wait()?.contains(&true) {
                 return Ok(());
-            } else if relay.read_exact(&mut number).is_err() {
+            } else if forwarder.read_exact(&mut number).is_err() {
                 break;
             }
             Signal::from_named_raw(number[0].into()).into_iter().for_each(&pass_on);
@@ -135,11 +136,11 @@ fn attend(mut srun: Command, stopped: &UnixStream, pass_on: impl Fn(Signal)) -> 
 }
 
 /// The step's task. It sends each signal's number, as one byte, to every `mpirun` that is connected.
-pub fn relay() -> Result<ExitCode> {
+pub fn forwarder() -> Result<ExitCode> {
     use Signal as S;
     let caught = [S::HUP, S::INT, S::QUIT, S::ABORT, S::USR1, S::USR2, S::ALARM, S::TERM, S::URG, S::XCPU];
     let signals = Signals::catch(&caught)?;
-    let listener = match UnixListener::bind_addr(&relay_address()?) {
+    let listener = match UnixListener::bind_addr(&forwarder_address()?) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => return Ok(ExitCode::SUCCESS),
         listener => listener?,
     };

@@ -11,46 +11,53 @@ use rustix::process::Rlimit;
 
 use super::agent::Agent;
 use super::gres;
-use super::plan::Plan;
-use super::slurm_signals::{self, Listener};
-use crate::invitation::Invitation;
-use crate::session::Gate;
+use super::plan::LaunchPlan;
+use super::slurm_signals::{self, SignalListener};
+use crate::contact_info::ContactInfo;
+use crate::control_link::ControlListener;
 use crate::step_variables::is_withheld;
-use crate::tunnel::Order;
+use crate::tunnel::AgentCommand;
 
 /// One step, unless the hosts differ in their GPUs.
-pub fn start(plan: &Plan, hosts: &[usize], gate: &Gate, open_files: Rlimit) -> Result<Vec<Agent>> {
+pub fn start(
+    plan: &LaunchPlan,
+    hosts: &[usize],
+    listener: &ControlListener,
+    open_files: Rlimit,
+) -> Result<Vec<Agent>> {
     let (gres, mut groups) = (gres::by_host(), BTreeMap::<_, Vec<usize>>::new());
-    hosts.iter().for_each(|&host| groups.entry(gres.get(&plan.demand.names[host])).or_default().push(host));
-    groups.into_iter().map(|(gres, hosts)| start_one(plan, &hosts, gres, gate, open_files)).collect()
+    hosts
+        .iter()
+        .for_each(|&host| groups.entry(gres.get(&plan.map_request.names[host])).or_default().push(host));
+    groups.into_iter().map(|(gres, hosts)| start_one(plan, &hosts, gres, listener, open_files)).collect()
 }
 
 fn start_one(
-    plan: &Plan,
+    plan: &LaunchPlan,
     hosts: &[usize],
     gres: Option<&String>,
-    gate: &Gate,
+    listener: &ControlListener,
     open_files: Rlimit,
 ) -> Result<Agent> {
-    let hosts = Vec::from_iter(hosts.iter().map(|&host| (host, plan.demand.names[host].clone())));
+    let hosts = Vec::from_iter(hosts.iter().map(|&host| (host, plan.map_request.names[host].clone())));
     let names = Vec::from_iter(hosts.iter().map(|(_, name)| name.as_str()));
     let gres = gres.map_or(Vec::new(), |gres| gres::options(gres, hosts.len()));
     let command = srun(plan, &names, gres, "call", open_files);
     let (srun, mut talk) = Agent::start(command, "srun".into())?;
     // An srun that does not read this has failed, and will say why.
-    let words = Invitation::new(gate, hosts).to_bytes();
+    let words = ContactInfo::new(listener, hosts).to_bytes();
     std::thread::Builder::new().spawn(move || _ = talk.write_all(&words))?;
     Ok(srun)
 }
 
 /// The step that hears Slurm's signals for this host. It leaves the GPUs to the job's other steps.
-pub fn listen(plan: &Plan, open_files: Rlimit) -> Result<Listener> {
+pub fn listen(plan: &LaunchPlan, open_files: Rlimit) -> Result<SignalListener> {
     let options = ["--gres=none", "--job-name=hawser-signals"].map(String::from);
-    Listener::start(srun(plan, &[&plan.this_host], options.into(), slurm_signals::ROLE, open_files))
+    SignalListener::start(srun(plan, &[&plan.this_host], options.into(), slurm_signals::ROLE, open_files))
 }
 
 /// A task on each of `hosts` runs `hawserd` with the argument `role`.
-fn srun(plan: &Plan, hosts: &[&str], options: Vec<String>, role: &str, open_files: Rlimit) -> Command {
+fn srun(plan: &LaunchPlan, hosts: &[&str], options: Vec<String>, role: &str, open_files: Rlimit) -> Command {
     let shape = [
         format!("--nodes={}", hosts.len()),
         format!("--ntasks={}", hosts.len()),
@@ -65,11 +72,12 @@ fn srun(plan: &Plan, hosts: &[&str], options: Vec<String>, role: &str, open_file
         "--output=all",
         "--kill-on-bad-exit",
     ];
-    let words = plan.access.agent.iter().cloned().chain(fixed.map(String::from)).chain(shape).chain(options);
+    let words =
+        plan.launch_method.agent.iter().cloned().chain(fixed.map(String::from)).chain(shape).chain(options);
     let words = words.map(OsString::from);
     let words = words.chain([plan.daemon.clone().into(), role.into()]).collect();
-    // The relay outlives this process.
-    let order = Order { words, is_agent: role != slurm_signals::ROLE };
+    // The forwarder outlives this process.
+    let order = AgentCommand { words, is_agent: role != slurm_signals::ROLE };
     let mut command = order.command(open_files);
     std::env::vars_os()
         .filter(|(name, _)| is_withheld(name))

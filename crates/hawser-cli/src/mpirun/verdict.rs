@@ -1,4 +1,4 @@
-//! What the end of a rank or the loss of a host means for its job, and how to say so.
+//! Decides whether a rank's exit or a host's loss fails the job, and words the message.
 
 use std::time::Duration;
 
@@ -6,21 +6,21 @@ use hawser_sys::signals::describe;
 use rustix::process::Signal;
 
 use crate::control::{Exit, Phase};
-use crate::session::Outage;
+use crate::control_link::Outage;
 
 pub const UNSWAPPED: &str = "the ranks run as one job on their own MPI, which Hawser cannot replace: \
                              it is linked statically, or under another name";
 
 #[derive(Debug, PartialEq)]
-pub struct Mishap {
+pub struct Failure {
     pub status: i32,
     pub cause: String,
     /// Whether the other ranks must be stopped.
     pub ends_job: bool,
 }
 
-/// `fails_fast` is the setting.
-pub fn judge(exit: Exit, phase: Phase, fails_fast: bool) -> Option<Mishap> {
+/// `None` if the exit is no failure. `fails_fast` is `HAWSER_FAIL_FAST`.
+pub fn judge(exit: Exit, phase: Phase, fails_fast: bool) -> Option<Failure> {
     let unfinalized = if phase == Phase::Initialized { " without calling MPI_Finalize" } else { "" };
     let (status, cause) = match exit {
         Exit::Status(0) if phase != Phase::Initialized => return None,
@@ -46,7 +46,7 @@ pub fn judge(exit: Exit, phase: Phase, fails_fast: bool) -> Option<Mishap> {
         Phase::Initialized => true,
         Phase::Finalized => false,
     };
-    Some(Mishap { status, cause, ends_job })
+    Some(Failure { status, cause, ends_job })
 }
 
 pub fn unreachable(host: &str, Outage { length, is_refused, routes }: &Outage) -> String {

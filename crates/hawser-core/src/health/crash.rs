@@ -61,7 +61,7 @@ impl Shared {
         let (me, size, is_reporter) = (launcher().rank(), launcher().size(), self.claim_report());
         if is_reporter {
             // The previous rank's heartbeat will find this one dead. Keep it from printing a second report.
-            _ = self.ask::<bool>((me + size - 1) % size, Question::Floor, QUERY_TIMEOUT);
+            _ = self.ask::<bool>((me + size - 1) % size, Question::MayReport, QUERY_TIMEOUT);
         }
         _ = IS_REPORTER.set(is_reporter);
     }

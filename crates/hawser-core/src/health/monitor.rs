@@ -201,7 +201,7 @@ impl Shared {
     fn answer(&self, mut connection: impl Read + Write) {
         _ = hawser_boot::wire::read(&mut connection).and_then(|question| match question {
             Question::Alive => status::send(connection, &()),
-            Question::Floor => {
+            Question::MayReport => {
                 status::send(connection, &!self.report_is_claimed.swap(true, Ordering::Relaxed))
             }
             Question::Status { scope, is_thorough } => {
@@ -213,6 +213,6 @@ impl Shared {
     /// True for the first rank of the job that asks, and if rank 0 cannot be reached.
     pub fn claim_report(&self) -> bool {
         !self.report_is_claimed.swap(true, Ordering::Relaxed)
-            && (launcher().rank() == 0 || self.ask(0, Question::Floor, QUERY_TIMEOUT).unwrap_or(true))
+            && (launcher().rank() == 0 || self.ask(0, Question::MayReport, QUERY_TIMEOUT).unwrap_or(true))
     }
 }

@@ -15,13 +15,13 @@ use super::{Hints, LocalFile};
 use crate::runtime::{Driver, lend};
 use crate::{Collective, CommId, Mode, Pattern, Source};
 
-/// Runs this long suit a file system as they are.
+/// Runs this long are efficient without aggregation.
 const LONG_RUN_BYTES: i64 = 256 << 10;
-/// Accesses that cover less than one part in this many of their span would make rounds that move little.
+/// Aggregation does not pay if the accesses cover less than 1/`SPARSE` of their span.
 const SPARSE: i64 = 16;
 const SMALLEST_BLOCK_BYTES: u64 = 64 << 10;
 
-/// The ranks of a file, as one of them takes part in a collective access.
+/// One rank's state for a two-phase collective access.
 pub(super) struct Team<'a, Thread> {
     pub thread: Thread,
     pub comm: CommId,
@@ -37,12 +37,12 @@ pub(super) struct Team<'a, Thread> {
 }
 
 /// A start within a block, and a length.
-type Run = [u32; 2];
+type BlockRun = [u32; 2];
 
 /// What one rank and one aggregator trade in a round.
 struct Share {
     with: usize,
-    runs: Vec<Run>,
+    runs: Vec<BlockRun>,
     data: UserBuf,
 }
 
@@ -206,7 +206,7 @@ impl<Thread: Driver> Team<'_, Thread> {
 }
 
 /// The runs of a block, as one buffer.
-fn selection(block: &UserBuf, runs: &[Run]) -> Result<UserBuf> {
+fn selection(block: &UserBuf, runs: &[BlockRun]) -> Result<UserBuf> {
     let (displacements, lengths) =
         runs.iter().map(|&[start, bytes]| (start as isize, bytes as usize)).unzip();
     let datatype =

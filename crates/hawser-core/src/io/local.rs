@@ -28,7 +28,7 @@ const GAP_BYTES: u64 = 16 << 10;
 /// On NFS each call is a round trip to the server.
 const NFS_GAP_BYTES: u64 = 128 << 10;
 
-/// By inode, these keep this process's threads apart, which a lock on the file does not.
+/// Mutexes picked by inode. A file lock excludes other processes, but not this one's other threads.
 static TURNS: [Mutex<()>; 61] = [const { Mutex::new(()) }; 61];
 
 #[derive(Debug)]
@@ -119,7 +119,7 @@ impl LocalFile {
         if self.file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { GAP_BYTES }
     }
 
-    /// Whatever the program may do.
+    /// Whether the descriptor can be read, even if the program opened the file write-only.
     pub(super) fn is_readable(&self) -> bool {
         self.is_readable
     }
@@ -253,7 +253,7 @@ impl LocalFile {
         }
     }
 
-    /// The kernel's way of refusing a write beyond this limit is a fatal signal.
+    /// Checks `ulimit -f` in advance, because the kernel would enforce it with a fatal signal.
     pub(super) fn check_limit(&self, end: u64) -> Result<()> {
         match getrlimit(Resource::Fsize).current.filter(|&limit| self.is_regular && end > limit) {
             Some(limit) => {

@@ -172,7 +172,8 @@ impl File {
         })
     }
 
-    /// Once this returns anywhere, every rank's writes are in the file, though not yet on the device. Then comes [`Self::release`].
+    /// Once this returns anywhere, every rank's writes are in the file, though not yet on the device. Then comes
+    /// [`Self::release`].
     pub fn close(&self, and_delete: bool) -> Result<()> {
         self.workers.iter().for_each(Worker::finish);
         Application.agree(self.comm, if and_delete { Ok(()) } else { self.local.flush() })?;

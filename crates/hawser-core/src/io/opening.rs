@@ -50,7 +50,7 @@ pub(super) fn open(path: &Path, access: Access, is_first: bool) -> io::Result<De
     let again = Access { exclusive: creates && access.exclusive, ..access };
     let folder_before = creates.then(|| changed_folder(path)).flatten();
     let mut opened = match open_once(path, if creates { access } else { existing }, flags) {
-        // Only creating is sure to ask the server.
+        // The NFS client may have cached the name as missing. Only `O_CREAT` is sure to ask the server.
         Err(error) if may_be_stale(&error, path) => open_once(path, again, flags),
         outcome => outcome,
     }?;
@@ -104,7 +104,7 @@ fn show_creation(file: &File, path: &Path, folder_before: SystemTime) {
     {
         std::thread::sleep(SERVER_TICK);
         let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-        // Whoever may create a file there may also do this.
+        // Touching the folder needs only the write permission that creating the file did.
         _ = futimens(folder, &Timestamps { last_access: now, last_modification: now });
     }
 }

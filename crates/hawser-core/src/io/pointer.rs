@@ -31,7 +31,7 @@ impl SharedPointer {
         mpi.lock_whole_window(window, false).and(Ok(Self(window)))
     }
 
-    /// Returns where it was.
+    /// Adds `bytes` to the pointer, and returns its old value.
     pub fn advance(&self, bytes: usize) -> Result<usize> {
         self.update(POSITION, BuiltinOp::Sum, bytes)
     }

@@ -86,7 +86,7 @@ impl Sieve {
         Ok(done)
     }
 
-    /// `place` is asked once for each run, in order, where it lies in `source`, which is in one piece.
+    /// `source` is contiguous. `place` is called once for each run, in order, and gives the run's offset in `source`.
     /// With `is_locked`, the caller has the runs' range to itself already.
     pub fn write(
         &mut self,
@@ -160,7 +160,7 @@ fn write_runs_only(
     Ok(())
 }
 
-/// Between two different buffers, each in one piece.
+/// Copies between two distinct contiguous buffers.
 #[inline(always)]
 fn copy(from: &UserBuf, start: usize, to: &UserBuf, place: usize, bytes: usize) {
     let (Some(source), Some(target)) = (from.contiguous(), to.contiguous()) else {

@@ -11,7 +11,7 @@ use super::{Data, LocalFile, View};
 
 /// Scattered data goes in pieces of this size.
 const STAGE_BYTES: usize = 4 << 20;
-/// The same where the file's runs are short, so that listing them takes bounded memory.
+/// A piece has at most about this many runs, so that their list takes bounded memory.
 const RUNS_PER_STAGE: usize = 64 << 10;
 
 pub(super) struct Transfer {
@@ -28,7 +28,7 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    /// It has yet to be placed.
+    /// The transfer has no position until [`Self::placed`] gives it one.
     pub fn new(view: Arc<View>, writes: bool, locks_range: bool, data: Data) -> Result<Self> {
         let representation = &view.representation;
         let (stored, converted) = if view.is_empty() && !writes {
@@ -59,7 +59,7 @@ impl Transfer {
         self.start..self.start + self.stored.len()
     }
 
-    /// Turns the bytes that moved in the file into those that did in memory.
+    /// Converts what was read, if need be, and turns the count of file bytes into one of memory bytes.
     pub fn finish(&self, moved: usize) -> Result<usize> {
         match &self.converted {
             Some((_, data)) if self.writes => Ok(data.buffer.len()),

@@ -120,7 +120,7 @@ impl View {
         self.displacement + found as u64
     }
 
-    /// The pieces of the file that a part of the stream is, none touching the next.
+    /// The file ranges that hold a part of the stream. Adjacent ranges are merged.
     pub(super) fn runs(&self, part: Range<usize>) -> Vec<Range<u64>> {
         let mut runs: Vec<Range<u64>> = Vec::new();
         self.tile.for_each_run(part.start, part.len(), &mut |start, bytes| {
@@ -138,7 +138,7 @@ impl View {
         if self.ascends { self.locate(part.start)..self.locate(part.end - 1) + 1 } else { 0..i64::MAX as u64 }
     }
 
-    /// Where `part` reaches the file's byte `limit`, or its end if it never does.
+    /// The first position in `part` that lies at or beyond the file's byte `limit`, or else the end of `part`.
     pub(super) fn cut(&self, mut part: Range<usize>, limit: u64) -> usize {
         while !part.is_empty() {
             let middle = part.start + part.len() / 2;

@@ -8,19 +8,19 @@ use hawser_sys::thread::{JoinHandle, spawn_without_signals};
 use super::locked;
 use crate::runtime::abort;
 
-type Job = Box<dyn FnOnce() + Send>;
+type Work = Box<dyn FnOnce() + Send>;
 
-/// `None` ends the thread. A channel's receiver would call `malloc`.
+/// `None` ends the thread. This is not a channel, whose receiver would call `malloc` on our thread.
 #[derive(Default)]
-struct Queue(Mutex<VecDeque<Option<Job>>>, Condvar);
+struct Queue(Mutex<VecDeque<Option<Work>>>, Condvar);
 
 impl Queue {
-    fn push(&self, job: Option<Job>) {
+    fn push(&self, job: Option<Work>) {
         locked(&self.0).push_back(job);
         self.1.notify_one();
     }
 
-    fn next(&self) -> Option<Job> {
+    fn next(&self) -> Option<Work> {
         self.1
             .wait_while(locked(&self.0), |jobs| jobs.is_empty())
             .expect("a panic ends the job")
@@ -28,7 +28,7 @@ impl Queue {
     }
 }
 
-/// The thread starts with the first job.
+/// The thread starts with the first access.
 #[derive(Default)]
 pub(super) struct Worker(Mutex<Option<(Arc<Queue>, JoinHandle<()>)>>);
 
@@ -39,14 +39,14 @@ impl Worker {
             let jobs = Arc::new(Queue::default());
             let queue = Arc::clone(&jobs);
             let work = move || std::iter::from_fn(|| queue.next()).for_each(|job| job());
-            // The other ranks may count on this one's part, and cannot be told.
+            // Other ranks may be waiting for this access, and there is no way to pass them an error.
             let fail = |failure| abort(1, &format!("cannot start a thread for file access: {failure}"));
             (jobs, spawn_without_signals("hawser-io", work).unwrap_or_else(fail))
         });
         jobs.push(Some(Box::new(job)));
     }
 
-    /// Returns once every job is done.
+    /// Returns once every access is done.
     pub fn finish(&self) {
         let running = locked(&self.0).take();
         if let Some((jobs, thread)) = running {

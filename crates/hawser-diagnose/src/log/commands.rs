@@ -1,8 +1,8 @@
-//! Launchers' command lines, and what the ranks that they start take themselves for.
+//! Launchers' command lines, and whether their ranks report the job size that was asked for.
 
 use super::draft::Drafts;
-use super::facts::{Facts, Quote, Sighting};
-use super::window::Window;
+use super::facts::{Observation, Observations, Quote};
+use super::window::TextWindow;
 use crate::Severity;
 
 const LAUNCHERS: [&str; 6] = ["mpirun", "mpiexec", "orterun", "prterun", "oshrun", "srun"];
@@ -10,12 +10,12 @@ const TWO_VALUES: &str = "mca gmca omca pmixmca prtemca genv env";
 const NO_VALUE: &str = "allow-run-as-root oversubscribe nooversubscribe use-hwthread-cpus tag-output \
     timestamp-output report-bindings display-map display-allocation debug-daemons verbose v q l genvall \
     prepend-rank pernode bynode nolocal";
-/// Options that hardly any program has for itself.
+/// Options that almost certainly belong to the launcher, and not to the program.
 const LAUNCHERS_OWN: &str = "mca gmca pmixmca prtemca bind-to map-by rank-by oversubscribe allow-run-as-root \
     use-hwthread-cpus report-bindings hostfile machinefile genv np npernode ppn";
 
 #[derive(Default)]
-pub struct Command {
+pub struct LaunchCommand {
     pub quote: Quote,
     ranks: Option<u64>,
     has_program: bool,
@@ -27,9 +27,9 @@ fn is_among(option: &str, list: &str) -> bool {
     option.starts_with('-') && list.split(' ').any(|name| name == option.trim_start_matches('-'))
 }
 
-impl Command {
+impl LaunchCommand {
     /// The command that begins in this line, if the launcher is not merely mentioned there.
-    pub fn read(window: &Window, line: usize) -> Option<Self> {
+    pub fn read(window: &TextWindow, line: usize) -> Option<Self> {
         let (mut text, mut last) = (window.words(line), line);
         for next in window.following(line).take(20) {
             let more = window.words(next);
@@ -89,7 +89,12 @@ impl Command {
     }
 }
 
-pub fn judge(commands: &[Command], run_of: impl Fn(u64) -> usize, facts: &Facts, drafts: &mut Drafts) {
+pub fn judge(
+    commands: &[LaunchCommand],
+    run_of: impl Fn(u64) -> usize,
+    facts: &Observations,
+    drafts: &mut Drafts,
+) {
     for command in commands {
         if let Some(option) = &command.misplaced {
             let draft = drafts.add("option-after-program", Severity::Warning, &command.quote);
@@ -100,7 +105,7 @@ pub fn judge(commands: &[Command], run_of: impl Fn(u64) -> usize, facts: &Facts,
         let command = commands.iter().rfind(|command| command.quote.at <= at);
         command.filter(|command| run_of(command.quote.at) == run_of(at)).and_then(|command| command.ranks)
     };
-    // One such line from each of several runs is normal, and so are two kinds of line from one process.
+    // "Rank 0 of 1" is a fault only if it repeats within one run, in the same wording.
     let alone: Vec<_> = facts.of("alone").collect();
     for run in alone.chunk_by(|one, next| run_of(one.at()) == run_of(next.at())) {
         let repeated =
@@ -109,16 +114,16 @@ pub fn judge(commands: &[Command], run_of: impl Fn(u64) -> usize, facts: &Facts,
         // A paste may stop after the first line.
         let is_cut_short = ranks > Some(1) && facts.of("greeting").all(|greeting| greeting.value == "0");
         if is_cut_short || ranks != Some(1) && (0..run.len()).any(repeated) {
-            for sighting in run {
-                drafts.add("launcher-library-mismatch", Severity::Fatal, &sighting.quote);
+            for observation in run {
+                drafts.add("launcher-library-mismatch", Severity::Fatal, &observation.quote);
             }
         }
     }
     let [greetings, figures] = ["greeting", "lone-figure"].map(|clue| Vec::from_iter(facts.of(clue)));
-    let same_run = |one: &&Sighting, next: &&Sighting| run_of(one.at()) == run_of(next.at());
+    let same_run = |one: &&Observation, next: &&Observation| run_of(one.at()) == run_of(next.at());
     for run in greetings.chunk_by(same_run).chain(figures.chunk_by(same_run)) {
         let Some(ranks) = ranks_of(run[0].at()).filter(|_| run.len() > 1) else { continue };
-        // A paste may stop early. But the threads of one rank also greet alike, and they know the job's size.
+        // The log may be cut short. Threads of one rank also repeat a greeting, but they print the true job size.
         let first = run[0];
         let is_cut_short = ranks > run.len() as u64
             && first.sign.topic == "greeting"
@@ -126,8 +131,8 @@ pub fn judge(commands: &[Command], run_of: impl Fn(u64) -> usize, facts: &Facts,
             && !first.words.split_whitespace().any(|word| word.parse() == Ok(ranks));
         let is_whole_job = ranks == run.len() as u64;
         if (is_whole_job || is_cut_short) && run.iter().all(|greeting| matches!(&*greeting.value, "0" | "")) {
-            for sighting in run {
-                drafts.add("launcher-library-mismatch", Severity::Fatal, &sighting.quote);
+            for observation in run {
+                drafts.add("launcher-library-mismatch", Severity::Fatal, &observation.quote);
             }
         }
     }

@@ -1,15 +1,15 @@
-//! What the rest of a log adds to a kind's own signs: whom a timeout names, what the limits are, and what
-//! UCX had to choose from.
+//! Adds detail to findings from the rest of the log: which peer a timeout names, the limits, and UCX's available
+//! transports.
 
 use super::draft::Drafts;
-use super::facts::{Facts, Sighting};
+use super::facts::{Observation, Observations};
 use super::ports::Port;
 use crate::Severity;
 
 /// The largest limit on locked memory, in KiB, that a distribution sets by default. RDMA needs far more.
 const LOW_MEMLOCK: u64 = 65536;
 
-pub fn judge(ports: &[Port], facts: &Facts, drafts: &mut Drafts) {
+pub fn judge(ports: &[Port], facts: &Observations, drafts: &mut Drafts) {
     judge_timeout(facts, drafts);
     judge_transports(ports, facts, drafts);
     judge_memlock(facts, drafts);
@@ -30,7 +30,7 @@ pub fn judge(ports: &[Port], facts: &Facts, drafts: &mut Drafts) {
     }
 }
 
-fn judge_timeout(facts: &Facts, drafts: &mut Drafts) {
+fn judge_timeout(facts: &Observations, drafts: &mut Drafts) {
     let Some(draft) = drafts.get("transport-retry-exceeded") else { return };
     let lids = facts.values("remote-lid");
     let mut peers: Vec<String> =
@@ -76,7 +76,7 @@ fn judge_timeout(facts: &Facts, drafts: &mut Drafts) {
     }
 }
 
-fn judge_transports(ports: &[Port], facts: &Facts, drafts: &mut Drafts) {
+fn judge_transports(ports: &[Port], facts: &Observations, drafts: &mut Drafts) {
     // TCP alone is as it should be, unless something shows that the host has an RDMA port.
     let with_port = facts.first("ucx-tcp").filter(|_| ports.iter().any(Port::is_active));
     if let Some(tcp) = facts.first("ucx-over-ipoib").or(with_port).filter(|_| !facts.has("ucx-rdma")) {
@@ -85,16 +85,16 @@ fn judge_transports(ports: &[Port], facts: &Facts, drafts: &mut Drafts) {
     }
 }
 
-fn judge_memlock(facts: &Facts, drafts: &mut Drafts) {
+fn judge_memlock(facts: &Observations, drafts: &mut Drafts) {
     // /proc/PID/limits gives the soft and the hard limit side by side, which the flat text cannot tell apart.
-    let soft = |limit: &Sighting| {
+    let soft = |limit: &Observation| {
         Some(limit.words.split_whitespace().find_map(|word| word.parse::<u64>().ok())? / 1024)
     };
     let in_bytes = facts.of("locked-bytes").map(|limit| (limit, soft(limit)));
     for (limit, kilobytes) in
         facts.of("locked-kilobytes").map(|limit| (limit, limit.value.parse().ok())).chain(in_bytes)
     {
-        // People paste their limits under every kind of failure.
+        // Bug reports include `ulimit -a` whatever the failure, so a low limit alone proves little.
         let is_relevant = drafts.all.iter().all(|draft| draft.severity != Severity::Fatal)
             || drafts.has_any(&["memlock-limit", "create-qp-failed"]);
         match kilobytes {

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::draft::Drafts;
-use super::facts::{Facts, Sighting};
+use super::facts::{Observation, Observations};
 use crate::Severity;
 
 /// Each counter's clue, its kind, and the count from which a single reading is a finding.
@@ -19,26 +19,26 @@ const COUNTERS: [(&str, &str, u64); 8] = [
     ("discards", "roce-packet-loss", 1000),
 ];
 
-pub fn judge(facts: &Facts, drafts: &mut Drafts) {
+pub fn judge(facts: &Observations, drafts: &mut Drafts) {
     let mut port = "";
-    let mut readings: HashMap<_, (u64, &Sighting)> = HashMap::new();
-    for sighting in facts.all() {
-        if sighting.sign.topic == "counter-port" {
-            port = &sighting.value;
+    let mut readings: HashMap<_, (u64, &Observation)> = HashMap::new();
+    for observation in facts.all() {
+        if observation.sign.topic == "counter-port" {
+            port = &observation.value;
         }
-        let Some(&(clue, id, large)) = COUNTERS.iter().find(|counter| counter.0 == sighting.sign.topic)
+        let Some(&(clue, id, large)) = COUNTERS.iter().find(|counter| counter.0 == observation.sign.topic)
         else {
             continue;
         };
-        let count = sighting.value.parse().unwrap_or(u64::MAX);
+        let count = observation.value.parse().unwrap_or(u64::MAX);
         // One clue may stand for several counters, such as one for each priority.
-        let name = sighting.words.split([':', '=']).next().filter(|_| clue == "discards");
-        match readings.insert((clue, name, port, &sighting.host), (count, sighting)) {
+        let name = observation.words.split([':', '=']).next().filter(|_| clue == "discards");
+        match readings.insert((clue, name, port, &observation.host), (count, observation)) {
             Some((earlier, line)) if count > earlier => {
                 let remark = "A count rose between two readings, so it is happening now.";
-                drafts.add(id, Severity::Warning, &line.quote).quote(&sighting.quote).remark(remark);
+                drafts.add(id, Severity::Warning, &line.quote).quote(&observation.quote).remark(remark);
             }
-            _ if count >= large => _ = drafts.add(id, Severity::Warning, &sighting.quote),
+            _ if count >= large => _ = drafts.add(id, Severity::Warning, &observation.quote),
             _ if count > 0 => drafts
                 .note("The error counts are small. They matter only if a second reading shows them rising."),
             _ => {}
@@ -54,12 +54,12 @@ pub fn judge(facts: &Facts, drafts: &mut Drafts) {
     // The top bit marks a full member.
     let keys: Vec<_> =
         facts.of("pkey").filter_map(|key| Some((u16::from_str_radix(&key.value, 16).ok()?, key))).collect();
-    for (key, sighting) in &keys {
+    for (key, observation) in &keys {
         let differs = (key ^ keys[0].0) & 0x7fff != 0;
         if differs || keys.iter().all(|(key, _)| key & 0x8000 == 0) {
             let why = if differs { "names different partitions" } else { "is a limited membership" };
             let draft =
-                drafts.add("pkey-mismatch", Severity::Warning, &sighting.quote).quote(&keys[0].1.quote);
+                drafts.add("pkey-mismatch", Severity::Warning, &observation.quote).quote(&keys[0].1.quote);
             draft.remark(format!("Index 0, which jobs use by default, {why}."));
         }
     }

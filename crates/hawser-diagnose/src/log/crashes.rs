@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 
 use super::draft::Drafts;
-use super::facts::{Facts, Sighting};
-use super::frames::{Frame, Trace};
+use super::facts::{Observation, Observations};
+use super::frames::{StackFrame, StackTrace};
 use super::pattern;
 use crate::Severity;
 
@@ -45,24 +45,24 @@ fn is(names: &Regex, name: &str) -> bool {
     names.is_match(name.as_bytes())
 }
 
-fn is_system(frame: &Frame) -> bool {
+fn is_system(frame: &StackFrame) -> bool {
     is(&SYSTEM_FILE, &frame.file)
         || frame.file.is_empty() && (frame.symbol.is_empty() || is(&SYSTEM_SYMBOL, &frame.symbol))
 }
 
-fn is_library(frame: &Frame) -> bool {
+fn is_library(frame: &StackFrame) -> bool {
     is(&LIBRARY_FILE, &frame.file)
         || is(&LIBRARY_SYMBOL, &frame.symbol)
         || is(&LIBRARY_SOURCE, &frame.source)
         || frame.file.is_empty() && frame.symbol.starts_with("mpi_")
 }
 
-fn is_handler(frame: &Frame) -> bool {
+fn is_handler(frame: &StackFrame) -> bool {
     is(&HANDLER, &frame.symbol) || frame.file.starts_with("libucs.") && frame.symbol.is_empty()
 }
 
 /// The first frame that is neither the signal's handling nor the system's.
-fn culprit(trace: &Trace) -> Option<&Frame> {
+fn culprit(trace: &StackTrace) -> Option<&StackFrame> {
     let bottom = trace.frames.iter().position(|frame| is(&BOTTOM, &frame.symbol));
     let frames = &trace.frames[..bottom.unwrap_or(trace.frames.len())];
     let frames = &frames[..=frames.iter().rposition(|frame| !is_system(frame))?];
@@ -76,9 +76,9 @@ fn culprit(trace: &Trace) -> Option<&Frame> {
     below.skip_while(|frame| trampoline.is_none() && is_handler(frame)).find(|frame| !is_system(frame))
 }
 
-pub fn judge(traces: &[Trace], facts: &Facts, drafts: &mut Drafts) {
+pub fn judge(traces: &[StackTrace], facts: &Observations, drafts: &mut Drafts) {
     let topics = ["fault", "bus-error", "abort-signal", "interrupt"];
-    let signals: Vec<&Sighting> =
+    let signals: Vec<&Observation> =
         facts.all().iter().filter(|each| topics.contains(&each.sign.topic)).collect();
     let mut is_placed = facts.has("placed-crash");
     let (mut finalizing, mut stacks) = (0, 0);

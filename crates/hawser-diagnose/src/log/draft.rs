@@ -1,21 +1,21 @@
 //! Findings while they are being worked out: one for each kind, which gathers lines and remarks from every
 //! reader, and becomes a `Finding` only after the echoes have been told from the causes.
 
-use super::facts::{Facts, Quote};
+use super::facts::{Observations, Quote};
 use crate::Severity;
 
-pub struct Draft {
+pub struct DraftFinding {
     pub id: &'static str,
     pub severity: Severity,
     pub quotes: Vec<Quote>,
     /// What this log adds to the kind's general advice.
     pub remarks: Vec<String>,
     pub place: String,
-    /// Whether an earlier failure would explain every sign of it.
+    /// Whether it may be an echo: each of its signs could follow from an earlier failure.
     pub follows: bool,
 }
 
-impl Draft {
+impl DraftFinding {
     pub fn remark(&mut self, text: impl Into<String>) -> &mut Self {
         let text = text.into();
         if !self.remarks.contains(&text) {
@@ -36,18 +36,18 @@ impl Draft {
 
 #[derive(Default)]
 pub struct Drafts {
-    pub all: Vec<Draft>,
+    pub all: Vec<DraftFinding>,
     pub notes: Vec<String>,
 }
 
 impl Drafts {
     /// The kinds whose own signs were seen.
-    pub fn from_signs(facts: &Facts) -> Self {
+    pub fn from_signs(facts: &Observations) -> Self {
         let mut drafts = Self::default();
-        for sighting in facts.all() {
-            let sign = sighting.sign;
+        for observation in facts.all() {
+            let sign = observation.sign;
             let Some(severity) = sign.severity else { continue };
-            let draft = drafts.open(sign.topic, severity, sign.follows).quote(&sighting.quote);
+            let draft = drafts.open(sign.topic, severity, sign.follows).quote(&observation.quote);
             if let Some(means) = sign.means {
                 draft.remark(means);
             }
@@ -56,14 +56,14 @@ impl Drafts {
     }
 
     /// Adds a line to the kind's draft, which is begun if need be.
-    pub fn add(&mut self, id: &'static str, severity: Severity, quote: &Quote) -> &mut Draft {
+    pub fn add(&mut self, id: &'static str, severity: Severity, quote: &Quote) -> &mut DraftFinding {
         self.open(id, severity, false).quote(quote)
     }
 
-    pub fn open(&mut self, id: &'static str, severity: Severity, follows: bool) -> &mut Draft {
+    pub fn open(&mut self, id: &'static str, severity: Severity, follows: bool) -> &mut DraftFinding {
         let index = self.all.iter().position(|draft| draft.id == id).unwrap_or_else(|| {
             let (quotes, remarks, place) = Default::default();
-            self.all.push(Draft { id, severity, quotes, remarks, place, follows });
+            self.all.push(DraftFinding { id, severity, quotes, remarks, place, follows });
             self.all.len() - 1
         });
         let draft = &mut self.all[index];
@@ -72,7 +72,7 @@ impl Drafts {
         draft
     }
 
-    pub fn get(&mut self, id: &str) -> Option<&mut Draft> {
+    pub fn get(&mut self, id: &str) -> Option<&mut DraftFinding> {
         self.all.iter_mut().find(|draft| draft.id == id)
     }
 

@@ -1,9 +1,9 @@
 //! Tells causes from their echoes. An echo is no finding of its own: its cause names it, so that nothing
 //! is hidden. Only failures of the same run can echo each other.
 
-use super::Places;
-use super::draft::{Draft, Drafts};
-use super::facts::Facts;
+use super::Locations;
+use super::draft::{DraftFinding, Drafts};
+use super::facts::Observations;
 use crate::Severity;
 
 /// The kinds in which a rank dies, and the errors that its peers then get.
@@ -11,14 +11,14 @@ const DEATHS: [&str; 5] =
     ["rank-killed", "app-crash", "mpi-library-crash", "crash-no-frames", "message-truncated"];
 const PEER_ERRORS: [&str; 3] = ["transport-retry-exceeded", "rdma-access-error", "roce-packet-loss"];
 
-fn explains(cause: &Draft, echo: &Draft, facts: &Facts) -> bool {
+fn explains(cause: &DraftFinding, echo: &DraftFinding, facts: &Observations) -> bool {
     let is_earlier = cause.first_line() <= echo.first_line();
     // The scheduler reports a lack of memory only when the step has ended.
     let is_out_of_memory = cause.id == "rank-killed" && facts.has("out-of-memory");
     // A launcher lists the ranks that it killed in any order with the one that crashed.
     let is_cleanup = echo.id == "rank-killed" && DEATHS.contains(&cause.id);
     // The library aborts after an error of its own, which other ranks' output may have pushed further down.
-    let is_abort = |draft: &Draft| draft.follows && draft.id == "mpi-library-crash";
+    let is_abort = |draft: &DraftFinding| draft.follows && draft.id == "mpi-library-crash";
     cause.severity == Severity::Fatal
         && if echo.follows {
             is_earlier || is_cleanup || is_out_of_memory || is_abort(echo) && !cause.follows
@@ -30,13 +30,13 @@ fn explains(cause: &Draft, echo: &Draft, facts: &Facts) -> bool {
         }
 }
 
-pub fn fold(places: &Places, facts: &Facts, drafts: &mut Drafts) {
+pub fn fold(places: &Locations, facts: &Observations, drafts: &mut Drafts) {
     let drafts = &mut drafts.all;
-    drafts.sort_by_key(Draft::first_line);
-    // From the last, so that an echo of an echo goes to the root.
+    drafts.sort_by_key(DraftFinding::first_line);
+    // Go from the last to the first, so that a chain of echoes ends up under its root cause.
     for index in (0..drafts.len()).rev() {
         let echo = &drafts[index];
-        let shares_runs = |cause: &Draft| {
+        let shares_runs = |cause: &DraftFinding| {
             echo.quotes
                 .iter()
                 .all(|line| cause.quotes.iter().any(|other| places.run(other.at) == places.run(line.at)))
@@ -57,7 +57,8 @@ pub fn fold(places: &Places, facts: &Facts, drafts: &mut Drafts) {
         }
     }
     // A failure to link belongs to no run.
-    let ends_a_run = |draft: &Draft| draft.severity == Severity::Fatal && draft.id != "dev-library-missing";
+    let ends_a_run =
+        |draft: &DraftFinding| draft.severity == Severity::Fatal && draft.id != "dev-library-missing";
     let fatal: Vec<_> =
         drafts.iter().filter(|draft| ends_a_run(draft)).map(|draft| (draft.id, draft.first_line())).collect();
     for draft in drafts.iter_mut().filter(|draft| ends_a_run(draft)) {

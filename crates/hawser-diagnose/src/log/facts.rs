@@ -1,13 +1,12 @@
-//! What has been seen in the log so far: each sign that held, with its line. The number kept of each sign
-//! is bounded, and a sign that is full costs nothing more.
+//! The observations so far: each sign that matched, with its line. The number kept of each sign is bounded.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::table::{Sign, TABLE};
-use super::window::Window;
+use super::window::TextWindow;
 
-/// How many sightings are kept of one sign of a kind, and of a clue.
+/// How many observations are kept of one sign of a kind, and of a clue.
 const FAILURES: usize = 100;
 pub const CLUES: usize = 2000;
 
@@ -19,12 +18,12 @@ pub struct Quote {
 }
 
 impl Quote {
-    pub fn of(window: &Window, line: usize) -> Self {
+    pub fn of(window: &TextWindow, line: usize) -> Self {
         Self { at: window.lines[line].at, text: window.quote(line) }
     }
 }
 
-pub struct Sighting {
+pub struct Observation {
     pub sign: &'static Sign,
     pub quote: Quote,
     pub value: String,
@@ -34,40 +33,41 @@ pub struct Sighting {
     pub words: String,
 }
 
-impl Sighting {
+impl Observation {
     pub fn at(&self) -> u64 {
         self.quote.at
     }
 }
 
-pub struct Facts {
+pub struct Observations {
     /// In the order of the log.
-    sightings: Vec<Sighting>,
-    /// The places of each topic's sightings among them.
+    observations: Vec<Observation>,
+    /// The places of each topic's observations among them.
     topics: HashMap<&'static str, Vec<usize>>,
     room: Vec<usize>,
 }
 
-impl Default for Facts {
+impl Default for Observations {
     fn default() -> Self {
         let room = TABLE.signs.iter().map(|sign| if sign.severity.is_some() { FAILURES } else { CLUES });
         let topics = TABLE.signs.iter().map(|sign| (sign.topic, Vec::new())).collect();
-        Self { sightings: Vec::new(), topics, room: room.collect() }
+        Self { observations: Vec::new(), topics, room: room.collect() }
     }
 }
 
-/// What a window holds that must be read from its lines.
+/// Where stack traces, commands and tables start in a window. They are parsed from its lines, and not from its flat
+/// text.
 #[derive(Default)]
-pub struct Leads {
+pub struct BlockStarts {
     pub has_frames: bool,
     pub commands: Vec<usize>,
     /// Each perftest table's heading, and the value of its clue.
     pub tables: Vec<(usize, String)>,
 }
 
-impl Facts {
-    pub fn gather(&mut self, window: &Window) -> Leads {
-        let mut leads = Leads::default();
+impl Observations {
+    pub fn gather(&mut self, window: &TextWindow) -> BlockStarts {
+        let mut block_starts = BlockStarts::default();
         let mut found: Vec<(usize, Range<usize>, &'static Sign)> = Vec::new();
         let mut last_lines = vec![usize::MAX; TABLE.signs.len()];
         for hit in TABLE.phrases.find_overlapping_iter(&window.flat) {
@@ -77,7 +77,7 @@ impl Facts {
                 continue;
             }
             if sign.topic == "frame" {
-                leads.has_frames = true;
+                block_starts.has_frames = true;
                 continue;
             }
             if !sign.holds(&window.flat, &hit.range()) {
@@ -94,8 +94,8 @@ impl Facts {
         for (line, phrase, sign) in found {
             let (value, end) = sign.value(&window.flat, &phrase);
             match sign.topic {
-                "launcher" => leads.commands.push(line),
-                "test-table" => leads.tables.push((line, value.clone())),
+                "launcher" => block_starts.commands.push(line),
+                "test-table" => block_starts.tables.push((line, value.clone())),
                 _ => {}
             }
             let mut quote = Quote::of(window, line);
@@ -106,21 +106,21 @@ impl Facts {
                 }
             }
             let (writer, host, words) = (window.lines[line].writer, window.host(line), window.words(line));
-            self.topics.entry(sign.topic).or_default().push(self.sightings.len());
-            self.sightings.push(Sighting { sign, quote, value, writer, host, words });
+            self.topics.entry(sign.topic).or_default().push(self.observations.len());
+            self.observations.push(Observation { sign, quote, value, writer, host, words });
         }
-        leads
+        block_starts
     }
 
-    pub fn all(&self) -> &[Sighting] {
-        &self.sightings
+    pub fn all(&self) -> &[Observation] {
+        &self.observations
     }
 
-    pub fn of(&self, topic: &'static str) -> impl DoubleEndedIterator<Item = &Sighting> + Clone {
-        self.topics[topic].iter().map(|&place| &self.sightings[place])
+    pub fn of(&self, topic: &'static str) -> impl DoubleEndedIterator<Item = &Observation> + Clone {
+        self.topics[topic].iter().map(|&place| &self.observations[place])
     }
 
-    pub fn first(&self, topic: &'static str) -> Option<&Sighting> {
+    pub fn first(&self, topic: &'static str) -> Option<&Observation> {
         self.of(topic).next()
     }
 
@@ -131,7 +131,10 @@ impl Facts {
     /// The different values of a clue, in the order of their first lines.
     pub fn values(&self, topic: &'static str) -> Vec<&str> {
         let mut seen = HashSet::new();
-        self.of(topic).map(|sighting| sighting.value.as_str()).filter(|value| seen.insert(*value)).collect()
+        self.of(topic)
+            .map(|observation| observation.value.as_str())
+            .filter(|value| seen.insert(*value))
+            .collect()
     }
 
     /// Whether the log holds more of this topic than was kept.

@@ -8,7 +8,7 @@ use regex::bytes::{Captures, Match, Regex};
 
 use super::facts::Quote;
 use super::pattern;
-use super::window::Window;
+use super::window::TextWindow;
 
 pub const TRACES: usize = 1000;
 const FRAMES: usize = 100;
@@ -56,7 +56,7 @@ fn forms(sources: [&str; 3]) -> [Regex; 3] {
     sources.map(|source| pattern(&format!("(?x)^{source}")))
 }
 
-/// The groups of a pattern that seldom matches. Finding them costs far more than finding that there are none.
+/// Like `captures`, but tests for a match first, which is much cheaper when there is none.
 fn groups<'a>(pattern: &Regex, text: &'a [u8]) -> Option<Captures<'a>> {
     pattern.is_match(text).then(|| pattern.captures(text))?
 }
@@ -76,7 +76,7 @@ static HEADING: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"^(?:Image +PC |=+ Backtrace:|in expression starting at |signal \(\d+[.\d]*\): )")
 });
 
-pub struct Frame {
+pub struct StackFrame {
     /// The library or program without its folder, in lower case. Either name may be empty.
     pub file: String,
     pub symbol: String,
@@ -86,8 +86,8 @@ pub struct Frame {
 }
 
 #[derive(Default)]
-pub struct Trace {
-    pub frames: Vec<Frame>,
+pub struct StackTrace {
+    pub frames: Vec<StackFrame>,
     /// Whether it is in a debugger's form, and so may be of a process that still runs.
     pub is_debugger: bool,
     process: Vec<u8>,
@@ -97,7 +97,7 @@ pub struct Trace {
     last_line: u64,
 }
 
-impl Trace {
+impl StackTrace {
     pub fn is_whole(&self) -> bool {
         self.numbers.start == 0
     }
@@ -113,7 +113,7 @@ impl Trace {
     }
 }
 
-pub fn read(window: &Window, traces: &mut Vec<Trace>) {
+pub fn read(window: &TextWindow, traces: &mut Vec<StackTrace>) {
     for line in window.fresh.clone() {
         if traces.len() > TRACES {
             return;
@@ -143,7 +143,7 @@ pub fn read(window: &Window, traces: &mut Vec<Trace>) {
             (&[][..], None, text(place.get(2)), text(place.get(1)))
         } else {
             if HEADING.is_match(body) {
-                traces.push(Trace { writer, last_line: at, ..Trace::default() });
+                traces.push(StackTrace { writer, last_line: at, ..StackTrace::default() });
             }
             continue;
         };
@@ -158,7 +158,7 @@ pub fn read(window: &Window, traces: &mut Vec<Trace>) {
             Some((index, _)) => index,
             None if number.is_none() => continue,
             None => {
-                traces.push(Trace { process: process.to_vec(), writer, ..Trace::default() });
+                traces.push(StackTrace { process: process.to_vec(), writer, ..StackTrace::default() });
                 traces.len() - 1
             }
         };
@@ -181,7 +181,7 @@ pub fn read(window: &Window, traces: &mut Vec<Trace>) {
                 file
             };
             let symbol = symbol.trim_start_matches('?').to_owned();
-            trace.frames.insert(depth, Frame { file, symbol, source, quote: Quote::of(window, line) });
+            trace.frames.insert(depth, StackFrame { file, symbol, source, quote: Quote::of(window, line) });
         }
     }
 }

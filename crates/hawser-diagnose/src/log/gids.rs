@@ -2,7 +2,7 @@
 //! addresses always differ.
 
 use super::draft::Drafts;
-use super::facts::{Facts, Quote, Sighting};
+use super::facts::{Observation, Observations, Quote};
 use super::ports::device_name;
 use crate::Severity;
 
@@ -20,25 +20,25 @@ struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    fn read(sighting: &'a Sighting, port: String) -> Option<Self> {
-        let (port, index, is_link_local) = if sighting.sign.topic == "gid" {
-            let (index, address) = sighting.value.split_once("]:")?;
+    fn read(observation: &'a Observation, port: String) -> Option<Self> {
+        let (port, index, is_link_local) = if observation.sign.topic == "gid" {
+            let (index, address) = observation.value.split_once("]:")?;
             (port, index.parse().ok()?, address.starts_with("fe80"))
         } else {
-            let mut words = sighting.words.split_whitespace();
+            let mut words = observation.words.split_whitespace();
             let port = format!("{}:{}", words.next()?, words.next()?);
-            (port, words.next()?.parse().ok()?, sighting.value.starts_with("fe80"))
+            (port, words.next()?.parse().ok()?, observation.value.starts_with("fe80"))
         };
-        let version = sighting.value.rsplit_once('v').and_then(|(_, version)| version.chars().next());
+        let version = observation.value.rsplit_once('v').and_then(|(_, version)| version.chars().next());
         Some(Self {
             table: 0,
-            host: &sighting.host,
-            writer: sighting.writer,
+            host: &observation.host,
+            writer: observation.writer,
             port,
             index,
             is_link_local,
             version,
-            quote: &sighting.quote,
+            quote: &observation.quote,
         })
     }
 
@@ -52,14 +52,14 @@ impl<'a> Entry<'a> {
     }
 }
 
-fn read(facts: &Facts) -> Vec<Entry<'_>> {
+fn read(facts: &Observations) -> Vec<Entry<'_>> {
     let mut entries: Vec<Entry> = Vec::new();
     let (mut device, mut number) = ("", "1");
-    for sighting in facts.all() {
-        match sighting.sign.topic {
-            "device" => device = device_name(sighting),
-            "port" => number = &sighting.value,
-            "gid" | "gid-row" => entries.extend(Entry::read(sighting, format!("{device}:{number}"))),
+    for observation in facts.all() {
+        match observation.sign.topic {
+            "device" => device = device_name(observation),
+            "port" => number = &observation.value,
+            "gid" | "gid-row" => entries.extend(Entry::read(observation, format!("{device}:{number}"))),
             _ => {}
         }
     }
@@ -78,7 +78,7 @@ fn read(facts: &Facts) -> Vec<Entry<'_>> {
     entries
 }
 
-pub fn judge(facts: &Facts, drafts: &mut Drafts) {
+pub fn judge(facts: &Observations, drafts: &mut Drafts) {
     let entries = read(facts);
     let ports: Vec<&[Entry]> =
         entries.chunk_by(|one, next| (one.table, &one.port) == (next.table, &next.port)).collect();

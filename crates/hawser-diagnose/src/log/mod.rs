@@ -25,11 +25,11 @@ use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
 
-use self::commands::Command;
-use self::draft::{Draft, Drafts};
-use self::facts::Facts;
+use self::commands::LaunchCommand;
+use self::draft::{DraftFinding, Drafts};
+use self::facts::Observations;
 use self::table::TABLE;
-use self::window::Window;
+use self::window::TextWindow;
 use crate::{Finding, Report, Severity};
 
 /// How many lines a finding quotes, how many remarks it makes, and how many notes a report has.
@@ -58,14 +58,14 @@ pub fn kinds() -> impl Iterator<Item = &'static str> {
 
 /// Lines are counted through all inputs. This finds a line's input, and the run of a job that it is part of.
 #[derive(Default)]
-struct Places {
+struct Locations {
     /// Each input's name, and the number of lines before it.
     inputs: Vec<(String, u64)>,
     /// The lines of the launchers' commands.
     runs: Vec<u64>,
 }
 
-impl Places {
+impl Locations {
     fn name(&self, at: u64) -> String {
         match &self.inputs[..self.inputs.partition_point(|(_, before)| *before < at)] {
             [.., (name, before)] if self.inputs.len() > 1 => format!("{name}:{}", at - before),
@@ -81,12 +81,12 @@ impl Places {
 /// Reads any number of logs as parts of one story, such as the output of two hosts.
 #[derive(Default)]
 pub struct LogReader {
-    places: Places,
+    places: Locations,
     lines: u64,
     has_text: bool,
-    facts: Facts,
-    traces: Vec<frames::Trace>,
-    commands: Vec<Command>,
+    facts: Observations,
+    traces: Vec<frames::StackTrace>,
+    commands: Vec<LaunchCommand>,
     tables: Vec<perftest::Table>,
 }
 
@@ -95,7 +95,7 @@ impl LogReader {
     pub fn read(&mut self, name: &str, input: impl Read) -> io::Result<()> {
         let before = self.lines;
         self.places.inputs.push((name.to_owned(), before));
-        let mut window = Window::default();
+        let mut window = TextWindow::default();
         let lines = lines::split(input, |piece, number, continues| {
             window.push(piece, before + number, continues);
             if window.is_full() {
@@ -110,14 +110,15 @@ impl LogReader {
         Ok(())
     }
 
-    fn take(&mut self, window: &Window) {
+    fn take(&mut self, window: &TextWindow) {
         self.has_text |= !window.flat.is_empty();
-        let leads = self.facts.gather(window);
-        if leads.has_frames {
+        let block_starts = self.facts.gather(window);
+        if block_starts.has_frames {
             frames::read(window, &mut self.traces);
         }
-        self.commands.extend(leads.commands.iter().filter_map(|&line| Command::read(window, line)));
-        let tables = leads.tables.iter().take(perftest::TABLES - self.tables.len());
+        self.commands
+            .extend(block_starts.commands.iter().filter_map(|&line| LaunchCommand::read(window, line)));
+        let tables = block_starts.tables.iter().take(perftest::TABLES - self.tables.len());
         self.tables.extend(tables.map(|(line, clue)| perftest::Table::read(window, *line, clue)));
     }
 
@@ -169,7 +170,7 @@ impl LogReader {
         }
     }
 
-    fn finding(&self, mut draft: Draft) -> Finding {
+    fn finding(&self, mut draft: DraftFinding) -> Finding {
         let kind = TABLE.kind(draft.id);
         draft.quotes.sort();
         draft.quotes.dedup_by_key(|quote| quote.at);
@@ -196,7 +197,7 @@ impl LogReader {
     }
 
     /// The host and device that the finding's lines name, or else the fields of Open MPI's banner under them.
-    fn reporter(&self, draft: &Draft) -> String {
+    fn reporter(&self, draft: &DraftFinding) -> String {
         let first = draft.first_line();
         let field = |clue| {
             let field = self.facts.of(clue).find(|field| (first..first + 10).contains(&field.at()))?;

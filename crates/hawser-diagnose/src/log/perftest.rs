@@ -1,9 +1,9 @@
 //! Perftest's tables: what they show, and whether they tested the path that failed.
 
 use super::draft::Drafts;
-use super::facts::{Facts, Quote};
+use super::facts::{Observations, Quote};
 use super::ports::Port;
-use super::window::Window;
+use super::window::TextWindow;
 use crate::Severity;
 use crate::verdict::{self, Latency};
 
@@ -27,7 +27,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn read(window: &Window, heading: usize, clue: &str) -> Self {
+    pub fn read(window: &TextWindow, heading: usize, clue: &str) -> Self {
         let unit =
             (clue != "t_min").then(|| if clue.ends_with("gb") { 1.0 } else { 8.0 * 1_048_576.0 / 1e9 });
         let mut table = Self { at: window.lines[heading].at, unit, rows: Vec::new() };
@@ -77,9 +77,12 @@ impl Table {
         }
     }
 
-    fn judge(&self, ports: &[Port], facts: &Facts, drafts: &mut Drafts) {
+    fn judge(&self, ports: &[Port], facts: &Observations, drafts: &mut Drafts) {
         let header = |clue| {
-            facts.of(clue).rfind(|sighting| sighting.at() < self.at).map(|sighting| sighting.value.as_str())
+            facts
+                .of(clue)
+                .rfind(|observation| observation.at() < self.at)
+                .map(|observation| observation.value.as_str())
         };
         let is_unsound = |row: &&Row| {
             row.numbers[2] == 0.0 || row.numbers.get(8).is_some_and(|&tail| tail > row.numbers[3])
@@ -121,7 +124,7 @@ impl Table {
     }
 }
 
-pub fn judge(tables: &[Table], ports: &[Port], facts: &Facts, drafts: &mut Drafts) {
+pub fn judge(tables: &[Table], ports: &[Port], facts: &Observations, drafts: &mut Drafts) {
     for table in tables {
         table.judge(ports, facts, drafts);
     }

@@ -4,12 +4,12 @@
 use std::collections::HashSet;
 
 use super::draft::Drafts;
-use super::facts::{Facts, Quote, Sighting};
+use super::facts::{Observation, Observations, Quote};
 use crate::Severity;
 
 #[derive(Default)]
 pub struct Port<'a> {
-    /// Which host's listing it is in. A paste seldom names its hosts, but a port that comes again is another's.
+    /// The index of its host's listing. Logs seldom name hosts, so a repeated port name starts the next host's.
     listing: usize,
     host: &'a str,
     pub device: &'a str,
@@ -18,10 +18,10 @@ pub struct Port<'a> {
     state: &'a str,
     state_line: Quote,
     physical: &'a str,
-    layer: Option<&'a Sighting>,
-    rate: Option<&'a Sighting>,
-    width: Option<&'a Sighting>,
-    mtu: Option<&'a Sighting>,
+    layer: Option<&'a Observation>,
+    rate: Option<&'a Observation>,
+    width: Option<&'a Observation>,
+    mtu: Option<&'a Observation>,
 }
 
 impl Port<'_> {
@@ -59,41 +59,41 @@ impl Port<'_> {
 }
 
 /// The name in a `device` clue.
-pub fn device_name(clue: &Sighting) -> &str {
+pub fn device_name(clue: &Observation) -> &str {
     match clue.words.trim_end().split_once("CA '") {
         Some((_, name)) => name.trim_end_matches('\''),
         None => clue.value.trim_end_matches("transport:"),
     }
 }
 
-pub fn read(facts: &Facts) -> Vec<Port<'_>> {
+pub fn read(facts: &Observations) -> Vec<Port<'_>> {
     let devices: Vec<_> = facts.of("device").filter(|clue| !device_name(clue).is_empty()).collect();
     // Under `srun -l ibstat` the hosts write at once, and only their labels tell them apart.
     let is_parallel = devices.iter().any(|one| {
         devices.iter().any(|other| device_name(one) == device_name(other) && one.writer != other.writer)
     });
-    let mut sightings: Vec<_> = facts.all().iter().collect();
+    let mut observations: Vec<_> = facts.all().iter().collect();
     if is_parallel {
-        sightings.sort_by_key(|sighting| sighting.writer);
+        observations.sort_by_key(|observation| observation.writer);
     }
     let mut ports: Vec<Port> = Vec::new();
     let (mut prompt, mut device, mut model, mut number, mut listing) = ("", "", "", "1", 0);
-    for sighting in sightings {
-        let (topic, value) = (sighting.sign.topic, sighting.value.as_str());
+    for observation in observations {
+        let (topic, value) = (observation.sign.topic, observation.value.as_str());
         match (topic, ports.last_mut().filter(|port| port.device == device)) {
             ("prompt-host", _) => prompt = value,
-            ("device", _) if !device_name(sighting).is_empty() => {
-                (device, number) = (device_name(sighting), "1")
+            ("device", _) if !device_name(observation).is_empty() => {
+                (device, number) = (device_name(observation), "1")
             }
             ("device-model", _) => model = value,
             ("port", _) => number = value,
             ("physical-state", Some(port)) => port.physical = value,
-            ("link-layer", Some(port)) => port.layer = Some(sighting),
-            ("rate", Some(port)) if sighting.at() - port.state_line.at.min(sighting.at()) < 20 => {
-                port.rate = port.rate.or(Some(sighting));
+            ("link-layer", Some(port)) => port.layer = Some(observation),
+            ("rate", Some(port)) if observation.at() - port.state_line.at.min(observation.at()) < 20 => {
+                port.rate = port.rate.or(Some(observation));
             }
-            ("width", Some(port)) => port.width = Some(sighting),
-            ("active-mtu", Some(port)) if port.mtu.is_none() => port.mtu = Some(sighting),
+            ("width", Some(port)) => port.width = Some(observation),
+            ("active-mtu", Some(port)) if port.mtu.is_none() => port.mtu = Some(observation),
             ("state" | "brief-port" | "brief-port-down" | "active-mtu", _) => {
                 let state = match topic {
                     "state" => value,
@@ -103,12 +103,13 @@ pub fn read(facts: &Facts) -> Vec<Port<'_>> {
                 if topic.starts_with("brief") {
                     device = value;
                 }
-                let host = if sighting.host.is_empty() { prompt } else { &sighting.host };
+                let host = if observation.host.is_empty() { prompt } else { &observation.host };
                 let mut listed = ports.iter().rev().take_while(|port| port.listing == listing);
                 let is_new =
                     listed.any(|port| port.host != host || (port.device, port.number) == (device, number));
                 listing += usize::from(is_new);
-                let (state_line, mtu) = (sighting.quote.clone(), (topic == "active-mtu").then_some(sighting));
+                let (state_line, mtu) =
+                    (observation.quote.clone(), (topic == "active-mtu").then_some(observation));
                 ports.push(Port {
                     listing,
                     host,
@@ -135,7 +136,7 @@ pub fn read(facts: &Facts) -> Vec<Port<'_>> {
     ports
 }
 
-pub fn judge(ports: &[Port], facts: &Facts, drafts: &mut Drafts) {
+pub fn judge(ports: &[Port], facts: &Observations, drafts: &mut Drafts) {
     let listings: Vec<&[Port]> = ports.chunk_by(|one, next| one.listing == next.listing).collect();
     // A second tool may list a spare port alone.
     let live = listings.iter().filter(|listing| listing.iter().any(Port::is_active));
@@ -210,7 +211,7 @@ fn judge_rates(active: &[&Port], drafts: &mut Drafts) {
 }
 
 /// Compares each host's ports with the first host's. Ports of one host may differ, being on different networks.
-fn judge_pairs(active: &[&Port], facts: &Facts, drafts: &mut Drafts) {
+fn judge_pairs(active: &[&Port], facts: &Observations, drafts: &mut Drafts) {
     let mut hosts = active.chunk_by(|one, next| one.listing == next.listing);
     let Some(first) = hosts.next() else { return };
     for other in hosts {
@@ -241,25 +242,25 @@ fn judge_pairs(active: &[&Port], facts: &Facts, drafts: &mut Drafts) {
 }
 
 /// The speed and the width in a `pci-able` or `pci-running` clue.
-fn speed_and_width(link: &Sighting) -> Option<(f64, u32)> {
+fn speed_and_width(link: &Observation) -> Option<(f64, u32)> {
     let width = link.value.rsplit_once("widthx")?.1.split('(').next()?;
     Some((link.value.split_once("gt/s")?.0.parse().ok()?, width.parse().ok()?))
 }
 
-fn judge_slots(facts: &Facts, drafts: &mut Drafts) {
+fn judge_slots(facts: &Observations, drafts: &mut Drafts) {
     // An idle GPU slows its link on purpose, and a bridge runs as its device does.
     let (mut is_adapter, mut able) = (true, None);
-    for sighting in facts.all() {
-        match sighting.sign.topic {
-            "pci-device" | "pci-other" => (is_adapter, able) = (sighting.sign.topic == "pci-device", None),
-            "pci-able" => able = Some(sighting),
+    for observation in facts.all() {
+        match observation.sign.topic {
+            "pci-device" | "pci-other" => (is_adapter, able) = (observation.sign.topic == "pci-device", None),
+            "pci-able" => able = Some(observation),
             "pci-running" if is_adapter => {
                 let able = able.take();
-                let compared = able.and_then(speed_and_width).zip(speed_and_width(sighting));
+                let compared = able.and_then(speed_and_width).zip(speed_and_width(observation));
                 let is_less =
                     compared.is_some_and(|(able, running)| running.0 < able.0 || running.1 < able.1);
-                if is_less || sighting.value.contains("downgraded") {
-                    let draft = drafts.add("link-degraded", Severity::Warning, &sighting.quote);
+                if is_less || observation.value.contains("downgraded") {
+                    let draft = drafts.add("link-degraded", Severity::Warning, &observation.quote);
                     draft.quotes.extend(able.map(|able| able.quote.clone()));
                     draft.remark(
                         "It is the PCIe link. That is as designed if the slot can do no more than this.",

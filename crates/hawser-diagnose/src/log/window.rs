@@ -9,9 +9,9 @@ use super::prefix::{Prefix, prefix};
 const SIZE: usize = 1 << 19;
 /// How much text stands on each side of the fresh lines. A whole perftest table fits.
 const MARGIN: usize = 1 << 13;
-/// Lines narrower than this are taken to be that short by nature.
+/// Lines narrower than this are not taken to have been wrapped.
 const NARROWEST: usize = 40;
-/// Joining two numbers by mistake costs more than joining two words, so it needs wider lines.
+/// The same for lines that end in a number, where a wrong join does more harm.
 const NARROWEST_FOR_NUMBERS: usize = 60;
 
 /// Each byte's flat form, or 0 if it has none.
@@ -41,7 +41,7 @@ pub fn flatten(text: &[u8], out: &mut [u8]) -> usize {
 pub struct Line {
     /// The line's number, counted through all inputs.
     pub at: u64,
-    /// An unlabelled line counts as the work of the writer before it.
+    /// A hash of the line's rank or host label. An unlabelled line takes that of the line before it.
     pub writer: u32,
     text: Range<usize>,
     prefix: Prefix,
@@ -49,7 +49,7 @@ pub struct Line {
 }
 
 #[derive(Default)]
-pub struct Window {
+pub struct TextWindow {
     pub lines: Vec<Line>,
     pub fresh: Range<usize>,
     pub flat: Vec<u8>,
@@ -59,7 +59,7 @@ pub struct Window {
     widest: usize,
 }
 
-impl Window {
+impl TextWindow {
     /// Adds a piece, less its control characters and the bytes that are not UTF-8.
     pub fn push(&mut self, piece: &[u8], at: u64, continues: bool) {
         let start = self.text.len();
@@ -134,7 +134,7 @@ impl Window {
         self.order[place.min(self.order.len() - 1)]
     }
 
-    /// Whether the line is as wide as any, as each line that was cut at a fixed column is.
+    /// Whether the line may have been wrapped at a fixed column: no other line is wider.
     pub fn is_cut(&self, index: usize) -> bool {
         self.widest >= NARROWEST && self.lines[index].text.len() == self.widest
     }
@@ -150,7 +150,7 @@ impl Window {
         &self.text[line.text.start + line.prefix.length..line.text.end]
     }
 
-    /// The same as a string.
+    /// The line without its prefix, as a string.
     pub fn words(&self, index: usize) -> String {
         String::from_utf8_lossy(self.body(index)).into_owned()
     }

@@ -32,7 +32,7 @@ fn class_of(parameter: &Parameter) -> Option<&'static str> {
     }
 }
 
-/// The output that the method returns: its flag, or else its only one.
+/// The output parameter that becomes the method's return value: its flag, or else its only output.
 fn result_of(procedure: &Procedure) -> Option<&Parameter> {
     let mut outputs = Vec::from_iter(procedure.parameters.iter().filter(|parameter| {
         parameter.direction == Direction::Out && !matches!(parameter.kind, Kind::Status | Kind::Buffer)

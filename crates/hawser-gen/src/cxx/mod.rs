@@ -67,7 +67,7 @@ pub fn library(abi: Abi) -> String {
         + &variables(abi)
 }
 
-/// The class's description and its table of virtual methods. Every communicator has its own `Clone`.
+/// The class's `type_info` and vtable. Every communicator class has its own `Clone`.
 fn tables(class: &'static str, base: &str, slots: &mut [String]) -> String {
     let (name, mut text) = (mangle::scoped(class), String::new());
     if let Some(slot) = slots.iter_mut().find(|slot| slot.ends_with("_Clone")) {

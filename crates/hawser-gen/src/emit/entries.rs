@@ -69,10 +69,10 @@ fn staging(procedure: &Procedure, abi: Abi) -> Option<String> {
     ))
 }
 
-/// The pieces of an entry point, gathered a parameter at a time.
+/// The source of an entry point, built up one parameter at a time.
 #[derive(Default)]
 struct Call {
-    /// Otherwise handles are converted by calls, which keeps the many entry points quick to compile.
+    /// Whether to inline the conversion of handles. Cold entry points call a function, which compiles faster.
     hot: bool,
     /// The parameter before this one, if that counts a message's items.
     count: Option<&'static str>,

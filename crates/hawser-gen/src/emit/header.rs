@@ -55,7 +55,7 @@ pub fn mpi_ext_h(abi: Abi) -> String {
     include_str!("../../table/header/mpi-ext.h.in").replace("@EXTENSIONS@\n", &declared)
 }
 
-/// Those that could only fail are left out, so that new code learns of it when it is compiled.
+/// Declares the extensions that work. Unsupported ones are left out, so that new code fails at compile time.
 fn working_extensions(abi: Abi) -> String {
     let mut working = extensions(abi);
     working.retain(|procedure| procedure.prefix == "MPIX" && procedure.absent_feature().is_none());

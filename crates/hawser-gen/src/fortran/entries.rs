@@ -5,7 +5,7 @@
 //! `fortran/marshal.h` and `fortran/sections.h` have what they call.
 
 use super::symbols::{export, spellings};
-use super::{Argument, Binding, Role, bindings, extension_bindings, keyword};
+use super::{Argument, FortranProcedure, Role, bindings, extension_bindings, keyword};
 use crate::Abi;
 use crate::emit::header::prototype;
 use crate::kind::HandleKind;
@@ -64,7 +64,7 @@ pub(super) fn older_names(name: &str, abi: Abi) -> Vec<String> {
     names
 }
 
-fn f08_names(binding: &Binding, suffix: &str, abi: Abi) -> Vec<String> {
+fn f08_names(binding: &FortranProcedure, suffix: &str, abi: Abi) -> Vec<String> {
     let mut endings = vec![format!("{}_{suffix}", binding.procedure.name)];
     let own = binding.procedure.prefix;
     let mut prefixes = vec![own.to_owned(), format!("P{own}")];
@@ -76,7 +76,7 @@ fn f08_names(binding: &Binding, suffix: &str, abi: Abi) -> Vec<String> {
     prefixes.iter().flat_map(named).collect()
 }
 
-fn signature(binding: &Binding, choice: &str) -> String {
+fn signature(binding: &FortranProcedure, choice: &str) -> String {
     let declare = |argument: &Argument| {
         let c = match argument.role {
             Role::Integer(c) => c,
@@ -100,20 +100,20 @@ fn signature(binding: &Binding, choice: &str) -> String {
 
 /// The statements around the C call, gathered an argument at a time.
 #[derive(Default)]
-struct Call {
+struct WrapperBody {
     before: String,
     arguments: Vec<String>,
     after: String,
     on_success: String,
 }
 
-fn by_address(binding: &Binding, function: &str, is_f08: bool) -> String {
-    let mut call = Call::default();
+fn by_address(binding: &FortranProcedure, function: &str, is_f08: bool) -> String {
+    let mut call = WrapperBody::default();
     for argument in &binding.arguments {
         let passed = call.convert(binding, argument, is_f08);
         call.arguments.push(passed);
     }
-    let Call { mut before, arguments, mut after, on_success } = call;
+    let WrapperBody { mut before, arguments, mut after, on_success } = call;
     let name = &binding.procedure.name;
     let mut callee = format!("PROFILED({})", binding.procedure.whole_name());
     let calls_back = binding.arguments.iter().any(|argument| matches!(argument.role, Role::Callback(_)));
@@ -124,7 +124,7 @@ fn by_address(binding: &Binding, function: &str, is_f08: bool) -> String {
         if let Some(key) = binding.arguments.iter().find(|argument| argument.role == Role::Keyval) {
             language = format!("attribute_language({}_, {language})", key.name);
         }
-        // No tool may come between the announcement and the procedure.
+        // Call `PMPI_` directly: a profiling tool must not run between `Hawser_set_language` and the procedure.
         callee = format!("PMPI_{name}");
         before += &format!("Hawser_set_language({language});\n");
         after.insert_str(0, "Hawser_set_language(C);\n");
@@ -146,7 +146,7 @@ fn by_address(binding: &Binding, function: &str, is_f08: bool) -> String {
 }
 
 /// How many elements of an array Fortran has given, as a C expression.
-fn length(binding: &Binding, argument: &Argument) -> String {
+fn length(binding: &FortranProcedure, argument: &Argument) -> String {
     let comm = || binding.handle("comm").expect("only a communicator implies a length").name;
     let at_root = |count| format!("(is_root(*{}, *root) ? {count} : 0)", comm());
     let sends = argument.name.starts_with("send");
@@ -163,9 +163,9 @@ fn length(binding: &Binding, argument: &Argument) -> String {
     }
 }
 
-impl Call {
+impl WrapperBody {
     /// Gives the expression that C gets for `argument`.
-    fn convert(&mut self, binding: &Binding, argument: &Argument, is_f08: bool) -> String {
+    fn convert(&mut self, binding: &FortranProcedure, argument: &Argument, is_f08: bool) -> String {
         let Argument { name, role, direction, shape } = *argument;
         let by_value = direction == In && shape == Shape::Scalar;
         // A procedure that says whether it found something leaves its other results alone if it did not.
@@ -267,7 +267,12 @@ impl Call {
         );
     }
 
-    fn convert_handles(&mut self, binding: &Binding, argument: &Argument, kind: &HandleKind) -> String {
+    fn convert_handles(
+        &mut self,
+        binding: &FortranProcedure,
+        argument: &Argument,
+        kind: &HandleKind,
+    ) -> String {
         let Argument { name, direction, shape, .. } = *argument;
         let (c, null) = (format!("MPI_{}", kind.c), format!("MPI_{}_NULL", kind.c.to_uppercase()));
         let prefix = if kind.name == "datatype" { "Type" } else { kind.c };
@@ -281,7 +286,7 @@ impl Call {
                 format!("&{name}_")
             }
             (Shape::Scalar, InOut) => {
-                // What does not change may be a constant.
+                // Write the handle back only if it changed, since the caller may have passed a constant.
                 self.before += &format!("{c} {name}_was = {f2c}(*{name}), {name}_ = {name}_was;\n");
                 self.after += &format!("if ({name}_ != {name}_was) *{name} = {c2f}({name}_);\n");
                 format!("&{name}_")
@@ -307,7 +312,7 @@ impl Call {
 }
 
 /// Opens each section, calls the function that takes addresses, and closes them again.
-fn by_descriptor(binding: &Binding, name: &str) -> String {
+fn by_descriptor(binding: &FortranProcedure, name: &str) -> String {
     let all: Vec<_> = binding.passed().collect();
     let request = binding.new_request();
     let is_partitioned = all.iter().any(|argument| argument.name == "partitions");

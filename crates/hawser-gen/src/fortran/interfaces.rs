@@ -1,7 +1,7 @@
 //! `mpif.h`, and the source of the modules `mpi` and `mpi_f08`, which the user's compiler builds.
 
 use super::symbols::{SIZES, callbacks};
-use super::{Argument, Binding, Role, bindings};
+use super::{Argument, FortranProcedure, Role, bindings};
 use crate::Abi;
 use crate::constant::{constants, error_classes, predefined};
 use crate::kind::HANDLES;
@@ -73,7 +73,7 @@ fn common_blocks(abi: Abi) -> String {
     match abi {
         Abi::Mpich => include_str!("../../table/fortran/commons_mpich.f.in").to_owned(),
         Abi::OpenMpi => open_mpis.to_owned(),
-        // By this one `mpifort` tells an object file from one of Open MPI's.
+        // The extra common block lets `mpifort` tell our objects from Open MPI's.
         Abi::Standard => {
             format!("{open_mpis}      integer HAWSER_ABI\n      common /hawser_abi_standard/ HAWSER_ABI\n")
         }
@@ -184,7 +184,7 @@ fn size_of() -> String {
     SIZES.map(specific).concat()
 }
 
-fn use_mpi(bindings: &[Binding]) -> String {
+fn use_mpi(bindings: &[FortranProcedure]) -> String {
     let mut text = String::new();
     for binding in bindings.iter().filter(|binding| !binding.is_large()) {
         for name in ["MPI", "PMPI"].map(|prefix| format!("{prefix}_{}", binding.stem())) {
@@ -201,8 +201,8 @@ fn use_mpi(bindings: &[Binding]) -> String {
     text
 }
 
-fn f08(bindings: &[Binding], interface: Interface) -> String {
-    let declared = |binding: &Binding| {
+fn f08(bindings: &[FortranProcedure], interface: Interface) -> String {
+    let declared = |binding: &FortranProcedure| {
         binding.passed().map(|argument| declared_type(binding, argument, interface)).collect::<Vec<_>>()
     };
     let mut text = String::new();
@@ -229,7 +229,7 @@ fn f08(bindings: &[Binding], interface: Interface) -> String {
     text
 }
 
-fn result_type(binding: &Binding) -> Option<&'static str> {
+fn result_type(binding: &FortranProcedure) -> Option<&'static str> {
     match binding.procedure.returns {
         Returns::ErrorCode => None,
         Returns::Double => Some("real(selected_real_kind(15))"),
@@ -239,7 +239,7 @@ fn result_type(binding: &Binding) -> Option<&'static str> {
 
 /// An interface body. No result has `intent(out)`, which would let the compiler drop a value that MPI may
 /// leave alone, or that an old program passes twice.
-fn body(binding: &Binding, name: &str, interface: Interface) -> String {
+fn body(binding: &FortranProcedure, name: &str, interface: Interface) -> String {
     let mut names: Vec<_> = binding.passed().map(|argument| argument.name).collect();
     names.extend(binding.has_ierror().then_some("ierror"));
     let list: Vec<_> = names.chunks(4).map(|line| line.join(", ")).collect();
@@ -273,7 +273,7 @@ fn body(binding: &Binding, name: &str, interface: Interface) -> String {
     text + &format!("  end {unit}\n")
 }
 
-fn declared_type(binding: &Binding, argument: &Argument, interface: Interface) -> String {
+fn declared_type(binding: &FortranProcedure, argument: &Argument, interface: Interface) -> String {
     let (is_f08, is_array) = (interface.is_f08(), argument.shape != Shape::Scalar);
     let element = match argument.role {
         Role::Choice => {

@@ -1,6 +1,6 @@
 //! Fortran's view of the table of procedures, and what is generated from it.
 //!
-//! A [`Binding`] says what each of a procedure's arguments is to Fortran. [`entries`] writes the C functions
+//! A [`FortranProcedure`] says what each of a procedure's arguments is to Fortran. [`entries`] writes the C functions
 //! that all three Fortran interfaces call, [`interfaces`] declares them in `mpif.h` and the modules, and
 //! [`symbols`] adds what programs built with the peers' modules import.
 
@@ -62,7 +62,7 @@ pub struct Argument {
     pub shape: Shape,
 }
 
-pub struct Binding {
+pub struct FortranProcedure {
     pub procedure: Procedure,
     /// In C's order.
     pub arguments: Vec<Argument>,
@@ -71,16 +71,16 @@ pub struct Binding {
 /// Their attributes are default integers.
 const MPI_1_ATTRIBUTES: [&str; 5] = ["Keyval_create", "Keyval_free", "Attr_put", "Attr_get", "Attr_delete"];
 
-pub fn bindings() -> Vec<Binding> {
+pub fn bindings() -> Vec<FortranProcedure> {
     bind(procedures())
 }
 
 /// The peers' modules declare these, and ours do not.
-fn extension_bindings(abi: Abi) -> Vec<Binding> {
+fn extension_bindings(abi: Abi) -> Vec<FortranProcedure> {
     bind(extensions(abi))
 }
 
-fn bind(procedures: Vec<Procedure>) -> Vec<Binding> {
+fn bind(procedures: Vec<Procedure>) -> Vec<FortranProcedure> {
     let only_c = |name: &str| {
         name.starts_with("T_")
             || ["_c2f", "_f2c", "_c2f08", "_f082c", "_toint", "_fromint"]
@@ -94,7 +94,7 @@ fn bind(procedures: Vec<Procedure>) -> Vec<Binding> {
             direction: parameter.direction,
             shape: parameter.shape,
         });
-        Binding { arguments: arguments.collect(), procedure }
+        FortranProcedure { arguments: arguments.collect(), procedure }
     };
     procedures
         .into_iter()
@@ -172,7 +172,7 @@ impl Argument {
     }
 }
 
-impl Binding {
+impl FortranProcedure {
     fn stem(&self) -> &str {
         stem(&self.procedure)
     }

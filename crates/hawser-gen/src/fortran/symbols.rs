@@ -80,7 +80,8 @@ pub fn others(abi: Abi) -> String {
     text + &converts(abi) + &sizes(abi) + &comparisons(abi) + &module_symbols::of_peer(abi)
 }
 
-/// There is one function, but a program that is not position-independent gives each name an address of its own.
+/// Tests for `MPI_CONVERSION_FN_NULL` under every spelling, since a non-PIE program gives each alias an address of its
+/// own.
 fn converts(abi: Abi) -> String {
     let mut names = in_c_library(abi);
     names.retain(|(_, symbol)| symbol.ends_with("conversion_fn_null"));

@@ -1,17 +1,18 @@
-//! The options that only hydra has, as MPICH and Intel MPI ship it. Any of them brings [its habits](crate::mpirun::habits).
+//! The options that only hydra has, as MPICH and Intel MPI ship it. Any of them brings [hydra's
+//! dialect](crate::mpirun::dialect).
 
 use anyhow::{Context, Result, bail};
 
 use super::open_mpi::{NO_LOG, NO_RECOVERY, NO_SERVER};
 use crate::control::Edit;
-use crate::mpirun::decor::Tag;
-use crate::mpirun::options::{Command, Order, Reader};
+use crate::mpirun::options::{Command, HostOrder, Reader};
+use crate::mpirun::output_format::Tag;
 use crate::mpirun::placement::{count, rankmap};
 
 flags! {
     "hosts" "hostlist" "machine" "machines" "machinelist" ("A,B:N") "Hydra's: deal ranks round these hosts" |r, v| r.part.host_lists.push(v.text(0));
     "f" ("FILE") "Hydra's: the same, from FILE" |r, v| r.part.host_files.push(v.0[0].into());
-    "ppn" "perhost" "grr" ("N") "Hydra's: N ranks at a time" |r, v| r.options.wishes.turns = Some(Some(count(&v.text(0))?));
+    "ppn" "perhost" "grr" ("N") "Hydra's: N ranks at a time" |r, v| r.options.policy_options.turns = Some(Some(count(&v.text(0))?));
     "genv" ("NAME" "VALUE") "Hydra's: set a variable; -env does so for one program" |r, v| r.set(&v.text(0), v.0[1]);
 
     "env" ("NAME" "VALUE") "" |r, v| r.part.app.environment.push((v.0[0].into(), v.0[1].into()));
@@ -31,11 +32,11 @@ flags! {
     "envnone" () "" |r, _| r.part.exports_all = Some(false);
     "configfile" ("FILE") "" |r, v| r.read_programs(v.0[0].as_ref())?;
 
-    "rr" () "" |r, _| r.options.wishes.turns = Some(Some(1));
+    "rr" () "" |r, _| r.options.policy_options.turns = Some(Some(1));
     "rankmap" ("LIST") "" |r, v| r.options.rank_map = rankmap::parse(&v.text(0))?;
     "order-nodes" ("ORDER") "" |r, v| r.options.host_order = Some(order(&v.text(0))?);
     "skip-launch-node" () "" |r, v| r.qualify("nolocal", v);
-    "binding" ("HOW") "" |r, v| r.options.wishes.bind_to = Some(v.text(0));
+    "binding" ("HOW") "" |r, v| r.options.policy_options.bind_to = Some(v.text(0));
     "print-rank-map" () "" |r, _| r.options.shows_map = true;
     "usize" ("SIZE") "" |r, v| match v.text(0).to_lowercase().as_str() {
         "system" => r.options.universe_size = None,
@@ -46,11 +47,11 @@ flags! {
         r.options.edits.push(Edit::Gpus(v.text(0).parse().ok().context("it takes a number or AUTO")?))
     };
 
-    "l" "prepend-rank" () "" |r, _| r.options.decor.tag = Some(Tag::Pattern("[%r] ".into()));
-    "prepend-pattern" ("PATTERN") "" |r, v| r.options.decor.tag = Some(Tag::Pattern(v.text(0)));
-    "outfile-pattern" "outfile" ("PATTERN") "" |r, v| r.options.decor.redirections[0] = Some(v.text(0));
-    "errfile-pattern" "errfile" ("PATTERN") "" |r, v| r.options.decor.redirections[1] = Some(v.text(0));
-    "output-from" ("RANK") "" |r, v| r.options.decor.only_from = Some(v.text(0).parse().ok().context("it takes a rank")?);
+    "l" "prepend-rank" () "" |r, _| r.options.output_format.tag = Some(Tag::Pattern("[%r] ".into()));
+    "prepend-pattern" ("PATTERN") "" |r, v| r.options.output_format.tag = Some(Tag::Pattern(v.text(0)));
+    "outfile-pattern" "outfile" ("PATTERN") "" |r, v| r.options.output_format.redirections[0] = Some(v.text(0));
+    "errfile-pattern" "errfile" ("PATTERN") "" |r, v| r.options.output_format.redirections[1] = Some(v.text(0));
+    "output-from" ("RANK") "" |r, v| r.options.output_format.only_from = Some(v.text(0).parse().ok().context("it takes a rank")?);
     "info" () "" |r, _| r.answer = Some(Command::Version);
 
     "iface" ("NAME") "" |r, v| r.set("OMPI_MCA_btl_tcp_if_include", v.0[0]);
@@ -59,7 +60,7 @@ flags! {
     "rmk" ("NAME") "" |r, v| r.set("OMPI_MCA_ras", batch_system(&v.text(0))?);
     "disable-auto-cleanup" () "" |r, _| r.ignore(NO_RECOVERY);
 
-    // What these ask for is so already.
+    // These ask for what Hawser does anyway.
     "enable-auto-cleanup" "disable-x" "enable-hostname-propagation" () "" |_, _| ();
     "membind" ("HOW") "" |r, v| if !["none", "firsttouch"].contains(&v.text(0).as_str()) {
         r.ignore("put numactl before the program")
@@ -80,10 +81,10 @@ fn listed(reader: &Reader, names: &str) -> Vec<(std::ffi::OsString, std::ffi::Os
     names.split(',').flat_map(|name| reader.matching(name.trim().as_ref())).collect()
 }
 
-fn order(text: &str) -> Result<Order> {
+fn order(text: &str) -> Result<HostOrder> {
     Ok(match text.to_lowercase().as_str() {
-        "ascending" | "up" => Order::Ascending,
-        "descending" | "down" => Order::Descending,
+        "ascending" | "up" => HostOrder::Ascending,
+        "descending" | "down" => HostOrder::Descending,
         _ => bail!("it takes ascending or descending, not {text:?}"),
     })
 }

@@ -82,7 +82,7 @@ pub fn output(reader: &mut Reader, list: &str) -> Result<()> {
             Some("xml") => reader.ignore_word(word, "output stays plain text"),
             // An unfinished line shows at once anyway.
             Some(_) if word.len() > 2 => {}
-            _ => reader.options.decor.set(word)?,
+            _ => reader.options.output_format.set(word)?,
         }
     }
     Ok(())

@@ -5,8 +5,8 @@ use hawser_boot::wire::PARENT_VARIABLE;
 
 use super::lists;
 use crate::control::Edit;
-use crate::mpirun::decor::Tag;
 use crate::mpirun::options::{Command, time_limit};
+use crate::mpirun::output_format::Tag;
 use crate::mpirun::placement::count;
 
 pub(super) const NO_RECOVERY: &str = "a rank that fails ends the job";
@@ -26,9 +26,9 @@ flags! {
     "path" ("DIRS") "Look for the program there first" |r, v| r.part.app.search_path = Some(v.0[0].into());
     "app" ("FILE") "Read a program and its options from each line" |r, v| r.read_programs(v.0[0].as_ref())?;
 
-    "map-by" "mapby" ("HOW") "slot, node, a level, or ppr:N:LEVEL; then :PE=N or :span" |r, v| r.options.wishes.map_by = Some(v.text(0));
-    "rank-by" "rankby" ("HOW") "Number ranks by slot, node, fill, span or a level" |r, v| r.options.wishes.rank_by = Some(v.text(0));
-    "bind-to" "bindto" ("LEVEL") "none, hwthread, core, l3cache, numa or socket" |r, v| r.options.wishes.bind_to = Some(v.text(0));
+    "map-by" "mapby" ("HOW") "slot, node, a level, or ppr:N:LEVEL; then :PE=N or :span" |r, v| r.options.policy_options.map_by = Some(v.text(0));
+    "rank-by" "rankby" ("HOW") "Number ranks by slot, node, fill, span or a level" |r, v| r.options.policy_options.rank_by = Some(v.text(0));
+    "bind-to" "bindto" ("LEVEL") "none, hwthread, core, l3cache, numa or socket" |r, v| r.options.policy_options.bind_to = Some(v.text(0));
     "N" "npernode" ("N") "Start N ranks on each host" |r, v| r.map_by(format!("ppr:{}:node", count(&v.text(0))?));
     "rf" "rankfile" ("FILE") "Place each rank as FILE says" |r, v| { r.map_by("rankfile".into()); r.qualify("file", v) };
     "cpu-set" "cpu-list" ("CPUS") "Use only these cores of each host" |r, v| r.qualify("pe-list", v);
@@ -37,10 +37,10 @@ flags! {
     "report-bindings" "display-map" "display-devel-map" "display-diffable-map" () "Show each rank's host and CPUs" |r, _| r.options.shows_map = true;
     "do-not-launch" () "Show them, and start no rank" |r, _| (r.options.shows_map, r.options.is_dry) = (true, true);
 
-    "tag-output" () "Start each line with [1,RANK]<STREAM>:" |r, _| r.options.decor.tag = Some(Tag::OpenMpi);
-    "timestamp-output" () "Start each line with the time" |r, _| r.options.decor.has_time = true;
-    "output-filename" ("DIR") "Also write DIR/1/rank.N/stdout and stderr" |r, v| r.options.decor.set(&format!("dir={}", v.text(0)))?;
-    "merge-stderr-to-stdout" () "Give ranks one stream for both" |r, _| r.options.decor.merges = true;
+    "tag-output" () "Start each line with [1,RANK]<STREAM>:" |r, _| r.options.output_format.tag = Some(Tag::OpenMpi);
+    "timestamp-output" () "Start each line with the time" |r, _| r.options.output_format.has_time = true;
+    "output-filename" ("DIR") "Also write DIR/1/rank.N/stdout and stderr" |r, v| r.options.output_format.set(&format!("dir={}", v.text(0)))?;
+    "merge-stderr-to-stdout" () "Give ranks one stream for both" |r, _| r.options.output_format.merges = true;
     "stdin" ("WHO") "Send the input to this rank, all or none; else rank 0" |r, v| r.options.readers = lists::readers(&v.text(0))?;
 
     "mca" "gmca" "omca" "gomca" "prtemca" ("KEY" "VALUE") "Set OMPI_MCA_KEY" |r, v| r.set(&format!("OMPI_MCA_{}", v.text(0)), v.0[1]);
@@ -63,9 +63,9 @@ flags! {
     // Hydra has no such spelling, so these mean the same for every program.
     "bycore" () "" |r, _| r.map_by("core:".into());
     "bysocket" () "" |r, _| r.map_by("socket:".into());
-    "bind-to-core" () "" |r, _| r.options.wishes.bind_to = Some("core".into());
-    "bind-to-socket" () "" |r, _| r.options.wishes.bind_to = Some("package".into());
-    "bind-to-none" () "" |r, _| r.options.wishes.bind_to = Some("none".into());
+    "bind-to-core" () "" |r, _| r.options.policy_options.bind_to = Some("core".into());
+    "bind-to-socket" () "" |r, _| r.options.policy_options.bind_to = Some("package".into());
+    "bind-to-none" () "" |r, _| r.options.policy_options.bind_to = Some("none".into());
     "cpus-per-proc" "cpus-per-rank" ("N") "" |r, v| r.qualify("pe", v);
     "nooversubscribe" () "" |r, v| r.qualify("nooversubscribe", v);
     "nolocal" () "" |r, v| r.qualify("nolocal", v);
@@ -87,12 +87,12 @@ flags! {
     "runtime-options" "rtos" ("LIST") "" |r, v| lists::runtime_options(r, &v.text(0))?;
 
     "output" ("LIST") "" |r, v| lists::output(r, &v.text(0))?;
-    "output-directory" ("DIR") "" |r, v| r.options.decor.set(&format!("dir={}", v.text(0)))?;
+    "output-directory" ("DIR") "" |r, v| r.options.output_format.set(&format!("dir={}", v.text(0)))?;
     "display" ("LIST") "" |r, v| lists::display(r, &v.text(0))?;
     "display-allocation" "display-devel-allocation" () "" |r, _| r.options.shows_hosts = true;
     "display-comm" "display-comm-finalize" () "" |r, _| r.set("HAWSER_REPORT", "1");
 
-    // What these ask for is so already.
+    // These ask for what Hawser does anyway.
     "allow-run-as-root" "hetero-nodes" "uniform-nodes" "novm" "do-not-resolve" "disable-recovery" () "" |_, _| ();
     "noprefix" "no-app-prefix" "no-ready-msg" () "" |_, _| ();
     "with-ft" ("HOW") "" |r, v| if lists::switch(&v.text(0)).unwrap_or(true) { r.ignore(NO_RECOVERY) };

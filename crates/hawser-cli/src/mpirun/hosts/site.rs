@@ -1,4 +1,4 @@
-//! Settles what a program's host files and lists come to.
+//! Resolves a program's host files and host lists against the allocation.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::syntax::{Relative, check_name, relative};
 use super::{Host, is_this_host, merge, parse_list, read_file, without_user};
-use crate::mpirun::options::Part;
+use crate::mpirun::options::AppContext;
 
 /// Every spelling of this host becomes one, and within an allocation only its hosts count.
 pub struct Site {
@@ -19,7 +19,7 @@ pub struct Site {
     allocated: Option<HashMap<String, Host>>,
     /// What `+n2`, `+e` and a lone `^NAME` pick from: the allocation, or else the first host file.
     pool: Vec<Host>,
-    /// The names that `+e` passes over, in lower case.
+    /// The hosts that are named already, and that `+e` therefore skips. In lower case.
     taken: HashSet<String>,
     /// A file is read once, since it may be a pipe.
     files: HashMap<PathBuf, Vec<Host>>,
@@ -30,9 +30,9 @@ pub struct Site {
 /// The hosts of one program.
 #[derive(Clone, Default)]
 pub struct Named {
-    /// Each once.
+    /// The hosts, without repeats.
     pub hosts: Vec<Host>,
-    /// As they were written.
+    /// Every mention of a host, in the order written.
     pub mentions: Vec<Host>,
 }
 
@@ -149,7 +149,7 @@ impl Site {
         self.settle(mentions, &[])
     }
 
-    pub fn named(&mut self, part: &Part) -> Result<Named> {
+    pub fn named(&mut self, part: &AppContext) -> Result<Named> {
         let file_mentions = self.in_files(&part.host_files)?;
         let in_files = merge(file_mentions.clone());
         if self.pool.is_empty() {
@@ -158,7 +158,7 @@ impl Site {
         let mut mentions = Vec::new();
         for list in &part.host_lists {
             let mut hosts = parse_list(list)?;
-            // A mark before the first name holds for the whole list.
+            // A `!^` before the first name applies to the whole list.
             if hosts[0].is_excluded {
                 hosts.iter_mut().for_each(|host| host.is_excluded = true);
             }

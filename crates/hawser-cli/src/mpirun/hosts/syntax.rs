@@ -70,7 +70,7 @@ fn parse_line(line: &str, mentions: &mut Vec<Host>) -> Result<()> {
         }
         _ => {}
     }
-    // The commas in a binding do not part hosts.
+    // Commas inside a `binding=` do not separate hosts.
     let (bindings, words): (Vec<&str>, Vec<&str>) =
         words.into_iter().partition(|word| word.to_lowercase().starts_with("binding="));
     let (line, mut in_brackets) = (words.join(" "), false);

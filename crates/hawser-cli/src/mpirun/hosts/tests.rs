@@ -1,16 +1,16 @@
 use anyhow::Result;
 
 use super::*;
-use crate::mpirun::options::Part;
+use crate::mpirun::options::AppContext;
 
 /// The hosts as `name:slots`, with `?` for the number of cores.
 fn hosts(file: Option<&[u8]>, list: Option<&str>) -> Result<String> {
     let saved = tempfile::NamedTempFile::new()?;
     std::fs::write(&saved, file.unwrap_or_default())?;
-    let part = Part {
+    let part = AppContext {
         host_files: Vec::from_iter(file.map(|_| saved.path().into())),
         host_lists: Vec::from_iter(list.map(Into::into)),
-        ..Part::default()
+        ..AppContext::default()
     };
     let show =
         |host: &Host| format!("{}:{}", host.name, host.slots.map_or("?".into(), |slots| slots.to_string()));
@@ -53,7 +53,7 @@ fn within_an_allocation_a_list_picks_from_it() {
     let allocation = parse_list("a:4,me:3").unwrap();
     let picked = |list: &str| {
         Site::new("me.example", Some(&allocation))
-            .named(&Part { host_lists: vec![list.into()], ..Part::default() })
+            .named(&AppContext { host_lists: vec![list.into()], ..AppContext::default() })
             .map(|named| named.hosts)
     };
     assert_eq!(picked("localhost,A.example:2").unwrap(), parse_list("me:3,a:2").unwrap());
@@ -75,7 +75,7 @@ fn all_names_of_this_host_are_one_host() {
 
 #[test]
 fn a_mistake_names_its_line_and_cause() {
-    for (line, complaint) in [
+    for (line, stderr_tail) in [
         ("b slots=two", "not \"two\""),
         ("b slots=-1", "not \"-1\""),
         ("b:2 slots=2", "twice"),
@@ -91,7 +91,7 @@ fn a_mistake_names_its_line_and_cause() {
         ("b[0-9999][0-9999]", "over 1048576 hosts"),
     ] {
         let error = format!("{:#}", hosts(Some(format!("a\r\n{line}\r\n").as_bytes()), None).unwrap_err());
-        assert!(error.contains("line 2") && error.contains(complaint), "{line}: {error}");
+        assert!(error.contains("line 2") && error.contains(stderr_tail), "{line}: {error}");
     }
     assert!(format!("{:#}", hosts(Some(b"# none\n"), None).unwrap_err()).contains("names no host"));
     assert!(hosts(Some(b"a"), Some("b")).unwrap_err().to_string().contains("not in the host file"));
@@ -109,7 +109,7 @@ fn hosts_can_be_named_by_their_place_or_left_out() {
     ] {
         assert_eq!(hosts(file, Some(list)).unwrap(), expected);
     }
-    for (list, complaint) in [("+n4", "only 4"), ("a,+e:4", "only 3"), ("^a,b,c,d", "leaves no host")] {
-        assert!(hosts(file, Some(list)).unwrap_err().to_string().contains(complaint), "{list}");
+    for (list, stderr_tail) in [("+n4", "only 4"), ("a,+e:4", "only 3"), ("^a,b,c,d", "leaves no host")] {
+        assert!(hosts(file, Some(list)).unwrap_err().to_string().contains(stderr_tail), "{list}");
     }
 }

@@ -6,8 +6,8 @@ use hawser_sys::signals::describe;
 use rustix::process::Signal;
 
 use super::{GRACE, Job, PATIENCE};
-use crate::control::{Down, Exit, Phase};
-use crate::mpirun::link::Link;
+use crate::control::{Exit, Phase, ToDaemon};
+use crate::mpirun::daemon_handle::DaemonHandle;
 use crate::mpirun::verdict;
 use crate::poller::is_due;
 
@@ -15,7 +15,7 @@ use crate::poller::is_due;
 const USUAL_GRACE: Duration = Duration::from_secs(3);
 /// Once `SIGTERM` has killed a rank, the others may wait for it for ever. They get as long as Slurm gives.
 const SURVIVORS_GRACE: Duration = Duration::from_secs(30);
-/// `timeout` sends its signal twice within this time, and means it once.
+/// `timeout` sends its signal twice. A repeat within this time is not a second Ctrl-C.
 const ECHO: Duration = Duration::from_millis(100);
 const TERMINATED: i32 = 128 + Signal::TERM.as_raw();
 const MOST_HOSTS: usize = 8;
@@ -26,7 +26,7 @@ impl Job {
     /// With none, the job has run its course, and the daemons wait for the last of its output.
     pub(super) fn end(&mut self, signal: Option<Signal>, grace: Duration) {
         let Some(signal) = signal else {
-            self.broadcast(&Down::Drain);
+            self.broadcast(&ToDaemon::Drain);
             if self.ending.is_none() {
                 self.await_daemons(grace);
             }
@@ -36,14 +36,14 @@ impl Job {
         let kill_at = Instant::now() + grace;
         if self.kill_at.is_none_or(|earlier| kill_at < earlier) {
             self.kill_at = Some(kill_at);
-            self.broadcast(&Down::End { grace });
+            self.broadcast(&ToDaemon::End { grace });
             self.await_daemons(grace);
         }
     }
 
     fn signal_once(&mut self, signal: Signal) {
-        if !std::mem::replace(&mut self.hurried, true) {
-            self.broadcast(&Down::SignalAll(signal.as_raw()));
+        if !std::mem::replace(&mut self.is_aborting, true) {
+            self.broadcast(&ToDaemon::SignalAll(signal.as_raw()));
         }
     }
 
@@ -52,7 +52,7 @@ impl Job {
         for node in &mut self.nodes {
             (node.deadline, node.is_awaited) = (Some(Instant::now() + grace + PATIENCE), false);
             // A login can take minutes to give up by itself.
-            node.link.iter_mut().filter(|_| node.machine.is_none()).for_each(Link::kill_agent);
+            node.link.iter_mut().filter(|_| node.machine.is_none()).for_each(DaemonHandle::kill_agent);
         }
     }
 
@@ -65,13 +65,13 @@ impl Job {
         if self.is_saving { self.plan.settings.grace.unwrap_or(SURVIVORS_GRACE) } else { GRACE }
     }
 
-    /// Whoever sends `SIGTERM` will follow it with `SIGKILL` if it must, so the ranks get all the time that there is.
+    /// Waits for the ranks' checkpoint without limit: whoever sent `SIGTERM` will send `SIGKILL` when time is up.
     fn let_ranks_save(&mut self) {
-        if self.hurried {
+        if self.is_aborting {
             return;
         }
         self.is_saving = true;
-        if self.plan.settings.grace.is_some() || self.seats.is_empty() {
+        if self.plan.settings.grace.is_some() || self.placements.is_empty() {
             return self.end(Some(Signal::TERM), self.grace());
         }
         self.signal_once(Signal::TERM);
@@ -89,7 +89,7 @@ impl Job {
         self.impatient_from.get_or_insert(Instant::now() + ECHO);
         let message = format!("mpirun got {}, and ended the job", describe(signal.as_raw()));
         self.fail(128 + signal.as_raw(), Some(message));
-        if signal == Signal::TERM && (self.is_saving || !self.hurried) {
+        if signal == Signal::TERM && (self.is_saving || !self.is_aborting) {
             return self.let_ranks_save();
         }
         // A batch system follows its SIGTERM with SIGHUP when it revokes an allocation.
@@ -102,13 +102,13 @@ impl Job {
 
     /// After `SIGTERM` we wait for the ranks, but not for a reader that has stopped.
     pub(super) fn check_reader(&mut self) {
-        if self.is_saving && self.unprinted_bytes > 0 && self.exchange.ended() == self.seats.len() {
+        if self.is_saving && self.unprinted_bytes > 0 && self.kvs.ended() == self.placements.len() {
             self.leave_at.get_or_insert(Instant::now() + USUAL_GRACE + PATIENCE);
         }
     }
 
     pub(super) fn hear_of_term(&mut self, host: usize, rank: Option<u32>) {
-        let (name, hint) = (&self.plan.demand.names[host], self.sender_of_term());
+        let (name, hint) = (&self.plan.map_request.names[host], self.sender_of_term());
         let who = rank.map_or("the daemon".into(), |rank| format!("the script of rank {rank}"));
         self.fail(TERMINATED, Some(format!("{who} on {name} got SIGTERM{hint}, which ends the job")));
         self.let_ranks_save();
@@ -119,29 +119,30 @@ impl Job {
     }
 
     pub(super) fn judge(&mut self, rank: u32, exit: Exit, phase: Phase) {
-        if let Some(mishap) = verdict::judge(exit, phase, self.plan.settings.fails_fast) {
+        if let Some(failure) = verdict::judge(exit, phase, self.plan.settings.fails_fast) {
             // A batch system may signal a rank before its daemon.
             let is_terminated = exit == Exit::Signal(Signal::TERM.as_raw());
-            let hint = if mishap.status == TERMINATED { self.sender_of_term() } else { "" };
-            self.blame(rank, mishap.status, &(mishap.cause + hint));
+            let hint = if failure.status == TERMINATED { self.sender_of_term() } else { "" };
+            self.blame(rank, failure.status, &(failure.cause + hint));
             // No rank waits for one that is outside MPI.
             let is_harmless = self.is_saving && phase != Phase::Initialized;
-            self.is_saving |= is_terminated && !self.hurried;
-            if mishap.ends_job && !is_harmless {
+            self.is_saving |= is_terminated && !self.is_aborting;
+            if failure.ends_job && !is_harmless {
                 self.end(Some(Signal::TERM), self.grace_after_loss());
             }
         }
-        self.exchange.end(rank);
+        self.kvs.end(rank);
         self.check_fence();
-        if self.exchange.ended() == self.seats.len() {
+        if self.kvs.ended() == self.placements.len() {
             self.end(None, GRACE);
         }
     }
 
     /// The cause of a failure, and what had to be killed.
-    pub(super) fn last_words(&mut self) -> Option<String> {
+    pub(super) fn final_message(&mut self) -> Option<String> {
         self.killed.sort();
-        let name = |(host, names): &(usize, String)| format!("on {}: {names}", self.plan.demand.names[*host]);
+        let name =
+            |(host, names): &(usize, String)| format!("on {}: {names}", self.plan.map_request.names[*host]);
         let mut killed = Vec::from_iter(self.killed.iter().take(MOST_HOSTS).map(name));
         killed.extend(
             (self.killed.len() > MOST_HOSTS)
@@ -152,7 +153,7 @@ impl Job {
             return Some(format!("killed what the ranks left running {killed}"));
         };
         let killed = killed.iter().map(|place| format!("Still running, and so killed, {place}."));
-        let postscripts = self.postscripts.iter().map(|text| text.trim_end().to_owned());
-        Some(Vec::from_iter([message.take()?].into_iter().chain(killed).chain(postscripts)).join(NEW_LINE))
+        let failure_notes = self.failure_notes.iter().map(|text| text.trim_end().to_owned());
+        Some(Vec::from_iter([message.take()?].into_iter().chain(killed).chain(failure_notes)).join(NEW_LINE))
     }
 }

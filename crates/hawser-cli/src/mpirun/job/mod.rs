@@ -17,27 +17,27 @@ use hawser_sys::signals::{Signals, is_ignored};
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::agent::Agent;
-use super::exchange::Exchange;
+use super::daemon_handle::DaemonHandle;
 use super::fan_out::Relays;
 use super::input::Input;
-use super::link::Link;
-use super::placement::{Machine, Seat};
-use super::plan::Plan;
+use super::kvs::KeyValueStore;
+use super::placement::{Machine, Placement};
+use super::plan::LaunchPlan;
 use super::printer::{Printer, Progress};
 use super::verdict;
-use crate::control::{Down, Up};
+use crate::control::{ToDaemon, ToMpirun};
+use crate::control_link::{ControlLink, ControlListener, Credentials, Failover, LinkEvent, Loss, Role};
 use crate::poller::{Poller, is_due};
-use crate::session::{Badge, Gate, Loss, Move, Part, Role, Session};
 
-/// How long processes may outlast a mishap before they are killed.
+/// How long processes may outlast a failure before they are killed.
 const GRACE: Duration = Duration::from_secs(1);
 /// How much longer we wait for a daemon that says nothing, or for the exit of an agent that has hung up.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Event {
-    Node(usize, Option<Part>),
-    Gate,
+    Node(usize, Option<LinkEvent>),
+    Listener,
     Step,
     Signal,
     Printer,
@@ -47,7 +47,7 @@ enum Event {
 #[derive(Default)]
 struct Node {
     /// Absent for a host that is not needed, and once its daemon is gone.
-    link: Option<Link>,
+    link: Option<DaemonHandle>,
     /// Known once its daemon has answered.
     machine: Option<Machine>,
     /// Its daemon has yet to call back.
@@ -58,24 +58,24 @@ struct Node {
 }
 
 impl Node {
-    fn session(&mut self) -> Option<&mut Session> {
+    fn session(&mut self) -> Option<&mut ControlLink> {
         self.link.as_mut()?.session()
     }
 }
 
 struct Job {
-    plan: Plan,
+    plan: LaunchPlan,
     nodes: Vec<Node>,
     /// Only in a job with a remote host.
-    gate: Option<Gate>,
+    listener: Option<ControlListener>,
     /// The `srun`s that start the daemons.
     steps: Vec<Agent>,
     start: start::Start,
-    /// After the nodes, whose links keep the relays at work.
+    /// Declared after `nodes`, and so dropped after them: the relays run until the nodes' links close.
     relays: Relays,
     /// By rank. Empty until every daemon has answered.
-    seats: Vec<Seat>,
-    exchange: Exchange,
+    placements: Vec<Placement>,
+    kvs: KeyValueStore,
     signals: Signals,
     printer: Printer,
     unprinted_bytes: usize,
@@ -84,8 +84,8 @@ struct Job {
     failure: Option<(i32, Option<String>)>,
     /// Once the job is ending, how long a daemon may stay silent.
     ending: Option<Duration>,
-    /// Whether it is being cut short. A job that has run its course waits for all of its output.
-    hurried: bool,
+    /// Whether the job is being aborted. One that ends normally waits for all of its output.
+    is_aborting: bool,
     /// `SIGTERM` has come from outside, and the ranks may be writing a checkpoint.
     is_saving: bool,
     /// When the daemons kill what is left.
@@ -93,12 +93,12 @@ struct Job {
     /// What they have killed, by host.
     killed: Vec<(usize, String)>,
     /// What to add to the message of a failure.
-    postscripts: Vec<String>,
+    failure_notes: Vec<String>,
     has_unswapped: bool,
     may_tell_of_unswapped: bool,
     /// Once the user has asked us to stop, when we leave even if nobody reads our output.
     leave_at: Option<Instant>,
-    /// From when another interrupt means that the user will not wait.
+    /// From this time on, another Ctrl-C kills the job at once.
     impatient_from: Option<Instant>,
     out_of_time_at: Option<Instant>,
     /// Asks the ranks what they are doing, before the time limit ends them.
@@ -108,7 +108,7 @@ struct Job {
 }
 
 /// Returns the exit status.
-pub fn run(mut plan: Plan) -> Result<i32> {
+pub fn run(mut plan: LaunchPlan) -> Result<i32> {
     if !plan.settings.swap {
         // The daemons and the guard read no file of settings.
         plan.options.environment.push((crate::daemon::swap::SWITCH.into(), "0".into()));
@@ -119,28 +119,28 @@ pub fn run(mut plan: Plan) -> Result<i32> {
     caught.extend((!is_ignored(S::HUP)).then_some(S::HUP));
     let signals = Signals::catch(&caught)?;
     let mut job = Job {
-        gate: None,
+        listener: None,
         steps: Vec::new(),
         start: start::Start::default(),
         relays: Relays::default(),
-        nodes: plan.demand.names.iter().map(|_| Node::default()).collect(),
+        nodes: plan.map_request.names.iter().map(|_| Node::default()).collect(),
         out_of_time_at: plan.options.timeout.map(|limit| Instant::now() + limit),
         survey: None,
         may_tell_of_unswapped: plan.settings.swap && !plan.options.is_quiet,
         plan,
-        seats: Vec::new(),
-        exchange: Exchange::default(),
+        placements: Vec::new(),
+        kvs: KeyValueStore::default(),
         signals,
         printer: Printer::start()?,
         unprinted_bytes: 0,
         input: Input::default(),
         failure: None,
         ending: None,
-        hurried: false,
+        is_aborting: false,
         is_saving: false,
         kill_at: None,
         killed: Vec::new(),
-        postscripts: Vec::new(),
+        failure_notes: Vec::new(),
         has_unswapped: false,
         leave_at: None,
         impatient_from: None,
@@ -152,8 +152,8 @@ pub fn run(mut plan: Plan) -> Result<i32> {
         job.turn()?;
     }
     job.steps.iter_mut().for_each(|srun| _ = srun.await_exit(PATIENCE));
-    let last_words = job.last_words();
-    job.printer.finish(last_words);
+    let final_message = job.final_message();
+    job.printer.finish(final_message);
     job.leave_at = (job.leave_at.is_some() || job.is_saving).then(|| Instant::now() + GRACE / 4);
     job.is_saving = false;
     while !job.printed_all && !is_due(job.leave_at) {
@@ -175,7 +175,7 @@ impl Job {
                 poller.until(node.deadline);
             }
         }
-        self.gate.iter().for_each(|gate| gate.watch(&mut poller, Event::Gate));
+        self.listener.iter().for_each(|listener| listener.watch(&mut poller, Event::Listener));
         self.steps.iter().filter_map(Agent::errors).for_each(|errors| poller.readable(errors, Event::Step));
         if self.ending.is_none() {
             self.input.watch(&mut poller, Event::Input);
@@ -185,13 +185,13 @@ impl Job {
         for event in poller.wait()? {
             match event {
                 Event::Node(host, part) => self.attend(host, part),
-                Event::Gate => self.answer_gate(),
+                Event::Listener => self.accept_daemons(),
                 Event::Step => self.steps.iter_mut().for_each(Agent::listen),
                 Event::Signal => self.take_signals()?,
                 Event::Printer => self.follow_printer(),
                 Event::Input => {
                     if let Some(piece) = self.input.read() {
-                        let piece = Down::Input(piece);
+                        let piece = ToDaemon::Input(piece);
                         self.input.hosts.clone().into_iter().for_each(|host| self.send(host, &piece));
                     }
                 }
@@ -210,21 +210,21 @@ impl Job {
     }
 
     fn flush(&mut self) {
-        self.nodes.iter_mut().filter_map(Node::session).for_each(Session::flush);
+        self.nodes.iter_mut().filter_map(Node::session).for_each(ControlLink::flush);
     }
 
-    fn broadcast(&mut self, message: &Down) {
+    fn broadcast(&mut self, message: &ToDaemon) {
         let ready = self.nodes.iter_mut().filter(|node| node.machine.is_some());
         ready.filter_map(Node::session).for_each(|session| session.send(message));
     }
 
-    fn send(&mut self, host: usize, message: &Down) {
+    fn send(&mut self, host: usize, message: &ToDaemon) {
         if let Some(session) = self.nodes[host].session() {
             session.send(message);
         }
     }
 
-    fn attend(&mut self, host: usize, part: Option<Part>) {
+    fn attend(&mut self, host: usize, part: Option<LinkEvent>) {
         if let Some(Err(error)) = self.nodes[host].link.as_mut().map(|link| link.attend(part)) {
             self.lose(host, &format!("{error:#}"));
         }
@@ -232,10 +232,10 @@ impl Job {
 
     fn report_move(&mut self, host: usize) {
         let done = self.nodes[host].done;
-        if let Some(Move { from, cause, to }) =
-            self.nodes[host].session().and_then(|session| session.take_move(done))
+        if let Some(Failover { from, cause, to }) =
+            self.nodes[host].session().and_then(|session| session.take_failover(done))
         {
-            let (here, there) = (&self.plan.this_host, &self.plan.demand.names[host]);
+            let (here, there) = (&self.plan.this_host, &self.plan.map_request.names[host]);
             self.printer.say(format!(
                 "control traffic between {here} and {there} moved from {from}, which {cause}, to {to}. Nothing was lost."
             ));
@@ -243,8 +243,8 @@ impl Job {
     }
 
     fn report_outage(&mut self, host: usize) {
-        if let Some(is_silent) = self.nodes[host].session().and_then(Session::take_outage_news) {
-            let name = &self.plan.demand.names[host];
+        if let Some(is_silent) = self.nodes[host].session().and_then(ControlLink::take_outage_news) {
+            let name = &self.plan.map_request.names[host];
             self.printer.say(match is_silent {
                 true => verdict::silent(name, self.plan.settings.patience),
                 false => format!("{name} answers mpirun again. Nothing was lost."),
@@ -260,73 +260,73 @@ impl Job {
         }
     }
 
-    fn handle(&mut self, host: usize, message: Up) {
+    fn handle(&mut self, host: usize, message: ToMpirun) {
         if let Some(silence) = self.ending {
             self.nodes[host].deadline = Some(Instant::now() + silence);
         }
         match message {
-            Up::Ready { topology, cpus } => self.welcome(host, Machine { topology, cpus }),
-            Up::Routes(daemon) => {
-                if let (Some(gate), Some(session)) = (&self.gate, self.nodes[host].session()) {
-                    let badge = Badge { secret: gate.secret, role: Role::Mpirun, host };
-                    session.add_routes(badge, &daemon, self.plan.settings.patience);
+            ToMpirun::Ready { topology, cpus } => self.welcome(host, Machine { topology, cpus }),
+            ToMpirun::Routes(daemon) => {
+                if let (Some(listener), Some(session)) = (&self.listener, self.nodes[host].session()) {
+                    let credentials = Credentials { secret: listener.secret, role: Role::Mpirun, host };
+                    session.add_routes(credentials, &daemon, self.plan.settings.patience);
                 }
             }
-            Up::Output { source, bytes } => {
+            ToMpirun::Output { source, bytes } => {
                 self.unprinted_bytes += bytes.len();
                 self.printer.print(source, bytes);
             }
-            Up::InputTaken { wants_more } => self.input.taken(host, wants_more),
-            Up::Put { rank, key, value } => self.exchange.put(rank, key, value),
-            Up::Get { asker, rank, key } => {
-                let value = self.exchange.get(rank, &key);
-                self.send(host, &Down::Value { asker, rank, key, value });
+            ToMpirun::InputTaken { wants_more } => self.input.taken(host, wants_more),
+            ToMpirun::Put { rank, key, value } => self.kvs.put(rank, key, value),
+            ToMpirun::Get { asker, rank, key } => {
+                let value = self.kvs.get(rank, &key);
+                self.send(host, &ToDaemon::Value { asker, rank, key, value });
             }
-            Up::Fence { rank } => self.arrive(rank, false, true),
-            Up::Barrier { rank } => self.arrive(rank, true, true),
-            Up::LastFence { rank } => self.arrive(rank, false, false),
-            Up::Propose { asker, key, value } => {
-                let value = Some(self.exchange.propose(key.clone(), value));
-                self.send(host, &Down::Value { asker, rank: hawser_boot::wire::ALL_RANKS, key, value });
+            ToMpirun::Fence { rank } => self.arrive(rank, false, true),
+            ToMpirun::Barrier { rank } => self.arrive(rank, true, true),
+            ToMpirun::LastFence { rank } => self.arrive(rank, false, false),
+            ToMpirun::Propose { asker, key, value } => {
+                let value = Some(self.kvs.propose(key.clone(), value));
+                self.send(host, &ToDaemon::Value { asker, rank: hawser_boot::wire::ALL_RANKS, key, value });
             }
-            Up::Expect { rank } => {
-                self.exchange.expect(rank);
+            ToMpirun::Expect { rank } => {
+                self.kvs.expect(rank);
                 self.check_fence();
             }
-            Up::Unswapped => {
+            ToMpirun::Unswapped => {
                 self.has_unswapped = true;
-                if self.seats.len() == 1 {
+                if self.placements.len() == 1 {
                     self.tell_of_unswapped();
                 }
             }
-            Up::Abort { rank, status, cause } => {
+            ToMpirun::Abort { rank, status, cause } => {
                 self.blame(rank, status, &cause);
                 self.end(Some(Signal::TERM), GRACE);
             }
             // The job ends once the rank has, so that it can finish its core file.
-            Up::Crashed { rank, signal, report } => {
+            ToMpirun::Crashed { rank, signal, report } => {
                 self.blame(rank, 128 + signal, &crash_message(signal, &report).to_string())
             }
-            Up::Ended { rank, exit, phase } => self.judge(rank, exit, phase),
-            Up::NoDirectory(instead) => {
-                let (name, directory) = (&self.plan.demand.names[host], &self.plan.directory);
+            ToMpirun::Ended { rank, exit, phase } => self.judge(rank, exit, phase),
+            ToMpirun::NoDirectory(instead) => {
+                let (name, directory) = (&self.plan.map_request.names[host], &self.plan.directory);
                 self.printer
                     .say(format!("{name} has no directory {directory:?}, so its ranks run in {instead:?}"));
             }
-            Up::Postscript(text) => self.postscripts.push(text),
-            Up::Terminated(rank) => self.hear_of_term(host, rank),
-            Up::Lingering(names) => self.printer.say(format!(
+            ToMpirun::Postscript(text) => self.failure_notes.push(text),
+            ToMpirun::Terminated(rank) => self.hear_of_term(host, rank),
+            ToMpirun::Lingering(names) => self.printer.say(format!(
                 "the ranks have ended, but their output on {} has not; waiting for {names}",
-                self.plan.demand.names[host]
+                self.plan.map_request.names[host]
             )),
-            Up::Killed(names) => self.killed.push((host, names)),
-            Up::StepSignalled(signal) => self.pass_on_signal(host, signal),
-            Up::Done => self.nodes[host].done = true,
+            ToMpirun::Killed(names) => self.killed.push((host, names)),
+            ToMpirun::StepSignalled(signal) => self.pass_on_signal(host, signal),
+            ToMpirun::Done => self.nodes[host].done = true,
         }
     }
 
     fn arrive(&mut self, rank: u32, is_unswapped: bool, needs_all: bool) {
-        if let Some((ours, theirs)) = self.exchange.mismatch(rank, is_unswapped) {
+        if let Some((ours, theirs)) = self.kvs.mismatch(rank, is_unswapped) {
             let cause = format!(
                 "its MPI cannot be swapped, while rank {ours} runs on Hawser, and the two cannot form one job; \
                  link both to a shared MPI library, or set HAWSER_SWAP=0"
@@ -334,11 +334,11 @@ impl Job {
             self.blame(theirs, 1, &cause);
             return self.end(Some(Signal::TERM), GRACE);
         }
-        self.exchange.arrive(rank, needs_all);
+        self.kvs.arrive(rank, needs_all);
         self.check_fence();
     }
 
-    /// Once all ranks have met, and so are known to be one job.
+    /// Prints the notice that the job runs on another MPI, once a barrier has shown that it is one job.
     fn tell_of_unswapped(&mut self) {
         if self.has_unswapped && std::mem::take(&mut self.may_tell_of_unswapped) {
             self.printer.say(verdict::UNSWAPPED.into());
@@ -346,18 +346,18 @@ impl Job {
     }
 
     fn check_fence(&mut self) {
-        if self.exchange.open_fence(self.seats.len()) {
+        if self.kvs.open_fence(self.placements.len()) {
             self.tell_of_unswapped();
-            self.broadcast(&Down::Fenced);
+            self.broadcast(&ToDaemon::Fenced);
         }
-        if let Some(rank) = self.exchange.missing() {
+        if let Some(rank) = self.kvs.missing() {
             self.blame(rank, 1, "exited without calling MPI_Init, while other ranks wait for it there");
             self.end(Some(Signal::TERM), GRACE);
         }
     }
 
     fn blame(&mut self, rank: u32, status: i32, cause: &str) {
-        let host = &self.plan.demand.names[self.seats[rank as usize].host];
+        let host = &self.plan.map_request.names[self.placements[rank as usize].host];
         let message = abort_message(rank, host, cause).to_string();
         self.fail(status, Some(message));
     }
@@ -370,7 +370,7 @@ impl Job {
         let node = &mut self.nodes[host];
         let Some(link) = &mut node.link else { return };
         if let Some(Loss::Unreachable(outage)) = link.loss().filter(|_| !node.done) {
-            let message = verdict::unreachable(&self.plan.demand.names[host], outage);
+            let message = verdict::unreachable(&self.plan.map_request.names[host], outage);
             return self.give_up(host, message);
         }
         let hung_up = node.done || !link.is_open();
@@ -383,19 +383,19 @@ impl Job {
             return;
         }
         if node.done {
-            // The daemon stays until its last word is acknowledged, and its agent may have left before it.
-            link.session().into_iter().for_each(Session::flush);
+            // The daemon stays until its last message is acknowledged, and its agent may have left before it.
+            link.session().into_iter().for_each(ControlLink::flush);
             node.link = None;
         } else if hung_up || exited {
             let explanation = link.explain();
             self.lose(host, &explanation);
         } else if self.kill_at.is_none()
-            && self.hurried
-            && link.session().is_some_and(|link| !link.is_in_doubt())
+            && self.is_aborting
+            && link.session().is_some_and(|link| !link.is_probing())
         {
             // Its ranks are still saving their work.
             node.deadline = self.ending.map(|silence| Instant::now() + silence);
-        } else if !self.hurried || self.unprinted_bytes > 0 {
+        } else if !self.is_aborting || self.unprinted_bytes > 0 {
             // It may be stopped, or out of reach for a while, or silent only because our reader is.
             node.deadline = Some(Instant::now() + PATIENCE);
         } else {
@@ -409,7 +409,9 @@ impl Job {
         }
         let what = match self.nodes[host].machine {
             None => self.plan.cannot_start(host),
-            Some(_) => format!("lost the daemon on {}, which ends the job", self.plan.demand.names[host]),
+            Some(_) => {
+                format!("lost the daemon on {}, which ends the job", self.plan.map_request.names[host])
+            }
         };
         self.give_up(host, format!("{what}: {reason}"));
     }
@@ -424,12 +426,12 @@ impl Job {
         while let Some(signal) = self.signals.take() {
             let number = signal.as_raw();
             match signal {
-                // Each turn ends with a look at the agents.
+                // Nothing to do: the agents are checked after every event.
                 Signal::CHILD => {}
-                Signal::USR1 | Signal::USR2 | Signal::ALARM => self.broadcast(&Down::SignalRanks(number)),
-                Signal::CONT => self.broadcast(&Down::SignalAll(number)),
+                Signal::USR1 | Signal::USR2 | Signal::ALARM => self.broadcast(&ToDaemon::SignalRanks(number)),
+                Signal::CONT => self.broadcast(&ToDaemon::SignalAll(number)),
                 Signal::TSTP => {
-                    self.broadcast(&Down::SignalAll(Signal::STOP.as_raw()));
+                    self.broadcast(&ToDaemon::SignalAll(Signal::STOP.as_raw()));
                     self.flush();
                     kill_process(getpid(), Signal::STOP)?;
                 }
@@ -445,8 +447,8 @@ impl Job {
                 Progress::Printed(source, bytes) => {
                     self.unprinted_bytes -= bytes;
                     self.leave_at.take_if(|_| self.is_saving);
-                    let host = self.seats[source.rank as usize].host;
-                    self.send(host, &Down::Printed { source, bytes });
+                    let host = self.placements[source.rank as usize].host;
+                    self.send(host, &ToDaemon::Printed { source, bytes });
                     self.nodes[host].deadline = self.ending.map(|silence| Instant::now() + silence);
                 }
                 // As for any program in a pipeline whose reader has seen enough.

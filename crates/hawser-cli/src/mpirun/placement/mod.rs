@@ -1,24 +1,24 @@
-//! Where each rank runs. As in Open MPI, ranks are dealt out to hosts, seated on their CPUs, and then numbered.
+//! Where each rank runs. As in Open MPI, processes are mapped to hosts, bound to CPUs, and ranked.
 
+mod binding;
 mod pattern;
 mod policy;
 pub mod rankfile;
 pub mod rankmap;
-mod seating;
+mod round_robin;
 #[cfg(test)]
 mod tests;
-mod turns;
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, ensure};
 
+use self::binding::{Binder, CpuAssignment};
 pub use self::pattern::Pattern;
 use self::policy::{Binding, Ranking};
-pub use self::policy::{Dealing, Policy, Task, Wishes, count};
+pub use self::policy::{Mapping, Policy, PolicyOptions, TaskShape, count};
 use self::rankfile::Entry;
-use self::seating::{Seater, Spot};
-use self::turns::Turns;
+use self::round_robin::RoundRobin;
 use super::hosts::{Host, Named};
 use crate::topology::Topology;
 
@@ -33,8 +33,8 @@ pub struct Machine {
     pub cpus: u32,
 }
 
-/// What each program of a job asks for.
-pub struct Demand {
+/// The input of placement: the hosts, the policy and the ranks of each program.
+pub struct MapRequest {
     /// The name of every host, once.
     pub names: Vec<String>,
     /// The same hosts, as they were first named.
@@ -54,8 +54,8 @@ struct Program {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Seat {
-    /// A position in [`Demand::names`].
+pub struct Placement {
+    /// A position in [`MapRequest::names`].
     pub host: usize,
     pub app: u32,
     /// With none, the rank is unbound.
@@ -63,22 +63,22 @@ pub struct Seat {
 }
 
 /// What one host offers to one program.
-struct Offer {
+struct HostCapacity {
     host: usize,
-    /// How many ranks it takes at a time, how many before others are full too, and how many in all.
+    /// Its ranks per round; its slots, which fill before any host is oversubscribed; and its hard limit.
     turn: u32,
     room: u32,
     most: u32,
 }
 
-impl Demand {
+impl MapRequest {
     /// A program that names no host may use any that another names, or else `otherwise`.
     pub fn new(
         programs: Vec<(Option<u32>, Named)>,
         otherwise: Vec<Host>,
         policy: Policy,
         listed: Vec<Entry>,
-    ) -> Result<Demand> {
+    ) -> Result<MapRequest> {
         let mut all: Vec<Host> = Vec::new();
         let mut positions = HashMap::new();
         let naming =
@@ -118,15 +118,15 @@ impl Demand {
         };
         let programs = programs.iter().map(program).collect();
         let names = all.iter().map(|host| host.name.clone()).collect();
-        Ok(Demand { names, hosts: all, policy, programs, listed })
+        Ok(MapRequest { names, hosts: all, policy, programs, listed })
     }
 
     /// The hosts that may get a rank, whatever their CPUs turn out to be.
     pub fn needed_hosts(&self) -> Vec<bool> {
         let (smallest, mut needed) =
             (Machine { topology: Topology::single(), cpus: 1 }, vec![false; self.names.len()]);
-        let seaters = self.seaters(&vec![Some(&smallest); self.names.len()]);
-        match seaters.and_then(|seaters| self.deal(&seaters)) {
+        let binders = self.binders(&vec![Some(&smallest); self.names.len()]);
+        match binders.and_then(|binders| self.map_to_hosts(&binders)) {
             Ok(dealt) => dealt.into_iter().flatten().for_each(|host| needed[host] = true),
             // Larger hosts may have the room.
             Err(_) => self.offered().for_each(|(at, host)| needed[*at] |= host.slots != Some(0)),
@@ -138,21 +138,21 @@ impl Demand {
         self.programs.iter().flat_map(|program| &program.hosts)
     }
 
-    /// Each with its host's slots, unless the user has given them.
-    fn seaters(&self, machines: &[Option<&Machine>]) -> Result<Vec<Option<(Seater<'_>, u32)>>> {
-        let seater = |(machine, name): (&Option<&Machine>, &String)| {
+    /// A binder for each host, with the slots that the host has unless the user has given them.
+    fn binders(&self, machines: &[Option<&Machine>]) -> Result<Vec<Option<(Binder<'_>, u32)>>> {
+        let binder = |(machine, name): (&Option<&Machine>, &String)| {
             let Some(machine) = machine else { return Ok(None) };
-            let seater =
-                Seater::new(&self.policy, &machine.topology).with_context(|| format!("on {name}"))?;
-            let slots = seater.units().min(machine.cpus);
-            Ok(Some((seater, slots)))
+            let binder =
+                Binder::new(&self.policy, &machine.topology).with_context(|| format!("on {name}"))?;
+            let slots = binder.units().min(machine.cpus);
+            Ok(Some((binder, slots)))
         };
-        machines.iter().zip(&self.names).map(seater).collect()
+        machines.iter().zip(&self.names).map(binder).collect()
     }
 
     /// The slots of each host. One that has not been asked for its CPUs is taken to be like the first that has.
     pub fn slots(&self, machines: &[Option<&Machine>]) -> Result<Vec<u32>> {
-        let found = Vec::from_iter(self.seaters(machines)?.into_iter().map(|seater| Some(seater?.1)));
+        let found = Vec::from_iter(self.binders(machines)?.into_iter().map(|binder| Some(binder?.1)));
         let (usual, mut slots) = (found.iter().flatten().next().unwrap_or(&1), vec![0; self.names.len()]);
         for (at, host) in self.offered() {
             slots[*at] = host.slots.or(found[*at]).unwrap_or(*usual).max(slots[*at]);
@@ -160,25 +160,25 @@ impl Demand {
         Ok(slots)
     }
 
-    fn offer(&self, at: usize, host: &Host, (seater, slots): &(Seater, u32)) -> Offer {
-        let (slots, parts) = (host.slots.unwrap_or(*slots), seater.parts().len().max(1) as u32);
+    fn offer(&self, at: usize, host: &Host, (binder, slots): &(Binder, u32)) -> HostCapacity {
+        let (slots, parts) = (host.slots.unwrap_or(*slots), binder.parts().len().max(1) as u32);
         let most = if slots == 0 { 0 } else { host.max_slots.unwrap_or(MAX_RANKS).min(MAX_RANKS_PER_HOST) };
-        let room = self.policy.width.map_or(slots, |width| slots.min((seater.units() / width).max(1)));
-        let (turn, room) = match self.policy.dealing {
-            Dealing::ByNode => (1, room),
-            Dealing::Span => (parts, room),
-            Dealing::PerPart(each) => (most, each.saturating_mul(parts)),
-            Dealing::Turns(each) => (each.unwrap_or(slots), each.unwrap_or(slots)),
-            Dealing::Fill | Dealing::Sequence | Dealing::Rankfile => (most, room),
+        let room = self.policy.width.map_or(slots, |width| slots.min((binder.units() / width).max(1)));
+        let (turn, room) = match self.policy.mapping {
+            Mapping::ByNode => (1, room),
+            Mapping::Span => (parts, room),
+            Mapping::PerPart(each) => (most, each.saturating_mul(parts)),
+            Mapping::RoundRobin(each) => (each.unwrap_or(slots), each.unwrap_or(slots)),
+            Mapping::Fill | Mapping::Sequence | Mapping::Rankfile => (most, room),
         };
-        Offer { host: at, turn, room: room.min(most), most }
+        HostCapacity { host: at, turn, room: room.min(most), most }
     }
 
     /// For each program, the host of each of its ranks.
-    fn deal(&self, seaters: &[Option<(Seater, u32)>]) -> Result<Vec<Vec<usize>>> {
+    fn map_to_hosts(&self, binders: &[Option<(Binder, u32)>]) -> Result<Vec<Vec<usize>>> {
         let (mut used, mut all) = (vec![0u32; self.names.len()], Vec::new());
         let (mut listed, mut total) = (self.listed.iter().map(|(host, _)| *host), 0);
-        let mut turns = Turns::default();
+        let mut turns = RoundRobin::default();
         for (number, program) in (1..).zip(&self.programs) {
             let wanted = program.ranks.unwrap_or(MAX_RANKS + 1) as usize;
             let mut dealt = Vec::from_iter(listed.by_ref().take(wanted));
@@ -187,16 +187,16 @@ impl Demand {
                 let name = &self.names[host];
                 ensure!(used[host] <= MAX_RANKS_PER_HOST, "{name} is given over {MAX_RANKS_PER_HOST} ranks");
             }
-            let offer = |(at, host): &(usize, Host)| Some(self.offer(*at, host, seaters[*at].as_ref()?));
+            let offer = |(at, host): &(usize, Host)| Some(self.offer(*at, host, binders[*at].as_ref()?));
             let mut offers =
                 Vec::from_iter(program.hosts.iter().filter(|_| self.listed.is_empty()).filter_map(offer));
-            if let Dealing::Turns(each) = self.policy.dealing {
+            if let Mapping::RoundRobin(each) = self.policy.mapping {
                 let mentions = if each.is_none() { &program.mentions[..] } else { &[] };
                 let may_overflow = self.policy.oversubscribe != Some(false);
-                dealt.extend(turns.deal(&offers, mentions, program.ranks, may_overflow, &mut used));
+                dealt.extend(turns.map_to_hosts(&offers, mentions, program.ranks, may_overflow, &mut used));
                 offers.clear();
             }
-            let mut rounds = |turn: &dyn Fn(&Offer) -> u32, limit: &dyn Fn(&Offer) -> u32| {
+            let mut rounds = |turn: &dyn Fn(&HostCapacity) -> u32, limit: &dyn Fn(&HostCapacity) -> u32| {
                 let mut open = Vec::from_iter(&offers);
                 while !open.is_empty() && dealt.len() < wanted {
                     open.retain(|offer| {
@@ -209,10 +209,10 @@ impl Demand {
                 }
             };
             rounds(&|offer| offer.turn, &|offer| offer.room);
-            let limit = match self.policy.dealing {
+            let limit = match self.policy.mapping {
                 _ if program.ranks.is_none() => "",
-                Dealing::PerPart(_) => "the hosts have too few parts for that many in each",
-                Dealing::Sequence | Dealing::Rankfile => "the file lists too few",
+                Mapping::PerPart(_) => "the hosts have too few parts for that many in each",
+                Mapping::Sequence | Mapping::Rankfile => "the file lists too few",
                 _ if self.policy.oversubscribe == Some(false) => {
                     "the slots are full, and oversubscribing is forbidden"
                 }
@@ -234,59 +234,59 @@ impl Demand {
         Ok(all)
     }
 
-    /// The seat of each rank. A host whose machine is absent is left out.
-    pub fn place(&self, machines: &[Option<&Machine>]) -> Result<Vec<Seat>> {
-        let seaters = self.seaters(machines)?;
-        let dealt = self.deal(&seaters)?;
-        let mut seaters: BTreeMap<usize, Seater> =
-            seaters.into_iter().enumerate().filter_map(|(host, seater)| Some((host, seater?.0))).collect();
+    /// The placement of each rank. A host that has no `Machine` is skipped.
+    pub fn place(&self, machines: &[Option<&Machine>]) -> Result<Vec<Placement>> {
+        let binders = self.binders(machines)?;
+        let dealt = self.map_to_hosts(&binders)?;
+        let mut binders: BTreeMap<usize, Binder> =
+            binders.into_iter().enumerate().filter_map(|(host, binder)| Some((host, binder?.0))).collect();
         let mut here = vec![0; self.names.len()];
         dealt.iter().flatten().for_each(|host| here[*host] += 1);
         let (in_all, mut spots) = (here.iter().sum(), Vec::new());
         for (app, hosts) in (0..).zip(dealt) {
-            let seated = self.seat_program(&hosts, &mut seaters, &here, in_all);
+            let seated = self.place_program(&hosts, &mut binders, &here, in_all);
             spots.extend(seated.into_iter().map(|(host, spot)| (app, host, spot)));
         }
         let mut earlier = vec![0; self.names.len()];
-        let finish = |(rank, (app, host, spot)): (usize, (u32, usize, Spot))| {
-            let seater = &seaters[&host];
+        let finish = |(rank, (app, host, spot)): (usize, (u32, usize, CpuAssignment))| {
+            let binder = &binders[&host];
             let pin = self.listed.get(rank).and_then(|(_, entry)| entry.pin.as_ref());
             let pattern = self.hosts[host].binding.as_ref().or(self.policy.pattern.as_ref());
             let places = match (pin, pattern, self.policy.binding) {
-                (Some(pin), ..) => seater.pinned(pin),
-                (_, Some(pattern), _) => pattern.places(&seater.topology, earlier[host]),
-                (.., Binding::Share) => Ok(seater.share(earlier[host], here[host])),
-                (.., Binding::Ordered) => Ok(seater.next_in_list(earlier[host])),
+                (Some(pin), ..) => binder.pinned(pin),
+                (_, Some(pattern), _) => pattern.places(&binder.topology, earlier[host]),
+                (.., Binding::Share) => Ok(binder.share(earlier[host], here[host])),
+                (.., Binding::Ordered) => Ok(binder.next_in_list(earlier[host])),
                 _ => Ok(spot.places),
             };
             let places = places.with_context(|| format!("rank {rank} on {}", self.names[host]))?;
             earlier[host] += 1;
-            Ok(Seat { host, app, cpus: seater.topology.numbers(places) })
+            Ok(Placement { host, app, cpus: binder.topology.numbers(places) })
         };
         spots.into_iter().enumerate().map(finish).collect()
     }
 
     /// In the order of their ranks.
-    fn seat_program(
+    fn place_program(
         &self,
         hosts: &[usize],
-        seaters: &mut BTreeMap<usize, Seater>,
+        binders: &mut BTreeMap<usize, Binder>,
         here: &[usize],
         in_all: usize,
-    ) -> Vec<(usize, Spot)> {
+    ) -> Vec<(usize, CpuAssignment)> {
         let mut turns = BTreeMap::<usize, Vec<usize>>::new();
         hosts.iter().enumerate().for_each(|(turn, host)| turns.entry(*host).or_default().push(turn));
         let (ranking, mut keyed) = (self.policy.ranking(), Vec::new());
         for (host, turns) in turns {
-            let seater = seaters.get_mut(&host).expect("only a host that has answered gets ranks");
+            let binder = binders.get_mut(&host).expect("only a host that has answered gets ranks");
             let parts = match ranking {
                 Ranking::Fill(level) | Ranking::Cycle(level) | Ranking::Span(level) => {
-                    seater.topology.parts(level)
+                    binder.topology.parts(level)
                 }
                 _ => Vec::new(),
             };
             let (first, mut counts) = (turns[0], vec![0; parts.len() + 1]);
-            for (index, spot) in seater.seat(turns.len(), here[host], in_all).into_iter().enumerate() {
+            for (index, spot) in binder.assign(turns.len(), here[host], in_all).into_iter().enumerate() {
                 let part = parts.partition_point(|part| part.end <= spot.home);
                 counts[part] += 1;
                 let key = match ranking {

@@ -1,11 +1,11 @@
-//! Hydra's `-bind-to` and `-map-by`, which give the CPUs of a host's first rank, of its second, and so on round.
+//! Hydra's `-bind-to` and `-map-by`: a repeating pattern of CPUs for the ranks of a host.
 
 use anyhow::{Context, Result};
 
 use super::policy::count;
 use crate::topology::{Level, Topology};
 
-/// So many parts of a host at one level.
+/// A level and a count, as in `core:2`.
 type Parts = (Level, usize);
 
 #[derive(Clone, Debug, PartialEq)]

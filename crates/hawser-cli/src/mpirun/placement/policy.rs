@@ -9,19 +9,19 @@ use super::pattern::{self, Pattern};
 use crate::mpirun::keyword::complete;
 use crate::topology::{Level, parse_list};
 
-/// How ranks are dealt out to the hosts.
+/// How ranks are mapped to hosts.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Dealing {
-    /// One host's slots after another's.
+pub enum Mapping {
+    /// Fill each host's slots before using the next.
     #[default]
     Fill,
     ByNode,
-    /// One rank to each part of each host, round and round.
+    /// Round-robin over the parts of all hosts.
     Span,
-    /// So many to each part, whatever the slots.
+    /// `ppr`: this many ranks for each part, regardless of slots.
     PerPart(u32),
-    /// Hydra's way: each host's slots, or so many, round and round.
-    Turns(Option<u32>),
+    /// Hydra's round-robin over the hosts. Each takes its slots per round, or this many.
+    RoundRobin(Option<u32>),
     /// A rank for each mention of a host.
     Sequence,
     Rankfile,
@@ -35,9 +35,9 @@ pub enum Ranking {
     ByNode,
     /// Part by part, at that level.
     Fill(Level),
-    /// Round the parts of one host.
+    /// Round-robin over the parts of one host.
     Cycle(Level),
-    /// Round the parts of all hosts.
+    /// Round-robin over the parts of all hosts.
     Span(Level),
 }
 
@@ -56,13 +56,13 @@ pub enum Binding {
 
 /// What a batch system has given to each task.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Task {
+pub struct TaskShape {
     pub cpus: u32,
     /// How many of a core's threads count as CPUs, if not all.
     pub threads_per_core: Option<u32>,
 }
 
-impl Task {
+impl TaskShape {
     /// How many cores that is, or threads, where each has `threads`.
     pub fn units(self, threads: usize) -> usize {
         (self.cpus as usize)
@@ -70,29 +70,29 @@ impl Task {
     }
 }
 
-/// The words that a user has given, from flags or from MCA parameters.
+/// The placement options as the user wrote them, in flags or MCA parameters.
 #[derive(Debug, Default, PartialEq)]
-pub struct Wishes {
+pub struct PolicyOptions {
     pub map_by: Option<String>,
     /// From older flags, in the syntax of what follows `--map-by`'s colon.
     pub qualifiers: Vec<String>,
     pub rank_by: Option<String>,
     pub bind_to: Option<String>,
     pub turns: Option<Option<u32>>,
-    /// Words that both peers have mean what they do to hydra.
+    /// Read `-bind-to` and `-map-by` as hydra does, and not as Open MPI does.
     pub are_hydras: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct Policy {
-    pub dealing: Dealing,
+    pub mapping: Mapping,
     /// The parts of a host that its ranks go round. With none, they take its CPUs in order.
     pub parts: Option<Level>,
     pub ranking: Option<Ranking>,
     pub binding: Binding,
     /// CPUs for each rank.
     pub width: Option<u32>,
-    pub task: Option<Task>,
+    pub task: Option<TaskShape>,
     /// Hydra's binding, in place of `binding`.
     pub pattern: Option<Pattern>,
     /// A CPU is a hardware thread, and not a core.
@@ -107,7 +107,7 @@ pub struct Policy {
     pub is_dry: bool,
     /// A rank file has the kernel's numbers.
     pub pins_are_physical: bool,
-    /// Wishes that have no effect, each with the reason.
+    /// Options that have no effect, each with the reason.
     pub ignored: Vec<String>,
 }
 
@@ -140,25 +140,28 @@ pub fn count(text: &str) -> Result<u32> {
 }
 
 impl Policy {
-    pub fn new(wishes: &Wishes) -> Result<Policy> {
-        let open_mpis = Policy::like_open_mpi(wishes);
+    pub fn new(policy_options: &PolicyOptions) -> Result<Policy> {
+        let open_mpis = Policy::like_open_mpi(policy_options);
         let only_counts = |word: &String| word.contains("oversubscribe") || word.starts_with("nolocal");
-        let is_plain = wishes.rank_by.is_none() && wishes.qualifiers.iter().all(only_counts);
-        match open_mpis.is_err() || wishes.are_hydras && is_plain {
-            true => Policy::like_hydra(wishes).map_or(open_mpis, Ok),
+        let is_plain = policy_options.rank_by.is_none() && policy_options.qualifiers.iter().all(only_counts);
+        match open_mpis.is_err() || policy_options.are_hydras && is_plain {
+            true => Policy::like_hydra(policy_options).map_or(open_mpis, Ok),
             false => open_mpis,
         }
     }
 
-    fn dealing_as(wishes: &Wishes) -> Policy {
-        Policy { dealing: wishes.turns.map_or(Dealing::Fill, Dealing::Turns), ..Policy::default() }
+    fn dealing_as(policy_options: &PolicyOptions) -> Policy {
+        Policy {
+            mapping: policy_options.turns.map_or(Mapping::Fill, Mapping::RoundRobin),
+            ..Policy::default()
+        }
     }
 
-    /// If hydra has these words.
-    fn like_hydra(wishes: &Wishes) -> Option<Policy> {
-        let mut policy = Policy::dealing_as(wishes);
-        wishes.qualifiers.iter().try_for_each(|word| policy.qualify(word)).ok()?;
-        let (bind_to, map_by) = (wishes.bind_to.as_deref(), wishes.map_by.as_deref());
+    /// The policy as hydra reads the options. `None` if it has no such values.
+    fn like_hydra(policy_options: &PolicyOptions) -> Option<Policy> {
+        let mut policy = Policy::dealing_as(policy_options);
+        policy_options.qualifiers.iter().try_for_each(|word| policy.qualify(word)).ok()?;
+        let (bind_to, map_by) = (policy_options.bind_to.as_deref(), policy_options.map_by.as_deref());
         match bind_to.into_iter().chain(map_by).find(|word| pattern::is_beyond_us(word)) {
             Some(word) => policy.ignored.push(format!("binding by {word:?} (ranks get equal shares)")),
             None => policy.pattern = Some(Pattern::new(bind_to.or(map_by)?, map_by)?),
@@ -166,19 +169,19 @@ impl Policy {
         Some(policy)
     }
 
-    fn like_open_mpi(wishes: &Wishes) -> Result<Policy> {
-        let mut policy = Policy::dealing_as(wishes);
-        if let Some(text) = &wishes.map_by {
+    fn like_open_mpi(policy_options: &PolicyOptions) -> Result<Policy> {
+        let mut policy = Policy::dealing_as(policy_options);
+        if let Some(text) = &policy_options.map_by {
             policy.map_by(text).with_context(|| format!("--map-by {text:?}"))?;
         }
-        wishes.qualifiers.iter().try_for_each(|word| policy.qualify(word))?;
-        if let Some(text) = &wishes.bind_to {
+        policy_options.qualifiers.iter().try_for_each(|word| policy.qualify(word))?;
+        if let Some(text) = &policy_options.bind_to {
             policy.bind_to(text).with_context(|| format!("--bind-to {text:?}"))?;
         }
         if policy.is_ordered && policy.binding != Binding::None {
             policy.binding = Binding::Ordered;
         }
-        let is_mapped = wishes.map_by.as_ref().is_some_and(|text| !text.starts_with(':'));
+        let is_mapped = policy_options.map_by.as_ref().is_some_and(|text| !text.starts_with(':'));
         if let Binding::To(level) = policy.binding
             && !is_mapped
             && level < Level::Core
@@ -187,14 +190,14 @@ impl Policy {
         }
         // A core has no room for a rank that is wider.
         policy.parts.take_if(|level| *level >= Level::Core && policy.width > Some(1));
-        if let Some(text) = &wishes.rank_by {
+        if let Some(text) = &policy_options.rank_by {
             policy.rank_by(text).with_context(|| format!("--rank-by {text:?}"))?;
         }
         Ok(policy)
     }
 
     /// Open MPI's implied binding packs ranks together, which would idle cores that a batch system has granted.
-    pub fn within_allocation(&mut self, task: Option<Task>) {
+    pub fn within_allocation(&mut self, task: Option<TaskShape>) {
         self.task = task;
         if self.binding == Binding::Implied && self.parts.is_none() {
             self.binding = Binding::Share;
@@ -206,10 +209,10 @@ impl Policy {
     }
 
     pub fn ranking(&self) -> Ranking {
-        self.ranking.unwrap_or(match (&self.dealing, self.parts) {
-            (Dealing::ByNode, _) => Ranking::ByNode,
-            (Dealing::Turns(_) | Dealing::Sequence | Dealing::Rankfile, _) => Ranking::AsDealt,
-            (Dealing::Span, Some(level)) => Ranking::Span(level),
+        self.ranking.unwrap_or(match (&self.mapping, self.parts) {
+            (Mapping::ByNode, _) => Ranking::ByNode,
+            (Mapping::RoundRobin(_) | Mapping::Sequence | Mapping::Rankfile, _) => Ranking::AsDealt,
+            (Mapping::Span, Some(level)) => Ranking::Span(level),
             (_, Some(level)) => Ranking::Fill(level),
             (_, None) => Ranking::BySlot,
         })
@@ -223,12 +226,12 @@ impl Policy {
                 .with_context(|| format!("it takes slot, node, {LEVELS}, ppr:N:PART, seq or rankfile"))
         };
         let known = ["slot", "sequential", "rankfile", "distance", "ppr"];
-        (self.dealing, self.parts) = match spelled_out(first, &known).as_str() {
+        (self.mapping, self.parts) = match spelled_out(first, &known).as_str() {
             "" => return words.try_for_each(|word| self.qualify(word)),
-            "slot" => (Dealing::Fill, None),
-            "node" => (Dealing::ByNode, None),
-            "sequential" => (Dealing::Sequence, None),
-            "rankfile" => (Dealing::Rankfile, None),
+            "slot" => (Mapping::Fill, None),
+            "node" => (Mapping::ByNode, None),
+            "sequential" => (Mapping::Sequence, None),
+            "rankfile" => (Mapping::Rankfile, None),
             "distance" => {
                 self.ignored.push("the device in --map-by dist (NUMA nodes are taken in order)".into());
                 let is_device = |word: &str| {
@@ -243,10 +246,10 @@ impl Policy {
             "ppr" => {
                 let each = count(words.next().unwrap_or_default())?;
                 let level = part(words.next().unwrap_or_default())?;
-                (Dealing::PerPart(each), Some(level).filter(|level| *level != Level::Host))
+                (Mapping::PerPart(each), Some(level).filter(|level| *level != Level::Host))
             }
-            word if word.starts_with("pe-list=") => self.qualify(first).and(Ok((Dealing::Fill, None)))?,
-            word => (Dealing::Fill, Some(part(word)?)),
+            word if word.starts_with("pe-list=") => self.qualify(first).and(Ok((Mapping::Fill, None)))?,
+            word => (Mapping::Fill, Some(part(word)?)),
         };
         self.counts_threads = self.parts == Some(Level::Thread);
         self.binding = Binding::Implied;
@@ -283,7 +286,7 @@ impl Policy {
             // Open MPI 4 also puts commas between qualifiers.
             _ if word.contains(',') => return word.split(',').try_for_each(|word| self.qualify(word)),
             "pe" => (self.width, self.binding) = (Some(count(value)?), Binding::To(Level::Core)),
-            "span" if self.dealing == Dealing::Fill => self.dealing = Dealing::Span,
+            "span" if self.mapping == Mapping::Fill => self.mapping = Mapping::Span,
             "ordered" => self.is_ordered = true,
             "hwtcpus" => self.counts_threads = true,
             "corecpus" => self.counts_threads = false,

@@ -3,7 +3,7 @@ use std::fs;
 
 use super::*;
 use crate::mpirun::allocation::{Allocation, System};
-use crate::mpirun::demand::demand_of;
+use crate::mpirun::map_request::request_of;
 use crate::mpirun::options::Command;
 use crate::topology::show_list;
 
@@ -35,7 +35,7 @@ fn machine(cores: &[u32]) -> Machine {
 const ALL: [u32; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
 
 /// Each rank's host and CPUs, with the threads numbered as hwloc would: core by core.
-fn placed_on(machine: &Machine, line: &str, task: Option<Task>) -> Result<String> {
+fn placed_on(machine: &Machine, line: &str, task: Option<TaskShape>) -> Result<String> {
     let words: Vec<OsString> = line.split_whitespace().chain(["true"]).map(Into::into).collect();
     let Command::Run(mut options) = crate::mpirun::read(&words, &Default::default())? else {
         panic!("{line}")
@@ -46,14 +46,15 @@ fn placed_on(machine: &Machine, line: &str, task: Option<Task>) -> Result<String
         task: Some(task),
         grants: Default::default(),
     });
-    let demand = demand_of(&mut options, allocation.as_ref(), "m")?;
-    let machines = Vec::from_iter(demand.needed_hosts().into_iter().map(|needed| needed.then_some(machine)));
-    let show = |seat: &Seat| {
-        let mut threads = Vec::from_iter(seat.cpus.iter().map(|cpu| cpu % 8 * 2 + cpu / 8));
+    let map_request = request_of(&mut options, allocation.as_ref(), "m")?;
+    let machines =
+        Vec::from_iter(map_request.needed_hosts().into_iter().map(|needed| needed.then_some(machine)));
+    let show = |assign: &Placement| {
+        let mut threads = Vec::from_iter(assign.cpus.iter().map(|cpu| cpu % 8 * 2 + cpu / 8));
         threads.sort();
-        format!("{}:{}", demand.names[seat.host], show_list(&threads))
+        format!("{}:{}", map_request.names[assign.host], show_list(&threads))
     };
-    Ok(demand.place(&machines)?.iter().map(show).collect::<Vec<_>>().join(" "))
+    Ok(map_request.place(&machines)?.iter().map(show).collect::<Vec<_>>().join(" "))
 }
 
 fn placed(line: &str) -> String {
@@ -61,7 +62,7 @@ fn placed(line: &str) -> String {
 }
 
 fn hosts(line: &str) -> String {
-    placed(line).split(' ').map(|seat| &seat[..1]).collect()
+    placed(line).split(' ').map(|assign| &assign[..1]).collect()
 }
 
 #[test]
@@ -113,7 +114,7 @@ fn with_no_wish_ranks_get_equal_shares_then_threads_and_then_no_binding() {
 #[test]
 fn no_granted_core_is_left_idle() {
     let placed = |line, threads_per_core| {
-        placed_on(&machine(&ALL), line, Some(Task { cpus: 4, threads_per_core })).unwrap()
+        placed_on(&machine(&ALL), line, Some(TaskShape { cpus: 4, threads_per_core })).unwrap()
     };
     for line in ["-n 2", "-N 2", "-n 2 --map-by node", "-n 2 --map-by slot"] {
         assert_eq!([placed(line, None), placed(line, Some(1))], ["m:0-7 m:8-15"; 2], "{line}");
@@ -128,13 +129,16 @@ fn any_jobs_that_fit_a_host_together_can_have_a_core_for_each_rank() {
     let machine = machine(&ALL);
     let cores = |ranks: usize| {
         let hosts = Named { hosts: vec![Host::named("m")], ..Named::default() };
-        let demand =
-            Demand::new(vec![(Some(ranks as u32), hosts)], Vec::new(), Policy::default(), Vec::new());
-        let seats = demand.unwrap().place(&[Some(&machine)]).unwrap();
-        Vec::from_iter(seats.iter().map(|seat| seat.cpus.iter().fold(0u8, |set, cpu| set | 1 << (cpu % 8))))
+        let map_request =
+            MapRequest::new(vec![(Some(ranks as u32), hosts)], Vec::new(), Policy::default(), Vec::new());
+        let placements = map_request.unwrap().place(&[Some(&machine)]).unwrap();
+        Vec::from_iter(
+            placements.iter().map(|assign| assign.cpus.iter().fold(0u8, |set, cpu| set | 1 << (cpu % 8))),
+        )
     };
     let jobs = Vec::from_iter((0..=8).map(|ranks| if ranks == 0 { Vec::new() } else { cores(ranks) }));
-    // Each bit cuts the eight ranks into one more job. By Hall's theorem, no set of cores may confine more ranks than it has.
+    // Each bit cuts the eight ranks into one more job. By Hall's theorem, no set of cores may confine more ranks than
+    // it has.
     for cuts in 0..128 {
         let ranks = Vec::from_iter(0..8);
         let sizes = ranks.chunk_by(|rank, _| cuts >> rank & 1 == 0).map(<[i32]>::len);
@@ -257,12 +261,12 @@ fn what_cannot_be_placed_is_explained() {
 #[test]
 fn hosts_that_cannot_get_a_rank_are_not_needed() {
     let hosts = vec![Host { slots: Some(2), ..Host::named("a") }, Host::named("b"), Host::named("c")];
-    let demand = Demand::new(
+    let map_request = MapRequest::new(
         vec![(Some(3), Named { hosts, ..Named::default() })],
         Vec::new(),
         Policy::default(),
         Vec::new(),
     )
     .unwrap();
-    assert_eq!(demand.needed_hosts(), [true, true, false]);
+    assert_eq!(map_request.needed_hosts(), [true, true, false]);
 }
