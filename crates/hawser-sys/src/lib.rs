@@ -12,6 +12,7 @@
 //! This code runs inside someone else's program, which shapes most of it. Our threads take no signals and keep out
 //! of `malloc` ([`heap`] says why), nothing is patched or interposed, and the kernel may be as old as Linux 3.10.
 
+pub mod aio;
 pub mod biased_lock;
 pub mod crash;
 pub mod cross_memory;

@@ -72,8 +72,8 @@ static void only_short_writes_under_the_sieving_hint_take_a_lock(void) {
     CHECK(writes == 2 && locks == 1);
     MPI_File_close(&file);
     open_with(&file, WORLD, rank, size + 1, MPI_INFO_NULL);
-    MPI_File_write(file, values, 10, MPI_DOUBLE, MPI_STATUS_IGNORE);
-    CHECK(writes == 10 && locks == 0);
+    MPI_File_write(file, values, 7, MPI_DOUBLE, MPI_STATUS_IGNORE);
+    CHECK(writes == 7 && locks == 0);
     MPI_File_close(&file);
 }
 
@@ -166,11 +166,11 @@ int main(int argc, char **argv) {
     EACH(is_collective, 2) RUN(a_writer_that_is_not_mpi_keeps_its_bytes_in_the_gaps(is_collective, 5000));
     EACH(is_remote, 2) {
         is_on_gpfs = is_remote;
+        RUN(only_short_writes_under_the_sieving_hint_take_a_lock());
         RUN(strided_writes_go_in_large_spans(MPI_File_write));
         RUN(strided_writes_go_in_large_spans(MPI_File_write_all));
         EACH(is_collective, 2) RUN(a_writer_that_is_not_mpi_keeps_its_bytes_in_the_gaps(is_collective, 3));
     }
-    RUN(only_short_writes_under_the_sieving_hint_take_a_lock());
     RUN(the_programs_own_lock_neither_holds_writes_up_nor_is_lost());
     EACH(writer, size) RUN(a_write_into_a_gap_outlives_the_sieve(writer));
     RUN(one_rank_can_sync_alone_and_nothing_else_has_waited_for_the_device());

@@ -12,6 +12,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use hawser_data::UserBuf;
 use hawser_proto::{Error, ErrorClass, Result, error};
+use hawser_sys::aio;
 use hawser_sys::file_system::{FileSystem, flush_as_if_closed};
 use hawser_sys::range_lock::RangeLock;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -46,6 +47,9 @@ pub struct LocalFile {
     pub(super) shares_locks: bool,
     /// Writes sieve through shorter gaps. It is zero where they may not sieve.
     pub(super) write_gap_bytes: u64,
+    /// Under the hint, a shorter write takes a lock, since it may fit in the gap of another's sieve. That holds for a
+    /// local file too, which NFS clients may be sieving.
+    pub(super) short_write_bytes: u64,
     /// Writes map the file across shorter gaps. It is zero where they may not.
     pub(super) map_gap_bytes: u64,
     /// Relaxed: it only spares a call that would fail.
@@ -73,7 +77,7 @@ impl LocalFile {
             let (is_local, writes) = (file_system == FileSystem::Local, metadata.is_file() && access.write);
             // Elsewhere a mapped page goes back to the server whole.
             let maps = writes && is_local && is_readable && access.sieves != Some(false);
-            let sieves = writes && !is_local && shares_locks && access.sieves == Some(true);
+            let may_be_sieved = writes && shares_locks && access.sieves == Some(true);
             let gap_bytes = if file_system == FileSystem::Nfs { NFS_GAP_BYTES } else { GAP_BYTES };
             Ok(Self {
                 file: ManuallyDrop::new(file),
@@ -85,7 +89,12 @@ impl LocalFile {
                 inode: metadata.ino(),
                 preferred_bytes: metadata.blksize(),
                 shares_locks,
-                write_gap_bytes: if sieves { gap_bytes } else { 0 },
+                write_gap_bytes: if may_be_sieved && !is_local { gap_bytes } else { 0 },
+                short_write_bytes: match (may_be_sieved, is_local) {
+                    (false, _) => 0,
+                    (true, true) => NFS_GAP_BYTES,
+                    (true, false) => gap_bytes,
+                },
                 map_gap_bytes: if maps { GAP_BYTES } else { 0 },
                 lacks_locks: false.into(),
             })
@@ -208,6 +217,26 @@ impl LocalFile {
         // SAFETY: a buffer that was vouched for. Only the kernel uses the slice.
         let bytes = unsafe { std::slice::from_raw_parts(start, from.len()) };
         self.file.write_all_at(bytes, offset).map_err(failed("write", &self.path))
+    }
+
+    /// Writes each run from its offset in `source`, which is in one piece.
+    pub(super) fn write_runs(&self, runs: &[Range<u64>], offsets: &[usize], source: &UserBuf) -> Result<()> {
+        let start = source.contiguous().expect("the buffer is in one piece");
+        // SAFETY: a buffer that was vouched for. Only the kernel uses the slice.
+        let bytes = unsafe { std::slice::from_raw_parts(start, source.len()) };
+        let mut pieces = runs
+            .iter()
+            .zip(offsets)
+            .map(|(run, &at)| (run.start, &bytes[at..][..(run.end - run.start) as usize]));
+        if self.file_system == FileSystem::Nfs
+            && runs.len() > 1
+            && aio::write_all(self.file.as_fd(), pieces.clone())
+        {
+            return Ok(());
+        }
+        pieces
+            .try_for_each(|(offset, piece)| self.file.write_all_at(piece, offset))
+            .map_err(failed("write", &self.path))
     }
 
     fn take_turn(&self) -> MutexGuard<'static, ()> {

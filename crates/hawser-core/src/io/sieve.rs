@@ -96,27 +96,25 @@ impl Sieve {
         source: &UserBuf,
         mut place: impl FnMut(&Run) -> usize,
     ) -> Result<()> {
-        let (range, mut gap_bytes) = (hull(runs), file.write_gap_bytes);
+        let (range, gap_bytes) = (hull(runs), file.write_gap_bytes);
         file.check_limit(range.end)?;
-        if gap_bytes == 0 {
-            return write_runs_only(file, runs, source, place);
-        }
-        let sieves = file.is_readable() && groups(runs, gap_bytes, SPAN_BYTES).any(|group| group.len() > 1);
-        let needs_lock = !is_locked && (sieves || runs.iter().any(|run| run.end - run.start < gap_bytes));
+        let sieves = gap_bytes > 0
+            && file.is_readable()
+            && groups(runs, gap_bytes, SPAN_BYTES).any(|group| group.len() > 1);
+        let needs_lock = !is_locked
+            && file.short_write_bytes > 0
+            && (sieves || runs.iter().any(|run| run.end - run.start < file.short_write_bytes));
         // Writes that only keep sieves out can share the lock.
         let try_lock = || file.lock_if_possible(range.clone(), sieves || !file.is_readable());
         let lock = needs_lock.then(try_lock).transpose()?;
         if let Some(None) = lock {
             let places = Vec::from_iter(runs.iter().map(place));
-            let write = || {
-                let mut pieces = runs.iter().zip(&places);
-                pieces.try_for_each(|(run, &at)| file.write_at(run.start, &source.part(at, length(run))))
-            };
+            let write = || file.write_runs(runs, &places, source);
             // If the program has given up its lock meanwhile, another rank's sieve may have undone these writes.
             return write().and_then(|()| try_lock()?.map_or(Ok(()), |_lock| write()));
         }
         if !sieves {
-            gap_bytes = 0;
+            return write_runs_only(file, runs, source, place);
         }
         for group in groups(runs, gap_bytes, SPAN_BYTES) {
             let [first, .., last] = group else {
@@ -143,6 +141,9 @@ fn write_runs_only(
     source: &UserBuf,
     mut place: impl FnMut(&Run) -> usize,
 ) -> Result<()> {
+    if file.map_gap_bytes == 0 {
+        return file.write_runs(runs, &Vec::from_iter(runs.iter().map(place)), source);
+    }
     for group in groups(runs, file.map_gap_bytes, MAPPED_SPAN_BYTES) {
         let span = group[0].start..group[group.len() - 1].end;
         let Some(mapped) = (group.len() >= FEWEST_MAPPED_RUNS).then(|| file.map(&span)).flatten() else {
