@@ -178,8 +178,7 @@ fn slurms_warning_reaches_a_job_on_one_host() {
         expect("-n2 -t 30 --signal=USR2@60", script("", "USR2", 16, "mpirun"), &["saved"; 2]);
         // With no time limit, only scancel can send one.
         expect("-n2", script("", "USR2", 40, "mpirun"), &["saved"; 2]);
-        let runs =
-            "for run in 1 2 3 4; do mpirun -n 1 sleep 1; done; srun -n1 --mpi=none printenv SLURM_STEP_ID";
+        let runs = "for run in 1 2 3; do mpirun -n 1 sleep 2 & mpirun -n 1 sleep 1; wait; done; srun -n1 --mpi=none printenv SLURM_STEP_ID";
         expect("-n2 -t 30", runs.into(), &["1"]);
     });
 }

@@ -122,13 +122,15 @@ fn a_wrapper_that_clears_the_environment_past_the_c_library_ends_the_job() {
     // This MPI is done at once, well before the daemon would look for it unprompted.
     scratch.file("mpi.c", "int MPI_Init(void) { return 0; }");
     scratch.file("main.c", "int MPI_Init(void); int main(void) { return MPI_Init(); }");
-    let build = "name=libmpi_aocc.so.12; cc -shared -o $name -Wl,-soname,$name mpi.c && cc -o quick main.c $name -Wl,-rpath,$PWD";
+    let build = "name=libmpi_aocc.so.12; cc -shared -o $name -Wl,-soname,$name mpi.c && cc -o quick main.c $name -Wl,--disable-new-dtags,-rpath,$PWD";
     Job::new("sh").args(["-c", build]).directory(scratch.path()).run().healthy();
     let quick = scratch.path().join("quick");
     run(&quick).failed(1, &["another MPI", "alone"]);
     let script = scratch.script("script", &format!("{wrapper:?} {quick:?}"));
     mpirun(2).arg(script).run().failed(1, &["another MPI", "alone"]);
-    mpirun(2).arg("cksum").arg(&quick).run().healthy();
+    for innocent in ["cksum", "ldd"] {
+        mpirun(2).arg(innocent).arg(&quick).run().healthy();
+    }
     if Abi::Mpich.is_available() {
         let hello = compile("launch/hello", Abi::Mpich);
         run(&hello).failed(1, &["MPICH", "alone"]);

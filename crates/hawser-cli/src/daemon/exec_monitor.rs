@@ -128,11 +128,14 @@ fn wrapped_programs(launch: &Launch) -> Option<BTreeSet<PathBuf>> {
             files.extend(script::started_by(word, find, &variables));
             words.extend(script::words_of(word, &find(word), &variables));
         }
-        let names_other_launcher = words.iter().chain([&app.program]).any(|word| {
+        let is_exempt = words.iter().chain([&app.program]).any(|word| {
             let name = Path::new(word).file_name().unwrap_or_default().to_string_lossy();
-            name.starts_with(SWITCH) || LAUNCHERS.iter().any(|launcher| name.starts_with(launcher))
+            // ldd opens a program's libraries without running it.
+            name == "ldd"
+                || name.starts_with(SWITCH)
+                || LAUNCHERS.iter().any(|launcher| name.starts_with(launcher))
         });
-        if names_other_launcher || hawser_boot::is_off(&variable(SWITCH).to_string_lossy()) {
+        if is_exempt || hawser_boot::is_off(&variable(SWITCH).to_string_lossy()) {
             return None;
         }
         let is_foreign = |file: &PathBuf| {

@@ -5,14 +5,13 @@
 //! host.
 //! Steps are limited, so the forwarder lingers for the next `mpirun`. The job does not depend on it.
 
-use std::io::{ErrorKind, Read, Write};
-use std::net::Shutdown;
-use std::os::fd::AsFd;
+use std::io::{BufReader, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::mpsc::{Receiver, channel};
-use std::thread::JoinHandle;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -29,13 +28,15 @@ pub const ROLE: &str = "signals";
 const LONG_RUN: Duration = Duration::from_secs(20);
 /// How long the forwarder waits for the next `mpirun`.
 const LINGER: Duration = Duration::from_secs(10);
-const CONNECT_PAUSE: Duration = Duration::from_millis(20);
+/// A run that is over within this time, which a step would take to start anyway, asks nothing of Slurm.
+const SHORT_RUN: Duration = Duration::from_millis(300);
+const CONNECT_PAUSE: Duration = Duration::from_millis(50);
+/// A forwarder may be leaving just as we connect, so one step may not be enough. Slurm may also refuse them all.
+const MOST_STEPS: u32 = 2;
 /// From here on, a step's number stands for the batch script or an interactive shell.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 pub struct SignalListener {
-    stop: UnixStream,
-    thread: Option<JoinHandle<()>>,
     pub heard: Receiver<Signal>,
 }
 
@@ -49,12 +50,12 @@ fn job_id() -> String {
     std::env::var("SLURM_JOB_ID").unwrap_or_default()
 }
 
-fn forwarder_address() -> std::io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("hawser-signals-{}-{}", job_id(), host_name()))
+fn address(purpose: &str) -> std::io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("hawser-{purpose}-{}-{}", job_id(), host_name()))
 }
 
 fn connect() -> Option<UnixStream> {
-    let forwarder = UnixStream::connect_addr(&forwarder_address().ok()?).ok()?;
+    let forwarder = UnixStream::connect_addr(&address(ROLE).ok()?).ok()?;
     peer_of(&forwarder).ok()?.is_our_users.then_some(forwarder)
 }
 
@@ -65,74 +66,43 @@ fn has_time_limit() -> bool {
 }
 
 impl SignalListener {
+    /// Its thread is not joined, so that `mpirun`'s exit never waits for Slurm.
     pub fn start(srun: Command) -> Result<SignalListener> {
-        let ((stop, stopped), (tell, heard)) = (UnixStream::pair()?, channel());
+        let (tell, heard) = channel();
         let pass_on = move |signal| {
             _ = tell.send(signal);
             // This wakes the job's loop, and has no other effect.
             _ = kill_process(getpid(), Signal::CHILD);
         };
-        let thread = std::thread::Builder::new().spawn(move || _ = attend(srun, &stopped, pass_on))?;
-        Ok(SignalListener { stop, thread: Some(thread), heard })
+        std::thread::Builder::new().spawn(move || _ = listen(srun, pass_on))?;
+        Ok(SignalListener { heard })
     }
 }
 
-impl Drop for SignalListener {
-    fn drop(&mut self) {
-        _ = self.stop.shutdown(Shutdown::Both);
-        self.thread.take().into_iter().for_each(|thread| _ = thread.join());
-    }
-}
-
-/// Whether `stopped` becomes readable within `time`.
-fn is_stopped_within(stopped: &UnixStream, time: Duration) -> Result<bool> {
-    let mut poller = Poller::new();
-    poller.readable(stopped.as_fd(), ());
-    poller.until(Some(Instant::now() + time));
-    Ok(!poller.wait()?.is_empty())
-}
-
-/// `None` if the job ends first, or Slurm refuses the step.
-fn start_forwarder(srun: &mut Command, stopped: &UnixStream) -> Result<Option<UnixStream>> {
-    if !has_time_limit() && is_stopped_within(stopped, LONG_RUN)? {
-        return Ok(None);
-    }
-    if let Some(forwarder) = connect() {
-        return Ok(Some(forwarder));
-    }
-    // It outlives this process, and so must not hold its streams.
-    let mut srun = srun.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    while !is_stopped_within(stopped, CONNECT_PAUSE)? {
-        // If another `mpirun` was quicker, our forwarder exits and leaves the name to that one's.
-        let (has_ended, forwarder) = (srun.try_wait()?.is_some(), connect());
-        if has_ended || forwarder.is_some() {
-            return Ok(forwarder);
-        }
-    }
-    Ok(None)
-}
-
-fn attend(mut srun: Command, stopped: &UnixStream, pass_on: impl Fn(Signal)) -> Result<()> {
-    // The first forwarder may be just leaving, or be another step's that gets cancelled.
-    for _ in 0..2 {
-        let Some(mut forwarder) =
-            connect().map_or_else(|| start_forwarder(&mut srun, stopped), |forwarder| Ok(Some(forwarder)))?
-        else {
-            break;
-        };
-        loop {
-            let (mut poller, mut number) = (Poller::new(), [0]);
-            poller.readable(stopped.as_fd(), true);
-            poller.readable(forwarder.as_fd(), false);
-            if poller.wait()?.contains(&true) {
+fn listen(mut srun: Command, pass_on: impl Fn(Signal)) -> Result<()> {
+    let (started, mut steps) = (Instant::now(), 0);
+    loop {
+        if let Some(forwarder) = connect() {
+            let numbers = BufReader::new(forwarder).bytes().map_while(Result::ok);
+            numbers.filter_map(|number| Signal::from_named_raw(number.into())).for_each(&pass_on);
+        } else if started.elapsed() > SHORT_RUN
+            && let Ok(claim) = UnixDatagram::bind_addr(&address("signals-srun")?)
+        {
+            if steps == MOST_STEPS {
                 return Ok(());
-            } else if forwarder.read_exact(&mut number).is_err() {
-                break;
+            } else if !has_time_limit() {
+                sleep(LONG_RUN.saturating_sub(started.elapsed()));
             }
-            Signal::from_named_raw(number[0].into()).into_iter().for_each(&pass_on);
+            // srun holds the claim for as long as it lives, so no other `mpirun` starts a second step. It outlives
+            // this process, and so must not hold our streams.
+            let step = srun.stdin(OwnedFd::from(claim)).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+            srun.stdin(Stdio::null());
+            let mut step = step?;
+            std::thread::Builder::new().spawn(move || step.wait())?;
+            steps += 1;
         }
+        sleep(CONNECT_PAUSE);
     }
-    Ok(())
 }
 
 /// The step's task. It sends each signal's number, as one byte, to every `mpirun` that is connected.
@@ -140,12 +110,14 @@ pub fn forwarder() -> Result<ExitCode> {
     use Signal as S;
     let caught = [S::HUP, S::INT, S::QUIT, S::ABORT, S::USR1, S::USR2, S::ALARM, S::TERM, S::URG, S::XCPU];
     let signals = Signals::catch(&caught)?;
-    let listener = match UnixListener::bind_addr(&forwarder_address()?) {
+    let listener = match UnixListener::bind_addr(&address(ROLE)?) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => return Ok(ExitCode::SUCCESS),
         listener => listener?,
     };
     listener.set_nonblocking(true)?;
     let (mut clients, mut linger, mut needed_at) = (Vec::<UnixStream>::new(), LINGER, Instant::now());
+    // The signals that come before the `mpirun` that started us has connected are kept for it.
+    let (mut unsent, mut has_had_client) = (Vec::new(), false);
     while !clients.is_empty() || !is_due(Some(needed_at + linger)) {
         let mut poller = Poller::new();
         [listener.as_fd(), signals.as_fd()].into_iter().for_each(|fd| poller.readable(fd, None));
@@ -159,11 +131,16 @@ pub fn forwarder() -> Result<ExitCode> {
         let callers = listener.incoming().map_while(Result::ok);
         clients.extend(callers.filter(|caller| peer_of(caller).is_ok_and(|peer| peer.is_our_users)));
         while let Some(signal) = signals.take() {
-            clients.iter_mut().for_each(|client| _ = client.write_all(&[signal.as_raw() as u8]));
+            unsent.push(signal.as_raw() as u8);
             // The job's end must not wait for us.
             if signal == S::TERM {
-                linger = Duration::ZERO;
+                (linger, needed_at) = (2 * CONNECT_PAUSE, Instant::now());
             }
+        }
+        has_had_client |= !clients.is_empty();
+        if has_had_client {
+            clients.iter_mut().for_each(|client| _ = client.write_all(&unsent));
+            unsent.clear();
         }
     }
     Ok(ExitCode::SUCCESS)
