@@ -6,7 +6,7 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use hawser_core::io::{self, Access, Call, Data, Place, Representation, View};
+use hawser_core::io::{self, Access, AccessKind, Data, Place, Representation, View};
 use hawser_core::runtime::lock;
 use hawser_data::{Constructor, Datatype, Order, Primitive, Subarray};
 use hawser_proto::error;
@@ -79,9 +79,9 @@ unsafe fn describe<T: Plain>(
     (writes, collective): (bool, bool),
     offset: Option<u64>,
     items: NonNull<[T]>,
-) -> (Call, Result<Data>) {
+) -> (AccessKind, Result<Data>) {
     let place = offset.map_or(Ok(Place::Shared), |offset| signed(offset).map(Place::At));
-    let call = Call { writes, collective, place: place.clone().unwrap_or(Place::At(0)) };
+    let call = AccessKind { writes, collective, place: place.clone().unwrap_or(Place::At(0)) };
     let data = place.and_then(|_| {
         let mut mpi = lock()?;
         // SAFETY: the caller's promise.

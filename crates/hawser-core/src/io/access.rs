@@ -23,7 +23,7 @@ pub enum Place {
 }
 
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct AccessKind {
     pub writes: bool,
     pub collective: bool,
     pub place: Place,
@@ -35,7 +35,11 @@ fn status(bytes: usize) -> Status {
 
 impl File {
     /// Makes the transfer, and moves the pointer past it. Invalid `data` fails a collective on every rank.
-    fn prepare(&self, Call { writes, collective, place }: Call, data: Result<Data>) -> Result<Transfer> {
+    fn prepare(
+        &self,
+        AccessKind { writes, collective, place }: AccessKind,
+        data: Result<Data>,
+    ) -> Result<Transfer> {
         let transfer = data.and_then(|data| {
             self.local.check_access(writes)?;
             if place != Place::Shared {
@@ -79,7 +83,7 @@ impl File {
             .run(transfer.as_ref().map_err(Clone::clone))
     }
 
-    pub fn access(&self, call: Call, data: Result<Data>) -> Result<Status> {
+    pub fn access(&self, call: AccessKind, data: Result<Data>) -> Result<Status> {
         let transfer = self.prepare(call, data);
         let moved = match call.collective && self.is_atomic() {
             true => Thread::Application.agree(self.comm, self.run_alone(&transfer)),
@@ -96,7 +100,7 @@ impl File {
         transfer.finish(moved?).map(status)
     }
 
-    pub fn start_access(self: &Arc<Self>, call: Call, data: Result<Data>) -> Result<RequestId> {
+    pub fn start_access(self: &Arc<Self>, call: AccessKind, data: Result<Data>) -> Result<RequestId> {
         let transfer = self.prepare(call, data);
         // User code may run only on the program's threads, and a nonblocking call may not wait for other ranks.
         let runs_user_code = !call.writes && matches!(self.view().representation, Representation::Custom(_));
@@ -130,7 +134,7 @@ impl File {
     }
 
     /// The first half of a split collective.
-    pub fn begin_access(self: &Arc<Self>, call: Call, data: Result<Data>) -> Result<()> {
+    pub fn begin_access(self: &Arc<Self>, call: AccessKind, data: Result<Data>) -> Result<()> {
         if locked(&self.split).is_some() {
             return Err(error!(Io, "the file's last split collective has not been ended"));
         }

@@ -21,7 +21,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use access::{Call, Place};
+pub use access::{AccessKind, Place};
 use hawser_proto::{Result, error};
 pub use hawser_sys::lustre::Striping;
 pub use local::{LocalFile, delete};

@@ -71,7 +71,7 @@ fn staging(procedure: &Procedure, abi: Abi) -> Option<String> {
 
 /// The source of an entry point, built up one parameter at a time.
 #[derive(Default)]
-struct Call {
+struct EntryPoint {
     /// Whether to inline the conversion of handles. Cold entry points call a function, which compiles faster.
     hot: bool,
     /// The parameter before this one, if that counts a message's items.
@@ -85,7 +85,7 @@ struct Call {
 }
 
 fn entry(procedure: &Procedure, abi: Abi) -> String {
-    let mut call = Call { hot: procedure.is("hot"), ..Call::default() };
+    let mut call = EntryPoint { hot: procedure.is("hot"), ..EntryPoint::default() };
     for parameter in &procedure.parameters {
         call.add(parameter, procedure.large);
         let is_count = matches!(parameter.kind, Kind::Integer { check: "count", .. })
@@ -103,7 +103,7 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
         format!("collective::Called {{ manner: std::marker::PhantomData::<collective::{mode:?}>, is_strict: A::FOLLOWS_MPICH }}")
     }));
 
-    let Call { scalar_checks, array_checks, arguments, results, stores, .. } = call;
+    let EntryPoint { scalar_checks, array_checks, arguments, results, stores, .. } = call;
     let generic = if procedure.is("generic") || procedure.is("tool") { "::<A>" } else { "" };
     let body =
         format!("crate::body::{}::{}{generic}({})", procedure.module, procedure.body, arguments.join(", "));
@@ -207,7 +207,7 @@ fn owner(procedure: &Procedure) -> String {
     }
 }
 
-impl Call {
+impl EntryPoint {
     fn add(&mut self, parameter: &Parameter, large: bool) {
         use Direction::{In, InOut, Out};
         let Parameter { name, kind, direction, shape, .. } = *parameter;
