@@ -52,7 +52,7 @@ $(GENERATED)/written: $(CARGO_OUT)/hawser-gen
 	touch $@
 
 # Programs copy Open MPI's predefined objects by relocation, so only functions may bind locally.
-# The service thread outlives any dlclose, hence nodelete.
+# The progress thread outlives any dlclose, hence nodelete.
 define abi_rules
 $(addprefix $(GENERATED)/$(1)/,mpi.h mpi-ext.h mpif.h modules.F90 fortran.c cxx.c ilp64.c c.ld c.map): $(GENERATED)/written ;
 

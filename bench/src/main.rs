@@ -40,6 +40,9 @@ struct Options {
     /// Hawser's installed tree
     #[arg(long)]
     hawser: PathBuf,
+    /// Another build of Hawser, to time beside the peers
+    #[arg(long)]
+    baseline: Option<PathBuf>,
     /// A tree with Open MPI 5 and UCX
     #[arg(long)]
     open_mpi_5: Option<PathBuf>,
@@ -74,7 +77,13 @@ fn main() -> Result<()> {
     fs::create_dir_all(&options.out)?;
     let source = options.out.join("cases.c");
     fs::write(&source, include_str!("../cases.c"))?;
-    let runtimes = runtimes::build(&options.hawser, options.open_mpi_5.as_deref(), &source, &options.out)?;
+    let runtimes = runtimes::build(
+        &options.hawser,
+        options.baseline.as_deref(),
+        options.open_mpi_5.as_deref(),
+        &source,
+        &options.out,
+    )?;
     for &suite in &options.suites {
         print!("{}", run(suite, &runtimes, &options)?);
     }

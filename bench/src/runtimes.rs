@@ -38,6 +38,9 @@ enum Family {
     Mpich,
 }
 
+/// It comes last, and is no peer.
+pub const BASELINE: &str = "baseline";
+
 const OB1: Family = Family::OpenMpi("--mca pml ob1");
 const OB1_NO_CMA: Family = Family::OpenMpi("--mca pml ob1 --mca smsc ^cma");
 const UCX: Family = Family::OpenMpi("--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any");
@@ -50,7 +53,13 @@ pub struct Runtime {
 }
 
 /// Builds the cases for Hawser, which comes first, and for each peer.
-pub fn build(hawser: &Path, open_mpi_5: Option<&Path>, source: &Path, out: &Path) -> Result<Vec<Runtime>> {
+pub fn build(
+    hawser: &Path,
+    baseline: Option<&Path>,
+    open_mpi_5: Option<&Path>,
+    source: &Path,
+    out: &Path,
+) -> Result<Vec<Runtime>> {
     let in_tree = |tree: &Path| (tree.join("bin/mpicc"), tree.join("bin/mpirun"));
     let debian = |name: &str| (format!("mpicc.{name}").into(), format!("mpirun.{name}").into());
     let mut wanted =
@@ -62,6 +71,7 @@ pub fn build(hawser: &Path, open_mpi_5: Option<&Path>, source: &Path, out: &Path
         );
     }
     wanted.push(("MPICH 4", Family::Mpich, debian("mpich")));
+    wanted.extend(baseline.map(|tree| (BASELINE, Family::Hawser, in_tree(tree))));
     let compile = |(index, (name, family, (compiler, launcher))): (usize, (_, _, (PathBuf, _)))| {
         let program = out.join(format!("cases-{index}"));
         let mut command = Command::new(&compiler);

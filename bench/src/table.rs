@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use crate::runtimes::BASELINE;
+
 /// A median of fewer batches than this is not shown.
 pub const MIN_SAMPLES: usize = 3;
 
@@ -38,11 +40,14 @@ impl Samples {
                 "ratio"
             );
             let _ = writeln!(text, "|{}|{}", "-".repeat(20), "-----------:|".repeat(runtimes.len() + 1));
-            let mut ratios = Vec::new();
+            let (mut ratios, mut to_baseline) = (Vec::new(), Vec::new());
+            let peers_end = runtimes.len() - usize::from(runtimes.last() == Some(&BASELINE));
             for case in cases.iter().filter(|&case| sampled.keys().any(|(name, _)| name == case)) {
                 let medians: Vec<_> =
                     (0..runtimes.len()).map(|runtime| self.median(label, case, runtime)).collect();
-                let ratio = ratio_to_best(&medians);
+                let ratio = ratio_to_best(&medians[..peers_end]);
+                to_baseline
+                    .extend(medians.get(peers_end).and_then(|&baseline| Some(medians[0]? / baseline?)));
                 ratios.extend(ratio);
                 let cells: String = medians
                     .into_iter()
@@ -51,11 +56,12 @@ impl Samples {
                     .collect();
                 let _ = writeln!(text, "| {case:<18} |{cells}");
             }
-            if let Some(worst) = ratios.iter().copied().reduce(f64::max) {
+            for (rival, ratios) in [("best peer", ratios), (BASELINE, to_baseline)] {
+                let Some(worst) = ratios.iter().copied().reduce(f64::max) else { continue };
                 let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
                 let _ = writeln!(
                     text,
-                    "\nHawser over the best peer, in {} of {} cases: geometric mean {mean:.2}, worst {worst:.2}",
+                    "\nHawser over the {rival}, in {} of {} cases: geometric mean {mean:.2}, worst {worst:.2}",
                     ratios.len(),
                     cases.len()
                 );
@@ -94,6 +100,15 @@ mod tests {
         let text = samples.tables("t", &["a".into()], &["us", "slow", "fast"]);
         assert_eq!(text.matches("geometric mean").count(), 1);
         assert!(text.ends_with("geometric mean 0.50, worst 0.50\n"), "{text}");
+    }
+
+    #[test]
+    fn a_baseline_gets_a_line_of_its_own_and_is_never_the_best_peer() {
+        let mut samples = Samples::default();
+        (0..9).for_each(|i| samples.add("any", "a", i % 3, [2.0, 8.0, 1.0][i % 3]));
+        let text = samples.tables("t", &["a".into()], &["us", "peer", BASELINE]);
+        assert!(text.contains("best peer, in 1 of 1 cases: geometric mean 0.25"), "{text}");
+        assert!(text.contains("baseline, in 1 of 1 cases: geometric mean 2.00"), "{text}");
     }
 
     #[test]

@@ -130,17 +130,21 @@ fn a_wait_for_a_connected_job_that_has_ended_fails() {
             .map(|words| mpirun(1).arg(two_jobs()).args(words).directory(scratch.path()).start());
         (scratch, jobs)
     };
+    // A death is an error of the call, and a fatal handler exits with its class.
+    const ERR_OTHER: i32 = 16;
     let cases = [
-        ("receive", "dies"),
-        ("probe", "dies"),
-        ("barrier", "dies"),
-        ("test", "dies"),
-        ("receive", "finalizes"),
+        ("receive", "dies", ERR_OTHER),
+        ("probe", "dies", ERR_OTHER),
+        ("barrier", "dies", ERR_OTHER),
+        ("test", "dies", ERR_OTHER),
+        ("receive", "finalizes", 1),
     ];
     let (doomed, (_scratch, cancelling)) =
-        (cases.map(|(wait, end)| start(wait, end)), start("cancel", "finalizes"));
-    for (_scratch, [mut server, _client]) in doomed {
-        server.wait().failed(1, &["a connected job"]);
+        (cases.map(|(wait, end, status)| (start(wait, end), status)), start("cancel", "finalizes"));
+    let (_scratch, [mut survivor, _client]) = start("survive", "dies");
+    assert_eq!(survivor.wait().succeeded(), "1 1\n");
+    for ((_scratch, [mut server, _client]), status) in doomed {
+        server.wait().failed(status, &["a connected job"]);
     }
     cancelling.into_iter().for_each(|mut job| _ = job.wait().healthy());
 }

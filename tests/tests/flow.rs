@@ -68,3 +68,17 @@ fn ranks_that_all_send_first_finish() {
     }
     assert_eq!(run("tcp", (2, "first", 65_536, 300)).healthy(), "");
 }
+
+#[test]
+fn a_receiver_that_polls_a_window_or_a_file_for_its_sender_finishes() {
+    for pattern in ["first-own-window", "first-their-window", "first-file-size", "first-file-read"] {
+        for transport in TRANSPORTS {
+            assert_eq!(run(transport, (2, pattern, 4_000, 3_800)).healthy(), "");
+        }
+    }
+}
+
+#[test]
+fn many_senders_together_cost_their_receiver_no_more_than_one() {
+    stay_under_32_mib(&[(49, "send", 8, 12_000), (49, "send", 8_000, 300)]);
+}

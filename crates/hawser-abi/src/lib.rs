@@ -10,8 +10,8 @@
 mod abi;
 mod arg;
 mod body;
-mod express;
 mod failure;
+mod fast_path;
 mod generated;
 mod handle;
 mod language;

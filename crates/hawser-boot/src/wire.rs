@@ -68,7 +68,7 @@ pub struct RankInfo {
     pub universe_size: u32,
     pub app_number: u32,
     pub host_name: String,
-    pub crowded: bool,
+    pub is_oversubscribed: bool,
     /// The port of the job that spawned this one.
     pub parent: Option<String>,
 }

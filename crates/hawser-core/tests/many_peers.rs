@@ -6,9 +6,10 @@ use std::alloc::System;
 use std::time::Duration;
 
 use cap::Cap;
-use hawser_core::{CommId, Engine, EngineConfig, Mode, Pattern, Source};
+use hawser_core::{CommId, Engine, Mode, Pattern, Source};
 use hawser_data::UserBuf;
 use hawser_net::sim::Script;
+use hawser_net::transport::Transports;
 use hawser_proto::Peer;
 use hawser_proto::frame::{Decoder, Header, Item, Kind, Seq};
 use zerocopy::IntoBytes;
@@ -49,16 +50,15 @@ fn talking_to_9999_peers_takes_less_than_32_mib() {
     let (mut requests, before) = (Vec::with_capacity(2 * RANKS as usize), HEAP.allocated());
 
     let network = Some(script.network());
-    let mut engine =
-        Engine::new(EngineConfig { me: Peer(0), world_size: RANKS, seed: 1, shared: None, network });
+    let mut engine = Engine::new(Transports::new(Peer(0), RANKS, None, network), 1);
     let (mut most_bytes, mut most_paths) = (0, 0);
     // The second round finds most paths closed, and the channels where they were.
     for round in 0..2 {
         for rank in 1..RANKS {
             block(&outgoing, rank).write_at(0, [rank, round].as_bytes());
             let pattern = Pattern { comm: CommId::WORLD, source: Source::Any, tag: Some(rank as i32) };
-            requests.push(engine.start_receive(pattern, block(&incoming, rank)).unwrap());
-            let send = engine.start_send(
+            requests.push(engine.p2p().start_receive(pattern, block(&incoming, rank)).unwrap());
+            let send = engine.p2p().start_send(
                 CommId::WORLD,
                 Some(rank as i32),
                 rank as i32,
@@ -69,12 +69,12 @@ fn talking_to_9999_peers_takes_less_than_32_mib() {
         }
         for step in 0.. {
             assert!(step < 2000, "{} requests are stuck", requests.len());
-            engine.poll().unwrap();
+            engine.poll();
             most_bytes = most_bytes.max(HEAP.allocated() - before);
             most_paths = most_paths.max(script.open_paths());
             echo(&script, &mut heard);
             script.advance(Duration::from_millis(10));
-            requests.retain(|&request| engine.finish(request).unwrap().is_none());
+            requests.retain(|&request| engine.p2p().finish(request).unwrap().is_none());
             if requests.is_empty() {
                 break;
             }

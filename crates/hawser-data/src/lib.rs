@@ -32,4 +32,4 @@ pub use external::{Prefix, external32};
 pub use pipeline::Pipeline;
 pub use primitive::Primitive;
 pub use reduce::{BuiltinOp, Kernel};
-pub use user_buf::{Scratch, UserBuf, copy_bytes};
+pub use user_buf::{SLICE_BYTES, Scratch, UserBuf, copy_bytes};

@@ -34,8 +34,18 @@ pub(crate) struct Scattered {
 // SAFETY: the constructors' contract holds for whichever thread drives the transfer.
 unsafe impl Send for UserBuf {}
 
+/// The most that one step copies or reduces while the engine is locked. It takes about 0.1 ms.
+pub const SLICE_BYTES: usize = 1 << 20;
+
 impl UserBuf {
     pub const EMPTY: Self = Self { base: std::ptr::dangling_mut(), len: 0, scattered: None };
+
+    /// # Safety
+    /// The result is only read, and only while `bytes` is borrowed.
+    #[inline(always)]
+    pub unsafe fn from_slice(bytes: &[u8]) -> Self {
+        Self { base: bytes.as_ptr().cast_mut(), len: bytes.len(), scattered: None }
+    }
 
     /// `count` instances of `datatype` at `address`, which is in host memory until [`Self::located`] says otherwise.
     ///

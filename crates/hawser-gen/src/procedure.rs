@@ -85,7 +85,7 @@ const FLAGS: &[&str] = &[
     "form",
     "anytime",
     "hot",
-    "express",
+    "fast",
     "tool",
     "removed",
     "c_only",

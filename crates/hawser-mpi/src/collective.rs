@@ -9,9 +9,9 @@ use hawser_data::UserBuf;
 use hawser_proto::error;
 
 use crate::comm::rank_number;
-use crate::job::{express, with_engine};
+use crate::job::with_engine;
 use crate::op::Op;
-use crate::plain::{lend, numbers, packed_bytes, type_id};
+use crate::plain::{lend, packed_bytes, type_id};
 use crate::request::Lent;
 use crate::{Comm, Plain, Request, Result, Scope};
 
@@ -115,7 +115,6 @@ macro_rules! collectives {
         $(#[$doc:meta])+
         $name:ident $blocking:literal, $start:ident $nonblocking:literal
         ($($data:ident)?; $into:ident; $($op:ident)?; $($parameter:ident: $type:ty),*)
-        $(first $express:ident($($argument:expr),*))?
         |$call:ident $(, $reduction:ident)?| $describe:expr;
     )+) => {$(
         $(#[$doc])+
@@ -123,9 +122,6 @@ macro_rules! collectives {
         pub fn $name<T: Plain>(
             &self, $($data: &[T],)? $into: &mut [T], $($op: impl Op<T>,)? $($parameter: $type),*
         ) -> Result<()> {
-            $(if self.$express($($argument),*).is_some() {
-                return Ok(());
-            })?
             with_engine($blocking, |mpi| {
                 // SAFETY: the call blocks.
                 let $call = unsafe { Call::new(mpi, self, [$($data,)? &[]][0], $into.into()) }?;
@@ -166,27 +162,7 @@ impl Comm<'_> {
     /// Returns once every rank has called it.
     #[inline]
     pub fn barrier(&self) -> Result<()> {
-        if express(c"MPI_Barrier", |engine| engine.barrier_express(self.id)).is_some() {
-            return Ok(());
-        }
         with_engine(c"MPI_Barrier", |mpi| mpi.collective(self.id, Collective::Barrier))
-    }
-
-    /// No `data` stands for `into`.
-    #[inline(always)]
-    fn all_reduce_express<T: Plain, O: Op<T>>(
-        &self,
-        data: Option<&[T]>,
-        into: &mut [T],
-        _: &O,
-    ) -> Option<()> {
-        let (op, len) = (O::PREDEFINED?, into.len());
-        // SAFETY: the call blocks.
-        let output = unsafe { numbers(into) }?;
-        // SAFETY: as above.
-        let input =
-            data.map_or(Some(output), |data| unsafe { numbers(data) }.filter(|_| data.len() == len))?;
-        express(c"MPI_Allreduce", |engine| engine.allreduce_express(self.id, input, output, op))
     }
 
     /// Starts [`Self::barrier`].
@@ -268,12 +244,10 @@ impl Comm<'_> {
 
         /// Combines every rank's `data` in every rank's `into`. All ranks get the same bits.
         all_reduce c"MPI_Allreduce", start_all_reduce c"MPI_Iallreduce" (data; into; op;)
-        first all_reduce_express(Some(data), into, &op)
         |call, reduction| Collective::Allreduce(reduction(Some(call.data.clone()), call.output(1)?));
 
         /// The same, with the result in place of the input.
         all_reduce_in_place c"MPI_Allreduce", start_all_reduce_in_place c"MPI_Iallreduce" (; buffer; op;)
-        first all_reduce_express(None, buffer, &op)
         |call, reduction| Collective::Allreduce(reduction(None, call.into));
 
         /// Combines every rank's `data`, and deals the result out to every rank's `into`.

@@ -24,7 +24,7 @@ pub struct Comm<'job> {
 
 impl<'job> Comm<'job> {
     pub(crate) fn new(engine: &Engine, id: CommId) -> Result<Self> {
-        Ok(Self { id, rank: engine.comm_rank(id)?, size: engine.comm_size(id)?, job: PhantomData })
+        Ok(Self { id, rank: engine.comms.rank(id)?, size: engine.comms.size(id)?, job: PhantomData })
     }
 
     /// This process's number, from 0.

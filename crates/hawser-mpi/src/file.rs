@@ -86,7 +86,7 @@ unsafe fn describe<T: Plain>(
         let mut mpi = lock()?;
         // SAFETY: the caller's promise.
         let (buffer, id) = (unsafe { lend(&mut mpi, items) }?, type_id::<T>(&mut mpi)?);
-        let (address, datatype) = (items.addr().get(), mpi.datatype(id)?.clone());
+        let (address, datatype) = (items.addr().get(), mpi.types.get(id)?.clone());
         Ok(Data { buffer, address, count: items.len(), id, datatype })
     });
     (call, data)

@@ -4,9 +4,9 @@ use std::ffi::CStr;
 use std::panic;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use hawser_core::CommId;
 use hawser_core::health::calls;
 use hawser_core::runtime::{self, Mpi};
-use hawser_core::{CommId, Engine};
 use hawser_proto::error;
 
 use crate::{Comm, Error, Result};
@@ -83,12 +83,12 @@ pub(crate) fn with_engine<T>(name: &'static CStr, work: impl FnOnce(&mut Mpi) ->
     )
 }
 
-/// Tries the engine's short way. After `None` the general call must follow, with the same arguments.
+/// Tries one of the engine's fast paths. After `None` the general call must follow, with the same arguments.
 #[inline(always)]
-pub(crate) fn express<T>(name: &'static CStr, work: impl FnOnce(&mut Engine) -> Option<T>) -> Option<T> {
+pub(crate) fn try_fast<T>(name: &'static CStr, work: impl FnOnce(&mut Mpi) -> Option<T>) -> Option<T> {
     call(
         name,
         #[inline(always)]
-        || work(&mut *runtime::express()?),
+        || work(&mut runtime::lock_quickly()?),
     )
 }

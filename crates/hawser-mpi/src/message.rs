@@ -3,10 +3,10 @@
 use std::ffi::CStr;
 use std::ptr::NonNull;
 
-use hawser_core::{Completion, Mode, Pattern, RequestId, Source, Subject};
+use hawser_core::{Completion, Mode, More, Pattern, RequestId, Source, Subject};
 
 use crate::comm::rank_number;
-use crate::job::{express, with_engine};
+use crate::job::{try_fast, with_engine};
 use crate::plain::{count_in, dense, lend, packed_bytes, zeroed};
 use crate::request::Lent;
 use crate::{Comm, Plain, Request, Result, Scope};
@@ -66,24 +66,25 @@ impl Comm<'_> {
     /// Returns once `data` may be changed. For a long message that is when it has been received.
     #[inline]
     pub fn send<T: Plain>(&self, data: &[T], to: usize, tag: i32) -> Result<()> {
-        match self.send_express(c"MPI_Send", data, to, tag, false) {
+        match self.try_send(c"MPI_Send", data, to, tag, More::No) {
             Some(()) => Ok(()),
             None => self.send_as(c"MPI_Send", Mode::Standard, data, to, tag),
         }
     }
 
     #[inline(always)]
-    fn send_express<T: Plain>(
+    fn try_send<T: Plain>(
         &self,
         name: &'static CStr,
         data: &[T],
         to: usize,
         tag: i32,
-        may_wait: bool,
+        more: More,
     ) -> Option<()> {
-        express(name, |engine| {
+        try_fast(name, |engine| {
             // SAFETY: the data is copied during the call.
-            engine.send_express(self.id, to.try_into().ok()?, tag, unsafe { dense(data) }?, may_wait)
+            let data = unsafe { dense(data) }?.buffer();
+            engine.p2p().try_send(self.id, to.try_into().ok()?, tag, &data, more).then_some(())
         })
     }
 
@@ -117,10 +118,9 @@ impl Comm<'_> {
         tag: impl Into<Option<i32>>,
     ) -> Result<Status> {
         let pattern = self.pattern(from, tag)?;
-        if let Source::Rank(from) = pattern.source
-            // SAFETY: the call blocks.
-            && let Some(items) = unsafe { dense(&mut *into) }
-            && let Some(status) = express(c"MPI_Recv", |engine| engine.receive_express(self.id, from, pattern.tag, items))
+        // SAFETY: the call blocks.
+        if let Some(items) = unsafe { dense(&mut *into) }
+            && let Some(status) = try_fast(c"MPI_Recv", |engine| engine.try_receive(pattern, &items.buffer()))
         {
             return Status::of::<T>(status);
         }
@@ -139,11 +139,12 @@ impl Comm<'_> {
     ) -> Result<(Vec<T>, Status)> {
         let pattern = self.pattern(from, tag)?;
         with_engine(c"MPI_Recv", |mpi| {
-            let (message, found) = mpi.wait_on(Subject::Probe(pattern), |mpi| mpi.claim_message(pattern))?;
+            let (message, found) =
+                mpi.wait_on(Subject::Probe(pattern), |mpi| mpi.p2p().claim_message(pattern))?;
             let mut items = vec![zeroed(); found.bytes.div_ceil(packed_bytes::<T>())];
             // SAFETY: the receive is waited for below.
             let into = unsafe { lend(mpi, &mut items[..]) }?;
-            let request = mpi.start_matched_receive(message, into)?;
+            let request = mpi.p2p().start_matched_receive(message, into)?;
             Status::after::<T>(mpi.wait(request)?).map(|status| (items, status))
         })
     }
@@ -174,7 +175,7 @@ impl Comm<'_> {
     ) -> Result<Status> {
         let pattern = self.pattern(from, tag)?;
         with_engine(c"MPI_Probe", |mpi| {
-            Status::of::<T>(mpi.wait_on(Subject::Probe(pattern), |mpi| mpi.peek_message(pattern))?)
+            Status::of::<T>(mpi.wait_on(Subject::Probe(pattern), |mpi| mpi.p2p().peek_message(pattern))?)
         })
     }
 
@@ -186,7 +187,7 @@ impl Comm<'_> {
     ) -> Result<Option<Status>> {
         let pattern = self.pattern(from, tag)?;
         with_engine(c"MPI_Iprobe", |mpi| {
-            mpi.test_for(|mpi| mpi.peek_message(pattern))?.map(Status::of::<T>).transpose()
+            mpi.test_for(|mpi| mpi.p2p().peek_message(pattern))?.map(Status::of::<T>).transpose()
         })
     }
 
@@ -199,12 +200,12 @@ impl Comm<'_> {
         to: usize,
         tag: i32,
     ) -> Result<Request<'scope>> {
-        let id = match self.send_express(c"MPI_Isend", data, to, tag, true) {
-            Some(()) => RequestId::SENT,
+        let id = match self.try_send(c"MPI_Isend", data, to, tag, More::Yes) {
+            Some(()) => RequestId::COMPLETED,
             None => with_engine(c"MPI_Isend", |mpi| {
                 // SAFETY: it is borrowed for the scope, which waits for the request.
                 let data = unsafe { lend(mpi, data) }?;
-                mpi.start_send(self.id, Some(rank_number(to)?), tag, data, Mode::Standard)
+                mpi.p2p().start_send(self.id, Some(rank_number(to)?), tag, data, Mode::Standard)
             })?,
         };
         Ok(scope.adopt(id, Lent::NOTHING, |_, _| Ok(())))
@@ -222,16 +223,15 @@ impl Comm<'_> {
         let (into, pattern) = (NonNull::from(into), self.pattern(from, tag)?);
         // SAFETY: it is borrowed for the scope, which waits for the request.
         let items = unsafe { dense(into) };
-        let id = match express(c"MPI_Irecv", |engine| {
-            engine.post_express(self.id, pattern.source, pattern.tag, items?)
-        }) {
-            Some(id) => id,
-            None => with_engine(c"MPI_Irecv", |mpi| {
-                // SAFETY: as above.
-                let buffer = unsafe { lend(mpi, into) }?;
-                mpi.start_receive(pattern, buffer)
-            })?,
-        };
+        let id =
+            match try_fast(c"MPI_Irecv", |engine| engine.p2p().try_start_receive(pattern, items?.buffer())) {
+                Some(id) => id,
+                None => with_engine(c"MPI_Irecv", |mpi| {
+                    // SAFETY: as above.
+                    let buffer = unsafe { lend(mpi, into) }?;
+                    mpi.p2p().start_receive(pattern, buffer)
+                })?,
+            };
         Ok(scope.adopt(id, Lent::of(into), |lent, status| {
             // SAFETY: this is `into`, and the receive is done.
             Ok((unsafe { lent.take_back() }, Status::of::<T>(status)?))

@@ -129,9 +129,9 @@ impl<T: Plain, F: Fn(T, T) -> T + Copy + Send + Sync + 'static> Reduces<T> for F
                 }
             }
         };
-        let id = mpi.add_op(Arc::new(apply), commutes);
+        let id = mpi.ops.add(Arc::new(apply), commutes);
         let outcome = start(mpi, id);
-        mpi.free_op(id).expect("it has just been made");
+        mpi.ops.free(id).expect("it has just been made");
         outcome
     }
 }

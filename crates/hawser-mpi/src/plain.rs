@@ -187,8 +187,8 @@ fn derived_id(engine: &mut Engine, key: any::TypeId, layout: &Layout) -> Result<
     if let Some(&id) = known.get(&key) {
         return Ok(id);
     }
-    let id = engine.add_type(layout.datatype()?);
-    engine.commit_type(id)?;
+    let id = engine.types.add(layout.datatype()?);
+    engine.types.commit(id)?;
     known.insert(key, id);
     Ok(id)
 }
@@ -207,10 +207,10 @@ pub(crate) unsafe fn lend<T: Plain>(engine: &mut Engine, items: impl Into<NonNul
     }
     let id = type_id::<T>(engine)?;
     // SAFETY: the caller's promise. The datatype stays within each item, and keeps off its padding.
-    unsafe { engine.buffer(address, count, id) }
+    unsafe { engine.types.buffer(address, count, id) }
 }
 
-/// For the express calls, if the items have no padding. Only a number keeps its type; the rest become bytes.
+/// For the fast paths, if the items have no padding. Only a number keeps its type; the rest become bytes.
 ///
 /// # Safety
 /// As for [`lend`].

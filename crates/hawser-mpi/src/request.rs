@@ -86,11 +86,11 @@ impl Pending {
         with_engine(c"MPI_Waitall", |mpi| {
             for (_, &id) in requests.iter().filter(|_| cancels) {
                 // A collective refuses, and is waited for like the rest.
-                _ = mpi.cancel(id);
+                _ = mpi.p2p().cancel(id);
             }
-            let mut outcome = mpi.wait_for_success(RequestId::SENT);
+            let mut outcome = mpi.wait_for_success(RequestId::COMPLETED);
             for id in requests.drain() {
-                if mpi.finish_express(id).is_none() {
+                if mpi.p2p().try_finish(id).is_none() {
                     outcome = outcome.and(mpi.wait_for_success(id));
                 }
             }
@@ -136,7 +136,7 @@ impl<'scope> Scope<'scope, '_> {
         lent: Lent,
         conclude: fn(Lent, Status) -> Result<O>,
     ) -> Request<'scope, O> {
-        let key = (id != RequestId::SENT).then(|| self.pending.requests.borrow_mut().insert(id));
+        let key = (id != RequestId::COMPLETED).then(|| self.pending.requests.borrow_mut().insert(id));
         self.pending.has_sent.set(self.pending.has_sent.get() || key.is_none());
         Request { pending: &self.pending, id, key, lent, conclude }
     }
@@ -166,13 +166,16 @@ impl<O> Request<'_, O> {
         if self.key.is_none() {
             return with_engine(c"MPI_Test", |mpi| mpi.wait_for_success(self.id)).map(|()| true);
         }
-        let look = |mpi: &mut Mpi| Ok(mpi.is_done(self.id)?.then_some(()));
+        let look = |mpi: &mut Mpi| Ok(mpi.requests().is_done(self.id)?.then_some(()));
         with_engine(c"MPI_Test", |mpi| Ok(mpi.test_for(look)?.is_some()))
     }
 
     /// Withdraws a send or a receive. If it is too late for that, this is [`Self::wait`].
     pub fn cancel(self) -> Result<Option<O>> {
-        let status = with_engine(c"MPI_Cancel", |mpi| mpi.cancel(self.id).and_then(|()| self.complete(mpi)))?;
+        let status = with_engine(c"MPI_Cancel", |mpi| {
+            mpi.p2p().cancel(self.id)?;
+            self.complete(mpi)
+        })?;
         (!status.cancelled).then(|| (self.conclude)(self.lent, status)).transpose()
     }
 
@@ -192,7 +195,9 @@ pub fn wait_any<O>(requests: &mut Vec<Request<O>>) -> Result<Option<(usize, O)>>
         return Ok(None);
     }
     // One that the engine objects to counts as done, so that waiting for it reports why.
-    let find = |mpi: &mut Mpi| Ok(requests.iter().position(|request| mpi.is_done(request.id) != Ok(false)));
+    let find = |mpi: &mut Mpi| {
+        Ok(requests.iter().position(|request| mpi.requests().is_done(request.id) != Ok(false)))
+    };
     let index = with_engine(c"MPI_Waitany", |mpi| mpi.wait_for(find))?;
     Ok(Some((index, requests.remove(index).wait()?)))
 }

@@ -10,7 +10,7 @@ use hawser_data::{BuiltinOp, UserBuf};
 use hawser_proto::error;
 
 use crate::comm::rank_number;
-use crate::job::{express, with_engine};
+use crate::job::{try_fast, with_engine};
 use crate::op::WindowOp;
 use crate::plain::{dense, lend, numbers, packed_bytes, type_id, zeroed};
 use crate::request::Invariant;
@@ -51,14 +51,14 @@ impl<'job, T: Plain> Window<'job, T> {
     /// A collective, which returns the memory. A window that is only dropped keeps it until the job ends.
     pub fn free(self) -> Result<()> {
         with_engine(c"MPI_Win_free", |mpi| {
-            mpi.quiesce_window(self.id).and_then(|()| mpi.remove_window(self.id))
+            mpi.quiesce_window(self.id).and_then(|()| mpi.free_window(self.id))
         })
     }
 
     /// How many items the part of `rank` has.
     pub fn len_at(&self, rank: usize) -> Result<usize> {
         with_engine(c"MPI_Win_shared_query", |mpi| {
-            Ok(mpi.window_part(self.id, rank_number(rank)?)?.0.bytes / size_of::<T>())
+            Ok(mpi.rma().window_part(self.id, rank_number(rank)?)?.0.bytes / size_of::<T>())
         })
     }
 
@@ -82,14 +82,14 @@ impl<'job, T: Plain> Window<'job, T> {
     }
 
     fn own_part(&self, mpi: &mut Mpi, offset: usize, count: usize) -> Result<UserBuf> {
-        let (shape, base) = mpi.window_part(self.id, self.rank as i32)?;
+        let (shape, base) = mpi.rma().window_part(self.id, self.rank as i32)?;
         let (base, len) = (base.expect("a rank is near itself"), shape.bytes / size_of::<T>());
         if offset > len || count > len - offset {
             return Err(error!(RmaRange, "{count} items at offset {offset} lie outside this rank's {len}"));
         }
         let (datatype, each) = (type_id::<T>(mpi)?, packed_bytes::<T>());
         // SAFETY: this is the rank's part, which lasts until `free` has consumed the window.
-        Ok(unsafe { mpi.buffer(base, len, datatype) }?.part(offset * each, count * each))
+        Ok(unsafe { mpi.types.buffer(base, len, datatype) }?.part(offset * each, count * each))
     }
 
     /// A collective. Runs `body` between two fences, so afterwards every rank's accesses have taken effect.
@@ -174,10 +174,7 @@ impl Ending {
                 Self::Unlock(rank) => mpi.unlock_window(window, rank),
                 Self::Abandon => Ok(()),
             };
-            if let Some(ticket) = mpi.start_flush(window, None, false)? {
-                mpi.wait_for(|mpi| Ok(mpi.is_flushed(ticket)?.then_some(())))?;
-            }
-            outcome
+            mpi.await_buffers(window).and(outcome)
         })
     }
 }
@@ -202,17 +199,19 @@ pub struct Epoch<'epoch, 'env: 'epoch, T> {
 type Place = (usize, usize, usize);
 
 impl<'epoch, T: Plain> Epoch<'epoch, '_, T> {
-    /// Whether the short way has done it all.
+    /// Whether the fast path has done it all.
     #[inline(always)]
     fn is_done_by(
         &self,
         name: &'static CStr,
         (rank, offset): (usize, usize),
-        access: impl FnOnce(&mut Engine, hawser_core::Place) -> Option<()>,
+        access: impl FnOnce(&mut Engine, hawser_core::Location) -> Option<()>,
     ) -> bool {
         let (Ok(rank), Ok(displacement)) = (rank.try_into(), offset.try_into()) else { return false };
-        express(name, |engine| access(engine, hawser_core::Place { window: self.window, rank, displacement }))
-            .is_some()
+        try_fast(name, |engine| {
+            access(engine, hawser_core::Location { window: self.window, rank, displacement })
+        })
+        .is_some()
     }
 
     #[inline(always)]
@@ -229,7 +228,7 @@ impl<'epoch, T: Plain> Epoch<'epoch, '_, T> {
             let (datatype, action) = (type_id::<T>(mpi)?, action(mpi)?);
             let access = Access { window, rank, displacement, count, datatype, action, wants_request: waits };
             match mpi.access(&access)? {
-                RequestId::SENT => Ok(()),
+                RequestId::COMPLETED => Ok(()),
                 request => mpi.wait_for_success(request),
             }
         })
@@ -240,7 +239,7 @@ impl<'epoch, T: Plain> Epoch<'epoch, '_, T> {
     pub fn put(&self, data: &'epoch [T], rank: usize, offset: usize) -> Result<()> {
         if self.is_done_by(c"MPI_Put", (rank, offset), |engine, at| {
             // SAFETY: the copy is done in the call.
-            engine.put_express(at, unsafe { dense(data) }?)
+            engine.windows.try_put(at, unsafe { dense(data) }?)
         }) {
             return Ok(());
         }
@@ -255,7 +254,7 @@ impl<'epoch, T: Plain> Epoch<'epoch, '_, T> {
     pub fn get(&self, into: &'epoch mut [T], rank: usize, offset: usize) -> Result<()> {
         if self.is_done_by(c"MPI_Get", (rank, offset), |engine, at| {
             // SAFETY: the copy is done in the call.
-            engine.get_express(at, unsafe { dense(&mut *into) }?)
+            engine.windows.try_get(at, unsafe { dense(&mut *into) }?)
         }) {
             return Ok(());
         }
@@ -270,7 +269,7 @@ impl<'epoch, T: Plain> Epoch<'epoch, '_, T> {
     pub fn write(&self, data: &[T], rank: usize, offset: usize) -> Result<()> {
         if self.is_done_by(c"MPI_Rput", (rank, offset), |engine, at| {
             // SAFETY: the copy is done in the call.
-            engine.put_express(at, unsafe { dense(data) }?)
+            engine.windows.try_put(at, unsafe { dense(data) }?)
         }) {
             return Ok(());
         }
@@ -285,7 +284,7 @@ impl<'epoch, T: Plain> Epoch<'epoch, '_, T> {
     pub fn read(&self, into: &mut [T], rank: usize, offset: usize) -> Result<()> {
         if self.is_done_by(c"MPI_Rget", (rank, offset), |engine, at| {
             // SAFETY: the copy is done in the call.
-            engine.get_express(at, unsafe { dense(&mut *into) }?)
+            engine.windows.try_get(at, unsafe { dense(&mut *into) }?)
         }) {
             return Ok(());
         }
@@ -335,7 +334,7 @@ impl<'epoch, T: Number> Epoch<'epoch, '_, T> {
         let mut old = [zeroed::<T>()];
         // SAFETY: the update is done in the call.
         let update = |engine: &mut Engine, at| unsafe {
-            engine.fetch_and_op_express(at, OpId::of(op), numbers(operand), numbers(&mut old[..])?)
+            engine.windows.try_fetch_and_op(at, OpId::of(op), numbers(operand), numbers(&mut old[..])?)
         };
         if self.is_done_by(c"MPI_Fetch_and_op", (rank, offset), update) {
             return Ok(old[0]);

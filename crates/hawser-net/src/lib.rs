@@ -41,6 +41,7 @@ pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod tcp;
+pub mod transport;
 mod verbs;
 mod wait_set;
 

@@ -30,57 +30,74 @@ impl Envelope {
 pub enum FrameKind {
     /// A whole message.
     Eager,
-    /// A message whose sender waits for the match. The payload is an [`Announcement`], and then the data if that
-    /// is at most [`CARRIED_BYTES`]; or else over a network an offer, and within a node the data's address or zero.
-    Announce,
-    /// Asks for an announced message's data. The payload is a [`Fetch`], and then perhaps an IPC handle.
-    Fetch,
-    /// In place of a `Fetch`, with the same payload: the receiver has the data already.
-    Taken,
-    /// The next bytes for the receive that `context` names.
-    Chunk,
-    /// Asks to drop an announced message if it is still unmatched. The payload is the send's id.
+    /// Ready to send: a message whose sender waits for the match. The payload is an [`Rts`], and then the data if that
+    /// is at most [`RTS_INLINE_BYTES`], or else an offer of it.
+    Rts,
+    /// An `Rts` with its data inline has been matched. This and the next four have the send's id as their payload.
+    Matched,
+    /// Asks to drop an `Rts` if it is still unmatched.
     Cancel,
-    /// The message was dropped. The payload is the send's id and its offer.
     Cancelled,
-    /// Unmatched messages fill the receiver's pool: announce, until `Resume`.
-    Pause,
-    Resume,
+    /// Asks whether an `Rts` is still unmatched. If not, the end of the send is the answer.
+    MatchQuery,
+    /// The answer if so, with the question's envelope.
+    Unmatched,
+    /// Asks a rank to say whom it waits for, once it does. `context` numbers the [search](crate::knot).
+    WaitQuery,
+    /// The answer, with the same envelope.
+    WaitReply,
+    /// The throttled sends of the rank that gets this are part of a deadlock. `context` is how much more it may buffer.
+    Overdraft,
     /// Something to tell the user, on its way to rank 0.
     Notice,
     /// From a process of another job: it has finalized, so its end is no error.
-    Goodbye,
-    /// For the window that `context` names. The tag says what it asks.
+    Finalized,
+    /// For the window that `context` names. The tag is the opcode.
     OneSided,
-    /// In place of chunks, with the `Fetch` as its payload: the sender has copied the data to the handle's memory.
-    Placed,
-    /// Asks whether an announced message still waits for its receive. The payload is the send's id.
-    Unmatched,
-    /// It does. The envelope and the payload are the question's. Otherwise the send's end is the answer.
-    StillUnmatched,
-    /// Asks a rank to say whom it waits for, once it does. `context` numbers the [search](crate::knot).
-    Inquiry,
-    /// The answer, with the same envelope.
-    Waiting,
-    /// The held sends of the rank that gets this are part of a deadlock. `context` is how much more it may buffer.
-    Relief,
+    /// Returns eager credits across a network. From here on, kinds are the transports' own.
+    Credit,
+    /// Clear to send: asks for an offer's data. This and the rest make up pulls within a host.
+    Cts,
+    /// The next bytes for the pull that `context` names. A tag of 1 asks for a `Fin` after the last.
+    Data,
+    /// In place of `Data`: the sender has copied all to the GPU memory whose handle came with the `Cts`.
+    Copied,
+    /// The receiver has begun to read an offer's data itself.
+    Reading,
+    /// The receiver has all that it wants of an offer.
+    Fin,
 }
 
-/// An announcement with this much data still fits in one cache line.
-pub const CARRIED_BYTES: usize = 24;
+impl FrameKind {
+    pub fn from_byte(kind: u8) -> Self {
+        Self::try_read_from_bytes(&[kind]).expect("the peer's frame is of a known kind")
+    }
+
+    /// Whether it takes part in matching, and so may join the unexpected queue.
+    pub fn is_message(self) -> bool {
+        matches!(self, Self::Eager | Self::Rts)
+    }
+
+    /// Whether it belongs to a pull within a host.
+    #[inline(always)]
+    pub fn is_bulk(kind: u8) -> bool {
+        kind >= Self::Cts as u8
+    }
+}
+
+/// An `Rts` with this much data still fits in one cache line.
+pub const RTS_INLINE_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Announcement {
+pub struct Rts {
+    /// The sender's id for the message. It carries a generation, so a late answer cannot name a later send.
     pub send: u64,
     pub bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct Fetch {
-    pub send: u64,
-    pub receive: u64,
-    /// Fewer than announced, if the receive is too short.
-    pub bytes: u64,
+/// Splits a value off a frame's payload. Frames come from Hawser's own engines, over transports that check them, so a
+/// short one is our bug.
+pub fn parse<T: FromBytes>(payload: &[u8]) -> (T, &[u8]) {
+    T::read_from_prefix(payload).unwrap_or_else(|_| panic!("a frame of {} bytes is too short", payload.len()))
 }

@@ -1,4 +1,4 @@
-//! Finding out whether a send that flow control holds back could wait for ever.
+//! Finding out whether a send that flow control has throttled could wait for ever.
 //!
 //! It could if every rank that its rank waits for, directly or through others, waits too: a knot in the wait-for
 //! graph. The rank asks them all, and each answers only while it waits, so a search that meets a rank at work
@@ -24,8 +24,8 @@ pub struct Wait {
     pub mark: u64,
     /// Bytes that it holds for messages which have no receive yet.
     pub buffered: u64,
-    /// It waits for a send that is held back.
-    pub is_held: bool,
+    /// It waits for a send that is throttled.
+    pub is_throttled: bool,
     /// False if the rank may get on without any of them.
     pub is_sure: bool,
     /// Ranks of the job; `None` for any of them.
@@ -34,20 +34,25 @@ pub struct Wait {
 
 impl Wait {
     pub fn encode(&self) -> Vec<u8> {
-        let head =
-            [self.mark, self.buffered, self.is_held.into(), self.is_sure.into(), self.on.is_some().into()];
+        let head = [
+            self.mark,
+            self.buffered,
+            self.is_throttled.into(),
+            self.is_sure.into(),
+            self.on.is_some().into(),
+        ];
         let peers = self.on.iter().flatten().flat_map(|peer| peer.0.to_ne_bytes());
         head.as_bytes().iter().copied().chain(peers).collect()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let ([mark, buffered, is_held, is_sure, is_listed], rest) =
+        let ([mark, buffered, is_throttled, is_sure, is_listed], rest) =
             <[u64; 5]>::read_from_prefix(bytes).ok()?;
         let peers = rest.as_chunks().0.iter().map(|peer| Peer(u32::from_ne_bytes(*peer)));
         Some(Self {
             mark,
             buffered,
-            is_held: is_held != 0,
+            is_throttled: is_throttled != 0,
             is_sure: is_sure != 0,
             on: (is_listed != 0).then(|| peers.collect()),
         })
@@ -67,9 +72,9 @@ pub enum Step {
     AwaitAnswers,
     /// A rank has moved on between its answers.
     NoKnot,
-    /// With the others whose sends are held, and the most that any member has buffered.
+    /// With the others whose sends are throttled, and the most that any member has buffered.
     Knot {
-        held: Vec<Peer>,
+        throttled: Vec<Peer>,
         buffered: u64,
     },
 }
@@ -77,7 +82,7 @@ pub enum Step {
 pub struct Search {
     me: Peer,
     ranks: u32,
-    /// With the mark of each that has answered, and whether it is held.
+    /// With the mark of each that has answered, and whether it is throttled.
     members: BTreeMap<Peer, Option<(u64, bool)>>,
     has_everyone: bool,
     unasked: VecDeque<Peer>,
@@ -129,7 +134,7 @@ impl Search {
 
     pub fn hear(&mut self, from: Peer, wait: Wait) {
         self.open -= 1;
-        let before = self.members.insert(from, Some((wait.mark, wait.is_held))).flatten();
+        let before = self.members.insert(from, Some((wait.mark, wait.is_throttled))).flatten();
         self.has_moved |= before.is_some_and(|(mark, _)| mark != wait.mark);
         self.leads_back |= wait.on.as_ref().is_none_or(|on| on.contains(&self.me));
         self.has_doubt |= !wait.is_sure;
@@ -157,8 +162,9 @@ impl Search {
         if self.open > 0 || self.has_doubt {
             return Step::AwaitAnswers;
         }
-        let held = self.members.iter().filter(|(_, answer)| answer.is_some_and(|(_, is_held)| is_held));
-        Step::Knot { held: held.map(|(&peer, _)| peer).collect(), buffered: self.buffered }
+        let throttled =
+            self.members.iter().filter(|(_, answer)| answer.is_some_and(|(_, is_throttled)| is_throttled));
+        Step::Knot { throttled: throttled.map(|(&peer, _)| peer).collect(), buffered: self.buffered }
     }
 }
 
@@ -170,7 +176,7 @@ mod tests {
         Wait {
             mark,
             buffered: 0,
-            is_held: false,
+            is_throttled: false,
             is_sure: true,
             on: on.map(|on| on.iter().copied().map(Peer).collect()),
         }
@@ -195,7 +201,7 @@ mod tests {
             let ranks = rng.u32(1..30);
             let waits = Vec::from_iter((0..ranks).map(|rank| {
                 let on = Vec::from_iter((0..rng.u8(1..3)).map(|_| rng.u32(..ranks)));
-                let wait = Wait { is_held: rng.bool(), ..waiting(7, (rng.u8(..20) > 0).then_some(&on)) };
+                let wait = Wait { is_throttled: rng.bool(), ..waiting(7, (rng.u8(..20) > 0).then_some(&on)) };
                 (rank == 0 || rng.u8(..12) > 0).then_some(wait)
             }));
             let mut reached = std::collections::BTreeSet::from([0]);
@@ -206,11 +212,12 @@ mod tests {
                     );
                 }
             }
-            let is_held = |rank: &u32| *rank > 0 && waits[*rank as usize].as_ref().unwrap().is_held;
+            let is_throttled = |rank: &u32| *rank > 0 && waits[*rank as usize].as_ref().unwrap().is_throttled;
             let expected = match reached.iter().all(|&rank| waits[rank as usize].is_some()) {
-                true => {
-                    Step::Knot { held: reached.into_iter().filter(is_held).map(Peer).collect(), buffered: 0 }
-                }
+                true => Step::Knot {
+                    throttled: reached.into_iter().filter(is_throttled).map(Peer).collect(),
+                    buffered: 0,
+                },
                 false => Step::AwaitAnswers,
             };
             assert_eq!(search(ranks, |rank| waits[rank as usize].clone()), expected, "seed {seed}");

@@ -2,6 +2,9 @@
 //!
 //! The owner raises `inside` and then looks at `open_to`; anyone else clears `open_to` and then looks at
 //! `inside`. The barrier that this needs on both sides is forced on the owner by the other thread.
+//!
+//! Another user ends the bias, and the owner gets it back once it has had the lock to itself for long enough. No other
+//! thread ever gets it: an owner that has just seen `open_to` may still write `inside`, however late.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -15,6 +18,19 @@ use crate::lock_parts::{
 use crate::sanitizer;
 
 const NOBODY: usize = 0;
+/// Taking the bias away costs about as much as a hundred entries, so giving it after this many never loses much.
+const ENTRIES_TO_EARN_BIAS: u32 = 1024;
+
+/// Who has used the lock lately.
+struct Usage {
+    /// The one thread that may have the bias. It is nobody until one asks, and where the kernel lacks the fence.
+    owner: usize,
+    /// The last to take the mutex, visitors aside, and how often in a row.
+    last_user: usize,
+    streak: u32,
+    /// The threads inside [`Locked::unlocked`]. One of them may be asleep, and count on being woken.
+    away: usize,
+}
 
 pub struct BiasedLock<T> {
     /// The thread that may enter without the mutex. Written only with the mutex held.
@@ -30,6 +46,7 @@ pub struct BiasedLock<T> {
     mutex: Mutex<()>,
     /// The mutex's guard and the bias to restore, kept here so that a [`Locked`] fits in registers.
     slow_entry: UnsafeCell<Option<(MutexGuard<'static, ()>, usize)>>,
+    usage: UnsafeCell<Usage>,
     value: UnsafeCell<T>,
 }
 
@@ -40,27 +57,6 @@ pub struct Locked<T: 'static> {
     lock: &'static BiasedLock<T>,
     biased: bool,
     stays_on_thread: PhantomData<*const ()>,
-}
-
-/// The lock as its owner holds it.
-pub struct Entered<T: 'static> {
-    lock: &'static BiasedLock<T>,
-    stays_on_thread: PhantomData<*const ()>,
-}
-
-impl<T> Entered<T> {
-    #[inline(always)]
-    pub fn value(&mut self) -> &mut T {
-        // SAFETY: this guard is the only holder.
-        unsafe { &mut *self.lock.value.get() }
-    }
-}
-
-impl<T> Drop for Entered<T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.lock.inside.store(NOBODY, Ordering::Release);
-    }
 }
 
 impl<T> BiasedLock<T> {
@@ -74,28 +70,26 @@ impl<T> BiasedLock<T> {
             waiters: AtomicUsize::new(0),
             mutex: Mutex::new(()),
             slow_entry: UnsafeCell::new(None),
+            usage: UnsafeCell::new(Usage { owner: NOBODY, last_user: NOBODY, streak: 0, away: 0 }),
             value: UnsafeCell::new(value),
         }
     }
 
-    /// Locks, unless this thread holds the lock already. A thread other than the owner ends the bias for good.
+    /// Locks, unless this thread holds the lock already.
     #[inline(always)]
     pub fn lock(&'static self) -> Option<Locked<T>> {
-        match self.enter_if_owner().map(std::mem::forget) {
-            Some(()) => Some(Locked { lock: self, biased: true, stays_on_thread: PhantomData }),
-            None => self.enter_slowly(false),
-        }
+        self.lock_if_owner().or_else(|| self.enter_slowly(false))
     }
 
     /// Locks, if that takes only plain stores.
     #[inline(always)]
-    pub fn enter_if_owner(&'static self) -> Option<Entered<T>> {
+    pub fn lock_if_owner(&'static self) -> Option<Locked<T>> {
         let me = this_thread();
         if self.open_to.load(Ordering::Relaxed) != me || self.inside.load(Ordering::Relaxed) != NOBODY {
             return None;
         }
         self.inside.store(me, Ordering::Relaxed);
-        let entered = Entered { lock: self, stays_on_thread: PhantomData };
+        let entered = Locked { lock: self, biased: true, stays_on_thread: PhantomData };
         light_fence();
         // Acquire pairs with the release in `leave_slowly`.
         (self.open_to.load(Ordering::Acquire) == me).then_some(entered)
@@ -124,6 +118,7 @@ impl<T> BiasedLock<T> {
         unsafe {
             (&raw const self.mutex).cast_mut().write(Mutex::new(()));
             self.slow_entry.get().write(None);
+            (*self.usage.get()).owner = NOBODY;
         }
     }
 
@@ -155,7 +150,17 @@ impl<T> BiasedLock<T> {
         if !visiting && self.only_user.load(Ordering::Relaxed) != me {
             self.only_user.store(NOBODY, Ordering::Relaxed);
         }
-        let restore = if foreign && !visiting { NOBODY } else { owner };
+        // SAFETY: the lock is held.
+        let usage = unsafe { &mut *self.usage.get() };
+        if !visiting {
+            usage.streak = if foreign || usage.last_user != me { 0 } else { usage.streak.saturating_add(1) };
+            usage.last_user = me;
+        }
+        let restore = match visiting {
+            false if foreign => NOBODY,
+            false if usage.owner == me && usage.streak >= ENTRIES_TO_EARN_BIAS && usage.away == 0 => me,
+            _ => owner,
+        };
         // SAFETY: the mutex is held.
         unsafe { *self.slow_entry.get() = Some((held, restore)) };
         Some(Locked { lock: self, biased: false, stays_on_thread: PhantomData })
@@ -185,16 +190,30 @@ impl<T> Locked<T> {
         self.lock.only_user.load(Ordering::Relaxed) != NOBODY
     }
 
-    /// Takes effect on release. Where `membarrier` is refused (before Linux 4.14, say), the lock stays ordinary.
+    /// Takes effect on release, for the first thread that asks. Where `membarrier` is refused (before Linux 4.14, say), the lock stays ordinary.
     ///
     /// Registration takes milliseconds once the process has a second thread, so call this early.
     pub fn bias_to_this_thread(&mut self) {
         self.lock.only_user.store(this_thread(), Ordering::Relaxed);
-        if !self.biased && !sanitizer::is_present() && allow_heavy_fences() {
-            // SAFETY: this guard holds the mutex.
+        if self.usage().owner == NOBODY && !sanitizer::is_present() && allow_heavy_fences() {
+            // SAFETY: with no owner yet, this guard holds the mutex.
             if let Some((_, owner)) = unsafe { &mut *self.lock.slow_entry.get() } {
                 *owner = this_thread();
             }
+            self.usage().owner = this_thread();
+        }
+    }
+
+    /// Releases the lock for a moment, if another thread wants it.
+    #[inline(always)]
+    pub fn let_others_in(&mut self) {
+        let is_wanted = if self.biased {
+            self.lock.open_to.load(Ordering::Relaxed) == NOBODY
+        } else {
+            self.lock.is_wanted()
+        };
+        if is_wanted {
+            self.unlocked(yield_now);
         }
     }
 
@@ -209,11 +228,19 @@ impl<T> Locked<T> {
                 let again = self.0.lock.lock().expect("the lock was released below");
                 self.0.biased = again.biased;
                 std::mem::forget(again);
+                self.0.usage().away -= 1;
             }
         }
+        self.usage().away += 1;
         self.release();
         let _relock = Relock(self);
         work()
+    }
+
+    #[inline(always)]
+    fn usage(&mut self) -> &mut Usage {
+        // SAFETY: this guard is the only holder.
+        unsafe { &mut *self.lock.usage.get() }
     }
 
     #[inline(always)]

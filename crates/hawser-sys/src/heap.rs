@@ -37,6 +37,17 @@ pub(crate) fn keep_apart() {
     }
 }
 
+/// Runs `allocate` with our heap on any thread. What either kind of thread may pile up then reuses one heap's memory.
+pub fn on_own_heap<T>(allocate: impl FnOnce() -> T) -> T {
+    let Some(&Some(key)) = MARK.get().filter(|_| !is_our_thread()) else { return allocate() };
+    // SAFETY: the key has been made, and its value is never followed.
+    let mark = |value| unsafe { libc::pthread_setspecific(key, value) };
+    mark(std::ptr::dangling());
+    let allocated = allocate();
+    mark(std::ptr::null());
+    allocated
+}
+
 #[inline(always)]
 fn is_our_thread() -> bool {
     // SAFETY: the key has been made, and is never deleted.

@@ -121,6 +121,40 @@ static void first_to_one_that_polls(void) {
     EACH(i, count) receive_one(1, i);
 }
 
+/* The receiver polls a flag, which the sender sets once all its sends have returned. */
+static void first_to_one_that_polls_a_window(int holder) {
+    int *flag, one = 1, seen = 0;
+    MPI_Win window;
+    MPI_Win_allocate(sizeof *flag, sizeof *flag, MPI_INFO_NULL, WORLD, &flag, &window);
+    *flag = 0;
+    MPI_Win_lock_all(0, window), MPI_Barrier(WORLD);
+    if (rank == 1) EACH(i, count) send_one(0, i);
+    if (rank == 1) MPI_Accumulate(&one, 1, MPI_INT, holder, 0, 1, MPI_INT, MPI_REPLACE, window);
+    while (rank == 0 && !seen) MPI_Fetch_and_op(NULL, &seen, MPI_INT, holder, 0, MPI_NO_OP, window), MPI_Win_flush(holder, window);
+    MPI_Win_unlock_all(window);
+    if (rank == 0) EACH(i, count) receive_one(1, i);
+    MPI_Win_free(&window);
+}
+
+static void first_to_one_that_polls_a_file(int reads) {
+    char name[64], seen = 0;
+    int pid = getpid();
+    MPI_Offset length = 0;
+    MPI_File file;
+    MPI_Bcast(&pid, 1, MPI_INT, 0, WORLD), sprintf(name, "/tmp/hawser-ahead-%d", pid);
+    MPI_File_open(WORLD, name, MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL, &file);
+    MPI_File_set_atomicity(file, 1);
+    if (rank == 1) EACH(i, count) send_one(0, i);
+    if (rank == 1) MPI_File_write_at(file, 0, "!", 1, MPI_CHAR, MPI_STATUS_IGNORE);
+    while (rank == 0 && !seen && !length) {
+        usleep(100);
+        if (reads) MPI_File_read_at(file, 0, &seen, 1, MPI_CHAR, MPI_STATUS_IGNORE);
+        else MPI_File_get_size(file, &length);
+    }
+    if (rank == 0) EACH(i, count) receive_one(1, i);
+    MPI_File_close(&file);
+}
+
 /* Nothing shows that the receiver waits for the sender, and not for the two that never come to rest. */
 static void first_beside_others_at_work(void) {
     int stop = 0, theirs = 0;
@@ -157,6 +191,10 @@ int main(int argc, char **argv) {
     PATTERN("first-requests", first_with_requests());
     PATTERN("first-barrier", first_and_then_a_barrier());
     PATTERN("first-polls", first_to_one_that_polls());
+    PATTERN("first-own-window", first_to_one_that_polls_a_window(0));
+    PATTERN("first-their-window", first_to_one_that_polls_a_window(1));
+    PATTERN("first-file-size", first_to_one_that_polls_a_file(0));
+    PATTERN("first-file-read", first_to_one_that_polls_a_file(1));
     PATTERN("first-unsure", first_beside_others_at_work());
     CHECK(is_known);
     if (strncmp(argv[1], "first", 5)) printf("%ld\n", peak_mib() - before);

@@ -191,7 +191,7 @@ static void after_a_reset(void) {
     between(DEVICE, DEVICE, 1);
 }
 
-/* Rank 0 stays outside MPI, so its service thread, which has no context, has to move the data. */
+/* Rank 0 stays outside MPI, so its progress thread, which has no context, has to move the data. */
 static void while_away(void) {
     enum { BEYOND_RINGS = 4 * LONG };
     MPI_Request request;

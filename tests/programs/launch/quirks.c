@@ -12,7 +12,7 @@ enum { COUNT = 1000 };
 __thread char scratch[LOCAL_BYTES];
 static int rank, cells[COUNT], ones[COUNT];
 
-/* Rank 0 makes no call meanwhile, so its service thread does the work, and often holds the engine's lock. */
+/* Rank 0 makes no call meanwhile, so its progress thread does the work, and often holds the engine's lock. */
 static void accumulate_into_rank_0(void (*meanwhile)(void)) {
     MPI_Win window;
     int is_over = 0;

@@ -16,6 +16,12 @@ static void serve(const char *wait) {
     MPI_Open_port(MPI_INFO_NULL, port);
     if (symlink(port, "port") != 0) MPI_Abort(MPI_COMM_WORLD, 2);
     MPI_Comm_accept(port, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
+    if (!strcmp(wait, "survive")) {
+        MPI_Comm_set_errhandler(other, MPI_ERRORS_RETURN);
+        int first = MPI_Recv(NULL, 0, MPI_INT, MPI_ANY_SOURCE, 0, other, MPI_STATUS_IGNORE);
+        printf("%d %d\n", first != MPI_SUCCESS, MPI_Send(NULL, 0, MPI_INT, 0, 0, other) != MPI_SUCCESS);
+        return;
+    }
     if (!strcmp(wait, "receive")) MPI_Recv(NULL, 0, MPI_INT, 0, 0, other, MPI_STATUS_IGNORE);
     if (!strcmp(wait, "probe")) MPI_Probe(MPI_ANY_SOURCE, 0, other, MPI_STATUS_IGNORE);
     if (!strcmp(wait, "barrier")) MPI_Barrier(other);

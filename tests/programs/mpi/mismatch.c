@@ -23,6 +23,18 @@ static void all_to_all(int most, int last) {
     FAILS(MPI_Allgather(in, count, MPI_INT, out, count, MPI_INT, WORLD), MPI_ERR_TRUNCATE);
 }
 
+/* A rank with no data takes no part, so its mistake shows once the next collective has begun. */
+static void one_has_no_data(void) {
+    MPI_Comm pair;
+    MPI_Comm_split(WORLD, rank < 2 ? 0 : MPI_UNDEFINED, 0, &pair);
+    if (pair == MPI_COMM_NULL) return;
+    EQUAL(MPI_Bcast(out, rank ? 0 : 5, MPI_INT, 0, pair), MPI_SUCCESS);
+    FAILS(MPI_Barrier(pair), rank ? MPI_ERR_TRUNCATE : MPI_SUCCESS);
+    FAILS(MPI_Bcast(out, rank ? 5 : 0, MPI_INT, 0, pair), rank ? MPI_ERR_TRUNCATE : MPI_SUCCESS);
+    EQUAL(MPI_Barrier(pair), MPI_SUCCESS);
+    MPI_Comm_free(&pair);
+}
+
 static void ends_within_an_element(int bytes) {
     MPI_Datatype spaced;
     MPI_Type_vector(3, 1, 2, MPI_INT, &spaced);
@@ -41,6 +53,7 @@ int main(void) {
         RUN(rooted(counts[i][0], counts[i][1]));
         RUN(all_to_all(counts[i][0], counts[i][1]));
     }
+    RUN(one_has_no_data());
     EACH(bytes, 13) RUN(ends_within_an_element(bytes));
     FAILS(MPI_Allgather(in, 1, MPI_INT, out, 2, MPI_INT, MPI_COMM_SELF), MPI_ERR_TRUNCATE);
     EQUAL(MPI_Allreduce(&size, &sum, 1, MPI_INT, MPI_SUM, WORLD), MPI_SUCCESS);

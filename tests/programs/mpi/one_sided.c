@@ -305,6 +305,24 @@ static void a_window_describes_itself(void) {
     EQUAL(deletions, 1);
 }
 
+/* It is fetched in slices. The operand ends within one of them. */
+static void a_long_fetch_returns_all_and_adds_only_its_operand(void) {
+    enum { COUNT = 700001, ADDED = 300007 };
+    int *operand = filled(ADDED, 0, 0), *old = blank(COUNT);
+    MPI_Request request;
+    open_window(COUNT);
+    EACH(i, COUNT) mine[i] = i;
+    begin(LOCK_ALL);
+    MPI_Rget_accumulate(operand, ADDED, MPI_INT, old, COUNT, MPI_INT, right, at(right, 0), COUNT, MPI_INT, MPI_SUM, win,
+                        &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EACH(i, COUNT) EQUAL(old[i], i);
+    MPI_Get_accumulate(NULL, 0, MPI_INT, old, COUNT, MPI_INT, right, at(right, 0), COUNT, MPI_INT, MPI_NO_OP, win);
+    end(LOCK_ALL);
+    EACH(i, COUNT) EQUAL(old[i], i + (i < ADDED ? operand[i] : 0));
+    close_window(), free(operand), free(old);
+}
+
 int main(void) {
     start();
     for (flavor = 0; flavor < FLAVORS; flavor++) {
@@ -314,6 +332,7 @@ int main(void) {
             an_access_out_of_range_touches_nothing(COUNTS[i]);
         }
         no_update_is_lost();
+        a_long_fetch_returns_all_and_adds_only_its_operand();
     }
     shared_parts_lie_side_by_side_or_apart();
     one_datatype_reaches_several_attached_regions();

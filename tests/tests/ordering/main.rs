@@ -14,7 +14,7 @@ mod ring_parts;
 mod zeroed;
 
 use lock_parts::sanitizer;
-use ring_parts::{Apart, Presence, Segment};
+use ring_parts::{CachePadded, Presence, Segment};
 use zeroed::{AtomicBool, AtomicU32};
 
 fn explore(model: fn()) {

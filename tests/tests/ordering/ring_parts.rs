@@ -7,7 +7,7 @@ use crate::ring::RingHead;
 
 pub const RING_BYTES: usize = 16384;
 
-pub type Apart<T> = T;
+pub type CachePadded<T> = T;
 
 pub struct Presence;
 

@@ -21,7 +21,7 @@ fn start(
     action: impl FnOnce(&Engine) -> Result<Action>,
 ) -> Result<RequestId> {
     let mut mpi = lock()?;
-    let Some(rank) = rank else { return mpi.window_comm(window).and(Ok(RequestId::SENT)) };
+    let Some(rank) = rank else { return mpi.rma().window_comm(window).and(Ok(RequestId::COMPLETED)) };
     let action = action(&mpi)?;
     mpi.access(&Access { window, rank, displacement, count, datatype, action, wants_request })
 }
@@ -46,7 +46,7 @@ with_twin!(
     (origin: Buffer, count: usize, datatype: TypeId,
      rank: Option<c_int>, displacement: isize, target_count: usize, target_type: TypeId, window: WinId),
     (window, rank, displacement, target_count, target_type),
-    |engine| origin.data(count, engine.committed_type(datatype)?).map(Action::Put)
+    |engine| origin.data(count, engine.types.committed(datatype)?).map(Action::Put)
 );
 
 with_twin!(
@@ -55,7 +55,7 @@ with_twin!(
     (origin: Buffer, count: usize, datatype: TypeId,
      rank: Option<c_int>, displacement: isize, target_count: usize, target_type: TypeId, window: WinId),
     (window, rank, displacement, target_count, target_type),
-    |engine| origin.data(count, engine.committed_type(datatype)?).map(Action::Get)
+    |engine| origin.data(count, engine.types.committed(datatype)?).map(Action::Get)
 );
 
 with_twin!(
@@ -105,11 +105,11 @@ fn operand(
     datatype: TypeId,
     target: TypeId,
 ) -> Result<UserBuf> {
-    let mine = engine.committed_type(datatype)?;
+    let mine = engine.types.committed(datatype)?;
     if datatype != target
         && count > 0
         && mine.size() > 0
-        && let (Some(here), Some(there)) = (mine.sole_primitive(), engine.datatype(target)?.sole_primitive())
+        && let (Some(here), Some(there)) = (mine.sole_primitive(), engine.types.get(target)?.sole_primitive())
         && here.size() != there.size()
     {
         return Err(error!(Type, "the origin has {}, but the target has {}", here.name(), there.name()));
@@ -119,7 +119,7 @@ fn operand(
 
 #[inline(always)]
 fn predefined(engine: &Engine, datatype: TypeId) -> Result<&Datatype> {
-    let compiled = engine.datatype(datatype)?;
+    let compiled = engine.types.get(datatype)?;
     match compiled.constructor() {
         Constructor::Named(_) | Constructor::Selected { .. } => Ok(compiled),
         _ => Err(error!(Type, "the datatype must be a predefined one")),
@@ -184,7 +184,7 @@ pub fn win_fence<A: Abi>(assertions: c_int, window: WinId) -> Result<()> {
 
 pub fn win_post<A: Abi>(origins: GroupId, assertions: c_int, window: WinId) -> Result<()> {
     let origins = group::find(origins)?;
-    lock()?.expose(window, &origins, lacks::<A>(assertions, A::MODE_NOCHECK)?)
+    lock()?.rma().expose(window, &origins, lacks::<A>(assertions, A::MODE_NOCHECK)?)
 }
 
 pub fn win_start<A: Abi>(targets: GroupId, assertions: c_int, window: WinId) -> Result<()> {
@@ -214,7 +214,7 @@ fn on_rank(
     let mut mpi = lock()?;
     match rank {
         Some(rank) => call(&mut mpi, rank),
-        None => mpi.window_comm(window).map(drop),
+        None => mpi.rma().window_comm(window).map(drop),
     }
 }
 

@@ -71,46 +71,37 @@ impl Value {
 }
 
 #[derive(Clone)]
-struct Attribute {
+pub struct Attribute {
     key: c_int,
     keyval: Keyval,
     value: Value,
 }
 
 static KEYVALS: Global<Registry<Keyval>> = Global::new(Registry::new());
-static ATTRIBUTES: Global<Attributes> =
-    Global::new(Attributes { of: BTreeMap::new(), uses: BTreeMap::new() });
+/// How many objects of a kind have each key.
+static USES: Global<BTreeMap<(u8, c_int), usize>> = Global::new(BTreeMap::new());
 
-struct Attributes {
-    /// Each object's, oldest first.
-    of: BTreeMap<(u8, u32), Ordered<c_int, Attribute>>,
-    /// How many objects of a kind have each key.
-    uses: BTreeMap<(u8, c_int), usize>,
-}
+/// One object's, oldest first.
+pub type Attributes = Ordered<c_int, Attribute>;
 
-impl Attributes {
-    fn remove(&mut self, object: (u8, u32), key: c_int) {
-        let Some(all) = self.of.get_mut(&object) else { return };
-        if all.remove(&key).is_some()
-            && let Entry::Occupied(mut uses) = self.uses.entry((object.0, key))
-        {
-            *uses.get_mut() -= 1;
-            if *uses.get() == 0 {
-                uses.remove();
-            }
-        }
-        if all.len() == 0 {
-            self.of.remove(&object);
+fn detach<K: Object>(object: K, key: c_int) {
+    if object.with_labels(|labels| labels.attributes.remove(&key).is_some()) == Ok(true)
+        && let Entry::Occupied(mut uses) = USES.lock().entry((K::NUMBER, key))
+    {
+        *uses.get_mut() -= 1;
+        if *uses.get() == 0 {
+            uses.remove();
         }
     }
 }
 
 impl Attribute {
-    fn attach<K: Object>(self, object: K) {
-        let (key, Attributes { of, uses }) = (self.key, &mut *ATTRIBUTES.lock());
-        if of.entry(object.key()).or_default().insert(key, self).is_none() {
-            *uses.entry((K::NUMBER, key)).or_default() += 1;
+    fn attach<K: Object>(self, object: K) -> Result<()> {
+        let key = self.key;
+        if object.with_labels(|labels| labels.attributes.insert(key, self).is_none())? {
+            *USES.lock().entry((K::NUMBER, key)).or_default() += 1;
         }
+        Ok(())
     }
 
     /// The attribute stays if its callback fails.
@@ -139,7 +130,7 @@ impl Attribute {
             }
             Failure::check_callback(code, "an attribute's delete callback")?;
         }
-        ATTRIBUTES.lock().remove(object.key(), self.key);
+        detach(object, self.key);
         Ok(())
     }
 
@@ -175,26 +166,26 @@ impl Attribute {
 }
 
 fn all_of(object: impl Object) -> Vec<Attribute> {
-    ATTRIBUTES.lock().of.get(&object.key()).map_or(Vec::new(), |all| all.values().cloned().collect())
+    object.with_labels(|labels| labels.attributes.values().cloned().collect()).unwrap_or_default()
 }
 
 /// If a callback fails, the copies made so far are deleted again.
 pub fn copy_all<A: Abi, K: Object>(from: K, to: K) -> Outcome<()> {
     let copied = all_of(from).into_iter().try_for_each(|attribute| {
         if let Some(copy) = attribute.copy::<A, K>(from)? {
-            copy.attach(to);
+            copy.attach(to)?;
         }
         Ok(())
     });
     if copied.is_err() && delete_all::<A, K>(to).is_err() {
-        all_of(to).iter().for_each(|left| ATTRIBUTES.lock().remove(to.key(), left.key));
+        all_of(to).iter().for_each(|left| detach(to, left.key));
     }
     copied
 }
 
 /// Newest first, as `MPI_Finalize` requires of `MPI_COMM_SELF`. A callback may add or delete others.
 pub fn delete_all<A: Abi, K: Object>(object: K) -> Outcome<()> {
-    let newest = || ATTRIBUTES.lock().of.get(&object.key())?.values().next_back().cloned();
+    let newest = || object.with_labels(|labels| labels.attributes.values().next_back().cloned()).ok()?;
     while let Some(attribute) = newest() {
         attribute.delete::<A, K>(object)?;
     }
@@ -209,7 +200,7 @@ fn keyval<K: Object>(key: c_int) -> Result<Keyval> {
 /// The callbacks of `key`, and the attribute that `object` has under it.
 fn find<K: Object>(object: K, key: c_int) -> Result<(Keyval, Option<Attribute>)> {
     object.check()?;
-    let found = ATTRIBUTES.lock().of.get(&object.key()).and_then(|all| all.get(&key).cloned());
+    let found = object.with_labels(|labels| labels.attributes.get(&key).cloned())?;
     Ok((found.as_ref().map_or_else(|| keyval::<K>(key), |attribute| Ok(attribute.keyval))?, found))
 }
 
@@ -226,7 +217,7 @@ pub fn create_keyval<K: Object>(copy: Address, delete: Address, extra_state: Add
 
 pub fn free_keyval<A: Abi, K: Object>(key: &mut c_int) -> Result<()> {
     // A key lasts while attributes use it, and libraries free it again from each one's delete callback.
-    if !ATTRIBUTES.lock().uses.contains_key(&(K::NUMBER, *key)) {
+    if !USES.lock().contains_key(&(K::NUMBER, *key)) {
         keyval::<K>(*key)?;
     }
     KEYVALS.lock().remove(*key as u32);
@@ -254,7 +245,7 @@ pub fn set_attr<A: Abi>(object: impl Object, key: c_int, value: Address) -> Outc
     let value = Value::new(Language::take(), value.expose_provenance());
     let (keyval, old) = find(object, key)?;
     old.map_or(Ok(()), |old| old.delete::<A, _>(object))?;
-    Attribute { key, keyval, value }.attach(object);
+    Attribute { key, keyval, value }.attach(object)?;
     Ok(())
 }
 

@@ -39,20 +39,20 @@ impl Holder for SessionId {
 
 pub fn attach<A: Abi>(holder: impl Holder, buffer: Buffer, size: usize) -> Result<()> {
     let (to, address) = (holder.attachment()?, buffer.address().expose_provenance());
-    lock()?.attach_buffer(to, address, if address == A::BUFFER_AUTOMATIC { UNLIMITED } else { size })
+    lock()?.p2p().attach_buffer(to, address, if address == A::BUFFER_AUTOMATIC { UNLIMITED } else { size })
 }
 
 /// With nothing attached this gives a null buffer, so that a library can detach whatever there is.
 pub fn detach(holder: impl Holder) -> Result<(*mut c_void, usize)> {
     let from = holder.attachment()?;
     flush(from)?;
-    let (address, size) = lock()?.detach_buffer(from).unwrap_or_default();
+    let (address, size) = lock()?.p2p().detach_buffer(from).unwrap_or_default();
     Ok((std::ptr::with_exposed_provenance_mut(address), if size == UNLIMITED { 0 } else { size }))
 }
 
 pub fn iflush(holder: impl Holder) -> Result<RequestId> {
     let of = holder.attachment()?;
-    Ok(lock()?.start_buffer_flush(of))
+    Ok(lock()?.p2p().start_buffer_flush(of))
 }
 
 pub fn flush(holder: impl Holder) -> Result<()> {

@@ -22,7 +22,7 @@ pub trait Manner {
 
 pub struct Called<M> {
     pub manner: PhantomData<M>,
-    /// See [`Collective::check_strictly`].
+    /// See [`super::strict`].
     pub is_strict: bool,
 }
 
@@ -52,7 +52,7 @@ impl Manner for Persistent {
     type Output = RequestId;
 
     fn run(mpi: &mut Mpi, comm: CommId, call: Collective) -> Result<RequestId> {
-        mpi.init_collective(comm, call)
+        mpi.coll().init(comm, call)
     }
 }
 
@@ -74,12 +74,12 @@ pub fn run<M: Manner>(
     describe: impl FnOnce(Call) -> Result<Collective>,
 ) -> Result<M::Output> {
     let mut mpi = lock()?;
-    let (rank, local_size) = (mpi.comm_rank(comm)?, mpi.comm_size(comm)?);
-    let remote_size = mpi.remote_group(comm)?.map(|remote| remote.size());
+    let (rank, local_size) = (mpi.comms.rank(comm)?, mpi.comms.size(comm)?);
+    let remote_size = mpi.comms.remote_group(comm)?.map(|remote| remote.size());
     let (size, is_between) = (remote_size.unwrap_or(local_size), remote_size.is_some());
     let call = describe(Call { engine: &mpi, rank, local_size, size, is_between })?;
     if is_strict && !is_between {
-        call.check_strictly(rank, size)?;
+        super::strict::check(&call, rank, size)?;
     }
     M::run(&mut mpi, comm, call)
 }
@@ -138,7 +138,7 @@ impl Call<'_> {
 
     #[inline(always)]
     fn data(&self, buffer: Buffer, count: usize, datatype: TypeId) -> Result<UserBuf> {
-        buffer.data(count, self.engine.committed_type(datatype)?)
+        buffer.data(count, self.engine.types.committed(datatype)?)
     }
 
     /// This rank's own block.
@@ -165,7 +165,7 @@ impl Call<'_> {
         places: &Array<isize>,
         datatype: TypeId,
     ) -> Result<Vec<UserBuf>> {
-        let datatype = self.engine.committed_type(datatype)?;
+        let datatype = self.engine.types.committed(datatype)?;
         let mut blocks = Vec::with_capacity(self.size);
         for rank in 0..self.size {
             let (count, place) = (counts.get(rank)?, places.get(rank)?);
@@ -184,7 +184,7 @@ impl Call<'_> {
     ) -> Result<Vec<UserBuf>> {
         let block = |(rank, (count, place))| match count {
             0 => Ok(UserBuf::EMPTY),
-            _ => buffer.data_at(place, count, self.engine.committed_type(types.get(rank)?)?),
+            _ => buffer.data_at(place, count, self.engine.types.committed(types.get(rank)?)?),
         };
         counts.read(self.size)?.into_iter().zip(places.read(self.size)?).enumerate().map(block).collect()
     }
@@ -200,7 +200,7 @@ impl Call<'_> {
         datatype: TypeId,
         op: OpId,
     ) -> Result<Reduction> {
-        let layout = self.engine.committed_type(datatype)?;
+        let layout = self.engine.types.committed(datatype)?;
         let send = unless_in_place(send, || send.data(inputs, layout))?;
         let receive = receive.data(if send.is_some() { outputs } else { inputs }, layout)?;
         Ok(Reduction { send, receive, datatype, op })

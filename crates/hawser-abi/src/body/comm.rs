@@ -1,20 +1,20 @@
-//! Communicators: making and freeing them, with everything that this crate keeps under their ids.
+//! Communicators: making and freeing them, and what this crate keeps with each.
 
-use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::sync::Arc;
 
-use hawser_core::runtime::{lock, place_in_world};
+use hawser_core::runtime::{lock, rank_and_size};
+use hawser_core::topology::Topology;
 use hawser_core::{CommId, GroupId, RequestId};
 use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
 use crate::body::errhandler::{self, ErrhandlerId, Owner};
 use crate::body::info::{Info, InfoId};
-use crate::body::name::{self, Object};
-use crate::body::{attribute, group, topology};
+use crate::body::name::{Labels, Object};
+use crate::body::{attribute, group};
 use crate::failure::Outcome;
 use crate::handle::Handle;
-use crate::registry::Global;
 
 /// The standard's hints for communicators. They permit shortcuts, and so can be accepted without taking any.
 const ASSERTIONS: [&str; 4] = [
@@ -24,15 +24,35 @@ const ASSERTIONS: [&str; 4] = [
     "mpi_assert_allow_overtaking",
 ];
 
-static ASSERTED: Global<BTreeMap<u32, [bool; ASSERTIONS.len()]>> = Global::new(BTreeMap::new());
+/// It lives in the engine's communicator, and goes with it.
+#[derive(Default)]
+pub struct CommData {
+    pub labels: Labels,
+    pub topology: Option<Arc<Topology>>,
+    asserted: [bool; ASSERTIONS.len()],
+    /// Set once the program has freed it. Handlers have a table of their own, because errors are also raised when
+    /// the engine cannot be locked.
+    releases_handler_of: Option<CommId>,
+}
 
-pub fn accept_hints(comm: CommId, hints: &Info) {
+impl Drop for CommData {
+    fn drop(&mut self) {
+        self.releases_handler_of.into_iter().for_each(|comm| errhandler::forget(Owner::Comm(Some(comm))));
+    }
+}
+
+/// `work` runs under the engine's lock.
+pub fn with_data<R>(comm: CommId, work: impl FnOnce(&mut CommData) -> R) -> Result<R> {
+    lock()?.comms.with_interface_data(comm, work)
+}
+
+pub fn accept_hints(comm: CommId, hints: &Info) -> Result<()> {
     for (index, key) in ASSERTIONS.iter().enumerate() {
         if let Some(value) = hints.get(key.as_bytes()) {
-            ASSERTED.lock().entry(comm.0).or_default()[index] =
-                value.trim_ascii().eq_ignore_ascii_case(b"true");
+            with_data(comm, |data| data.asserted[index] = value.trim_ascii().eq_ignore_ascii_case(b"true"))?;
         }
     }
+    Ok(())
 }
 
 /// Finishes a communicator that the engine has made from `parent`.
@@ -45,41 +65,31 @@ pub fn adopt_one(parent: CommId, child: CommId) -> CommId {
     child
 }
 
-/// Our tables are cleared under the engine's lock, since another thread may be given a free id at once.
 fn release(comm: CommId) -> Result<()> {
     let mut mpi = lock()?;
     mpi.parent().take_if(|parent| *parent == comm);
-    for gone in mpi.release_comm(comm)? {
-        errhandler::forget(Owner::Comm(Some(gone)));
-        name::forget(gone);
-        topology::forget(gone);
-        ASSERTED.lock().remove(&gone.0);
-    }
-    Ok(())
+    mpi.comms.with_interface_data(comm, |data: &mut CommData| data.releases_handler_of = Some(comm))?;
+    mpi.free_comm(comm)
 }
 
 #[inline(always)]
 pub fn comm_size(comm: CommId) -> Result<usize> {
-    place_in_world()
-        .filter(|_| comm == CommId::WORLD)
-        .map_or_else(|| lock()?.comm_size(comm), |(_, size)| Ok(size))
+    rank_and_size(comm).map_or_else(|| lock()?.comms.size(comm), |(_, size)| Ok(size))
 }
 
 #[inline(always)]
 pub fn comm_rank(comm: CommId) -> Result<usize> {
-    place_in_world()
-        .filter(|_| comm == CommId::WORLD)
-        .map_or_else(|| lock()?.comm_rank(comm), |(rank, _)| Ok(rank))
+    rank_and_size(comm).map_or_else(|| lock()?.comms.rank(comm), |(rank, _)| Ok(rank))
 }
 
 pub fn comm_group(comm: CommId) -> Result<GroupId> {
     let mut mpi = lock()?;
-    let group = mpi.comm_group(comm)?.clone();
-    Ok(mpi.add_group(group))
+    let group = mpi.comms.group(comm)?.clone();
+    Ok(mpi.groups.add(group))
 }
 
 pub fn comm_compare<A: Abi>(first: CommId, second: CommId) -> Result<c_int> {
-    lock()?.compare_comms(first, second).map(group::comparison_code::<A>)
+    lock()?.comms.compare(first, second).map(group::comparison_code::<A>)
 }
 
 pub fn comm_dup<A: Abi>(comm: CommId) -> Outcome<CommId> {
@@ -103,7 +113,7 @@ pub fn comm_idup<A: Abi>(comm: CommId) -> Outcome<(CommId, RequestId)> {
 /// The duplicate gets what `comm` has at the call, not at its completion (MPI 5.0, section 7.4.2).
 pub fn comm_idup_with_info<A: Abi>(comm: CommId, info: Option<InfoId>) -> Outcome<(CommId, RequestId)> {
     let hints = Info::of(info)?;
-    let (copy, request) = lock()?.start_duplicate(comm)?;
+    let (copy, request) = lock()?.coll().start_duplicate(comm)?;
     if let Err(failure) = furnish::<A>(comm, copy, &hints) {
         // The other ranks count on our part, which writes to the duplicate when it ends.
         lock()?.wait(request)?;
@@ -116,8 +126,10 @@ pub fn comm_idup_with_info<A: Abi>(comm: CommId, info: Option<InfoId>) -> Outcom
 /// Gives a duplicate the handler, topology and attributes of its original.
 fn furnish<A: Abi>(comm: CommId, copy: CommId, hints: &Info) -> Outcome<()> {
     adopt(comm, Some(copy));
-    accept_hints(copy, hints);
-    topology::copy(comm, copy);
+    accept_hints(copy, hints)?;
+    if let Some(topology) = with_data(comm, |data| data.topology.clone())? {
+        with_data(copy, |data| data.topology = Some(topology))?;
+    }
     attribute::copy_all::<A, _>(comm, copy)
 }
 
@@ -157,7 +169,7 @@ pub fn furnish_from_group(
     errhandler::check(Owner::Comm(None), handler)?;
     let Some((comm, hints)) = make()? else { return Ok(None) };
     errhandler::comm_set_errhandler(comm, handler.unwrap_or(ErrhandlerId::FATAL))?;
-    accept_hints(comm, &hints);
+    accept_hints(comm, &hints)?;
     Ok(Some(comm))
 }
 
@@ -179,12 +191,11 @@ pub fn comm_create_from_group<A: Abi>(
 
 pub fn comm_set_info(comm: CommId, info: Option<InfoId>) -> Result<()> {
     comm.check()?;
-    Info::of(info).map(|hints| accept_hints(comm, &hints))
+    accept_hints(comm, &Info::of(info)?)
 }
 
 pub fn comm_get_info(comm: CommId) -> Result<InfoId> {
-    comm.check()?;
-    let (mut hints, asserted) = (Info::default(), ASSERTED.lock().get(&comm.0).copied().unwrap_or_default());
+    let (mut hints, asserted) = (Info::default(), with_data(comm, |data| data.asserted)?);
     for (key, value) in ASSERTIONS.into_iter().zip(asserted) {
         hints.set(key, value.to_string());
     }

@@ -18,7 +18,7 @@ fn create<A: Abi>(constructor: Constructor, form: Form) -> Result<TypeId> {
     let is_mixed = constructor.inner_types().windows(2).any(|pair| !pair[0].is(&pair[1]));
     let rule = if A::FOLLOWS_MPICH && !is_mixed { ExtentRule::Unpadded } else { ExtentRule::Standard };
     let datatype = Datatype::with_choices(constructor, form == Form::Large, rule)?;
-    Ok(lock()?.add_type(datatype))
+    Ok(lock()?.types.add(datatype))
 }
 
 pub fn type_contiguous<A: Abi>(count: usize, old: TypeId, form: Form) -> Result<TypeId> {
@@ -163,11 +163,11 @@ pub fn type_create_darray<A: Abi>(
 
 pub fn type_dup<A: Abi>(old: TypeId) -> Outcome<TypeId> {
     let new = create::<A>(Constructor::Dup { inner: find(old)? }, Form::Small)?;
-    if lock()?.committed_type(old).is_ok() {
-        lock()?.commit_type(new)?;
+    if lock()?.types.committed(old).is_ok() {
+        lock()?.types.commit(new)?;
     }
     if let Err(failure) = attribute::copy_all::<A, _>(old, new) {
-        lock()?.free_type(new)?;
+        lock()?.types.free(new)?;
         return Err(failure);
     }
     Ok(new)

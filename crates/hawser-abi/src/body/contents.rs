@@ -183,9 +183,9 @@ pub fn type_get_contents_c<A: Abi>(
     let inner_types = datatype.constructor().inner_types();
     for (handle, inner) in room(types, inner_types.len(), "max_datatypes")?.iter_mut().zip(inner_types) {
         let mut mpi = lock()?;
-        let id = mpi.add_type(inner.clone());
+        let id = mpi.types.add(inner.clone());
         // The standard leaves this open, and programs do use these types without committing them.
-        mpi.commit_type(id)?;
+        mpi.types.commit(id)?;
         *handle = Handle::new(id);
     }
     Ok(())

@@ -13,16 +13,16 @@ use crate::failure::Outcome;
 use crate::handle::Handle;
 
 pub fn find(id: TypeId) -> Result<Datatype> {
-    lock()?.datatype(id).cloned()
+    lock()?.types.get(id).cloned()
 }
 
 /// For work that is done with the engine unlocked.
 pub fn user_data(buffer: Buffer, count: usize, id: TypeId) -> Result<UserBuf> {
-    buffer.data(count, lock()?.committed_type(id)?)
+    buffer.data(count, lock()?.types.committed(id)?)
 }
 
 pub fn type_commit<A: Abi>(handle: &mut Handle<A, TypeId>) -> Result<()> {
-    lock()?.commit_type(handle.get("datatype")?)
+    lock()?.types.commit(handle.get("datatype")?)
 }
 
 pub fn type_free<A: Abi>(handle: &mut Handle<A, TypeId>) -> Outcome<()> {
@@ -32,21 +32,21 @@ pub fn type_free<A: Abi>(handle: &mut Handle<A, TypeId>) -> Outcome<()> {
         attribute::delete_all::<A, _>(id)?;
         name::forget(id);
     }
-    lock()?.free_type(id)?;
+    lock()?.types.free(id)?;
     handle.clear();
     Ok(())
 }
 
 pub fn type_size(id: TypeId) -> Result<usize> {
-    Ok(lock()?.datatype(id)?.size())
+    Ok(lock()?.types.get(id)?.size())
 }
 
 pub fn type_get_extent(id: TypeId) -> Result<(isize, isize)> {
-    lock()?.datatype(id).map(|datatype| (datatype.lower_bound(), datatype.extent()))
+    lock()?.types.get(id).map(|datatype| (datatype.lower_bound(), datatype.extent()))
 }
 
 pub fn type_get_true_extent(id: TypeId) -> Result<(isize, isize)> {
-    lock()?.datatype(id).map(|datatype| (datatype.true_lower_bound(), datatype.true_extent()))
+    lock()?.types.get(id).map(|datatype| (datatype.true_lower_bound(), datatype.true_extent()))
 }
 
 pub fn type_extent(id: TypeId) -> Result<isize> {

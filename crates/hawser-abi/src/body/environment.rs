@@ -48,7 +48,7 @@ pub fn start<A: Abi>(model: fn() -> Result<()>) -> Result<()> {
     }
     let was_running = require_running().is_ok();
     model()?;
-    runtime::lock()?.look_out_for_gpus();
+    runtime::lock()?.detect_gpus();
     if was_running { Ok(()) } else { process::furnish_parent::<A>() }
 }
 

@@ -31,7 +31,7 @@ pub fn info_set_hex<A: Abi>(info: InfoId, key: &[u8], value: Buffer, bytes: usiz
 
 /// A null request is complete. It polls, because a program may spin on the answer.
 pub fn request_is_complete<A: Abi>(request: Handle<A, RequestId>) -> c_int {
-    let is_done = |id| lock()?.test_for(|engine| Ok(engine.is_done(id)?.then_some(())));
+    let is_done = |id| lock()?.test_for(|engine| Ok(engine.requests().is_done(id)?.then_some(())));
     request.id().is_none_or(|id| is_done(id).is_ok_and(|done| done.is_some())).into()
 }
 
@@ -41,7 +41,7 @@ pub fn stream_progress(stream: c_int) -> Result<()> {
     Ok(())
 }
 
-/// The service thread always runs.
+/// The progress thread always runs.
 pub fn progress_thread(stream: c_int) -> Result<()> {
     if stream == NO_STREAM { Ok(()) } else { Err(absent("streams")) }
 }

@@ -149,6 +149,7 @@ pub fn file_delete(name: &[u8], info: Option<InfoId>) -> Result<()> {
 }
 
 pub fn file_get_size(id: FileId) -> Result<u64> {
+    hawser_core::runtime::note_polling();
     find(id)?.file.local.size()
 }
 
@@ -216,7 +217,7 @@ pub fn file_set_view<A: Abi>(
     info: Option<InfoId>,
 ) -> Result<()> {
     let (file, info) = (find(id)?.file, Info::of(info)?);
-    let committed = |id: Lazy<TypeId>| -> Result<Datatype> { lock()?.committed_type(id()?).cloned() };
+    let committed = |id: Lazy<TypeId>| -> Result<Datatype> { lock()?.types.committed(id()?).cloned() };
     file.set_view(|current| {
         let displacement = match current {
             Some(current) if displacement == A::DISPLACEMENT_CURRENT => current,
@@ -234,8 +235,8 @@ pub fn file_get_view<A: Abi>(id: FileId, datarep: Text) -> Result<(u64, TypeId, 
     datarep.write(view.representation.name(), A::MAX_DATAREP_STRING as usize)?;
     let mut mpi = lock()?;
     let mut publish = |datatype: &Datatype| {
-        let id = mpi.add_type(datatype.clone());
-        mpi.commit_type(id).and(Ok(id))
+        let id = mpi.types.add(datatype.clone());
+        mpi.types.commit(id).and(Ok(id))
     };
     Ok((view.displacement, publish(&view.etype)?, publish(&view.filetype)?))
 }
@@ -267,5 +268,6 @@ pub fn file_get_position(id: FileId) -> Result<i64> {
 }
 
 pub fn file_get_position_shared(id: FileId) -> Result<i64> {
+    hawser_core::runtime::note_polling();
     find(id)?.file.shared_position()
 }

@@ -18,7 +18,7 @@ const TOGETHER: bool = true;
 /// The arguments are checked only here, so that one rank's mistake can fail a collective on all of them.
 fn data(buffer: Buffer, count: Lazy<usize>, id: Lazy<TypeId>) -> Result<Data> {
     let (count, id) = (count()?, id()?);
-    let datatype = lock()?.committed_type(id)?.clone();
+    let datatype = lock()?.types.committed(id)?.clone();
     let address = buffer.address().expose_provenance();
     Ok(Data { buffer: buffer.data(count, &datatype)?, address, count, id, datatype })
 }

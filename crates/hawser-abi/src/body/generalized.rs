@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance_mut;
 
 use hawser_core::runtime::lock;
-use hawser_core::{CommId, Completion, Fate, RequestId, Source, Status};
+use hawser_core::{CommId, Completion, Disposal, RequestId, Source, Status};
 use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
@@ -67,7 +67,7 @@ pub fn grequest_start(
         .and(arg::pointer(cancel, "cancel_fn"))?;
     let [query, free, cancel, extra_state] =
         [query, free, cancel, extra_state].map(Address::expose_provenance);
-    let id = lock()?.start_external(CommId::SELF, true);
+    let id = lock()?.p2p().start_external(CommId::SELF, true)?;
     REQUESTS
         .lock()
         .insert(id, Generalized { query, free, cancel, extra_state, is_complete: false, is_freed: false });
@@ -80,7 +80,7 @@ pub fn grequest_complete(id: RequestId) -> Result<()> {
         request.is_freed
     });
     let is_freed = is_freed.ok_or_else(|| error!(Request, "the request is not a generalized one"))?;
-    lock()?.complete_external(id, Ok(Status::EMPTY))?;
+    lock()?.p2p().complete_external(id, Ok(Status::EMPTY))?;
     if is_freed { release(id) } else { Ok(()) }
 }
 
@@ -113,5 +113,10 @@ pub fn query<A: Abi>(id: RequestId) -> Option<(Status, Result<()>)> {
 /// Ends a request that a wait or a test has found complete. The engine must be unlocked.
 pub fn conclude<A: Abi>(id: RequestId) -> Completion {
     let (status, queried) = query::<A>(id).unwrap_or((Status::EMPTY, Ok(())));
-    Completion { status, error: queried.and(release(id)).err(), comm: CommId::SELF, fate: Fate::Gone }
+    Completion {
+        status,
+        error: queried.and(release(id)).err(),
+        comm: CommId::SELF,
+        disposal: Disposal::Freed,
+    }
 }

@@ -11,11 +11,11 @@ use crate::arg;
 use crate::handle::Handle;
 
 pub fn find(id: GroupId) -> Result<Group> {
-    lock()?.group(id).cloned()
+    lock()?.groups.get(id).cloned()
 }
 
 fn publish(group: Group) -> Result<GroupId> {
-    Ok(lock()?.add_group(group))
+    Ok(lock()?.groups.add(group))
 }
 
 pub fn comparison_code<A: Abi>(comparison: Comparison) -> c_int {
@@ -33,7 +33,7 @@ pub fn group_size(id: GroupId) -> Result<usize> {
 
 pub fn group_rank(id: GroupId) -> Result<Option<usize>> {
     let mpi = lock()?;
-    Ok(mpi.group(id)?.rank_of(mpi.me()))
+    Ok(mpi.groups.get(id)?.rank_of(mpi.me()))
 }
 
 pub fn group_translate_ranks<A: Abi>(
@@ -83,7 +83,7 @@ pub fn group_range_excl(id: GroupId, _count: usize, ranges: Vec<[c_int; 3]>) -> 
 }
 
 pub fn group_free<A: Abi>(handle: &mut Handle<A, GroupId>) -> Result<()> {
-    lock()?.free_group(handle.get("group")?)?;
+    lock()?.groups.free(handle.get("group")?)?;
     handle.clear();
     Ok(())
 }

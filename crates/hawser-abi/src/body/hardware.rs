@@ -64,7 +64,7 @@ pub fn comm_split_type<A: Abi>(
         let mut mpi = lock()?;
         match process_set(name) {
             Ok(CommId::SELF) => {
-                let color = mpi.comm_rank(comm)? as c_int;
+                let color = mpi.comms.rank(comm)? as c_int;
                 mpi.split_comm(comm, Some(color), key)?
             }
             Ok(_) => mpi.split_comm_by_job(comm, key)?,
@@ -80,7 +80,7 @@ pub fn comm_split_type<A: Abi>(
         let label = part.enclosing().unwrap_or_default();
         lock()?.split_comm_on_host(comm, Some(label.as_bytes()), key)?
     };
-    Ok(adopt(comm, child).inspect(|&child| accept_hints(child, &hints)))
+    adopt(comm, child).map(|child| accept_hints(child, &hints).and(Ok(child))).transpose()
 }
 
 pub fn get_hw_resource_info() -> Result<InfoId> {

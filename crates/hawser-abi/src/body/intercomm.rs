@@ -15,12 +15,12 @@ use crate::body::info::{Info, InfoId};
 use crate::failure::Outcome;
 
 fn remote_group(engine: &Engine, comm: CommId) -> Result<Group> {
-    let remote = engine.remote_group(comm)?.cloned();
+    let remote = engine.comms.remote_group(comm)?.cloned();
     remote.ok_or_else(|| error!(Comm, "the communicator is not an intercommunicator"))
 }
 
 pub fn comm_test_inter(comm: CommId) -> Result<bool> {
-    Ok(lock()?.remote_group(comm)?.is_some())
+    Ok(lock()?.comms.remote_group(comm)?.is_some())
 }
 
 pub fn comm_remote_size(comm: CommId) -> Result<usize> {
@@ -30,7 +30,7 @@ pub fn comm_remote_size(comm: CommId) -> Result<usize> {
 pub fn comm_remote_group(comm: CommId) -> Result<GroupId> {
     let mut mpi = lock()?;
     let group = remote_group(&mpi, comm)?;
-    Ok(mpi.add_group(group))
+    Ok(mpi.groups.add(group))
 }
 
 pub fn intercomm_create(
@@ -59,7 +59,7 @@ pub fn intercomm_create_from_groups<A: Abi>(
         if local.size() == 0 || remote().is_ok_and(|remote| remote == GroupId::EMPTY) {
             return Ok(None);
         }
-        let far_side = |mpi: &Mpi| Ok((mpi.group(remote()?)?.clone(), remote_leader));
+        let far_side = |mpi: &Mpi| Ok((mpi.groups.get(remote()?)?.clone(), remote_leader));
         Ok(Some((lock()?.create_intercomm_from_groups(local, leader, &far_side, tag)?, hints)))
     })
 }

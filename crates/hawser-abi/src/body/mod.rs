@@ -37,6 +37,7 @@ pub mod selection;
 pub mod session;
 pub mod staging;
 pub mod status;
+mod strict;
 pub mod survivors;
 pub mod tool;
 pub mod topology;

@@ -78,7 +78,7 @@ pub fn op_create<A: Abi>(function: *mut c_void, commutes: bool, form: Form) -> R
             Form::Large => wrap::<A, i64>(function, i64::MAX as usize, cxx.clone()),
         }
     };
-    let op = lock()?.add_op(function, commutes);
+    let op = lock()?.ops.add(function, commutes);
     CXX_FUNCTIONS.lock().insert(op.0, cxx);
     Ok(op)
 }
@@ -99,26 +99,31 @@ pub fn op_create_x<A: Abi>(
     let function: UserFunction = Arc::new(move |input, inout, count, datatype| unsafe {
         callback(input, inout, count as i64, Handle::new(datatype), state.pointer())
     });
-    Ok(lock()?.add_op(function, commutes))
+    Ok(lock()?.ops.add(function, commutes))
 }
 
 pub fn op_free<A: Abi>(handle: &mut Handle<A, OpId>) -> Result<()> {
-    lock()?.free_op(handle.get("op")?)?;
+    lock()?.ops.free(handle.get("op")?)?;
     handle.clear();
     destroy_unused();
     Ok(())
 }
 
 pub fn op_commutative(op: OpId) -> Result<bool> {
-    lock()?.op_commutes(op)
+    lock()?.ops.commutes(op)
 }
 
 pub fn reduce_local<A: Abi>(input: Buffer, inout: Buffer, count: usize, id: TypeId, op: OpId) -> Result<()> {
     let mut mpi = lock()?;
-    let datatype = mpi.committed_type(id)?;
+    let datatype = mpi.types.committed(id)?;
     let (input, inout) = (input.data(count, datatype)?, inout.data(count, datatype)?);
     if A::FOLLOWS_MPICH {
-        Reduction { send: Some(input.clone()), receive: inout.clone(), datatype: id, op }.check_strictly()?;
+        super::strict::check_reduction(&Reduction {
+            send: Some(input.clone()),
+            receive: inout.clone(),
+            datatype: id,
+            op,
+        })?;
     }
     mpi.reduce_local(input, inout, id, op)
 }

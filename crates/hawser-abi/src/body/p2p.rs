@@ -2,8 +2,9 @@
 
 use std::ffi::c_int;
 
-use hawser_core::runtime::lock;
+use hawser_core::runtime::{Mpi, lock};
 use hawser_core::{CommId, MessageId, Mode, Pattern, RequestId, Source, Subject, TypeId};
+use hawser_data::UserBuf;
 use hawser_proto::Result;
 
 use crate::abi::Abi;
@@ -13,24 +14,47 @@ use crate::failure::Outcome;
 use crate::handle::Handle;
 use crate::status::{Wanted, conclude, report};
 
-/// One body for each send mode, around a method of the engine.
+/// One body for each send mode, around a call of the engine.
 macro_rules! sends {
-    ($($method:ident -> $result:ty { $($name:ident $mode:ident),+ })+) => {$($(
+    ($($call:path => $result:ty { $($name:ident $mode:ident),+ })+) => {$($(
         #[inline(always)]
         pub fn $name(
             buffer: Buffer, count: usize, datatype: TypeId, to: Option<c_int>, tag: c_int, comm: CommId,
         ) -> Result<$result> {
             let mut mpi = lock()?;
-            let data = buffer.data(count, mpi.committed_type(datatype)?)?;
-            mpi.$method(comm, to, tag, data, Mode::$mode)
+            let data = buffer.data(count, mpi.types.committed(datatype)?)?;
+            $call(&mut mpi, comm, to, tag, data, Mode::$mode)
         }
     )+)+};
 }
 
+#[inline(always)]
+fn start_send(
+    mpi: &mut Mpi,
+    comm: CommId,
+    to: Option<c_int>,
+    tag: c_int,
+    data: UserBuf,
+    mode: Mode,
+) -> Result<RequestId> {
+    mpi.p2p().start_send(comm, to, tag, data, mode)
+}
+
+fn init_send(
+    mpi: &mut Mpi,
+    comm: CommId,
+    to: Option<c_int>,
+    tag: c_int,
+    data: UserBuf,
+    mode: Mode,
+) -> Result<RequestId> {
+    mpi.p2p().init_send(comm, to, tag, data, mode)
+}
+
 sends! {
-    send -> () { send Standard, ssend Synchronous }
-    start_send -> RequestId { isend Standard, issend Synchronous }
-    init_send -> RequestId { send_init Standard, ssend_init Synchronous, bsend_init Buffered }
+    Mpi::send => () { send Standard, ssend Synchronous }
+    start_send => RequestId { isend Standard, issend Synchronous }
+    init_send => RequestId { send_init Standard, ssend_init Synchronous, bsend_init Buffered }
 }
 
 pub fn bsend(
@@ -41,8 +65,8 @@ pub fn bsend(
     tag: c_int,
     comm: CommId,
 ) -> Result<()> {
-    let request = ibsend(buffer, count, datatype, to, tag, comm)?;
-    lock()?.wait_for_success(request)
+    let data = user_data(buffer, count, datatype)?;
+    lock()?.send_buffered(comm, to, tag, data)
 }
 
 pub fn ibsend(
@@ -53,8 +77,7 @@ pub fn ibsend(
     tag: c_int,
     comm: CommId,
 ) -> Result<RequestId> {
-    let data = user_data(buffer, count, datatype)?;
-    lock()?.with_buffer_room(|mpi| mpi.start_send(comm, to, tag, data.clone(), Mode::Buffered))
+    bsend(buffer, count, datatype, to, tag, comm).and(Ok(RequestId::COMPLETED))
 }
 
 #[inline(always)]
@@ -68,7 +91,7 @@ pub fn recv<A: Abi>(
     status: Wanted<A>,
 ) -> Outcome<()> {
     let mut mpi = lock()?;
-    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
+    let into = buffer.data(count, mpi.types.committed(datatype)?)?;
     conclude(status, mpi.receive(Pattern { comm, source, tag }, into)?)
 }
 
@@ -82,8 +105,8 @@ pub fn irecv(
     comm: CommId,
 ) -> Result<RequestId> {
     let mut mpi = lock()?;
-    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
-    mpi.start_receive(Pattern { comm, source, tag }, into)
+    let into = buffer.data(count, mpi.types.committed(datatype)?)?;
+    mpi.p2p().start_receive(Pattern { comm, source, tag }, into)
 }
 
 pub fn recv_init(
@@ -95,8 +118,8 @@ pub fn recv_init(
     comm: CommId,
 ) -> Result<RequestId> {
     let mut mpi = lock()?;
-    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
-    mpi.init_receive(Pattern { comm, source, tag }, into)
+    let into = buffer.data(count, mpi.types.committed(datatype)?)?;
+    mpi.p2p().init_receive(Pattern { comm, source, tag }, into)
 }
 
 #[inline(always)]
@@ -115,8 +138,8 @@ pub fn sendrecv<A: Abi>(
     status: Wanted<A>,
 ) -> Outcome<()> {
     let mut mpi = lock()?;
-    let data = send_buffer.data(send_count, mpi.committed_type(send_type)?)?;
-    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
+    let data = send_buffer.data(send_count, mpi.types.committed(send_type)?)?;
+    let into = buffer.data(count, mpi.types.committed(datatype)?)?;
     conclude(status, mpi.send_receive(to, send_tag, data, Pattern { comm, source, tag }, Some(into))?)
 }
 
@@ -132,7 +155,7 @@ pub fn sendrecv_replace<A: Abi>(
     status: Wanted<A>,
 ) -> Outcome<()> {
     let mut mpi = lock()?;
-    let data = buffer.data(count, mpi.committed_type(datatype)?)?;
+    let data = buffer.data(count, mpi.types.committed(datatype)?)?;
     conclude(status, mpi.send_receive(to, send_tag, data, Pattern { comm, source, tag }, None)?)
 }
 
@@ -150,7 +173,7 @@ pub fn isendrecv(
     comm: CommId,
 ) -> Result<RequestId> {
     let (data, into) = (user_data(send_buffer, send_count, send_type)?, user_data(buffer, count, datatype)?);
-    lock()?.start_send_receive(to, send_tag, data, Pattern { comm, source, tag }, Some(into))
+    lock()?.p2p().start_send_receive(to, send_tag, data, Pattern { comm, source, tag }, into)
 }
 
 pub fn isendrecv_replace(
@@ -164,17 +187,17 @@ pub fn isendrecv_replace(
     comm: CommId,
 ) -> Result<RequestId> {
     let data = user_data(buffer, count, datatype)?;
-    lock()?.start_send_receive(to, send_tag, data, Pattern { comm, source, tag }, None)
+    lock()?.start_send_receive_replace(to, send_tag, data, Pattern { comm, source, tag })
 }
 
 pub fn probe<A: Abi>(source: Source, tag: Option<c_int>, comm: CommId, status: Wanted<A>) -> Result<()> {
     let pattern = Pattern { comm, source, tag };
-    report(status, lock()?.wait_on(Subject::Probe(pattern), |engine| engine.peek_message(pattern))?);
+    report(status, lock()?.wait_on(Subject::Probe(pattern), |engine| engine.p2p().peek_message(pattern))?);
     Ok(())
 }
 
 pub fn iprobe<A: Abi>(source: Source, tag: Option<c_int>, comm: CommId, status: Wanted<A>) -> Result<bool> {
-    let found = lock()?.test_for(|engine| engine.peek_message(Pattern { comm, source, tag }))?;
+    let found = lock()?.test_for(|engine| engine.p2p().peek_message(Pattern { comm, source, tag }))?;
     Ok(found.map(|found| report(status, found)).is_some())
 }
 
@@ -186,7 +209,7 @@ pub fn mprobe<A: Abi>(
 ) -> Result<MessageId> {
     let pattern = Pattern { comm, source, tag };
     let (message, found) =
-        lock()?.wait_on(Subject::Probe(pattern), |engine| engine.claim_message(pattern))?;
+        lock()?.wait_on(Subject::Probe(pattern), |engine| engine.p2p().claim_message(pattern))?;
     report(status, found);
     Ok(message)
 }
@@ -197,7 +220,7 @@ pub fn improbe<A: Abi>(
     comm: CommId,
     status: Wanted<A>,
 ) -> Result<(bool, Option<MessageId>)> {
-    let claimed = lock()?.test_for(|engine| engine.claim_message(Pattern { comm, source, tag }))?;
+    let claimed = lock()?.test_for(|engine| engine.p2p().claim_message(Pattern { comm, source, tag }))?;
     let Some((message, found)) = claimed else { return Ok((false, None)) };
     report(status, found);
     Ok((true, Some(message)))
@@ -210,8 +233,8 @@ pub fn imrecv<A: Abi>(
     message: &mut Handle<A, MessageId>,
 ) -> Result<RequestId> {
     let mut mpi = lock()?;
-    let into = buffer.data(count, mpi.committed_type(datatype)?)?;
-    let request = mpi.start_matched_receive(message.get("message")?, into)?;
+    let into = buffer.data(count, mpi.types.committed(datatype)?)?;
+    let request = mpi.p2p().start_matched_receive(message.get("message")?, into)?;
     message.clear();
     Ok(request)
 }

@@ -17,8 +17,8 @@ macro_rules! inits {
         ) -> Result<RequestId> {
             let mut mpi = lock()?;
             // A count that overflows is still too large when it is capped.
-            let data = buffer.data(partitions.saturating_mul(count), mpi.committed_type(datatype)?)?;
-            mpi.init_partitioned($sends, comm, partner, tag, data, partitions)
+            let data = buffer.data(partitions.saturating_mul(count), mpi.types.committed(datatype)?)?;
+            mpi.p2p().init_partitioned($sends, comm, partner, tag, data, partitions)
         }
     )+};
 }
@@ -36,7 +36,7 @@ pub fn pready_range(low: c_int, high: c_int, request: RequestId) -> Result<()> {
     if low > high {
         return Err(error!(Arg, "partition_low is {low}, which is above partition_high, {high}"));
     }
-    lock()?.mark_ready(request, low..=high)
+    lock()?.p2p().mark_ready(request, low..=high)
 }
 
 pub fn pready_list(_length: usize, partitions: Vec<c_int>, request: RequestId) -> Result<()> {
@@ -46,5 +46,5 @@ pub fn pready_list(_length: usize, partitions: Vec<c_int>, request: RequestId) -
 
 pub fn parrived(request: Option<RequestId>, partition: c_int) -> Result<bool> {
     let Some(request) = request else { return Ok(true) };
-    Ok(lock()?.test_for(|mpi| Ok(mpi.has_arrived(request, partition)?.then_some(())))?.is_some())
+    Ok(lock()?.test_for(|mpi| Ok(mpi.p2p().has_arrived(request, partition)?.then_some(())))?.is_some())
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use hawser_core::runtime::{Mpi, lock};
-use hawser_core::{CommId, Completion, Engine, Fate, RequestId, Status, Subject};
+use hawser_core::{CommId, Completion, Disposal, Engine, RequestId, Status, Subject};
 use hawser_proto::{ErrorClass, Result, error};
 
 use crate::abi::Abi;
@@ -18,12 +18,12 @@ type Request<A> = Handle<A, RequestId>;
 /// A null request ends just as a send that is long done: at once, with an empty status.
 #[inline(always)]
 fn id_of<A: Abi>(request: Request<A>) -> Result<RequestId> {
-    Ok(request.optional("the request")?.unwrap_or(RequestId::SENT))
+    Ok(request.optional("the request")?.unwrap_or(RequestId::COMPLETED))
 }
 
 #[inline(always)]
 fn subject<A: Abi>(request: Request<A>) -> Subject {
-    Subject::Request(request.id().unwrap_or(RequestId::SENT))
+    Subject::Request(request.id().unwrap_or(RequestId::COMPLETED))
 }
 
 /// Ends a request if it is done, and then nulls its handle unless it is persistent.
@@ -31,10 +31,10 @@ fn subject<A: Abi>(request: Request<A>) -> Subject {
 fn finish<A: Abi>(mpi: &mut Mpi, request: &mut Request<A>) -> Result<Option<Completion>> {
     let id = id_of(*request)?;
     let completion = mpi.finish(id)?;
-    match completion.as_ref().map(|completion| completion.fate) {
-        None | Some(Fate::Inactive) => {}
-        Some(Fate::Gone) => request.clear(),
-        Some(Fate::Kept) => {
+    match completion.as_ref().map(|completion| completion.disposal) {
+        None | Some(Disposal::Inactive) => {}
+        Some(Disposal::Freed) => request.clear(),
+        Some(Disposal::Kept) => {
             request.clear();
             return Ok(Some(finish_generalized::<A>(mpi, id)));
         }
@@ -67,9 +67,9 @@ fn first_done<A: Abi>(engine: &Engine, requests: &[Request<A>]) -> Result<Option
     let mut any_active = false;
     for (index, request) in requests.iter().enumerate() {
         if let Some(id) = request.optional("the request")?
-            && engine.is_active(id)?
+            && engine.requests().is_active(id)?
         {
-            if engine.is_done(id)? {
+            if engine.requests().is_done(id)? {
                 return Ok(Some(Some(index)));
             }
             any_active = true;
@@ -145,8 +145,8 @@ impl<'a, A: Abi> Results<'a, A> {
                 }
             }
             // Put together again only here, so that the common case never passes through memory.
-            Some(Completion { status, error, comm, fate }) => {
-                self.record_with_error(index, Some(Completion { status, error, comm, fate }))
+            Some(Completion { status, error, comm, disposal }) => {
+                self.record_with_error(index, Some(Completion { status, error, comm, disposal }))
             }
             None => self.record_with_error(index, None),
         }
@@ -197,12 +197,12 @@ pub fn waitall<A: Abi>(
     let mut patient = true;
     for index in 0..requests.len() {
         let request = &mut requests[index];
-        match request.known().and_then(|id| mpi.finish_express(id)) {
+        match request.known().and_then(|id| mpi.p2p().try_finish(id)) {
             Some(status) => {
                 request.clear();
                 results.push(
                     index,
-                    Some(Completion { status, error: None, comm: CommId::SELF, fate: Fate::Gone }),
+                    Some(Completion { status, error: None, comm: CommId::SELF, disposal: Disposal::Freed }),
                 );
             }
             None => wait_in_turn(&mut mpi, requests, index, &mut patient, &mut results)?,
@@ -223,7 +223,7 @@ fn wait_in_turn<A: Abi>(
         let completion = finish(engine, &mut requests[index])?;
         if completion.is_none() && *patient {
             let later = requests[index + 1..].iter().filter_map(|request| request.id());
-            *patient = results.failure.is_none() && !engine.any_failed(later);
+            *patient = results.failure.is_none() && !engine.requests().any_failed(later);
         }
         Ok((completion.is_some() || !*patient).then_some(completion))
     })?;
@@ -240,7 +240,7 @@ pub fn testall<A: Abi>(
     let (mut mpi, mut results) = (lock()?, Results::new(statuses));
     let all_done = mpi.test_for(|engine| {
         for &request in &*requests {
-            if !engine.is_done(id_of(request)?)? {
+            if !engine.requests().is_done(id_of(request)?)? {
                 return Ok(None);
             }
         }
@@ -306,8 +306,8 @@ pub fn testsome<A: Abi>(
 
 /// What finishing a request that is done would give, leaving it as it is.
 fn peek<A: Abi>(request: Option<RequestId>) -> Result<Completion> {
-    let id = request.unwrap_or(RequestId::SENT);
-    let mut completion = lock()?.peek(id)?;
+    let id = request.unwrap_or(RequestId::COMPLETED);
+    let mut completion = lock()?.requests().peek(id)?;
     if let Some((status, outcome)) = generalized::query::<A>(id) {
         (completion.status, completion.error) = (status, outcome.err());
     }
@@ -319,8 +319,8 @@ fn survey(requests: &[Option<RequestId>]) -> Result<Vec<(usize, bool)>> {
     let (mut mpi, mut active) = (lock()?, Vec::new());
     mpi.progress();
     for (index, id) in requests.iter().enumerate().filter_map(|(index, id)| Some((index, (*id)?))) {
-        if mpi.is_active(id)? {
-            active.push((index, mpi.is_done(id)?));
+        if mpi.requests().is_active(id)? {
+            active.push((index, mpi.requests().is_done(id)?));
         }
     }
     Ok(active)
@@ -390,7 +390,7 @@ pub fn request_free<A: Abi>(request: &mut Request<A>) -> Result<()> {
 
 pub fn cancel<A: Abi>(request: &mut Request<A>) -> Result<()> {
     let id = request.get("request")?;
-    generalized::cancel(id).unwrap_or_else(|| lock()?.cancel(id))
+    generalized::cancel(id).unwrap_or_else(|| lock()?.p2p().cancel(id))
 }
 
 pub fn start<A: Abi>(request: &mut Request<A>) -> Result<()> {
@@ -401,6 +401,6 @@ pub fn startall<A: Abi>(_count: usize, requests: &mut [Request<A>]) -> Result<()
     let mut mpi = lock()?;
     requests.iter().try_for_each(|request| {
         let id = request.get("the request")?;
-        mpi.with_buffer_room(|mpi| mpi.start(id))
+        mpi.start_persistent(id)
     })
 }

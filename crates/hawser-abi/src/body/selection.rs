@@ -36,7 +36,7 @@ pub fn type_match_size<A: Abi>(class: c_int, size: c_int) -> Result<TypeId> {
 
 fn select(primitive: Primitive, is_complex: bool, precision: Option<c_int>, range: c_int) -> Result<TypeId> {
     let datatype = Datatype::new(Constructor::Selected { primitive, is_complex, precision, range })?;
-    Ok(lock()?.add_type(datatype))
+    Ok(lock()?.types.add(datatype))
 }
 
 /// `MPI_UNDEFINED` is negative, so it asks for nothing.

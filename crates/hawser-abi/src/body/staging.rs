@@ -71,7 +71,7 @@ pub fn watch_request(id: RequestId, notify: *mut c_void, copy: *mut c_void, is_w
     let notify =
         unsafe { std::mem::transmute::<*mut c_void, Notify>(arg::pointer(notify, "notify")?.as_ptr()) };
     let staged = Staged { notify, copy: copy.expose_provenance(), is_written };
-    if id == RequestId::SENT {
+    if id == RequestId::COMPLETED {
         tell(&[staged], &[Event::Complete, Event::Gone]);
     } else {
         change(|all| all.entry(id).or_default().push(staged));
@@ -80,7 +80,7 @@ pub fn watch_request(id: RequestId, notify: *mut c_void, copy: *mut c_void, is_w
 }
 
 fn is_done(id: RequestId) -> bool {
-    lock().and_then(|mpi| mpi.is_done(id)).unwrap_or(false)
+    lock().and_then(|mpi| mpi.requests().is_done(id)).unwrap_or(false)
 }
 
 /// Makes `call` if one of its requests has copies. Those leave the table first, because afterwards an id may be

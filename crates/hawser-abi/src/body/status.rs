@@ -12,16 +12,16 @@ use crate::arg::Array;
 use crate::status::CStatus;
 
 pub fn get_count<A: Abi>(status: &CStatus<A>, datatype: TypeId) -> Result<Option<usize>> {
-    let (bytes, size) = (status.fields().bytes, lock()?.datatype(datatype)?.size());
+    let (bytes, size) = (status.fields().bytes, lock()?.types.get(datatype)?.size());
     Ok(if size == 0 { Some(0) } else { bytes.is_multiple_of(size).then(|| bytes / size) })
 }
 
 pub fn get_elements<A: Abi>(status: &CStatus<A>, datatype: TypeId) -> Result<Option<usize>> {
-    Ok(lock()?.datatype(datatype)?.elements_in(status.fields().bytes))
+    Ok(lock()?.types.get(datatype)?.elements_in(status.fields().bytes))
 }
 
 pub fn status_set_elements<A: Abi>(status: &mut CStatus<A>, datatype: TypeId, count: usize) -> Result<()> {
-    let bytes = lock()?.datatype(datatype)?.bytes_of(count);
+    let bytes = lock()?.types.get(datatype)?.bytes_of(count);
     let bytes = bytes.ok_or_else(|| error!(Count, "no message of this datatype has {count} elements"))?;
     status.change(|fields| fields.bytes = bytes);
     Ok(())

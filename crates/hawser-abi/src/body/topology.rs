@@ -1,6 +1,5 @@
 //! Each communicator's topology, and the procedures on Cartesian ones. The arithmetic is the engine's.
 
-use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Arc;
 
@@ -11,25 +10,10 @@ use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
 use crate::arg::Array;
-use crate::body::comm::{adopt, comm_rank};
-use crate::body::name::Object;
-use crate::registry::Global;
-
-static TOPOLOGIES: Global<BTreeMap<u32, Arc<Topology>>> = Global::new(BTreeMap::new());
-
-pub fn copy(from: CommId, to: CommId) {
-    let mut topologies = TOPOLOGIES.lock();
-    if let Some(topology) = topologies.get(&from.0).cloned() {
-        topologies.insert(to.0, topology);
-    }
-}
-
-pub fn forget(comm: CommId) {
-    TOPOLOGIES.lock().remove(&comm.0);
-}
+use crate::body::comm::{adopt, comm_rank, with_data};
 
 pub fn of(comm: CommId) -> Result<Option<Arc<Topology>>> {
-    comm.check().map(|()| TOPOLOGIES.lock().get(&comm.0).cloned())
+    with_data(comm, |data| data.topology.clone())
 }
 
 /// The grid of `comm`, and this process's rank in it.
@@ -43,14 +27,14 @@ fn find(comm: CommId) -> Result<(Cartesian, c_int)> {
 /// Ranks keep their order, which a split with equal keys does.
 pub fn split(comm: CommId, color: Option<c_int>, topology: Topology) -> Result<Option<CommId>> {
     let child = lock()?.split_comm(comm, color, 0)?;
-    TOPOLOGIES.lock().extend(child.map(|child| (child.0, Arc::new(topology))));
+    child.map(|child| with_data(child, |data| data.topology = Some(Arc::new(topology)))).transpose()?;
     Ok(adopt(comm, child))
 }
 
 /// This process's rank in a communicator that can have a topology, and its size.
 pub fn place_in(comm: CommId) -> Result<(usize, usize)> {
     let mpi = lock()?;
-    Ok((mpi.comm_rank(comm)?, mpi.only_group(comm)?.size()))
+    Ok((mpi.comms.rank(comm)?, mpi.comms.only_group(comm)?.size()))
 }
 
 /// A new grid on `comm`, and this process's rank in it if it has one.

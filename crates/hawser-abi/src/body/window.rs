@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
 use hawser_core::runtime::{Origin, lock};
-use hawser_core::{CommId, Exposure, GroupId, Shape, WinId};
+use hawser_core::{CommId, GroupId, Shape, WinId, WindowMemory};
 use hawser_proto::{ErrorClass, Result, error};
 
 use crate::abi::Abi;
@@ -78,8 +78,8 @@ fn create<A: Abi>(
     given: &Info,
 ) -> Result<(Address, WinId)> {
     let mut mpi = lock()?;
-    let (rank, window) = (mpi.comm_rank(comm)?, mpi.create_window(comm, shape, origin)?);
-    let (Shape { bytes, unit }, base) = mpi.window_part(window, rank as i32)?;
+    let (rank, window) = (mpi.comms.rank(comm)?, mpi.create_window(comm, shape, origin)?);
+    let (Shape { bytes, unit }, base) = mpi.rma().window_part(window, rank as i32)?;
     drop(mpi);
     let base = base.expect("a rank is near itself");
     let mut hints = Info::default();
@@ -106,7 +106,7 @@ pub fn win_create<A: Abi>(
         false => Ok(shape),
     });
     // SAFETY: the standard has the program keep this memory until the window is freed.
-    let origin = Origin::Given(unsafe { Exposure::private(base.address(), ()) });
+    let origin = Origin::Given(unsafe { WindowMemory::private(base.address(), ()) });
     Ok(create::<A>(comm, shape, origin, A::WIN_FLAVOR_CREATE, &Info::of(info)?)?.1)
 }
 
@@ -132,7 +132,7 @@ pub fn win_allocate_shared<A: Abi>(
 }
 
 pub fn win_create_dynamic<A: Abi>(info: Option<InfoId>, comm: CommId) -> Result<WinId> {
-    let origin = Origin::Given(Exposure::dynamic());
+    let origin = Origin::Given(WindowMemory::dynamic());
     Ok(create::<A>(comm, shape(0, 1), origin, A::WIN_FLAVOR_DYNAMIC, &Info::of(info)?)?.1)
 }
 
@@ -142,11 +142,12 @@ pub fn win_shared_query<A: Abi>(window: WinId, rank: Option<c_int>) -> Result<(u
         return Err(error!(RmaFlavor, "a dynamic window has no memory to share"));
     }
     let mut mpi = lock()?;
-    let comm = mpi.window_comm(window)?;
-    let mut ranks = 0..mpi.comm_size(comm)? as c_int;
-    let mut filled = |&rank: &c_int| mpi.window_part(window, rank).is_ok_and(|(shape, _)| shape.bytes > 0);
+    let comm = mpi.rma().window_comm(window)?;
+    let mut ranks = 0..mpi.comms.size(comm)? as c_int;
+    let mut filled =
+        |&rank: &c_int| mpi.rma().window_part(window, rank).is_ok_and(|(shape, _)| shape.bytes > 0);
     let rank = rank.or_else(|| ranks.find(&mut filled)).unwrap_or(0);
-    let (Shape { bytes, unit }, base) = mpi.window_part(window, rank)?;
+    let (Shape { bytes, unit }, base) = mpi.rma().window_part(window, rank)?;
     Ok(base.map_or((0, unit, null_mut()), |base| (bytes, unit, base.cast())))
 }
 
@@ -156,7 +157,7 @@ pub fn win_attach(window: WinId, base: Buffer, size: isize) -> Result<()> {
         return Err(error!(RmaAttach, "base is a null pointer, but size is {size}"));
     }
     // SAFETY: the standard has the program keep this memory for as long as it is attached.
-    unsafe { lock()?.attach(window, base.address(), bytes) }
+    unsafe { lock()?.rma().attach(window, base.address(), bytes) }
 }
 
 pub fn win_detach(window: WinId, base: Buffer) -> Result<()> {
@@ -172,13 +173,13 @@ pub fn win_free<A: Abi>(handle: &mut Handle<A, WinId>) -> Outcome<()> {
     errhandler::forget(Owner::Win(Some(window)));
     name::forget(window);
     FACTS.lock().remove(&window.0);
-    lock()?.remove_window(window)?;
+    lock()?.free_window(window)?;
     handle.clear();
     Ok(())
 }
 
 pub fn win_get_group(window: WinId) -> Result<GroupId> {
-    let comm = lock()?.window_comm(window)?;
+    let comm = lock()?.rma().window_comm(window)?;
     comm_group(comm)
 }
 

@@ -137,7 +137,7 @@ impl External {
             nodes: job_info.nodes,
             app_number: job_info.app_number.unwrap_or(0),
             host_name: process::host_name(),
-            crowded: here > hawser_sys::thread::cpus_of_group(),
+            is_oversubscribed: here > hawser_sys::thread::cpus_of_group(),
             parent: None,
         };
         // Slurm numbers jobs by cluster, and Open MPI 4 names a job with only 16 bits of its own.

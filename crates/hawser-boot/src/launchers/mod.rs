@@ -174,8 +174,8 @@ impl Launcher {
     }
 
     /// Whether the ranks on this node outnumber the CPUs that they may use.
-    pub fn crowded(&self) -> bool {
-        self.info.crowded
+    pub fn is_oversubscribed(&self) -> bool {
+        self.info.is_oversubscribed
     }
 
     /// The port of the job that spawned this one.

@@ -24,7 +24,7 @@ impl Singleton {
             universe_size,
             app_number: 0,
             host_name,
-            crowded: false,
+            is_oversubscribed: false,
             parent: None,
         }
     }

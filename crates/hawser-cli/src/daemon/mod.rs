@@ -329,7 +329,7 @@ impl Daemon {
             app_number,
             host_name: launch.host_name.clone(),
             // A spawned job shares its CPUs with its parents.
-            crowded: launch.ranks.len() + usize::from(launch.parent.is_some()) > self.cpus,
+            is_oversubscribed: launch.ranks.len() + usize::from(launch.parent.is_some()) > self.cpus,
             parent: launch.parent.clone(),
         };
         // The rank's previous program may have ended since we last looked.

@@ -1,7 +1,7 @@
 //! Notices that a job connected through `MPI_Comm_connect` has ended, which no launcher reports.
 //!
 //! A rank that waits for a process of such a job sends it a keepalive each second. If that cannot be delivered, the
-//! network fails the peer, as it would for any message.
+//! peer has failed, and so do the calls that wait for it.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
@@ -34,10 +34,11 @@ pub(crate) fn check_on_other_jobs() {
         let subjects = Vec::from_iter(
             subjects.filter(|subject| awaits_requests || !matches!(subject, Subject::Unknown)),
         );
-        let is_at_rest = state.engine.is_at_rest();
+        let is_at_rest = state.engine.p2p.is_at_rest();
         let waits_in_vain =
-            is_at_rest && subjects.iter().any(|subject| state.engine.waits_for_finished_job(*subject));
-        for peer in state.engine.awaited_in_other_jobs(&subjects) {
+            is_at_rest && subjects.iter().any(|subject| state.engine.p2p().waits_for_finished_job(*subject));
+        let awaited = state.engine.p2p().awaited_in_other_jobs(&subjects);
+        for peer in awaited {
             state.events.send_keepalive(peer, &mut state.engine);
         }
         waits_in_vain

@@ -143,7 +143,7 @@ impl EventAggregator {
                             continue;
                         }
                         Message::Ping { from } => {
-                            engine.relay(Peer(from), Message::Pong.encode());
+                            engine.p2p.relay(Peer(from), Message::Pong.encode());
                             continue;
                         }
                         Message::Keepalive => continue,
@@ -156,7 +156,7 @@ impl EventAggregator {
             };
             let Some(line) = self.record(self.start.elapsed(), &host, &notice) else { continue };
             match self.upstream {
-                Some(peer) => engine.relay(peer, Message::Notice { host, notice }.encode()),
+                Some(peer) => engine.p2p.relay(peer, Message::Notice { host, notice }.encode()),
                 None => hawser_sys::process::tell_user(&line),
             }
         }
@@ -164,13 +164,13 @@ impl EventAggregator {
 
     /// Asks a rank for a sign of life, and returns [`Self::pongs`].
     pub fn ping(&self, rank: Peer, engine: &mut Engine) -> u64 {
-        engine.relay(rank, Message::Ping { from: engine.me().0 }.encode());
+        engine.p2p.relay(rank, Message::Ping { from: engine.me().0 }.encode());
         self.pongs
     }
 
     /// Sends `peer` an empty message, so that the network notices if it has died. It may be of another job.
     pub fn send_keepalive(&self, peer: Peer, engine: &mut Engine) {
-        engine.relay(peer, Message::Keepalive.encode());
+        engine.p2p.relay(peer, Message::Keepalive.encode());
     }
 
     pub fn pongs(&self) -> u64 {
@@ -179,11 +179,11 @@ impl EventAggregator {
 
     /// Tells rank 0 of the messages that this rank has not received. Returns whether that took a message.
     pub fn send_unreceived(&mut self, engine: &mut Engine) -> bool {
-        let ((count, first), Peer(rank)) = (engine.take_unreceived(), engine.me());
+        let ((count, first), Peer(rank)) = (super::waits::Describer(engine).take_unreceived(), engine.me());
         match count {
             0 => {}
             _ if rank == 0 => self.note_unreceived(rank, count, first),
-            _ => engine.relay(Peer(0), Message::Unreceived { rank, count, first }.encode()),
+            _ => engine.p2p.relay(Peer(0), Message::Unreceived { rank, count, first }.encode()),
         }
         count > 0 && rank > 0
     }

@@ -10,6 +10,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::calls;
 use super::monitor::{QUERY_TIMEOUT, Shared, TICK};
+use super::waits::Describer;
 use crate::runtime::{STATE, State, launcher};
 
 const BRANCHES: u32 = 16;
@@ -101,16 +102,16 @@ impl Shared {
 impl State {
     fn describe(&mut self, status: &mut Status) {
         for sleeper in &self.sleepers {
-            self.engine.account_for(sleeper.subject, status);
+            Describer(&mut self.engine).describe_wait(sleeper.subject, status);
         }
-        status.notes.extend(self.engine.locks_held());
-        let used = self.engine.usage().into_iter().filter(|usage| usage.bytes > 0);
+        status.notes.extend(Describer(&mut self.engine).locks_held());
+        let used = self.engine.transports().usage().into_iter().filter(|usage| usage.bytes > 0);
         status.paths =
             used.map(|usage| format!("{} {}", usage.transport, usage.device).trim_end().into()).collect();
         status.events = self.events.recent(RECENT_EVENTS).to_vec();
 
         let waits = !self.sleepers.is_empty() || status.activity == Activity::Finished;
-        if waits && self.engine.is_at_rest() && !self.processes.has_other_jobs() {
+        if waits && self.engine.p2p.is_at_rest() && !self.processes.has_other_jobs() {
             let starts = self.sleepers.iter().map(|sleeper| FxBuildHasher.hash_one(sleeper.idle_since));
             let mark = starts.fold(self.background_work, u64::wrapping_add);
             let looks = self.sleepers.iter().map(|sleeper| sleeper.looks).min();

@@ -3,7 +3,8 @@
 //! - `monitor` is a thread in each rank. It answers queries that come out of band, and runs the periodic checks:
 //!   `heartbeat` finds a dead rank where the launcher does not, `connected_jobs` finds a connected job that has
 //!   ended, and `deadlock` proves a deadlock from two hang reports.
-//! - `hang_report` collects what every rank is doing. [`calls`] records the current MPI call for it.
+//! - `hang_report` collects what every rank is doing. [`calls`] records the current MPI call for it,
+//!   and `waits` puts what a thread waits for into words.
 //! - `crash` is the handler of fatal signals.
 //! - `events` aggregates link faults, so that rank 0 prints each once. `link_changes` passes them to `MPI_T` tools.
 //! - `final_report` is what `HAWSER_REPORT` prints at `MPI_Finalize`.
@@ -18,6 +19,7 @@ mod hang_report;
 mod heartbeat;
 mod link_changes;
 mod monitor;
+mod waits;
 
 pub(crate) use connected_jobs::note_other_job;
 pub(crate) use events::EventAggregator;

@@ -8,7 +8,7 @@ use hawser_proto::{Result, error};
 use super::collective::Team;
 use super::transfer::Transfer;
 use super::{Data, File, Hints, Representation, locked};
-use crate::runtime::{Driver, Thread, complete_for_worker, lock};
+use crate::runtime::{Driver, Thread, complete_for_worker, lock, note_polling};
 use crate::{RequestId, Status};
 
 /// Where an access goes.
@@ -28,6 +28,9 @@ pub struct AccessKind {
     pub collective: bool,
     pub place: Place,
 }
+
+/// A program that reads this little, again and again, may be waiting for a flag that another rank will write.
+const POLLED_BYTES: usize = 256;
 
 fn status(bytes: usize) -> Status {
     Status { bytes, ..Status::EMPTY }
@@ -90,6 +93,9 @@ impl File {
             false => self.perform(Thread::Application, call.collective.then(|| self.hints()), &transfer),
         };
         let transfer = transfer?;
+        if !call.writes && transfer.stored.len() <= POLLED_BYTES {
+            note_polling();
+        }
         if call.place == Place::Own {
             // The pointer ends up after what did move, unless another thread has used it meanwhile.
             let mut position = locked(&self.position);
@@ -109,13 +115,13 @@ impl File {
             let (moved, transfer) = (self.run_alone(&transfer), transfer?);
             let outcome = moved.and_then(|moved| transfer.finish(moved));
             let mut mpi = lock()?;
-            let request = mpi.start_external(self.comm, false);
-            return mpi.complete_external(request, outcome.map(status)).and(Ok(request));
+            let request = mpi.p2p().start_external(self.comm, false)?;
+            return mpi.p2p().complete_external(request, outcome.map(status)).and(Ok(request));
         }
         let request = transfer
             .as_ref()
             .map_err(Clone::clone)
-            .and_then(|_| Ok(lock()?.start_external(self.comm, false)));
+            .and_then(|_| lock()?.p2p().start_external(self.comm, false));
         let (file, hints, to_complete) =
             (self.clone(), call.collective.then(|| self.hints()), request.clone().ok());
         let done = self.is_atomic().then(|| self.run_alone(&transfer));

@@ -192,13 +192,13 @@ impl<Thread: Driver> Team<'_, Thread> {
         self.thread.drive(|engine| {
             let mut requests = Vec::new();
             for (from, into) in receives {
-                requests.push(engine.start_receive(
+                requests.push(engine.p2p().start_receive(
                     Pattern { comm, source: Source::Rank(from as i32), tag: Some(0) },
                     into,
                 )?);
             }
             for (to, data) in sends {
-                requests.push(engine.start_send(comm, Some(to as i32), 0, data, Mode::Standard)?);
+                requests.push(engine.p2p().start_send(comm, Some(to as i32), 0, data, Mode::Standard)?);
             }
             Ok(requests)
         })

@@ -26,6 +26,8 @@ use super::opening::{self, Access, Descriptor};
 const ZEROES_BYTES: usize = 1 << 20;
 /// Going through a shorter gap is cheaper than another system call.
 const GAP_BYTES: u64 = 16 << 10;
+/// A longer gap could hold a block, which a mapping would allocate.
+const MAPPED_GAP_BYTES: u64 = 4 << 10;
 /// On NFS each call is a round trip to the server.
 const NFS_GAP_BYTES: u64 = 128 << 10;
 
@@ -95,7 +97,7 @@ impl LocalFile {
                     (true, true) => NFS_GAP_BYTES,
                     (true, false) => gap_bytes,
                 },
-                map_gap_bytes: if maps { GAP_BYTES } else { 0 },
+                map_gap_bytes: if maps { MAPPED_GAP_BYTES } else { 0 },
                 lacks_locks: false.into(),
             })
         };

@@ -119,8 +119,8 @@ impl File {
         appends: bool,
         sequential: bool,
     ) -> Result<Self> {
-        let size = lock()?.only_group(parent)?.size();
-        let rank = lock()?.comm_rank(parent)?;
+        let size = lock()?.comms.only_group(parent)?.size();
+        let rank = lock()?.comms.rank(parent)?;
         same_everywhere(parent, mode.clone().map(|(number, _)| number), "amode")?;
         let (_, access) = mode?;
         let first = Application

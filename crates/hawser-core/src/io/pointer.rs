@@ -8,7 +8,7 @@ use hawser_data::{BuiltinOp, Primitive, Scratch, UserBuf};
 use hawser_proto::Result;
 
 use crate::runtime::{Origin, lend, lock};
-use crate::{Access, Action, CommId, Exposure, Shape, TypeId, WinId};
+use crate::{Access, Action, CommId, Shape, TypeId, WinId, WindowMemory};
 
 const POSITION: usize = 0;
 const NEXT_TICKET: usize = 1;
@@ -24,7 +24,7 @@ impl SharedPointer {
         // SAFETY: the memory has room for the counters, and the exposure keeps it.
         let exposure = unsafe {
             memory.as_ptr().cast::<[usize; 3]>().write([position, 0, 0]);
-            Exposure::private(memory.as_ptr(), memory)
+            WindowMemory::private(memory.as_ptr(), memory)
         };
         let (mut mpi, shape) = (lock()?, Shape { bytes: BYTES, unit: size_of::<usize>() as _ });
         let window = mpi.create_window(comm, Ok(shape), Origin::Given(exposure))?;
@@ -73,6 +73,6 @@ impl SharedPointer {
         let mut mpi = lock()?;
         mpi.unlock_window(self.0, None)?;
         mpi.quiesce_window(self.0)?;
-        mpi.remove_window(self.0)
+        mpi.free_window(self.0)
     }
 }

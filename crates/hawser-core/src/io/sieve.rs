@@ -145,18 +145,16 @@ fn write_runs_only(
         return file.write_runs(runs, &Vec::from_iter(runs.iter().map(place)), source);
     }
     for group in groups(runs, file.map_gap_bytes, MAPPED_SPAN_BYTES) {
-        let span = group[0].start..group[group.len() - 1].end;
-        let Some(mapped) = (group.len() >= FEWEST_MAPPED_RUNS).then(|| file.map(&span)).flatten() else {
-            group
-                .iter()
-                .try_for_each(|run| file.write_at(run.start, &source.part(place(run), length(run))))?;
-            continue;
-        };
-        // SAFETY: the mapping outlives the copies.
-        let target = unsafe { mapped.lend() };
-        group.iter().for_each(|run| {
-            copy(source, place(run), &target, (run.start - span.start) as usize, length(run))
-        });
+        let (span, places) = (hull(group), Vec::from_iter(group.iter().map(&mut place)));
+        let runs = group
+            .iter()
+            .zip(&places)
+            .map(|(run, &place)| ((run.start - span.start) as usize, place, length(run)));
+        let mapped = (group.len() >= FEWEST_MAPPED_RUNS).then(|| file.map(&span)).flatten();
+        if !mapped.is_some_and(|mapped| mapped.store(source, runs)) {
+            let mut runs = group.iter().zip(places);
+            runs.try_for_each(|(run, place)| file.write_at(run.start, &source.part(place, length(run))))?;
+        }
     }
     Ok(())
 }

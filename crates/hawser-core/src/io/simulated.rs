@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use hawser_data::{Constructor, Datatype, Primitive};
 use hawser_net::sim::{Simulator, for_each_seed};
+use hawser_net::transport::Transports;
 use hawser_proto::{Peer, Result};
 
 use super::collective::Team;
 use super::transfer::Transfer;
 use super::{Access, Data, Hints, LocalFile, Representation, View};
 use crate::runtime::{Driver, lend};
-use crate::{CommId, Engine, EngineConfig, RequestId, TypeId};
+use crate::{CommId, Engine, RequestId, TypeId};
 
 const FAULTS_END: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -34,10 +35,10 @@ impl Job {
         while self.awaited.iter().any(Option::is_some) {
             for (rank, (engine, awaited)) in self.engines.iter_mut().zip(&mut self.awaited).enumerate() {
                 if self.sim.is_running(Peer(rank as u32)) {
-                    engine.poll().unwrap();
+                    engine.poll();
                 }
                 let Some(requests) = awaited else { continue };
-                requests.retain(|&request| engine.finish(request).unwrap().is_none());
+                requests.retain(|&request| engine.p2p().finish(request).unwrap().is_none());
                 if requests.is_empty() {
                     self.running = rank;
                     return;
@@ -112,7 +113,7 @@ fn aggregated_writes_and_reads_move_the_same_bytes_whatever_befalls_the_links() 
         let sim = Simulator::new(seed, size, seed as usize / 3 % 3);
         let engine = |me| {
             let network = Some(sim.network(Peer(me)));
-            Engine::new(EngineConfig { me: Peer(me), world_size: size as u32, seed, shared: None, network })
+            Engine::new(Transports::new(Peer(me), size as u32, None, network), seed)
         };
         let (engines, awaited) = ((0..size as u32).map(engine).collect(), vec![Some(Vec::new()); size]);
         let (job, turn) =

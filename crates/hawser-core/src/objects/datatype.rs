@@ -1,12 +1,25 @@
 //! The table of datatypes.
 
-use hawser_data::{Constructor, Datatype, UserBuf};
+use hawser_data::{Constructor, Datatype, Primitive, UserBuf};
 use hawser_proto::{Result, error};
+use rustc_hash::FxHashMap;
 
-use super::{Slab, TypeId};
-use crate::Engine;
+use super::{Table, TypeId};
 
-pub(crate) struct TypeEntry {
+pub struct Datatypes {
+    types: Table<TypeEntry>,
+    /// The types of `MPI_Type_create_f90_`, by their arguments. They last like predefined ones.
+    selected_types: FxHashMap<(bool, Option<i32>, i32), TypeId>,
+}
+
+impl Default for Datatypes {
+    fn default() -> Self {
+        let types = Primitive::ALL.iter().map(|&primitive| TypeEntry::new(primitive.into(), true)).collect();
+        Self { types, selected_types: FxHashMap::default() }
+    }
+}
+
+struct TypeEntry {
     datatype: Datatype,
     committed: bool,
     /// The user's handle, and each pending reduction that will show this handle to a user function.
@@ -14,7 +27,7 @@ pub(crate) struct TypeEntry {
 }
 
 impl TypeEntry {
-    pub fn new(datatype: Datatype, committed: bool) -> Self {
+    fn new(datatype: Datatype, committed: bool) -> Self {
         Self { datatype, committed, holders: 1 }
     }
 }
@@ -30,24 +43,18 @@ fn unusable(id: TypeId, exists: bool) -> hawser_proto::Error {
     )
 }
 
-/// For callers that hold another part of the engine mutably.
-#[inline(always)]
-pub(crate) fn committed_in(types: &Slab<TypeEntry>, id: TypeId) -> Result<&Datatype> {
-    match types.get(id.0) {
-        Some(entry) if entry.committed => Ok(&entry.datatype),
-        entry => Err(unusable(id, entry.is_some())),
-    }
-}
-
-impl Engine {
+impl Datatypes {
     #[inline(always)]
-    pub fn datatype(&self, id: TypeId) -> Result<&Datatype> {
+    pub fn get(&self, id: TypeId) -> Result<&Datatype> {
         Ok(&self.types.get(id.0).ok_or_else(|| unusable(id, false))?.datatype)
     }
 
     #[inline(always)]
-    pub fn committed_type(&self, id: TypeId) -> Result<&Datatype> {
-        committed_in(&self.types, id)
+    pub fn committed(&self, id: TypeId) -> Result<&Datatype> {
+        match self.types.get(id.0) {
+            Some(entry) if entry.committed => Ok(&entry.datatype),
+            entry => Err(unusable(id, entry.is_some())),
+        }
     }
 
     /// # Safety
@@ -55,11 +62,11 @@ impl Engine {
     #[inline(always)]
     pub unsafe fn buffer(&self, address: *mut u8, count: usize, datatype: TypeId) -> Result<UserBuf> {
         // SAFETY: the caller's promise.
-        unsafe { UserBuf::new(address, count, self.committed_type(datatype)?) }
+        unsafe { UserBuf::new(address, count, self.committed(datatype)?) }
     }
 
     /// A new, uncommitted handle; or the constant one, for a predefined type.
-    pub fn add_type(&mut self, datatype: Datatype) -> TypeId {
+    pub fn add(&mut self, datatype: Datatype) -> TypeId {
         match datatype.constructor() {
             Constructor::Named(primitive) => TypeId::of(*primitive),
             &Constructor::Selected { is_complex, precision, range, .. } => *self
@@ -70,28 +77,28 @@ impl Engine {
         }
     }
 
-    pub fn commit_type(&mut self, id: TypeId) -> Result<()> {
-        self.datatype(id)?;
+    pub fn commit(&mut self, id: TypeId) -> Result<()> {
+        self.get(id)?;
         self.types[id.0].committed = true;
         Ok(())
     }
 
-    pub fn free_type(&mut self, id: TypeId) -> Result<()> {
+    pub fn free(&mut self, id: TypeId) -> Result<()> {
         if let Some(primitive) = id.primitive() {
             return Err(error!(Type, "{} is predefined and cannot be freed", primitive.name()));
         }
-        if let Constructor::Selected { .. } = self.datatype(id)?.constructor() {
+        if let Constructor::Selected { .. } = self.get(id)?.constructor() {
             return Err(error!(Type, "a datatype of MPI_Type_create_f90_ is predefined and cannot be freed"));
         }
-        self.release_type(id);
+        self.release(id);
         Ok(())
     }
 
-    pub(crate) fn hold_type(&mut self, id: TypeId) {
+    pub(crate) fn hold(&mut self, id: TypeId) {
         self.types[id.0].holders += 1;
     }
 
-    pub(crate) fn release_type(&mut self, id: TypeId) {
+    pub(crate) fn release(&mut self, id: TypeId) {
         self.types[id.0].holders -= 1;
         if self.types[id.0].holders == 0 {
             self.types.remove(id.0);

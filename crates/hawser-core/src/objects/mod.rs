@@ -1,20 +1,14 @@
-//! The objects that handles name, and their tables.
+//! The ids that handles stand for, and the tables of datatypes and reduction operations.
 
-mod comm;
 mod datatype;
-mod group;
 mod op;
-mod slab;
+mod table;
 
-pub use comm::Members;
-pub(crate) use comm::{Comm, Context, Released};
-pub(crate) use datatype::{TypeEntry, committed_in};
-pub(crate) use group::no_such_rank;
-pub use group::{Comparison, Group};
+pub use datatype::Datatypes;
 use hawser_data::{BuiltinOp, Primitive};
-pub use op::UserFunction;
-pub(crate) use op::{Op, Reducer, UserReducer};
-pub(crate) use slab::Slab;
+pub use op::{Operations, UserFunction};
+pub(crate) use op::{Reducer, UserReducer};
+pub(crate) use table::Table;
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident,)+) => {$(
@@ -69,8 +63,8 @@ impl OpId {
 }
 
 impl RequestId {
-    /// Stands for every send that finished at once. It is always complete and is never freed.
-    pub const SENT: Self = Self(0);
+    /// Stands for every operation that finished at once. It is never freed.
+    pub const COMPLETED: Self = Self(0);
 }
 
 impl MessageId {

@@ -5,14 +5,23 @@ use std::sync::Arc;
 use hawser_data::{BuiltinOp, Datatype, Kernel, Scratch, UserBuf};
 use hawser_proto::{Result, error};
 
-use super::{OpId, TypeId};
-use crate::Engine;
+use super::{Datatypes, OpId, Table, TypeId};
 
 /// `inout = in op inout`, given (in, inout, count, datatype), with the data laid out as the datatype says.
-/// It is never called under the engine's lock, nor on the service thread.
+/// It is never called under the engine's lock, nor on the progress thread.
 pub type UserFunction = Arc<dyn Fn(*mut u8, *mut u8, usize, TypeId) + Send + Sync>;
 
-pub(crate) enum Op {
+pub struct Operations {
+    ops: Table<Op>,
+}
+
+impl Default for Operations {
+    fn default() -> Self {
+        Self { ops: BuiltinOp::ALL.iter().copied().map(Op::Builtin).collect() }
+    }
+}
+
+enum Op {
     Builtin(BuiltinOp),
     User { function: UserFunction, commutes: bool },
 }
@@ -79,17 +88,17 @@ impl UserReducer {
     }
 }
 
-impl Engine {
+impl Operations {
     #[inline(always)]
     fn op(&self, id: OpId) -> Result<&Op> {
         self.ops.get(id.0).ok_or_else(move || error!(Op, "operation {} was freed or never made", id.0))
     }
 
-    pub fn add_op(&mut self, function: UserFunction, commutes: bool) -> OpId {
+    pub fn add(&mut self, function: UserFunction, commutes: bool) -> OpId {
         OpId(self.ops.insert(Op::User { function, commutes }))
     }
 
-    pub fn free_op(&mut self, id: OpId) -> Result<()> {
+    pub fn free(&mut self, id: OpId) -> Result<()> {
         if let Op::Builtin(op) = self.op(id)? {
             return Err(error!(Op, "{} is predefined and cannot be freed", op.name()));
         }
@@ -98,7 +107,7 @@ impl Engine {
     }
 
     #[inline]
-    pub fn op_commutes(&self, id: OpId) -> Result<bool> {
+    pub fn commutes(&self, id: OpId) -> Result<bool> {
         Ok(match self.op(id)? {
             Op::Builtin(op) => !matches!(op, BuiltinOp::Replace | BuiltinOp::NoOp),
             Op::User { commutes, .. } => *commutes,
@@ -106,8 +115,8 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn reducer(&self, op: OpId, id: TypeId) -> Result<Reducer> {
-        let datatype = self.committed_type(id)?;
+    pub(crate) fn reducer(&self, op: OpId, types: &Datatypes, id: TypeId) -> Result<Reducer> {
+        let datatype = types.committed(id)?;
         Ok(match self.op(op)? {
             Op::Builtin(op) => Reducer::Builtin(Kernel::select(*op, datatype)?),
             Op::User { function, .. } => Reducer::User(Arc::new(UserReducer {

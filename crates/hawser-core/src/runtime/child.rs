@@ -46,7 +46,7 @@ pub(super) extern "C" fn part_from_parent() {
     let mut state = STATE.visit();
     if let Some(state) = &mut *state {
         IS_CHILD.store(true, Ordering::Relaxed);
-        state.lookout.divert_every_call();
+        state.gpu_detection.divert_every_call();
     }
 }
 

@@ -74,7 +74,7 @@ pub fn finalize() -> Result<()> {
             .map_err(|failure| error!(Other, "{failure}"))
     };
     let has_session = mpi.state().sessions > 0 && propose(&mut mpi, true)?;
-    mpi.collective(CommId::WORLD, Collective::Parting)?;
+    mpi.collective(CommId::WORLD, Collective::Finalize)?;
     let is_kept = has_session || propose(&mut mpi, false)?;
     let outcome = (!is_kept).then_some(mpi).map_or(Ok(()), startup::leave_job);
     STAGE.store(Stage::Finalized as u8, Ordering::Release);

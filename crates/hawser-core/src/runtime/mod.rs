@@ -1,49 +1,47 @@
 //! The process's one engine: its lock, its life from `MPI_Init` to `MPI_Finalize`, and ending the job.
 
-mod agreement;
-mod blocking;
-mod bridge;
 mod child;
-mod derive;
-mod exchange;
+mod gpu_detection;
+mod intercomm;
 mod life;
-mod lookout;
+mod locality;
 mod names;
 mod ports;
-mod service;
+mod progress;
 mod spawn;
 mod startup;
 mod wait;
-mod window;
-mod window_memory;
+mod worker;
 
 use std::ops::{Deref, DerefMut};
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use agreement::{Driver, Thread, complete_for_worker};
-pub(crate) use exchange::lend;
+pub use gpu_detection::takes_gpu_buffers;
 use hawser_boot::Launcher;
 use hawser_net::ProcessTable;
 use hawser_net::shm::{Presence, Segment};
 use hawser_proto::{Error, Result, error};
-use hawser_sys::biased_lock::{BiasedLock, Entered, Locked};
+use hawser_sys::biased_lock::{BiasedLock, Locked};
 pub use life::{close_session, finalize, init, is_forked_child, open_session};
-pub use lookout::takes_gpu_buffers;
 pub use names::{lookup_name, publish_name, unpublish_name};
 pub use ports::{close_port, open_port};
 pub use spawn::Program;
 pub(crate) use startup::DOORBELL_KEY;
+pub(crate) use wait::host_mark;
 use wait::{Idleness, Sleeper};
-pub use window_memory::Origin;
-pub(crate) use window_memory::host_mark;
+pub(crate) use worker::{Thread, complete_for_worker};
 
+use crate::blocking::Blocking;
+pub use crate::blocking::Origin;
+pub(crate) use crate::blocking::{Driver, lend};
+use crate::comm::RankDirectory;
 use crate::health::{self, EventAggregator, Monitor};
-use crate::{CommId, Engine};
+use crate::{CommId, Engine, Event};
 
 pub(crate) static STATE: BiasedLock<Option<State>> = BiasedLock::new(None);
 static STAGE: AtomicU8 = AtomicU8::new(Stage::Fresh as u8);
+static RANKS: RankDirectory = RankDirectory::new();
 static LAUNCHER: OnceLock<Launcher> = OnceLock::new();
 
 enum Stage {
@@ -54,13 +52,18 @@ enum Stage {
 
 pub(crate) struct State {
     pub engine: Engine,
-    lookout: lookout::Lookout,
+    gpu_detection: gpu_detection::GpuDetection,
     /// Also without shared memory: a segment of one holds the rank's doorbell and the word it sleeps on.
     segment: Arc<Segment>,
     /// How long tests and probes have found nothing.
     idleness: Idleness,
-    business: wait::Business,
-    service: Option<service::Service>,
+    /// Counts the polls of the program's threads that have found something.
+    busy_polls: u32,
+    /// The host has more ranks than CPUs.
+    is_oversubscribed: bool,
+    /// What must end the job. Every later poll returns it.
+    fatal: Option<Error>,
+    progress_thread: Option<progress::ProgressThread>,
     pub monitor: Option<Monitor>,
     /// The threads that sleep in a wait.
     pub sleepers: Vec<Sleeper>,
@@ -82,11 +85,30 @@ impl State {
     /// Polls the engine, and passes on what the user should hear.
     #[inline(always)]
     fn poll(&mut self) -> Result<bool> {
-        let outcome = self.engine.poll();
-        if let Some(news) = self.engine.take_news() {
-            self.events.pass_on(news, &mut self.engine);
+        let any = self.engine.poll();
+        if let Some(events) = self.engine.take_events() {
+            self.act_on(events);
         }
-        outcome
+        self.fatal.clone().map_or(Ok(any), Err)
+    }
+
+    #[cold]
+    fn act_on(&mut self, events: Vec<Event>) {
+        let mut news = Vec::new();
+        for event in events {
+            match event {
+                Event::News(item) => news.push(item),
+                // The end of another job is an error of the calls that wait for it, and their handlers decide.
+                Event::PeerFailed { peer, is_heard: true, .. }
+                    if self.engine.transports().is_of_other_job(peer) => {}
+                Event::PeerFailed { error, .. } => _ = self.fatal.get_or_insert(error),
+                Event::Unheard(failure) => {
+                    self.fatal
+                        .get_or_insert(error!(Truncate, "a request that was freed has failed: {failure}"));
+                }
+            }
+        }
+        self.events.pass_on(news, &mut self.engine);
     }
 
     /// For our own threads.
@@ -95,50 +117,30 @@ impl State {
     }
 
     fn presence(&self) -> &Presence {
-        self.segment.presence(self.segment.me())
+        self.segment.own_presence()
     }
 }
 
 /// The locked engine, with the calls that wait. Those release the lock between polls.
-///
-/// Never call user code while holding one.
-pub struct Mpi(Locked<Option<State>>);
+pub type Mpi = Blocking<Guard>;
+
+/// A thread's hold on the process's engine.
+pub struct Guard(Locked<Option<State>>);
 
 #[inline(always)]
 pub fn lock() -> Result<Mpi> {
     let mut state = STATE.lock().ok_or_else(reentered)?;
-    if state.as_ref().is_some_and(|state| state.lookout.is_due()) {
-        state = lookout::look(state);
+    if state.as_ref().is_some_and(|state| state.gpu_detection.is_due()) {
+        state = gpu_detection::search_for_drivers(state);
     }
-    if state.is_some() { Ok(Mpi(state)) } else { Err(not_running()) }
+    if state.is_some() { Ok(Blocking(Guard(state))) } else { Err(not_running()) }
 }
 
-/// The engine, if this thread can have it with plain stores and no buffer can be on a GPU. It is for the calls named `_express`.
+/// The same, if that takes only plain stores and no library has been loaded lately. It builds no error.
 #[inline(always)]
-pub fn express() -> Option<impl DerefMut<Target = Engine>> {
-    struct Express {
-        _held: Entered<Option<State>>,
-        engine: NonNull<Engine>,
-    }
-    impl Deref for Express {
-        type Target = Engine;
-
-        #[inline(always)]
-        fn deref(&self) -> &Engine {
-            // SAFETY: it lies in the state, which the guard beside it holds.
-            unsafe { self.engine.as_ref() }
-        }
-    }
-    impl DerefMut for Express {
-        #[inline(always)]
-        fn deref_mut(&mut self) -> &mut Engine {
-            // SAFETY: as above.
-            unsafe { self.engine.as_mut() }
-        }
-    }
-    let mut state = STATE.enter_if_owner()?;
-    let engine = NonNull::from(&mut state.value().as_mut().filter(|state| !state.lookout.is_due())?.engine);
-    Some(Express { _held: state, engine })
+pub fn lock_quickly() -> Option<Mpi> {
+    let state = STATE.lock_if_owner()?;
+    state.as_ref().is_some_and(|state| !state.gpu_detection.is_due()).then(|| Blocking(Guard(state)))
 }
 
 #[cold]
@@ -167,34 +169,41 @@ impl Mpi {
         self.state().allows_threads = false;
     }
 
-    /// Runs user code, or a call that may block, without the lock.
-    pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        self.0.unlocked(work)
-    }
-
     #[inline(always)]
     pub(crate) fn state(&mut self) -> &mut State {
-        self.0.as_mut().expect("no thread is inside MPI during MPI_Finalize")
+        self.0.state()
     }
 }
 
-impl Deref for Mpi {
+impl Guard {
+    #[inline(always)]
+    fn state(&mut self) -> &mut State {
+        self.0.as_mut().expect("no thread is inside MPI during MPI_Finalize")
+    }
+
+    #[inline(always)]
+    fn shared_state(&self) -> &State {
+        self.0.as_ref().expect("no thread is inside MPI during MPI_Finalize")
+    }
+}
+
+impl Deref for Guard {
     type Target = Engine;
 
     #[inline(always)]
     fn deref(&self) -> &Engine {
-        &self.0.as_ref().expect("no thread is inside MPI during MPI_Finalize").engine
+        &self.shared_state().engine
     }
 }
 
-impl DerefMut for Mpi {
+impl DerefMut for Guard {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Engine {
         &mut self.state().engine
     }
 }
 
-impl Drop for Mpi {
+impl Drop for Guard {
     #[inline(always)]
     fn drop(&mut self) {
         // This call may have completed what another thread sleeps on.
@@ -206,11 +215,20 @@ impl Drop for Mpi {
     }
 }
 
-/// This process's rank and the number of ranks, from `MPI_Init` to `MPI_Finalize`. A signal handler may ask.
-#[inline]
-pub fn place_in_world() -> Option<(usize, usize)> {
-    let launcher = LAUNCHER.get().filter(|_| STAGE.load(Ordering::Acquire) == Stage::Running as u8)?;
-    Some((launcher.rank() as usize, launcher.size() as usize))
+/// This process's rank in `comm`, and the size of its group. It takes no lock, so a signal handler may ask.
+#[inline(always)]
+pub fn rank_and_size(comm: CommId) -> Option<(usize, usize)> {
+    RANKS.get(comm)
+}
+
+/// For a call that programs repeat while they wait for another rank. It may be waiting for a throttled sender.
+pub fn note_polling() {
+    lock().iter_mut().for_each(|mpi| mpi.p2p.note_polling());
+}
+
+/// Whether it is between `MPI_Init` and `MPI_Finalize`.
+pub(crate) fn has_world() -> bool {
+    STAGE.load(Ordering::Acquire) == Stage::Running as u8
 }
 
 /// Stays true after [`finalize`].

@@ -13,7 +13,7 @@ use std::sync::{Mutex, MutexGuard};
 use hawser_proto::{Result, error};
 
 use super::lock;
-use crate::objects::Context;
+use crate::comm::Context;
 
 static PUBLISHED: Mutex<BTreeMap<PathBuf, File>> = Mutex::new(BTreeMap::new());
 

@@ -70,7 +70,7 @@ impl Mpi {
 
     /// For `MPI_Comm_disconnect`. It waits for no other member, since programs often call it on one side only.
     pub fn disconnect(&mut self, comm: CommId) -> Result<()> {
-        self.wait_for(|mpi| Ok((!mpi.has_pending(comm)).then_some(())))?;
-        self.part_with(comm)
+        self.wait_for(|mpi| Ok((!mpi.comms.has_detached(comm)).then_some(())))?;
+        self.p2p().disconnect(comm)
     }
 }

@@ -46,7 +46,7 @@ struct Child {
 
 impl Child {
     fn is_connected(&self, mpi: &Mpi) -> bool {
-        self.peers.get().is_some_and(|peers| mpi.is_connected_to(peers))
+        self.peers.get().is_some_and(|peers| peers.iter().any(|&peer| mpi.comms.count_with(peer) > 0))
     }
 }
 
@@ -185,7 +185,7 @@ impl Mpi {
                 programs.first().ok_or_else(|| error!(Arg, "there is no process to spawn"))?.command.clone();
             start(programs).map_err(|failure| error!(Spawn, "cannot spawn {first:?}: {failure}"))
         })?;
-        _ = child.peers.set(self.comm(children)?.members.remote.peers().to_vec());
+        _ = child.peers.set(self.comms.get(children)?.members.remote.peers().to_vec());
         Ok(children)
     }
 }

@@ -3,19 +3,20 @@
 use std::io;
 use std::sync::Arc;
 
-use hawser_boot::{BootError, Launcher, Secret, Settings, Sources, Transports};
-use hawser_net::shm::{Desk, Doorbell, Rings, Segment, Venue};
+use hawser_boot::{BootError, Launcher, Secret, Settings, Sources};
+use hawser_net::shm::{Doorbell, Segment, SegmentKey, SegmentServer, SharedMemory, SharedMemoryConfig};
+use hawser_net::transport::Transports;
 use hawser_net::{BusinessCard, Directory, Endpoint, EndpointConfig, Network, ProcessTable};
 use hawser_proto::{Peer, Result, error};
 use hawser_sys::process::tell_user;
 use hawser_sys::random::random_bytes;
 use rustix::process::{Resource, Signal};
 
-use super::lookout::Lookout;
-use super::service::Service;
+use super::gpu_detection::GpuDetection;
+use super::progress::ProgressThread;
 use super::{Mpi, State, launcher, lock, names, spawn};
 use crate::health::{EventAggregator, Monitor, final_report};
-use crate::{Engine, EngineConfig, News};
+use crate::{Engine, News};
 
 pub(crate) const DOORBELL_KEY: &str = "doorbell";
 const SHM_KEY: &str = "shm";
@@ -97,37 +98,47 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     }
     launcher.commit()?;
 
-    let (venue, mut desk) = meet_neighbours(launcher, shm, &secret)?;
+    let (key, mut server) = meet_neighbours(launcher, shm, &secret)?;
     let place = neighbours.partition_point(|&rank| rank < me);
-    let segment = match desk.as_mut() {
-        None if neighbours.len() > 1 => Segment::join(doorbell, place, neighbours.len(), venue),
-        desk => Segment::create(doorbell, place, neighbours.len(), desk),
+    let segment = match server.as_mut() {
+        None if neighbours.len() > 1 => Segment::join(doorbell, place, neighbours.len(), key),
+        server => Segment::create(doorbell, place, neighbours.len(), server),
     };
     let segment = Arc::new(segment.map_err(|failure| {
         format!("cannot set up shared memory: {failure}. HAWSER_TRANSPORTS=rdma,tcp runs without it")
     })?);
-    let service = Service::start(segment.clone(), desk)?;
-    let network =
-        endpoint.map(|endpoint| start_network(endpoint, &settings, &processes, &service)).transpose()?;
-    let shared = (neighbours.len() > 1).then(|| {
-        (Rings::new(segment.clone(), settings.single_copy), neighbours.iter().copied().map(Peer).collect())
+    let progress_thread = ProgressThread::start(segment.clone(), server)?;
+    let network = endpoint
+        .map(|endpoint| start_network(endpoint, &settings, &processes, &progress_thread))
+        .transpose()?;
+    let is_oversubscribed = launcher.is_oversubscribed();
+    let shm = (neighbours.len() > 1).then(|| {
+        SharedMemory::new(SharedMemoryConfig {
+            segment: segment.clone(),
+            peers: neighbours.iter().copied().map(Peer).collect(),
+            single_copy: settings.single_copy,
+            is_oversubscribed,
+            clock: Box::new(super::wait::clock),
+        })
     });
-    let seed = u64::from_ne_bytes(random_bytes()?);
-    let mut engine = Engine::new(EngineConfig { me: Peer(me), world_size: size, seed, shared, network });
-    engine.set_crowded(launcher.crowded());
-    engine.set_nodes((0..size).map(|rank| launcher.node_of(rank)).collect());
-    let out_of_band = engine.network().and_then(|network| network.out_of_band());
+    let mut engine =
+        Engine::new(Transports::new(Peer(me), size, shm, network), u64::from_ne_bytes(random_bytes()?));
+    engine.comms.publish_in(&super::RANKS);
+    engine.comms.set_nodes((0..size).map(|rank| launcher.node_of(rank)).collect());
+    let out_of_band = engine.transports().network().and_then(|network| network.out_of_band());
     hawser_sys::thread::keep_spare_stacks();
     let monitor = Monitor::start(processes.job(), out_of_band, settings.on_deadlock)?;
     let mut events = EventAggregator::new(launcher, settings.patience);
     events.pass_on(news, &mut engine);
     Ok(State {
         engine,
-        lookout: Lookout::new(&settings),
+        gpu_detection: GpuDetection::new(&settings),
         segment,
         idleness: Default::default(),
-        business: Default::default(),
-        service: Some(service),
+        is_oversubscribed,
+        busy_polls: 0,
+        fatal: None,
+        progress_thread: Some(progress_thread),
         monitor: Some(monitor),
         sleepers: Vec::new(),
         background_work: 0,
@@ -142,7 +153,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
 }
 
 fn open_endpoint(sources: &Sources, settings: &Settings, single_node: bool) -> io::Result<Endpoint> {
-    let (launcher, Transports { rdma, tcp, .. }) = (launcher(), settings.transports);
+    let (launcher, hawser_boot::Transports { rdma, tcp, .. }) = (launcher(), settings.transports);
     // The program keeps all the descriptors that its limit gave it.
     let peers = settings.connections.get().min(launcher.size() as usize) as u64;
     hawser_sys::limits::raise(Resource::Nofile, DESCRIPTORS_PER_PEER * peers + SPARE_DESCRIPTORS);
@@ -163,12 +174,12 @@ fn start_network(
     endpoint: Endpoint,
     settings: &Settings,
     processes: &Arc<ProcessTable>,
-    service: &Service,
+    progress_thread: &ProgressThread,
 ) -> io::Result<Network> {
     let directory = LauncherDirectory(launcher(), processes.clone());
     let mut network = endpoint.start(processes.clone(), Arc::new(directory))?;
     network.limit_connections(settings.connections);
-    service.watch(&network);
+    progress_thread.watch(&network);
     Ok(network)
 }
 
@@ -188,26 +199,34 @@ impl Mpi {
             let mut settings = sources.settings()?;
             // Two jobs share no memory.
             settings.transports.tcp |= !settings.transports.rdma;
-            let (endpoint, service) =
-                (open_endpoint(&sources, &settings, false)?, state.service.as_ref().expect("MPI is running"));
+            let (endpoint, progress_thread) = (
+                open_endpoint(&sources, &settings, false)?,
+                state.progress_thread.as_ref().expect("MPI is running"),
+            );
             let address = endpoint.address();
-            state.engine.add_network(start_network(endpoint, &settings, &state.processes, service)?);
+            state.engine.transports().add_network(start_network(
+                endpoint,
+                &settings,
+                &state.processes,
+                progress_thread,
+            )?);
             state.address = Some(address);
         }
         Ok(state.processes.card(state.address.clone().expect("it has just been set")))
     }
 }
 
-/// Ranks with and without shared memory have a desk each. A rank opens its own before it looks for the other, so
+/// Ranks with and without shared memory have a server each. A rank opens its own before it looks for the other, so
 /// of two that disagree, at least one notices.
 fn meet_neighbours(
     launcher: &Launcher,
     shm: bool,
     secret: &[u8],
-) -> std::result::Result<(Venue, Option<Desk>), Failure> {
+) -> std::result::Result<(SegmentKey, Option<SegmentServer>), Failure> {
     let me = launcher.rank();
-    let [own, other] = [shm, !shm].map(|shm| Venue::new(secret, &format!("{} {shm}", launcher.node_of(me))));
-    let desk = own.open()?;
+    let [own, other] =
+        [shm, !shm].map(|shm| SegmentKey::new(secret, &format!("{} {shm}", launcher.node_of(me))));
+    let server = own.open()?;
     if other.is_open() && launcher.is_starting() {
         launcher.fence()?;
     }
@@ -219,7 +238,7 @@ fn meet_neighbours(
             me.max(rank)
         )
         .into()),
-        None => Ok((own, desk)),
+        None => Ok((own, server)),
     }
 }
 
@@ -227,29 +246,32 @@ fn meet_neighbours(
 pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
     names::unpublish_all();
     spawn::note_connected_children(&mpi);
-    mpi.say_goodbye();
-    mpi.wait_for(|mpi| Ok((!mpi.owes_other_jobs()).then_some(())))?;
+    mpi.p2p.announce_finalize();
+    mpi.wait_for(|mpi| Ok((!mpi.p2p.owes_other_jobs()).then_some(())))?;
     let State { events, engine, .. } = mpi.state();
     if events.send_unreceived(engine) {
-        mpi.wait_for(|mpi| Ok((!mpi.has_unsent()).then_some(())))?;
+        mpi.wait_for(|mpi| Ok((!mpi.p2p.has_unsent()).then_some(())))?;
     }
-    if let Some(network) = mpi.network() {
+    if let Some(network) = mpi.transports().network() {
         network.request_acks();
-        mpi.wait_for(|engine| Ok(engine.network().is_none_or(|network| network.is_drained()).then_some(())))?;
+        mpi.wait_for(|engine| {
+            Ok(engine.transports().network().is_none_or(|network| network.is_drained()).then_some(()))
+        })?;
     }
-    let (usage, state) = (mpi.usage(), mpi.state());
-    let (service, reports) = (state.service.take().expect("MPI is finalized once"), state.report);
+    let (usage, state) = (mpi.transports().usage(), mpi.state());
+    let (progress_thread, reports) =
+        (state.progress_thread.take().expect("MPI is finalized once"), state.report);
     let monitor = state.monitor.take().expect("MPI is finalized once");
     drop(mpi);
 
-    service.finish();
+    progress_thread.finish();
     monitor.finish();
     let leave = || -> std::result::Result<(), Failure> {
         let launcher = launcher();
         final_report::publish(launcher, &usage)?;
-        // The service thread answers slower ranks until all are drained.
+        // The progress thread answers slower ranks until all are drained.
         launcher.last_fence()?;
-        service.stop();
+        progress_thread.stop();
         monitor.stop();
         tell_user(&lock()?.last_words());
         if reports && launcher.rank() == 0 {
@@ -258,6 +280,6 @@ pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
         Ok(launcher.finalize()?)
     };
     let outcome = leave().map_err(|failure| error!(Other, "{failure}"));
-    *lock()?.0 = None;
+    *lock()?.0.0 = None;
     outcome
 }

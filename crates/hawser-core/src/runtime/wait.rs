@@ -1,50 +1,49 @@
 //! Waiting: poll, then yield between polls, then sleep.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::hint::spin_loop;
+use std::os::fd::BorrowedFd;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use hawser_proto::Result;
+use hawser_net::transport::Linger;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::thread::{Pid, gettid};
 
-use super::{Mpi, abort, service};
+use super::{Guard, abort, launcher, progress};
 use crate::Subject;
+use crate::blocking::Waiter;
 
-/// Idle polls between two looks at the clock.
-const POLLS_PER_LOOK: u32 = 64;
+/// Idle polls between two readings of the clock.
+const POLLS_PER_CHECK: u32 = 64;
+/// The same for polls that find something.
+const BUSY_POLLS_PER_CHECK: u32 = 256;
 /// From here a waiter offers its CPU, in case something else needs it after all.
 const YIELD_AFTER: Duration = Duration::from_micros(30);
-/// From here a neighbour that owes us an answer is taken to be outside MPI.
-const NUDGE_AFTER: Duration = Duration::from_micros(500);
-/// How often neighbours are woken while traffic from others keeps a wait from ever being idle.
-const NUDGE_WHEN_BUSY: Duration = Duration::from_millis(20);
+/// From here a wait looks for reasons: a peer outside MPI, a deadlock of throttled sends, a mismatched collective.
+const STUCK_AFTER: Duration = Duration::from_micros(500);
 /// A program that takes longer than this between two polls may be at work.
 const LONGEST_SPIN: Duration = Duration::from_micros(20);
 /// Waking takes about 50 µs, which is nothing beside a wait this long.
 const SLEEP_AFTER: Duration = Duration::from_millis(20);
-const SLEEP_AFTER_WHEN_CROWDED: Duration = Duration::from_millis(2);
+const SLEEP_AFTER_IF_OVERSUBSCRIBED: Duration = Duration::from_millis(2);
 /// Covers the frame that crosses with the announcement of a sleep.
 const FIRST_SLEEP: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// A stretch of polls in which nothing happened.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Idleness {
+pub struct Idleness {
     polls: u32,
     since: Option<Instant>,
-    nudged_at: Duration,
+    /// How long it had lasted at the last check for a mismatch.
+    checked_at: Duration,
     ticket: u32,
-    /// When the poll before a look returned to the program.
+    /// When the poll before a check returned to the program.
     returned_at: Option<Instant>,
 }
 
-/// The polls in which something happened.
-#[derive(Default)]
-pub(super) struct Business {
-    polls: u32,
-    looked_at: Option<Instant>,
-}
-
-/// A thread that sleeps in a wait, as the watch sees it.
+/// A thread that sleeps in a wait, as the monitor sees it.
 pub(crate) struct Sleeper {
     pub thread: Pid,
     pub subject: Subject,
@@ -54,22 +53,112 @@ pub(crate) struct Sleeper {
     pub is_only_caller: bool,
 }
 
-impl Mpi {
+/// Equal for the processes of one host, whichever jobs they belong to.
+pub(crate) fn host_mark() -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(launcher().host_name())
+}
+
+/// The time since the first call.
+pub(super) fn clock() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed()
+}
+
+impl Waiter for Guard {
+    type Idleness = Idleness;
+
+    #[inline(never)]
+    fn wait_a_little(&mut self, idleness: &mut Idleness, subject: Subject) {
+        if self.step() {
+            *idleness = Idleness::default();
+            // A long transfer keeps a wait busy, and must not keep other threads out.
+            return self.0.let_others_in();
+        }
+        if !self.0.is_biased() && idleness.polls == 0 {
+            // Before it came to wait, this call may have completed what another thread sleeps on.
+            self.state().presence().wake();
+        }
+        idleness.polls = idleness.polls.wrapping_add(1);
+        if self.state().is_oversubscribed
+            || idleness.ticket != 0
+            || idleness.polls.is_multiple_of(POLLS_PER_CHECK)
+        {
+            self.give_way(idleness, subject);
+        } else {
+            self.0.unlocked(spin_loop);
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self) {
+        let (mut idleness, away) =
+            (Idleness::default(), self.state().idleness.returned_at.take().map(|at| at.elapsed()));
+        if !self.step() {
+            idleness = self.state().idleness;
+            idleness.polls = idleness.polls.wrapping_add(1);
+            self.yield_if_oversubscribed();
+            if idleness.polls.is_multiple_of(POLLS_PER_CHECK) {
+                self.check_if_stuck(
+                    &mut idleness,
+                    Subject::Unknown,
+                    away.is_some_and(|away| away < LONGEST_SPIN),
+                );
+            } else if idleness.polls.wrapping_add(1).is_multiple_of(POLLS_PER_CHECK) {
+                idleness.returned_at = Some(Instant::now());
+            }
+        }
+        self.state().idleness = idleness;
+    }
+
+    /// Spinning is only worth it with a CPU and the lock to ourselves.
+    #[inline(always)]
+    fn linger(&self) -> Linger {
+        if self.0.is_biased() && !self.shared_state().is_oversubscribed {
+            Linger::BRIEFLY
+        } else {
+            Linger::NO
+        }
+    }
+
+    #[inline]
+    fn yield_if_oversubscribed(&mut self) -> bool {
+        self.state().is_oversubscribed.then(|| self.0.unlocked(std::thread::yield_now)).is_some()
+    }
+
+    fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.0.unlocked(work)
+    }
+
+    fn await_readable(&mut self, socket: BorrowedFd<'_>) {
+        // After a failure, the read that follows waits or says what is wrong.
+        let _ = self.0.unlocked(|| poll(&mut [PollFd::from_borrowed_fd(socket, PollFlags::IN)], None));
+    }
+
+    fn now(&self) -> Duration {
+        clock()
+    }
+
+    fn host(&self) -> u64 {
+        host_mark()
+    }
+}
+
+impl Guard {
     /// Polls once, and runs a user reduction if one is due.
     #[inline(always)]
     fn step(&mut self) -> bool {
-        service::note_activity();
+        progress::note_activity();
         let mut any = self.state().poll().unwrap_or_else(|failure| abort(1, &failure.to_string()));
-        if let Some(reduction) = self.take_user_reduction() {
+        if let Some(reduction) = self.coll().take_user_reduction() {
             let outcome = self.0.unlocked(|| reduction.run());
-            self.finish_user_reduction(reduction, outcome);
+            self.coll().finish_user_reduction(reduction, outcome);
             any = true;
         }
         if any {
-            let business = &mut self.state().business;
-            business.polls = business.polls.wrapping_add(1);
-            if business.polls.is_multiple_of(4 * POLLS_PER_LOOK) {
-                self.nudge_if_busy();
+            let state = self.state();
+            state.busy_polls = state.busy_polls.wrapping_add(1);
+            if state.busy_polls.is_multiple_of(BUSY_POLLS_PER_CHECK) {
+                self.p2p().suspect_deadlock(clock());
             }
             if !self.0.is_biased() {
                 self.state().presence().wake();
@@ -78,132 +167,52 @@ impl Mpi {
         any
     }
 
-    #[cold]
-    fn nudge_if_busy(&mut self) {
-        let (now, looked_at) = (Instant::now(), &mut self.state().business.looked_at);
-        if looked_at.is_none_or(|then| now - then > NUDGE_WHEN_BUSY) {
-            *looked_at = Some(now);
-            self.nudge_absent_neighbours();
-        }
-    }
-
-    /// Makes progress once, for tests and nonblocking probes.
-    #[inline]
-    pub fn progress(&mut self) {
-        let (mut idleness, away) =
-            (Idleness::default(), self.state().idleness.returned_at.take().map(|at| at.elapsed()));
-        if !self.step() {
-            idleness = self.state().idleness;
-            idleness.polls = idleness.polls.wrapping_add(1);
-            if self.crowded {
-                self.0.unlocked(std::thread::yield_now);
-            }
-            if idleness.polls.is_multiple_of(POLLS_PER_LOOK) {
-                self.nudge_if_stuck(
-                    &mut idleness,
-                    Subject::Unknown,
-                    away.is_some_and(|away| away < LONGEST_SPIN),
-                );
-            } else if idleness.polls.wrapping_add(1).is_multiple_of(POLLS_PER_LOOK) {
-                idleness.returned_at = Some(Instant::now());
-            }
-        }
-        self.state().idleness = idleness;
-    }
-
-    /// Gives `outcome` a second try after making progress once.
-    #[inline(always)]
-    pub fn test_for<T>(
-        &mut self,
-        mut outcome: impl FnMut(&mut Self) -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        if let Some(value) = outcome(self)? {
-            return Ok(Some(value));
-        }
-        self.progress();
-        outcome(self)
-    }
-
-    /// Makes progress until `outcome` gives a value or an error.
-    #[inline(always)]
-    pub fn wait_for<T>(&mut self, outcome: impl FnMut(&mut Self) -> Result<Option<T>>) -> Result<T> {
-        self.wait_on(Subject::Unknown, outcome)
-    }
-
-    /// The same, for a wait that can say what it is for.
-    #[inline(always)]
-    pub fn wait_on<T>(
-        &mut self,
-        subject: Subject,
-        mut outcome: impl FnMut(&mut Self) -> Result<Option<T>>,
-    ) -> Result<T> {
-        let mut idleness = Idleness::default();
-        loop {
-            if let Some(value) = outcome(self)? {
-                return Ok(value);
-            }
-            self.wait_a_little(&mut idleness, subject);
-        }
-    }
-
-    #[inline(never)]
-    fn wait_a_little(&mut self, idleness: &mut Idleness, subject: Subject) {
-        if self.step() {
-            *idleness = Idleness::default();
-            return;
-        }
-        if !self.0.is_biased() && idleness.polls == 0 {
-            // Before it came to wait, this call may have completed what another thread sleeps on.
-            self.state().presence().wake();
-        }
-        idleness.polls = idleness.polls.wrapping_add(1);
-        if self.crowded || idleness.ticket != 0 || idleness.polls.is_multiple_of(POLLS_PER_LOOK) {
-            self.give_way(idleness, subject);
-        } else {
-            self.0.unlocked(spin_loop);
-        }
-    }
-
-    /// Returns how long nothing has happened.
-    fn nudge_if_stuck(&mut self, idleness: &mut Idleness, subject: Subject, only_waits: bool) -> Duration {
+    /// Returns how long nothing has happened. `only_waits` is false if the program may get on meanwhile.
+    fn check_if_stuck(&mut self, idleness: &mut Idleness, subject: Subject, only_waits: bool) -> Duration {
         let now = Instant::now();
         let idle = now - *idleness.since.get_or_insert(now);
-        if idle > NUDGE_AFTER + 4 * idleness.nudged_at {
-            idleness.nudged_at = idle;
-            self.nudge_neighbours();
+        if idle <= STUCK_AFTER {
+            return idle;
         }
-        if idle > NUDGE_AFTER {
-            // Other threads may wait for other things, or be at work.
-            let (subject, is_sure) =
-                if self.0.has_one_user() { (subject, only_waits) } else { (Subject::Unknown, false) };
-            if self.look_for_knots(subject, is_sure, now) {
-                *idleness = Idleness::default();
-                return Duration::ZERO;
+        self.transports().wake_silent_peers();
+        let has_failed = match subject {
+            Subject::Request(request) if idle > 4 * idleness.checked_at => {
+                idleness.checked_at = idle;
+                self.coll().fail_if_passed_over(request)
             }
+            _ => false,
+        };
+        // Other threads may wait for other things, or be at work.
+        let (subject, is_sure) =
+            if self.0.has_one_user() { (subject, only_waits) } else { (Subject::Unknown, false) };
+        if has_failed || self.p2p().search_for_deadlock(subject, is_sure, clock()) {
+            *idleness = Idleness::default();
+            return Duration::ZERO;
         }
         idle
     }
 
     #[inline(never)]
     fn give_way(&mut self, idleness: &mut Idleness, subject: Subject) {
-        let (idle, crowded) = (self.nudge_if_stuck(idleness, subject, true), self.crowded);
-        if idle >= if crowded { SLEEP_AFTER_WHEN_CROWDED } else { SLEEP_AFTER } {
+        let (idle, is_oversubscribed) =
+            (self.check_if_stuck(idleness, subject, true), self.state().is_oversubscribed);
+        if idle >= if is_oversubscribed { SLEEP_AFTER_IF_OVERSUBSCRIBED } else { SLEEP_AFTER } {
             self.sleep(idleness, subject);
-        } else if crowded || idle >= YIELD_AFTER || !self.0.is_biased() {
+        } else if is_oversubscribed || idle >= YIELD_AFTER || !self.0.is_biased() {
             self.0.unlocked(std::thread::yield_now);
         }
     }
 
     fn sleep(&mut self, idleness: &mut Idleness, subject: Subject) {
         let segment = self.state().segment.clone();
-        let presence = segment.presence(segment.me());
+        let presence = segment.own_presence();
         let ticket = presence.prepare_to_sleep();
         if self.step() {
             *idleness = Idleness::default();
             return;
         }
-        if self.network().is_some() {
-            // The service thread watches the network meanwhile, and wakes us.
+        if self.transports().network().is_some() {
+            // The progress thread watches the network meanwhile, and wakes us.
             segment.ring_doorbell(segment.me());
         }
         let limit = if ticket == idleness.ticket { LONGEST_SLEEP } else { FIRST_SLEEP };

@@ -71,7 +71,7 @@ impl Adjacency {
     pub fn gather(mpi: &mut Mpi, comm: CommId, known: &[(i32, Edge)], weighted: bool) -> Result<Self> {
         const INCOMING: i32 = 0;
         const OUTGOING: i32 = 1;
-        let size = mpi.only_group(comm)?.size();
+        let size = mpi.comms.only_group(comm)?.size();
         let mut lists = vec![Vec::new(); size];
         for &(source, Edge { rank, weight }) in known {
             check_rank(source, size).and(check_rank(rank, size))?;

@@ -142,24 +142,22 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
             ("c_int".to_owned(), code)
         }
     };
-    let is_staged = if staging.is_some() { "staging::is_in_use() || " } else { "" };
+    let if_unstaged = if staging.is_some() { "if staging::is_in_use() { None } else " } else { "" };
     let code = staging.unwrap_or_default() + &code;
     let (symbol, signature) = (procedure.symbol(abi), signature(procedure));
     let exported =
         format!("#[unsafe(no_mangle)]\npub unsafe extern \"C\" fn {symbol}({signature}) -> {result}");
-    if !procedure.is("express")
-        || procedure.large
-        || matches!(procedure.mode, Some(Mode::Nonblocking | Mode::Persistent))
-    {
+    if !procedure.is("fast") || matches!(procedure.mode, Some(Mode::Nonblocking | Mode::Persistent)) {
         return format!("{exported} {{\n{code}\n}}\n\n");
     }
     let names = names(procedure);
     format!(
-        "{exported} {{\ncalls::enter(c\"MPI_{}\");\n\
-         if {is_staged}crate::express::{}::<A>({names}).is_none() {{ return general_{symbol}({names}); }}\ncalls::leave();\n0\n}}\n\n\
+        "{exported} {{\ncalls::enter(c{whole_name:?});\n\
+         let Some(outcome) = ({if_unstaged}{{ crate::fast_path::{}::<A>({names}) }}) else {{ return general_{symbol}({names}) }};\n\
+         calls::leave();\nmatch outcome {{\nOk(()) => 0,\nErr(failure) => raise::<A>({whole_name:?}, {}, failure.into()),\n}}\n}}\n\n\
          #[inline(never)]\nunsafe extern \"C\" fn general_{symbol}({signature}) -> {result} {{\n{code}\n}}\n\n",
-        procedure.name,
-        procedure.name.to_lowercase(),
+        procedure.name.to_lowercase().trim_end_matches("_c"),
+        owner(procedure),
     )
 }
 

@@ -1,277 +1,208 @@
-//! Shared memory between the ranks of one node.
+//! Shared memory between the ranks of one host, which are numbered from 0 here.
 //!
-//! The node has one sparse segment, with a [`Presence`] per rank and a ring per ordered pair of ranks.
-//! Rings shrink as the node fills, so a rank that talks to everyone touches about 4 MiB. A rank polls only
-//! its busiest senders; the others mark a bit in its presence after each frame.
+//! The host has one sparse [`Segment`], with a [`Presence`] for each rank and a ring for each ordered pair. `rings`
+//! carries frames, `bulk` builds offers and pulls on them, `policy` chooses how to copy, and `wakeup` rings the
+//! [`Doorbell`] of a rank that is needed while it computes.
 
-mod desk;
+mod bulk;
+mod cma;
 mod doorbell;
-mod exchange;
-mod filler;
+mod handout;
+mod policy;
 mod presence;
 mod ring;
+mod rings;
 mod segment;
-mod single_copy;
+mod wakeup;
 
-use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use hawser_data::UserBuf;
+use hawser_proto::Peer;
 use hawser_proto::envelope::{Envelope, FrameKind};
 
-pub use desk::{Desk, Venue};
-pub use doorbell::Doorbell;
-use exchange::Exchange;
-use filler::Filler;
-use presence::Apart;
-pub use presence::Presence;
-pub use ring::{Frame, INLINE_BYTES};
-use ring::{Receiver, Sender};
-pub use segment::{MAX_LOCAL_RANKS, Segment};
-use single_copy::Reader;
+use self::bulk::Bulk;
+pub use self::doorbell::Doorbell;
+pub use self::handout::{SegmentKey, SegmentServer};
+use self::policy::CopyPolicy;
+use self::presence::CachePadded;
+pub use self::presence::Presence;
+pub use self::ring::{Frame, INLINE_BYTES};
+use self::rings::Rings;
+pub use self::segment::{MAX_LOCAL_RANKS, Segment};
+use self::wakeup::Wakeups;
+use crate::Usage;
+use crate::transport::{Clock, Handler, Linger, Miss, Post, Urgency};
 
-/// Senders that a rank polls directly. Each costs a load in every poll.
-const MAX_POLLED: usize = 32;
-/// Frames after which a sender counts as busy.
-const BUSY_AFTER: u32 = 64;
-/// Frames taken from one ring in one poll, so that a fast sender cannot hold the receiver.
-const BURST: u32 = 64;
-const BEAT_LOOKS: u32 = 128;
+/// Above this, a rendezvous wins, since it lets both ends copy at once.
+const EAGER_BYTES: usize = 16 << 10;
+/// Small enough for both ends of a ring to copy at once.
+const FRAME_BYTES: usize = 32 << 10;
 
-/// One rank's ends of its rings. Ranks are numbered within the node.
-pub struct Rings {
-    senders: Box<[Sender]>,
-    receivers: Box<[Receiver]>,
-    fillers: Box<[Filler]>,
-    /// The rank that got the latest long payload, whose filler knows what a copy costs just now.
-    last_filled: usize,
-    exchanges: Box<[Exchange]>,
-    reader: Option<Reader>,
-    read_from_here: u64,
-    polled: Vec<u32>,
-    /// Words of the presence's bitmap that unpolled senders use.
-    marked_words: usize,
-    segment: Arc<Segment>,
+pub struct SharedMemoryConfig {
+    pub segment: Arc<Segment>,
+    /// The peer that each rank of the host is.
+    pub peers: Vec<Peer>,
+    /// Whether the kernel may be asked to read a peer's memory.
+    pub single_copy: bool,
+    /// The host has more ranks than CPUs.
+    pub is_oversubscribed: bool,
+    pub clock: Clock,
 }
 
-impl Rings {
+/// One rank's side of its host's shared memory.
+pub struct SharedMemory {
+    rings: Rings,
+    peers: Box<[Peer]>,
+    bulk: Bulk,
+    policy: CopyPolicy,
+    pub(crate) wakeups: Wakeups,
+    /// For each rank, how many queues have frames that wait for room in its ring.
+    backlogs: Box<[u8]>,
+    clock: Clock,
+}
+
+impl SharedMemory {
     /// Panics if called twice for one segment: a ring has one reader and one writer.
-    pub fn new(segment: Arc<Segment>, single_copy: bool) -> Self {
-        segment.claim_rings();
-        let (me, ranks) = (segment.me(), segment.ranks());
-        let poll_all = ranks <= MAX_POLLED / 2;
-        // SAFETY: `self.segment` keeps the memory mapped, and the claim makes these our only ends.
-        let (senders, receivers) = (0..ranks)
-            .map(|other| unsafe { (Sender::new(&segment, other, poll_all), Receiver::new(&segment, other)) })
-            .unzip::<_, _, Vec<_>, Vec<_>>();
+    pub fn new(config: SharedMemoryConfig) -> Self {
+        let SharedMemoryConfig { segment, peers, single_copy, is_oversubscribed, clock } = config;
+        let ranks = segment.ranks();
+        assert_eq!(peers.len(), ranks);
         Self {
-            senders: senders.into(),
-            receivers: receivers.into(),
-            fillers: (0..ranks).map(|_| Filler::default()).collect(),
-            last_filled: 0,
-            exchanges: (0..ranks).map(|_| Exchange::default()).collect(),
-            reader: single_copy.then(|| Reader::new(&segment)),
-            read_from_here: 0,
-            polled: (0..ranks).filter(|&other| poll_all && other != me).map(|other| other as u32).collect(),
-            marked_words: if poll_all { 0 } else { ranks.div_ceil(64) },
-            segment,
+            bulk: Bulk::new(&segment, single_copy),
+            rings: Rings::new(segment),
+            peers: peers.into(),
+            policy: CopyPolicy::new(ranks, is_oversubscribed),
+            wakeups: Wakeups::new(ranks),
+            backlogs: vec![0; ranks].into(),
+            clock,
         }
     }
 
-    pub fn segment(&self) -> &Segment {
-        &self.segment
+    pub(crate) fn peers(&self) -> &[Peer] {
+        &self.peers
     }
 
-    /// The longest payload of a frame.
     #[inline]
-    pub fn max_payload(&self) -> usize {
-        self.segment.ring_bytes() / 4
+    pub(crate) fn eager_bytes(&self) -> usize {
+        self.rings.max_payload().min(EAGER_BYTES)
     }
 
-    /// Whether rank `to` wants no more messages that it has not asked for.
-    #[inline]
-    pub fn is_congested(&self, to: usize) -> bool {
-        self.senders[to].receiver().is_congested()
+    pub(crate) fn frame_bytes(&self) -> usize {
+        self.rings.max_payload().min(FRAME_BYTES)
     }
 
-    /// Whether the next frame for rank `to` will fit.
     #[inline(always)]
-    pub fn has_room(&mut self, to: usize, len: usize) -> bool {
-        self.senders[to].reserve(len).is_some()
+    pub(crate) fn is_congested(&self, rank: usize) -> bool {
+        self.rings.is_congested(rank)
     }
 
-    /// Sends a frame with a range of `data` as its payload, or returns false if the ring is full.
+    pub(crate) fn set_congested(&self, is_congested: bool) {
+        self.rings.segment().own_presence().set_congested(is_congested);
+    }
+
     #[inline(always)]
-    pub fn try_send(
+    pub(crate) fn try_send(
         &mut self,
         to: usize,
         kind: FrameKind,
         envelope: Envelope,
         data: &UserBuf,
-        range: Range<usize>,
-    ) -> bool {
-        self.senders[to].try_send(
+    ) -> Post {
+        let is_sent = self.rings.try_send(
+            to,
             kind,
             envelope,
-            range.len(),
+            data.len(),
             #[inline(always)]
             |into| {
-                if into.len() < filler::MIN_BYTES {
-                    data.read_at(range.start, into)
+                if into.len() < policy::MIN_TIMED_BYTES {
+                    data.read_at(0, into)
                 } else {
-                    self.last_filled = to;
-                    self.fillers[to].fill(data.clone(), range.start, into)
+                    self.policy.fill_ring(to, data.clone(), into, &self.clock)
                 }
             },
-        )
+        );
+        if is_sent { Post::Done } else { Post::Retry }
     }
 
-    /// Says whether frames for rank `to` are waiting for room, so that it can wake us if we stay away.
-    pub fn set_backlogged(&mut self, to: usize, backlogged: bool) {
-        self.senders[to].set_backlogged(backlogged);
-    }
-
-    /// The ranks that have frames for us waiting for room.
-    pub fn backlogged_senders(&self) -> impl Iterator<Item = usize> {
-        (0..self.receivers.len()).filter(|&from| self.receivers[from].sender_is_backlogged())
-    }
-
-    /// Shows `take` the next frame from one rank, if it comes within `looks`. It is consumed if `take` gives `Some`.
     #[inline(always)]
-    pub fn peek<R>(
+    pub(crate) fn try_receive<R>(
         &mut self,
         from: usize,
-        looks: u32,
+        Linger(checks): Linger,
         take: impl FnOnce(Frame<'_>) -> Option<R>,
-    ) -> Option<R> {
-        let receiver = &mut self.receivers[from];
-        receiver.await_frame(looks);
-        receiver.peek(take).flatten()
-    }
-
-    /// The same, but the frame stays in the ring.
-    #[inline(always)]
-    pub fn await_frame(&self, from: usize, looks: u32) -> Option<Frame<'_>> {
-        let receiver = &self.receivers[from];
-        receiver.await_frame(looks);
-        Some(receiver.next()?.0)
-    }
-
-    /// Shows that this rank is there to copy what it has announced.
-    #[inline]
-    pub fn beat(&self) {
-        let beats = &self.segment.presence(self.segment.me()).beats;
-        beats.store(beats.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
-    }
-
-    /// Whether a rank beats within a few microseconds.
-    pub fn is_beating(&self, rank: usize) -> bool {
-        let beats = &self.segment.presence(rank).beats;
-        let before = beats.load(Ordering::Relaxed);
-        (0..BEAT_LOOKS).any(|_| {
-            std::hint::spin_loop();
-            beats.load(Ordering::Relaxed) != before
-        })
-    }
-
-    /// Whether to read the next long message of rank `from`, when this rank has one to send too.
-    pub fn prefers_single_copy(&mut self, from: usize) -> bool {
-        self.exchanges[from].prefers_single_copy(&mut self.fillers[self.last_filled])
-    }
-
-    /// Fills `into` from `address` in a rank's own memory. False if that cannot be done.
-    pub fn read_from(&mut self, from: usize, address: u64, into: &UserBuf) -> bool {
-        let (Some(reader), Some(start)) = (&mut self.reader, into.contiguous()) else { return false };
-        let began = Instant::now();
-        // SAFETY: the buffer was vouched for.
-        let is_read = unsafe { reader.read(&self.segment, from, address, start, into.len()) };
-        self.exchanges[from].read_cost.learn(began.elapsed().as_nanos() as f32 / into.len() as f32);
-        is_read
-    }
-
-    /// Counts bytes that a rank has read from this one as sent.
-    pub fn note_read(&mut self, bytes: u64) {
-        self.read_from_here += bytes;
-    }
-
-    /// Delivers frames that have arrived, and says whether there were any. A ring is left for the next
-    /// poll once `deliver` returns false.
-    #[inline(always)]
-    pub fn poll(&mut self, mut deliver: impl FnMut(usize, Frame<'_>) -> bool) -> bool {
-        let mut any = false;
-        for &from in &self.polled {
-            any |= drain(
-                &mut self.receivers[from as usize],
-                #[inline(always)]
-                |frame| deliver(from as usize, frame),
-            )
-            .is_some();
+    ) -> Result<R, Miss> {
+        if self.has_unsent() {
+            return Err(Miss::NeedsPoll);
         }
-        any | (self.marked_words > 0 && self.poll_marked(&mut deliver))
+        self.rings.take_next(from, checks, take).ok_or(Miss::Empty)?.ok_or(Miss::NeedsPoll)
     }
 
-    #[inline(never)]
-    fn poll_marked(&mut self, deliver: &mut impl FnMut(usize, Frame<'_>) -> bool) -> bool {
-        let mut any = false;
-        for word in 0..self.marked_words {
-            let marks = &self.segment.presence(self.segment.me()).marks[word];
-            if marks.load(Ordering::Relaxed) == 0 {
-                continue;
-            }
-            // Acquire pairs with the release in `Presence::mark`.
-            let mut bits = marks.swap(0, Ordering::Acquire);
-            while bits != 0 {
-                let bit = bits.trailing_zeros();
-                bits &= bits - 1;
-                let from = word * 64 + bit as usize;
-                let receiver = &mut self.receivers[from];
-                let drained = drain(receiver, |frame| deliver(from, frame));
-                any |= drained.is_some();
-                if drained == Some(Drained::Partly) {
-                    marks.fetch_or(1 << bit, Ordering::Relaxed);
+    #[inline(always)]
+    pub(crate) fn poll(&mut self, handler: &mut impl Handler) -> bool {
+        let Self { rings, peers, bulk, .. } = self;
+        if bulk.has_offers() {
+            rings.beat();
+        }
+        let mut any = rings.poll(
+            #[inline(always)]
+            |from, frame| {
+                if FrameKind::is_bulk(frame.kind) {
+                    bulk.accept(from, frame)
+                } else {
+                    handler.frame(peers[from], frame)
                 }
-                if self.polled.len() < MAX_POLLED
-                    && receiver.frames_taken() >= BUSY_AFTER
-                    && receiver.start_polling()
-                {
-                    self.polled.push(from as u32);
-                }
-            }
+            },
+        );
+        if self.bulk.has_work() {
+            any |= self.advance_bulk(handler);
+        }
+        if self.wakeups.is_check_due() {
+            self.wake_silent_peers();
         }
         any
     }
 
-    /// How many have come from each rank. The counts wrap.
-    pub fn frames_taken(&self) -> impl Iterator<Item = u32> {
-        self.receivers.iter().map(Receiver::frames_taken)
+    #[inline(always)]
+    pub(crate) fn has_unsent(&self) -> bool {
+        self.bulk.has_work()
     }
 
-    /// Payload bytes sent so far.
-    pub fn bytes_sent(&self) -> u64 {
-        self.read_from_here + self.senders.iter().map(Sender::bytes_sent).sum::<u64>()
-    }
-}
-
-#[derive(PartialEq)]
-enum Drained {
-    Wholly,
-    Partly,
-}
-
-/// `None` if the ring was empty.
-#[inline(always)]
-fn drain(receiver: &mut Receiver, mut deliver: impl FnMut(Frame<'_>) -> bool) -> Option<Drained> {
-    for taken in 0..BURST {
-        match receiver.peek(
-            #[inline(always)]
-            |frame| Some(deliver(frame)),
-        ) {
-            None => return (taken > 0).then_some(Drained::Wholly),
-            Some(Some(true)) => {}
-            Some(_) => break,
+    pub(crate) fn set_backlogged(&mut self, to: usize, is_backlogged: bool) {
+        if is_backlogged {
+            self.backlogs[to] += 1;
+            self.wakeups.begin(to, Urgency::Low);
+        } else {
+            self.backlogs[to] -= 1;
+            self.wakeups.end(to, Urgency::Low);
         }
+        self.rings.set_backlogged(to, self.backlogs[to] > 0);
     }
-    Some(Drained::Partly)
+
+    pub(crate) fn wake(&self, rank: usize) {
+        self.rings.segment().ring_doorbell(rank);
+    }
+
+    #[inline(never)]
+    pub(crate) fn wake_silent_peers(&mut self) {
+        self.wakeups.check(&self.rings, (self.clock)());
+    }
+
+    pub(crate) fn fail_peer(&mut self, rank: usize) {
+        self.bulk.fail_peer(rank);
+        self.wakeups.forget(rank);
+    }
+
+    pub(crate) fn frames_received(&self) -> u32 {
+        (0..self.peers.len()).map(|from| self.rings.frames_received(from)).fold(0, u32::wrapping_add)
+    }
+
+    pub(crate) fn usage(&self) -> impl Iterator<Item = Usage> {
+        let usage = |transport, bytes| Usage { transport, device: String::new(), bytes };
+        let (read, on_gpu) = self.bulk.bytes_past_rings();
+        std::iter::once(usage("shm", self.rings.bytes_sent() + read))
+            .chain((on_gpu > 0).then(|| usage("gpu-ipc", on_gpu)))
+    }
 }

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use rustix::thread::futex;
 
+use super::cma::Proof;
 use super::doorbell::NAME_BYTES;
 use super::segment::MAX_LOCAL_RANKS;
-use super::single_copy::Proof;
 
 /// Keeps a value on cache lines of its own, also where lines are 128 bytes or are fetched in pairs.
 #[repr(C, align(128))]
-pub(super) struct Apart<T>(pub T);
+pub(super) struct CachePadded<T>(pub T);
 
-impl<T> std::ops::Deref for Apart<T> {
+impl<T> std::ops::Deref for CachePadded<T> {
     type Target = T;
 
     #[inline(always)]
@@ -31,9 +31,9 @@ pub struct Presence {
     pub(super) doorbell: [AtomicU8; NAME_BYTES],
     pub(super) proof: Proof,
     /// Counts the polls in which the rank has had a send waiting for its receiver.
-    pub(super) beats: Apart<AtomicU32>,
+    pub(super) beats: CachePadded<AtomicU32>,
     /// A bit per unpolled sender that has written to its ring.
-    pub(super) marks: Apart<[AtomicU64; MAX_LOCAL_RANKS / 64]>,
+    pub(super) marks: CachePadded<[AtomicU64; MAX_LOCAL_RANKS / 64]>,
 }
 
 impl Presence {

@@ -11,7 +11,7 @@ use hawser_data::{LINE, claim_line};
 use hawser_proto::envelope::{Envelope, FrameKind};
 
 // The test `ordering` supplies its own.
-use super::{Apart, AtomicBool, AtomicU32, Presence, Segment};
+use super::{AtomicBool, AtomicU32, CachePadded, Presence, Segment};
 
 pub const INLINE_BYTES: usize = 40;
 const SLOTS: u32 = 256;
@@ -43,8 +43,8 @@ struct Credit {
 /// All zeroes at first. The byte ring follows it.
 #[repr(C)]
 pub(super) struct RingHead {
-    credit: Apart<Credit>,
-    backlogged: Apart<AtomicBool>,
+    credit: CachePadded<Credit>,
+    backlogged: CachePadded<AtomicBool>,
     slots: [Slot; SLOTS as usize],
 }
 
@@ -138,13 +138,17 @@ impl Sender {
         self.bytes_sent
     }
 
+    pub fn frames_sent(&self) -> u32 {
+        self.end.frames
+    }
+
     pub fn set_backlogged(&self, backlogged: bool) {
         self.end.head().backlogged.store(backlogged, Ordering::Relaxed);
     }
 
     /// Where the next frame's payload would lie, and the byte counter after it. `None` if the ring is full.
     #[inline(always)]
-    pub fn reserve(&mut self, len: usize) -> Option<(*mut u8, u32)> {
+    fn reserve(&mut self, len: usize) -> Option<(*mut u8, u32)> {
         // Both acquires pair with the releases in `Receiver::peek`.
         if self.end.frames == self.frame_limit {
             self.frame_limit = self.end.head().credit.frames.load(Ordering::Acquire).wrapping_add(SLOTS);
@@ -246,8 +250,8 @@ impl Receiver {
     }
 
     #[inline(always)]
-    pub fn await_frame(&self, looks: u32) {
-        for _ in 1..looks {
+    pub fn await_frame(&self, checks: u32) {
+        for _ in 1..checks {
             if self.has_frame() {
                 break;
             }
@@ -257,7 +261,7 @@ impl Receiver {
 
     /// The oldest frame, and the byte counter after it.
     #[inline(always)]
-    pub fn next(&self) -> Option<(Frame<'_>, u32)> {
+    fn next(&self) -> Option<(Frame<'_>, u32)> {
         if !self.has_frame() {
             return None;
         }

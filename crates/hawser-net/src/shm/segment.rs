@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hawser_sys::shared_memory::{self, Mapping};
 
-use super::desk::{Desk, Venue};
 use super::doorbell::{Doorbell, NAME_BYTES};
+use super::handout::{SegmentKey, SegmentServer};
 use super::presence::Presence;
 use super::ring::RingHead;
 
@@ -41,8 +41,13 @@ fn total_bytes(ranks: usize) -> usize {
 }
 
 impl Segment {
-    /// Makes the segment, and leaves it at `desk` for the others.
-    pub fn create(doorbell: Doorbell, me: usize, ranks: usize, desk: Option<&mut Desk>) -> io::Result<Self> {
+    /// Makes the segment, and leaves it with `server` for the others.
+    pub fn create(
+        doorbell: Doorbell,
+        me: usize,
+        ranks: usize,
+        server: Option<&mut SegmentServer>,
+    ) -> io::Result<Self> {
         if ranks > MAX_LOCAL_RANKS {
             return Err(io::Error::other(format!(
                 "{ranks} ranks on one host are more than the limit of {MAX_LOCAL_RANKS}"
@@ -50,15 +55,22 @@ impl Segment {
         }
         let file = shared_memory::create(total_bytes(ranks))?;
         let segment = Self::map(&file, doorbell, me, ranks)?;
-        if let Some(desk) = desk.filter(|_| ranks > 1) {
-            desk.file = Some(file);
+        if let Some(server) = server.filter(|_| ranks > 1) {
+            server.file = Some(file);
         }
         Ok(segment)
     }
 
-    /// Gets the segment from the rank that has opened the desk.
-    pub fn join(doorbell: Doorbell, me: usize, ranks: usize, venue: Venue) -> io::Result<Self> {
-        Self::map(&venue.ask(&doorbell)?, doorbell, me, ranks)
+    /// Gets the segment from the rank that serves it.
+    pub fn join(doorbell: Doorbell, me: usize, ranks: usize, key: SegmentKey) -> io::Result<Self> {
+        Self::map(&key.ask(&doorbell)?, doorbell, me, ranks)
+    }
+
+    /// One for each rank of a simulated host, all in this process.
+    #[cfg(feature = "sim")]
+    pub fn simulated(ranks: usize) -> io::Result<Vec<Self>> {
+        let file = shared_memory::create(total_bytes(ranks))?;
+        (0..ranks).map(|me| Self::map(&file, Doorbell::open(fastrand::u64(..))?, me, ranks)).collect()
     }
 
     fn map(file: &OwnedFd, doorbell: Doorbell, me: usize, ranks: usize) -> io::Result<Self> {
@@ -91,7 +103,12 @@ impl Segment {
         unsafe { self.mapping.base().cast::<Presence>().add(rank).as_ref() }
     }
 
-    /// Wakes a rank's service thread. A rank that has not joined yet has none, and is passed over.
+    #[inline]
+    pub fn own_presence(&self) -> &Presence {
+        self.presence(self.me)
+    }
+
+    /// Wakes a rank's progress thread. A rank that has not joined yet has none, and is passed over.
     pub fn ring_doorbell(&self, rank: usize) {
         let name: [u8; NAME_BYTES] =
             std::array::from_fn(|i| self.presence(rank).doorbell[i].load(Ordering::Relaxed));

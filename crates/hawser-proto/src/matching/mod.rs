@@ -163,7 +163,7 @@ impl<R, M> Matcher<R, M> {
 
     /// Queues a message for which [`Self::take_receive`] found nothing.
     #[inline]
-    pub fn park(&mut self, envelope: &Envelope, message: M) -> Place {
+    pub fn queue_unexpected(&mut self, envelope: &Envelope, message: M) -> Place {
         self.entries += 1;
         self.mailbox(envelope.context).unexpected.push(key_of(envelope), message)
     }
@@ -216,7 +216,7 @@ impl<R, M> Matcher<R, M> {
         Some(receive)
     }
 
-    /// Removes the message that was parked at `place`, if it is still unmatched.
+    /// Removes the message that was queued at `place`, if it is still unmatched.
     pub fn cancel_message(
         &mut self,
         context: u64,
@@ -287,7 +287,7 @@ mod tests {
                     let expected = take_first(&mut posted, |pattern| pattern.accepts(&message));
                     assert_eq!(matcher.take_receive(&message), expected.map(|(_, id)| id), "seed {seed}");
                     if expected.is_none() {
-                        places.insert(id, matcher.park(&message, id));
+                        places.insert(id, matcher.queue_unexpected(&message, id));
                         unexpected.push((message, id));
                     }
                 }

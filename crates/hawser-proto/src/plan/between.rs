@@ -1,6 +1,6 @@
 //! Collectives between the two groups of an intercommunicator.
 //!
-//! The plan's ranks run through both groups, one after the other. A group's first rank speaks for it.
+//! The plan's ranks run through both groups, one after the other. A group's first rank leads it.
 
 use std::ops::Range;
 

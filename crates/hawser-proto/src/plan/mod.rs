@@ -12,9 +12,8 @@ mod reduction;
 mod tests;
 
 pub use between::Sides;
-pub use movement::broadcast_links;
 pub use nodes::Nodes;
-pub use reduction::{DIRECT_BYTES, DIRECT_RANKS, Operands, merges};
+pub use reduction::{DIRECT_BYTES, DIRECT_RANKS, Operands};
 
 /// Peers that one rank has transfers open with at a time.
 const WINDOW: usize = 32;
@@ -33,7 +32,7 @@ pub const SCRATCH: usize = 0;
 impl Span {
     #[inline]
     pub fn part(self, offset: usize, len: usize) -> Self {
-        debug_assert!(offset + len <= self.len);
+        assert!(offset + len <= self.len, "a span lies within its buffer");
         Self { buffer: self.buffer, offset: self.offset + offset, len }
     }
 }
@@ -50,7 +49,7 @@ pub enum Step {
     },
     /// Says that the next three steps are a receive, a wait and a reduction of what was received, and that
     /// nothing else uses the result's bytes meanwhile. So the data may be reduced as it arrives.
-    MayFold,
+    MayFuse,
     /// Waits for every send and receive started so far.
     Wait,
     Copy {
@@ -208,11 +207,7 @@ struct Tree {
 
 impl Tree {
     fn new(plan: &Plan, root: usize) -> Self {
-        Self::at(plan.below(root), plan.size)
-    }
-
-    #[inline(always)]
-    fn at(relative: usize, size: usize) -> Self {
+        let (relative, size) = (plan.below(root), plan.size);
         let parent = (relative != 0).then(|| 1 << relative.trailing_zeros());
         Self { parent, span: parent.unwrap_or(size).min(size - relative) }
     }

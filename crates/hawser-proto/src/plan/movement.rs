@@ -21,19 +21,6 @@ fn share(data: Span, index: usize, count: usize) -> Span {
     data.part(start, size.min(data.len - start))
 }
 
-/// The rank that a short [`Plan::broadcast`] comes from, and those that it goes on to.
-#[inline(always)]
-pub fn broadcast_links(
-    rank: usize,
-    size: usize,
-    root: usize,
-) -> (Option<usize>, impl Iterator<Item = usize> + Clone) {
-    let above =
-        move |distance| if rank + distance >= size { rank + distance - size } else { rank + distance };
-    let tree = Tree::at(above(size - root), size);
-    (tree.parent.map(|distance| above(size - distance)), doublings(tree.span).rev().map(above))
-}
-
 impl Plan {
     /// Dissemination.
     pub fn barrier(&mut self) {

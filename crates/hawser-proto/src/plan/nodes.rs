@@ -37,8 +37,8 @@ impl Nodes {
         })
     }
 
-    /// The rank that speaks for `node`: the root on its own node, which saves a copy, and otherwise the first.
-    fn speaker(&self, node: usize, root: usize) -> usize {
+    /// The rank that leads `node`: the root on its own node, which saves a copy, and otherwise the first.
+    fn leader(&self, node: usize, root: usize) -> usize {
         if self.node_of[root] as usize == node { root } else { self.firsts[node] }
     }
 
@@ -49,37 +49,37 @@ impl Nodes {
 }
 
 impl Plan {
-    fn speaks(&self, nodes: &Nodes, root: usize) -> bool {
-        nodes.speaker(nodes.node_of[self.rank] as usize, root) == self.rank
+    fn leads(&self, nodes: &Nodes, root: usize) -> bool {
+        nodes.leader(nodes.node_of[self.rank] as usize, root) == self.rank
     }
 
-    /// `build` gets the speaker's rank within the node.
+    /// `build` gets the leader's rank within the node.
     fn within_node(&mut self, nodes: &Nodes, root: usize, build: impl FnOnce(&mut Self, usize)) {
         let place = |rank| nodes.neighbours.partition_point(|&other| other < rank);
-        let speaker = place(nodes.speaker(nodes.node_of[self.rank] as usize, root));
+        let leader = place(nodes.leader(nodes.node_of[self.rank] as usize, root));
         let member = |member: usize| nodes.neighbours[member];
-        self.among(place(self.rank), nodes.neighbours.len(), member, |plan| build(plan, speaker));
+        self.among(place(self.rank), nodes.neighbours.len(), member, |plan| build(plan, leader));
     }
 
-    /// `build` is called only at speakers, and gets the root's rank among them.
+    /// `build` is called only at leaders, and gets the root's rank among them.
     fn across_nodes(&mut self, nodes: &Nodes, root: usize, build: impl FnOnce(&mut Self, usize)) {
-        if self.speaks(nodes, root) {
+        if self.leads(nodes, root) {
             let (mine, roots) = (nodes.node_of[self.rank] as usize, nodes.node_of[root] as usize);
-            self.among(mine, nodes.firsts.len(), |node| nodes.speaker(node, root), |plan| build(plan, roots));
+            self.among(mine, nodes.firsts.len(), |node| nodes.leader(node, root), |plan| build(plan, roots));
         }
     }
 
     pub fn barrier_by_node(&mut self, nodes: &Nodes) {
         let nothing = self.scratch(0);
         let operands = Operands { input: nothing, unit: 1, commutes: true };
-        self.within_node(nodes, 0, |plan, speaker| plan.reduce(operands, nothing, speaker));
+        self.within_node(nodes, 0, |plan, leader| plan.reduce(operands, nothing, leader));
         self.across_nodes(nodes, 0, |plan, _| plan.barrier());
-        self.within_node(nodes, 0, |plan, speaker| plan.broadcast(nothing, speaker));
+        self.within_node(nodes, 0, |plan, leader| plan.broadcast(nothing, leader));
     }
 
     pub fn broadcast_by_node(&mut self, nodes: &Nodes, data: Span, root: usize) {
         self.across_nodes(nodes, root, |plan, root| plan.broadcast(data, root));
-        self.within_node(nodes, root, |plan, speaker| plan.broadcast(data, speaker));
+        self.within_node(nodes, root, |plan, leader| plan.broadcast(data, leader));
     }
 
     pub fn reduce_by_node(&mut self, nodes: &Nodes, operands: Operands, output: Span, root: usize) {
@@ -99,13 +99,13 @@ impl Plan {
         let input = self.reduce_node(nodes, operands, 0);
         self.across_nodes(nodes, 0, |plan, _| plan.allreduce(Operands { input, ..operands }, output));
         self.wait();
-        self.within_node(nodes, 0, |plan, speaker| plan.broadcast(output, speaker));
+        self.within_node(nodes, 0, |plan, leader| plan.broadcast(output, leader));
     }
 
-    /// Returns where the node's speaker has its total.
+    /// Returns where the node's leader has its total.
     fn reduce_node(&mut self, nodes: &Nodes, operands: Operands, root: usize) -> Span {
-        let total = self.scratch(if self.speaks(nodes, root) { operands.input.len } else { 0 });
-        self.within_node(nodes, root, |plan, speaker| plan.reduce(operands, total, speaker));
+        let total = self.scratch(if self.leads(nodes, root) { operands.input.len } else { 0 });
+        self.within_node(nodes, root, |plan, leader| plan.reduce(operands, total, leader));
         self.wait();
         total
     }

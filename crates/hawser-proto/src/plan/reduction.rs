@@ -54,11 +54,7 @@ impl Core {
 
 /// Shows `merge` the pairs of ranks whose operands are combined, in the butterfly's order, and whether it is
 /// the last. The result takes the left one's place.
-#[inline(always)]
-pub fn merges(ranks: usize, mut merge: impl FnMut(usize, usize, bool)) {
-    if ranks == 2 {
-        return merge(0, 1, true);
-    }
+fn merges(ranks: usize, mut merge: impl FnMut(usize, usize, bool)) {
     let core = Core::new(ranks, None);
     (0..core.pairs).for_each(|pair| merge(2 * pair, 2 * pair + 1, false));
     for distance in doublings(core.size) {
@@ -88,7 +84,7 @@ impl Plan {
         self.butterfly(operands, output, None);
     }
 
-    /// Among two to [`DIRECT_RANKS`] ranks. It starts with a send to each other rank, and gives the same
+    /// Among two to [`DIRECT_RANKS`] ranks. Each sends to each, and it gives the same
     /// bits as [`Self::allreduce`].
     pub fn allreduce_directly(&mut self, input: Span, output: Span) {
         (1..self.size).for_each(|distance| self.send(self.above(distance), input));
@@ -120,7 +116,7 @@ impl Plan {
             let (theirs, sum) =
                 (self.scratch(input.len), if self.rank == root { output } else { self.scratch(input.len) });
             for (distance, _) in tree.children() {
-                self.steps.push(Step::MayFold);
+                self.steps.push(Step::MayFuse);
                 self.receive(self.above(distance), theirs);
                 self.wait();
                 self.merge(self.above(distance), theirs, mine, sum);
@@ -181,7 +177,7 @@ impl Plan {
             let theirs = landing(kept, into);
             self.send(other, share(mine, me ^ distance, distance));
             if splits {
-                self.steps.push(Step::MayFold);
+                self.steps.push(Step::MayFuse);
             }
             self.receive(other, theirs);
             self.wait();

@@ -67,7 +67,7 @@ fn run(size: usize, len: usize, commutes: bool, build: impl Fn(&mut Plan)) -> Ve
         let written = match plans[rank].steps[next[rank]] {
             Step::Send { to, data } => transfer((rank, to), 0, data),
             Step::Receive { from, into } => transfer((from, rank), 1, into),
-            Step::Wait | Step::MayFold => None,
+            Step::Wait | Step::MayFuse => None,
             Step::Copy { from, into } => Some((rank, into, read(from))),
             Step::Reduce { into: Span { len: 0, .. }, .. } => None,
             Step::Reduce { left, right, into } => {

@@ -1,6 +1,6 @@
 //! The one event, a change of link, and its source.
 //!
-//! The service thread may be the one that meets it, and runs no user code, so a thread of the tool's own
+//! The progress thread may be the one that meets it, and runs no user code, so a thread of the tool's own
 //! delivers it. A callback that is not thread-safe therefore cannot be called, and its events count as dropped.
 
 use std::collections::BTreeMap;

@@ -34,7 +34,7 @@ pub(super) static VARIABLES: [Variable; 5] = [
         help: "Bytes that this rank has sent over TCP, with framing and replays." },
     Variable { name: "link_changes", is_counter: true, read: Mpi::link_changes,
         help: "How often this rank's traffic has left a path, returned to one, or found none." },
-    Variable { name: "pending_requests", is_counter: false, read: |mpi| mpi.pending_requests() as u64,
+    Variable { name: "pending_requests", is_counter: false, read: |mpi| mpi.requests().pending_requests() as u64,
         help: "Operations of this rank that have started and not ended." },
 ];
 

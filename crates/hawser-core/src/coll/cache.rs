@@ -1,0 +1,159 @@
+//! The plans of recent calls. Programs repeat a few shapes, so most calls only bind a plan to their buffers.
+
+use hawser_data::{Scratch, UserBuf};
+use hawser_proto::Result;
+use hawser_proto::plan::SCRATCH;
+
+use super::{Coll, Collective, Reduction, Regular, Schedule};
+use crate::comm::Communicator;
+use crate::objects::Reducer;
+
+const CACHED_PLANS: usize = 16;
+/// A longer plan takes little time to make beside running it, and is not worth its memory.
+const MAX_CACHED_STEPS: usize = 1024;
+/// Working memory up to this size stays with its plan.
+const OWN_SCRATCH_BYTES: usize = 64 << 10;
+/// One larger piece, up to this size, is kept for any plan, which spares it the page faults.
+const SPARE_SCRATCH_BYTES: usize = 16 << 20;
+
+/// All that a plan depends on, in words that compare quickly.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct PlanKey {
+    /// No two of a process's communicators ever share one.
+    context: u64,
+    /// The root, the kind and flags.
+    call: u64,
+    /// Of the main buffer and of the rank's own, or `usize::MAX` for none.
+    bytes: (usize, usize),
+    /// The ids of a predefined operation and datatype. For any other, whose id may be reused, the datatype's size.
+    operands: u64,
+}
+
+#[derive(Default)]
+pub(super) struct PlanCache {
+    /// The first is the next to go.
+    #[allow(clippy::vec_box, reason = "a call takes the box as it is")]
+    schedules: Vec<Box<Schedule>>,
+    /// Where the last one was found.
+    hint: usize,
+    /// One with no plan worth keeping, for its allocations.
+    unused: Option<Box<Schedule>>,
+    spare_scratch: Option<Scratch>,
+}
+
+impl PlanCache {
+    #[inline(always)]
+    pub fn find(&mut self, key: &PlanKey) -> Option<&mut Schedule> {
+        if self.schedules.get(self.hint).is_none_or(|schedule| schedule.key.as_ref() != Some(key)) {
+            self.hint = self.position(key.context, key.call, key.bytes, key.operands)?;
+        }
+        self.schedules.get_mut(self.hint).map(|schedule| &mut **schedule)
+    }
+
+    /// It takes the key in parts, so that a caller can keep them in registers.
+    #[inline(never)]
+    fn position(&self, context: u64, call: u64, bytes: (usize, usize), operands: u64) -> Option<usize> {
+        let key = PlanKey { context, call, bytes, operands };
+        self.schedules.iter().rposition(|schedule| schedule.key == Some(key))
+    }
+
+    pub fn take(&mut self, key: &PlanKey) -> Option<Box<Schedule>> {
+        self.find(key)?;
+        Some(self.schedules.remove(self.hint))
+    }
+
+    /// Takes the schedule that was found last, and binds it to buffers in one piece.
+    ///
+    /// # Safety
+    /// They are as long as its key says, and are vouched for as [`UserBuf::new`] asks.
+    #[inline(never)]
+    pub unsafe fn take_found(&mut self, main: *mut u8, own: *mut u8) -> Box<Schedule> {
+        let mut schedule = self.schedules.remove(self.hint);
+        let (main_bytes, own_bytes) = schedule.key.expect("a cached plan has a key").bytes;
+        let buffers =
+            [(main, main_bytes), (own, own_bytes)].into_iter().filter(|&(_, bytes)| bytes != usize::MAX);
+        // SAFETY: the caller's promise.
+        schedule.buffers.extend(buffers.map(|(start, bytes)| unsafe { UserBuf::from_raw(start, bytes) }));
+        schedule
+    }
+
+    pub fn take_unused(&mut self) -> Box<Schedule> {
+        self.unused.take().unwrap_or_default()
+    }
+
+    /// Provides the working memory that the plan has set aside.
+    #[inline(never)]
+    pub fn provide_scratch(&mut self, schedule: &mut Schedule) -> Result<()> {
+        let bytes = schedule.plan.scratch_bytes();
+        let fits = |scratch: &mut Scratch| scratch.capacity() >= bytes;
+        let kept = schedule
+            .scratch
+            .take_if(fits)
+            .or_else(|| self.spare_scratch.take_if(|spare| bytes > OWN_SCRATCH_BYTES && fits(spare)));
+        let scratch = schedule.scratch.insert(kept.map_or_else(|| Scratch::zeroed(bytes), Ok)?);
+        // SAFETY: the schedule keeps the memory until every transfer of its plan has ended, and gets new before it runs again.
+        schedule.buffers[SCRATCH] = unsafe { scratch.lend(bytes) };
+        Ok(())
+    }
+
+    /// Takes a schedule that has ended.
+    pub fn put(&mut self, mut schedule: Box<Schedule>) {
+        schedule.next = 0;
+        schedule.buffers.truncate(1);
+        schedule.reducer.take_if(|reducer| matches!(reducer, Reducer::User(_)));
+        if let Some(scratch) = schedule.scratch.take_if(|scratch| scratch.capacity() > OWN_SCRATCH_BYTES) {
+            let spare_bytes = self.spare_scratch.as_ref().map_or(0, Scratch::capacity);
+            if (spare_bytes..=SPARE_SCRATCH_BYTES).contains(&scratch.capacity()) {
+                self.spare_scratch = Some(scratch);
+            }
+        }
+        if schedule.key.is_none() || schedule.plan.steps().len() > MAX_CACHED_STEPS {
+            return self.unused = Some(schedule);
+        }
+        if self.schedules.len() == CACHED_PLANS {
+            self.unused = Some(self.schedules.remove(0));
+        }
+        self.schedules.push(schedule);
+    }
+}
+
+impl Coll<'_> {
+    /// `None` if an argument is invalid, which planning will explain, or if a datatype has no size.
+    #[inline(always)]
+    pub(super) fn key_of(&self, comm: &Communicator, call: Regular, blocks: bool) -> Option<PlanKey> {
+        let Regular { kind, main, own, root, reduction } = call;
+        let (operands, commutes) = match reduction {
+            None => (0, None),
+            Some((op, datatype)) if call.has_predefined_operands() => {
+                (u64::from(op.0) << 32 | u64::from(datatype.0), None)
+            }
+            Some((op, datatype)) => (
+                self.types.get(datatype).ok().filter(|it| it.size() > 0)?.size() as u64,
+                Some(self.ops.commutes(op).ok()?),
+            ),
+        };
+        let is_own_scattered = own.is_some_and(|own| own.start.is_none());
+        let flags =
+            [blocks, commutes.is_some(), commutes == Some(true), main.start.is_none(), is_own_scattered];
+        let flags = flags.into_iter().fold(kind as u64, |word, flag| word << 1 | u64::from(flag));
+        Some(PlanKey {
+            context: comm.context.get().0,
+            call: (root as u64) << 32 | flags,
+            bytes: (main.bytes, own.map_or(usize::MAX, |own| own.bytes)),
+            operands,
+        })
+    }
+
+    /// Gives a cached plan the buffers of `call`, whose key is its own.
+    pub(super) fn rebind(&mut self, mut schedule: Box<Schedule>, call: &Collective) -> Result<Box<Schedule>> {
+        let (main, own, _, reduction) = call.regular_parts().expect("the call has a key");
+        schedule.buffers.extend([main].into_iter().chain(own).cloned());
+        if let Some(&Reduction { op, datatype, .. }) = reduction {
+            schedule.reducer = Some(self.ops.reducer(op, self.types, datatype)?);
+        }
+        if schedule.scratch.is_none() {
+            self.own.cache.provide_scratch(&mut schedule)?;
+        }
+        Ok(schedule)
+    }
+}

@@ -1,0 +1,163 @@
+//! Collectives, as schedules of point-to-point steps.
+//!
+//! A call is turned into a *plan* (`planning`, `intercomm`) by the pure algorithms of [`hawser_proto::plan`], unless the
+//! `cache` has one. A [`Schedule`] is a plan bound to buffers. One executor (`execute`) runs it for the blocking,
+//! nonblocking and persistent forms. A blocking call first runs as many steps as need no request, which for short
+//! data is mostly all.
+
+mod cache;
+mod call;
+mod context;
+mod execute;
+mod intercomm;
+mod mismatch;
+mod planning;
+mod regular;
+mod schedule;
+mod tag;
+
+use std::collections::VecDeque;
+
+use hawser_data::UserBuf;
+use hawser_net::transport::{Linger, Miss};
+use hawser_proto::Result;
+use hawser_proto::envelope::Envelope;
+use hawser_proto::plan::DIRECT_RANKS;
+
+use self::cache::PlanCache;
+pub use self::call::{Collective, ROOT_ELSEWHERE, ROOT_HERE, Reduction};
+pub use self::execute::UserReduction;
+pub use self::regular::Regular;
+pub(crate) use self::schedule::Schedule;
+pub(crate) use self::tag::name_of_tag;
+use self::tag::next_envelope;
+use crate::comm::Communicators;
+use crate::objects::{CommId, Datatypes, Operations, RequestId, Table};
+use crate::p2p::{MAX_TAG, PointToPoint};
+
+#[derive(Default)]
+pub(crate) struct Collectives {
+    cache: PlanCache,
+    /// The schedules that have requests. One is taken out while its steps run.
+    running: Table<Option<Box<Schedule>>>,
+    /// Those that are part of the way through a long copy or reduction.
+    copying: VecDeque<RequestId>,
+    user_reductions: VecDeque<UserReduction>,
+}
+
+impl Collectives {
+    /// Whether a schedule needs this rank's polls to get on with its own data.
+    #[inline(always)]
+    pub fn is_copying(&self) -> bool {
+        !self.copying.is_empty()
+    }
+}
+
+/// A blocking call that cannot go on just now. After [`Miss::Empty`] it may be resumed; otherwise it must be launched.
+pub(crate) struct Stalled {
+    pub schedule: Box<Schedule>,
+    pub miss: Miss,
+}
+
+/// The collective calls.
+pub struct Coll<'a> {
+    pub(crate) own: &'a mut Collectives,
+    pub(crate) p2p: &'a mut PointToPoint,
+    pub(crate) comms: &'a mut Communicators,
+    pub(crate) types: &'a mut Datatypes,
+    pub(crate) ops: &'a Operations,
+}
+
+impl Coll<'_> {
+    pub fn start(&mut self, comm: CommId, call: Collective) -> Result<RequestId> {
+        let schedule = self.prepare(comm, call, false)?;
+        Ok(self.launch(schedule))
+    }
+
+    /// The fast path of a blocking call: runs its cached plan where it lies, and binds it to the buffers only if it
+    /// stalls. `None` if nothing has been done; `Some(None)` if the call is complete.
+    #[inline(always)]
+    pub(crate) fn try_run(&mut self, id: CommId, call: Regular, linger: Linger) -> Option<Option<Stalled>> {
+        let (comm, [main, own]) = (self.comms.find(id)?, call.plain_starts()?);
+        let key = self.key_of(comm, call, true)?;
+        let schedule = self.own.cache.find(&key)?;
+        let starts = [schedule.scratch.as_ref()?.as_ptr(), main, own, own];
+        let envelope = next_envelope(comm, true, call.kind);
+        let outcome = schedule.run_without_request(
+            self.p2p,
+            envelope,
+            linger,
+            #[inline(always)]
+            |_, span| {
+                // SAFETY: the plan was made for buffers of the lengths in its key, and its spans lie within them.
+                unsafe { UserBuf::from_raw(starts[span.buffer % 4].wrapping_add(span.offset), span.len) }
+            },
+        );
+        let Err(miss) = outcome else { return Some(None) };
+        // SAFETY: these are the buffers of the call, whose key has just been found.
+        Some(Some(Stalled { schedule: unsafe { self.own.cache.take_found(main, own) }, miss }))
+    }
+
+    /// Runs any blocking call as far as that needs no request. `None` if it is complete.
+    pub(crate) fn run(&mut self, id: CommId, call: Collective, linger: Linger) -> Result<Option<Stalled>> {
+        self.prepare(id, call, true).map(|schedule| self.resume(schedule, linger))
+    }
+
+    /// Takes the call's turn, and gives its schedule.
+    #[inline(never)]
+    fn prepare(&mut self, id: CommId, call: Collective, blocks: bool) -> Result<Box<Schedule>> {
+        let comm = self.comms.get(id)?;
+        let regular = call.regular().filter(|_| comm.members.sides().is_none());
+        let (kind, key) = (call.kind(), regular.and_then(|regular| self.key_of(comm, regular, blocks)));
+        let mut schedule = match key.and_then(|key| self.own.cache.take(&key)) {
+            Some(cached) => self.rebind(cached, &call)?,
+            None => self.plan_afresh(id, call, blocks)?,
+        };
+        (schedule.key, schedule.envelope) = (key, next_envelope(self.comms.get(id)?, blocks, kind));
+        Ok(schedule)
+    }
+
+    /// Runs among both groups of an intercommunicator as if they were one.
+    pub(crate) fn start_in_union(&mut self, id: CommId, call: Collective) -> Result<RequestId> {
+        let (kind, mut schedule) = (call.kind(), self.empty_schedule(id)?);
+        self.plan(&mut schedule, None, false, call)?;
+        self.own.cache.provide_scratch(&mut schedule)?;
+        schedule.envelope = next_envelope(self.comms.get(id)?, true, kind);
+        Ok(self.launch(schedule))
+    }
+
+    /// Makes an inactive persistent collective. It is planned once, and every start runs that plan.
+    pub fn init(&mut self, id: CommId, call: Collective) -> Result<RequestId> {
+        let (mut schedule, comm) = (self.plan_afresh(id, call, false)?, self.comms.get(id)?);
+        comm.persistent_collectives.update(|count| count.wrapping_add(1) & MAX_TAG);
+        let (context, tag) = (comm.context.get().persistent(), comm.persistent_collectives.get());
+        schedule.envelope = Envelope { context, source: comm.rank_in_union() as i32, tag };
+        Ok(self.add_request(schedule, true))
+    }
+
+    /// One with no steps yet, among all the members of `id`.
+    fn empty_schedule(&mut self, id: CommId) -> Result<Box<Schedule>> {
+        let (comm, mut schedule) = (self.comms.get(id)?, self.own.cache.take_unused());
+        schedule.begin(id, comm.rank_in_union(), &comm.members.everyone);
+        Ok(schedule)
+    }
+
+    #[inline(never)]
+    fn plan_afresh(&mut self, id: CommId, call: Collective, blocks: bool) -> Result<Box<Schedule>> {
+        let (mut schedule, comm) = (self.empty_schedule(id)?, self.comms.get(id)?);
+        if let Some(sides) = comm.members.sides() {
+            self.plan_intercomm(&mut schedule, &sides, call)?;
+        } else {
+            let (peers, is_empty) = (comm.members.group.peers(), call.is_empty());
+            let is_flat = (2..=DIRECT_RANKS).contains(&peers.len())
+                && peers.iter().all(|&peer| self.p2p.transports.shares_memory(peer));
+            self.plan(&mut schedule, self.comms.nodes(comm), is_flat, call)?;
+            // Programs built on other MPIs expect a blocking call with no data to wait for nobody.
+            if blocks && is_empty {
+                schedule.plan.reset(comm.rank, peers.len());
+            }
+        }
+        self.own.cache.provide_scratch(&mut schedule)?;
+        Ok(schedule)
+    }
+}

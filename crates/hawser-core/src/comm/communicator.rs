@@ -1,0 +1,100 @@
+//! One communicator: its members, its context, and the counters that keep its operations in step.
+
+use std::any::Any;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
+
+use hawser_proto::plan::{Nodes, Sides};
+use rustc_hash::FxHashMap;
+
+use super::{Context, Group};
+use crate::objects::CommId;
+
+/// Who is in a communicator.
+#[derive(Clone)]
+pub struct Members {
+    pub(crate) group: Group,
+    /// Whom ranks name in point-to-point calls: the other group of an intercommunicator, or else `group`.
+    pub(crate) remote: Group,
+    /// Both groups, in the same order at every member. Collectives run on these ranks.
+    pub(crate) everyone: Group,
+    /// Where `group` starts among them.
+    first: usize,
+}
+
+impl From<Group> for Members {
+    fn from(group: Group) -> Self {
+        Self { remote: group.clone(), everyone: group.clone(), group, first: 0 }
+    }
+}
+
+impl Members {
+    /// Those of an intercommunicator. Exactly one of its two groups says that it `comes_first`.
+    pub fn between(group: Group, remote: Group, comes_first: bool) -> Self {
+        let (low, high) = if comes_first { (&group, &remote) } else { (&remote, &group) };
+        let everyone = low.peers().iter().chain(high.peers()).copied().collect();
+        Self { first: if comes_first { 0 } else { remote.size() }, group, remote, everyone }
+    }
+
+    /// `None` unless they are an intercommunicator's.
+    #[inline(always)]
+    pub(crate) fn sides(&self) -> Option<Sides> {
+        let (own, all) = (self.group.size(), self.everyone.size());
+        (own < all).then_some(match self.first {
+            0 => Sides { local: 0..own, remote: own..all },
+            first => Sides { local: first..all, remote: 0..first },
+        })
+    }
+}
+
+/// The table and each request hold one, so a communicator that is freed lasts as long as its requests. None may leave
+/// the engine, whose lock guards the count.
+pub(crate) type Comm = Rc<Communicator>;
+
+pub(crate) struct Communicator {
+    pub id: CommId,
+    pub members: Members,
+    pub rank: usize,
+    /// Final once the request that makes the communicator is done.
+    pub context: Cell<Context>,
+    /// Count the nonblocking collectives and the blocking ones, which gives each a tag of its own. As in other MPIs,
+    /// ranks need not agree on the order between the two kinds.
+    pub collectives: [Cell<i32>; 2],
+    pub persistent_collectives: Cell<i32>,
+    /// A collective on it has failed here, and may have left messages behind.
+    pub has_failed_collective: Cell<bool>,
+    /// Counts partitioned requests by whether they send, rank and tag. Those with equal numbers match.
+    pub partitioned: RefCell<FxHashMap<(bool, i32, i32), u64>>,
+    /// How many of its requests go on with nobody waiting for them.
+    pub detached: Cell<usize>,
+    /// What a language interface keeps with it: its name, topology and so on.
+    pub(super) interface_data: RefCell<Option<Box<dyn Any + Send>>>,
+    /// The program has freed it.
+    pub(super) is_released: Cell<bool>,
+    pub(super) nodes: OnceCell<Option<Box<Nodes>>>,
+}
+
+impl Communicator {
+    pub(super) fn new(id: CommId, members: Members, rank: usize, context: Context) -> Self {
+        Self {
+            id,
+            members,
+            rank,
+            context: Cell::new(context),
+            collectives: Default::default(),
+            persistent_collectives: Cell::new(0),
+            has_failed_collective: Cell::new(false),
+            partitioned: RefCell::default(),
+            detached: Cell::new(0),
+            interface_data: RefCell::default(),
+            is_released: Cell::new(false),
+            nodes: OnceCell::new(),
+        }
+    }
+
+    /// This process's rank among both groups.
+    #[inline(always)]
+    pub fn rank_in_union(&self) -> usize {
+        self.members.first + self.rank
+    }
+}

@@ -1,0 +1,325 @@
+//! The point-to-point calls: checking their arguments, and starting, probing and cancelling.
+//!
+//! Each `try_` call is the fast path of its kind. It needs no request and builds no error; where it does nothing, the
+//! general call does the work or explains why not.
+
+use hawser_data::UserBuf;
+use hawser_net::transport::{Linger, Miss, More, Post};
+use hawser_proto::envelope::{ANY, Envelope, FrameKind};
+use hawser_proto::{Error, Peer, Result, error};
+
+use super::{Op, Owner, P2p, Phase, PointToPoint, Receive, Request, Status};
+use crate::comm::{Comm, Communicators};
+use crate::objects::{CommId, MessageId, RequestId};
+
+pub const MAX_TAG: i32 = i32::MAX;
+
+/// A ready send is a standard one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Standard,
+    Synchronous,
+    Buffered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Rank(i32),
+    Any,
+    Null,
+}
+
+/// What a receive or a probe asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern {
+    pub comm: CommId,
+    pub source: Source,
+    /// `None` is `MPI_ANY_TAG`.
+    pub tag: Option<i32>,
+}
+
+#[inline(always)]
+pub(crate) fn checked_tag(tag: i32) -> Result<i32> {
+    #[cold]
+    #[inline(never)]
+    fn invalid(tag: i32) -> Error {
+        error!(Tag, "invalid tag {tag}: tags run from 0 to {MAX_TAG}")
+    }
+    if tag < 0 { Err(invalid(tag)) } else { Ok(tag) }
+}
+
+/// The peer and the envelope of a valid send to a rank.
+#[inline(always)]
+fn route_send(comm: &Comm, to: i32, tag: i32) -> Option<(Peer, Envelope)> {
+    let peer = *comm.members.remote.peers().get(to as usize).filter(|_| tag >= 0)?;
+    Some((peer, Envelope { context: comm.context.get().point_to_point(), source: comm.rank as i32, tag }))
+}
+
+/// The same for any send: `None` for one to `MPI_PROC_NULL`.
+pub(super) fn address(comm: &Comm, to: Option<i32>, tag: i32) -> Result<Option<(Peer, Envelope)>> {
+    checked_tag(tag)?;
+    to.map(|rank| comm.members.remote.peer(rank)).transpose()?;
+    Ok(to.and_then(|rank| route_send(comm, rank, tag)))
+}
+
+impl Pattern {
+    /// The communicator, the peer unless it is a wildcard, and the envelope, if it is valid and not `MPI_PROC_NULL`.
+    #[inline(always)]
+    fn route(self, comms: &Communicators) -> Option<(&Comm, Option<Peer>, Envelope)> {
+        let (comm, tag) =
+            (comms.find(self.comm)?, self.tag.map_or(Some(ANY), |tag| (tag >= 0).then_some(tag))?);
+        let (peer, source) = match self.source {
+            Source::Rank(rank) => (Some(*comm.members.remote.peers().get(rank as usize)?), rank),
+            Source::Any => (None, ANY),
+            Source::Null => return None,
+        };
+        Some((comm, peer, Envelope { context: comm.context.get().point_to_point(), source, tag }))
+    }
+
+    /// The same for any pattern: `None` for `MPI_PROC_NULL`.
+    #[inline]
+    pub(crate) fn resolve(self, comms: &Communicators) -> Result<Option<(Option<Peer>, Envelope)>> {
+        match self.route(comms) {
+            Some((_, peer, envelope)) => Ok(Some((peer, envelope))),
+            None => self.check(comms).and(Ok(None)),
+        }
+    }
+
+    #[cold]
+    fn check(self, comms: &Communicators) -> Result<()> {
+        let comm = comms.get(self.comm)?;
+        self.tag.map(checked_tag).transpose()?;
+        if let Source::Rank(rank) = self.source { comm.members.remote.peer(rank).map(drop) } else { Ok(()) }
+    }
+}
+
+impl PointToPoint {
+    /// Sends eagerly, unless anything is in the way.
+    #[inline(always)]
+    pub(crate) fn try_send_to(&mut self, to: Peer, envelope: Envelope, data: &UserBuf, more: More) -> bool {
+        self.backlogs.is_empty() && self.transports.try_eager(to, envelope, data, more) == Post::Done
+    }
+
+    /// Takes an eager message of at least `least` bytes straight out of the transport, unless anything comes first.
+    #[inline(always)]
+    pub(crate) fn try_receive_from(
+        &mut self,
+        from: Peer,
+        pattern: &Envelope,
+        into: &UserBuf,
+        least: usize,
+        linger: Linger,
+    ) -> std::result::Result<Status, Miss> {
+        if !self.backlogs.is_empty() || !self.state.matcher.is_clear(pattern.context) {
+            return Err(Miss::NeedsPoll);
+        }
+        self.transports.try_receive(
+            from,
+            linger,
+            #[inline(always)]
+            |frame| {
+                let fits = frame.kind == FrameKind::Eager as u8
+                    && pattern.accepts(&frame.envelope)
+                    && (least..=into.len()).contains(&frame.payload.len());
+                if !fits {
+                    return None;
+                }
+                into.write_at(0, frame.payload);
+                Some(Status::of(&frame.envelope, frame.payload.len()))
+            },
+        )
+    }
+
+    /// Starts an inactive request of any kind but a collective or a buffered send.
+    pub(crate) fn restart(&mut self, id: RequestId) {
+        let request = &mut self.state.requests[id.0];
+        request.phase = Phase::Active;
+        match &mut request.op {
+            Op::Send(_) => self.send_in_order(id),
+            Op::Receive(Receive { source, pattern, .. }) => {
+                *source = source.filter(|_| pattern.source != ANY);
+                let (source, pattern) = (*source, *pattern);
+                self.state.begin_receive(id, source, pattern);
+            }
+            Op::Partitioned(_) => self.start_partitioned(id),
+            _ => {
+                request.status = Status::NO_PROC;
+                self.state.complete(id);
+            }
+        }
+    }
+
+    /// The request must still be finished; its status tells whether this came in time.
+    pub fn cancel(&mut self, id: RequestId) -> Result<()> {
+        let Request { phase, op, .. } = self.request(id)?;
+        match (phase, op) {
+            (_, Op::Collective { .. }) => return Err(error!(Request, "a collective cannot be cancelled")),
+            (Phase::Active, Op::Send(_)) => self.cancel_send(id),
+            (Phase::Active, Op::Receive(_)) => _ = self.cancel_receive(id),
+            (Phase::Active, Op::SendReceive(_)) => self.cancel_parts(id),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// False if it has matched.
+    pub(super) fn cancel_receive(&mut self, id: RequestId) -> bool {
+        self.state.unpost(id).then(|| self.state.complete_cancelled(id)).is_some()
+    }
+}
+
+impl P2p<'_> {
+    /// A standard send. True if it is complete.
+    #[inline(always)]
+    pub fn try_send(&mut self, comm: CommId, to: i32, tag: i32, data: &UserBuf, more: More) -> bool {
+        let Some((peer, envelope)) = self.comms.find(comm).and_then(|comm| route_send(comm, to, tag)) else {
+            return false;
+        };
+        self.own.try_send_to(peer, envelope, data, more)
+    }
+
+    /// Starts a send that is not buffered; `to` is `None` for `MPI_PROC_NULL`. One that finishes at once gives [`RequestId::COMPLETED`].
+    #[inline(always)]
+    pub fn start_send(
+        &mut self,
+        comm: CommId,
+        to: Option<i32>,
+        tag: i32,
+        data: UserBuf,
+        mode: Mode,
+    ) -> Result<RequestId> {
+        self.start_send_with(comm, to, tag, data, mode, More::Yes)
+    }
+
+    #[inline(always)]
+    pub(crate) fn start_send_with(
+        &mut self,
+        comm: CommId,
+        to: Option<i32>,
+        tag: i32,
+        data: UserBuf,
+        mode: Mode,
+        more: More,
+    ) -> Result<RequestId> {
+        match to {
+            Some(to) if mode == Mode::Standard && self.try_send(comm, to, tag, &data, more) => {
+                Ok(RequestId::COMPLETED)
+            }
+            _ => self.start_send_request(comm, to, tag, data, mode),
+        }
+    }
+
+    #[inline(never)]
+    fn start_send_request(
+        &mut self,
+        comm: CommId,
+        to: Option<i32>,
+        tag: i32,
+        data: UserBuf,
+        mode: Mode,
+    ) -> Result<RequestId> {
+        let comm = self.comms.get(comm)?;
+        let Some((peer, envelope)) = address(comm, to, tag)? else { return Ok(RequestId::COMPLETED) };
+        let id = self.state.add(Request::new(comm, Owner::User, Op::send(peer, envelope, data, mode)));
+        self.send_in_order(id);
+        Ok(id)
+    }
+
+    /// A blocking receive. Its status, if it is complete.
+    #[inline(always)]
+    pub fn try_receive(&mut self, pattern: Pattern, into: &UserBuf, linger: Linger) -> Option<Status> {
+        let (_, from, envelope) = pattern.route(self.comms)?;
+        // Only a request checks where a short message ends in a scattered datatype.
+        let least = if into.contiguous().is_some() { 0 } else { into.len() };
+        self.own.try_receive_from(from?, &envelope, into, least, linger).ok()
+    }
+
+    #[inline(always)]
+    pub fn try_start_receive(&mut self, pattern: Pattern, into: UserBuf) -> Option<RequestId> {
+        let (comm, from, envelope) = pattern.route(self.comms)?;
+        let id = RequestId(self.own.state.requests.insert_with(
+            #[inline(always)]
+            || Request::new(comm, Owner::User, Op::receive(from, envelope, into)),
+        ));
+        self.own.state.begin_receive(id, from, envelope);
+        Some(id)
+    }
+
+    #[inline(always)]
+    pub fn start_receive(&mut self, pattern: Pattern, into: UserBuf) -> Result<RequestId> {
+        match self.try_start_receive(pattern, into) {
+            Some(id) => Ok(id),
+            None => pattern.check(self.comms).and_then(|()| self.receive_from_nobody(pattern.comm)),
+        }
+    }
+
+    #[cold]
+    fn receive_from_nobody(&mut self, comm: CommId) -> Result<RequestId> {
+        let request = Request::new(self.comms.get(comm)?, Owner::User, Op::Null);
+        Ok(self.state.add(Request { phase: Phase::Done, status: Status::NO_PROC, ..request }))
+    }
+
+    /// Makes an inactive persistent send.
+    pub fn init_send(
+        &mut self,
+        comm: CommId,
+        to: Option<i32>,
+        tag: i32,
+        data: UserBuf,
+        mode: Mode,
+    ) -> Result<RequestId> {
+        let comm = self.comms.get(comm)?;
+        let op =
+            address(comm, to, tag)?.map_or(Op::Null, |(peer, envelope)| Op::send(peer, envelope, data, mode));
+        Ok(self.state.add(Request::persistent(comm, op)))
+    }
+
+    /// Makes an inactive persistent receive.
+    pub fn init_receive(&mut self, pattern: Pattern, into: UserBuf) -> Result<RequestId> {
+        let op = pattern
+            .resolve(self.comms)?
+            .map_or(Op::Null, |(from, envelope)| Op::receive(from, envelope, into));
+        let comm = self.comms.get(pattern.comm)?;
+        Ok(self.state.add(Request::persistent(comm, op)))
+    }
+
+    /// Looks among the messages that have arrived; it does not poll.
+    pub fn peek_message(&mut self, pattern: Pattern) -> Result<Option<Status>> {
+        self.last_probe = Some(pattern);
+        let Some((from, wanted)) = pattern.resolve(self.comms)? else { return Ok(Some(Status::NO_PROC)) };
+        match self.state.matcher.peek_message(&wanted) {
+            Some((envelope, message)) => Ok(Some(Status::of(&envelope, message.bytes))),
+            None => self.nothing_from(pattern, from),
+        }
+    }
+
+    /// Like [`Self::peek_message`], but sets the message aside for [`Self::start_matched_receive`].
+    pub fn claim_message(&mut self, pattern: Pattern) -> Result<Option<(MessageId, Status)>> {
+        self.last_probe = Some(pattern);
+        let Some((from, wanted)) = pattern.resolve(self.comms)? else {
+            return Ok(Some((MessageId::NO_PROC, Status::NO_PROC)));
+        };
+        let Some((envelope, message)) = self.state.matcher.take_message(&wanted) else {
+            return self.nothing_from(pattern, from);
+        };
+        let (status, comm) = (Status::of(&envelope, message.bytes), self.comms.get(pattern.comm)?.clone());
+        Ok(Some((MessageId(self.claimed.insert(Some((comm, envelope, message)))), status)))
+    }
+
+    pub(super) fn nothing_from<T>(&self, pattern: Pattern, from: Option<Peer>) -> Result<Option<T>> {
+        self.state.failure_of_source(self.comms.get(pattern.comm)?, from).map_or(Ok(None), Err)
+    }
+
+    pub fn start_matched_receive(&mut self, id: MessageId, into: UserBuf) -> Result<RequestId> {
+        if id == MessageId::NO_PROC {
+            return self.receive_from_nobody(CommId::SELF);
+        }
+        let claimed = self.claimed.take(id.0).flatten();
+        let (comm, envelope, message) =
+            claimed.ok_or_else(|| error!(Request, "message {} was received or never probed", id.0))?;
+        let receive =
+            self.state.add(Request::new(&comm, Owner::User, Op::receive(Some(message.from), envelope, into)));
+        self.state.deliver_unexpected(receive, &envelope, message);
+        Ok(receive)
+    }
+}
