@@ -7,6 +7,7 @@ use std::path::Path;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+const SYSTEM: &str = "/sys/devices/system";
 const MAX_CPU_NUMBER: u32 = 1 << 16;
 /// More than any processor has.
 const MAX_CACHES: u32 = 8;
@@ -53,6 +54,25 @@ pub fn allowed_cpus() -> impl Iterator<Item = u32> {
     (0..CpuSet::MAX_CPU).filter(move |cpu| mask.is_set(*cpu)).map(|cpu| cpu as u32)
 }
 
+/// The NUMA node and the last-level cache that hold every CPU that this thread may use, each as a number from 1, or 0
+/// if no single one is known to. Every rank asks at its start, so this reads only what concerns its first CPU.
+pub fn domain() -> [u32; 2] {
+    domain_of(Path::new(SYSTEM), &Vec::from_iter(allowed_cpus()))
+}
+
+fn domain_of(system: &Path, cpus: &[u32]) -> [u32; 2] {
+    let Some(cpu) = cpus.first().map(|first| system.join(format!("cpu/cpu{first}"))) else { return [0; 2] };
+    let holds_all = |members: &Vec<u32>| cpus.iter().all(|cpu| members.binary_search(cpu).is_ok());
+    let node = crate::locality::nodes_in(&cpu).into_iter().find(|node| {
+        read_list(&system.join(format!("node/node{node}/cpulist"))).is_some_and(|members| holds_all(&members))
+    });
+    // The kernel lists caches by rising level.
+    let last_cache = (0..MAX_CACHES)
+        .rev()
+        .find_map(|index| read_list(&cpu.join(format!("cache/index{index}/shared_cpu_list"))));
+    [node, last_cache.filter(holds_all).map(|members| members[0])].map(|id| id.map_or(0, |id| id + 1))
+}
+
 pub struct Hardware<'a> {
     system: &'a Path,
     numa_of: HashMap<u32, u32>,
@@ -60,7 +80,7 @@ pub struct Hardware<'a> {
 
 impl<'a> Hardware<'a> {
     pub fn of_this_host() -> Self {
-        Self::read(Path::new("/sys/devices/system"))
+        Self::read(Path::new(SYSTEM))
     }
 
     pub fn read(system: &'a Path) -> Self {
@@ -152,5 +172,25 @@ mod tests {
         assert_eq!(holders(4..7), [Part::Machine, Part::Package, Part::NumaNode, Part::L3Cache]);
         assert_eq!(holders(2..3)[4..], [Part::Core, Part::Thread]);
         assert_ne!(hardware.enclosing(Part::NumaNode, 0..2), hardware.enclosing(Part::NumaNode, 4..6));
+    }
+
+    #[test]
+    fn a_domain_is_known_only_where_all_cpus_share_it() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |file: String, text: String| {
+            let path = root.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text + "\n").unwrap();
+        };
+        for cpu in 0..8 {
+            let (node, cache) = (cpu / 4, cpu / 2 * 2);
+            write(format!("cpu/cpu{cpu}/node{node}/x"), String::new());
+            write(format!("node/node{node}/cpulist"), format!("{}-{}", 4 * node, 4 * node + 3));
+            write(format!("cpu/cpu{cpu}/cache/index0/shared_cpu_list"), cpu.to_string());
+            write(format!("cpu/cpu{cpu}/cache/index1/shared_cpu_list"), format!("{cache},{}", cache + 1));
+        }
+        let domains =
+            [&[0][..], &[1], &[6, 7], &[5, 6], &[3, 4], &[9], &[]].map(|cpus| domain_of(root.path(), cpus));
+        assert_eq!(domains, [[1, 1], [1, 1], [2, 7], [2, 0], [0, 0], [0, 0], [0, 0]]);
     }
 }

@@ -84,6 +84,10 @@ impl SharedMemory {
         &self.peers
     }
 
+    pub(crate) fn domain_of(&self, rank: usize) -> [u32; 2] {
+        self.rings.segment().presence(rank).domain()
+    }
+
     #[inline]
     pub(crate) fn eager_bytes(&self) -> usize {
         self.rings.max_payload().min(EAGER_BYTES)

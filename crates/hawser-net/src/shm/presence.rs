@@ -1,4 +1,4 @@
-//! What a rank shows its neighbours: whether it sleeps, whether it is congested, and its doorbell.
+//! What a rank shows its neighbours: whether it sleeps, whether it is congested, where it runs, and its doorbell.
 
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Duration;
@@ -30,6 +30,8 @@ pub struct Presence {
     congested: AtomicBool,
     pub(super) doorbell: [AtomicU8; NAME_BYTES],
     pub(super) proof: Proof,
+    /// Written once, as the rank joins. Whatever shows that it has joined, such as a frame, publishes it.
+    domain: [AtomicU32; 2],
     /// Counts the polls in which the rank has had a send waiting for its receiver.
     pub(super) beats: CachePadded<AtomicU32>,
     /// A bit per unpolled sender that has written to its ring.
@@ -70,6 +72,15 @@ impl Presence {
         {
             let _ = futex::wake(&self.sleep, futex::Flags::empty(), i32::MAX as u32);
         }
+    }
+
+    /// For a rank as it joins, and for a simulated host before its ranks start.
+    pub fn set_domain(&self, domain: [u32; 2]) {
+        self.domain.iter().zip(domain).for_each(|(shown, id)| shown.store(id, Ordering::Relaxed));
+    }
+
+    pub(super) fn domain(&self) -> [u32; 2] {
+        self.domain.each_ref().map(|id| id.load(Ordering::Relaxed))
     }
 
     pub fn set_congested(&self, congested: bool) {

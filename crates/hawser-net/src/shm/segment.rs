@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use hawser_sys::hardware;
 use hawser_sys::shared_memory::{self, Mapping};
 
 use super::doorbell::{Doorbell, NAME_BYTES};
@@ -54,7 +55,7 @@ impl Segment {
             )));
         }
         let file = shared_memory::create(total_bytes(ranks))?;
-        let segment = Self::map(&file, doorbell, me, ranks)?;
+        let segment = Self::map(&file, doorbell, me, ranks, hardware::domain())?;
         if let Some(server) = server.filter(|_| ranks > 1) {
             server.file = Some(file);
         }
@@ -63,20 +64,27 @@ impl Segment {
 
     /// Gets the segment from the rank that serves it.
     pub fn join(doorbell: Doorbell, me: usize, ranks: usize, key: SegmentKey) -> io::Result<Self> {
-        Self::map(&key.ask(&doorbell)?, doorbell, me, ranks)
+        Self::map(&key.ask(&doorbell)?, doorbell, me, ranks, hardware::domain())
     }
 
-    /// One for each rank of a simulated host, all in this process.
+    /// One for each rank of a simulated host, all in this process. [`Presence::set_domain`] says where each runs.
     #[cfg(feature = "sim")]
     pub fn simulated(ranks: usize) -> io::Result<Vec<Self>> {
         let file = shared_memory::create(total_bytes(ranks))?;
-        (0..ranks).map(|me| Self::map(&file, Doorbell::open(fastrand::u64(..))?, me, ranks)).collect()
+        (0..ranks).map(|me| Self::map(&file, Doorbell::open(fastrand::u64(..))?, me, ranks, [0; 2])).collect()
     }
 
-    fn map(file: &OwnedFd, doorbell: Doorbell, me: usize, ranks: usize) -> io::Result<Self> {
+    fn map(
+        file: &OwnedFd,
+        doorbell: Doorbell,
+        me: usize,
+        ranks: usize,
+        domain: [u32; 2],
+    ) -> io::Result<Self> {
         let mapping = Mapping::new(file, total_bytes(ranks))?;
         let segment =
             Self { mapping, doorbell, me, ranks, ring_bytes: ring_bytes(ranks), rings_claimed: false.into() };
+        segment.own_presence().set_domain(domain);
         for (shown, byte) in segment.presence(me).doorbell.iter().zip(segment.doorbell.name()) {
             shown.store(*byte, Ordering::Relaxed);
         }

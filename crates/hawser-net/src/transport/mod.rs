@@ -151,6 +151,19 @@ impl Transports {
         matches!(self.route(peer), Route::SharedMemory(_) | Route::Loopback)
     }
 
+    /// The NUMA node and the last-level cache that the peer's CPUs lay within when it started. Equal numbers name the
+    /// same one. 0 is unknown: the peer spans several, is on another host, or has not joined this one's segment yet.
+    /// All ranks of a host read the same once all have joined.
+    pub fn domain_of(&self, peer: Peer) -> [u32; 2] {
+        let Some(shm) = &self.shm else { return [0; 2] };
+        let rank = match self.route(peer) {
+            Route::SharedMemory(local) => Some(local.into()),
+            Route::Loopback | Route::Failed => shm.peers().iter().position(|&other| other == peer),
+            Route::Network => None,
+        };
+        rank.map_or([0; 2], |rank| shm.domain_of(rank))
+    }
+
     #[inline(always)]
     fn route(&self, peer: Peer) -> Route {
         match self.routes.get(peer.index()) {
