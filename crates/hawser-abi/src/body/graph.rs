@@ -10,7 +10,7 @@ use hawser_proto::{Result, error};
 use crate::abi::Abi;
 use crate::arg::{self, Array};
 use crate::body::info::InfoId;
-use crate::body::topology::{self, fill, place_in, split};
+use crate::body::topology::{self, create, fill, place_in};
 
 fn with_graph<T>(comm: CommId, read: impl FnOnce(&Graph) -> Result<T>) -> Result<T> {
     match topology::of(comm)?.as_deref() {
@@ -40,8 +40,8 @@ pub fn graph_create(
     edges: Array<c_int>,
     _reorder: bool,
 ) -> Result<Option<CommId>> {
-    let (graph, rank) = lay_out(comm, index, edges)?;
-    split(comm, rank.map(|_| 0), Topology::Graph(graph))
+    let (graph, _) = lay_out(comm, index, edges)?;
+    create(comm, graph.index.len(), Topology::Graph(graph))
 }
 
 pub fn graph_map(
@@ -109,8 +109,9 @@ pub fn dist_graph_create_adjacent<A: Abi>(
         destinations: edges_to::<A>(destinations, destination_weights)?,
         weighted: [source_weights, destination_weights].iter().any(|weights| weights.addr() != A::UNWEIGHTED),
     };
-    adjacency.check(place_in(comm)?.1, A::PROC_NULL)?;
-    split(comm, Some(0), Topology::Distributed(adjacency))
+    let (_, size) = place_in(comm)?;
+    adjacency.check(size, A::PROC_NULL)?;
+    create(comm, size, Topology::Distributed(adjacency))
 }
 
 pub fn dist_graph_create<A: Abi>(
@@ -128,7 +129,7 @@ pub fn dist_graph_create<A: Abi>(
         sources.into_iter().zip(degrees).flat_map(|(source, degree)| std::iter::repeat_n(source, degree));
     let known = Vec::from_iter(starts.zip(edges));
     let adjacency = Adjacency::gather(&mut lock()?, comm, &known, weights.addr() != A::UNWEIGHTED)?;
-    split(comm, Some(0), Topology::Distributed(adjacency))
+    create(comm, place_in(comm)?.1, Topology::Distributed(adjacency))
 }
 
 pub fn dist_graph_neighbors_count(comm: CommId) -> Result<(usize, usize, bool)> {

@@ -75,11 +75,11 @@ pub fn group_excl(id: GroupId, _count: usize, ranks: Vec<c_int>) -> Result<Group
 }
 
 pub fn group_range_incl(id: GroupId, _count: usize, ranges: Vec<[c_int; 3]>) -> Result<GroupId> {
-    publish(find(id)?.include(Group::ranks_in(&ranges)?)?)
+    publish(find(id)?.include_ranges(&ranges)?)
 }
 
 pub fn group_range_excl(id: GroupId, _count: usize, ranges: Vec<[c_int; 3]>) -> Result<GroupId> {
-    publish(find(id)?.exclude(Group::ranks_in(&ranges)?)?)
+    publish(find(id)?.exclude_ranges(&ranges)?)
 }
 
 pub fn group_free<A: Abi>(handle: &mut Handle<A, GroupId>) -> Result<()> {

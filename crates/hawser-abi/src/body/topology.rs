@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use hawser_core::CommId;
 use hawser_core::runtime::lock;
 use hawser_core::topology::{Balance, Cartesian, Topology, fill_dimensions};
+use hawser_core::{CommId, Group};
 use hawser_proto::{Result, error};
 
 use crate::abi::Abi;
@@ -24,9 +24,14 @@ fn find(comm: CommId) -> Result<(Cartesian, c_int)> {
     }
 }
 
-/// Ranks keep their order, which a split with equal keys does.
-pub fn split(comm: CommId, color: Option<c_int>, topology: Topology) -> Result<Option<CommId>> {
-    let child = lock()?.split_comm(comm, color, 0)?;
+/// Gives the first `size` ranks of `comm` a communicator with `topology`.
+pub fn create(comm: CommId, size: usize, topology: Topology) -> Result<Option<CommId>> {
+    let members = lock()?.comms.only_group(comm)?.prefix(size);
+    create_among(comm, members, topology)
+}
+
+fn create_among(comm: CommId, members: Group, topology: Topology) -> Result<Option<CommId>> {
+    let child = lock()?.create_comm(comm, members, None)?;
     child.map(|child| with_data(child, |data| data.topology = Some(Arc::new(topology)))).transpose()?;
     Ok(adopt(comm, child))
 }
@@ -61,8 +66,8 @@ pub fn cart_create(
     periodic: Vec<bool>,
     _reorder: bool,
 ) -> Result<Option<CommId>> {
-    let (grid, rank) = lay_out(comm, &lengths, &periodic)?;
-    split(comm, rank.map(|_| 0), Topology::Cartesian(grid))
+    let (grid, _) = lay_out(comm, &lengths, &periodic)?;
+    create(comm, grid.size() as usize, Topology::Cartesian(grid))
 }
 
 pub fn cart_map(
@@ -80,8 +85,9 @@ pub fn cart_map(
 
 pub fn cart_sub(comm: CommId, keep: Array<bool>) -> Result<Option<CommId>> {
     let (grid, rank) = find(comm)?;
-    let (slice, color) = grid.slice(rank, &keep.read(grid.axes().len())?)?;
-    split(comm, Some(color), Topology::Cartesian(slice))
+    let keep = keep.read(grid.axes().len())?;
+    let (slice, members) = grid.slice(lock()?.comms.group(comm)?, rank, &keep)?;
+    create_among(comm, members, Topology::Cartesian(slice))
 }
 
 pub fn cartdim_get(comm: CommId) -> Result<usize> {

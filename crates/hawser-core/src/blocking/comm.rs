@@ -23,7 +23,7 @@ impl<W: Waiter> Blocking<W> {
         if self.comms.remote_group(parent)?.is_none() {
             return self.make_comm(parent, group.into());
         }
-        self.comms.ranks_in(parent, &group)?;
+        self.comms.check_subset(parent, &group)?;
         let rank = group.rank_of(self.me());
         self.split_comm(parent, rank.map(|_| 0), rank.unwrap_or(0) as i32)
     }
@@ -49,7 +49,7 @@ impl<W: Waiter> Blocking<W> {
             let mut ranks =
                 Vec::from_iter(ranks.filter(|&rank| color != NO_COLOR && choices[rank][0] == color));
             ranks.sort_by_key(|&rank| choices[rank][1]);
-            Group::from_iter(ranks.into_iter().map(|rank| members.everyone.peers()[rank]))
+            Group::from_iter(ranks.into_iter().map(|rank| members.everyone.at(rank)))
         };
         let chosen = match members.sides() {
             None => alike(0..choices.len()).into(),

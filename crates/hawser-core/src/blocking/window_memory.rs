@@ -87,9 +87,10 @@ impl<W: Waiter> Blocking<W> {
                 "ranks 0 and {far} are on different hosts, and cannot share memory"
             ));
         }
-        let (me, peers) = (self.comms.rank(comm)?, self.comms.group(comm)?.peers());
+        let (me, group) = (self.comms.rank(comm)?, self.comms.group(comm)?);
         let ranks = Vec::from_iter(
-            (0..all.len()).filter(|&rank| shared.is_some() || self.p2p.transports.shares_memory(peers[rank])),
+            (0..all.len())
+                .filter(|&rank| shared.is_some() || self.p2p.transports.shares_memory(group.at(rank))),
         );
         let alignment = if ranks.iter().all(|&rank| all[rank].apart != 0) { page_size() } else { 1 };
         let mut starts = vec![(ranks.len() * size_of::<PartLocks>()).next_multiple_of(page_size())];

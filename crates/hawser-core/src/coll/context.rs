@@ -22,7 +22,7 @@ impl Coll<'_> {
     /// Starts making a communicator, which is usable once the request is done. Every member of `parent` calls
     /// this, and members that differ are disjoint.
     pub fn start_comm(&mut self, parent: CommId, members: Members) -> Result<(Option<CommId>, RequestId)> {
-        self.comms.ranks_in(parent, &members.everyone)?;
+        self.comms.check_subset(parent, &members.everyone)?;
         self.start_subset(parent, members)
     }
 
@@ -39,8 +39,9 @@ impl Coll<'_> {
         group: Group,
         tag: i32,
     ) -> Result<(Option<CommId>, RequestId)> {
-        self.comms.only_group(parent)?;
-        let (ranks, tag) = (self.comms.ranks_in(parent, &group)?, checked_tag(tag)?);
+        let all = self.comms.only_group(parent)?.clone();
+        let tag = self.comms.check_subset(parent, &group).and(checked_tag(tag))?;
+        let in_parent = |member| all.rank_of(group.at(member)).expect("it is a subset");
         let Some(member) = group.rank_of(self.p2p.transports.me()) else {
             return Ok((None, RequestId::COMPLETED));
         };
@@ -48,10 +49,10 @@ impl Coll<'_> {
             (self.empty_schedule(parent)?, self.comms.get(parent)?.context.get().subgroup());
         self.agree_on_context(
             schedule,
-            Envelope { context, source: ranks[member] as i32, tag },
-            group.into(),
+            Envelope { context, source: in_parent(member) as i32, tag },
+            group.clone().into(),
             |plan, drawn| {
-                plan.among(member, ranks.len(), |member| ranks[member], |plan| plan.broadcast(drawn, 0));
+                plan.among(member, group.size(), in_parent, |plan| plan.broadcast(drawn, 0));
             },
         )
     }

@@ -52,13 +52,11 @@ impl Schedule {
         buffer: impl Fn(Span) -> UserBuf,
     ) -> std::result::Result<(), Miss> {
         let is_done = match *step {
-            Step::Send { to, data } => {
-                p2p.try_send_to(self.group.peers()[to], envelope, &buffer(data), More::No)
-            }
+            Step::Send { to, data } => p2p.try_send_to(self.group.at(to), envelope, &buffer(data), More::No),
             Step::Receive { from, into } => {
                 // Waiting here must not delay a send that the plan starts before its next wait.
                 let may_wait = !sends_before_next_wait(following);
-                let (peer, linger) = (self.group.peers()[from], if may_wait { linger } else { Linger::NO });
+                let (peer, linger) = (self.group.at(from), if may_wait { linger } else { Linger::NO });
                 let outcome = p2p.try_receive_from(
                     peer,
                     &Envelope { source: from as i32, ..envelope },
@@ -125,7 +123,7 @@ impl Schedule {
         else {
             return None;
         };
-        let limits = p2p.transports.limits(self.group.peers()[from]);
+        let limits = p2p.transports.limits(self.group.at(from));
         Some(*kernel).filter(|kernel| {
             limits.reduces_in_pull && into.len > limits.eager_bytes && kernel.unit().is_power_of_two()
         })
@@ -282,7 +280,7 @@ impl Coll<'_> {
             }
             Step::Send { to, data } => {
                 *self.open_transfers(id) += 1;
-                let (peer, data) = (schedule.group.peers()[to], schedule.buffer(data));
+                let (peer, data) = (schedule.group.at(to), schedule.buffer(data));
                 self.p2p.send_for(Owner::Collective(id), comm, peer, schedule.envelope, data);
                 true
             }
@@ -331,7 +329,7 @@ impl Coll<'_> {
 
     fn receive(&mut self, id: RequestId, comm: &Comm, schedule: &Schedule, from: usize, into: Target) {
         *self.open_transfers(id) += 1;
-        let (peer, pattern) = (schedule.group.peers()[from], schedule.pattern(from));
+        let (peer, pattern) = (schedule.group.at(from), schedule.pattern(from));
         self.p2p.state.receive_for(Owner::Collective(id), comm, Some(peer), pattern, into);
     }
 

@@ -42,14 +42,14 @@ impl Coll<'_> {
 
     #[cold]
     pub(super) fn give_up_step(&mut self, comm: &Comm, schedule: &Schedule, step: Step) {
-        let peers = schedule.group.peers();
+        let group = &schedule.group;
         match step {
-            Step::Send { to, .. } if self.p2p.state.failure_of(peers[to]).is_none() => {
+            Step::Send { to, .. } if self.p2p.state.failure_of(group.at(to)).is_none() => {
                 comm.detached.update(|count| count + 1);
-                self.p2p.send_for(Owner::Detached, comm, peers[to], schedule.envelope, UserBuf::EMPTY);
+                self.p2p.send_for(Owner::Detached, comm, group.at(to), schedule.envelope, UserBuf::EMPTY);
             }
             Step::Receive { from, .. } => {
-                let (from, pattern) = (Some(peers[from]), schedule.pattern(from));
+                let (from, pattern) = (Some(group.at(from)), schedule.pattern(from));
                 self.p2p.state.receive_for(Owner::Abandoned, comm, from, pattern, UserBuf::EMPTY.into());
             }
             _ => {}

@@ -150,7 +150,7 @@ impl Coll<'_> {
         } else {
             let (peers, is_empty) = (comm.members.group.peers(), call.is_empty());
             let is_flat = (2..=DIRECT_RANKS).contains(&peers.len())
-                && peers.iter().all(|&peer| self.p2p.transports.shares_memory(peer));
+                && peers.clone().all(|peer| self.p2p.transports.shares_memory(peer));
             self.plan(&mut schedule, self.comms.nodes(comm), is_flat, call)?;
             // Programs built on other MPIs expect a blocking call with no data to wait for nobody.
             if blocks && is_empty {

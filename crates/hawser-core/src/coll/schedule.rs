@@ -56,7 +56,7 @@ impl Schedule {
         self.plan.reset(rank, group.size());
         (self.key, self.comm, self.reducer) = (None, comm, None);
         // Mostly it is the last collective's group, and then no locked instruction is needed.
-        if !std::ptr::eq(group.peers(), self.group.peers()) {
+        if group.identity() != self.group.identity() {
             self.group = group.clone();
         }
     }

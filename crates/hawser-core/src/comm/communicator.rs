@@ -32,7 +32,7 @@ impl Members {
     /// Those of an intercommunicator. Exactly one of its two groups says that it `comes_first`.
     pub fn between(group: Group, remote: Group, comes_first: bool) -> Self {
         let (low, high) = if comes_first { (&group, &remote) } else { (&remote, &group) };
-        let everyone = low.peers().iter().chain(high.peers()).copied().collect();
+        let everyone = low.followed_by(high);
         Self { first: if comes_first { 0 } else { remote.size() }, group, remote, everyone }
     }
 

@@ -49,7 +49,7 @@ impl Communicators {
             directory: None,
             rng: fastrand::Rng::with_seed(seed),
         };
-        comms.add(Group::from_iter((0..world_size).map(Peer)).into(), Context::WORLD);
+        comms.add(Group::world(world_size).into(), Context::WORLD);
         comms.add(Group::from_iter([me]).into(), Context::SELF);
         comms
     }
@@ -119,22 +119,19 @@ impl Communicators {
         }
     }
 
-    /// The rank that each member of `group` has among all the members of `id`.
-    pub(crate) fn ranks_in(&self, id: CommId, group: &Group) -> Result<Vec<usize>> {
-        let all = &self.get(id)?.members.everyone;
-        let in_comm = |(rank, &peer)| {
-            all.rank_of(peer)
-                .ok_or_else(|| error!(Group, "rank {rank} of the group is not in the communicator"))
-        };
-        group.peers().iter().enumerate().map(in_comm).collect()
+    /// Fails unless each member of `group` is one of `id`.
+    pub(crate) fn check_subset(&self, id: CommId, group: &Group) -> Result<()> {
+        match group.first_outside(&self.get(id)?.members.everyone) {
+            Some(rank) => Err(error!(Group, "rank {rank} of the group is not in the communicator")),
+            None => Ok(()),
+        }
     }
 
     /// `None` also for a communicator that spans jobs, whose members know only their own job's nodes.
     #[inline]
     pub(crate) fn nodes<'a>(&self, comm: &'a Communicator) -> Option<&'a Nodes> {
         let find = || {
-            let labels =
-                comm.members.everyone.peers().iter().map(|peer| self.node_of.get(peer.index()).copied());
+            let labels = comm.members.everyone.peers().map(|peer| self.node_of.get(peer.index()).copied());
             Nodes::new(labels.collect::<Option<Vec<_>>>()?.into_iter(), comm.rank_in_union()).map(Box::new)
         };
         comm.nodes.get_or_init(find).as_deref()

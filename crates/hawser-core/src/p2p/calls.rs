@@ -51,7 +51,7 @@ pub(crate) fn checked_tag(tag: i32) -> Result<i32> {
 /// The peer and the envelope of a valid send to a rank.
 #[inline(always)]
 fn route_send(comm: &Comm, to: i32, tag: i32) -> Option<(Peer, Envelope)> {
-    let peer = *comm.members.remote.peers().get(to as usize).filter(|_| tag >= 0)?;
+    let peer = comm.members.remote.get(to as usize).filter(|_| tag >= 0)?;
     Some((peer, Envelope { context: comm.context.get().point_to_point(), source: comm.rank as i32, tag }))
 }
 
@@ -69,7 +69,7 @@ impl Pattern {
         let (comm, tag) =
             (comms.find(self.comm)?, self.tag.map_or(Some(ANY), |tag| (tag >= 0).then_some(tag))?);
         let (peer, source) = match self.source {
-            Source::Rank(rank) => (Some(*comm.members.remote.peers().get(rank as usize)?), rank),
+            Source::Rank(rank) => (Some(comm.members.remote.get(rank as usize)?), rank),
             Source::Any => (None, ANY),
             Source::Null => return None,
         };

@@ -23,7 +23,7 @@ impl State {
             None if self.failed.is_empty() => None,
             None => {
                 let (_, error) = self.failed.iter().find(|(peer, _)| senders.rank_of(**peer).is_some())?;
-                senders.peers().iter().all(|sender| sender.0 >= self.world_size).then(|| error.clone())
+                senders.peers().all(|sender| sender.0 >= self.world_size).then(|| error.clone())
             }
         }
     }
@@ -129,7 +129,7 @@ impl PointToPoint {
 impl P2p<'_> {
     /// Takes the end of those whom only `comm` connects us to as no error.
     pub(crate) fn disconnect(&mut self, comm: CommId) -> Result<()> {
-        for &peer in self.comms.get(comm)?.members.everyone.peers() {
+        for peer in self.comms.get(comm)?.members.everyone.peers() {
             if self.transports.is_of_other_job(peer) && self.comms.count_with(peer) == 1 {
                 self.transports.allow_exit(peer);
             }

@@ -7,6 +7,7 @@ use hawser_proto::knot::MAX_AWAITED;
 use rustc_hash::FxHashSet;
 
 use super::{Op, Owner, P2p, Pattern, Phase, PointToPoint, Request, Source};
+use crate::comm::Group;
 use crate::objects::{RequestId, WinId};
 
 /// What a thread waits for.
@@ -45,29 +46,46 @@ impl PointToPoint {
     }
 }
 
-/// Those of whom any one could complete `request`.
-fn partners(request: &Request) -> &[Peer] {
-    match &request.op {
-        Op::Send(send) => std::slice::from_ref(&send.peer),
-        Op::Receive(receive) if receive.source.is_none() => request.comm.members.remote.peers(),
-        Op::Receive(receive) => receive.source.as_slice(),
-        Op::Partitioned(partitioned) => {
-            partitioned.partner.as_ref().map_or(&[], |partner| std::slice::from_ref(&partner.peer))
+/// Those of whom any one could end a wait.
+#[derive(Clone, Copy)]
+enum Partners<'a> {
+    One(Peer),
+    AnyOf(&'a Group),
+}
+
+impl<'a> Partners<'a> {
+    fn of(request: &'a Request) -> Option<Self> {
+        match &request.op {
+            Op::Send(send) => Some(Self::One(send.peer)),
+            Op::Receive(receive) => {
+                Some(receive.source.map_or(Self::AnyOf(&request.comm.members.remote), Self::One))
+            }
+            Op::Partitioned(partitioned) => {
+                partitioned.partner.as_ref().map(|partner| Self::One(partner.peer))
+            }
+            _ => None,
         }
-        _ => &[],
+    }
+
+    fn peers(self) -> impl Iterator<Item = Peer> {
+        let (one, group) = match self {
+            Self::One(peer) => (Some(peer), None),
+            Self::AnyOf(group) => (None, Some(group)),
+        };
+        one.into_iter().chain(group.into_iter().flat_map(Group::peers))
     }
 }
 
 impl P2p<'_> {
     /// The partners of each transfer or probe that `subject` waits for.
-    fn partners_in(&self, subject: Subject) -> Vec<&[Peer]> {
+    fn partners_in(&self, subject: Subject) -> Vec<Partners<'_>> {
         let Subject::Probe(Pattern { comm, source, .. }) = subject else {
-            return self.awaited_requests(subject).map(partners).filter(|peers| !peers.is_empty()).collect();
+            return self.awaited_requests(subject).filter_map(Partners::of).collect();
         };
-        let peers = self.comms.find(comm).map_or(&[][..], |comm| comm.members.remote.peers());
+        let group = self.comms.find(comm).map(|comm| &comm.members.remote);
         Vec::from_iter(match source {
-            Source::Rank(rank) => peers.get(rank as usize).map(std::slice::from_ref),
-            Source::Any => Some(peers),
+            Source::Rank(rank) => group.and_then(|group| group.get(rank as usize)).map(Partners::One),
+            Source::Any => group.map(Partners::AnyOf),
             Source::Null => None,
         })
     }
@@ -76,20 +94,23 @@ impl P2p<'_> {
     pub(super) fn awaited_peers(&mut self, subject: Subject) -> Option<Vec<Peer>> {
         let probe =
             self.last_probe.take().filter(|_| matches!(subject, Subject::Unknown)).map(Subject::Probe);
-        let mut lists =
-            Vec::from_iter([subject].into_iter().chain(probe).flat_map(|subject| self.partners_in(subject)));
         // Many wildcard receives share one group.
-        lists.sort_unstable_by_key(|peers| (peers.as_ptr(), peers.len()));
-        lists.dedup_by(|one, other| std::ptr::eq(*one, *other));
-        let peers = BTreeSet::from_iter(lists.into_iter().flatten().copied());
+        let mut seen = FxHashSet::default();
+        let is_new = |partners: &Partners| match partners {
+            Partners::One(_) => true,
+            Partners::AnyOf(group) => seen.insert(group.identity()),
+        };
+        let all = [subject].into_iter().chain(probe).flat_map(|subject| self.partners_in(subject));
+        let peers =
+            BTreeSet::from_iter(all.filter(is_new).flat_map(|each| each.peers().take(MAX_AWAITED + 1)));
         (1..=MAX_AWAITED).contains(&peers.len()).then(|| Vec::from_iter(peers))
     }
 
     /// Whether only processes that have finalized could end this wait.
     pub(crate) fn waits_for_finished_job(&self, subject: Subject) -> bool {
-        let is_hopeless = |peers: &&[Peer]| {
-            let mut others = peers.iter().filter(|peer| **peer != self.transports.me()).peekable();
-            others.peek().is_some() && others.all(|&peer| self.has_finalized(peer))
+        let is_hopeless = |partners: &Partners| {
+            let mut others = partners.peers().filter(|peer| *peer != self.transports.me()).peekable();
+            others.peek().is_some() && others.all(|peer| self.has_finalized(peer))
         };
         let transfers = self.partners_in(subject);
         match subject {
@@ -102,13 +123,13 @@ impl P2p<'_> {
     /// One for each pending transfer, which is enough: the processes of a job end together.
     pub(crate) fn awaited_in_other_jobs(&self, blocked_on: &[Subject]) -> FxHashSet<Peer> {
         let is_in_own_job =
-            |peer: &Peer| !self.transports.is_of_other_job(*peer) && *peer != self.transports.me();
+            |peer: Peer| !self.transports.is_of_other_job(peer) && peer != self.transports.me();
         let blocking = blocked_on.iter().flat_map(|subject| self.partners_in(*subject));
-        let blocking = blocking.filter(|peers| !peers.iter().any(is_in_own_job));
+        let blocking = blocking.filter(|partners| !partners.peers().any(is_in_own_job));
         // A receive that no call is stuck on may outlast a job that has finished, and be cancelled later.
         let pending = self.partners_in(Subject::Unknown).into_iter();
-        let pending = pending.filter(|peers| !peers.iter().any(|&peer| self.has_finalized(peer)));
-        let first = |peers: &[Peer]| peers.iter().copied().find(|&peer| self.is_live_in_other_job(peer));
+        let pending = pending.filter(|partners| !partners.peers().any(|peer| self.has_finalized(peer)));
+        let first = |partners: Partners| partners.peers().find(|&peer| self.is_live_in_other_job(peer));
         blocking.chain(pending).filter_map(first).filter(|&peer| !self.has_backlog(peer)).collect()
     }
 }

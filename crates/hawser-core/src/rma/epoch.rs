@@ -124,11 +124,11 @@ impl Window {
     }
 
     fn ranks_of(&self, group: &Group) -> Result<Vec<i32>> {
-        let rank = |(index, &peer)| {
+        let rank = |(index, peer)| {
             let rank = self.group.rank_of(peer).map(|rank| rank as i32);
             rank.ok_or_else(|| error!(Group, "rank {index} of the group is not in the window's group"))
         };
-        group.peers().iter().enumerate().map(rank).collect()
+        group.peers().enumerate().map(rank).collect()
     }
 
     fn ranks_where(&self, chosen: impl Fn(&Target) -> bool) -> Vec<i32> {

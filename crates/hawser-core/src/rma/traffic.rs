@@ -69,7 +69,7 @@ impl Windows {
     }
 
     fn peer_of(&self, window: WinId, rank: i32) -> Peer {
-        self.table[window.0].group.peers()[rank as usize]
+        self.table[window.0].group.at(rank as usize)
     }
 }
 

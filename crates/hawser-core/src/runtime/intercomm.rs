@@ -66,7 +66,7 @@ impl Mpi {
             theirs.iter().zip(cards).for_each(|(&name, card)| self.state().processes.add_card(name, card));
             crate::health::note_other_job();
             let network = self.transports().network().expect("a process that has a card has a network");
-            remote.peers().iter().for_each(|&peer| network.set_disconnected(peer, false));
+            remote.peers().for_each(|peer| network.set_disconnected(peer, false));
         }
         let members = Members::between(group, remote, names[0] < theirs[0]);
         Ok(self.comms.add(members, Context(drawn)).expect("this process is a member"))
@@ -89,7 +89,7 @@ impl Mpi {
     }
 
     fn names(&mut self, group: &Group) -> Vec<ProcessName> {
-        group.peers().iter().map(|&peer| self.state().processes.name_of(peer)).collect()
+        group.peers().map(|peer| self.state().processes.name_of(peer)).collect()
     }
 
     fn group_named(&mut self, names: &[ProcessName]) -> Group {
@@ -112,7 +112,7 @@ impl Mpi {
 
     pub fn create_comm_from_group(&mut self, group: Group, tag: &[u8]) -> Result<CommId> {
         // If any member never starts MPI, then some member that has is followed by one that has not.
-        let next = group.rank_of(self.me()).map(|rank| group.peers()[(rank + 1) % group.size()]);
+        let next = group.rank_of(self.me()).map(|rank| group.at((rank + 1) % group.size()));
         if let Some(next) = next.filter(|next| next.0 < super::launcher().size() && !super::has_world()) {
             super::launcher().expect(next.0).map_err(|failure| error!(Other, "{failure}"))?;
         }

@@ -185,7 +185,7 @@ impl Mpi {
                 programs.first().ok_or_else(|| error!(Arg, "there is no process to spawn"))?.command.clone();
             start(programs).map_err(|failure| error!(Spawn, "cannot spawn {first:?}: {failure}"))
         })?;
-        _ = child.peers.set(self.comms.get(children)?.members.remote.peers().to_vec());
+        _ = child.peers.set(self.comms.get(children)?.members.remote.peers().collect());
         Ok(children)
     }
 }

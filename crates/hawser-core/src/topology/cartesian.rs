@@ -2,6 +2,8 @@
 
 use hawser_proto::{Result, error};
 
+use crate::Group;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Axis {
     pub length: u32,
@@ -81,15 +83,19 @@ impl Cartesian {
         self.rank(&coordinates).map(Some)
     }
 
-    /// The grid of the axes that are kept, and a number that the ranks in the same copy of it share.
-    pub fn slice(&self, rank: i32, keep: &[bool]) -> Result<(Self, i32)> {
+    /// The grid of the axes that are kept, and the members of the copy of it that has `rank`. `all` are this grid's.
+    pub fn slice(&self, all: &Group, rank: i32, keep: &[bool]) -> Result<(Self, Group)> {
         let mut origin = self.coordinates(rank)?;
-        let mut axes = Vec::new();
-        for index in (0..self.axes.len()).filter(|&index| keep[index]) {
-            axes.push(self.axes[index]);
-            origin[index] = 0;
+        let (mut axes, mut steps, mut stride) = (Vec::new(), Vec::new(), 1);
+        for (index, &axis) in self.axes.iter().enumerate().rev() {
+            if keep[index] {
+                axes.insert(0, axis);
+                steps.push((axis.length as usize, stride));
+                origin[index] = 0;
+            }
+            stride *= axis.length as usize;
         }
-        Ok((Self { axes }, self.rank(&origin)?))
+        Ok((Self { axes }, all.slice(self.rank(&origin)? as usize, &steps)))
     }
 }
 
