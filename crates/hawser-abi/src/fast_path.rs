@@ -54,7 +54,10 @@ pub unsafe fn send<A: Abi>(
     comm: Handle<A, CommId>,
 ) -> Option<Result<()>> {
     let (data, comm) = (items::<A>(buffer, count, datatype.recognised()?)?, comm.likely(CommId::WORLD)?);
-    lock_quickly()?.p2p().try_send(comm, to, tag, &data.buffer(), More::No).then_some(Ok(()))
+    lock_quickly()?.p2p().attempt(
+        #[inline(always)]
+        |p2p| p2p.try_send(comm, to, tag, &data.buffer(), More::No).then_some(Ok(())),
+    )
 }
 
 #[inline(always)]
@@ -69,7 +72,10 @@ pub unsafe fn isend<A: Abi>(
 ) -> Option<Result<()>> {
     let (data, comm, request) =
         (items::<A>(buffer, count, datatype.recognised()?)?, comm.likely(CommId::WORLD)?, request.as_mut()?);
-    lock_quickly()?.p2p().try_send(comm, to, tag, &data.buffer(), More::Yes).then_some(())?;
+    lock_quickly()?.p2p().attempt(
+        #[inline(always)]
+        |p2p| p2p.try_send(comm, to, tag, &data.buffer(), More::Yes).then_some(()),
+    )?;
     *request = Handle::new(RequestId::COMPLETED);
     Some(Ok(()))
 }
@@ -103,7 +109,10 @@ pub unsafe fn irecv<A: Abi>(
 ) -> Option<Result<()>> {
     let (into, request) = (items::<A>(buffer, count, datatype.recognised()?)?, request.as_mut()?);
     let pattern = pattern(comm, if from == A::ANY_SOURCE { Source::Any } else { Source::Rank(from) }, tag)?;
-    let id = lock_quickly()?.p2p().try_start_receive(pattern, into.buffer())?;
+    let id = lock_quickly()?.p2p().attempt(
+        #[inline(always)]
+        |p2p| p2p.try_start_receive(pattern, into.buffer()),
+    )?;
     *request = Handle::new(id);
     Some(Ok(()))
 }
@@ -114,7 +123,10 @@ pub unsafe fn wait<A: Abi>(
     status: *mut CStatus<A>,
 ) -> Option<Result<()>> {
     let request = request.as_mut()?;
-    let finished = lock_quickly()?.p2p().try_finish(request.known()?)?;
+    let finished = lock_quickly()?.p2p().attempt(
+        #[inline(always)]
+        |p2p| p2p.try_finish(request.known()?),
+    )?;
     request.clear();
     report(CStatus::wanted(status), finished);
     Some(Ok(()))

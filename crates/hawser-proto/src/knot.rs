@@ -24,6 +24,8 @@ pub struct Wait {
     pub mark: u64,
     /// Bytes that it holds for messages which have no receive yet.
     pub buffered: u64,
+    /// How many ranks have asked it since its queue was last short.
+    pub askers: u64,
     /// It waits for a send that is throttled.
     pub is_throttled: bool,
     /// False if the rank may get on without any of them.
@@ -37,6 +39,7 @@ impl Wait {
         let head = [
             self.mark,
             self.buffered,
+            self.askers,
             self.is_throttled.into(),
             self.is_sure.into(),
             self.on.is_some().into(),
@@ -46,12 +49,13 @@ impl Wait {
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let ([mark, buffered, is_throttled, is_sure, is_listed], rest) =
-            <[u64; 5]>::read_from_prefix(bytes).ok()?;
+        let ([mark, buffered, askers, is_throttled, is_sure, is_listed], rest) =
+            <[u64; 6]>::read_from_prefix(bytes).ok()?;
         let peers = rest.as_chunks().0.iter().map(|peer| Peer(u32::from_ne_bytes(*peer)));
         Some(Self {
             mark,
             buffered,
+            askers,
             is_throttled: is_throttled != 0,
             is_sure: is_sure != 0,
             on: (is_listed != 0).then(|| peers.collect()),
@@ -88,6 +92,7 @@ pub struct Search {
     unasked: VecDeque<Peer>,
     open: usize,
     buffered: u64,
+    askers: u64,
     /// This round has found nobody new.
     is_repeat: bool,
     has_moved: bool,
@@ -106,6 +111,7 @@ impl Search {
             has_everyone: false,
             unasked: VecDeque::new(),
             open: 0,
+            askers: 0,
             buffered: 0,
             is_repeat: false,
             has_moved: false,
@@ -116,7 +122,8 @@ impl Search {
         search
     }
 
-    fn widen(&mut self, Wait { on, buffered, .. }: Wait) {
+    fn widen(&mut self, Wait { on, buffered, askers, .. }: Wait) {
+        self.askers = self.askers.max(askers);
         self.buffered = self.buffered.max(buffered);
         let peers = match on {
             Some(peers) => peers,
@@ -141,9 +148,10 @@ impl Search {
         self.widen(wait);
     }
 
-    /// If it may be a knot for all that is known: how many ranks are in question, and the most that any has buffered.
+    /// If it may be a knot for all that is known: how many ranks may suspect it too, and the most that any has buffered.
     pub fn suspicion(&self) -> Option<(usize, u64)> {
-        (self.leads_back || self.has_doubt && self.open == 0).then_some((self.members.len(), self.buffered))
+        (self.leads_back || self.has_doubt && self.open == 0)
+            .then_some((self.members.len().max(self.askers as usize), self.buffered))
     }
 
     pub fn step(&mut self) -> Step {
@@ -176,6 +184,7 @@ mod tests {
         Wait {
             mark,
             buffered: 0,
+            askers: 0,
             is_throttled: false,
             is_sure: true,
             on: on.map(|on| on.iter().copied().map(Peer).collect()),

@@ -42,6 +42,10 @@ impl<T> Table<T> {
 
     #[cold]
     fn grow(&mut self) -> u32 {
+        // Doubling would waste megabytes in a table of many requests.
+        if self.entries.len() == self.entries.capacity() {
+            self.entries.reserve_exact(self.entries.len() / 4 + 16);
+        }
         self.entries.push(None);
         // Fortran holds a handle in a signed integer.
         i32::try_from(self.entries.len() - 1).expect("fewer than 2^31 objects of one kind") as u32

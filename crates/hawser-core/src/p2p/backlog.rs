@@ -34,6 +34,7 @@ pub(super) enum Queued {
     Frame(Box<Frame>),
 }
 
+#[derive(Default)]
 struct Backlog {
     items: VecDeque<Queued>,
     /// The number of the first. It wraps.
@@ -100,9 +101,7 @@ impl PointToPoint {
         if !self.backlogs.has(to) {
             self.transports.set_backlogged(to, true);
         }
-        // In a large job thousands of peers may have one item each.
-        let new = || Backlog { items: VecDeque::with_capacity(1), first: 0 };
-        let Backlog { items, first } = self.backlogs.0.entry(to).or_insert_with(new);
+        let Backlog { items, first } = self.backlogs.0.entry(to).or_default();
         if let Queued::Send(id) = item {
             self.state.requests[id.0].as_send().stage = Stage::Queued(first.wrapping_add(items.len() as u32));
         }

@@ -5,7 +5,7 @@
 //! [searches for a deadlock](hawser_proto::knot), and if it is in one it gets an *overdraft*: bytes that it may send
 //! regardless. Where the search can only suspect a deadlock, it gets small ones, ever more slowly.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use hawser_net::transport::UNEXPECTED_OVERHEAD_BYTES;
@@ -53,6 +53,8 @@ pub(super) struct Flow {
     search_frames: u32,
     /// The ranks that want to know when this one waits, with the numbers of their searches.
     queries: BTreeMap<Peer, u64>,
+    /// All that have asked since the queue was last short. They share what a suspicion is worth.
+    askers: BTreeSet<Peer>,
     searches: u64,
     search: Option<Searching>,
     next_search: Duration,
@@ -126,7 +128,7 @@ impl Flow {
     pub fn accept(&mut self, from: Peer, kind: FrameKind, number: u64, payload: &[u8]) {
         self.search_frames = self.search_frames.wrapping_add(1);
         match (kind, &mut self.search) {
-            (FrameKind::WaitQuery, _) => _ = self.queries.insert(from, number),
+            (FrameKind::WaitQuery, _) => _ = (self.askers.insert(from), self.queries.insert(from, number)),
             (FrameKind::Overdraft, _) => self.granted_bytes = number as usize,
             (_, Some(Searching { search, has_heard, .. })) if number == self.searches => {
                 search.hear(from, Wait::decode(payload).expect("an answer is whole"));
@@ -164,6 +166,7 @@ impl State {
         self.flow.unexpected_bytes -= UNEXPECTED_OVERHEAD_BYTES + heap_bytes;
         if self.flow.is_congested && self.flow.unexpected_bytes < QUEUE_BYTES / 2 {
             self.flow.is_congested = false;
+            self.flow.askers.clear();
             self.deferred.push_back(Deferred::ShowCongestion);
         }
     }
@@ -185,6 +188,7 @@ impl PointToPoint {
         let wait = Wait {
             mark: self.mark(),
             buffered: buffered as u64,
+            askers: self.state.flow.askers.len() as u64,
             is_throttled: false,
             is_sure: false,
             on: None,
@@ -326,7 +330,15 @@ impl P2p<'_> {
     fn describe_wait(&mut self, subject: Subject) -> Wait {
         let is_throttled = self.throttled_sends().any(|send| self.awaits_send(send, subject));
         let buffered = self.state.flow.buffered_bytes() as u64;
-        Wait { mark: self.mark(), buffered, is_throttled, is_sure: true, on: self.awaited_peers(subject) }
+        let askers = self.state.flow.askers.len() as u64;
+        Wait {
+            mark: self.mark(),
+            buffered,
+            askers,
+            is_throttled,
+            is_sure: true,
+            on: self.awaited_peers(subject),
+        }
     }
 
     fn begin_search(&mut self, subject: Subject, now: Duration) {

@@ -207,6 +207,7 @@ impl PointToPoint {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn run_each_deferred(&mut self) {
         while let Some(deferred) = self.state.deferred.pop_front() {
@@ -255,6 +256,20 @@ impl PointToPoint {
 pub struct P2p<'a> {
     pub(crate) own: &'a mut PointToPoint,
     pub(crate) comms: &'a Communicators,
+}
+
+impl P2p<'_> {
+    /// For a fast path that defers nothing unless it gives `Some`. Its caller then need not save its
+    /// arguments for the general path across a call.
+    #[inline(always)]
+    pub fn attempt<T>(mut self, fast_path: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        let outcome = fast_path(&mut self);
+        if outcome.is_none() {
+            debug_assert!(self.own.state.deferred.is_empty());
+            std::mem::forget(self);
+        }
+        outcome
+    }
 }
 
 impl Drop for P2p<'_> {

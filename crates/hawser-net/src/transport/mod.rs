@@ -264,6 +264,7 @@ impl Transports {
     }
 
     /// It takes the envelope in parts and the data by value, so that the caller can keep its own in registers.
+    #[cold]
     #[inline(never)]
     fn try_eager_elsewhere(
         &mut self,
