@@ -1,4 +1,4 @@
-//! Our threads are few, and leave the program's heap and address space alone.
+//! Our threads are few, and leave the program's heap and address space alone. Shared memory stays small.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -68,4 +68,12 @@ fn a_job_under_another_launcher_takes_no_more() {
     let Some(cluster) = Cluster::new(GROUP, 1).filter(|_| have(GROUP, &["mpirun.mpich"])) else { return };
     let job = cluster.on(0, "mpirun.mpich").args(["-n", "3"]).env("HAWSER_TRANSPORTS", "tcp");
     expect_small(job.arg(compile("engine/footprint", Abi::Standard)).arg("6").start().wait_for_all());
+}
+
+/// With a ring for each pair, a rank would grow by over 3 MiB here.
+#[test]
+fn a_rank_of_a_full_host_takes_little_shared_memory_whomever_it_talks_to() {
+    let outcome = mpirun(96).arg(compile("engine/full_host", Abi::Standard)).deadline(240).run();
+    let grown = Vec::from_iter(outcome.healthy().split_whitespace().map(|kib| kib.parse::<i32>().unwrap()));
+    assert!(matches!(grown[..], [all, few] if all < 768 && (all..1280).contains(&few)), "{grown:?} KiB");
 }

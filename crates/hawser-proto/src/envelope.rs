@@ -56,7 +56,7 @@ pub enum FrameKind {
     OneSided,
     /// Returns eager credits across a network. From here on, kinds are the transports' own.
     Credit,
-    /// Clear to send: asks for an offer's data. This and the rest make up pulls within a host.
+    /// Clear to send: asks for an offer's data. This and the next four make up pulls within a host.
     Cts,
     /// The next bytes for the pull that `context` names. A tag of 1 asks for a `Fin` after the last.
     Data,
@@ -66,6 +66,12 @@ pub enum FrameKind {
     Reading,
     /// The receiver has all that it wants of an offer.
     Fin,
+    /// In place of `Eager`, within a host: the payload names the sender's shared slot that holds the data.
+    Shared,
+    /// The sender's next frames are in the ring whose number is the tag.
+    RingOpened,
+    /// After what that ring holds, they are in the inbox again.
+    RingClosed,
 }
 
 impl FrameKind {
@@ -78,9 +84,9 @@ impl FrameKind {
         matches!(self, Self::Eager | Self::Rts)
     }
 
-    /// Whether it belongs to a pull within a host.
+    /// Whether only shared memory has it.
     #[inline(always)]
-    pub fn is_bulk(kind: u8) -> bool {
+    pub fn is_of_shared_memory(kind: u8) -> bool {
         kind >= Self::Cts as u8
     }
 }

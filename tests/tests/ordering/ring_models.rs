@@ -1,38 +1,21 @@
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::rc::Rc;
-
 use hawser_proto::envelope::{Envelope, FrameKind};
-use loom::cell::UnsafeCell;
 
 use crate::explore;
 use crate::ring::{Receiver, Sender};
-use crate::ring_parts::{RING_BYTES, Segment};
-
-/// Loom cannot see plain memory, so each place of a payload has a cell that is touched along with it.
-#[derive(Clone, Default)]
-struct Shadows(Rc<RefCell<HashMap<usize, Rc<UnsafeCell<()>>>>>);
+use crate::shm_parts::{RING_BYTES, Segment, Shadows};
 
 impl Shadows {
-    fn touch(&self, payload: &[u8]) {
-        let cell = self.0.borrow_mut().entry(payload.as_ptr().addr()).or_default().clone();
-        cell.with_mut(|_| {});
-    }
-
     fn send(&self, sender: &mut Sender, number: &mut i32, len: usize) -> bool {
         let envelope = Envelope { context: 0, source: 0, tag: *number };
-        let sent = sender.try_send(FrameKind::Eager, envelope, len, |payload| {
-            self.touch(payload);
-            payload.fill(*number as u8);
-        });
+        let sent = sender.try_send(FrameKind::Eager, envelope, len, |payload| self.write(payload, *number));
         *number += i32::from(sent);
         sent
     }
 
     fn take(&self, receiver: &mut Receiver, number: &mut i32, len: usize) -> bool {
         let taken = receiver.peek(|frame| {
-            self.touch(frame.payload);
-            assert_eq!((frame.envelope.tag, frame.payload), (*number, &vec![*number as u8; len][..]));
+            assert_eq!(frame.envelope.tag, *number);
+            self.check(frame.payload, *number, len);
             Some(())
         });
         *number += i32::from(taken.is_some());
@@ -42,9 +25,9 @@ impl Shadows {
 
 /// After one lap alone, and with `waiting` frames in the ring, each end makes so many tries beside the other.
 fn race(len: usize, waiting: usize, sends: usize, takes: usize) {
-    let (segment, shadows, mut sent, mut taken) = (Segment::leak(), Shadows::default(), 0, 0);
+    let ([segment, ..], shadows, mut sent, mut taken) = (Segment::leak(), Shadows::default(), 0, 0);
     // SAFETY: the segment is never freed, and these are its only ends.
-    let (mut sender, mut receiver) = unsafe { (Sender::new(&segment, 1, true), Receiver::new(&segment, 1)) };
+    let (mut sender, mut receiver) = unsafe { (Sender::new(&segment, 0, 1), Receiver::new(&segment, 0, 0)) };
     for _ in 0..256 {
         assert!(shadows.send(&mut sender, &mut sent, len) && shadows.take(&mut receiver, &mut taken, len));
     }

@@ -6,6 +6,7 @@ use loom::sync::atomic;
 
 pub type AtomicBool = Zeroed<atomic::AtomicBool>;
 pub type AtomicU32 = Zeroed<atomic::AtomicU32>;
+pub type AtomicU64 = Zeroed<atomic::AtomicU64>;
 pub type AtomicUsize = Zeroed<atomic::AtomicUsize>;
 
 /// Made on first use, which loom takes for a write. So a model uses each one before it starts a thread.

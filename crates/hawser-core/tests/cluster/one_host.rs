@@ -58,7 +58,7 @@ impl Node {
 
 #[test]
 fn messages_of_all_sizes_and_modes_arrive_whole_and_in_order() {
-    // The largest node has more senders than a rank polls, and rings of less than the full size.
+    // The largest node has more senders than may have a ring to one rank, and rings of less than the full size.
     for (seed, ranks) in [1, 2, 2, 3, 5, 17, 70].into_iter().enumerate() {
         let mut node = Node::new(ranks, seed as u64);
         let mut rng = fastrand::Rng::with_seed(seed as u64);

@@ -3,7 +3,7 @@
 //! | way | frames | who copies |
 //! |---|---|---|
 //! | single copy | `Fin` | The receiver, through the kernel, from the address in the offer. |
-//! | pipelined | `Cts`, then `Data` | Both at once, through the ring. |
+//! | pipelined | `Cts`, then `Data` | Both at once, through the ring or the inbox. |
 //! | GPU IPC | `Cts` with a handle, then `Copied` | The sender, from GPU to GPU. One that cannot sends `Data`. |
 //!
 //! Frames name offers and pulls by keys with a generation, so one that comes after its transfer was given up
@@ -313,7 +313,7 @@ impl SharedMemory {
     }
 
     fn try_send_control(&mut self, to: usize, kind: FrameKind, payload: &[u8]) -> bool {
-        self.rings
+        self.senders
             .try_send(to, kind, Envelope::default(), payload.len(), |into| into.copy_from_slice(payload))
     }
 
@@ -362,7 +362,7 @@ impl SharedMemory {
     /// Sends at most a ring's worth, so that data coming the other way is read in between.
     fn send_data(&mut self, to: usize, data: &UserBuf, stream: &mut Stream, wants_fin: bool) {
         let Stream { handshake, sent, pipeline } = stream;
-        let (total, stop) = (handshake.bytes as usize, *sent + 4 * self.rings.max_payload());
+        let (total, stop) = (handshake.bytes as usize, *sent + 4 * self.segment.max_payload());
         let frame_bytes = (total / FRAMES_PER_TRANSFER)
             .max(USUAL_FRAME_BYTES.min(total / 4))
             .next_multiple_of(FRAME_ALIGNMENT)
@@ -412,7 +412,8 @@ impl SharedMemory {
             is_alone: self.bulk.open[from] == 0,
             is_exchange: self.bulk.has_offers(),
         };
-        let (method, trial) = self.policy.choose(transfer, || self.rings.is_beating(from), &self.clock);
+        let (method, trial) =
+            self.policy.choose(transfer, || self.segment.presence(from).is_beating(), &self.clock);
         self.open_transfer(from);
         let pull =
             Pull { from, offer, into, received: 0, token, reduce, pipeline: Pipeline::default(), trial };
@@ -446,11 +447,7 @@ impl SharedMemory {
         let Pull { from, offer, ref into, ref mut received, .. } = *self.bulk.pulls.get_mut(key)?;
         let (slice, began) = (into.part(*received, SLICE_BYTES.min(into.len() - *received)), (self.clock)());
         let address = offer.address + *received as u64;
-        if !self
-            .bulk
-            .reader
-            .as_mut()
-            .is_some_and(|reader| reader.read(self.rings.segment(), from, address, &slice))
+        if !self.bulk.reader.as_mut().is_some_and(|reader| reader.read(&self.segment, from, address, &slice))
         {
             *received = 0;
             self.policy.rule_out_single_copy(from);

@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 use crate::transport::Clock;
 
 /// Shorter payloads are bound by latency, and too short to time.
-pub(super) const MIN_TIMED_BYTES: usize = 4096;
+const MIN_TIMED_BYTES: usize = 4096;
 /// Below this a system call costs too much, and above it two cores win.
 const SINGLE_COPY_BYTES: RangeInclusive<usize> = 16 << 10..=16 << 20;
 /// A longer transfer does not stay in a core's cache, so the pipeline wins if the sender is there.
@@ -175,9 +175,19 @@ impl CopyPolicy {
         self.peers[from].is_unreadable = true;
     }
 
-    /// Copies `data` to `into`, which starts a cache line in the ring to rank `to`.
+    /// Copies `data` to `into`, which is a frame's payload for rank `to`.
+    #[inline(always)]
+    pub fn fill(&mut self, to: usize, data: &UserBuf, into: &mut [u8], clock: &Clock) {
+        if into.len() < MIN_TIMED_BYTES {
+            data.read_at(0, into)
+        } else {
+            self.fill_timed(to, data.clone(), into, clock)
+        }
+    }
+
+    /// `into` starts a cache line.
     #[inline(never)]
-    pub fn fill_ring(&mut self, to: usize, data: UserBuf, into: &mut [u8], clock: &Clock) {
+    fn fill_timed(&mut self, to: usize, data: UserBuf, into: &mut [u8], clock: &Clock) {
         // The driver's time would say nothing about the cache.
         if data.gpu().is_some() {
             return data.read_at(0, into);

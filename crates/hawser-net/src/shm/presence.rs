@@ -1,13 +1,18 @@
-//! What a rank shows its neighbours: whether it sleeps, whether it is congested, where it runs, and its doorbell.
+//! What a rank shows its neighbours: whether it sleeps, whether it is congested, where it runs, its doorbell,
+//! and the head of its inbox.
 
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering, fence};
 use std::time::Duration;
 
 use rustix::thread::futex;
 
 use super::cma::Proof;
 use super::doorbell::NAME_BYTES;
-use super::segment::MAX_LOCAL_RANKS;
+use super::inbox::InboxHead;
+use super::rank_set::RankSet;
+
+/// A few microseconds' worth.
+const HEARTBEAT_CHECKS: u32 = 128;
 
 /// Keeps a value on cache lines of its own, also where lines are 128 bytes or are fetched in pairs.
 #[repr(C, align(128))]
@@ -32,10 +37,13 @@ pub struct Presence {
     pub(super) proof: Proof,
     /// Written once, as the rank joins. Whatever shows that it has joined, such as a frame, publishes it.
     domain: [AtomicU32; 2],
+    /// How many rings have been opened to the rank, and are not given back.
+    pub(super) polled_rings: AtomicU32,
     /// Counts the polls in which the rank has had a send waiting for its receiver.
-    pub(super) beats: CachePadded<AtomicU32>,
-    /// A bit per unpolled sender that has written to its ring.
-    pub(super) marks: CachePadded<[AtomicU64; MAX_LOCAL_RANKS / 64]>,
+    beats: CachePadded<AtomicU32>,
+    /// The ranks whose frames for this one wait for room, so that it can wake them if they stay away.
+    pub(super) backlogged: CachePadded<RankSet>,
+    pub(super) inbox: InboxHead,
 }
 
 impl Presence {
@@ -92,8 +100,17 @@ impl Presence {
         self.congested.load(Ordering::Relaxed)
     }
 
-    pub(super) fn mark(&self, sender: usize) {
-        // Release pairs with the swap in `Rings::poll`.
-        self.marks[sender / 64].fetch_or(1 << (sender % 64), Ordering::Release);
+    /// Shows that this rank is polling, and so is there to copy what it has offered.
+    #[inline]
+    pub(super) fn beat(&self) {
+        self.beats.store(self.beats.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
+    }
+
+    pub(super) fn is_beating(&self) -> bool {
+        let before = self.beats.load(Ordering::Relaxed);
+        (0..HEARTBEAT_CHECKS).any(|_| {
+            std::hint::spin_loop();
+            self.beats.load(Ordering::Relaxed) != before
+        })
     }
 }

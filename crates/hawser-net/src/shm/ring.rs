@@ -37,14 +37,14 @@ struct Slot {
 struct Credit {
     frames: AtomicU32,
     bytes: AtomicU32,
-    polled: AtomicBool,
+    /// The reader has gone, and the ring may get another.
+    is_given_back: AtomicBool,
 }
 
 /// All zeroes at first. The byte ring follows it.
 #[repr(C)]
 pub(super) struct RingHead {
     credit: CachePadded<Credit>,
-    backlogged: CachePadded<AtomicBool>,
     slots: [Slot; SLOTS as usize],
 }
 
@@ -68,8 +68,8 @@ struct End {
 unsafe impl Send for End {}
 
 impl End {
-    fn new(segment: &Segment, from: usize, to: usize, other: usize) -> Self {
-        let (head, capacity) = (segment.ring(from, to), segment.ring_bytes() as u32);
+    fn new(segment: &Segment, owner: usize, ring: usize, other: usize) -> Self {
+        let (head, capacity) = (segment.ring(owner, ring), segment.ring_bytes() as u32);
         Self { head, other: segment.presence(other).into(), frames: 0, bytes: 0, capacity }
     }
 
@@ -109,24 +109,30 @@ pub(super) struct Sender {
     /// The counters may reach these before the reader's credit has to be read again.
     frame_limit: u32,
     byte_limit: u32,
-    polled: bool,
-    me: u32,
     bytes_sent: u64,
 }
 
 impl Sender {
     /// # Safety
-    /// The segment outlives the result, which is the only sender to `to` that this rank makes.
-    pub unsafe fn new(segment: &Segment, to: usize, polled: bool) -> Self {
-        let end = End::new(segment, segment.me(), to, to);
-        Self {
-            frame_limit: SLOTS,
-            byte_limit: end.capacity,
-            end,
-            polled,
-            me: segment.me() as u32,
-            bytes_sent: 0,
+    /// The segment outlives the result. This rank's ring of that number is new or reclaimed, and has no other sender.
+    pub unsafe fn new(segment: &Segment, ring: usize, to: usize) -> Self {
+        let end = End::new(segment, segment.me(), ring, to);
+        Self { frame_limit: SLOTS, byte_limit: end.capacity, end, bytes_sent: 0 }
+    }
+
+    /// Makes one of this rank's rings as new, if its reader has given it back.
+    pub fn reclaim(segment: &Segment, ring: usize) -> bool {
+        // SAFETY: as in `End::head`.
+        let RingHead { credit, slots } = unsafe { segment.ring(segment.me(), ring).as_ref() };
+        // Acquire pairs with the release in `Receiver::give_back`.
+        if !credit.is_given_back.load(Ordering::Acquire) {
+            return false;
         }
+        // The frame that opens the ring again publishes these.
+        credit.is_given_back.store(false, Ordering::Relaxed);
+        let counters = slots.iter().map(|slot| &slot.stamp).chain([&credit.frames, &credit.bytes]);
+        counters.for_each(|counter| counter.store(0, Ordering::Relaxed));
+        true
     }
 
     #[inline(always)]
@@ -140,10 +146,6 @@ impl Sender {
 
     pub fn frames_sent(&self) -> u32 {
         self.end.frames
-    }
-
-    pub fn set_backlogged(&self, backlogged: bool) {
-        self.end.head().backlogged.store(backlogged, Ordering::Relaxed);
     }
 
     /// Where the next frame's payload would lie, and the byte counter after it. `None` if the ring is full.
@@ -197,9 +199,6 @@ impl Sender {
             self.end.bytes = after;
             self.claim_next_payload(len);
         }
-        if !self.polled {
-            self.mark();
-        }
         self.end.other().wake();
         true
     }
@@ -211,12 +210,6 @@ impl Sender {
             (0..len).step_by(LINE).for_each(|offset| claim_line(at.wrapping_add(offset)));
         }
     }
-
-    #[cold]
-    fn mark(&mut self) {
-        self.end.other().mark(self.me as usize);
-        self.polled = self.end.head().credit.polled.load(Ordering::Relaxed);
-    }
 }
 
 pub(super) struct Receiver {
@@ -225,23 +218,17 @@ pub(super) struct Receiver {
 
 impl Receiver {
     /// # Safety
-    /// The segment outlives the result, which is the only receiver from `from` that this rank makes.
-    pub unsafe fn new(segment: &Segment, from: usize) -> Self {
-        Self { end: End::new(segment, from, segment.me(), from) }
+    /// The segment outlives the result. The ring of that number, of rank `from`, is unread and has no other receiver.
+    pub unsafe fn new(segment: &Segment, from: usize, ring: usize) -> Self {
+        Self { end: End::new(segment, from, ring, from) }
     }
 
     pub fn frames_taken(&self) -> u32 {
         self.end.frames
     }
 
-    /// Tells the sender to stop marking. False if it had been told.
-    pub fn start_polling(&self) -> bool {
-        !self.end.head().credit.polled.swap(true, Ordering::Relaxed)
-    }
-
-    pub fn sender_is_backlogged(&self) -> bool {
-        // A ring that never carried a frame is not full, and its pages stay untouched.
-        self.end.frames != 0 && self.end.head().backlogged.load(Ordering::Relaxed)
+    pub fn give_back(self) {
+        self.end.head().credit.is_given_back.store(true, Ordering::Release);
     }
 
     #[inline(always)]
@@ -257,6 +244,10 @@ impl Receiver {
             }
             std::hint::spin_loop();
         }
+    }
+
+    pub fn front(&self) -> Option<Frame<'_>> {
+        self.next().map(|(frame, _)| frame)
     }
 
     /// The oldest frame, and the byte counter after it.

@@ -10,35 +10,50 @@ use hawser_sys::shared_memory::{self, Mapping};
 
 use super::doorbell::{Doorbell, NAME_BYTES};
 use super::handout::{SegmentKey, SegmentServer};
+use super::inbox;
 use super::presence::Presence;
 use super::ring::RingHead;
+use super::slots::{SLOTS_PER_RANK, SharedSlot};
 
 pub const MAX_LOCAL_RANKS: usize = 4096;
-/// The byte rings that lead to one rank add up to about this.
-const BYTES_PER_RANK: usize = 4 << 20;
-const MIN_RING_BYTES: usize = 32 << 10;
+/// A host of up to this many ranks has a ring for each pair, and no inboxes.
+const MAX_RINGS_PER_RANK: usize = 16;
+/// This over the number of ranks is the size of a byte ring, within the bounds below.
+const RING_SCALE_BYTES: usize = 4 << 20;
+const MIN_RING_BYTES: usize = 4 * super::EAGER_BYTES;
 const MAX_RING_BYTES: usize = 256 << 10;
+const PAGE_BYTES: usize = 4096;
 
 pub struct Segment {
     mapping: Mapping,
     doorbell: Doorbell,
     me: usize,
     ranks: usize,
+    layout: Layout,
+    is_claimed: AtomicBool,
+}
+
+/// The presences come first, and then the shared slots, the inboxes' blocks and the rings. Each rank has a fixed number
+/// of each. All ranks' blocks or rings of one number lie together, so that the few in use need few page tables.
+struct Layout {
     ring_bytes: usize,
-    rings_claimed: AtomicBool,
+    block_bytes: usize,
+    slots: usize,
+    blocks: usize,
+    rings: usize,
+    end: usize,
 }
 
-fn ring_bytes(ranks: usize) -> usize {
-    1 << (BYTES_PER_RANK / ranks).clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2()
-}
-
-/// The presences come first, then the rings.
-fn ring_offset(ranks: usize, index: usize) -> usize {
-    ranks * size_of::<Presence>() + index * (size_of::<RingHead>() + ring_bytes(ranks))
-}
-
-fn total_bytes(ranks: usize) -> usize {
-    ring_offset(ranks, ranks * ranks)
+impl Layout {
+    fn of(ranks: usize) -> Self {
+        let ring_bytes = 1 << (RING_SCALE_BYTES / ranks).clamp(MIN_RING_BYTES, MAX_RING_BYTES).ilog2();
+        let block_bytes = if ranks > MAX_RINGS_PER_RANK { inbox::block_bytes(ring_bytes / 4) } else { 0 };
+        let slots = ranks * size_of::<Presence>();
+        let blocks = (slots + ranks * SLOTS_PER_RANK * size_of::<SharedSlot>()).next_multiple_of(PAGE_BYTES);
+        let rings = blocks + ranks * inbox::BLOCKS * block_bytes;
+        let end = rings + ranks * ranks.min(MAX_RINGS_PER_RANK) * (size_of::<RingHead>() + ring_bytes);
+        Self { ring_bytes, block_bytes, slots, blocks, rings, end }
+    }
 }
 
 impl Segment {
@@ -54,7 +69,7 @@ impl Segment {
                 "{ranks} ranks on one host are more than the limit of {MAX_LOCAL_RANKS}"
             )));
         }
-        let file = shared_memory::create(total_bytes(ranks))?;
+        let file = shared_memory::create(Layout::of(ranks).end)?;
         let segment = Self::map(&file, doorbell, me, ranks, hardware::domain())?;
         if let Some(server) = server.filter(|_| ranks > 1) {
             server.file = Some(file);
@@ -70,7 +85,7 @@ impl Segment {
     /// One for each rank of a simulated host, all in this process. [`Presence::set_domain`] says where each runs.
     #[cfg(feature = "sim")]
     pub fn simulated(ranks: usize) -> io::Result<Vec<Self>> {
-        let file = shared_memory::create(total_bytes(ranks))?;
+        let file = shared_memory::create(Layout::of(ranks).end)?;
         (0..ranks).map(|me| Self::map(&file, Doorbell::open(fastrand::u64(..))?, me, ranks, [0; 2])).collect()
     }
 
@@ -81,9 +96,9 @@ impl Segment {
         ranks: usize,
         domain: [u32; 2],
     ) -> io::Result<Self> {
-        let mapping = Mapping::new(file, total_bytes(ranks))?;
-        let segment =
-            Self { mapping, doorbell, me, ranks, ring_bytes: ring_bytes(ranks), rings_claimed: false.into() };
+        let layout = Layout::of(ranks);
+        let mapping = Mapping::new(file, layout.end)?;
+        let segment = Self { mapping, doorbell, me, ranks, layout, is_claimed: false.into() };
         segment.own_presence().set_domain(domain);
         for (shown, byte) in segment.presence(me).doorbell.iter().zip(segment.doorbell.name()) {
             shown.store(*byte, Ordering::Relaxed);
@@ -127,16 +142,59 @@ impl Segment {
 
     #[inline]
     pub(super) fn ring_bytes(&self) -> usize {
-        self.ring_bytes
+        self.layout.ring_bytes
     }
 
-    pub(super) fn ring(&self, from: usize, to: usize) -> NonNull<RingHead> {
-        assert!(from < self.ranks && to < self.ranks);
-        // SAFETY: the index is below `ranks * ranks`, so the offset lies within the mapping.
-        unsafe { self.mapping.base().add(ring_offset(self.ranks, to * self.ranks + from)).cast() }
+    /// Of one frame, in a ring or an inbox.
+    #[inline]
+    pub(super) fn max_payload(&self) -> usize {
+        self.ring_bytes() / 4
     }
 
-    pub(super) fn claim_rings(&self) {
-        assert!(!self.rings_claimed.swap(true, Ordering::Relaxed), "a rank has one end of each ring");
+    pub(super) fn rings_per_rank(&self) -> usize {
+        self.ranks.min(MAX_RINGS_PER_RANK)
+    }
+
+    /// If so, a ring's number is the rank that it leads to.
+    pub(super) fn has_ring_for_each_pair(&self) -> bool {
+        self.ranks <= MAX_RINGS_PER_RANK
+    }
+
+    pub(super) fn ring(&self, owner: usize, ring: usize) -> NonNull<RingHead> {
+        assert!(owner < self.ranks && ring < self.rings_per_rank());
+        let offset = (ring * self.ranks + owner) * (size_of::<RingHead>() + self.ring_bytes());
+        // SAFETY: the layout has room for that many rings.
+        unsafe { self.mapping.base().add(self.layout.rings + offset).cast() }
+    }
+
+    #[inline]
+    pub(super) fn inbox_block(&self, owner: usize, block: usize) -> NonNull<u8> {
+        assert!(owner < self.ranks && block < inbox::BLOCKS && !self.has_ring_for_each_pair());
+        let offset = (block * self.ranks + owner) * self.layout.block_bytes;
+        // SAFETY: the layout has room for that many blocks.
+        unsafe { self.mapping.base().add(self.layout.blocks + offset) }
+    }
+
+    pub(super) fn shared_slot(&self, owner: usize, slot: usize) -> &SharedSlot {
+        assert!(owner < self.ranks && slot < SLOTS_PER_RANK);
+        let index = owner * SLOTS_PER_RANK + slot;
+        // SAFETY: the layout has room for that many slots, which are an atomic and a cell, and valid as zeroes.
+        unsafe { self.mapping.base().add(self.layout.slots).cast::<SharedSlot>().add(index).as_ref() }
+    }
+
+    pub(super) fn claim(&self) {
+        assert!(!self.is_claimed.swap(true, Ordering::Relaxed), "a rank has one end of each queue");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_of_a_large_host_adds_under_2_mib_to_the_segment() {
+        for ranks in [33, 56, 128, 256, 512, MAX_LOCAL_RANKS] {
+            assert!(Layout::of(ranks).end < ranks * (2 << 20), "{ranks} ranks");
+        }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::rings::Rings;
+use super::Segment;
 use crate::transport::Urgency;
 
 /// A rank inside MPI answers well within this.
@@ -70,24 +70,24 @@ impl Wakeups {
         self.polls_to_check == 0
     }
 
-    pub(super) fn check(&mut self, rings: &Rings, now: Duration) {
+    /// `frames` counts those that have passed between this rank and another, in both directions.
+    pub(super) fn check(&mut self, segment: &Segment, frames: impl Fn(usize) -> u32, now: Duration) {
+        let backlogged = &segment.own_presence().backlogged;
         // A rank whose frames for us wait for room needs a poll to send them, whether or not we know of them.
         if now >= self.next_backlog_scan {
             self.next_backlog_scan = now + FIRST;
-            (0..self.ranks.len())
-                .filter(|&rank| rings.is_sender_backlogged(rank))
-                .for_each(|rank| _ = self.list(rank));
+            backlogged.iter(segment.ranks()).for_each(|rank| _ = self.list(rank));
         }
         self.polls_to_check = POLLS_PER_CHECK;
         self.listed.retain(|&rank| {
             let awaited = &mut self.ranks[rank];
-            awaited.is_listed = awaited.waits != [0; 2] || rings.is_sender_backlogged(rank);
+            awaited.is_listed = awaited.waits != [0; 2] || backlogged.contains(rank);
             let is_urgent = awaited.waits[Urgency::High as usize] > 0;
             if is_urgent {
                 self.polls_to_check = POLLS_PER_CHECK_IF_URGENT;
             }
-            if awaited.is_listed && awaited.is_overdue(rings.frames_exchanged(rank), is_urgent, now) {
-                rings.segment().ring_doorbell(rank);
+            if awaited.is_listed && awaited.is_overdue(frames(rank), is_urgent, now) {
+                segment.ring_doorbell(rank);
             }
             awaited.is_listed
         });

@@ -22,7 +22,7 @@ pub use self::credit::UNEXPECTED_OVERHEAD_BYTES;
 use self::loopback::Loopback;
 pub use self::receive::{Linger, Miss};
 pub use self::rendezvous::{FusedReduce, Offer, OfferKind};
-use crate::shm::SharedMemory;
+use crate::shm::{self, SharedMemory};
 pub use crate::shm::{Frame, INLINE_BYTES};
 use crate::{Network, Notice, Usage};
 
@@ -217,7 +217,7 @@ impl Transports {
             Route::SharedMemory(_) => Limits {
                 frame_bytes: self.shm().frame_bytes(),
                 reduces_in_pull: true,
-                ..alike(self.shm().eager_bytes())
+                ..alike(shm::EAGER_BYTES)
             },
             Route::Network | Route::Failed => Limits {
                 eager_bytes: self.credits.eager_bytes(peer),
@@ -247,20 +247,24 @@ impl Transports {
     /// Sends a whole message, if the limits, the peer and the transport all allow it.
     #[inline(always)]
     pub fn try_eager(&mut self, to: Peer, envelope: Envelope, data: &UserBuf, more: More) -> Post {
-        let Some(&Route::SharedMemory(local)) = self.routes.get(to.index()) else {
-            return self.try_eager_elsewhere(
-                to,
-                envelope.context,
-                (envelope.source, envelope.tag),
-                data.clone(),
-                more,
-            );
-        };
-        let shm = self.shm();
-        if data.len() > INLINE_BYTES && data.len() > shm.eager_bytes() || shm.is_congested(local.into()) {
-            return Post::Refused;
+        if let Some(&Route::SharedMemory(local)) = self.routes.get(to.index())
+            && let Some(post) = self.shm().try_eager_by_ring(local.into(), envelope, data)
+        {
+            return post;
         }
-        shm.try_send(local.into(), FrameKind::Eager, envelope, data)
+        self.try_eager_elsewhere(to, envelope.context, (envelope.source, envelope.tag), data.clone(), more)
+    }
+
+    /// Sends one whole message to each of the leading peers, and returns to how many. That is as far as they are
+    /// other ranks of this host for which [`Self::try_eager`] would be done, and may be none. The payload is
+    /// written once, to a slot that all of them read, unless that would gain nothing or no slot is free.
+    pub fn try_eager_to_many(&mut self, to: &[Peer], envelope: Envelope, data: &UserBuf) -> usize {
+        let Some(shm) = self.shm.as_mut().filter(|_| data.len() <= shm::EAGER_BYTES) else { return 0 };
+        let local = to.iter().map_while(|peer| match self.routes.get(peer.index()) {
+            Some(&Route::SharedMemory(local)) => Some(usize::from(local)),
+            _ => None,
+        });
+        shm.try_eager_to_many(local, envelope, data)
     }
 
     /// It takes the envelope in parts and the data by value, so that the caller can keep its own in registers.

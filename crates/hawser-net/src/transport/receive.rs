@@ -61,13 +61,14 @@ impl Transports {
         any
     }
 
-    /// Shows `take` the next frame from `from` where it lies, and consumes it if `take` gives `Some`.
+    /// If the next frame from `from` is an eager message, shows it to `take` where it lies, and consumes it if that
+    /// gives `Some`. A message that was refused may be shown again.
     #[inline(always)]
     pub fn try_receive<R>(
         &mut self,
         from: Peer,
         linger: Linger,
-        take: impl FnOnce(Frame<'_>) -> Option<R>,
+        take: impl Fn(Frame<'_>) -> Option<R>,
     ) -> Result<R, Miss> {
         let Some(&Route::SharedMemory(local)) = self.routes.get(from.index()) else {
             return Err(Miss::NeedsPoll);

@@ -1,5 +1,7 @@
 //! The transports of one simulated host, whose ranks all live in this process.
 
+mod traffic;
+
 use std::sync::Arc;
 use std::time::Duration;
 
