@@ -6,6 +6,7 @@
 # make check-dist           install each package outside the checkout, and run programs on it
 # make conformance          run the suites of MPICH and mpi4py whole, rsmpi's examples, more applications; needs micromamba
 # make faults               measure the stalls that link faults cause; needs root
+# make scale                time the collectives' plans on a model of 1,000 hosts
 # make iwarp                cut a rail under a job on Soft-iWARP; needs root
 # make bench                time Hawser against its peers
 
@@ -23,7 +24,7 @@ LINK_CHECK := $(STAGE)/lib/hawser/link-check-standard
 SKIPPED := build/tests/skipped
 RUFF := build/ruff/bin/ruff
 
-.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults iwarp bench clean FORCE
+.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults scale iwarp bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries manual
@@ -114,6 +115,9 @@ faults: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test link_faults -- --nocapture --test-threads 1 outage
 	lab/faults
 	lab/diagnoses
+
+scale:
+	$(CARGO) test --locked --release -p hawser-proto --lib -- --ignored plan::
 
 iwarp: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test lab -- --ignored iwarp

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use hawser_tests::{
-    Abi, Cluster, Cut, Job, Outcome, Scratch, TestDriver, compile_with, mpirun, prefix, tool,
+    Abi, Cluster, Cut, Job, Outcome, Scratch, TestDriver, compile_with, mpirun, prefix, repository, tool,
 };
 
 const VENDORS: [TestDriver; 2] = [TestDriver::Cuda, TestDriver::Rocm6];
@@ -191,6 +191,20 @@ fn a_program_without_a_gpu_gets_no_driver_and_can_unload_its_libraries() {
             &scratch,
         );
     }
+}
+
+#[test]
+fn a_librarys_constructor_can_wait_for_another_threads_call() {
+    let scratch = Scratch::default();
+    let (source, library) =
+        (repository().join("tests/programs/gpu/constructor.c"), scratch.path().join("library.so"));
+    Job::new("cc")
+        .args(["-Wall", "-Werror", "-DAS_LIBRARY", "-shared", "-fPIC", "-o"])
+        .arg(&library)
+        .arg(source)
+        .run()
+        .healthy();
+    passes(mpirun(2).arg(program("constructor", Abi::Standard)).arg(&library), &scratch);
 }
 
 #[test]

@@ -6,6 +6,9 @@
     unsafe_op_in_unsafe_fn,
     reason = "every pointer is the C caller's, and is used as the standard says"
 )]
+//!
+//! Each is made twice. An entry point has the one without `ASKS_GPU`, which saves no registers for a call to a driver. The
+//! general path tries the other first, once a driver is loaded.
 
 use std::ffi::{c_int, c_void};
 
@@ -13,6 +16,7 @@ use hawser_core::runtime::lock_quickly;
 use hawser_core::{CommId, Items, Location, More, OpId, Pattern, Regular, RequestId, Source, TypeId, WinId};
 use hawser_data::{BuiltinOp, Primitive};
 use hawser_proto::Result;
+use hawser_sys::gpu;
 
 use crate::abi::Abi;
 use crate::handle::Handle;
@@ -34,18 +38,23 @@ fn pattern<A: Abi>(comm: Handle<A, CommId>, source: Source, tag: c_int) -> Optio
 }
 
 #[inline(always)]
-unsafe fn items<A: Abi>(address: *mut c_void, count: impl Count, datatype: TypeId) -> Option<Items> {
+unsafe fn items<A: Abi, const ASKS_GPU: bool>(
+    address: *mut c_void,
+    count: impl Count,
+    datatype: TypeId,
+) -> Option<Items> {
     const { assert!(A::IN_PLACE == 1 || A::IN_PLACE == usize::MAX) };
     let is_special = address.addr().wrapping_add(1) <= 2;
-    if is_special && count.into() != 0 {
+    if is_special && count.into() != 0 || !ASKS_GPU && gpu::is_loaded() {
         return None;
     }
-    Items::new(address.cast(), u32::try_from(count.into()).ok()?, datatype)
+    let make = if ASKS_GPU { Items::new } else { Items::on_host };
+    make(address.cast(), u32::try_from(count.into()).ok()?, datatype)
 }
 
 /// Every wildcard and `MPI_PROC_NULL` is negative, so the engine takes it for no rank.
 #[inline(always)]
-pub unsafe fn send<A: Abi>(
+pub unsafe fn send<A: Abi, const ASKS_GPU: bool>(
     buffer: *mut c_void,
     count: impl Count,
     datatype: Handle<A, TypeId>,
@@ -53,7 +62,8 @@ pub unsafe fn send<A: Abi>(
     tag: c_int,
     comm: Handle<A, CommId>,
 ) -> Option<Result<()>> {
-    let (data, comm) = (items::<A>(buffer, count, datatype.recognised()?)?, comm.likely(CommId::WORLD)?);
+    let (data, comm) =
+        (items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?, comm.likely(CommId::WORLD)?);
     lock_quickly()?.p2p().attempt(
         #[inline(always)]
         |p2p| p2p.try_send(comm, to, tag, &data.buffer(), More::No).then_some(Ok(())),
@@ -61,7 +71,7 @@ pub unsafe fn send<A: Abi>(
 }
 
 #[inline(always)]
-pub unsafe fn isend<A: Abi>(
+pub unsafe fn isend<A: Abi, const ASKS_GPU: bool>(
     buffer: *mut c_void,
     count: impl Count,
     datatype: Handle<A, TypeId>,
@@ -70,8 +80,11 @@ pub unsafe fn isend<A: Abi>(
     comm: Handle<A, CommId>,
     request: *mut Handle<A, RequestId>,
 ) -> Option<Result<()>> {
-    let (data, comm, request) =
-        (items::<A>(buffer, count, datatype.recognised()?)?, comm.likely(CommId::WORLD)?, request.as_mut()?);
+    let (data, comm, request) = (
+        items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?,
+        comm.likely(CommId::WORLD)?,
+        request.as_mut()?,
+    );
     lock_quickly()?.p2p().attempt(
         #[inline(always)]
         |p2p| p2p.try_send(comm, to, tag, &data.buffer(), More::Yes).then_some(()),
@@ -81,7 +94,7 @@ pub unsafe fn isend<A: Abi>(
 }
 
 #[inline(always)]
-pub unsafe fn recv<A: Abi>(
+pub unsafe fn recv<A: Abi, const ASKS_GPU: bool>(
     buffer: *mut c_void,
     count: impl Count,
     datatype: Handle<A, TypeId>,
@@ -90,15 +103,17 @@ pub unsafe fn recv<A: Abi>(
     comm: Handle<A, CommId>,
     status: *mut CStatus<A>,
 ) -> Option<Result<()>> {
-    let (into, pattern) =
-        (items::<A>(buffer, count, datatype.recognised()?)?, pattern(comm, Source::Rank(from), tag)?);
+    let (into, pattern) = (
+        items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?,
+        pattern(comm, Source::Rank(from), tag)?,
+    );
     let received = lock_quickly()?.try_receive(pattern, &into.buffer())?;
     report(CStatus::wanted(status), received);
     Some(Ok(()))
 }
 
 #[inline(always)]
-pub unsafe fn irecv<A: Abi>(
+pub unsafe fn irecv<A: Abi, const ASKS_GPU: bool>(
     buffer: *mut c_void,
     count: impl Count,
     datatype: Handle<A, TypeId>,
@@ -107,7 +122,7 @@ pub unsafe fn irecv<A: Abi>(
     comm: Handle<A, CommId>,
     request: *mut Handle<A, RequestId>,
 ) -> Option<Result<()>> {
-    let (into, request) = (items::<A>(buffer, count, datatype.recognised()?)?, request.as_mut()?);
+    let (into, request) = (items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?, request.as_mut()?);
     let pattern = pattern(comm, if from == A::ANY_SOURCE { Source::Any } else { Source::Rank(from) }, tag)?;
     let id = lock_quickly()?.p2p().attempt(
         #[inline(always)]
@@ -118,7 +133,7 @@ pub unsafe fn irecv<A: Abi>(
 }
 
 #[inline(always)]
-pub unsafe fn wait<A: Abi>(
+pub unsafe fn wait<A: Abi, const ASKS_GPU: bool>(
     request: *mut Handle<A, RequestId>,
     status: *mut CStatus<A>,
 ) -> Option<Result<()>> {
@@ -133,26 +148,26 @@ pub unsafe fn wait<A: Abi>(
 }
 
 #[inline(always)]
-pub unsafe fn barrier<A: Abi>(comm: Handle<A, CommId>) -> Option<Result<()>> {
+pub unsafe fn barrier<A: Abi, const ASKS_GPU: bool>(comm: Handle<A, CommId>) -> Option<Result<()>> {
     let comm = comm.likely(CommId::WORLD)?;
     lock_quickly()?.try_collective(comm, Regular::barrier())
 }
 
 #[inline(always)]
-pub unsafe fn bcast<A: Abi>(
+pub unsafe fn bcast<A: Abi, const ASKS_GPU: bool>(
     buffer: *mut c_void,
     count: impl Count,
     datatype: Handle<A, TypeId>,
     root: c_int,
     comm: Handle<A, CommId>,
 ) -> Option<Result<()>> {
-    let data = items::<A>(buffer, count, datatype.recognised()?)?;
+    let data = items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?;
     let comm = comm.likely(CommId::WORLD)?;
     lock_quickly()?.try_collective(comm, Regular::broadcast(&data.buffer(), root))
 }
 
 #[inline(always)]
-pub unsafe fn allreduce<A: Abi>(
+pub unsafe fn allreduce<A: Abi, const ASKS_GPU: bool>(
     send: *mut c_void,
     receive: *mut c_void,
     count: impl Count,
@@ -161,12 +176,13 @@ pub unsafe fn allreduce<A: Abi>(
     comm: Handle<A, CommId>,
 ) -> Option<Result<()>> {
     let datatype = datatype.recognised()?;
-    let output = items::<A>(receive, count, datatype)?;
+    let output = items::<A, ASKS_GPU>(receive, count, datatype)?;
     // MPICH's programs may be refused for either.
     if send == receive || datatype == TypeId::of(Primitive::Byte) {
         return None;
     }
-    let input = if send.addr() == A::IN_PLACE { output } else { items::<A>(send, count, datatype)? };
+    let input =
+        if send.addr() == A::IN_PLACE { output } else { items::<A, ASKS_GPU>(send, count, datatype)? };
     let (comm, op) = (comm.likely(CommId::WORLD)?, op.likely(OpId::of(BuiltinOp::Sum))?);
     lock_quickly()?.try_collective(comm, Regular::allreduce(&input.buffer(), &output.buffer(), op, datatype))
 }
@@ -175,12 +191,12 @@ macro_rules! transfers {
     ($($name:ident $method:ident),+) => {$(
         #[inline(always)]
         #[allow(clippy::too_many_arguments, reason = "they are the standard's")]
-        pub unsafe fn $name<A: Abi>(
+        pub unsafe fn $name<A: Abi, const ASKS_GPU: bool>(
             origin: *mut c_void, count: impl Count, datatype: Handle<A, TypeId>,
             rank: c_int, displacement: isize, target_count: impl Count, target_type: Handle<A, TypeId>,
             window: Handle<A, WinId>,
         ) -> Option<Result<()>> {
-            let origin = items::<A>(origin, count, datatype.recognised()?).filter(|_| count.into() == target_count.into() && datatype.is(target_type))?;
+            let origin = items::<A, ASKS_GPU>(origin, count, datatype.recognised()?).filter(|_| count.into() == target_count.into() && datatype.is(target_type))?;
             lock_quickly()?.windows.$method(Location { window: window.known()?, rank, displacement }, origin).map(Ok)
         }
     )+};
@@ -189,7 +205,7 @@ macro_rules! transfers {
 transfers!(put try_put, get try_get);
 
 #[inline(always)]
-pub unsafe fn fetch_and_op<A: Abi>(
+pub unsafe fn fetch_and_op<A: Abi, const ASKS_GPU: bool>(
     origin: *mut c_void,
     result: *mut c_void,
     datatype: Handle<A, TypeId>,
@@ -199,20 +215,25 @@ pub unsafe fn fetch_and_op<A: Abi>(
     window: Handle<A, WinId>,
 ) -> Option<Result<()>> {
     let datatype = datatype.recognised()?;
-    let (result, place) =
-        (items::<A>(result, 1, datatype)?, Location { window: window.known()?, rank, displacement });
+    let (result, place) = (
+        items::<A, ASKS_GPU>(result, 1, datatype)?,
+        Location { window: window.known()?, rank, displacement },
+    );
     lock_quickly()?
         .windows
         .try_fetch_and_op(
             place,
             op.likely(OpId::of(BuiltinOp::Sum))?,
-            items::<A>(origin, 1, datatype),
+            items::<A, ASKS_GPU>(origin, 1, datatype),
             result,
         )
         .map(Ok)
 }
 
 #[inline(always)]
-pub unsafe fn win_flush<A: Abi>(rank: c_int, window: Handle<A, WinId>) -> Option<Result<()>> {
+pub unsafe fn win_flush<A: Abi, const ASKS_GPU: bool>(
+    rank: c_int,
+    window: Handle<A, WinId>,
+) -> Option<Result<()>> {
     lock_quickly()?.windows.try_flush(window.known()?, rank).map(Ok)
 }

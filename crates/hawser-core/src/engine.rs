@@ -24,8 +24,8 @@ pub struct Engine {
     events: Vec<Event>,
 }
 
-// SAFETY: only the counted communicators keep it from being `Send`. No public call hands one out, and the crate keeps
-// them only inside the engine, so all counts of one move to another thread together.
+// SAFETY: only counted communicators, and plans with their counted parts, keep it from being `Send`. No public call
+// hands one out, and the crate keeps them only inside the engine, so all counts of one move to another thread together.
 unsafe impl Send for Engine {}
 
 impl Engine {

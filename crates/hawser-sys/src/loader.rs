@@ -9,10 +9,12 @@ use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
+use std::time::Duration;
 
 const EMPTY_LIBRARY: &str = "libhawser-bookmark.so";
+const LOADER_PATIENCE: Duration = Duration::from_millis(50);
 /// The library of a dropped marker, for the next `renew` to close. The drop may happen under the engine's lock, and
 /// the loader's lock must never be taken after that one.
 static DROPPED: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
@@ -28,7 +30,12 @@ struct LinkMap {
 pub struct LoadMarker {
     successor: NonNull<AtomicUsize>,
     library: Option<NonNull<c_void>>,
+    /// Where its replacement will be, once a thread of ours has got the loader's lock.
+    awaited: Option<Arc<Mailbox>>,
 }
+
+/// Not a channel, whose first use on a thread takes the loader's lock.
+type Mailbox = (Mutex<Option<LoadMarker>>, Condvar);
 
 // SAFETY: any thread may read the word and close the library.
 unsafe impl Send for LoadMarker {}
@@ -37,7 +44,7 @@ impl LoadMarker {
     /// A marker that is in no list, and always gives this answer.
     pub fn fixed(has_new_library: bool) -> Self {
         static WORDS: [AtomicUsize; 2] = [AtomicUsize::new(0), AtomicUsize::new(1)];
-        Self { successor: NonNull::from(&WORDS[usize::from(has_new_library)]), library: None }
+        Self { successor: NonNull::from(&WORDS[usize::from(has_new_library)]), library: None, awaited: None }
     }
 
     #[inline(always)]
@@ -47,8 +54,46 @@ impl LoadMarker {
         unsafe { self.successor.as_ref() }.load(Ordering::Relaxed) != 0
     }
 
-    /// Moves to the end of the list. If the empty library is missing, the result always reports a new library.
-    pub fn renew(self) -> Self {
+    /// Moves to the end of the list. Until that is done, or if the empty library is missing, the result always reports
+    /// a new library.
+    pub fn renew(mut self) -> Self {
+        let awaited = self.awaited.take();
+        drop(self);
+        if awaited.is_none() && crate::tasks::of_program().len() <= 1 {
+            return Self::place();
+        }
+        // Another thread may hold the loader's lock for a constructor that waits for this one.
+        let mailbox = awaited.unwrap_or_else(|| {
+            let mailbox = Arc::<Mailbox>::default();
+            let theirs = mailbox.clone();
+            let started = crate::thread::spawn_small("hawser-loader", move || {
+                let marker = Self::place();
+                *theirs.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(marker);
+                theirs.1.notify_all();
+            });
+            // Without the thread, calls only take longer.
+            drop(started);
+            mailbox
+        });
+        let mut marker = Self::fixed(true);
+        marker.awaited = Some(mailbox);
+        marker.catch_up(LOADER_PATIENCE);
+        marker
+    }
+
+    /// Finishes a move that had to wait for the loader, if it can within `patience`.
+    pub fn catch_up(&mut self, patience: Duration) {
+        let placed = self.awaited.as_deref().and_then(|(placed, changed)| {
+            changed
+                .wait_timeout_while(placed.lock().ok()?, patience, |placed| placed.is_none())
+                .ok()?
+                .0
+                .take()
+        });
+        placed.into_iter().for_each(|placed| *self = placed);
+    }
+
+    fn place() -> Self {
         static PATH: LazyLock<Option<CString>> = LazyLock::new(find_empty_library);
         let place = || {
             let mut entry: *const LinkMap = std::ptr::null();
@@ -56,10 +101,13 @@ impl LoadMarker {
             unsafe {
                 let library = NonNull::new(libc::dlopen(PATH.as_ref()?.as_ptr(), libc::RTLD_LAZY))?;
                 libc::dlinfo(library.as_ptr(), libc::RTLD_DI_LINKMAP, (&raw mut entry).cast());
-                Some(Self { successor: NonNull::from(&entry.as_ref()?.next), library: Some(library) })
+                Some(Self {
+                    successor: NonNull::from(&entry.as_ref()?.next),
+                    library: Some(library),
+                    awaited: None,
+                })
             }
         };
-        drop(self);
         if let Some(library) = NonNull::new(DROPPED.swap(std::ptr::null_mut(), Ordering::Acquire)) {
             // SAFETY: the only pointer to its entry went with its marker.
             unsafe { libc::dlclose(library.as_ptr()) };

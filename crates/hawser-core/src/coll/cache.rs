@@ -81,16 +81,22 @@ impl PlanCache {
         self.unused.take().unwrap_or_default()
     }
 
-    /// Provides the working memory that the plan has set aside.
+    /// Provides the working memory that the plan has set aside. A later piece finds in it what the last has left.
     #[inline(never)]
     pub fn provide_scratch(&mut self, schedule: &mut Schedule) -> Result<()> {
         let bytes = schedule.plan.scratch_bytes();
         let fits = |scratch: &mut Scratch| scratch.capacity() >= bytes;
-        let kept = schedule
-            .scratch
-            .take_if(fits)
-            .or_else(|| self.spare_scratch.take_if(|spare| bytes > OWN_SCRATCH_BYTES && fits(spare)));
-        let scratch = schedule.scratch.insert(kept.map_or_else(|| Scratch::zeroed(bytes), Ok)?);
+        if !schedule.scratch.as_mut().is_some_and(fits) {
+            let spare = self.spare_scratch.take_if(|spare| bytes > OWN_SCRATCH_BYTES && fits(spare));
+            let larger = spare.map_or_else(|| Scratch::zeroed(bytes), Ok)?;
+            if !schedule.plan.is_first_piece() {
+                let held = &schedule.buffers[SCRATCH];
+                // SAFETY: the buffer is used only here.
+                unsafe { larger.lend(held.len()) }.copy_from(held);
+            }
+            schedule.scratch = Some(larger);
+        }
+        let scratch = schedule.scratch.as_ref().expect("it has just been provided");
         // SAFETY: the schedule keeps the memory until every transfer of its plan has ended, and gets new before it runs again.
         schedule.buffers[SCRATCH] = unsafe { scratch.lend(bytes) };
         Ok(())
@@ -98,8 +104,9 @@ impl PlanCache {
 
     /// Takes a schedule that has ended.
     pub fn put(&mut self, mut schedule: Box<Schedule>) {
-        schedule.next = 0;
+        (schedule.next, schedule.recipe, schedule.copies) = (0, None, None);
         schedule.buffers.truncate(1);
+        schedule.buffers.shrink_to(MAX_CACHED_STEPS);
         schedule.reducer.take_if(|reducer| matches!(reducer, Reducer::User(_)));
         if let Some(scratch) = schedule.scratch.take_if(|scratch| scratch.capacity() > OWN_SCRATCH_BYTES) {
             let spare_bytes = self.spare_scratch.as_ref().map_or(0, Scratch::capacity);
@@ -107,7 +114,11 @@ impl PlanCache {
                 self.spare_scratch = Some(scratch);
             }
         }
-        if schedule.key.is_none() || schedule.plan.steps().len() > MAX_CACHED_STEPS {
+        if schedule.key.is_none()
+            || !schedule.plan.is_whole()
+            || schedule.plan.steps().len() > MAX_CACHED_STEPS
+        {
+            schedule.plan.reset(0, 0);
             return self.unused = Some(schedule);
         }
         if self.schedules.len() == CACHED_PLANS {

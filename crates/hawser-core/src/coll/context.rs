@@ -29,7 +29,9 @@ impl Coll<'_> {
     fn start_subset(&mut self, parent: CommId, members: Members) -> Result<(Option<CommId>, RequestId)> {
         let schedule = self.empty_schedule(parent)?;
         let envelope = next_envelope(self.comms.get(parent)?, false, Kind::Comm_dup);
-        self.agree_on_context(schedule, envelope, members, |plan, drawn| plan.broadcast(drawn, 0))
+        let layout =
+            self.comms.union_layout(self.comms.get(parent)?, |peer| self.p2p.transports.domain_of(peer));
+        self.agree_on_context(schedule, envelope, members, |plan, drawn| plan.broadcast(&layout, drawn, 0))
     }
 
     /// Like [`Self::start_comm`], but only the members of `group` call it.
@@ -52,7 +54,7 @@ impl Coll<'_> {
             Envelope { context, source: in_parent(member) as i32, tag },
             group.clone().into(),
             |plan, drawn| {
-                plan.among(member, group.size(), in_parent, |plan| plan.broadcast(drawn, 0));
+                plan.among(member, group.size(), in_parent, |plan| plan.broadcast_by_tree(drawn, 0));
             },
         )
     }
@@ -65,8 +67,11 @@ impl Coll<'_> {
         let mut schedule = self.own.cache.take_unused();
         schedule.begin(CommId::SELF, rank, &group);
         let envelope = Envelope { context: Context::derived(label).subgroup(), source: rank as i32, tag: 0 };
-        let (comm, request) =
-            self.agree_on_context(schedule, envelope, group.into(), |plan, drawn| plan.broadcast(drawn, 0))?;
+        let (comm, request) = self.agree_on_context(schedule, envelope, group.into(), |plan, drawn| {
+            // Once all have started, each can read its neighbours' domains, on which later plans depend.
+            plan.disseminate();
+            plan.broadcast_by_tree(drawn, 0)
+        })?;
         self.p2p.state.matcher.close(envelope.context);
         Ok((comm.expect("this process is a member"), request))
     }

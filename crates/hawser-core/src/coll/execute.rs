@@ -6,14 +6,17 @@ use std::sync::Arc;
 use hawser_data::{Kernel, SLICE_BYTES, UserBuf};
 use hawser_net::transport::{FusedReduce, Linger, Miss, More};
 use hawser_proto::envelope::Envelope;
-use hawser_proto::plan::{SCRATCH, Span, Step};
-use hawser_proto::{Result, error};
+use hawser_proto::plan::{Merge, SCRATCH, Span, Step};
+use hawser_proto::{Peer, Result, error};
 use hawser_sys::float_mode::FloatMode;
 
 use super::{Coll, Schedule, Stalled};
 use crate::comm::{Comm, Context};
 use crate::objects::{Reducer, RequestId, UserReducer};
 use crate::p2p::{Op, Owner, PointToPoint, Request, Target, Wakeup};
+
+/// Of one shared slot. It covers all the children that a rank has on a host of 4,096.
+const MAX_READERS: usize = 32;
 
 /// A step that calls the user's function, and so has to run outside the lock.
 pub struct UserReduction {
@@ -78,9 +81,8 @@ impl Schedule {
                 }
                 _ => false,
             },
-            Step::MayFuse => self.fused_kernel(p2p, following.as_slice()).is_none(),
             Step::Wait => true,
-            Step::Copy { .. } => false,
+            _ => false,
         };
         if is_done { Ok(()) } else { Err(Miss::NeedsPoll) }
     }
@@ -105,6 +107,12 @@ impl Schedule {
                 #[inline(always)]
                 |span| buffer(self, span),
             ) {
+                if let Step::Share(count) = *step {
+                    let sent =
+                        self.share(p2p, envelope, &steps.as_slice()[..count], |span| buffer(self, span));
+                    steps = steps.as_slice()[sent..].iter();
+                    continue;
+                }
                 (self.next, self.envelope) = (self.plan.steps().len() - steps.len() - 1, envelope);
                 return Err(miss);
             }
@@ -112,21 +120,45 @@ impl Schedule {
         Ok(())
     }
 
+    /// Does the first of `sends`, which have the same data, with one copy. Returns how many.
+    #[cold]
+    fn share(
+        &self,
+        p2p: &mut PointToPoint,
+        envelope: Envelope,
+        sends: &[Step],
+        buffer: impl Fn(Span) -> UserBuf,
+    ) -> usize {
+        let (mut peers, mut shared) = ([Peer(0); MAX_READERS], Span::EMPTY);
+        for (peer, send) in peers.iter_mut().zip(sends) {
+            let Step::Send { to, data } = *send else { unreachable!("the plan has promised sends") };
+            (*peer, shared) = (self.group.at(to), data);
+        }
+        p2p.try_send_to_many(&peers[..sends.len().min(MAX_READERS)], envelope, &buffer(shared))
+    }
+
     fn following(&self) -> &[Step] {
         &self.plan.steps()[self.next + 1..]
     }
 
-    /// At a [`Step::MayFuse`]: `Some` if the data will come by a pull that can reduce it.
-    #[inline(never)]
-    fn fused_kernel(&self, p2p: &mut PointToPoint, following: &[Step]) -> Option<Kernel> {
-        let (Step::Receive { from, into }, Some(Reducer::Builtin(kernel))) = (following[0], &self.reducer)
-        else {
-            return None;
-        };
-        let limits = p2p.transports.limits(self.group.at(from));
-        Some(*kernel).filter(|kernel| {
-            limits.reduces_in_pull && into.len > limits.eager_bytes && kernel.unit().is_power_of_two()
-        })
+    /// `Some` if a merge's operand comes by a pull that can reduce it.
+    fn fused_kernel(&self, p2p: &mut PointToPoint, merge: Merge) -> Option<Kernel> {
+        let Some(Reducer::Builtin(kernel)) = self.reducer else { return None };
+        let limits = p2p.transports.limits(self.group.at(merge.from));
+        (limits.reduces_in_pull && merge.into.len > limits.eager_bytes && kernel.unit().is_power_of_two())
+            .then_some(kernel)
+    }
+
+    /// Does a slice of a [`Step::Copies`], and returns whether that was the last.
+    fn do_copies(&mut self, index: usize) -> bool {
+        let (mut copies, mut bytes) = (self.copies.take().unwrap_or_else(|| self.plan.copies(index)), 0);
+        while bytes < SLICE_BYTES {
+            let Some((from, into)) = copies.next() else { return true };
+            self.buffer(into).copy_from(&self.buffer(from));
+            bytes += into.len;
+        }
+        self.copies = Some(copies);
+        false
     }
 
     /// Does part of a long copy or reduction, and returns whether that was the last.
@@ -134,6 +166,7 @@ impl Schedule {
         let (into, unit) = match (step, &self.reducer) {
             (Step::Copy { into, .. }, _) => (into, 1),
             (Step::Reduce { into, .. }, Some(Reducer::Builtin(kernel))) => (into, kernel.unit()),
+            (Step::Copies(index), _) => return self.do_copies(index),
             _ => unreachable!("only these are done in slices"),
         };
         let len = (SLICE_BYTES - SLICE_BYTES % unit).min(into.len - self.sliced_bytes);
@@ -155,7 +188,11 @@ impl Coll<'_> {
     #[inline(never)]
     pub(crate) fn resume(&mut self, mut schedule: Box<Schedule>, linger: Linger) -> Option<Stalled> {
         match schedule.run_without_request(self.p2p, schedule.envelope, linger, Schedule::buffer) {
-            Ok(()) => self.recycle(schedule),
+            Ok(()) if schedule.plan.is_whole() => self.recycle(schedule),
+            Ok(()) => {
+                schedule.next = schedule.plan.steps().len();
+                return Some(Stalled { schedule, miss: Miss::NeedsPoll });
+            }
             Err(miss) => return Some(Stalled { schedule, miss }),
         }
         None
@@ -243,7 +280,7 @@ impl Coll<'_> {
         }
         self.conclude(id, &comm, &schedule);
         if self.p2p.state.requests[id.0].is_persistent {
-            schedule.next = 0;
+            schedule.rewind();
             self.own.running[slot] = Some(schedule);
         } else {
             self.own.running.remove(slot);
@@ -258,7 +295,14 @@ impl Coll<'_> {
 
     /// Returns whether to go on with the next.
     fn run_step(&mut self, id: RequestId, comm: &Comm, schedule: &mut Schedule) -> bool {
-        let Some(&step) = schedule.plan.steps().get(schedule.next) else { return false };
+        let Some(&step) = schedule.plan.steps().get(schedule.next) else {
+            return *self.open_transfers(id) == 1 && self.begin_next_piece(id, schedule);
+        };
+        let step = match step {
+            Step::BeginMerge(merge) if schedule.fused_kernel(self.p2p, merge).is_none() => merge.as_receive(),
+            Step::EndMerge(merge) if schedule.fused_kernel(self.p2p, merge).is_none() => merge.as_reduce(),
+            step => step,
+        };
         let goes_on = match step {
             Step::Wait => *self.open_transfers(id) == 1,
             _ if self.p2p.state.requests[id.0].error.is_some() => {
@@ -288,9 +332,23 @@ impl Coll<'_> {
                 self.receive(id, comm, schedule, from, schedule.buffer(into).into());
                 true
             }
-            Step::MayFuse => {
-                self.receive_and_reduce(id, comm, schedule);
-                *self.open_transfers(id) == 1
+            Step::BeginMerge(merge @ Merge { from, own, into, own_is_left, .. }) => {
+                let (own, mode) = (schedule.buffer(own), schedule.mode);
+                let fused = |kernel| Box::new(FusedReduce { kernel, mode, own, own_is_left });
+                let reduce = schedule.fused_kernel(self.p2p, merge).map(fused);
+                self.receive(id, comm, schedule, from, Target { buffer: schedule.buffer(into), reduce });
+                true
+            }
+            Step::EndMerge(_) => true,
+            Step::Share(count) => {
+                let sends = &schedule.following()[..count];
+                schedule.next +=
+                    schedule.share(self.p2p, schedule.envelope, sends, |span| schedule.buffer(span));
+                true
+            }
+            Step::Store { first, into } => {
+                schedule.buffer(into).write_at(0, schedule.plan.constants(first, into.len));
+                true
             }
             Step::Copy { from, into } if from.len != into.len => {
                 let error = error!(
@@ -316,8 +374,8 @@ impl Coll<'_> {
                 *self.open_transfers(id) += 1;
                 false
             }
-            Step::Copy { .. } | Step::Reduce { .. } if schedule.do_slice(step) => true,
-            Step::Copy { .. } | Step::Reduce { .. } => {
+            Step::Copy { .. } | Step::Reduce { .. } | Step::Copies(_) if schedule.do_slice(step) => true,
+            Step::Copy { .. } | Step::Reduce { .. } | Step::Copies(_) => {
                 *self.open_transfers(id) += 1;
                 self.own.copying.push_back(id);
                 return false;
@@ -333,20 +391,16 @@ impl Coll<'_> {
         self.p2p.state.receive_for(Owner::Collective(id), comm, Some(peer), pattern, into);
     }
 
-    /// Starts the three steps after a [`Step::MayFuse`] as one.
-    fn receive_and_reduce(&mut self, id: RequestId, comm: &Comm, schedule: &mut Schedule) {
-        let (
-            Some(kernel),
-            &[_, Step::Receive { from, into: theirs }, Step::Wait, Step::Reduce { left, right, into }, ..],
-        ) = (schedule.fused_kernel(self.p2p, schedule.following()), &schedule.plan.steps()[schedule.next..])
-        else {
-            unreachable!("the plan has promised these steps")
+    /// Returns whether there is one. A collective that has failed cannot trust the numbers that it has received.
+    fn begin_next_piece(&mut self, id: RequestId, schedule: &mut Schedule) -> bool {
+        let has_failed = self.p2p.state.requests[id.0].error.is_some();
+        let Some(reads) = schedule.plan.next_reads().filter(|reads| reads.len == 0 || !has_failed) else {
+            return false;
         };
-        let own_is_left = right == theirs;
-        let own = schedule.buffer(if own_is_left { left } else { right });
-        let reduce = Some(Box::new(FusedReduce { kernel, mode: schedule.mode, own, own_is_left }));
-        self.receive(id, comm, schedule, from, Target { buffer: schedule.buffer(into), reduce });
-        schedule.next += 3;
+        let read = schedule.buffer(reads).to_vec();
+        schedule.plan.next_piece(&read);
+        schedule.next = 0;
+        self.own.cache.provide_scratch(schedule).map_err(|error| self.p2p.state.set_error(id, error)).is_ok()
     }
 
     /// For an inactive persistent collective whose request is about to go.

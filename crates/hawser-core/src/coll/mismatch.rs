@@ -6,7 +6,7 @@
 use hawser_data::UserBuf;
 use hawser_proto::envelope::{ANY, Envelope};
 use hawser_proto::error;
-use hawser_proto::plan::{SCRATCH, Span, Step};
+use hawser_proto::plan::{Merge, Span, Step};
 
 use super::tag::{name_of_tag, turns_ahead};
 use super::{Coll, Schedule};
@@ -48,7 +48,7 @@ impl Coll<'_> {
                 comm.detached.update(|count| count + 1);
                 self.p2p.send_for(Owner::Detached, comm, group.at(to), schedule.envelope, UserBuf::EMPTY);
             }
-            Step::Receive { from, .. } => {
+            Step::Receive { from, .. } | Step::BeginMerge(Merge { from, .. }) => {
                 let (from, pattern) = (Some(group.at(from)), schedule.pattern(from));
                 self.p2p.state.receive_for(Owner::Abandoned, comm, from, pattern, UserBuf::EMPTY.into());
             }
@@ -66,11 +66,7 @@ impl Coll<'_> {
         if !request.is_persistent && schedule.group.size() <= MAX_TOLD_OF_FAILURE {
             // A rank that has chosen another plan may wait for a message that ours lacks.
             for to in (0..schedule.group.size()).filter(|&to| to != schedule.plan.rank()) {
-                self.give_up_step(
-                    comm,
-                    schedule,
-                    Step::Send { to, data: Span { buffer: SCRATCH, offset: 0, len: 0 } },
-                );
+                self.give_up_step(comm, schedule, Step::Send { to, data: Span::EMPTY });
             }
         }
     }

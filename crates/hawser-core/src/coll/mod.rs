@@ -1,6 +1,6 @@
 //! Collectives, as schedules of point-to-point steps.
 //!
-//! A call is turned into a *plan* (`planning`, `intercomm`) by the pure algorithms of [`hawser_proto::plan`], unless the
+//! A call is turned into a *plan* (by a recipe from `planning` or `intercomm`) with the pure algorithms of [`hawser_proto::plan`], unless the
 //! `cache` has one. A [`Schedule`] is a plan bound to buffers. One executor (`execute`) runs it for the blocking,
 //! nonblocking and persistent forms. A blocking call first runs as many steps as need no request, which for short
 //! data is mostly all.
@@ -22,7 +22,7 @@ use hawser_data::UserBuf;
 use hawser_net::transport::{Linger, Miss};
 use hawser_proto::Result;
 use hawser_proto::envelope::Envelope;
-use hawser_proto::plan::DIRECT_RANKS;
+use hawser_proto::plan::Domain;
 
 use self::cache::PlanCache;
 pub use self::call::{Collective, ROOT_ELSEWHERE, ROOT_HERE, Reduction};
@@ -120,13 +120,14 @@ impl Coll<'_> {
     /// Runs among both groups of an intercommunicator as if they were one.
     pub(crate) fn start_in_union(&mut self, id: CommId, call: Collective) -> Result<RequestId> {
         let (kind, mut schedule) = (call.kind(), self.empty_schedule(id)?);
-        self.plan(&mut schedule, None, false, call)?;
+        let layout = self.comms.union_layout(self.comms.get(id)?, |peer| self.p2p.transports.domain_of(peer));
+        self.recipe(&mut schedule, layout, call)?(&mut schedule.plan);
         self.own.cache.provide_scratch(&mut schedule)?;
         schedule.envelope = next_envelope(self.comms.get(id)?, true, kind);
         Ok(self.launch(schedule))
     }
 
-    /// Makes an inactive persistent collective. It is planned once, and every start runs that plan.
+    /// Makes an inactive persistent collective. Every start runs the same plan.
     pub fn init(&mut self, id: CommId, call: Collective) -> Result<RequestId> {
         let (mut schedule, comm) = (self.plan_afresh(id, call, false)?, self.comms.get(id)?);
         comm.persistent_collectives.update(|count| count.wrapping_add(1) & MAX_TAG);
@@ -145,18 +146,21 @@ impl Coll<'_> {
     #[inline(never)]
     fn plan_afresh(&mut self, id: CommId, call: Collective, blocks: bool) -> Result<Box<Schedule>> {
         let (mut schedule, comm) = (self.empty_schedule(id)?, self.comms.get(id)?);
-        if let Some(sides) = comm.members.sides() {
-            self.plan_intercomm(&mut schedule, &sides, call)?;
-        } else {
-            let (peers, is_empty) = (comm.members.group.peers(), call.is_empty());
-            let is_flat = (2..=DIRECT_RANKS).contains(&peers.len())
-                && peers.clone().all(|peer| self.p2p.transports.shares_memory(peer));
-            self.plan(&mut schedule, self.comms.nodes(comm), is_flat, call)?;
-            // Programs built on other MPIs expect a blocking call with no data to wait for nobody.
-            if blocks && is_empty {
-                schedule.plan.reset(comm.rank, peers.len());
-            }
+        let layout = match call {
+            // In a job of sessions, a neighbour may not have started yet, and so not have shown its domain.
+            Collective::Finalize => self.comms.layout_of(comm, comm.members.local(), |_| Domain::default()),
+            _ => self.comms.layout(comm, |peer| self.p2p.transports.domain_of(peer)),
+        };
+        // Programs built on other MPIs expect a blocking call with no data to wait for nobody.
+        let is_skipped = blocks && comm.members.sides().is_none() && call.is_empty();
+        let recipe = match comm.members.sides() {
+            Some(sides) => self.intercomm_recipe(&mut schedule, sides, layout, call)?,
+            None => self.recipe(&mut schedule, layout, call)?,
+        };
+        if !is_skipped {
+            recipe(&mut schedule.plan);
         }
+        schedule.recipe = (!schedule.plan.is_whole()).then_some(recipe);
         self.own.cache.provide_scratch(&mut schedule)?;
         Ok(schedule)
     }

@@ -1,22 +1,24 @@
-//! Turns a collective call on an intracommunicator into a plan over its buffers.
+//! Turns a collective call on an intracommunicator into a recipe for its plan.
 
-use hawser_data::UserBuf;
-use hawser_proto::plan::{DIRECT_BYTES, Nodes, Operands, Span};
+use std::rc::Rc;
+
+use hawser_data::{BuiltinOp, Primitive, UserBuf};
+use hawser_proto::plan::{Blocks, Layout, Operands, Plan, Span};
 use hawser_proto::{Result, error};
 
+use super::schedule::Recipe;
 use super::{Coll, Collective, ROOT_ELSEWHERE, ROOT_HERE, Reduction, Schedule};
+use crate::objects::{OpId, TypeId};
 
 impl Coll<'_> {
-    /// `is_flat` is for a few ranks that share memory, where each does best to send to each.
-    pub(super) fn plan(
+    /// Gives `schedule` the call's buffers.
+    pub(super) fn recipe(
         &self,
         schedule: &mut Schedule,
-        nodes: Option<&Nodes>,
-        is_flat: bool,
+        layout: Rc<Layout>,
         call: Collective,
-    ) -> Result<()> {
+    ) -> Result<Recipe> {
         let (rank, size) = (schedule.plan.rank(), schedule.plan.size());
-        let block = |all: Span, rank: usize| all.part(rank * (all.len / size), all.len / size);
         let root_of = |root: i32, in_place: bool| match usize::try_from(root) {
             Ok(root) if root < size && (root == rank || !in_place) => Ok(root),
             Ok(root) if root < size => {
@@ -27,157 +29,126 @@ impl Coll<'_> {
             }
             _ => Err(error!(Root, "invalid root {root}: the communicator has {size} processes")),
         };
-        match call {
-            Collective::Barrier | Collective::Finalize => match nodes {
-                Some(nodes) => schedule.plan.barrier_by_node(nodes),
-                None if is_flat => {
-                    let nothing = schedule.plan.scratch(0);
-                    schedule.plan.allreduce_directly(nothing, nothing)
-                }
-                None => schedule.plan.barrier(),
-            },
+        let even = |schedule: &mut Schedule, all| Blocks::even(schedule.span(all), size);
+        let own = |schedule: &mut Schedule, own: Option<UserBuf>, all: &Blocks| {
+            own.map_or_else(|| all.get(rank), |own| schedule.span(own))
+        };
+        let gather = |all: Blocks, schedule: &mut Schedule, send: Option<UserBuf>, root| -> Result<Recipe> {
+            let (root, mine, layout) =
+                (root_of(root, send.is_none())?, own(schedule, send, &all), layout.clone());
+            Ok(Box::new(move |plan| plan.gather(&layout, mine, all.clone(), root)))
+        };
+        let scatter =
+            |all: Blocks, schedule: &mut Schedule, receive: Option<UserBuf>, root| -> Result<Recipe> {
+                let (root, mine, layout) =
+                    (root_of(root, receive.is_none())?, own(schedule, receive, &all), layout.clone());
+                Ok(Box::new(move |plan| plan.scatter(&layout, all.clone(), mine, root)))
+            };
+        let allgather = |all: Blocks, schedule: &mut Schedule, send| -> Recipe {
+            let (mine, layout) = (own(schedule, send, &all), layout.clone());
+            Box::new(move |plan| plan.allgather(&layout, mine, all.clone()))
+        };
+        let alltoall = |incoming: Blocks, outgoing: Option<Blocks>| -> Recipe {
+            let layout = layout.clone();
+            Box::new(move |plan| plan.alltoall(&layout, outgoing.clone(), incoming.clone()))
+        };
+        let is_inclusive = matches!(call, Collective::Scan(_));
+        Ok(match call {
+            Collective::Barrier | Collective::Finalize => Box::new(move |plan| plan.barrier(&layout)),
             Collective::Broadcast { data, root } => {
                 let (data, root) = (schedule.span(data), root_of(root, false)?);
-                match nodes {
-                    Some(nodes) => schedule.plan.broadcast_by_node(nodes, data, root),
-                    None => schedule.plan.broadcast(data, root),
-                }
+                Box::new(move |plan| plan.broadcast(&layout, data, root))
             }
             Collective::Gather { send, receive, root } => {
-                let (root, all) = (root_of(root, send.is_none())?, schedule.span(receive));
-                let mine = send.map_or_else(|| block(all, rank), |send| schedule.span(send));
-                schedule.plan.gather(mine, all, root);
+                gather(even(schedule, receive), schedule, send, root)?
             }
             Collective::Gatherv { send, receive, root } => {
-                let (root, blocks) = (root_of(root, send.is_none())?, schedule.spans(receive));
-                let mine = send.map_or_else(|| blocks[rank], |send| schedule.span(send));
-                schedule.plan.gather_blocks(mine, |rank| blocks[rank], root);
+                gather(schedule.blocks(receive), schedule, send, root)?
             }
             Collective::Scatter { send, receive, root } => {
-                let (root, all) = (root_of(root, receive.is_none())?, schedule.span(send));
-                let mine = receive.map_or_else(|| block(all, rank), |receive| schedule.span(receive));
-                schedule.plan.scatter(all, mine, root);
+                scatter(even(schedule, send), schedule, receive, root)?
             }
             Collective::Scatterv { send, receive, root } => {
-                let (root, blocks) = (root_of(root, receive.is_none())?, schedule.spans(send));
-                let mine = receive.map_or_else(|| blocks[rank], |receive| schedule.span(receive));
-                schedule.plan.scatter_blocks(|rank| blocks[rank], mine, root);
+                scatter(schedule.blocks(send), schedule, receive, root)?
             }
-            Collective::Allgather { send, receive } => {
-                let all = schedule.span(receive);
-                let mine = send.map_or_else(|| block(all, rank), |send| schedule.span(send));
-                schedule.plan.allgather(mine, all);
-            }
-            Collective::Allgatherv { send, receive } => {
-                let blocks = schedule.spans(receive);
-                let mine = send.map_or_else(|| blocks[rank], |send| schedule.span(send));
-                schedule.plan.allgather_blocks(mine, |rank| blocks[rank]);
-            }
+            Collective::Allgather { send, receive } => allgather(even(schedule, receive), schedule, send),
+            Collective::Allgatherv { send, receive } => allgather(schedule.blocks(receive), schedule, send),
             Collective::Alltoall { send, receive } => {
-                let (incoming, outgoing) = (schedule.span(receive), send.map(|send| schedule.span(send)));
-                schedule.plan.alltoall_evenly(outgoing, incoming);
+                alltoall(even(schedule, receive), send.map(|send| even(schedule, send)))
             }
             Collective::Alltoallv { send, receive } => {
-                let incoming = schedule.spans(receive);
-                match send.map(|send| schedule.spans(send)) {
-                    Some(outgoing) => schedule.plan.alltoall(|rank| outgoing[rank], |rank| incoming[rank]),
-                    None => schedule.plan.alltoall_in_place(|rank| incoming[rank]),
-                }
+                let (op, datatype) = (OpId::of(BuiltinOp::Max), TypeId::of(Primitive::Uint64));
+                schedule.reducer = Some(self.ops.reducer(op, self.types, datatype)?);
+                alltoall(schedule.blocks(receive), send.map(|send| schedule.blocks(send)))
             }
             Collective::Reduce { reduction, root } => {
                 let root = root_of(root, reduction.send.is_none())?;
-                self.plan_reduction(schedule, reduction, |schedule, operands, output| {
-                    match nodes {
-                        Some(nodes) => schedule.plan.reduce_by_node(nodes, operands, output, root),
-                        None => schedule.plan.reduce(operands, output, root),
-                    }
+                self.reduction_recipe(schedule, reduction, move |plan, operands, output| {
+                    plan.reduce(&layout, operands, output, root);
                     if rank == root { output.len } else { 0 }
-                })?;
+                })?
             }
             Collective::Allreduce(reduction) => {
-                self.plan_reduction(schedule, reduction, |schedule, operands, output| {
-                    match nodes {
-                        Some(nodes) => schedule.plan.allreduce_by_node(nodes, operands, output),
-                        None if is_flat && output.len <= DIRECT_BYTES => {
-                            schedule.plan.allreduce_directly(operands.input, output)
-                        }
-                        None => schedule.plan.allreduce(operands, output),
-                    }
+                self.reduction_recipe(schedule, reduction, move |plan, operands, output| {
+                    plan.allreduce(&layout, operands, output);
                     output.len
                 })?
             }
             Collective::ReduceScatter { reduction, counts } => {
-                self.plan_reduction(schedule, reduction, |schedule, operands, output| {
-                    let starts = starts_of(&counts, operands.unit);
-                    let mine = counts[rank] * operands.unit;
-                    schedule.plan.reduce_scatter(operands, &starts, output.part(0, mine));
+                self.reduction_recipe(schedule, reduction, move |plan, operands, output| {
+                    let shares =
+                        Blocks::cut(operands.input, counts.iter().map(|count| count * operands.unit));
+                    let mine = shares.get(rank).len;
+                    plan.reduce_scatter(&layout, operands, shares, output.part(0, mine));
                     mine
-                })?;
-            }
-            Collective::Scan(reduction) => {
-                self.plan_reduction(schedule, reduction, |schedule, operands, output| {
-                    schedule.plan.scan(operands.input, output, true);
-                    output.len
                 })?
             }
-            Collective::Exscan(reduction) => {
-                self.plan_reduction(schedule, reduction, |schedule, operands, output| {
-                    schedule.plan.scan(operands.input, output, false);
-                    if rank == 0 { 0 } else { output.len }
+            Collective::Scan(reduction) | Collective::Exscan(reduction) => {
+                self.reduction_recipe(schedule, reduction, move |plan, operands, output| {
+                    plan.scan(&layout, operands, output, is_inclusive);
+                    if rank == 0 && !is_inclusive { 0 } else { output.len }
                 })?
             }
             Collective::Neighbours { send, receive } => {
-                for (to, data) in send {
-                    let data = schedule.span(data);
-                    schedule.plan.send(to, data);
-                }
-                for (from, into) in receive {
-                    let into = schedule.span(into);
-                    schedule.plan.receive(from, into);
-                }
+                let [send, receive] = [send, receive].map(|blocks| {
+                    Vec::from_iter(blocks.into_iter().map(|(rank, block)| (rank, schedule.span(block))))
+                });
+                Box::new(move |plan| {
+                    send.iter().for_each(|&(to, data)| plan.send(to, data));
+                    receive.iter().for_each(|&(from, into)| plan.receive(from, into));
+                })
             }
-        }
-        Ok(())
+        })
     }
 
     /// Kernels need contiguous operands, so scattered ones are packed before `algorithm` and unpacked after
-    /// it. It returns how many bytes of the output it has written.
-    pub(super) fn plan_reduction(
+    /// it. It returns how many bytes of the output it writes.
+    pub(super) fn reduction_recipe(
         &self,
         schedule: &mut Schedule,
         reduction: Reduction,
-        algorithm: impl FnOnce(&mut Schedule, Operands, Span) -> usize,
-    ) -> Result<()> {
+        algorithm: impl Fn(&mut Plan, Operands, Span) -> usize + 'static,
+    ) -> Result<Recipe> {
         let is_in_place = reduction.input().is_none();
         let Reduction { send, receive, datatype, op } = reduction;
         let (unit, commutes) = (self.types.get(datatype)?.size(), self.ops.commutes(op)?);
         if unit == 0 {
-            return Ok(());
+            return Ok(Box::new(|_| ()));
         }
         schedule.reducer = Some(self.ops.reducer(op, self.types, datatype)?);
-        let send = send.filter(|_| !is_in_place);
-        let mut packed = |buffer: UserBuf| {
-            let (scattered, span) = (buffer.contiguous().is_none(), schedule.span(buffer));
-            (span, if scattered { schedule.plan.scratch(span.len) } else { span })
-        };
-        let (receive, output) = packed(receive);
-        let (send, input) = send.map_or((receive, output), packed);
-        schedule.plan.copy(send, input);
-        let written = algorithm(schedule, Operands { input, unit, commutes }, output);
-        if output != receive {
-            schedule.plan.wait();
-            schedule.plan.copy(output.part(0, written), receive.part(0, written));
-        }
-        Ok(())
+        let mut bind = |buffer: UserBuf| (buffer.contiguous().is_none(), schedule.span(buffer));
+        let (receive, send) = (bind(receive), send.filter(|_| !is_in_place).map(bind));
+        Ok(Box::new(move |plan| {
+            let mut packed = |(is_scattered, span): (bool, Span)| {
+                (span, if is_scattered { plan.scratch(span.len) } else { span })
+            };
+            let (receive, output) = packed(receive);
+            let (send, input) = send.map_or((receive, output), packed);
+            plan.copy(send, input);
+            let written = algorithm(plan, Operands { input, unit, commutes }, output);
+            if output != receive {
+                plan.then(move |plan| plan.copy(output.part(0, written), receive.part(0, written)));
+            }
+        }))
     }
-}
-
-/// Where each rank's share starts, in bytes, and then where the last one ends.
-pub(super) fn starts_of(counts: &[usize], unit: usize) -> Vec<usize> {
-    let mut end = 0;
-    let ends = counts.iter().map(|count| {
-        end += count * unit;
-        end
-    });
-    std::iter::once(0).chain(ends).collect()
 }

@@ -2,15 +2,20 @@
 
 use hawser_data::{Scratch, UserBuf};
 use hawser_proto::envelope::Envelope;
-use hawser_proto::plan::{Plan, Span};
+use hawser_proto::plan::{Blocks, Copies, Plan, Span};
 use hawser_sys::float_mode::FloatMode;
 
 use super::cache::PlanKey;
 use crate::comm::Group;
 use crate::objects::{CommId, Reducer};
 
+/// Makes the first piece of a plan.
+pub(super) type Recipe = Box<dyn Fn(&mut Plan)>;
+
 pub(crate) struct Schedule {
     pub(super) plan: Plan,
+    /// Kept for a persistent collective whose plan has several pieces.
+    pub(super) recipe: Option<Recipe>,
     /// `None` if the plan is not to be used again.
     pub(super) key: Option<PlanKey>,
     pub(super) comm: CommId,
@@ -29,12 +34,16 @@ pub(crate) struct Schedule {
     /// The step to run next, and how many of its bytes have been copied or reduced.
     pub(super) next: usize,
     pub(super) sliced_bytes: usize,
+    /// What is left of a step of many copies.
+    pub(super) copies: Option<Copies>,
 }
 
 impl Default for Schedule {
     fn default() -> Self {
         Self {
             plan: Plan::default(),
+            recipe: None,
+            copies: None,
             key: None,
             comm: CommId::SELF,
             group: Group::default(),
@@ -61,14 +70,25 @@ impl Schedule {
         }
     }
 
+    /// Gets a persistent collective ready for its next start.
+    pub(super) fn rewind(&mut self) {
+        (self.next, self.copies) = (0, None);
+        if let Some(recipe) = &self.recipe {
+            self.plan.reset(self.plan.rank(), self.plan.size());
+            recipe(&mut self.plan);
+        }
+    }
+
     pub(super) fn span(&mut self, buffer: UserBuf) -> Span {
         let span = Span { buffer: self.buffers.len(), offset: 0, len: buffer.len() };
         self.buffers.push(buffer);
         span
     }
 
-    pub(super) fn spans(&mut self, buffers: Vec<UserBuf>) -> Vec<Span> {
-        buffers.into_iter().map(|buffer| self.span(buffer)).collect()
+    pub(super) fn blocks(&mut self, buffers: Vec<UserBuf>) -> Blocks {
+        let blocks = Blocks::apart(self.buffers.len(), buffers.iter().map(UserBuf::len));
+        self.buffers.extend(buffers);
+        blocks
     }
 
     #[inline(always)]

@@ -2,9 +2,10 @@
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
+use std::ops::Range;
 use std::rc::Rc;
 
-use hawser_proto::plan::{Nodes, Sides};
+use hawser_proto::plan::{Layout, Sides};
 use rustc_hash::FxHashMap;
 
 use super::{Context, Group};
@@ -34,6 +35,11 @@ impl Members {
         let (low, high) = if comes_first { (&group, &remote) } else { (&remote, &group) };
         let everyone = low.followed_by(high);
         Self { first: if comes_first { 0 } else { remote.size() }, group, remote, everyone }
+    }
+
+    /// Where this process's group lies among both.
+    pub(crate) fn local(&self) -> Range<usize> {
+        self.first..self.first + self.group.size()
     }
 
     /// `None` unless they are an intercommunicator's.
@@ -71,7 +77,8 @@ pub(crate) struct Communicator {
     pub(super) interface_data: RefCell<Option<Box<dyn Any + Send>>>,
     /// The program has freed it.
     pub(super) is_released: Cell<bool>,
-    pub(super) nodes: OnceCell<Option<Box<Nodes>>>,
+    /// Of its own group, and of both if there are two.
+    pub(super) layouts: [OnceCell<Rc<Layout>>; 2],
 }
 
 impl Communicator {
@@ -88,7 +95,7 @@ impl Communicator {
             detached: Cell::new(0),
             interface_data: RefCell::default(),
             is_released: Cell::new(false),
-            nodes: OnceCell::new(),
+            layouts: Default::default(),
         }
     }
 

@@ -6,9 +6,10 @@ mod directory;
 mod group;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 
-use hawser_proto::plan::Nodes;
+use hawser_proto::plan::{Domain, Layout};
 use hawser_proto::{Error, Peer, Result, error};
 
 pub use self::communicator::Members;
@@ -127,14 +128,28 @@ impl Communicators {
         }
     }
 
-    /// `None` also for a communicator that spans jobs, whose members know only their own job's nodes.
-    #[inline]
-    pub(crate) fn nodes<'a>(&self, comm: &'a Communicator) -> Option<&'a Nodes> {
-        let find = || {
-            let labels = comm.members.everyone.peers().map(|peer| self.node_of.get(peer.index()).copied());
-            Nodes::new(labels.collect::<Option<Vec<_>>>()?.into_iter(), comm.rank_in_union()).map(Box::new)
-        };
-        comm.nodes.get_or_init(find).as_deref()
+    /// Where the ranks of this process's group are.
+    pub(crate) fn layout(&self, comm: &Communicator, domain_of: impl Fn(Peer) -> Domain) -> Rc<Layout> {
+        comm.layouts[0].get_or_init(|| self.layout_of(comm, comm.members.local(), domain_of)).clone()
+    }
+
+    /// The same for both groups as one.
+    pub(crate) fn union_layout(&self, comm: &Communicator, domain_of: impl Fn(Peer) -> Domain) -> Rc<Layout> {
+        let layout = &comm.layouts[usize::from(comm.members.sides().is_some())];
+        layout.get_or_init(|| self.layout_of(comm, 0..comm.members.everyone.size(), domain_of)).clone()
+    }
+
+    /// A process knows only the nodes of its own job, so ranks of several jobs count as a host each.
+    pub(crate) fn layout_of(
+        &self,
+        comm: &Communicator,
+        ranks: Range<usize>,
+        domain_of: impl Fn(Peer) -> Domain,
+    ) -> Rc<Layout> {
+        let peer = |rank: usize| comm.members.everyone.at(rank);
+        let is_known = ranks.clone().all(|rank| peer(rank).index() < self.node_of.len());
+        let host_of = |rank| if is_known { self.node_of[peer(rank).index()] } else { rank as u32 };
+        Layout::new(ranks, comm.rank_in_union(), host_of, |rank| domain_of(peer(rank)))
     }
 
     /// Shows `work` what the language interface keeps with a communicator. That is made on first use, and dropped with

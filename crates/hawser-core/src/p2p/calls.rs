@@ -100,6 +100,11 @@ impl PointToPoint {
         self.backlogs.is_empty() && self.transports.try_eager(to, envelope, data, more) == Post::Done
     }
 
+    /// The same for the first few of `to`. Returns how many.
+    pub(crate) fn try_send_to_many(&mut self, to: &[Peer], envelope: Envelope, data: &UserBuf) -> usize {
+        if self.backlogs.is_empty() { self.transports.try_eager_to_many(to, envelope, data) } else { 0 }
+    }
+
     /// Takes an eager message of at least `least` bytes straight out of the transport, unless anything comes first.
     #[inline(always)]
     pub(crate) fn try_receive_from(

@@ -32,7 +32,15 @@ impl Items {
     /// As for [`UserBuf::new`].
     #[inline(always)]
     pub unsafe fn new(start: *mut u8, count: u32, datatype: TypeId) -> Option<Self> {
-        let datatype = datatype.primitive().filter(|_| !gpu::is_loaded() || is_on_host(start))?;
+        // SAFETY: the caller's promise, and the driver's answer.
+        unsafe { Self::on_host(start, count, datatype) }.filter(|_| !gpu::is_loaded() || is_on_host(start))
+    }
+
+    /// # Safety
+    /// As for [`Self::new`], and they are in host memory.
+    #[inline(always)]
+    pub unsafe fn on_host(start: *mut u8, count: u32, datatype: TypeId) -> Option<Self> {
+        let datatype = datatype.primitive()?;
         Some(Self { start, bytes: datatype.unpadded_size()? * count as usize, datatype })
     }
 

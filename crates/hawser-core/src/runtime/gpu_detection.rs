@@ -2,6 +2,8 @@
 //!
 //! Taking the engine's lock tests one word. It is clear unless a library has been loaded since the last search.
 
+use std::time::Duration;
+
 use hawser_boot::Settings;
 use hawser_sys::biased_lock::Locked;
 use hawser_sys::gpu::{self, Policy};
@@ -48,6 +50,7 @@ pub(super) fn search_for_drivers(mut state: Locked<Option<State>>) -> Locked<Opt
     super::child::refuse_communication();
     let Some(State { gpu_detection, .. }) = &mut *state else { return state };
     let Some(policy) = gpu_detection.policy else { return state };
+    gpu_detection.marker.catch_up(Duration::ZERO);
     let loads = loader::loads();
     if gpu_detection.loads == loads {
         return state;

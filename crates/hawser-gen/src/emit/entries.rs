@@ -151,13 +151,24 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
         return format!("{exported} {{\n{code}\n}}\n\n");
     }
     let names = names(procedure);
+    let name = procedure.name.to_lowercase();
+    let attempt = |asks_gpu: bool| {
+        format!(
+            "({if_unstaged}{{ crate::fast_path::{}::<A, {asks_gpu}>({names}) }})",
+            name.trim_end_matches("_c")
+        )
+    };
+    let finish = format!(
+        "calls::leave();\nmatch outcome {{\nOk(()) => 0,\nErr(failure) => raise::<A>({whole_name:?}, {}, failure.into()),\n}}",
+        owner(procedure),
+    );
     format!(
         "{exported} {{\ncalls::enter(c{whole_name:?});\n\
-         let Some(outcome) = ({if_unstaged}{{ crate::fast_path::{}::<A>({names}) }}) else {{ return general_{symbol}({names}) }};\n\
-         calls::leave();\nmatch outcome {{\nOk(()) => 0,\nErr(failure) => raise::<A>({whole_name:?}, {}, failure.into()),\n}}\n}}\n\n\
-         #[inline(never)]\nunsafe extern \"C\" fn general_{symbol}({signature}) -> {result} {{\n{code}\n}}\n\n",
-        procedure.name.to_lowercase().trim_end_matches("_c"),
-        owner(procedure),
+         let Some(outcome) = {} else {{ return general_{symbol}({names}) }};\n{finish}\n}}\n\n\
+         #[inline(never)]\nunsafe extern \"C\" fn general_{symbol}({signature}) -> {result} {{\n\
+         if hawser_sys::gpu::is_loaded() && let Some(outcome) = {} {{\nreturn {{ {finish} }};\n}}\n{code}\n}}\n\n",
+        attempt(false),
+        attempt(true),
     )
 }
 

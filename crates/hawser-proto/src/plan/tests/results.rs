@@ -1,0 +1,402 @@
+//! Every collective gives what the standard says, on seeded jobs of all shapes.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+
+use super::machine::{Memory, Op, Outcome, run};
+use super::*;
+
+const WORD: usize = 8;
+
+/// Composes two maps `x -> a * x + b`, which is associative and does not commute.
+fn compose(left: u64, right: u64) -> u64 {
+    let [(a, b), (c, d)] = [left, right].map(|word| ((word >> 32) as u32 | 1, word as u32));
+    u64::from(a.wrapping_mul(c)) << 32 | u64::from(b.wrapping_mul(c).wrapping_add(d))
+}
+
+fn noise(rank: usize, len: usize) -> Memory {
+    let mut bytes = vec![0; len];
+    Rng::with_seed(rank as u64).fill(&mut bytes);
+    bytes
+}
+
+fn combined(left: &[u8], right: &[u8], op: Op) -> Memory {
+    let pairs = left.as_chunks().0.iter().zip(right.as_chunks().0);
+    Vec::from_iter(
+        pairs.map(|(left, right)| op(u64::from_ne_bytes(*left), u64::from_ne_bytes(*right)).to_ne_bytes()),
+    )
+    .concat()
+}
+
+fn random_job(rng: &mut Rng) -> Job {
+    match rng.u8(..7) {
+        0 => Job::even(1, rng.usize(1..40)),
+        1 => Job::even(rng.usize(1..45), 1),
+        2 => Job::even(rng.usize(2..8), rng.usize(2..7)),
+        3 => Job::in_blocks(Vec::from_iter((0..rng.usize(2..7)).map(|_| rng.usize(1..12)))),
+        4 => Job::round_robin(rng.usize(2..6), rng.usize(6..30)),
+        5 => Job((0..rng.usize(2..25)).map(|_| rng.u32(..4)).collect()),
+        _ => Job::in_blocks(Vec::from_iter((0..rng.usize(34..40)).map(|_| rng.usize(1..3)))),
+    }
+}
+
+/// Shows `check` a job, and a length for each rank that is spread evenly over the orders of magnitude.
+fn for_each_case(cases: u64, check: impl Fn(&Job, usize, &mut Rng)) {
+    for seed in 0..cases {
+        let rng = &mut Rng::with_seed(seed);
+        let (job, most) = match seed % 16 {
+            // These are long enough to be pipelined.
+            0 if seed % 32 == 0 => (Job::in_blocks([rng.usize(1..4), rng.usize(1..4)]), 3 << 20),
+            0 => (Job::round_robin(3, rng.usize(3..7)), 5 << 20),
+            1 => (random_job(rng), 0),
+            _ => (random_job(rng), 1 << rng.u32(3..18)),
+        };
+        let len = rng.usize(most / 2..=most).next_multiple_of(WORD);
+        println!("seed {seed}: {len} bytes on {job:?}");
+        check(&job, len, rng);
+    }
+}
+
+/// Blocks of about `len` bytes together: all alike, or with gaps and a few that are far longer.
+fn random_lengths(size: usize, len: usize, unit: usize, is_even: bool, rng: &mut Rng) -> Vec<usize> {
+    let (usual, skew) = ((len / size / unit).max(1), rng.usize(1..=size));
+    let mut one = || match rng.usize(..size.max(4)) {
+        _ if is_even => usual,
+        0 => usual * skew,
+        1 => 0,
+        _ => rng.usize(..=2 * usual / skew),
+    };
+    (0..size).map(|_| one() * unit).collect()
+}
+
+fn blocks(buffer: fn(usize) -> Span, lengths: &[usize], is_even: bool) -> Blocks {
+    let all = buffer(lengths.iter().sum());
+    if is_even { Blocks::even(all, lengths.len()) } else { Blocks::cut(all, lengths.iter().copied()) }
+}
+
+fn block_of(memory: &[u8], block: Span) -> &[u8] {
+    &memory[block.offset..][..block.len]
+}
+
+#[test]
+fn nobody_leaves_a_barrier_before_all_have_come() {
+    for_each_case(100, |job, _, rng| {
+        let (size, absent) = (job.size(), rng.usize(..job.size()));
+        run(size, |_| Vec::new(), compose, |plan| plan.barrier(&job.layout(plan.rank)));
+        // Each rank must hear, through others, from the one that is absent.
+        let plans =
+            Vec::from_iter((0..size).map(|rank| planned(rank, size, |plan| plan.barrier(&job.layout(rank)))));
+        let (mut sent, mut passed) = (BTreeSet::new(), BTreeSet::new());
+        for rank in (0..size).cycle().take(20 * size).filter(|&rank| rank != absent) {
+            let mut is_missing = false;
+            let mut steps = plans[rank].steps().iter().chain([&Step::Wait]);
+            let has_passed = steps.all(|step| {
+                match *step {
+                    Step::Send { to, .. } => _ = sent.insert((rank, to)),
+                    Step::Receive { from, .. } => is_missing |= !sent.contains(&(from, rank)),
+                    _ => return !is_missing,
+                }
+                true
+            });
+            passed.extend(has_passed.then_some(rank));
+        }
+        assert_eq!(passed, BTreeSet::new());
+    });
+}
+
+#[test]
+fn a_broadcast_reaches_everyone_without_writing_at_the_root() {
+    for_each_case(100, |job, len, rng| {
+        let root = rng.usize(..job.size());
+        let outcome = run(
+            job.size(),
+            |rank| noise(rank, len),
+            compose,
+            |plan| {
+                plan.broadcast(
+                    &job.layout(plan.rank),
+                    if plan.rank == root { input(len) } else { output(len) },
+                    root,
+                )
+            },
+        );
+        let expected = noise(root, len);
+        assert!(outcome.outputs.iter().all(|got| *got == expected));
+    });
+}
+
+#[test]
+fn gathers_and_scatters_put_each_block_in_its_place() {
+    for_each_case(100, |job, len, rng| {
+        let (size, root, is_even) = (job.size(), rng.usize(..job.size()), rng.bool());
+        let lengths = random_lengths(size, len, 1, is_even, rng);
+        let (into, from) = (blocks(output, &lengths, is_even), blocks(input, &lengths, is_even));
+        let at_root = |plan: &Plan, all: &Blocks| {
+            if plan.rank == root { all.clone() } else { blocks(input, &[0], is_even) }
+        };
+        let (total, data) = (into.start(size), |rank| noise(rank, into.start(size)));
+        let everyones =
+            Vec::from_iter((0..size).map(|rank| noise(rank, total)[..lengths[rank]].to_vec())).concat();
+
+        let gathered = run(size, data, compose, |plan| {
+            plan.gather(&job.layout(plan.rank), input(lengths[plan.rank]), at_root(plan, &into), root)
+        });
+        assert!(gathered.outputs[root] == everyones);
+        let copies = run(size, data, compose, |plan| {
+            plan.allgather(&job.layout(plan.rank), input(lengths[plan.rank]), into.clone())
+        });
+        assert!(copies.outputs.iter().all(|got| *got == everyones));
+        let scattered = run(size, data, compose, |plan| {
+            plan.scatter(&job.layout(plan.rank), at_root(plan, &from), output(lengths[plan.rank]), root)
+        });
+        let roots = data(root);
+        assert!((0..size).all(|rank| scattered.outputs[rank].starts_with(block_of(&roots, from.get(rank)))));
+    });
+}
+
+/// `lengths` is by sender and then receiver.
+fn check_alltoall(job: &Job, lengths: &[Vec<usize>], is_even: bool, is_in_place: bool) -> Outcome {
+    let size = job.size();
+    let sent = Vec::from_iter(lengths.iter().map(|row| blocks(input, row, is_even)));
+    let column = |to: usize| blocks(output, &Vec::from_iter(lengths.iter().map(|row| row[to])), is_even);
+    let received = Vec::from_iter((0..size).map(column));
+    let data = Vec::from_iter(
+        (0..size).map(|rank| noise(rank, sent[rank].start(size).max(received[rank].start(size)))),
+    );
+    let outcome = run(
+        size,
+        |rank| data[rank].clone(),
+        u64::max,
+        |plan| {
+            let outgoing = (!is_in_place).then(|| sent[plan.rank].clone());
+            plan.alltoall(&job.layout(plan.rank), outgoing, received[plan.rank].clone())
+        },
+    );
+    for (from, to) in (0..size).flat_map(|from| (0..size).map(move |to| (from, to))) {
+        let got = block_of(&outcome.outputs[to], received[to].get(from));
+        assert!(got == block_of(&data[from], sent[from].get(to)), "from {from} to {to}");
+    }
+    outcome
+}
+
+fn check_random_alltoall(job: &Job, len: usize, rng: &mut Rng) {
+    let (size, is_even, is_in_place) = (job.size(), rng.bool(), rng.bool());
+    let mut lengths = Vec::from_iter((0..size).map(|_| random_lengths(size, len, 1, is_even, rng)));
+    for (from, to) in (0..size).flat_map(|from| (0..from).map(move |to| (from, to))).filter(|_| is_in_place) {
+        lengths[from][to] = lengths[to][from];
+    }
+    check_alltoall(job, &lengths, is_even, is_in_place);
+}
+
+#[test]
+fn an_all_to_all_puts_each_block_in_its_place() {
+    for_each_case(100, check_random_alltoall);
+}
+
+#[test]
+fn so_do_brucks_rounds_in_any_radix() {
+    for (size, radix) in [(2, 2), (7, 2), (9, 3), (28, 3), (50, 8)] {
+        let outcome = run(
+            size,
+            |rank| noise(rank, size),
+            compose,
+            |plan| plan.bruck_alltoall(input(size), output(size), radix),
+        );
+        assert!(
+            (0..size)
+                .all(|to| outcome.outputs[to] == Vec::from_iter((0..size).map(|from| noise(from, size)[to])))
+        );
+    }
+}
+
+#[test]
+fn so_do_relayed_parcels() {
+    let jobs = [Job::even(131, 1), Job::in_blocks((0..200).map(|host| 1 + host % 3 / 2))];
+    for (job, seed) in jobs.iter().flat_map(|job| (0..3).map(move |seed| (job, seed))) {
+        assert!(routes::Routes::are_relayed(&job.layout(0)));
+        check_random_alltoall(job, 1500 * job.size(), &mut Rng::with_seed(seed));
+    }
+}
+
+#[test]
+fn a_dense_all_to_all_has_one_partner_on_each_host_and_a_sparse_one_stays_sparse() {
+    for job in [Job::even(4, 8), Job::round_robin(5, 43), Job::in_blocks([9, 3, 12, 7])] {
+        let size = job.size();
+        let distant = |outcome: Outcome| {
+            outcome.traffic.into_iter().filter(|((from, to), _)| job.0[*from] != job.0[*to])
+        };
+        for (len, is_even) in [(100, true), (100, false), (9000, true), (9000, false)] {
+            let pairs = distant(check_alltoall(&job, &vec![vec![len; size]; size], is_even, false))
+                .filter(|pair| pair.1 >= len);
+            let partners = BTreeSet::from_iter(pairs.flat_map(|((from, to), _)| [(from, to), (to, from)]));
+            assert_eq!(
+                BTreeSet::from_iter(partners.iter().map(|&(rank, other)| (rank, job.0[other]))).len(),
+                partners.len()
+            );
+        }
+        let ring =
+            |from: usize| Vec::from_iter((0..size).map(|to| usize::from(to == (from + 1) % size) * 5000));
+        let outcome = check_alltoall(&job, &Vec::from_iter((0..size).map(ring)), false, false);
+        // All else is the agreement on how dense it is.
+        assert!(outcome.traffic.len() < 4 * size);
+        assert!(outcome.traffic.iter().all(|(&(from, to), &bytes)| bytes < 100 || to == (from + 1) % size));
+    }
+}
+
+#[test]
+fn reductions_take_each_rank_once_and_in_order() {
+    for_each_case(100, |job, len, rng| {
+        let (size, root, commutes) = (job.size(), rng.usize(..job.size()), rng.bool());
+        let unit = WORD * [1, 3, (len / WORD / rng.usize(1..9)).max(1)][rng.usize(..3)];
+        let (len, op) =
+            (len.next_multiple_of(unit), if commutes { u64::wrapping_add } else { compose as Op });
+        let operands = Operands { input: if rng.bool() { input(len) } else { output(len) }, unit, commutes };
+        let results = |build: &dyn Fn(&mut Plan, &Rc<Layout>)| {
+            run(size, |rank| noise(rank, len), op, |plan| build(plan, &job.layout(plan.rank))).outputs
+        };
+        let mut prefixes = vec![noise(0, len)];
+        (1..size).for_each(|rank| prefixes.push(combined(&prefixes[rank - 1], &noise(rank, len), op)));
+        let total = &prefixes[size - 1];
+
+        assert!(
+            results(&|plan, layout| plan.allreduce(layout, operands, output(len)))
+                .iter()
+                .all(|got| got == total)
+        );
+        let at_root = |plan: &Plan| {
+            if plan.rank == root {
+                (operands, output(len))
+            } else {
+                (Operands { input: input(len), ..operands }, output(0))
+            }
+        };
+        assert!(
+            results(&|plan, layout| plan.reduce(layout, at_root(plan).0, at_root(plan).1, root))[root]
+                == *total
+        );
+        assert!(results(&|plan, layout| plan.scan(layout, operands, output(len), true)) == prefixes);
+        let exclusive =
+            results(&|plan, layout| plan.scan(layout, operands, output(len * plan.rank.min(1)), false));
+        assert!(exclusive[0] == prefixes[0] && exclusive[1..] == prefixes[..size - 1]);
+
+        let mut cuts = Vec::from_iter((1..size).map(|_| rng.usize(..=len / unit) * unit).chain([0, len]));
+        cuts.sort();
+        let shares = Blocks::cut(operands.input, cuts.windows(2).map(|pair| pair[1] - pair[0]));
+        let parts = results(&|plan, layout| {
+            plan.reduce_scatter(layout, operands, shares.clone(), output(shares.get(plan.rank).len))
+        });
+        assert!((0..size).all(|rank| parts[rank].starts_with(block_of(total, shares.get(rank)))));
+    });
+}
+
+#[test]
+fn a_sum_has_the_same_bits_at_every_rank_however_the_ranks_are_bound() {
+    let add: Op = |left, right| (left.rotate_left(7) ^ right).wrapping_mul(3);
+    for_each_case(60, |job, len, rng| {
+        let (len, domains) = (len.min(100_000), rng.u32(1..9));
+        let sums = |domain_of: &dyn Fn(usize) -> Domain| {
+            let outcome = run(
+                job.size(),
+                |rank| noise(rank, len),
+                add,
+                |plan| {
+                    let layout = Layout::new(0..job.size(), plan.rank, |rank| job.0[rank], domain_of);
+                    plan.allreduce(
+                        &layout,
+                        Operands { input: input(len), unit: WORD, commutes: true },
+                        output(len),
+                    )
+                },
+            );
+            BTreeSet::from_iter(outcome.outputs)
+        };
+        let unbound = sums(&|_| [0; 2]);
+        assert!(
+            unbound.len() == 1 && unbound == sums(&|rank| [rank as u32 / 2 / domains, rank as u32 / domains])
+        );
+    });
+}
+
+#[test]
+fn short_data_crosses_between_caches_once() {
+    let layout = |rank, domain_of: fn(usize) -> Domain| Layout::new(0..96, rank, |_| 0, domain_of);
+    let crossings = |domain_of: fn(usize) -> Domain, build: &dyn Fn(&mut Plan, &Rc<Layout>)| {
+        let outcome =
+            run(96, |rank| noise(rank, WORD), compose, |plan| build(plan, &layout(plan.rank, domain_of)));
+        [0, 1].map(|level| {
+            outcome
+                .traffic
+                .keys()
+                .filter(|&&(from, to)| domain_of(from)[level] != domain_of(to)[level])
+                .count()
+        })
+    };
+    let operands = Operands { input: input(WORD), unit: WORD, commutes: false };
+    let (in_order, in_turn) =
+        (|rank| [rank as u32 / 48, rank as u32 / 6], |rank| [rank as u32 % 2, rank as u32 % 16]);
+    assert_eq!(crossings(in_order, &|plan, layout| plan.reduce(layout, operands, output(WORD), 0)), [1, 15]);
+    assert_eq!(crossings(in_turn, &|plan, layout| plan.broadcast(layout, output(WORD), 37)), [1, 15]);
+}
+
+#[test]
+fn each_group_of_an_intercommunicator_gets_the_others_data() {
+    for_each_case(60, |job, len, rng| {
+        let (size, low) = (job.size() + 1, rng.usize(1..=job.size()));
+        let (len, host_of) = (len.min(1 << 20).max(size * WORD), |rank: usize| job.0[rank % job.size()]);
+        let sides = |rank: usize| match rank < low {
+            true => Sides { local: 0..low, remote: low..size },
+            false => Sides { local: low..size, remote: 0..low },
+        };
+        let between = |build: &dyn Fn(&mut Plan, &Sides, &Rc<Layout>)| {
+            let layout = |rank| Layout::new(sides(rank).local, rank, host_of, |_| [0; 2]);
+            run(
+                size,
+                |rank| noise(rank, len),
+                compose,
+                |plan| build(plan, &sides(plan.rank), &layout(plan.rank)),
+            )
+            .outputs
+        };
+        let operands = Operands { input: input(len), unit: WORD, commutes: false };
+        let byte_of = |all: Span| move |rank: usize| Some(all.part(rank, 1));
+        between(&|plan, sides, layout| plan.barrier_between(sides, layout));
+        let totals =
+            between(&|plan, sides, layout| plan.allreduce_between(sides, layout, operands, output(len)));
+        let swapped = between(&|plan, sides, _| {
+            plan.exchange_between(sides, byte_of(input(size)), byte_of(output(size)))
+        });
+        let gathered = between(&|plan, sides, layout| {
+            plan.allgather_between(
+                sides,
+                layout,
+                input(1),
+                Blocks::even(output(sides.remote.len()), sides.remote.len()),
+            )
+        });
+        let shares = between(&|plan, sides, layout| {
+            plan.reduce_scatter_between(
+                sides,
+                layout,
+                operands,
+                sides.local.clone().map(|_| WORD),
+                output(WORD),
+            )
+        });
+        let sum = |ranks: Range<usize>| {
+            ranks.map(|rank| noise(rank, len)).reduce(|sum, next| combined(&sum, &next, compose))
+        };
+        let sums = [sum(low..size).unwrap(), sum(0..low).unwrap()];
+        for rank in 0..size {
+            let Sides { local, remote } = sides(rank);
+            let from_each =
+                |at: usize| Vec::from_iter(remote.clone().map(|from| noise(from, size * WORD)[at]));
+            assert!(totals[rank] == sums[usize::from(rank >= low)]);
+            assert_eq!(shares[rank][..WORD], totals[rank][(rank - local.start) * WORD..][..WORD]);
+            assert!(
+                swapped[rank].starts_with(&from_each(rank - local.start))
+                    && gathered[rank].starts_with(&from_each(0))
+            );
+        }
+    });
+}
