@@ -11,6 +11,7 @@ use crate::thread::run_aside;
 const WHOLE_JOB: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 const BOOL: u16 = 1;
+const STRING: u16 = 3;
 const INT: u16 = 6;
 const UINT32: u16 = 14;
 const BYTE_OBJECT: u16 = 27;
@@ -31,6 +32,7 @@ union Data {
     flag: bool,
     integer: c_int,
     number: u32,
+    text: *mut c_char,
     bytes: Bytes,
     room: [usize; 3],
 }
@@ -113,7 +115,19 @@ impl Pmix {
         self.read(rank.unwrap_or(WHOLE_JOB), key, UINT32, None, |data| unsafe { data.number })
     }
 
-    /// The job's ranks, node by node.
+    /// What the launcher has said of the job at its start, if anything. The server is not asked.
+    pub fn text(&self, key: &CStr) -> Option<String> {
+        let optional = Info::new(b"pmix.optional", BOOL, |data| data.flag = true);
+        // SAFETY: the kind says which member is set: null, or a string that is the caller's to free.
+        let copy = |data: &Data| unsafe {
+            let copy = (!data.text.is_null()).then(|| CStr::from_ptr(data.text).to_string_lossy().into());
+            libc::free(data.text.cast());
+            copy
+        };
+        self.read(WHOLE_JOB, key, STRING, Some(optional), copy).ok()?
+    }
+
+    /// The job's ranks, node by node. This takes a call for each node.
     pub fn nodes(&self) -> io::Result<Vec<Vec<u32>>> {
         let (job, mut list) = (self.me.namespace.as_ptr(), null_mut());
         // SAFETY: on success each call gives null or memory from `malloc` that is the caller's.

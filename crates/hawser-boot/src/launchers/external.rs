@@ -18,7 +18,7 @@ use hawser_sys::process::{self, lineage};
 
 use super::missing_tasks::{MissingTask, MissingTaskCheck};
 use super::pmi::Pmi1Client;
-use super::{Backend, Secret, node_secret};
+use super::{Backend, Secret, node_share};
 use crate::wire::{OWN_PMI_VARIABLE, PMI_KEY_PREFIX, RankInfo};
 use crate::{BootError, NodeMap, Settings};
 
@@ -87,6 +87,17 @@ fn hash_of(what: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// Slurm numbers jobs by cluster, and Open MPI 4 names a job with only 16 bits of its own.
+pub(super) fn id_of(job: &str) -> u64 {
+    hash_of((job, ["SLURM_CLUSTER_NAME", "OMPI_MCA_orte_precondition_transports"].map(std::env::var_os)))
+}
+
+/// The map that a launcher has given in PMI's form, unless it is one that Slurm gets wrong.
+pub(super) fn described_nodes(mapping: Option<String>, size: u32) -> Option<NodeMap> {
+    let is_arbitrary = std::env::var("SLURM_DISTRIBUTION").is_ok_and(|name| name.starts_with("arbitrary"));
+    NodeMap::parse(&mapping.filter(|_| !is_arbitrary)?, size)
+}
+
 fn is_held(name: &SocketAddr) -> bool {
     UnixDatagram::unbound().and_then(|socket| socket.connect_addr(name)).is_ok()
 }
@@ -140,12 +151,10 @@ impl External {
             is_oversubscribed: here > hawser_sys::thread::cpus_of_group(),
             parent: None,
         };
-        // Slurm numbers jobs by cluster, and Open MPI 4 names a job with only 16 bits of its own.
-        let scope = ["SLURM_CLUSTER_NAME", "OMPI_MCA_orte_precondition_transports"].map(std::env::var_os);
         let external = External {
             protocol,
             missing_tasks,
-            job_id: hash_of((&job_info.job, scope)),
+            job_id: id_of(&job_info.job),
             job: job_info.job,
             node: (node, here),
             values: Mutex::default(),
@@ -201,7 +210,8 @@ impl Backend for External {
         if *self.records.lock().unwrap() > 0 {
             return Err(io::Error::other("PMI and PMIx let MPI start only once in a process"));
         }
-        node_secret::agree(&name_of(("secret", self.job_id, self.node.0)), self.node.1)
+        let name = name_of(("secret", self.job_id, self.node.0));
+        node_share::share(&name, self.node.1, hawser_sys::random::random_bytes)
     }
 
     fn job_id(&self) -> Option<u64> {

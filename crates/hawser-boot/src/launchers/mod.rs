@@ -5,7 +5,7 @@
 mod daemon_client;
 mod external;
 mod missing_tasks;
-mod node_secret;
+mod node_share;
 mod pmi;
 mod pmix;
 mod shared_socket;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use data_encoding::HEXLOWER;
 use hawser_sys::tcp::unacknowledged_bytes;
 
-use super::external::{JobInfo, PmiClient};
+use super::external::{JobInfo, PmiClient, described_nodes};
 use super::shared_socket::SharedSocket;
 use crate::NodeMap;
 
@@ -107,11 +107,7 @@ impl Pmi1Client {
 
 impl PmiClient for Pmi1Client {
     fn job_info(&self) -> io::Result<JobInfo> {
-        // For this distribution, Slurm's mapping is wrong.
-        let is_arbitrary =
-            std::env::var("SLURM_DISTRIBUTION").is_ok_and(|name| name.starts_with("arbitrary"));
-        let mapping = self.get("PMI_process_mapping").ok().filter(|_| !is_arbitrary);
-        let described = mapping.and_then(|text| NodeMap::parse(&text, self.size));
+        let described = described_nodes(self.get("PMI_process_mapping").ok(), self.size);
         Ok(JobInfo {
             job: self.store.clone(),
             rank: self.rank,

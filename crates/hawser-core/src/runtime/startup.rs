@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use hawser_boot::{BootError, Launcher, Secret, Settings, Sources};
-use hawser_net::shm::{Doorbell, Segment, SegmentKey, SegmentServer, SharedMemory, SharedMemoryConfig};
+use hawser_net::shm::{Doorbell, Segment, SegmentKey, SharedMemory, SharedMemoryConfig};
 use hawser_net::transport::Transports;
 use hawser_net::{BusinessCard, Directory, Endpoint, EndpointConfig, Network, ProcessTable};
 use hawser_proto::{Peer, Result, error};
@@ -96,9 +96,13 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         news.extend(endpoint.notices().into_iter().map(News::Own));
         launcher.put(&address_key(&processes), &[&secret, &address[..]].concat())?;
     }
-    launcher.commit()?;
 
-    let (key, mut server) = meet_neighbours(launcher, shm, &secret)?;
+    // Ranks with and without shared memory have a server each. A rank opens its own before it looks for the other, so
+    // of two that disagree, at least one notices.
+    let [key, other_key] =
+        [shm, !shm].map(|shm| SegmentKey::new(&secret, &format!("{} {shm}", launcher.node_of(me))));
+    let mut server = key.open()?;
+    let may_disagree = other_key.is_open();
     let place = neighbours.partition_point(|&rank| rank < me);
     let segment = match server.as_mut() {
         None if neighbours.len() > 1 => Segment::join(doorbell, place, neighbours.len(), key),
@@ -108,6 +112,11 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         format!("cannot set up shared memory: {failure}. HAWSER_TRANSPORTS=rdma,tcp runs without it")
     })?);
     let progress_thread = ProgressThread::start(segment.clone(), server)?;
+    // This enters the first fence under PMI and PMIx. Once that is over, every rank has mapped its host's segment.
+    launcher.commit()?;
+    if may_disagree {
+        check_neighbours_agree(launcher, shm)?;
+    }
     let network = endpoint
         .map(|endpoint| start_network(endpoint, &settings, &processes, &progress_thread))
         .transpose()?;
@@ -216,29 +225,20 @@ impl Mpi {
     }
 }
 
-/// Ranks with and without shared memory have a server each. A rank opens its own before it looks for the other, so
-/// of two that disagree, at least one notices.
-fn meet_neighbours(
-    launcher: &Launcher,
-    shm: bool,
-    secret: &[u8],
-) -> std::result::Result<(SegmentKey, Option<SegmentServer>), Failure> {
+fn check_neighbours_agree(launcher: &Launcher, shm: bool) -> std::result::Result<(), Failure> {
     let me = launcher.rank();
-    let [own, other] =
-        [shm, !shm].map(|shm| SegmentKey::new(secret, &format!("{} {shm}", launcher.node_of(me))));
-    let server = own.open()?;
-    if other.is_open() && launcher.is_starting() {
+    if launcher.is_starting() {
         launcher.fence()?;
     }
     let differs = |&&rank: &&u32| launcher.get(rank, SHM_KEY).is_ok_and(|theirs| theirs != [u8::from(shm)]);
-    match other.is_open().then(|| launcher.local_ranks().iter().find(differs)).flatten() {
+    match launcher.local_ranks().iter().find(differs) {
         Some(&rank) => Err(format!(
             "only one of ranks {} and {} has shm in HAWSER_TRANSPORTS; a host's ranks must agree",
             me.min(rank),
             me.max(rank)
         )
         .into()),
-        None => Ok((own, server)),
+        None => Ok(()),
     }
 }
 
