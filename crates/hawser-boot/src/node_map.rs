@@ -47,7 +47,7 @@ impl NodeMap {
     }
 
     /// By rank. Nodes are numbered from 0 without gaps, in the order of their lowest ranks.
-    pub(crate) fn nodes(&self) -> Vec<u32> {
+    pub fn nodes(&self) -> Vec<u32> {
         let runs = self
             .blocks
             .iter()

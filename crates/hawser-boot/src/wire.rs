@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::NodeMap;
 
 /// Raised with every change to the messages below. [`Request::Hello`] and [`Reply::Refused`] stay as they are.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 pub const HEADER_BYTES: usize = size_of::<u32>();
 
 /// The variable that holds a rank's [`Ticket`].
@@ -113,6 +113,8 @@ pub enum Request {
     Expect(u32),
     /// A fence that does not wait for ranks which have ended.
     LastFence,
+    /// Asks for the secret that all ranks get until the next fence.
+    Secret,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -122,6 +124,7 @@ pub enum Reply {
     /// Another process has joined as this rank. The caller is its child, and runs as a singleton.
     Taken,
     Fenced,
+    Secret(crate::Secret),
     Value {
         rank: u32,
         key: String,

@@ -5,7 +5,8 @@
 //!
 //! 1. The daemon sends [`ToMpirun::Ready`].
 //! 2. `mpirun` sends [`ToDaemon::Routes`] if the host is remote, and [`ToDaemon::Launch`] if it has ranks.
-//! 3. `mpirun` ends with [`ToDaemon::End`] or [`ToDaemon::Drain`], and the daemon answers [`ToMpirun::Done`].
+//! 3. The daemon sends [batches](crate::report), here or by way of its [`ToDaemon::Parent`].
+//! 4. `mpirun` ends with [`ToDaemon::End`] or [`ToDaemon::Drain`], and the daemon answers [`ToMpirun::Done`].
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -16,6 +17,7 @@ use hawser_net::wire_up::Secret;
 use serde::{Deserialize, Serialize};
 
 use crate::control_link::ListenAddress;
+use crate::report::{Batch, Replies};
 use crate::topology::Topology;
 
 /// Ends whatever a remote login prints before the daemon starts.
@@ -30,7 +32,7 @@ pub const UNHEARD: u8 = 86;
 pub const WHOLE_JOB: u32 = u32::MAX;
 
 /// Raised with every change to the messages below, or to how they travel.
-const REVISION: u32 = 8;
+const REVISION: u32 = 9;
 
 pub fn protocol_version() -> String {
     format!("{} ({}.{REVISION})", crate::VERSION, hawser_boot::wire::VERSION)
@@ -46,6 +48,11 @@ pub enum ToDaemon {
         patience: Duration,
         ports: PortRange,
     },
+    /// The daemon to report through, in a job of more hosts than `HAWSER_FAN_OUT`.
+    Parent {
+        host: usize,
+        address: ListenAddress,
+    },
     Launch(Launch),
     /// A piece of standard input, for the [`Readers`]. An empty one is the end of input.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
@@ -54,11 +61,13 @@ pub enum ToDaemon {
         bytes: usize,
     },
     Fenced,
-    Value {
+    Replies(Replies),
+    /// Report the values that have been put so far. Another host needs one before the fence.
+    Publish,
+    /// Answers [`crate::report::Update::Name`].
+    Name {
         asker: u32,
-        rank: u32,
-        key: String,
-        value: Option<Vec<u8>>,
+        port: Option<String>,
     },
     /// Signal each rank's MPI program, but not its wrapper scripts, nor a program that does not handle the signal.
     SignalRanks(i32),
@@ -73,75 +82,9 @@ pub enum ToDaemon {
 
 #[derive(Serialize, Deserialize)]
 pub enum ToMpirun {
-    Ready {
-        topology: Topology,
-        cpus: u32,
-    },
+    Ready { topology: Topology, cpus: u32 },
     Routes(ListenAddress),
-    /// Empty at the stream's end.
-    Output {
-        source: OutputSource,
-        #[serde(with = "serde_bytes")]
-        bytes: Vec<u8>,
-    },
-    InputTaken {
-        wants_more: bool,
-    },
-    Put {
-        rank: u32,
-        key: String,
-        value: Vec<u8>,
-    },
-    Fence {
-        rank: u32,
-    },
-    LastFence {
-        rank: u32,
-    },
-    Propose {
-        asker: u32,
-        key: String,
-        value: Vec<u8>,
-    },
-    Expect {
-        rank: u32,
-    },
-    /// A PMI barrier, from a rank that runs on another MPI.
-    Barrier {
-        rank: u32,
-    },
-    /// A rank runs on another MPI.
-    Unswapped,
-    Get {
-        asker: u32,
-        rank: u32,
-        key: String,
-    },
-    Abort {
-        rank: u32,
-        status: i32,
-        cause: String,
-    },
-    Crashed {
-        rank: u32,
-        signal: i32,
-        report: String,
-    },
-    Ended {
-        rank: u32,
-        exit: Exit,
-        phase: Phase,
-    },
-    NoDirectory(OsString),
-    Postscript(String),
-    /// From outside the job, `SIGTERM` has reached the daemon, or the script around this rank's program.
-    Terminated(Option<u32>),
-    /// The names of the processes that a long [`ToDaemon::Drain`] is waiting for.
-    Lingering(String),
-    /// The names of the processes that were sent `SIGKILL`.
-    Killed(String),
-    /// Slurm has sent this signal to every process of the daemon's step.
-    StepSignalled(i32),
+    Batch(Batch),
     Done,
 }
 
@@ -161,6 +104,12 @@ pub struct Launch {
     pub merges_output: bool,
     /// The port of the job that spawned this one.
     pub parent: Option<String>,
+    /// From which each daemon derives the ranks' secrets.
+    pub seed: Secret,
+    /// The value of [`hawser_boot::wire::SLOTS_KEY`].
+    pub slots: Option<Vec<u8>>,
+    /// How many hosts with ranks report through this one, itself included.
+    pub hosts_in_branch: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

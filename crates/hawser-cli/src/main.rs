@@ -41,6 +41,7 @@ mod inspect;
 mod manual;
 mod mpirun;
 mod poller;
+mod report;
 mod script;
 mod setup;
 mod shell;

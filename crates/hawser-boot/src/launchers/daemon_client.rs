@@ -7,8 +7,8 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 
 use hawser_sys::process;
 
-use super::Backend;
 use super::shared_socket::SharedSocket;
+use super::{Backend, Secret};
 use crate::wire::{self, RankInfo, Reply, Request, Ticket};
 use crate::{BootError, MAX_VALUE_BYTES};
 
@@ -73,6 +73,14 @@ impl Backend for DaemonClient {
     fn get(&self, rank: u32, key: &str) -> io::Result<Option<Vec<u8>>> {
         self.send(&Request::Get { rank, key: key.into() })?;
         self.await_value(rank, key)
+    }
+
+    fn secret(&self) -> io::Result<Secret> {
+        self.send(&Request::Secret)?;
+        match self.0.wait_for(|reply| matches!(reply, Reply::Secret(_)))? {
+            Reply::Secret(secret) => Ok(secret),
+            _ => unreachable!("no other reply was waited for"),
+        }
     }
 
     fn propose(&self, key: &str, value: &[u8]) -> io::Result<Option<Vec<u8>>> {

@@ -49,9 +49,7 @@ trait Backend: Send + Sync {
     fn hangup_fd(&self) -> Option<BorrowedFd<'_>>;
 
     fn secret(&self) -> io::Result<Secret> {
-        let drawn = hawser_sys::random::random_bytes()?;
-        self.propose("secret", &drawn)?
-            .map_or(Ok(drawn), |agreed| agreed[..].try_into().map_err(io::Error::other))
+        hawser_sys::random::random_bytes()
     }
 
     fn job_id(&self) -> Option<u64> {

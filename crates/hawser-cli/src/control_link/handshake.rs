@@ -25,6 +25,8 @@ const MAX_PACKET_BYTES: usize = BLOCK_BYTES + 2;
 pub enum Role {
     Mpirun,
     Daemon,
+    /// A daemon that dials its parent in the tree.
+    Child,
 }
 
 /// What one end of a control link proves in the handshake.
@@ -32,7 +34,7 @@ pub enum Role {
 pub struct Credentials {
     pub secret: Secret,
     pub role: Role,
-    /// The daemon's host, whichever the role.
+    /// The daemon's host. A child gives its parent's.
     pub host: usize,
 }
 
@@ -40,7 +42,7 @@ pub struct Credentials {
 #[derive(Clone, Copy)]
 pub enum ExpectedPeer {
     AnyDaemon,
-    MpirunFor { host: usize },
+    MpirunOrChildOf { host: usize },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +64,7 @@ pub struct Handshake {
     ends: [IpAddr; 2],
     transcript: Transcript,
     awaiting: Awaiting,
+    dialler: Role,
     host: usize,
     is_lifeline: bool,
 }
@@ -69,6 +72,7 @@ pub struct Handshake {
 /// A connection whose other end belongs to the job.
 pub struct Connection {
     pub wire: Framed,
+    pub dialler: Role,
     pub host: usize,
     /// It is to carry nothing.
     pub is_lifeline: bool,
@@ -79,7 +83,8 @@ pub struct Connection {
 impl Handshake {
     pub fn dial(socket: TcpStream, credentials: &Credentials, is_lifeline: bool) -> io::Result<Handshake> {
         let mut handshake = Handshake::new(socket, credentials.secret, Awaiting::Reply)?;
-        (handshake.host, handshake.is_lifeline) = (credentials.host, is_lifeline);
+        (handshake.dialler, handshake.host, handshake.is_lifeline) =
+            (credentials.role, credentials.host, is_lifeline);
         handshake.say(&Hello {
             from: credentials.role,
             host: credentials.host,
@@ -106,6 +111,7 @@ impl Handshake {
             ends,
             transcript: Transcript::new(secret),
             awaiting,
+            dialler: Role::Daemon,
             host: 0,
             is_lifeline: false,
         })
@@ -127,9 +133,12 @@ impl Handshake {
             Awaiting::Hello(expected) => {
                 let hello = self.transcript.open::<Hello>(block).filter(|hello| match expected {
                     ExpectedPeer::AnyDaemon => hello.from == Role::Daemon,
-                    ExpectedPeer::MpirunFor { host } => hello.from == Role::Mpirun && hello.host == host,
+                    ExpectedPeer::MpirunOrChildOf { host } => {
+                        hello.from != Role::Daemon && hello.host == host
+                    }
                 });
-                Hello { host: self.host, is_lifeline: self.is_lifeline, .. } = hello.ok_or_else(stranger)?;
+                Hello { from: self.dialler, host: self.host, is_lifeline: self.is_lifeline, .. } =
+                    hello.ok_or_else(stranger)?;
                 self.awaiting = Awaiting::Confirmation;
                 self.say(&nonce()?);
                 return Ok(false);
@@ -148,7 +157,13 @@ impl Handshake {
         let [near, far] = self.ends;
         let interface = live_interfaces().into_iter().flatten().find(|interface| interface.address == near);
         let name = format!("{} ({far})", interface.map_or(near.to_string(), |interface| interface.name));
-        Connection { wire: self.wire, host: self.host, is_lifeline: self.is_lifeline, name }
+        Connection {
+            wire: self.wire,
+            dialler: self.dialler,
+            host: self.host,
+            is_lifeline: self.is_lifeline,
+            name,
+        }
     }
 
     fn say(&mut self, message: &impl Serialize) {

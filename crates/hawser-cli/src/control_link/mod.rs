@@ -14,6 +14,7 @@ mod dialer;
 mod handshake;
 mod lifeline;
 mod listener;
+mod sealed;
 mod stream;
 
 use std::collections::BTreeMap;
@@ -31,6 +32,7 @@ use self::dialer::describe;
 pub use self::handshake::{Connection, Credentials, ExpectedPeer, Role};
 use self::lifeline::Lifelines;
 pub use self::listener::{ControlListener, ListenAddress};
+pub use self::sealed::Sealed;
 use self::stream::MessageStream;
 use crate::framed::Framed;
 use crate::poller::{Poller, is_due};

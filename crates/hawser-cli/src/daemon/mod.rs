@@ -6,15 +6,19 @@
 mod callback;
 mod edits;
 mod exec_monitor;
+mod outbox;
+mod parent;
 mod pmi;
 mod rank;
 mod rank_listener;
 mod relay;
 mod shutdown;
 mod start;
+mod store;
 mod streams;
 pub mod swap;
 mod unswapped;
+mod uplink;
 mod watchdog;
 
 use std::ffi::OsString;
@@ -31,17 +35,21 @@ use hawser_sys::signals::Signals;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, wait};
 
 use self::exec_monitor::ExecMonitor;
-use self::rank::{KvsCache, Rank};
+use self::outbox::Outbox;
+use self::rank::Rank;
 use self::rank_listener::{Client, RankListener};
 use self::shutdown::Shutdown;
 use self::start::RankSpawner;
 pub use self::start::find_program;
+use self::store::{Asker, Store};
 use self::streams::InputPipes;
 use self::swap::Swap;
+use self::uplink::{ChildId, TreeEvent, Uplink};
 use crate::control::{self, Exit, Launch, RankSpec, ToDaemon, ToMpirun, WHOLE_JOB};
 use crate::control_link::{ControlLink, ControlListener, Credentials, ExpectedPeer, LinkEvent, Role};
 use crate::framed::Framed;
 use crate::poller::{Poller, is_due, raise_descriptor_limit};
+use crate::report::{Answer, Update};
 use crate::topology::Topology;
 use crate::tree::Tree;
 
@@ -78,6 +86,7 @@ fn greet_on_stdio() -> Result<Framed> {
 #[derive(Clone, Copy, PartialEq)]
 enum Event {
     Link(LinkEvent),
+    Tree(TreeEvent),
     Listener,
     RankListener,
     Signal,
@@ -89,6 +98,10 @@ enum Event {
 
 struct Daemon {
     link: ControlLink,
+    outbox: Outbox,
+    uplink: Uplink,
+    /// `mpirun` has been sent our last message.
+    is_done: bool,
     /// Only on a remote host.
     listener: Option<ControlListener>,
     watchdog: Pid,
@@ -100,7 +113,7 @@ struct Daemon {
     /// In ascending order, and so in the order of `launch.ranks`.
     ranks: Vec<Rank>,
     input: InputPipes,
-    cache: KvsCache,
+    store: Store,
     has_children: bool,
     started: Instant,
     next_scan: Option<Instant>,
@@ -123,6 +136,9 @@ impl Daemon {
         link.send(&ToMpirun::Ready { topology: Topology::of_this_host(), cpus: cpus as u32 });
         Ok(Daemon {
             link,
+            outbox: Outbox::default(),
+            uplink: Uplink::default(),
+            is_done: false,
             listener: None,
             watchdog,
             signals,
@@ -132,7 +148,7 @@ impl Daemon {
             launch: None,
             ranks: Vec::new(),
             input: InputPipes::default(),
-            cache: KvsCache::new(),
+            store: Store::default(),
             has_children: false,
             started: Instant::now(),
             next_scan: None,
@@ -147,30 +163,53 @@ impl Daemon {
             self.turn()?;
             ensure!(self.link.loss().is_none(), "the daemon lost mpirun, and killed its ranks");
         }
+        self.outbox.hurry();
+        self.report();
         self.link.send(&ToMpirun::Done);
+        self.is_done = true;
         while !self.link.is_delivered() && self.link.loss().is_none() {
             self.turn()?;
         }
         Ok(())
     }
 
+    fn report(&mut self) {
+        let (own, questions) = (self.outbox.take(Instant::now()), self.store.take_questions());
+        self.uplink.flush(own, self.store.fences(), questions, &mut self.link);
+    }
+
     fn turn(&mut self) -> Result<()> {
+        if !self.is_done {
+            self.report();
+        }
         self.link.flush();
         for event in self.wait()? {
             match event {
                 Event::Link(part) => self.link.attend(part),
-                Event::Listener => self
-                    .listener
-                    .iter_mut()
-                    .flat_map(ControlListener::answer)
-                    .for_each(|new| self.link.adopt(new)),
+                Event::Tree(TreeEvent::Parent(route)) => {
+                    let answers = self.uplink.attend_parent(route);
+                    self.hand_out(answers)?;
+                }
+                Event::Tree(TreeEvent::Child(id)) => self.serve_child(id),
+                Event::Listener => {
+                    for new in self.listener.as_mut().map(ControlListener::answer).unwrap_or_default() {
+                        match new.dialler {
+                            // Its first batch may have been read together with the handshake.
+                            Role::Child => {
+                                let id = self.uplink.adopt(new);
+                                self.serve_child(id);
+                            }
+                            _ => self.link.adopt(new),
+                        }
+                    }
+                }
                 Event::RankListener => self.accept_ranks(),
                 Event::Signal => self.take_signals()?,
                 Event::ExecMonitor => self.read_exec_monitor(),
-                Event::Input => self.input.forward(&mut self.link),
+                Event::Input => self.input.forward(&mut self.outbox),
                 Event::Request(index) => self.serve(index),
                 Event::Output(index, stream) => {
-                    self.ranks[index].outputs[stream].forward(&mut self.link, false)
+                    self.ranks[index].outputs[stream].forward(&self.link, &mut self.outbox, false)
                 }
             }
         }
@@ -185,6 +224,10 @@ impl Daemon {
     fn wait(&self) -> std::io::Result<Vec<Event>> {
         let mut poller = Poller::new();
         self.link.watch(&mut poller, Event::Link);
+        if !self.is_done {
+            self.uplink.watch(&mut poller, Event::Tree);
+            poller.until(self.outbox.deadline());
+        }
         self.listener.iter().for_each(|listener| listener.watch(&mut poller, Event::Listener));
         self.rank_listener.watch(&mut poller, Event::RankListener);
         poller.readable(self.signals.as_fd(), Event::Signal);
@@ -214,35 +257,37 @@ impl Daemon {
             match order {
                 ToDaemon::Routes { secret, host, mpirun, patience, ports } => {
                     self.link.add_routes(Credentials { secret, role: Role::Daemon, host }, &mpirun, patience);
+                    self.uplink.join(host, secret);
                     // A host that lets us listen nowhere can still run the job.
                     self.listener =
-                        ControlListener::open(secret, ExpectedPeer::MpirunFor { host }, &ports).ok();
+                        ControlListener::open(secret, ExpectedPeer::MpirunOrChildOf { host }, &ports).ok();
                     self.listener
                         .iter()
                         .for_each(|listener| self.link.send(&ToMpirun::Routes(listener.address.clone())));
                 }
+                ToDaemon::Parent { host, address } => self.uplink.set_parent(host, &address),
                 ToDaemon::Launch(launch) => self.start_ranks(launch)?,
                 ToDaemon::Input(piece) => self.input.accept(piece),
                 ToDaemon::Printed { source, bytes } => {
                     let index = self.index(source.rank)?;
-                    self.ranks[index].outputs[source.stream as usize].printed(bytes, &mut self.link)
+                    self.ranks[index].outputs[source.stream as usize].printed(bytes, &mut self.outbox)
                 }
                 ToDaemon::Fenced => {
-                    self.cache.clear();
+                    self.store.pass_fence();
+                    self.outbox.pass_fence();
                     for rank in &mut self.ranks {
                         rank.reply(&Reply::Fenced);
                         rank.pmi.pass_barrier();
                     }
                 }
-                ToDaemon::Value { asker, rank, key, value } => {
-                    if value.is_some() {
-                        self.cache.insert((rank, key.clone()), value.clone());
-                    }
+                ToDaemon::Replies(replies) => {
+                    let answers = self.uplink.accept(replies);
+                    self.hand_out(answers)?;
+                }
+                ToDaemon::Publish => self.outbox.send(Update::Published),
+                ToDaemon::Name { asker, port } => {
                     let index = self.index(asker)?;
-                    match rank {
-                        WHOLE_JOB => self.ranks[index].pmi.take_value(value.as_deref()),
-                        _ => self.ranks[index].reply(&Reply::Value { rank, key, value }),
-                    }
+                    self.ranks[index].pmi.take_value(port.as_ref().map(String::as_bytes));
                 }
                 ToDaemon::SignalRanks(number) => {
                     let signal = Signal::from_named_raw(number).context("unknown signal")?;
@@ -254,10 +299,41 @@ impl Daemon {
                 ToDaemon::SignalAll(number) => {
                     watchdog::signal_all(Signal::from_named_raw(number).context("unknown signal")?)
                 }
-                ToDaemon::End { grace } => self.shutdown.kill_within(grace),
+                ToDaemon::End { grace } => {
+                    self.uplink.avoid_parent();
+                    self.shutdown.kill_within(grace);
+                }
                 ToDaemon::Drain => {
                     self.input.accept(Vec::new());
                     self.shutdown.drain();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn serve_child(&mut self, id: ChildId) {
+        for question in self.uplink.attend_child(id) {
+            let topic = question.topic.clone();
+            if let Some(values) = self.store.ask(Asker::Child(id), question).cloned() {
+                self.uplink.answer(id, Answer { topic, values });
+            }
+        }
+    }
+
+    fn hand_out(&mut self, answers: Vec<Answer>) -> Result<()> {
+        for answer in answers {
+            for asker in self.store.learn(&answer) {
+                match asker {
+                    Asker::Child(id) => self.uplink.answer(id, answer.clone()),
+                    Asker::Rank { number, owner } => {
+                        let (index, key) = (self.index(number)?, answer.topic.key.clone());
+                        let value = answer.values.get(&owner).map(|value| value.to_vec());
+                        match owner {
+                            WHOLE_JOB => self.ranks[index].pmi.take_value(value.as_deref()),
+                            rank => self.ranks[index].reply(&Reply::Value { rank, key, value }),
+                        }
+                    }
                 }
             }
         }
@@ -275,9 +351,12 @@ impl Daemon {
     }
 
     fn start_ranks(&mut self, mut launch: Launch) -> Result<()> {
+        self.store.start(&launch);
+        self.outbox.set_ranks(launch.ranks.len());
+        self.uplink.set_hosts(launch.hosts_in_branch);
         if !Path::new(&launch.directory).is_dir() {
             launch.directory = std::env::current_dir()?.into();
-            self.link.send(&ToMpirun::NoDirectory(launch.directory.clone()));
+            self.outbox.send(Update::NoDirectory(launch.directory.clone()));
         }
         self.exec_monitor = ExecMonitor::set(&launch, self.spawner.swap.folder());
         for (index, &RankSpec { rank, .. }) in launch.ranks.iter().enumerate() {
@@ -285,7 +364,7 @@ impl Daemon {
                 Ok(started) => self.ranks.push(started),
                 Err(error) => {
                     let status = start::failure_status(&error);
-                    self.link.send(&ToMpirun::Abort { rank, status, cause: format!("{error:#}") });
+                    self.outbox.send(Update::Abort { rank, status, cause: format!("{error:#}") });
                     break;
                 }
             }
@@ -339,19 +418,19 @@ impl Daemon {
 
     fn serve(&mut self, index: usize) {
         let launch = self.launch.as_ref().expect("ranks come from a launch");
-        self.ranks[index].serve(&mut self.link, &self.cache, launch);
+        self.ranks[index].serve(&mut self.outbox, &mut self.store, launch);
     }
 
     fn take_signals(&mut self) -> Result<()> {
         while let Some(signal) = self.signals.take() {
             match signal {
                 Signal::CHILD => self.reap(),
-                Signal::TERM => self.link.send(&ToMpirun::Terminated(None)),
+                Signal::TERM => self.outbox.send(Update::Terminated(None)),
                 watchdog::WATCHDOG_DIED if getppid() != Some(self.watchdog) => {
                     bail!("the daemon's keeper was killed")
                 }
                 _ if self.spawner.is_in_step && MEANT_FOR_RANKS.contains(&signal) => {
-                    self.link.send(&ToMpirun::StepSignalled(signal.as_raw()))
+                    self.outbox.send(Update::StepSignalled(signal.as_raw()))
                 }
                 _ => {}
             }
@@ -374,7 +453,7 @@ impl Daemon {
                 let killed = status.terminating_signal().map(Exit::Signal);
                 self.ranks[index].end(
                     killed.or(status.exit_status().map(Exit::Status)).unwrap_or(Exit::Unseen),
-                    &mut self.link,
+                    &mut self.outbox,
                 );
             }
         }
@@ -382,7 +461,7 @@ impl Daemon {
 
     fn meet_deadlines(&mut self) {
         for rank in self.ranks.iter_mut().filter(|rank| is_due(rank.deadline)) {
-            rank.end(Exit::Unseen, &mut self.link);
+            rank.end(Exit::Unseen, &mut self.outbox);
         }
         if is_due(self.next_scan) {
             self.scan();

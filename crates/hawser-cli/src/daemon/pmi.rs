@@ -1,6 +1,6 @@
 //! A PMI-1 service, on which an MPICH that could not be swapped runs as one job.
 //!
-//! Each rank inherits a socket, and sends one line at a time. Values and barriers go through `mpirun`, as ours do.
+//! Each rank inherits a socket, and sends one line at a time. Values and barriers travel as ours do.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,9 +8,10 @@ use std::os::unix::net::UnixStream;
 
 use hawser_boot::wire::PMI_KEY_PREFIX;
 
-use super::rank::KvsCache;
-use crate::control::{Launch, Phase, ToMpirun, WHOLE_JOB};
-use crate::control_link::ControlLink;
+use super::outbox::Outbox;
+use super::store::{Lookup, Store};
+use crate::control::{Launch, Phase, WHOLE_JOB};
+use crate::report::Update;
 
 const MAX_VALUE_BYTES: usize = 1024;
 const MAX_LINE_BYTES: usize = 4 * MAX_VALUE_BYTES;
@@ -39,8 +40,8 @@ pub struct PmiServer {
 
 /// What the service needs of its daemon.
 pub struct ServerContext<'a> {
-    pub link: &'a mut ControlLink,
-    pub cache: &'a KvsCache,
+    pub outbox: &'a mut Outbox,
+    pub store: &'a mut Store,
     pub launch: &'a Launch,
     pub phase: &'a mut Phase,
     /// Hawser's own library has joined as this rank.
@@ -84,7 +85,7 @@ impl PmiServer {
                 self.handle(String::from_utf8_lossy(&line).trim_end(), &mut context);
             }
             if self.unread.len() > MAX_LINE_BYTES {
-                self.give_up(context.link, "it wrote something other than PMI-1 to PMI_FD");
+                self.give_up(context.outbox, "it wrote something other than PMI-1 to PMI_FD");
             }
         }
     }
@@ -92,18 +93,19 @@ impl PmiServer {
     fn handle(&mut self, line: &str, context: &mut ServerContext) {
         let field = |name: &str| line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         let text = |name| field(name).unwrap_or_default();
-        let (rank, name_key) = (self.rank, || format!("service {}", text("service")));
+        let rank = self.rank;
+        let name = |port| Update::Name { asker: rank, service: text("service").into(), port };
         if matches!(text("cmd"), "put" | "barrier_in" | "finalize")
             && !std::mem::replace(&mut self.is_identified, true)
             // Our library comes this way when a container lets only PMI's variables through.
             && !text("key").starts_with(PMI_KEY_PREFIX)
         {
-            context.link.send(&ToMpirun::Unswapped);
+            context.outbox.send(Update::Unswapped);
         }
         match text("cmd") {
             "init" if context.is_taken => self.reply("response_to_init pmi_version=1 pmi_subversion=1 rc=-1"),
             "init" if text("pmi_version") != "1" => self.give_up(
-                context.link,
+                context.outbox,
                 "its MPI cannot be swapped for Hawser and needs PMI-2, which mpirun does not offer; \
                  use that MPI's own launcher",
             ),
@@ -120,11 +122,9 @@ impl PmiServer {
                 self.reply(&format!("universe_size size={}", context.launch.universe_size))
             }
             "put" => {
-                context.link.send(&ToMpirun::Put {
-                    rank: WHOLE_JOB,
-                    key: text("key").into(),
-                    value: text("value").into(),
-                });
+                let (key, value) = (text("key").to_owned(), Vec::from(text("value")));
+                context.store.put(WHOLE_JOB, key.clone(), value.clone());
+                context.outbox.send(Update::Put { rank: WHOLE_JOB, key, value: value.into() });
                 self.reply("put_result rc=0 msg=success");
             }
             // Without it, MPICH compares the hosts' names.
@@ -133,26 +133,25 @@ impl PmiServer {
                     Some(context.launch.nodes.to_string()).filter(|map| map.len() < MAX_VALUE_BYTES / 2);
                 self.reply_with_value(map.as_ref().map(String::as_bytes));
             }
-            "get" => match context.cache.get(&(WHOLE_JOB, text("key").into())) {
-                Some(Some(value)) => self.reply_with_value(Some(value)),
-                _ => self.fetch(text("key").into(), Awaited::Value, context.link),
+            "get" => match context.store.get(rank, WHOLE_JOB, text("key")) {
+                Lookup::Known(value) => self.reply_with_value(value.as_deref()),
+                Lookup::Asked => self.awaited = Some(Awaited::Value),
             },
             "barrier_in" => {
                 // A session may start MPI again after MPI_Finalize.
                 (*context.phase, self.is_in_use) = (Phase::Initialized, true);
                 self.awaited = Some(Awaited::Barrier);
-                context.link.send(&ToMpirun::Barrier { rank });
+                context.outbox.arrive(rank, true, true);
             }
             command @ ("publish_name" | "unpublish_name") => {
-                context.link.send(&ToMpirun::Put {
-                    rank: WHOLE_JOB,
-                    key: name_key(),
-                    value: text("port").into(),
-                });
                 let reply = if command == "publish_name" { "publish_result" } else { "unpublish_result" };
-                self.fetch(name_key(), Awaited::Echo(reply), context.link);
+                self.awaited = Some(Awaited::Echo(reply));
+                context.outbox.send(name(Some(text("port").into())));
             }
-            "lookup_name" => self.fetch(name_key(), Awaited::Port, context.link),
+            "lookup_name" => {
+                self.awaited = Some(Awaited::Port);
+                context.outbox.send(name(None));
+            }
             "finalize" => {
                 (*context.phase, self.is_in_use) = (Phase::Finalized, false);
                 self.reply("finalize_ack");
@@ -160,19 +159,14 @@ impl PmiServer {
             "abort" => {
                 let status = text("exitcode").parse().unwrap_or(1);
                 let cause = format!("its MPI aborted the job with error code {status}");
-                context.link.send(&ToMpirun::Abort { rank, status, cause });
+                context.outbox.send(Update::Abort { rank, status, cause });
             }
             _ if field("mcmd") == Some("spawn") => self.give_up(
-                context.link,
+                context.outbox,
                 "its MPI cannot be swapped for Hawser, and can spawn processes only under its own launcher",
             ),
-            _ => self.give_up(context.link, &format!("it sent {line:.80?} to PMI_FD, which is not PMI-1")),
+            _ => self.give_up(context.outbox, &format!("it sent {line:.80?} to PMI_FD, which is not PMI-1")),
         }
-    }
-
-    fn fetch(&mut self, key: String, awaited: Awaited, link: &mut ControlLink) {
-        self.awaited = Some(awaited);
-        link.send(&ToMpirun::Get { asker: self.rank, rank: WHOLE_JOB, key });
     }
 
     pub fn take_value(&mut self, value: Option<&[u8]>) {
@@ -206,8 +200,8 @@ impl PmiServer {
         self.socket.take_if(|socket| socket.write_all(format!("cmd={words}\n").as_bytes()).is_err());
     }
 
-    fn give_up(&mut self, link: &mut ControlLink, cause: &str) {
-        link.send(&ToMpirun::Abort { rank: self.rank, status: 1, cause: cause.into() });
+    fn give_up(&mut self, outbox: &mut Outbox, cause: &str) {
+        outbox.send(Update::Abort { rank: self.rank, status: 1, cause: cause.into() });
         self.unread.clear();
     }
 }

@@ -1,24 +1,22 @@
 //! One rank as its daemon sees it: the process that was started, which may be a wrapper script, and the
 //! MPI program that joined. `mpirun` is told of its end exactly once.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use hawser_boot::wire::{ALL_RANKS, RankInfo, Reply, Request};
 use hawser_sys::process::lineage;
 use rustix::process::Signal;
 
+use super::outbox::Outbox;
 use super::pmi::{self, PmiServer};
 use super::rank_listener::Client;
+use super::store::{Lookup, Store};
 use super::streams::OutputPipe;
-use crate::control::{Exit, Launch, Phase, ToMpirun};
-use crate::control_link::ControlLink;
+use crate::control::{Exit, Launch, Phase};
+use crate::report::Update;
 
 /// When a program vanishes, its wrapper script has this long to exit with a status that tells more.
 const WRAPPER_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// The values that this node has fetched since the last fence, by owner and key.
-pub type KvsCache = HashMap<(u32, String), Option<Vec<u8>>>;
 
 pub struct Rank {
     pub number: u32,
@@ -75,23 +73,23 @@ impl Rank {
     }
 
     /// Handles all that the program has sent.
-    pub fn serve(&mut self, link: &mut ControlLink, cache: &KvsCache, launch: &Launch) {
-        self.serve_program(link, cache);
+    pub fn serve(&mut self, outbox: &mut Outbox, store: &mut Store, launch: &Launch) {
+        self.serve_program(outbox, store);
         let is_taken = self.program.is_some();
-        self.pmi.serve(pmi::ServerContext { link, cache, launch, phase: &mut self.phase, is_taken });
+        self.pmi.serve(pmi::ServerContext { outbox, store, launch, phase: &mut self.phase, is_taken });
         if !self.has_program()
             && let Some(exit) = self.wrappers_exit.take()
         {
             let exit = if self.phase == Phase::Finalized { Exit::Status(0) } else { exit };
-            link.send(&ToMpirun::Ended { rank: self.number, exit, phase: self.phase });
+            outbox.send(Update::Ended { rank: self.number, exit, phase: self.phase });
         }
     }
 
-    fn serve_program(&mut self, link: &mut ControlLink, cache: &KvsCache) {
+    fn serve_program(&mut self, outbox: &mut Outbox, store: &mut Store) {
         while let Some(program) = &mut self.program {
             program.socket.flush();
             match program.socket.take() {
-                Ok(Some(request)) => self.handle(request, link, cache),
+                Ok(Some(request)) => self.handle(request, outbox, store),
                 Ok(None) if program.socket.fill() => {}
                 Ok(None) if program.socket.is_open() => return,
                 Ok(None) | Err(_) => {
@@ -103,34 +101,40 @@ impl Rank {
         }
     }
 
-    fn handle(&mut self, request: Request, link: &mut ControlLink, cache: &KvsCache) {
+    fn handle(&mut self, request: Request, outbox: &mut Outbox, store: &mut Store) {
         let me = self.number;
         match request {
-            Request::Put { key, value } => link.send(&ToMpirun::Put { rank: me, key, value }),
-            Request::Fence => link.send(&ToMpirun::Fence { rank: me }),
-            Request::LastFence => link.send(&ToMpirun::LastFence { rank: me }),
-            Request::Expect(rank) => link.send(&ToMpirun::Expect { rank }),
-            Request::Propose { key, value } => {
+            Request::Put { key, value } => {
+                store.put(me, key.clone(), value.clone());
+                outbox.send(Update::Put { rank: me, key, value: value.into() });
+            }
+            Request::Fence => outbox.arrive(me, true, false),
+            Request::LastFence => outbox.arrive(me, false, false),
+            Request::Expect(rank) => outbox.send(Update::Expect { rank }),
+            Request::Secret => {
                 // A session may start MPI again after MPI_Finalize.
                 self.phase = Phase::Initialized;
-                match cache.get(&(ALL_RANKS, key.clone())) {
-                    Some(value) => self.reply(&Reply::Value { rank: ALL_RANKS, key, value: value.clone() }),
-                    None => link.send(&ToMpirun::Propose { asker: me, key, value }),
+                self.reply(&Reply::Secret(store.secret()));
+            }
+            Request::Propose { key, value } => {
+                if let Lookup::Known(value) = store.propose(me, &key, value) {
+                    self.reply(&Reply::Value { rank: ALL_RANKS, key, value });
                 }
             }
-            Request::Get { rank, key } => match cache.get(&(rank, key.clone())) {
-                Some(value) => self.reply(&Reply::Value { rank, key, value: value.clone() }),
-                None => link.send(&ToMpirun::Get { asker: me, rank, key }),
-            },
-            Request::Abort { status, cause } => link.send(&ToMpirun::Abort { rank: me, status, cause }),
-            Request::Crash { signal, report } => link.send(&ToMpirun::Crashed { rank: me, signal, report }),
-            Request::Postscript(text) => link.send(&ToMpirun::Postscript(text)),
+            Request::Get { rank, key } => {
+                if let Lookup::Known(value) = store.get(me, rank, &key) {
+                    self.reply(&Reply::Value { rank, key, value });
+                }
+            }
+            Request::Abort { status, cause } => outbox.send(Update::Abort { rank: me, status, cause }),
+            Request::Crash { signal, report } => outbox.send(Update::Crashed { rank: me, signal, report }),
+            Request::Postscript(text) => outbox.send(Update::Postscript(text)),
             Request::Finalize => self.phase = Phase::Finalized,
             Request::Hello { .. } | Request::ForeignMpi => {}
         }
     }
 
-    pub fn end(&mut self, exit: Exit, link: &mut ControlLink) {
+    pub fn end(&mut self, exit: Exit, outbox: &mut Outbox) {
         self.deadline = None;
         let Some(pid) = self.pid.take() else { return };
         // A forked child of the program keeps its socket open too.
@@ -138,9 +142,9 @@ impl Rank {
             self.program.as_ref().is_some_and(|program| program.pid != pid && is_running(program.pid));
         if exit == Exit::Signal(Signal::TERM.as_raw()) && (runs_on || self.pmi.is_in_use()) {
             self.wrappers_exit = Some(exit);
-            link.send(&ToMpirun::Terminated(Some(self.number)));
+            outbox.send(Update::Terminated(Some(self.number)));
         } else {
-            link.send(&ToMpirun::Ended { rank: self.number, exit, phase: self.phase });
+            outbox.send(Update::Ended { rank: self.number, exit, phase: self.phase });
         }
     }
 }

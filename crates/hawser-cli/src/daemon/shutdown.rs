@@ -12,8 +12,8 @@ use rustix::process::Signal;
 
 use super::streams::OutputPipe;
 use super::{Daemon, watchdog};
-use crate::control::ToMpirun;
 use crate::poller::is_due;
+use crate::report::Update;
 
 /// A process that forks while we kill can be missed, so killing is repeated.
 const KILL_GAP: Duration = Duration::from_millis(50);
@@ -73,7 +73,7 @@ impl Daemon {
             return false;
         }
         for output in self.ranks.iter_mut().flat_map(|rank| &mut rank.outputs) {
-            output.forward(&mut self.link, true);
+            output.forward(&self.link, &mut self.outbox, true);
         }
         self.ranks.iter().flat_map(|rank| &rank.outputs).all(OutputPipe::is_closed)
     }
@@ -87,12 +87,12 @@ impl Daemon {
             if !is_awaited {
                 self.shutdown.kill_within(KILL_GAP);
             } else if drain.tell_at.take_if(|at| is_due(Some(*at))).is_some() {
-                name_descendants().into_iter().for_each(|names| self.link.send(&ToMpirun::Lingering(names)));
+                name_descendants().into_iter().for_each(|names| self.outbox.send(Update::Lingering(names)));
             }
         }
         if is_due(self.shutdown.next_kill) {
             if !std::mem::replace(&mut self.shutdown.has_killed, true) {
-                name_descendants().into_iter().for_each(|names| self.link.send(&ToMpirun::Killed(names)));
+                name_descendants().into_iter().for_each(|names| self.outbox.send(Update::Killed(names)));
             }
             watchdog::signal_all(Signal::KILL);
             self.shutdown.next_kill = Some(Instant::now() + KILL_GAP);

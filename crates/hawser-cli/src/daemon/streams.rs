@@ -10,8 +10,10 @@ use rustix::io::{Errno, ioctl_fionbio, read, write};
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
 
-use crate::control::{OUTPUT_WINDOW_BYTES, OutputSource, OutputStream, ToMpirun};
+use super::outbox::Outbox;
+use crate::control::{OUTPUT_WINDOW_BYTES, OutputSource, OutputStream};
 use crate::control_link::ControlLink;
+use crate::report::Update;
 
 const PIECE_BYTES: usize = OUTPUT_WINDOW_BYTES / 2;
 const READS_AT_A_TIME: usize = 32;
@@ -26,6 +28,7 @@ pub struct OutputPipe {
     /// What has been read beyond the window. This is `None` once the stream's end has been sent.
     held: Option<VecDeque<u8>>,
     outage_bytes: usize,
+    is_mid_line: bool,
 }
 
 impl OutputPipe {
@@ -39,7 +42,10 @@ impl OutputPipe {
         };
         ioctl_fionbio(&ours, true)?;
         let (held, outage_bytes) = (Some(VecDeque::new()), OUTAGE_BYTES / ranks_here);
-        Ok((OutputPipe { source, fd: Some(ours), unprinted_bytes: 0, held, outage_bytes }, theirs))
+        Ok((
+            OutputPipe { source, fd: Some(ours), unprinted_bytes: 0, held, outage_bytes, is_mid_line: false },
+            theirs,
+        ))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -58,13 +64,13 @@ impl OutputPipe {
         self.fd.as_ref().filter(|_| has_room).map(AsFd::as_fd)
     }
 
-    pub fn printed(&mut self, bytes: usize, link: &mut ControlLink) {
+    pub fn printed(&mut self, bytes: usize, outbox: &mut Outbox) {
         self.unprinted_bytes -= bytes;
-        self.send_held(link);
+        self.send_held(outbox);
     }
 
     /// Sends on what is there. With `writers_gone`, an empty stream has ended, whoever else holds it open.
-    pub fn forward(&mut self, link: &mut ControlLink, writers_gone: bool) {
+    pub fn forward(&mut self, link: &ControlLink, outbox: &mut Outbox, writers_gone: bool) {
         // A rank that writes as fast as we read must not keep us from the link.
         for _ in 0..if writers_gone { usize::MAX } else { READS_AT_A_TIME } {
             let Some(fd) = self.wanted(link) else { return };
@@ -75,25 +81,28 @@ impl OutputPipe {
                 // A terminal ends with an error.
                 Ok(0) | Err(_) => self.fd = None,
             }
-            self.send_held(link);
+            self.send_held(outbox);
         }
     }
 
     /// Afterwards nothing is held, or the window is full.
-    fn send_held(&mut self, link: &mut ControlLink) {
+    fn send_held(&mut self, outbox: &mut Outbox) {
         let Some(held) = &mut self.held else { return };
         while !held.is_empty() && self.unprinted_bytes < OUTPUT_WINDOW_BYTES {
             let front = held.as_slices().0;
             let bytes = front[..front.len().min(PIECE_BYTES)].to_vec();
             held.drain(..bytes.len());
             self.unprinted_bytes += bytes.len();
-            link.send(&ToMpirun::Output { source: self.source, bytes });
+            self.is_mid_line = !bytes.ends_with(b"\n");
+            outbox.send(Update::Output { source: self.source, bytes });
         }
         if held.is_empty() {
             held.shrink_to(PIECE_BYTES);
             if self.fd.is_none() {
                 self.held = None;
-                link.send(&ToMpirun::Output { source: self.source, bytes: Vec::new() });
+                // Other output waits for the end of a stream only if that ends a line.
+                let end = Update::Output { source: self.source, bytes: Vec::new() };
+                if self.is_mid_line { outbox.send(end) } else { outbox.hold(end) }
             }
         }
     }
@@ -150,7 +159,7 @@ impl InputPipes {
         self.pipes.iter().filter(|(_, taken)| *taken < self.piece.len()).map(|(fd, _)| fd.as_fd())
     }
 
-    pub fn forward(&mut self, link: &mut ControlLink) {
+    pub fn forward(&mut self, outbox: &mut Outbox) {
         // An error means that the rank has closed its input.
         self.pipes.retain_mut(|(fd, taken)| {
             write(fd, &self.piece[*taken..]).map_or_else(
@@ -162,7 +171,7 @@ impl InputPipes {
             )
         });
         if self.pending().next().is_none() {
-            link.send(&ToMpirun::InputTaken { wants_more: !self.pipes.is_empty() });
+            outbox.send(Update::InputTaken { wants_more: !self.pipes.is_empty() });
         }
     }
 }

@@ -13,7 +13,8 @@ use super::exec_monitor::ExecMonitor;
 use super::rank_listener::Client;
 use super::swap::{GUARD, SWITCH};
 use super::{Daemon, watchdog};
-use crate::control::{Phase, ToMpirun};
+use crate::control::Phase;
+use crate::report::Update;
 
 /// Until all ranks have joined, their processes are scanned for another MPI: often at first, and then rarely.
 pub const SHORTEST_SCAN_GAP: Duration = Duration::from_millis(20);
@@ -73,7 +74,7 @@ impl Daemon {
             library.filter(|_| self.ranks.iter().all(|rank| rank.phase == Phase::BeforeInit))
         {
             let cause = ran_alone(&[library.to_string_lossy().into()], "has run");
-            self.link.send(&ToMpirun::Abort { rank: self.ranks[index].number, status: 1, cause });
+            self.outbox.send(Update::Abort { rank: self.ranks[index].number, status: 1, cause });
         }
     }
 
@@ -101,10 +102,10 @@ impl Daemon {
             return true;
         }
         if launch.nodes.ranks() == 1 && launch.parent.is_none() {
-            self.link.send(&ToMpirun::Unswapped);
+            self.outbox.send(Update::Unswapped);
             return true;
         }
-        self.link.send(&ToMpirun::Abort {
+        self.outbox.send(Update::Abort {
             rank,
             status: 1,
             cause: ran_alone(&mapped_files(pid), "would have run"),

@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use rustix::process::Rlimit;
 
 use super::agent::{Agent, Process, Started};
+use super::branches::branches;
 use super::daemon_handle::Login;
 use super::plan::LaunchPlan;
 use crate::control::MAX_MESSAGE_BYTES;
@@ -56,11 +57,6 @@ impl FanOut<'_> {
         relay: Option<Started>,
     ) -> Result<Vec<(usize, Started)>> {
         let (plan, most) = (self.plan, self.plan.settings.fan_out.get());
-        let size = if others.len() <= most {
-            1
-        } else {
-            others.len().div_ceil(most.min(others.len().div_ceil(most)))
-        };
         let agent = plan.launch_method.name().to_owned();
         let (own_name, agent) = match &relay {
             Some((relay, _)) => {
@@ -71,9 +67,9 @@ impl FanOut<'_> {
         let directly = |_| {
             Ok((AgentCommand { words: vec![plan.daemon.clone().into()], is_agent: false }, own_name.clone()))
         };
-        let logins = others.chunks(size).map(|group| Ok((self.login(group)?, agent.clone())));
+        let logins = branches(others, most).map(|group| Ok((self.login(group)?, agent.clone())));
         let orders = own.iter().map(directly).chain(logins).collect::<Result<Vec<_>>>()?;
-        let groups = own.chunks(1).chain(others.chunks(size));
+        let groups = own.chunks(1).chain(branches(others, most));
         let started = match relay {
             Some(relay) => self.start_through(relay, orders)?,
             None => {

@@ -2,33 +2,45 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use serde_bytes::ByteBuf;
+
+use crate::report::{Answer, Arrivals, Question, Values};
+
 #[derive(Default)]
 pub struct KeyValueStore {
-    values: HashMap<(u32, String), Vec<u8>>,
+    /// By host and key. Values that belong to no rank have no host.
+    values: HashMap<(Option<usize>, String), Values>,
+    fences: u32,
     /// Since the last fence.
     agreed: HashMap<String, Vec<u8>>,
-    at_fence: HashSet<u32>,
-    /// Some rank at the fence requires every rank, so ranks that have exited are not excused.
-    needs_all: bool,
-    /// A rank at the fence that runs on Hawser, and one that runs on another MPI.
-    kinds_at_fence: [Option<u32>; 2],
+    at_fence: Arrivals,
     ended: BTreeSet<u32>,
     /// The ranks that others count on to start MPI before the next fence, and the first of them to have ended.
     expected: HashSet<u32>,
     first_missed: Option<u32>,
+    /// PMI's name service: ports by service.
+    pub names: HashMap<String, String>,
 }
 
 impl KeyValueStore {
-    pub fn put(&mut self, rank: u32, key: String, value: Vec<u8>) {
-        self.values.insert((rank, key), value);
+    pub fn put(&mut self, host: Option<usize>, rank: u32, key: String, value: ByteBuf) {
+        self.values.entry((host, key)).or_default().insert(rank, value);
     }
 
-    pub fn get(&self, rank: u32, key: &str) -> Option<Vec<u8>> {
-        self.values.get(&(rank, key.into())).cloned()
+    pub fn has(&self, host: usize, Question { topic, rank, .. }: &Question) -> bool {
+        self.values.get(&(Some(host), topic.key.clone())).is_some_and(|values| values.contains_key(rank))
     }
 
-    pub fn propose(&mut self, key: String, value: Vec<u8>) -> Vec<u8> {
-        self.agreed.entry(key).or_insert(value).clone()
+    /// `host` is that of the rank which is asked about.
+    pub fn answer(&mut self, host: Option<usize>, Question { topic, rank, proposal }: Question) -> Answer {
+        let key = topic.key.clone();
+        let values = match proposal {
+            // A late copy of a proposal that was settled before the fence.
+            Some(_) if topic.fences != self.fences => Values::new(),
+            Some(value) => [(rank, self.agreed.entry(key).or_insert(value).clone().into())].into(),
+            None => self.values.get(&(host, key)).cloned().unwrap_or_default(),
+        };
+        Answer { topic, values }
     }
 
     pub fn expect(&mut self, rank: u32) {
@@ -36,31 +48,27 @@ impl KeyValueStore {
         self.first_missed = self.first_missed.or(self.ended.get(&rank).copied());
     }
 
-    pub fn arrive(&mut self, rank: u32, needs_all: bool) {
-        self.at_fence.insert(rank);
-        self.needs_all |= needs_all;
+    /// Returns a rank on Hawser and one that is not, if they wait together.
+    pub fn arrive(&mut self, arrivals: Arrivals) -> Option<(u32, u32)> {
+        self.at_fence = self.at_fence.and(arrivals);
+        self.mismatch()
+    }
+
+    fn mismatch(&self) -> Option<(u32, u32)> {
+        self.at_fence.on_hawser.zip(self.at_fence.unswapped)
     }
 
     /// Opens the fence if all of `size` ranks have arrived or are excused, and says so.
     pub fn open_fence(&mut self, size: usize) -> bool {
-        let excused = if self.needs_all { 0 } else { self.ended.len() };
-        let complete = !self.at_fence.is_empty() && self.at_fence.len() + excused == size;
+        let Arrivals { ranks, needs_all, .. } = self.at_fence;
+        let excused = if needs_all { 0 } else { self.ended.len() };
+        let complete = ranks > 0 && ranks + excused == size && self.mismatch().is_none();
         if complete {
-            self.at_fence.clear();
+            (self.fences, self.at_fence) = (self.fences + 1, Arrivals::default());
             self.agreed.clear();
             self.expected.clear();
-            self.needs_all = false;
         }
         complete
-    }
-
-    /// Call it before [`KeyValueStore::arrive`]. Returns a rank on Hawser and one that is not, if they wait together.
-    pub fn mismatch(&mut self, rank: u32, is_unswapped: bool) -> Option<(u32, u32)> {
-        if self.at_fence.is_empty() {
-            self.kinds_at_fence = [None; 2];
-        }
-        self.kinds_at_fence[usize::from(is_unswapped)].get_or_insert(rank);
-        self.kinds_at_fence[0].zip(self.kinds_at_fence[1])
     }
 
     pub fn end(&mut self, rank: u32) {
@@ -74,6 +82,6 @@ impl KeyValueStore {
 
     /// A rank that has ended, and for which others would wait for ever.
     pub fn missing(&self) -> Option<u32> {
-        self.first_missed.or(self.ended.first().copied().filter(|_| self.needs_all))
+        self.first_missed.or(self.ended.first().copied().filter(|_| self.at_fence.needs_all))
     }
 }

@@ -2,6 +2,7 @@
 
 mod agent;
 mod allocation;
+mod branches;
 mod callback;
 mod daemon_handle;
 mod dialect;
@@ -28,6 +29,7 @@ mod slot_server;
 pub mod slurm_signals;
 mod spawned;
 mod step;
+mod traffic;
 mod verdict;
 
 use std::ffi::OsString;

@@ -53,6 +53,7 @@ pub struct Options {
     pub ignored: Vec<String>,
     pub shows_map: bool,
     pub shows_hosts: bool,
+    pub shows_traffic: bool,
     pub is_dry: bool,
     pub is_quiet: bool,
     pub output_format: OutputFormat,

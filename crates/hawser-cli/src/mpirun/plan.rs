@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use hawser_boot::wire::SLOTS_VARIABLE;
-use hawser_boot::{NodeMap, Settings, Sources};
+use hawser_boot::{NodeMap, Secret, Settings, Sources};
 
 use super::allocation::{Allocation, Grants, System};
 use super::environment::{self, Daemons};
@@ -181,6 +181,7 @@ impl LaunchPlan {
         &self,
         placements: &[Placement],
         slots: &[u32],
+        seed: Secret,
     ) -> impl Iterator<Item = (usize, Launch)> + use<'_> {
         let mut node_of_host = vec![None; self.map_request.names.len()];
         let mut used: Vec<(usize, Vec<RankSpec>)> = Vec::new();
@@ -209,6 +210,9 @@ impl LaunchPlan {
                 readers: self.options.readers,
                 merges_output: self.options.output_format.merges,
                 parent: self.options.parent.clone(),
+                seed,
+                slots: None,
+                hosts_in_branch: 1,
             };
             (host, launch)
         })

@@ -90,6 +90,7 @@ flags! {
     "output-directory" ("DIR") "" |r, v| r.options.output_format.set(&format!("dir={}", v.text(0)))?;
     "display" ("LIST") "" |r, v| lists::display(r, &v.text(0))?;
     "display-allocation" "display-devel-allocation" () "" |r, _| r.options.shows_hosts = true;
+    "display-traffic" () "" |r, _| r.options.shows_traffic = true;
     "display-comm" "display-comm-finalize" () "" |r, _| r.set("HAWSER_REPORT", "1");
 
     // These ask for what Hawser does anyway.

@@ -4,15 +4,17 @@
 //! last, after all that the ranks wrote.
 
 mod ending;
+mod reports;
 mod start;
 mod time_limit;
 
+use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use hawser_boot::{abort_message, crash_message};
+use hawser_boot::abort_message;
 use hawser_sys::signals::{Signals, is_ignored};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -24,9 +26,12 @@ use super::kvs::KeyValueStore;
 use super::placement::{Machine, Placement};
 use super::plan::LaunchPlan;
 use super::printer::{Printer, Progress};
+use super::traffic::Traffic;
 use super::verdict;
-use crate::control::{ToDaemon, ToMpirun};
-use crate::control_link::{ControlLink, ControlListener, Credentials, Failover, LinkEvent, Loss, Role};
+use crate::control::{OUTPUT_WINDOW_BYTES, OutputSource, ToDaemon, ToMpirun};
+use crate::control_link::{
+    ControlLink, ControlListener, Credentials, Failover, LinkEvent, ListenAddress, Loss, Role,
+};
 use crate::poller::{Poller, is_due};
 
 /// How long processes may outlast a failure before they are killed.
@@ -52,6 +57,11 @@ struct Node {
     machine: Option<Machine>,
     /// Its daemon has yet to call back.
     is_awaited: bool,
+    /// The host that it reports through.
+    parent: Option<usize>,
+    /// Where its daemon listens.
+    address: Option<ListenAddress>,
+    inbox: reports::Inbox,
     done: bool,
     /// When to stop waiting for it.
     deadline: Option<Instant>,
@@ -79,6 +89,9 @@ struct Job {
     signals: Signals,
     printer: Printer,
     unprinted_bytes: usize,
+    /// What has been printed of each stream since its daemon was last told.
+    printed_bytes: HashMap<OutputSource, usize>,
+    traffic: Option<Traffic>,
     input: Input,
     /// The exit status and the message.
     failure: Option<(i32, Option<String>)>,
@@ -126,6 +139,7 @@ pub fn run(mut plan: LaunchPlan) -> Result<i32> {
         nodes: plan.map_request.names.iter().map(|_| Node::default()).collect(),
         out_of_time_at: plan.options.timeout.map(|limit| Instant::now() + limit),
         survey: None,
+        traffic: plan.options.shows_traffic.then(Traffic::default),
         may_tell_of_unswapped: plan.settings.swap && !plan.options.is_quiet,
         plan,
         placements: Vec::new(),
@@ -133,6 +147,7 @@ pub fn run(mut plan: LaunchPlan) -> Result<i32> {
         signals,
         printer: Printer::start()?,
         unprinted_bytes: 0,
+        printed_bytes: HashMap::new(),
         input: Input::default(),
         failure: None,
         ending: None,
@@ -152,6 +167,7 @@ pub fn run(mut plan: LaunchPlan) -> Result<i32> {
         job.turn()?;
     }
     job.steps.iter_mut().for_each(|srun| _ = srun.await_exit(PATIENCE));
+    job.traffic.iter().for_each(|traffic| job.printer.say(traffic.to_string()));
     let final_message = job.final_message();
     job.printer.finish(final_message);
     job.leave_at = (job.leave_at.is_some() || job.is_saving).then(|| Instant::now() + GRACE / 4);
@@ -264,6 +280,7 @@ impl Job {
         if let Some(silence) = self.ending {
             self.nodes[host].deadline = Some(Instant::now() + silence);
         }
+        self.traffic.iter_mut().for_each(|traffic| traffic.count(host, &message));
         match message {
             ToMpirun::Ready { topology, cpus } => self.welcome(host, Machine { topology, cpus }),
             ToMpirun::Routes(daemon) => {
@@ -271,88 +288,12 @@ impl Job {
                     let credentials = Credentials { secret: listener.secret, role: Role::Mpirun, host };
                     session.add_routes(credentials, &daemon, self.plan.settings.patience);
                 }
+                self.nodes[host].address = Some(daemon);
+                let children = (0..self.nodes.len()).filter(|child| self.nodes[*child].parent == Some(host));
+                Vec::from_iter(children).into_iter().for_each(|child| self.introduce_parent(child));
             }
-            ToMpirun::Output { source, bytes } => {
-                self.unprinted_bytes += bytes.len();
-                self.printer.print(source, bytes);
-            }
-            ToMpirun::InputTaken { wants_more } => self.input.taken(host, wants_more),
-            ToMpirun::Put { rank, key, value } => self.kvs.put(rank, key, value),
-            ToMpirun::Get { asker, rank, key } => {
-                let value = self.kvs.get(rank, &key);
-                self.send(host, &ToDaemon::Value { asker, rank, key, value });
-            }
-            ToMpirun::Fence { rank } => self.arrive(rank, false, true),
-            ToMpirun::Barrier { rank } => self.arrive(rank, true, true),
-            ToMpirun::LastFence { rank } => self.arrive(rank, false, false),
-            ToMpirun::Propose { asker, key, value } => {
-                let value = Some(self.kvs.propose(key.clone(), value));
-                self.send(host, &ToDaemon::Value { asker, rank: hawser_boot::wire::ALL_RANKS, key, value });
-            }
-            ToMpirun::Expect { rank } => {
-                self.kvs.expect(rank);
-                self.check_fence();
-            }
-            ToMpirun::Unswapped => {
-                self.has_unswapped = true;
-                if self.placements.len() == 1 {
-                    self.tell_of_unswapped();
-                }
-            }
-            ToMpirun::Abort { rank, status, cause } => {
-                self.blame(rank, status, &cause);
-                self.end(Some(Signal::TERM), GRACE);
-            }
-            // The job ends once the rank has, so that it can finish its core file.
-            ToMpirun::Crashed { rank, signal, report } => {
-                self.blame(rank, 128 + signal, &crash_message(signal, &report).to_string())
-            }
-            ToMpirun::Ended { rank, exit, phase } => self.judge(rank, exit, phase),
-            ToMpirun::NoDirectory(instead) => {
-                let (name, directory) = (&self.plan.map_request.names[host], &self.plan.directory);
-                self.printer
-                    .say(format!("{name} has no directory {directory:?}, so its ranks run in {instead:?}"));
-            }
-            ToMpirun::Postscript(text) => self.failure_notes.push(text),
-            ToMpirun::Terminated(rank) => self.hear_of_term(host, rank),
-            ToMpirun::Lingering(names) => self.printer.say(format!(
-                "the ranks have ended, but their output on {} has not; waiting for {names}",
-                self.plan.map_request.names[host]
-            )),
-            ToMpirun::Killed(names) => self.killed.push((host, names)),
-            ToMpirun::StepSignalled(signal) => self.pass_on_signal(host, signal),
+            ToMpirun::Batch(batch) => self.take_batch(host, batch),
             ToMpirun::Done => self.nodes[host].done = true,
-        }
-    }
-
-    fn arrive(&mut self, rank: u32, is_unswapped: bool, needs_all: bool) {
-        if let Some((ours, theirs)) = self.kvs.mismatch(rank, is_unswapped) {
-            let cause = format!(
-                "its MPI cannot be swapped, while rank {ours} runs on Hawser, and the two cannot form one job; \
-                 link both to a shared MPI library, or set HAWSER_SWAP=0"
-            );
-            self.blame(theirs, 1, &cause);
-            return self.end(Some(Signal::TERM), GRACE);
-        }
-        self.kvs.arrive(rank, needs_all);
-        self.check_fence();
-    }
-
-    /// Prints the notice that the job runs on another MPI, once a barrier has shown that it is one job.
-    fn tell_of_unswapped(&mut self) {
-        if self.has_unswapped && std::mem::take(&mut self.may_tell_of_unswapped) {
-            self.printer.say(verdict::UNSWAPPED.into());
-        }
-    }
-
-    fn check_fence(&mut self) {
-        if self.kvs.open_fence(self.placements.len()) {
-            self.tell_of_unswapped();
-            self.broadcast(&ToDaemon::Fenced);
-        }
-        if let Some(rank) = self.kvs.missing() {
-            self.blame(rank, 1, "exited without calling MPI_Init, while other ranks wait for it there");
-            self.end(Some(Signal::TERM), GRACE);
         }
     }
 
@@ -448,7 +389,13 @@ impl Job {
                     self.unprinted_bytes -= bytes;
                     self.leave_at.take_if(|_| self.is_saving);
                     let host = self.placements[source.rank as usize].host;
-                    self.send(host, &ToDaemon::Printed { source, bytes });
+                    let printed = self.printed_bytes.entry(source).or_default();
+                    *printed += bytes;
+                    // A rank that prints little costs no message.
+                    if *printed >= OUTPUT_WINDOW_BYTES / 4 {
+                        let bytes = std::mem::take(printed);
+                        self.send(host, &ToDaemon::Printed { source, bytes });
+                    }
                     self.nodes[host].deadline = self.ending.map(|silence| Instant::now() + silence);
                 }
                 // As for any program in a pipeline whose reader has seen enough.

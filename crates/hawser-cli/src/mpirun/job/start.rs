@@ -1,14 +1,14 @@
 //! A job's start: a daemon on each host, and once all have answered, the ranks.
 
 use anyhow::{Context, Result, ensure};
-use hawser_boot::wire::SLOTS_KEY;
 use hawser_sys::random::random_bytes;
 use rustix::process::{Rlimit, Signal};
 
 use super::{GRACE, Job};
 use crate::contact_info::ContactInfo;
-use crate::control::{Readers, ToDaemon};
+use crate::control::{Launch, Readers, ToDaemon};
 use crate::control_link::{ControlListener, ExpectedPeer};
+use crate::mpirun::branches::parents;
 use crate::mpirun::callback::CallbackLauncher;
 use crate::mpirun::daemon_handle::DaemonHandle;
 use crate::mpirun::fan_out::FanOut;
@@ -49,6 +49,10 @@ impl Job {
         );
         ensure!(!hosts.is_empty(), "no host has a slot for the job");
         self.start.open_files = Some(open_files);
+        let remote = Vec::from_iter(hosts.iter().copied().filter(|host| plan.is_remote(*host)));
+        for (child, parent) in parents(&remote, plan.settings.fan_out.get()) {
+            self.nodes[child].parent = Some(parent);
+        }
         let (in_step, others): (Vec<usize>, Vec<usize>) =
             hosts.iter().partition(|host| plan.is_in_step(**host));
         let (calling, logins): (Vec<usize>, Vec<usize>) =
@@ -171,12 +175,23 @@ impl Job {
         }
     }
 
+    /// Does nothing until both daemons have answered.
+    pub(super) fn introduce_parent(&mut self, child: usize) {
+        if let Some(host) = self.nodes[child].parent.filter(|_| self.nodes[child].machine.is_some())
+            && let Some(address) = self.nodes[host].address.clone()
+        {
+            self.send(child, &ToDaemon::Parent { host, address });
+        }
+    }
+
     pub(super) fn welcome(&mut self, host: usize, machine: Machine) {
         self.nodes[host].machine = Some(self.plan.granted(host, machine));
+        self.nodes[host].inbox = Default::default();
         if let Some(listener) = self.listener.as_ref().filter(|_| self.plan.is_remote(host)) {
             let (secret, mpirun, settings) = (listener.secret, listener.address.clone(), &self.plan.settings);
             let (patience, ports) = (settings.patience, settings.tcp_ports.clone());
             self.send(host, &ToDaemon::Routes { secret, host, mpirun, patience, ports });
+            self.introduce_parent(host);
         }
         if self.ending.is_some() {
             self.send(host, &ToDaemon::End { grace: std::time::Duration::ZERO });
@@ -191,8 +206,8 @@ impl Job {
         }
     }
 
-    /// Tells the ranks where the jobs that they spawn will find free slots.
-    fn share_slots(&mut self, placements: &[Placement], slots: &[u32]) -> Result<()> {
+    /// Returns what tells the ranks where the jobs that they spawn will find free slots.
+    fn share_slots(&mut self, placements: &[Placement], slots: &[u32]) -> Result<Option<Vec<u8>>> {
         let (map_request, parent) = (&self.plan.map_request, &mut self.plan.parent);
         if let Some(lease) = &mut parent.lease {
             lease.note(placements.iter().map(|seat| map_request.names[seat.host].clone()).collect());
@@ -205,10 +220,9 @@ impl Job {
                     Some(SlotServer::new(map_request.hosts.clone(), slots.into(), hosts));
                 serde_json::to_vec(&ContactInfo::new(listener, Vec::new()))?
             }
-            _ => return Ok(()),
+            _ => return Ok(None),
         };
-        self.kvs.put(0, SLOTS_KEY.into(), text);
-        Ok(())
+        Ok(Some(text))
     }
 
     fn launch(&mut self) -> Result<()> {
@@ -216,7 +230,7 @@ impl Job {
         let map_request = &self.plan.map_request;
         let machines = Vec::from_iter(self.nodes.iter().map(|node| node.machine.as_ref()));
         let (placements, slots) = (map_request.place(&machines)?, map_request.slots(&machines)?);
-        self.share_slots(&placements, &slots)?;
+        let free_slots = self.share_slots(&placements, &slots)?;
         let (map_request, options) = (&self.plan.map_request, &self.plan.options);
         for (name, slots) in map_request.names.iter().zip(&slots).filter(|_| options.shows_hosts) {
             self.printer.say(format!("{name} has {slots} slot{}", if *slots == 1 { "" } else { "s" }));
@@ -247,7 +261,15 @@ impl Job {
             map_request.names.clone(),
         )?);
         let mut has_warned = map_request.policy.oversubscribe == Some(true);
-        for (host, launch) in self.plan.launches(&placements, &slots) {
+        let launches = Vec::from_iter(self.plan.launches(&placements, &slots, random_bytes()?));
+        let mut hosts_in_branch = vec![0; self.nodes.len()];
+        for (host, _) in &launches {
+            let way_up = std::iter::successors(Some(*host), |host| self.nodes[*host].parent);
+            way_up.for_each(|host| hosts_in_branch[host] += 1);
+        }
+        for (host, launch) in launches {
+            let launch =
+                Launch { slots: free_slots.clone(), hosts_in_branch: hosts_in_branch[host], ..launch };
             let (ranks, cpus) =
                 (launch.ranks.len(), self.nodes[host].machine.as_ref().map_or(0, |machine| machine.cpus));
             if ranks > cpus as usize && !std::mem::replace(&mut has_warned, true) {
