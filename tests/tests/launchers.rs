@@ -346,6 +346,26 @@ fn a_task_that_exits_before_init_ends_the_job_under_hydra_and_without_slurms_com
 }
 
 #[test]
+fn under_hydra_the_wait_for_a_host_whose_tasks_have_all_exited_has_a_limit() {
+    let Some(cluster) = Cluster::new("other launchers", 1) else { return };
+    if have("other launchers", &["mpirun.mpich"]) {
+        let job = cluster.on(0, "mpirun.mpich").args(["-launcher", "fork", "-hosts", "node0:2,127.0.0.1:2"]);
+        let job = job.args([
+            "-localhost",
+            "127.0.0.1",
+            "-n",
+            "4",
+            "sh",
+            "-c",
+            r#"[ $PMI_RANK -lt 2 ] || exit 0; exec "$0""#,
+        ]);
+        let outcome = job.arg(hello()).env("HAWSER_PATIENCE", "3").start().wait_for_all();
+        assert_ne!(outcome.status, 0, "{}", outcome.transcript);
+        outcome.failed(outcome.status, &["not started in 3 s", "exited without calling MPI_Init"]);
+    }
+}
+
+#[test]
 fn under_pmi_and_pmix_a_session_waits_for_no_rank_that_it_does_not_use() {
     let Some(slurm) = Slurm::start(GROUP, 2) else { return };
     let srun = |options: &str| slurm.on(0, "srun").args(["-Q", "-n3"]).args(options.split(' '));

@@ -335,6 +335,26 @@ fn firewalls_neither_disturb_a_job_nor_keep_it_alive() {
     }
 }
 
+/// The two jobs wait side by side.
+#[test]
+fn a_silent_agent_is_named_and_given_up_before_the_launch_and_behind_a_firewall() {
+    let Some(cluster) = Cluster::new(GROUP, 2).filter(|_| have(GROUP, &["nft"])) else { return };
+    let scratch = Scratch::default();
+    (0..2).for_each(|host| firewall(&cluster, host, "drop"));
+    let mute = hawser_tests::tool("mpirun").arg("--agent").arg(scratch.script("mute", "exec sleep 200"));
+    let mut starting = mute.args(["-H", "a", "true"]).env("HAWSER_PATIENCE", "1").deadline(90).start();
+    let job = shell(&cluster, &scratch, "sleep 200").env("HAWSER_PATIENCE", "1").deadline(90);
+    let mut running = start_with(&cluster, job, 0);
+    cluster.cut(1, "mgmt", Cut::Silent);
+    for (outcome, words) in [
+        (starting.wait(), ["mute has yet to start the daemon on a", "cannot start the daemon on a"]),
+        (running.wait(), ["node1 answers mpirun on no route", "could not reach node1"]),
+    ] {
+        let is_told = words.iter().all(|words| outcome.stderr.contains(words));
+        assert!(outcome.status == 1 && is_told, "{}", outcome.transcript);
+    }
+}
+
 /// A process that dies with unread bytes resets its connections, and the firewall hides its refusals.
 #[test]
 fn nothing_outlives_an_mpirun_that_is_killed_behind_a_firewall_before_it_has_read_everything() {

@@ -60,6 +60,8 @@ pub enum ToDaemon {
         source: OutputSource,
         bytes: usize,
     },
+    /// Only to be acknowledged.
+    Heartbeat,
     Fenced,
     Replies(Replies),
     /// Report the values that have been put so far. Another host needs one before the fence.

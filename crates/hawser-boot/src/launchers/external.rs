@@ -11,19 +11,26 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use hawser_sys::pmix::Pmix;
 use hawser_sys::process::{self, lineage};
 
-use super::missing_tasks::{MissingTask, MissingTaskCheck};
+use super::missing_tasks::{MissingTask, MissingTaskCheck, has_blind_spot};
 use super::pmi::Pmi1Client;
 use super::{Backend, Secret, node_share};
 use crate::wire::{OWN_PMI_VARIABLE, PMI_KEY_PREFIX, RankInfo};
 use crate::{BootError, NodeMap, Settings};
 
 /// Time for our message to get out: the launcher stops forwarding output once it aborts the job.
-const LAST_OUTPUT: std::time::Duration = std::time::Duration::from_millis(200);
+const LAST_OUTPUT: Duration = Duration::from_millis(200);
+/// The first fence is timed in these steps, so that time in which we were stopped does not count.
+const WAIT_STEP: Duration = Duration::from_secs(1);
+const NOTABLE_WAIT: Duration = Duration::from_secs(60);
+const MAY_HAVE_EXITED: &str =
+    "a task may have exited without calling MPI_Init, which this launcher does not tell";
 
 pub(super) struct JobInfo {
     /// The same at every rank.
@@ -73,6 +80,10 @@ pub(super) struct External {
     records: Mutex<u32>,
     /// Set when the first fence is over.
     first_fence: Arc<OnceLock<Result<(), String>>>,
+    /// Disconnects at that time.
+    first_fence_ends: Mutex<Option<Receiver<()>>>,
+    /// `HAWSER_PATIENCE`, if nothing else would end the wait for a task that has exited.
+    patience: Option<Duration>,
     _mark: Option<UnixDatagram>,
 }
 
@@ -137,11 +148,15 @@ impl External {
         let nodes = job_info.nodes.nodes();
         let node = nodes.get(job_info.rank as usize).copied().unwrap_or_default();
         let here = nodes.iter().filter(|other| **other == node).count();
-        let missing_tasks = Mutex::new(MissingTaskCheck::new(
+        let missing_tasks = MissingTaskCheck::new(
             job_info.rank,
             job_info.nodes.ranks(),
             name_of(("roll call", &job_info.job, node)),
-        ));
+        );
+        let patience = match has_blind_spot(missing_tasks.as_ref(), job_info.rank, here == nodes.len()) {
+            true => Some(Settings::from_env()?.patience),
+            false => None,
+        };
         let info = RankInfo {
             rank: job_info.rank,
             universe_size: job_info.universe_size.unwrap_or(0).max(job_info.nodes.ranks()),
@@ -153,7 +168,9 @@ impl External {
         };
         let external = External {
             protocol,
-            missing_tasks,
+            missing_tasks: Mutex::new(missing_tasks),
+            first_fence_ends: Mutex::default(),
+            patience,
             job_id: id_of(&job_info.job),
             job: job_info.job,
             node: (node, here),
@@ -184,6 +201,34 @@ impl External {
             }
         };
         hawser_sys::thread::spawn_small("hawser-roll", watch).ok().and(Some(stop))
+    }
+
+    fn await_first_fence_within(&self, patience: Duration) -> io::Result<()> {
+        let (ends, mut waited) = (self.first_fence_ends.lock().unwrap(), Duration::ZERO);
+        let mut _claim = None;
+        while ends.as_ref().is_some_and(|ends| ends.recv_timeout(WAIT_STEP) == Err(RecvTimeoutError::Timeout))
+        {
+            waited += WAIT_STEP;
+            if waited >= patience {
+                return Err(io::Error::other(format!(
+                    "some ranks have not started in {} s (HAWSER_PATIENCE); {MAY_HAVE_EXITED}",
+                    waited.as_secs()
+                )));
+            }
+            // One rank on each of two hosts speaks, since either host may be the one that is gone.
+            if waited == NOTABLE_WAIT
+                && self.node.0 < 2
+                && let Ok(claim) = UnixDatagram::bind_addr(&name_of(("long wait", self.job_id)))
+            {
+                _claim = Some(claim);
+                process::tell_user(&format!(
+                    "hawser: some ranks have yet to start; {MAY_HAVE_EXITED}. The job waits for up to {} s \
+                     (HAWSER_PATIENCE).\n",
+                    patience.as_secs_f64()
+                ));
+            }
+        }
+        Ok(())
     }
 
     fn record(&self) -> Vec<u8> {
@@ -224,10 +269,13 @@ impl Backend for External {
             let (protocol, outcome, record) =
                 (self.protocol.clone(), self.first_fence.clone(), self.record());
             let missing_tasks = self.watch_for_missing_tasks();
+            let (running, ends) = channel();
+            *self.first_fence_ends.lock().unwrap() = Some(ends);
             hawser_sys::thread::spawn_without_signals("hawser-fence", move || {
                 let passed = protocol.publish_and_fence(&key_of_record(1), &record);
                 drop(missing_tasks);
                 _ = outcome.set(passed.map_err(|error| error.to_string()));
+                drop(running);
             })?;
             *records = 1;
         }
@@ -241,6 +289,9 @@ impl Backend for External {
     /// Waits for the first fence, which `commit` has begun. Ranks that start by a session take part in the same one.
     fn fence(&self) -> io::Result<()> {
         self.commit()?;
+        if let Some(patience) = self.patience.filter(|_| self.is_starting()) {
+            self.await_first_fence_within(patience)?;
+        }
         self.first_fence.wait().clone().map_err(io::Error::other)
     }
 

@@ -2,7 +2,8 @@
 //!
 //! `srun` and hydra would let them wait for ever. So a rank that waits long counts [the tasks on its
 //! host](super::siblings).
-//! Under `srun` it also asks Slurm which tasks are left, on other hosts through a step of its own.
+//! Under `srun` it also asks Slurm which tasks are left, on other hosts through a step of its own. Where neither
+//! covers every task, the wait has a limit.
 
 use std::collections::BTreeSet;
 use std::io::{ErrorKind, Read};
@@ -51,12 +52,28 @@ fn number(name: &str) -> Option<u32> {
     text(name)?.parse().ok()
 }
 
+/// A launcher that has started its daemons through srun leaves the variables of their step.
+fn is_srun_task(rank: u32) -> bool {
+    number("SLURM_PROCID") == Some(rank)
+        && ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_SIZE", "FLUX_TASK_RANK"].map(text) == [None, None, None]
+}
+
+/// Whether a task can exit with neither the launcher nor `check` noticing.
+pub(super) fn has_blind_spot(check: Option<&MissingTaskCheck>, rank: u32, is_on_one_host: bool) -> bool {
+    // Our daemon sets both.
+    let is_hydras = text("MPI_LOCALNRANKS").is_some() && text("OMPI_COMM_WORLD_SIZE").is_none();
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let has = |command| std::env::split_paths(&folders).any(|folder| folder.join(command).is_file());
+    let sees_all = |check: &MissingTaskCheck| {
+        is_on_one_host && check.siblings.is_some() || check.step.is_some() && has("srun") && has("scontrol")
+    };
+    (is_hydras || is_srun_task(rank)) && !check.is_some_and(sees_all)
+}
+
 impl MissingTaskCheck {
     /// `None` if there is no way to tell.
     pub fn new(rank: u32, tasks: u32, claim: SocketAddr) -> Option<MissingTaskCheck> {
-        // A launcher that has started its daemons through srun leaves the variables of their step.
-        let is_task = number("SLURM_PROCID") == Some(rank)
-            && ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_SIZE", "FLUX_TASK_RANK"].map(text) == [None, None, None];
+        let is_task = is_srun_task(rank);
         let is_whole_step = number("SLURM_STEP_NUM_TASKS") == Some(tasks) && text("SLURM_HET_SIZE").is_none();
         let step = (is_task && is_whole_step).then(|| SlurmStep::new(tasks)).flatten();
         let siblings = Siblings::of_rank(is_task && (is_whole_step || text("SLURM_HET_SIZE").is_some()));

@@ -8,7 +8,8 @@
 //!   The stream fails over only to a path that answers while its own does not.
 //! - The peer is dead if its kernel closes a spare or a [lifeline] with a `FIN`, and no path answers. A reset or a
 //!   refusal proves nothing, since firewalls send those too. That is an *outage*, like silence on every route.
-//! - Where no spare can connect, as behind a firewall, the link ends with the login.
+//! - Where no spare can connect, as behind a firewall, the link ends with the login. Silence there may be a
+//!   stopped peer as well as an outage, so it counts only at an end that has asked for that.
 
 mod dialer;
 mod handshake;
@@ -51,6 +52,8 @@ const NEW_SPARE: Duration = Duration::from_millis(1500);
 const OUTAGE_STEP: Duration = Duration::from_millis(500);
 /// A longer outage is reported.
 const NOTABLE_OUTAGE: Duration = Duration::from_secs(10);
+/// The same for a login that is the only path, on which a busy host cannot be told from one that is cut off.
+pub const SILENT_LOGIN: Duration = Duration::from_secs(35);
 /// A host that refuses connections for this long, while nothing else is heard from it, has no such process any more.
 const LONGEST_REFUSAL: Duration = Duration::from_secs(120);
 /// The most that is queued on a path at once, and so the most that is stuck in a dead one.
@@ -120,6 +123,8 @@ pub struct ControlLink {
     login_name: String,
     /// Our credentials and `HAWSER_PATIENCE`, once the peer's addresses are known.
     dialling: Option<(Credentials, Duration)>,
+    /// `HAWSER_PATIENCE`, if silence is to count while no spare has ever connected.
+    login_patience: Option<Duration>,
     routes: Vec<Dialer>,
     lifelines: Lifelines,
     is_probing: bool,
@@ -155,6 +160,15 @@ impl ControlLink {
         let ips = wire_up::to_dial(&live_interfaces().unwrap_or_default(), &theirs.ips);
         self.routes = ips.into_iter().map(|ip| Dialer::new(SocketAddr::new(ip, theirs.port))).collect();
         self.dialling = Some((credentials, patience));
+    }
+
+    pub fn limit_silence_of_login(&mut self, patience: Duration) {
+        self.login_patience = Some(patience);
+    }
+
+    /// Whether no spare has ever connected. Then only a message that goes unanswered shows a fault.
+    pub fn has_only_login(&self) -> bool {
+        self.newest == LOGIN
     }
 
     /// Takes a connection that the other end has made.
@@ -208,8 +222,9 @@ impl ControlLink {
 
     /// True once an outage has become notable, and false once the other end answers again.
     pub fn take_outage_news(&mut self) -> Option<bool> {
+        let notable = if self.has_only_login() { SILENT_LOGIN } else { NOTABLE_OUTAGE };
         let is_news = match self.has_reported_outage {
-            false => self.outage.is_some_and(|(length, _)| length >= NOTABLE_OUTAGE),
+            false => self.outage.is_some_and(|(length, _)| length >= notable),
             true => !self.is_probing,
         };
         self.has_reported_outage ^= is_news;
@@ -445,12 +460,15 @@ impl ControlLink {
     }
 
     fn count_outage(&mut self) {
-        let Some((_, patience)) = self.dialling else { return };
-        if !self.is_probing || !self.has_lost_its_spares() || self.routes.iter().any(Dialer::reaches_listener)
-        {
+        let patience = match self.has_only_login() {
+            true => self.login_patience.map(|patience| SILENT_LOGIN + patience),
+            false => self.dialling.map(|(_, patience)| patience).filter(|_| self.has_lost_its_spares()),
+        };
+        let is_silent = self.is_probing && !self.routes.iter().any(Dialer::reaches_listener);
+        let Some(patience) = patience.filter(|_| is_silent) else {
             (self.outage, self.refused_for) = (None, Duration::ZERO);
             return;
-        }
+        };
         let (length, counted) = self.outage.get_or_insert((Duration::ZERO, Instant::now()));
         let step = std::mem::replace(counted, Instant::now()).elapsed().min(2 * OUTAGE_STEP);
         let is_refused = self.routes.iter().any(Dialer::is_refused);

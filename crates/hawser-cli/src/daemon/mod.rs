@@ -272,6 +272,7 @@ impl Daemon {
                     let index = self.index(source.rank)?;
                     self.ranks[index].outputs[source.stream as usize].printed(bytes, &mut self.outbox)
                 }
+                ToDaemon::Heartbeat => {}
                 ToDaemon::Fenced => {
                     self.store.pass_fence();
                     self.outbox.pass_fence();

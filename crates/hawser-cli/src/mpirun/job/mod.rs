@@ -5,6 +5,7 @@
 
 mod ending;
 mod reports;
+mod silence;
 mod start;
 mod time_limit;
 
@@ -81,6 +82,7 @@ struct Job {
     /// The `srun`s that start the daemons.
     steps: Vec<Agent>,
     start: start::Start,
+    silence: silence::Silence,
     /// Declared after `nodes`, and so dropped after them: the relays run until the nodes' links close.
     relays: Relays,
     /// By rank. Empty until every daemon has answered.
@@ -135,6 +137,7 @@ pub fn run(mut plan: LaunchPlan) -> Result<i32> {
         listener: None,
         steps: Vec::new(),
         start: start::Start::default(),
+        silence: silence::Silence::new(),
         relays: Relays::default(),
         nodes: plan.map_request.names.iter().map(|_| Node::default()).collect(),
         out_of_time_at: plan.options.timeout.map(|limit| Instant::now() + limit),
@@ -198,6 +201,7 @@ impl Job {
         }
         poller.until(self.out_of_time_at.filter(|_| self.kill_at.is_none()));
         poller.until(self.leave_at);
+        poller.until(self.next_silence_check());
         for event in poller.wait()? {
             match event {
                 Event::Node(host, part) => self.attend(host, part),
@@ -222,6 +226,7 @@ impl Job {
             self.report_outage(host);
             self.retire_if_gone(host);
         }
+        self.check_silence();
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use hawser_sys::random::random_bytes;
 use rustix::process::{Rlimit, Signal};
 
-use super::{GRACE, Job};
+use super::{GRACE, Job, Node};
 use crate::contact_info::ContactInfo;
 use crate::control::{Launch, Readers, ToDaemon};
 use crate::control_link::{ControlListener, ExpectedPeer};
@@ -158,21 +158,21 @@ impl Job {
         let ended =
             self.steps.iter_mut().filter(|_| is_starting).find_map(|srun| srun.exit_status().and(Some(srun)));
         if let Some(srun) = ended {
-            let silent = self
-                .nodes
-                .iter()
-                .zip(&self.plan.map_request.names)
-                .filter(|(node, _)| node.is_awaited && node.machine.is_none());
-            let names = Vec::from_iter(silent.map(|(_, name)| name.as_str()));
-            let more = if names.len() > MOST_NAMES { " and more" } else { "" };
+            let cause = srun.explain();
             let message = format!(
-                "cannot start the daemon on {}{more}: {}",
-                names[..names.len().min(MOST_NAMES)].join(", "),
-                srun.explain()
+                "cannot start the daemon on {}: {cause}",
+                self.name_hosts(|node| node.is_awaited && node.machine.is_none())
             );
             self.fail(1, Some(message));
             self.end(None, GRACE);
         }
+    }
+
+    pub(super) fn name_hosts(&self, is_meant: impl Fn(&Node) -> bool) -> String {
+        let meant = self.nodes.iter().zip(&self.plan.map_request.names).filter(|(node, _)| is_meant(node));
+        let names = Vec::from_iter(meant.map(|(_, name)| name.as_str()));
+        names[..names.len().min(MOST_NAMES)].join(", ")
+            + if names.len() > MOST_NAMES { " and more" } else { "" }
     }
 
     /// Does nothing until both daemons have answered.
@@ -187,6 +187,10 @@ impl Job {
     pub(super) fn welcome(&mut self, host: usize, machine: Machine) {
         self.nodes[host].machine = Some(self.plan.granted(host, machine));
         self.nodes[host].inbox = Default::default();
+        self.silence.note_login();
+        if let Some(session) = self.nodes[host].session().filter(|_| self.plan.is_remote(host)) {
+            session.limit_silence_of_login(self.plan.settings.patience);
+        }
         if let Some(listener) = self.listener.as_ref().filter(|_| self.plan.is_remote(host)) {
             let (secret, mpirun, settings) = (listener.secret, listener.address.clone(), &self.plan.settings);
             let (patience, ports) = (settings.patience, settings.tcp_ports.clone());
