@@ -72,6 +72,27 @@ fn addresses_are_fetched_a_host_at_a_time_and_kept_on_the_way() {
     launcher.finalize().unwrap();
 }
 
+#[test]
+fn sessions_on_several_hosts_find_each_other_without_a_fence() {
+    let run = |how| {
+        let scratch = Scratch::default();
+        let job =
+            across(&scratch, 3, 1).env("HAWSER_FAN_OUT", "1").arg(compile("engine/latecomer", Abi::Standard));
+        job.arg(scratch.path().join("result")).arg(how).run()
+    };
+    ["late", "never", "world"].into_iter().for_each(|how| assert_eq!(run(how).healthy(), "passed\n"));
+    run("needed").failed(1, &["rank 0", "exited without calling MPI_Init"]);
+}
+
+#[test]
+fn a_rank_that_exits_before_init_is_named_while_its_neighbours_are_still_outside_mpi() {
+    let (scratch, script) =
+        (Scratch::default(), r#"case $PMI_RANK in 2) exec "$0";; 4) exit;; *) exec sleep 100;; esac"#);
+    let job = across(&scratch, 3, 2).env("HAWSER_FAN_OUT", "1").args(["sh", "-c", script]);
+    let outcome = job.arg(compile("launch/hello", Abi::Standard)).run();
+    outcome.failed(1, &["rank 4 on h2", "exited without calling MPI_Init"]);
+}
+
 /// The last host's rank prints numbers until the file `stop` exists, and then ends with `last_words`.
 fn counting(job: Job, scratch: &Scratch, last_words: &str) -> Job {
     let script = format!(
@@ -145,7 +166,7 @@ fn under_pmix_a_rank_makes_the_same_calls_at_any_size_and_maps_its_segment_befor
         let lines = outcome.sorted_lines().into_iter().filter(|line| line.contains("calls"));
         lines.map(String::from).collect::<Vec<_>>()
     };
-    let usual = "10 calls, mapped";
+    let usual = "9 calls, mapped";
     for (shape, ranks) in [("-N1", 2), ("-N2", 4), ("-N3", 8), ("-N3 -m cyclic", 7)] {
         let srun = slurm.on(0, "srun").args(["-Q", "--mpi=pmix", "-n", &ranks.to_string()]);
         assert_eq!(counts(srun.args(shape.split(' '))), vec![usual; ranks], "{shape}");
@@ -160,6 +181,6 @@ fn under_pmix_a_rank_makes_the_same_calls_at_any_size_and_maps_its_segment_befor
         let job =
             job.args(["-H", "node0:3,node1:3", "-x", "HAWSER_PMIX", "--mca", "plm_rsh_agent"]).arg(agent);
         // One rank on each host asks for the list of hosts, and for the ranks of each.
-        assert_eq!(counts(job), [&[usual; 4][..], &["13 calls, mapped"; 2]].concat());
+        assert_eq!(counts(job), [&["12 calls, mapped"; 2][..], &[usual; 4]].concat());
     }
 }

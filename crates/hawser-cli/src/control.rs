@@ -112,6 +112,8 @@ pub struct Launch {
     pub slots: Option<Vec<u8>>,
     /// How many hosts with ranks report through this one, itself included.
     pub hosts_in_branch: usize,
+    /// [`ToDaemon::Parent`] has come, or will unless the parent cannot listen.
+    pub has_parent: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -19,7 +19,7 @@ static int has_segment(void) {
 }
 
 static void *count(const char *name) {
-    calls++;
+    calls += strcmp(name, "PMIx_Error_string") != 0;
     if (strcmp(name, "PMIx_Fence") == 0 && fences++ == 0)
         dprintf(1, "%d calls, %s\n", calls, has_segment() ? "mapped" : "not mapped");
     return dlsym(dlopen("libpmix.so.2", RTLD_NOW), name);

@@ -96,7 +96,7 @@ settings! {
     connections: NonZeroUsize = "HAWSER_CONNECTIONS", "384",
         "How many network connections a rank keeps before it closes idle ones.";
     patience: Duration = "HAWSER_PATIENCE", "1000",
-        "For how many seconds to keep trying when no path leads to a host, before the job is ended. From 1 to 1,000,000.";
+        "For how many seconds to keep trying when no path leads to a host, or a host does not start, before the job is ended. From 1 to 1,000,000.";
     on_deadlock: OnDeadlock = "HAWSER_DEADLOCK", "end",
         "What to do about a proven deadlock: end the job, only warn, or off.";
     initial_errhandler: InitialErrhandler = "HAWSER_INITIAL_ERRHANDLER", "mpi_errors_are_fatal",
@@ -126,7 +126,7 @@ settings! {
     agent: String = "HAWSER_AGENT", "auto",
         "The command that mpirun calls, with a host and a command, to reach that host. auto is the batch system's own, or else ssh.";
     fan_out: NonZeroUsize = "HAWSER_FAN_OUT", "32",
-        "How many hosts one host logs in to. Beyond that, mpirun starts the job as a tree.";
+        "How many hosts one host logs in to, and takes reports from. Beyond that, the job's hosts form a tree.";
     pmix: String = "HAWSER_PMIX", "libpmix.so.2",
         "The library through which ranks join a job that a PMIx launcher has started.";
     site_file: String = "HAWSER_SITE_FILE", "",

@@ -354,7 +354,7 @@ impl Daemon {
     fn start_ranks(&mut self, mut launch: Launch) -> Result<()> {
         self.store.start(&launch);
         self.outbox.set_ranks(launch.ranks.len());
-        self.uplink.set_hosts(launch.hosts_in_branch);
+        self.uplink.start(&launch);
         if !Path::new(&launch.directory).is_dir() {
             launch.directory = std::env::current_dir()?.into();
             self.outbox.send(Update::NoDirectory(launch.directory.clone()));

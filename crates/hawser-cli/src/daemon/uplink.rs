@@ -11,7 +11,7 @@ use hawser_net::wire_up::Secret;
 
 use super::outbox::Parcel;
 use super::parent::Parent;
-use crate::control::ToMpirun;
+use crate::control::{Launch, ToMpirun};
 use crate::control_link::{Connection, ControlLink, Credentials, ListenAddress, Role, Sealed};
 use crate::poller::{Poller, is_due};
 use crate::report::{Answer, Batch, Question, Replies, Report, Update};
@@ -38,6 +38,8 @@ pub struct Uplink {
     member: Option<(usize, Secret)>,
     reports_made: u64,
     parent: Option<Parent>,
+    /// Until then the first connection to it is waited for.
+    parent_due: Option<Instant>,
     /// The parent has let us wait too long, and has not been heard from since.
     is_parent_late: bool,
     /// The job is being ended, and `mpirun` judges each daemon by what it hears from it.
@@ -76,8 +78,9 @@ impl Uplink {
         self.parent = credentials.map(|credentials| Parent::new(credentials, address));
     }
 
-    pub fn set_hosts(&mut self, hosts: usize) {
-        self.hosts = hosts;
+    pub fn start(&mut self, launch: &Launch) {
+        self.hosts = launch.hosts_in_branch;
+        self.parent_due = launch.has_parent.then(|| Instant::now() + REPLY_TIMEOUT);
     }
 
     pub fn avoid_parent(&mut self) {
@@ -98,7 +101,7 @@ impl Uplink {
     ) {
         self.parent.iter().for_each(|parent| parent.watch(poller, |part| label(TreeEvent::Parent(part))));
         self.children.iter().for_each(|(id, child)| child.watch(poller, label(TreeEvent::Child(*id))));
-        poller.until(self.queue.send_at);
+        poller.until(self.parent_due.or(self.queue.send_at));
         poller.until(self.reply_due());
     }
 
@@ -183,6 +186,11 @@ impl Uplink {
 
         self.parent.iter_mut().for_each(Parent::meet_deadlines);
         let is_connected = self.parent.as_ref().is_some_and(Parent::is_connected);
+        self.parent_due
+            .take_if(|due| is_connected || own.is_urgent || self.avoids_parent || is_due(Some(*due)));
+        if self.parent_due.is_some() {
+            return;
+        }
         // A new connection gets a new chance.
         self.is_parent_late = is_connected && (self.is_parent_late || is_due(self.reply_due()));
         let by_parent = is_connected && !(own.is_urgent || self.is_parent_late || self.avoids_parent);

@@ -213,6 +213,7 @@ impl LaunchPlan {
                 seed,
                 slots: None,
                 hosts_in_branch: 1,
+                has_parent: false,
             };
             (host, launch)
         })

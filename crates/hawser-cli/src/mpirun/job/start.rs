@@ -272,8 +272,8 @@ impl Job {
             way_up.for_each(|host| hosts_in_branch[host] += 1);
         }
         for (host, launch) in launches {
-            let launch =
-                Launch { slots: free_slots.clone(), hosts_in_branch: hosts_in_branch[host], ..launch };
+            let (hosts_in_branch, has_parent) = (hosts_in_branch[host], self.nodes[host].parent.is_some());
+            let launch = Launch { slots: free_slots.clone(), hosts_in_branch, has_parent, ..launch };
             let (ranks, cpus) =
                 (launch.ranks.len(), self.nodes[host].machine.as_ref().map_or(0, |machine| machine.cpus));
             if ranks > cpus as usize && !std::mem::replace(&mut has_warned, true) {
