@@ -29,8 +29,7 @@ impl Silence {
 
 impl Job {
     pub(super) fn next_silence_check(&self) -> Option<Instant> {
-        let has_others = self.placements.is_empty() || self.listener.is_some() || self.nodes.len() > 1;
-        (has_others && !self.is_aborting).then_some(self.silence.next_step)
+        (!self.is_aborting).then_some(self.silence.next_step)
     }
 
     pub(super) fn check_silence(&mut self) {
