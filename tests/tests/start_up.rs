@@ -184,3 +184,13 @@ fn under_pmix_a_rank_makes_the_same_calls_at_any_size_and_maps_its_segment_befor
         assert_eq!(counts(job), [&["12 calls, mapped"; 2][..], &[usual; 4]].concat());
     }
 }
+
+#[test]
+fn daemons_that_srun_starts_form_a_tree_too() {
+    let Some(slurm) = Slurm::start(GROUP, 3) else { return };
+    let job =
+        slurm.shell(r#"exec salloc -Q -N3 -n6 mpirun --display-traffic "$1""#).env("HAWSER_FAN_OUT", "1");
+    let outcome = job.arg(compile("launch/hello", Abi::Standard)).start().wait_for_all();
+    assert_eq!(outcome.succeeded().matches(" of 6, sum 15, on Hawser").count(), 6);
+    assert!(traffic(&outcome, "whole job").merged > 0, "{}", outcome.transcript);
+}
