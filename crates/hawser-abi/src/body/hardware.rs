@@ -64,11 +64,11 @@ pub fn comm_split_type<A: Abi>(
         let mut mpi = lock()?;
         match process_set(name) {
             Ok(CommId::SELF) => {
-                let color = mpi.comms.rank(comm)? as c_int;
-                mpi.split_comm(comm, Some(color), key)?
+                let label = format!("rank {}", mpi.comms.rank(comm)?);
+                mpi.split_comm_on_host(comm, Some(label.as_bytes()), key)?
             }
             Ok(_) => mpi.split_comm_by_job(comm, key)?,
-            Err(_) => mpi.split_comm(comm, None, key)?,
+            Err(_) => mpi.split_comm_on_host(comm, None, key)?,
         }
     } else if kind == A::COMM_TYPE_HW_GUIDED || kind == A::COMM_TYPE_RESOURCE_GUIDED {
         split(comm, hints.get(b"mpi_hw_resource_type").and_then(part_called), key)?

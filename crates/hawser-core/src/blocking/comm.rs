@@ -1,12 +1,13 @@
 //! Making communicators out of another one's members.
 
-use hawser_proto::{Result, error};
+use hawser_proto::{Peer, Result, error};
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Blocking, Waiter};
 use crate::{CommId, Group, Members};
 
 /// As a color, `MPI_UNDEFINED`.
-pub(crate) const NO_COLOR: i64 = -1;
+const NO_COLOR: i32 = -1;
 
 impl<W: Waiter> Blocking<W> {
     fn make_comm(&mut self, parent: CommId, members: Members) -> Result<Option<CommId>> {
@@ -38,27 +39,45 @@ impl<W: Waiter> Blocking<W> {
         if let Some(color @ ..0) = color {
             return Err(error!(Arg, "invalid color {color}: it must not be negative"));
         }
-        self.split_by(comm, color.map_or(NO_COLOR, i64::from), key)
+        self.split_by(comm, color, key)
     }
 
-    /// A rank whose color is [`NO_COLOR`] gets `None`.
-    pub(crate) fn split_by(&mut self, comm: CommId, color: i64, key: i32) -> Result<Option<CommId>> {
-        let choices = self.gather_from_everyone(comm, [color, key.into()])?;
+    /// A split whose colors mostly stand for parts of a host, and then go no further than the host.
+    ///
+    /// `is_near` tells the peers of this host. A rank whose color ranks of other hosts may have says that it
+    /// `spans_hosts`. One with no color cannot know what the others ask for, so all first agree on that.
+    pub fn split_comm_by_place(
+        &mut self,
+        comm: CommId,
+        (color, spans_hosts): (Option<u64>, bool),
+        key: i32,
+        is_near: impl Fn(Peer) -> bool,
+    ) -> Result<Option<CommId>> {
+        let (color, members) = (color.map(|color| (color >> 1) as i64), &self.comms.get(comm)?.members);
+        let near = members.subset(|ranks| {
+            ranks.map(|rank| members.everyone.at(rank)).filter(|&peer| is_near(peer)).collect()
+        });
+        if near.everyone.size() == members.everyone.size() || self.holds_anywhere(comm, spans_hosts)? {
+            return self.split_by(comm, color, key);
+        }
+        let Some(host) = self.make_comm(comm, near)? else { return Ok(None) };
+        let child = self.split_by(host, color, key);
+        self.free_comm(host).and(child)
+    }
+
+    /// Each rank sends two values of the color's type. No color is negative.
+    fn split_by<C>(&mut self, comm: CommId, color: Option<C>, key: i32) -> Result<Option<CommId>>
+    where
+        C: Copy + Ord + From<i32> + FromBytes + IntoBytes,
+    {
+        let choices = self.gather_from_everyone(comm, [color.unwrap_or(NO_COLOR.into()), key.into()])?;
         let members = &self.comms.get(comm)?.members;
-        let alike = |ranks: std::ops::Range<usize>| {
-            let mut ranks =
-                Vec::from_iter(ranks.filter(|&rank| color != NO_COLOR && choices[rank][0] == color));
+        let alike = members.subset(|ranks| {
+            let mut ranks = Vec::from_iter(ranks.filter(|&rank| Some(choices[rank][0]) == color));
             ranks.sort_by_key(|&rank| choices[rank][1]);
-            Group::from_iter(ranks.into_iter().map(|rank| members.everyone.at(rank)))
-        };
-        let chosen = match members.sides() {
-            None => alike(0..choices.len()).into(),
-            Some(sides) => match alike(sides.remote) {
-                remote if remote.size() == 0 => remote.into(),
-                remote => Members::between(alike(sides.local.clone()), remote, sides.local.start == 0),
-            },
-        };
-        self.make_comm(comm, chosen)
+            ranks.into_iter().map(|rank| members.everyone.at(rank)).collect()
+        });
+        self.make_comm(comm, alike)
     }
 
     /// Joins an intercommunicator's groups. One that is `high` goes after one that is not.

@@ -19,7 +19,6 @@ use hawser_net::transport::Linger;
 use hawser_proto::Result;
 
 pub(crate) use self::agreement::Driver;
-pub(crate) use self::comm::NO_COLOR;
 pub(crate) use self::values::lend;
 pub use self::window_memory::Origin;
 use crate::{Completion, Engine, RequestId, Subject};

@@ -1,11 +1,13 @@
 //! Collectives on the library's own values.
 
-use hawser_data::UserBuf;
+use std::collections::BTreeMap;
+
+use hawser_data::{BuiltinOp, Primitive, UserBuf};
 use hawser_proto::Result;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Blocking, Waiter};
-use crate::{Collective, CommId};
+use crate::{Collective, CommId, Mode, OpId, Pattern, Reduction, Source, Subject, TypeId};
 
 /// # Safety
 /// The transfer that gets the buffer ends before `values` is used again.
@@ -15,18 +17,30 @@ pub(crate) unsafe fn lend<T: FromBytes + IntoBytes>(values: &mut [T]) -> UserBuf
     unsafe { UserBuf::from_raw(bytes.as_mut_ptr(), bytes.len()) }
 }
 
-/// # Safety
-/// As for [`lend`].
-unsafe fn lend_each<T: FromBytes + IntoBytes>(lists: &mut [Vec<T>]) -> Vec<UserBuf> {
-    // SAFETY: the caller's promise.
-    lists.iter_mut().map(|list| unsafe { lend(list) }).collect()
-}
-
 fn zeroed<T: FromBytes>(count: usize) -> Vec<T> {
     std::iter::repeat_with(T::new_zeroed).take(count).collect()
 }
 
 impl<W: Waiter> Blocking<W> {
+    /// Runs among both groups if there are two, as if they were one.
+    fn collective_of_everyone(&mut self, comm: CommId, call: Collective) -> Result<()> {
+        if self.comms.remote_group(comm)?.is_none() {
+            return self.collective(comm, call);
+        }
+        let request = self.coll().start_in_union(comm, call)?;
+        self.wait_for_success(request)
+    }
+
+    /// Whether it holds at any member, of either group if there are two.
+    pub(super) fn holds_anywhere(&mut self, comm: CommId, holds: bool) -> Result<bool> {
+        let (mut flag, datatype, op) =
+            ([i32::from(holds)], TypeId::of(Primitive::Int32), OpId::of(BuiltinOp::Max));
+        // SAFETY: the call blocks.
+        let reduction = Reduction { send: None, receive: unsafe { lend(&mut flag) }, datatype, op };
+        self.collective_of_everyone(comm, Collective::Allreduce(reduction))?;
+        Ok(flag != [0])
+    }
+
     /// A value from each member, of both groups if there are two.
     pub(crate) fn gather_from_everyone<T: FromBytes + IntoBytes>(
         &mut self,
@@ -36,10 +50,9 @@ impl<W: Waiter> Blocking<W> {
         let known = self.comms.get(comm)?;
         let mut all = zeroed(known.members.everyone.size());
         all[known.rank_in_union()] = mine;
-        // SAFETY: waited for at once.
+        // SAFETY: the call blocks.
         let call = Collective::Allgather { send: None, receive: unsafe { lend(&mut all) } };
-        let request = self.coll().start_in_union(comm, call)?;
-        self.wait_for_success(request).and(Ok(all))
+        self.collective_of_everyone(comm, call).and(Ok(all))
     }
 
     /// Only the root's `bytes` count.
@@ -53,19 +66,60 @@ impl<W: Waiter> Blocking<W> {
         Ok(bytes)
     }
 
-    /// Sends each rank its list, and returns the list from each.
+    /// The root gets each rank's bytes, and the others get none.
+    pub(crate) fn gather_bytes(
+        &mut self,
+        comm: CommId,
+        root: i32,
+        mut bytes: Vec<u8>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let count = if self.comms.rank(comm)? == root as usize { self.comms.size(comm)? } else { 0 };
+        let (mut length, mut lengths) = ([bytes.len()], vec![0usize; count]);
+        // SAFETY: the call blocks.
+        let (send, receive) = unsafe { (Some(lend(&mut length)), lend(&mut lengths)) };
+        self.collective(comm, Collective::Gather { send, receive, root })?;
+        let mut all = Vec::from_iter(lengths.into_iter().map(zeroed));
+        // SAFETY: the call blocks.
+        let (send, receive) =
+            unsafe { (Some(lend(&mut bytes)), all.iter_mut().map(|each| lend(each)).collect()) };
+        self.collective(comm, Collective::Gatherv { send, receive, root }).and(Ok(all))
+    }
+
+    /// Sends each list to its rank, and returns those for this rank by their senders. A rank learns how many to
+    /// expect from a reduce-scatter, so ranks with nothing for each other exchange nothing.
     pub fn exchange_lists<T: FromBytes + IntoBytes>(
         &mut self,
         comm: CommId,
-        mut lists: Vec<Vec<T>>,
-    ) -> Result<Vec<Vec<T>>> {
-        let mut lengths = Vec::from_iter(lists.iter().map(Vec::len));
+        mut lists: BTreeMap<i32, Vec<T>>,
+    ) -> Result<BTreeMap<i32, Vec<T>>> {
+        let size = self.comms.only_group(comm)?.size();
+        let mut senders = vec![0i32; size];
+        lists.keys().for_each(|&rank| senders[rank as usize] = 1);
+        let (datatype, op) = (TypeId::of(Primitive::Int32), OpId::of(BuiltinOp::Sum));
         // SAFETY: the call blocks.
-        self.collective(comm, Collective::Alltoall { send: None, receive: unsafe { lend(&mut lengths) } })?;
-        let mut theirs = Vec::from_iter(lengths.into_iter().map(zeroed));
-        // SAFETY: the call blocks.
-        let (send, receive) = unsafe { (Some(lend_each(&mut lists)), lend_each(&mut theirs)) };
-        self.collective(comm, Collective::Alltoallv { send, receive }).and(Ok(theirs))
+        let reduction = Reduction { send: None, receive: unsafe { lend(&mut senders) }, datatype, op };
+        self.collective(comm, Collective::ReduceScatter { reduction, counts: vec![1; size] })?;
+
+        // On a communicator of their own, a wildcard matches none of the program's messages.
+        let private = self.duplicate_comm(comm)?;
+        let sends = Vec::from_iter(lists.iter_mut().map(|(&rank, list)| {
+            // SAFETY: waited for below, whatever fails.
+            self.p2p().start_send(private, Some(rank), 0, unsafe { lend(list) }, Mode::Standard)
+        }));
+        let received = (0..senders[0]).map(|_| self.receive_list(private)).collect();
+        let sent = Vec::from_iter(sends.into_iter().map(|send| self.wait_for_success(send?)));
+        sent.into_iter().fold(self.free_comm(private), Result::and).and(received)
+    }
+
+    fn receive_list<T: FromBytes + IntoBytes>(&mut self, comm: CommId) -> Result<(i32, Vec<T>)> {
+        let pattern = Pattern { comm, source: Source::Any, tag: None };
+        let (message, status) =
+            self.wait_on(Subject::Probe(pattern), |mpi| mpi.p2p().claim_message(pattern))?;
+        let Source::Rank(sender) = status.source else { unreachable!("a message has a sender") };
+        let mut list = zeroed(status.bytes / size_of::<T>());
+        // SAFETY: waited for at once.
+        let request = self.p2p().start_matched_receive(message, unsafe { lend(&mut list) })?;
+        self.wait_for_success(request).and(Ok((sender, list)))
     }
 
     /// Gives `bytes` to the rank of `comm` that `partner` names, with a tag, and returns that rank's.

@@ -1,5 +1,8 @@
 //! Making a window: learning every rank's shape, and mapping the memory of a node's ranks in each of them.
 //!
+//! One allreduce shows whether the shapes are all alike, and only if not are they gathered. What the mapping
+//! needs stays within each node.
+//!
 //! The node's first rank makes one nameless file, with everyone's locks ahead of everyone's parts, and
 //! sends the others its descriptor. A window is made on all ranks or on none.
 
@@ -15,9 +18,10 @@ use rustix::param::page_size;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Blocking, Driver, Waiter};
+use crate::comm::Context;
 use crate::rma::{MappedPart, PartLocks};
 use crate::runtime::abort;
-use crate::{CommId, Shape, WinId, WindowMemory};
+use crate::{CommId, Group, Shape, WinId, WindowMemory};
 
 /// Where a window's memory comes from.
 pub enum Origin {
@@ -29,12 +33,11 @@ pub enum Origin {
     Shared { apart: bool },
 }
 
-/// What each rank tells the others.
+/// What each rank tells those that will map its memory.
 #[derive(Clone, Copy, FromBytes, IntoBytes)]
 #[repr(C)]
 struct Introduction {
-    shape: Shape,
-    host: u64,
+    bytes: usize,
     /// Names the socket at which it takes the descriptor. The node's first rank has no need of one.
     socket_name: u64,
     /// The first rank's proves that the descriptor is from it.
@@ -51,71 +54,112 @@ impl<W: Waiter> Blocking<W> {
     pub fn create_window(&mut self, parent: CommId, shape: Result<Shape>, origin: Origin) -> Result<WinId> {
         self.comms.only_group(parent)?;
         let comm = self.duplicate_comm(parent)?;
-        let made = self.agree(comm, shape).and_then(|shape| match origin {
-            Origin::Given(memory) => Ok((self.gather_from_everyone(comm, shape)?, Ok(memory))),
-            Origin::Allocated => self.allocate(comm, shape, None),
-            Origin::Shared { apart } => self.allocate(comm, shape, Some(apart)),
-        });
-        let (shapes, memory) = made.or_else(|failure| self.free_comm(comm).and(Err(failure)))?;
-        let window = memory.and_then(|memory| self.rma().add_window(comm, shapes, memory));
-        self.agree(comm, window.clone()).or_else(|failure| {
-            match window {
-                Ok(window) => self.free_window(window)?,
-                Err(_) => self.free_comm(comm)?,
+        let is_shared = matches!(origin, Origin::Shared { .. });
+        let shapes = self.learn_shapes(comm, shape, is_shared);
+        let (shape, shapes) = shapes.or_else(|failure| self.free_comm(comm).and(Err(failure)))?;
+        let memory = match origin {
+            Origin::Given(memory) => Ok(Some(memory)),
+            Origin::Allocated => self.allocate(comm, shape.bytes, None),
+            Origin::Shared { apart } => self.allocate(comm, shape.bytes, Some(apart)),
+        };
+        let window = memory
+            .and_then(|memory| memory.map(|memory| self.rma().add_window(comm, shapes, memory)).transpose());
+        match self.agree(comm, window.clone()) {
+            Ok(window) => Ok(window.expect("a rank lacks memory only if another has failed")),
+            Err(failure) => match window {
+                Ok(Some(window)) => self.free_window(window),
+                _ => self.free_comm(comm),
             }
-            Err(failure)
-        })
+            .and(Err(failure)),
+        }
     }
 
-    /// The outer failure is common to all ranks, and the inner one is this rank's alone.
-    fn allocate(
+    /// This rank's shape, and each rank's or one for all. It fails on all ranks or on none.
+    fn learn_shapes(
         &mut self,
         comm: CommId,
-        shape: Shape,
-        shared: Option<bool>,
-    ) -> Result<(Vec<Shape>, Result<WindowMemory>)> {
-        let drawn = || io::Result::Ok((u64::from_ne_bytes(random_bytes()?), random_bytes()?));
-        let (socket_name, secret) = drawn().unwrap_or_else(|failure| abort(1, &failure.to_string()));
-        let apart = shared.unwrap_or(true).into();
-        let all = self.gather_from_everyone(
-            comm,
-            Introduction { shape, host: self.0.host(), socket_name, secret, apart },
-        )?;
-        if let Some(far) = all.iter().position(|each| each.host != all[0].host).filter(|_| shared.is_some()) {
+        own: Result<Shape>,
+        needs_one_host: bool,
+    ) -> Result<(Shape, Vec<Shape>)> {
+        let Shape { bytes, unit } = *own.as_ref().unwrap_or(&Shape { bytes: 0, unit: 0 });
+        let [bytes, unit, host] = [bytes as i64, unit as i64, self.0.host() as i64];
+        // The greatest complement is that of the least value.
+        let [failed, extremes @ ..] =
+            self.greatest(comm, [own.is_err().into(), bytes, !bytes, unit, !unit, host, !host])?;
+        let [bytes_differ, units_differ, hosts_differ] =
+            [0, 2, 4].map(|at| extremes[at] != !extremes[at + 1]);
+        if failed != 0 {
+            return Err(self.share_failure(comm, own.err()));
+        }
+        if needs_one_host && hosts_differ {
+            let hosts = self.gather_from_everyone(comm, host)?;
+            let far = hosts.iter().position(|&host| host != hosts[0]).expect("they differ");
             return Err(error!(
                 RmaShared,
                 "ranks 0 and {far} are on different hosts, and cannot share memory"
             ));
         }
-        let (me, group) = (self.comms.rank(comm)?, self.comms.group(comm)?);
-        let ranks = Vec::from_iter(
-            (0..all.len())
-                .filter(|&rank| shared.is_some() || self.p2p.transports.shares_memory(group.at(rank))),
-        );
-        let alignment = if ranks.iter().all(|&rank| all[rank].apart != 0) { page_size() } else { 1 };
-        let mut starts = vec![(ranks.len() * size_of::<PartLocks>()).next_multiple_of(page_size())];
-        for &rank in &ranks {
-            let room = all[rank].shape.bytes.next_multiple_of(alignment);
-            starts.push(starts[starts.len() - 1].saturating_add(room));
+        let own = own?;
+        Ok((
+            own,
+            if bytes_differ || units_differ { self.gather_from_everyone(comm, own)? } else { vec![own] },
+        ))
+    }
+
+    /// A failure is this rank's alone. `None` if a rank that it would share memory with has one.
+    fn allocate(&mut self, comm: CommId, bytes: usize, shared: Option<bool>) -> Result<Option<WindowMemory>> {
+        let (group, context) = (self.comms.group(comm)?, self.comms.get(comm)?.context.get());
+        let is_near = |&rank: &usize| shared.is_some() || self.p2p.transports.shares_memory(group.at(rank));
+        let ranks = Vec::from_iter((0..group.size()).filter(is_near));
+        if ranks.len() == 1 {
+            return private_memory(bytes).map(Some);
         }
-        let (total, secret) = (starts[ranks.len()], &all[ranks[0]].secret);
+        if ranks.len() == group.size() {
+            return self.map_together(comm, &ranks, bytes, shared);
+        }
+        // Nothing else derives a context from the window's, so this one needs no agreement.
+        let members = Group::from_iter(ranks.iter().map(|&rank| group.at(rank))).into();
+        let node = self.comms.add(members, Context::derived(&context.0.to_le_bytes()));
+        let node = node.expect("a process shares memory with itself");
+        let memory = self.map_together(node, &ranks, bytes, shared);
+        self.free_comm(node).and(memory)
+    }
+
+    /// `ranks` are those that the members of `node` have in the window.
+    fn map_together(
+        &mut self,
+        node: CommId,
+        ranks: &[usize],
+        bytes: usize,
+        shared: Option<bool>,
+    ) -> Result<Option<WindowMemory>> {
+        let drawn = || io::Result::Ok((u64::from_ne_bytes(random_bytes()?), random_bytes()?));
+        let (socket_name, secret) = drawn().unwrap_or_else(|failure| abort(1, &failure.to_string()));
+        let apart = shared.unwrap_or(true).into();
+        let all = self.gather_from_everyone(node, Introduction { bytes, socket_name, secret, apart })?;
+        let alignment = if all.iter().all(|each| each.apart != 0) { page_size() } else { 1 };
+        let mut starts = vec![(ranks.len() * size_of::<PartLocks>()).next_multiple_of(page_size())];
+        for each in &all {
+            starts.push(starts[starts.len() - 1].saturating_add(each.bytes.next_multiple_of(alignment)));
+        }
+        let (total, secret, is_first) = (starts[ranks.len()], &all[0].secret, self.comms.rank(node)? == 0);
 
         let prepare = || -> io::Result<(Doorbell, Option<OwnedFd>)> {
-            let file = (ranks[0] == me).then(|| shared_memory::create(total)).transpose()?;
+            let file = is_first.then(|| shared_memory::create(total)).transpose()?;
             Ok((Doorbell::open(socket_name)?, file))
         };
-        let prepared = (ranks.len() > 1).then(prepare).transpose().map_err(no_memory);
-        let shapes = all.iter().map(|each| each.shape).collect();
-        let Some((socket, file)) = self.agree(comm, prepared)? else {
-            return Ok((shapes, private_memory(shape.bytes)));
-        };
+        let prepared = prepare().map_err(no_memory);
+        if self.holds_anywhere(node, prepared.is_err())? {
+            return prepared.and(Ok(None));
+        }
+        let (socket, file) = prepared?;
         if file.is_none() {
             self.0.await_readable(socket.as_fd());
         }
         let file = self.0.unlocked(|| {
             let Some(file) = file else { return socket.await_delivery(secret) };
-            for &rank in &ranks[1..] {
-                let name = Doorbell::name_of(all[rank].socket_name);
+            for (rank, each) in ranks.iter().zip(&all).skip(1) {
+                let name = Doorbell::name_of(each.socket_name);
                 // The receiver waits for nothing else, so there is no way to tell it.
                 if let Err(failure) = socket.deliver(name.as_bytes(), file.as_fd(), secret) {
                     abort(1, &format!("cannot share a window's memory with its rank {rank}: {failure}"));
@@ -140,7 +184,7 @@ impl<W: Waiter> Blocking<W> {
                 mapping,
             )
         });
-        Ok((shapes, memory))
+        memory.map(Some)
     }
 }
 

@@ -42,6 +42,15 @@ impl Members {
         self.first..self.first + self.group.size()
     }
 
+    /// What `choose` takes of each group, which it is given as ranks of `everyone`. Nobody, if it leaves one empty.
+    pub(crate) fn subset(&self, choose: impl Fn(Range<usize>) -> Group) -> Self {
+        let Some(sides) = self.sides() else { return choose(0..self.group.size()).into() };
+        match [choose(sides.local), choose(sides.remote)] {
+            [group, remote] if group.size() == 0 || remote.size() == 0 => Group::default().into(),
+            [group, remote] => Self::between(group, remote, self.first == 0),
+        }
+    }
+
     /// `None` unless they are an intercommunicator's.
     #[inline(always)]
     pub(crate) fn sides(&self) -> Option<Sides> {

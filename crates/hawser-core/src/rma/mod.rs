@@ -194,18 +194,11 @@ fn no_such_window(id: WinId) -> Error {
 
 impl Rma<'_> {
     /// Makes this rank's side of a window, which takes over `comm`. No rank may use the window until all have.
-    pub fn add_window(
-        &mut self,
-        comm: CommId,
-        mut shapes: Vec<Shape>,
-        memory: WindowMemory,
-    ) -> Result<WinId> {
+    /// `shapes` has one for each rank, or one for all.
+    pub fn add_window(&mut self, comm: CommId, shapes: Vec<Shape>, memory: WindowMemory) -> Result<WinId> {
         let (context, rank) =
             (self.comms.get(comm)?.context.get().point_to_point(), self.comms.rank(comm)? as i32);
         let group = self.comms.group(comm)?.clone();
-        if shapes.iter().all(|shape| *shape == shapes[0]) {
-            shapes = vec![shapes[0]];
-        }
         let target = |(rank, mapped)| (rank, Target { mapped: Some(mapped), ..Target::default() });
         let targets: FxHashMap<_, _> = memory.mapped(rank).map(target).collect();
         let windows = &mut *self.windows;

@@ -50,9 +50,8 @@ impl Mpi {
         }
         if names.iter().chain(&theirs).any(|name| name.job != names[0].job) {
             // A member that cannot be dialled must not leave the rest waiting.
-            let mut lists = vec![Vec::new(); group.size()];
-            lists[leader as usize] = encode(&self.own_card().map_err(|failure| failure.to_string()));
-            let lists = self.exchange_lists(local, lists)?;
+            let card = encode(&self.own_card().map_err(|failure| failure.to_string()));
+            let lists = self.gather_bytes(local, leader, card)?;
             let cards: Vec<BusinessCard> = self.as_leader(local, leader, class, |mpi| {
                 type Offered = std::result::Result<BusinessCard, String>;
                 let ours = lists.iter().map(|bytes| decode(bytes)).collect::<Result<Vec<Offered>>>()?;

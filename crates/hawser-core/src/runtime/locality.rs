@@ -1,15 +1,22 @@
 //! Splitting a communicator by where its members run.
 
-use hawser_proto::Result;
+use hawser_proto::{Peer, Result};
 use zerocopy::IntoBytes;
 
 use super::{Mpi, launcher};
 use crate::CommId;
-use crate::blocking::NO_COLOR;
 use crate::comm::Context;
+
+/// Whether `peer` is of this job, and on this host.
+fn is_near(peer: Peer) -> bool {
+    let launcher = launcher();
+    peer.0 < launcher.size() && launcher.node_of(peer.0) == launcher.node_of(launcher.rank())
+}
 
 impl Mpi {
     /// Splits by a label that ranks of one job on one host share. A rank with none gets `None`.
+    ///
+    /// The other members may call this or [`Self::split_comm_by_job`].
     pub fn split_comm_on_host(
         &mut self,
         comm: CommId,
@@ -17,12 +24,12 @@ impl Mpi {
         key: i32,
     ) -> Result<Option<CommId>> {
         let host = [self.state().processes.job(), launcher().node_of(self.me().0).into()];
-        let color = |label| (Context::derived(&[host.as_bytes(), label].concat()).0 >> 1) as i64;
-        self.split_by(comm, label.map_or(NO_COLOR, color), key)
+        let color = label.map(|label| Context::derived(&[host.as_bytes(), label].concat()).0);
+        self.split_comm_by_place(comm, (color, false), key, is_near)
     }
 
     pub fn split_comm_by_job(&mut self, comm: CommId, key: i32) -> Result<Option<CommId>> {
         let job = self.state().processes.job();
-        self.split_by(comm, (job >> 1) as i64, key)
+        self.split_comm_by_place(comm, (Some(job), true), key, is_near)
     }
 }

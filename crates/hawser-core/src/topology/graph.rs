@@ -1,5 +1,7 @@
 //! Graph topologies: whole at every rank, or distributed.
 
+use std::collections::BTreeMap;
+
 use hawser_proto::{Result, error};
 
 use crate::CommId;
@@ -72,15 +74,16 @@ impl Adjacency {
         const INCOMING: i32 = 0;
         const OUTGOING: i32 = 1;
         let size = mpi.comms.only_group(comm)?.size();
-        let mut lists = vec![Vec::new(); size];
+        let mut lists = BTreeMap::<i32, Vec<_>>::new();
         for &(source, Edge { rank, weight }) in known {
             check_rank(source, size).and(check_rank(rank, size))?;
-            lists[source as usize].push([OUTGOING, rank, weight]);
-            lists[rank as usize].push([INCOMING, source, weight]);
+            lists.entry(source).or_default().push([OUTGOING, rank, weight]);
+            lists.entry(rank).or_default().push([INCOMING, source, weight]);
         }
-        let told = mpi.exchange_lists(comm, lists)?.concat();
+        let told = mpi.exchange_lists(comm, lists)?;
         let edges = |way: i32| {
-            told.iter()
+            told.values()
+                .flatten()
                 .filter(|told| told[0] == way)
                 .map(|&[_, rank, weight]| Edge { rank, weight })
                 .collect()

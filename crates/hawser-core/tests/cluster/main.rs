@@ -5,6 +5,7 @@
 //! engines' steps itself, or gives each rank a blocking `program`.
 
 mod collectives;
+mod constructors;
 mod messages;
 mod one_host;
 mod one_sided;
