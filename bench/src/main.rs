@@ -1,5 +1,6 @@
 //! Runs the benchmark on Hawser and its peers in turns, and prints the ratios.
 
+mod cluster;
 mod plot;
 mod runtimes;
 mod table;
@@ -55,14 +56,16 @@ struct Options {
     /// The command that controls a lab which is up, and whose nodes see the other paths
     #[arg(long, default_value = "lab/rdma-lab")]
     lab: PathBuf,
-    /// Turns that each runtime gets: 6 by default, and 3 in the slow suites
+    /// Turns that each runtime gets: 6 by default, 5 in slow-links, and 3 in the slowest suites
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     turns: Option<u32>,
     /// Measure this PATTERN:BYTES instead of the usual cases; may be repeated
     #[arg(long = "case")]
     cases: Vec<String>,
-    #[arg(default_values = ["shm", "tcp", "crowded", "start", "big-start"])]
+    #[arg(default_values = ["shm", "tcp", "crowded", "start", "big-start", "counts", "slow-links"])]
     suites: Vec<Suite>,
+    #[command(flatten)]
+    cluster: cluster::ClusterOptions,
 }
 
 fn main() -> Result<()> {
@@ -70,7 +73,9 @@ fn main() -> Result<()> {
     for suite in &options.suites {
         let has_batches = matches!(suite, Suite::Shm | Suite::Tcp | Suite::Crowded | Suite::Rdma);
         ensure!(
-            has_batches || options.turns.is_none_or(|turns| turns as usize >= MIN_SAMPLES),
+            has_batches
+                || *suite == Suite::Counts
+                || options.turns.is_none_or(|turns| turns as usize >= MIN_SAMPLES),
             "{suite:?} takes one sample a turn, and a median needs {MIN_SAMPLES}"
         );
     }
@@ -98,6 +103,7 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
         Suite::Start => ("An empty job", &[START_CASE][..]),
         Suite::BigStart => ("An empty job of 256 ranks", &[START_CASE, "memory"][..]),
         Suite::Rdma => ("Soft-RoCE", &["latency:8", "stream:8", "stream:1048576"][..]),
+        Suite::Counts | Suite::SlowLinks => return cluster::run(suite, options).and(Ok(String::new())),
         Suite::Netpipe | Suite::Imb | Suite::Applications => {
             return run_third_party(suite, runtimes, options);
         }

@@ -20,6 +20,14 @@ pub enum Suite {
     Start,
     /// The same with 256 ranks, and the memory that each takes.
     BigStart,
+    /// Counts between hosts that are network namespaces, and checks every result. It needs root. On 4x16, 7x9 and
+    /// 4x8:round-robin: the bytes that leave the busiest host in each collective and constructor, beside the fewest
+    /// possible and Open MPI 5's. On 8x56: dials after a first call, and the most connections of a rank. On one host:
+    /// the memory of 256 ranks after all-to-alls.
+    Counts,
+    /// Times five collectives, short and long, beside Open MPI 5, on 4x8 namespaces whose links tbf limits. It needs
+    /// root.
+    SlowLinks,
     /// Two ranks over one Soft-RoCE rail in the lab. It needs root, and runs only when named.
     Rdma,
     /// NetPIPE over shared memory, at every size, and a plot of it. This and the next two run only when named.

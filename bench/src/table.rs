@@ -24,7 +24,7 @@ impl Samples {
     /// A Markdown table per label. A case gets a ratio only if every runtime has enough batches under that
     /// label, since the one that is missing could have been the best.
     pub fn tables(&self, title: &str, cases: &[String], runtimes: &[&str]) -> String {
-        let mut text = String::new();
+        let (mut text, width) = (String::new(), cases.iter().map(String::len).fold(18, usize::max));
         for (label, sampled) in &self.0 {
             let unit = match label.as_str() {
                 "any" => "in microseconds".into(),
@@ -34,12 +34,13 @@ impl Samples {
             let _ = writeln!(text, "\n{title}, {unit}\n");
             let _ = writeln!(
                 text,
-                "| {:<18} |{} {:>10} |",
+                "| {:<width$} |{} {:>10} |",
                 "case",
                 runtimes.iter().map(|name| format!(" {name:>10} |")).collect::<String>(),
                 "ratio"
             );
-            let _ = writeln!(text, "|{}|{}", "-".repeat(20), "-----------:|".repeat(runtimes.len() + 1));
+            let _ =
+                writeln!(text, "|{}|{}", "-".repeat(width + 2), "-----------:|".repeat(runtimes.len() + 1));
             let (mut ratios, mut to_baseline) = (Vec::new(), Vec::new());
             let peers_end = runtimes.len() - usize::from(runtimes.last() == Some(&BASELINE));
             for case in cases.iter().filter(|&case| sampled.keys().any(|(name, _)| name == case)) {
@@ -54,11 +55,11 @@ impl Samples {
                     .chain([ratio])
                     .map(|value| format!(" {:>10} |", value.map_or("-".into(), three_digits)))
                     .collect();
-                let _ = writeln!(text, "| {case:<18} |{cells}");
+                let _ = writeln!(text, "| {case:<width$} |{cells}");
             }
             for (rival, ratios) in [("best peer", ratios), (BASELINE, to_baseline)] {
                 let Some(worst) = ratios.iter().copied().reduce(f64::max) else { continue };
-                let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+                let mean = geometric_mean(&ratios);
                 let _ = writeln!(
                     text,
                     "\nHawser over the {rival}, in {} of {} cases: geometric mean {mean:.2}, worst {worst:.2}",
@@ -69,6 +70,10 @@ impl Samples {
         }
         text
     }
+}
+
+pub fn geometric_mean(ratios: &[f64]) -> f64 {
+    (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
 }
 
 fn median(samples: &[f64]) -> Option<f64> {

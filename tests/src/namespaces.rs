@@ -88,10 +88,12 @@ impl Cluster {
         let named = r#"unshare --uts sh -c 'hostname "$0" && exec "$@"' "$@""#;
         let enter = self.scratch.script("enter", &format!("exec ip netns exec \"{stem}-$1\" {named}"));
         let rsh = compile("launch/rsh", Abi::Standard);
-        let login = r#"env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin TEST_JOB_MARK="$TEST_JOB_MARK""#;
+        let login = r#"env -i HOME=/ PATH=/usr/sbin:/usr/bin:/sbin:/bin TEST_JOB_MARK="$TEST_JOB_MARK""#;
         let far_end = format!("\"/run/netns/{stem}-$1\" \"10.77.0.$((10 + ${{1#node}}))\"");
-        let run = format!("exec {rsh:?} {far_end} {login} {enter:?} \"$1\" sh -c \"$2\"");
-        self.scratch.script("agent", &format!("echo $$ >{folder:?}/\"$1.pid\"; cd /\n{run}"));
+        let run = format!("exec {rsh:?} {far_end} {login} {enter:?} \"$1\" sh -c \"$command\"");
+        // As ssh does, it joins the words after the host into one command.
+        let join = r#"host=$1; shift; command="$*"; set -- "$host""#;
+        self.scratch.script("agent", &format!("{join}\necho $$ >{folder:?}/\"$1.pid\"; cd /\n{run}"));
     }
 
     /// Gives every host a `docker0` that leads nowhere, with the same address everywhere.
@@ -139,6 +141,18 @@ impl Cluster {
             Cut::Down => ip(&self.namespace(host), &format!("link set {network} down")),
             Cut::Silent => ip(&self.switch(), &format!("link set {network}-{host} nomaster")),
         };
+    }
+
+    /// Limits what each host sends and receives on `network`. The queues are long enough to drop nothing.
+    pub fn limit_rate(&self, network: &str, megabits: u32) {
+        for host in 0..self.hosts {
+            let ends = [(self.namespace(host), network.into()), (self.switch(), format!("{network}-{host}"))];
+            for (namespace, link) in ends {
+                let queue =
+                    format!("qdisc add dev {link} root tbf rate {megabits}mbit burst 16kb limit 64mb");
+                Job::new("tc").args(["-n", &namespace]).args(queue.split(' ')).run().healthy();
+            }
+        }
     }
 
     /// Applies these rules of `nft` to what `host` receives, in place of any earlier ones.
