@@ -49,8 +49,9 @@ fn talking_to_9999_peers_takes_less_than_32_mib() {
     let block = |all: &UserBuf, rank: u32| all.part(rank as usize * BYTES, BYTES);
     let (mut requests, before) = (Vec::with_capacity(2 * RANKS as usize), HEAP.allocated());
 
-    let network = Some(script.network());
-    let mut engine = Engine::new(Transports::new(Peer(0), RANKS, None, network), 1);
+    let mut network = script.network();
+    network.limit_connections(384.try_into().unwrap());
+    let mut engine = Engine::new(Transports::new(Peer(0), RANKS, None, Some(network)), 1);
     let (mut most_bytes, mut most_paths) = (0, 0);
     // The second round finds most paths closed, and the channels where they were.
     for round in 0..2 {

@@ -12,7 +12,7 @@
 //! - `network` keeps the state of each peer: retransmission, rendezvous, failover and the connection cache.
 //! - `rail` is the interface to whatever moves bytes. `tcp`, `verbs` and the seeded simulator `sim` implement it.
 //! - `connect` opens the local devices ([`Endpoint`]) and makes connections, on a thread of its own that runs the
-//!   small async executor in `executor`.
+//!   small async executor in `executor`. It shares `places` with the connection cache, to keep within the limit.
 //! - `route` remembers which ways to a host are down, and `link_test` times one for `hawser doctor` and `hawser
 //!   perf`.
 //!
@@ -35,6 +35,7 @@ mod lane;
 mod link_test;
 mod network;
 mod notice;
+mod places;
 mod rail;
 mod route;
 pub mod shm;

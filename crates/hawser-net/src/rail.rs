@@ -12,6 +12,7 @@ use std::time::Duration;
 use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
+use crate::places::{Place, Places};
 use crate::route::{Dial, Purpose, Route, RouteFailure};
 
 /// Memory that may be the user's, and so is never a Rust slice. It has the layout of an `iovec`.
@@ -147,6 +148,8 @@ pub(crate) struct NewPath {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PeerStatus {
     Alive,
+    /// It has no room for another connection just now.
+    Full,
     /// Nothing at all has come back from its host.
     Silent,
     /// Connections are refused, but that may be a firewall's doing.
@@ -192,7 +195,7 @@ impl DialResult {
 }
 
 pub(crate) enum ConnectorEvent {
-    Accepted(NewPath),
+    Accepted(NewPath, Place),
     Dialled(Box<DialResult>),
     /// A port has been opened, or with `None`, its device has been removed.
     Rail {
@@ -218,6 +221,11 @@ pub(crate) trait Connector: Send {
 
     fn is_of_other_job(&self, _peer: Peer) -> bool {
         false
+    }
+
+    /// The table in which incoming connections must find a place.
+    fn places(&self) -> Places {
+        Places::default()
     }
 
     /// Exactly one event answers it. If the peer's process is stopped, that waits until it runs again.

@@ -1,4 +1,7 @@
-//! Soft limits, which a process may raise by itself.
+//! Limits on a process: the soft ones, which it may raise by itself, and that on memory.
+
+use std::fs;
+use std::path::Path;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -11,4 +14,54 @@ pub fn raise(resource: Resource, more: u64) -> Rlimit {
     // What then fails for want of the resource says so itself.
     _ = setrlimit(resource, Rlimit { current, ..limit });
     limit
+}
+
+/// The host's memory, or as much of it as this process's control groups allow.
+pub fn memory_bytes() -> u64 {
+    let (info, groups) =
+        (rustix::system::sysinfo(), fs::read_to_string("/proc/self/cgroup").unwrap_or_default());
+    let installed = info.totalram * u64::from(info.mem_unit);
+    installed.min(cgroup_memory_bytes(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(u64::MAX))
+}
+
+/// The lowest limit of a group or of any above it. A line of `groups` is `ID:CONTROLLERS:PATH`, and version 2 names no
+/// controllers.
+fn cgroup_memory_bytes(root: &Path, groups: &str) -> Option<u64> {
+    let limit_of = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let (root, file) = match controllers {
+            "" => (root.into(), "memory.max"),
+            "memory" => (root.join("memory"), "memory.limit_in_bytes"),
+            _ => return None,
+        };
+        let read =
+            |group: &Path| fs::read_to_string(root.join(group).join(file)).ok()?.trim().parse::<u64>().ok();
+        Path::new(group).ancestors().filter_map(read).min()
+    };
+    groups.lines().filter_map(limit_of).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_memory_limit_above_a_group_counts_in_either_version() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("job/memory.max", "5000\n"),
+            ("job/step/memory.max", "9000\n"),
+            ("job/step/task/memory.max", "max\n"),
+            ("memory/job/memory.limit_in_bytes", "700\n"),
+        ] {
+            let path = root.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let groups = ["0::/job/step/task\n", "5:cpu:/job\n4:memory:/job/step\n0::/\n", "0::/other\n"];
+        assert_eq!(
+            groups.map(|groups| cgroup_memory_bytes(root.path(), groups)),
+            [Some(5000), Some(700), None]
+        );
+    }
 }

@@ -92,9 +92,8 @@ settings! {
         "The RDMA ports and TCP interfaces or subnets that ranks may use; after a ^, those that they may not.";
     single_copy: bool = "HAWSER_SINGLE_COPY", "1",
         "Let a rank read long messages out of a neighbour's memory, with process_vm_readv, where that is faster.";
-    // Queue pairs for this many take about 8 MiB.
-    connections: NonZeroUsize = "HAWSER_CONNECTIONS", "384",
-        "How many network connections a rank keeps before it closes idle ones.";
+    connections: Option<NonZeroUsize> = "HAWSER_CONNECTIONS", "auto",
+        "How many network connections a rank keeps before it closes the least recently used. Auto is its share of what the host and its adapters can hold.";
     patience: Duration = "HAWSER_PATIENCE", "1000",
         "For how many seconds to keep trying when no path leads to a host, or a host does not start, before the job is ended. From 1 to 1,000,000.";
     on_deadlock: OnDeadlock = "HAWSER_DEADLOCK", "end",

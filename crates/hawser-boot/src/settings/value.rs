@@ -46,6 +46,15 @@ impl Value for NonZeroUsize {
     }
 }
 
+impl Value for Option<NonZeroUsize> {
+    fn parse(text: &str) -> Result<Option<NonZeroUsize>, String> {
+        match text.eq_ignore_ascii_case("auto") {
+            true => Ok(None),
+            false => NonZeroUsize::parse(text).map(Some).map_err(|advice| advice + ", or auto"),
+        }
+    }
+}
+
 /// A number up to `MAX`, or `auto`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Auto<const MAX: u16>(pub Option<u16>);

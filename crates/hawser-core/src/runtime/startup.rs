@@ -164,8 +164,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
 fn open_endpoint(sources: &Sources, settings: &Settings, single_node: bool) -> io::Result<Endpoint> {
     let (launcher, hawser_boot::Transports { rdma, tcp, .. }) = (launcher(), settings.transports);
     // The program keeps all the descriptors that its limit gave it.
-    let peers = settings.connections.get().min(launcher.size() as usize) as u64;
-    hawser_sys::limits::raise(Resource::Nofile, DESCRIPTORS_PER_PEER * peers + SPARE_DESCRIPTORS);
+    hawser_sys::limits::raise(Resource::Nofile, SPARE_DESCRIPTORS);
     Endpoint::open(EndpointConfig {
         me: Peer(launcher.rank()),
         host: launcher.host_name().into(),
@@ -186,8 +185,12 @@ fn start_network(
     progress_thread: &ProgressThread,
 ) -> io::Result<Network> {
     let directory = LauncherDirectory(launcher(), processes.clone());
+    let limit =
+        settings.connections.unwrap_or_else(|| endpoint.connection_limit(launcher().local_ranks().len()));
+    let peers = limit.get().min(launcher().size() as usize) as u64;
+    hawser_sys::limits::raise(Resource::Nofile, DESCRIPTORS_PER_PEER * peers);
     let mut network = endpoint.start(processes.clone(), Arc::new(directory))?;
-    network.limit_connections(settings.connections);
+    network.limit_connections(limit);
     progress_thread.watch(&network);
     Ok(network)
 }

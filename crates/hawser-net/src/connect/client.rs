@@ -18,7 +18,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::Shared;
 use super::address::{self, Address};
-use super::handshake::{self, Hello, Reply, Secret, Service, Transcript};
+use super::handshake::{self, Hello, Refusal, Reply, Secret, Service, Transcript};
 use super::happy_eyeballs::Grace;
 use super::inventory::Inventory;
 use super::stream::HandshakeStream;
@@ -66,6 +66,8 @@ pub(super) struct Client {
 #[derive(Clone, Default)]
 pub(super) struct Responses {
     pub accepted: bool,
+    /// The peer has no room for a path, by any route.
+    pub is_full: bool,
     /// Any address has refused, which may be a firewall's doing.
     pub refused_by_any: bool,
     /// An address has refused at which a handshake has succeeded before.
@@ -122,7 +124,17 @@ impl Client {
 
     /// Runs the handshake over one route, up to the confirmation.
     pub async fn attempt(&self, spec: RouteSpec, probes: usize, grace: Grace) -> io::Result<Unconfirmed> {
-        let (nonce, refused) = (handshake::nonce()?, |reason| io::Error::other(format!("refused: {reason}")));
+        if self.responses().is_full {
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+        let nonce = handshake::nonce()?;
+        let refused = |refusal| match refusal {
+            Refusal::Full => {
+                self.responses().is_full = true;
+                io::ErrorKind::ResourceBusy.into()
+            }
+            Refusal::Failed(reason) => io::Error::other(format!("refused: {reason}")),
+        };
         match spec {
             RouteSpec::Tcp { to, small_packets } => {
                 let service = Service::Tcp { small_packets };

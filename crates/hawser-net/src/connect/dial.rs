@@ -16,7 +16,7 @@ use super::handshake::Service;
 use super::happy_eyeballs::race;
 use super::inventory::Inventory;
 use crate::executor::sleep;
-use crate::rail::{ConnectorEvent, DialResult, NewPath};
+use crate::rail::{ConnectorEvent, DialResult, NewPath, PeerStatus};
 use crate::route::{Dial, Purpose, Route, RouteFailure};
 use crate::verbs::pairings;
 
@@ -79,7 +79,8 @@ impl Shared {
                 _ => cause.to_string(),
             },
         };
-        let failures = Vec::from_iter(order.iter().zip(errors).map(failure));
+        // No route is to blame for a peer that is full.
+        let failures = Vec::from_iter(order.iter().zip(errors).map(failure).filter(|_| !responses.is_full));
         if is_needed && path.is_none() {
             let small = responses.black_holes.iter().map(|&to| RouteSpec::Tcp { to, small_packets: true });
             (_, path) = client.race(small.collect(), TCP_HEAD_START, probes).await;
@@ -92,8 +93,9 @@ impl Shared {
             }
         };
         let expected = specs.iter().filter(is_expected).map(|spec| spec.route(&ours)).collect();
-        let (peer_status, stripe_routes) =
-            (client.peer_status(is_needed).await, self.stripe_routes(&ours, &specs));
+        let is_full = client.responses().is_full;
+        let peer_status = if is_full { PeerStatus::Full } else { client.peer_status(is_needed).await };
+        let stripe_routes = self.stripe_routes(&ours, &specs);
         ConnectorEvent::Dialled(Box::new(DialResult {
             peer,
             purpose: dial.purpose,
@@ -157,7 +159,8 @@ impl Client {
     ) -> (Vec<io::Error>, Option<NewPath>) {
         let (mut errors, winner) =
             race(specs, head_start, |spec, grace| self.attempt(spec, probes, grace)).await;
-        let Some(unconfirmed) = winner else { return (errors, None) };
+        // A lesser route may have come just as the peer had room again.
+        let Some(unconfirmed) = winner.filter(|_| !self.responses().is_full) else { return (errors, None) };
         let path = self.confirm(unconfirmed).await.map_err(|cause| errors.push(cause)).ok();
         (errors, path)
     }

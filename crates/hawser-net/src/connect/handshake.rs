@@ -22,7 +22,7 @@ use crate::verbs::{Pairing, QueuePairInfo};
 const BODY_BYTES: usize = 160;
 pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
 /// Seeds every chain of seals, so that ends with another protocol version or byte order fail to authenticate.
-const PROTOCOL: u32 = 5;
+const PROTOCOL: u32 = 6;
 pub(super) const UPDATE_BYTES_PER_BLOCK: usize = BODY_BYTES - 2;
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
@@ -65,8 +65,15 @@ pub(super) enum Service {
 pub(super) struct Reply {
     pub nonce: u128,
     /// The listener's queue pair if one was asked for, or why there will be no path.
-    pub answer: Result<Option<QueuePairInfo>, String>,
+    pub answer: Result<Option<QueuePairInfo>, Refusal>,
     pub update_bytes: u16,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Refusal {
+    /// The listener is at its limit of connections, and is closing some.
+    Full,
+    Failed(String),
 }
 
 impl Reply {
@@ -232,7 +239,7 @@ mod tests {
         });
         transcript.seal(&Reply {
             nonce: u128::MAX,
-            answer: Err("x".repeat(Reply::REASON_BYTES)),
+            answer: Err(Refusal::Failed("x".repeat(Reply::REASON_BYTES))),
             update_bytes: u16::MAX,
         });
     }

@@ -6,6 +6,7 @@
 //! | module | job |
 //! |---|---|
 //! | `inventory`, `address` | The local devices, and what a rank publishes about them |
+//! | `capacity` | How many connections the host can hold |
 //! | `dial`, `happy_eyeballs` | List the routes to a peer, and try them in parallel |
 //! | `handshake`, `stream` | The authenticated messages that open every connection |
 //! | `client`; `listen`, `server` | The two ends of that handshake |
@@ -17,6 +18,7 @@
 //! Rail 0 is TCP. The RDMA ports follow, in their published order.
 
 mod address;
+mod capacity;
 mod client;
 mod dial;
 #[cfg(feature = "sim")]
@@ -47,6 +49,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
 pub(crate) use self::address::share_prefix;
+pub(crate) use self::capacity::PortCapacity;
 #[cfg(feature = "sim")]
 pub use self::fuzz::parse_handshake;
 pub use self::host_info::{HostInfo, RailEnd, Reachability};
@@ -56,6 +59,7 @@ pub use self::out_of_band::OutOfBand;
 pub use self::process_table::{BusinessCard, ProcessName, ProcessTable};
 use crate::executor::{Executor, ExecutorThread, Workers, sleep};
 use crate::lane::Lane;
+use crate::places::Places;
 use crate::rail::{Connector, ConnectorEvent, NewPath, Rail, device_removed};
 use crate::route::Dial;
 use crate::tcp::TcpRail;
@@ -176,6 +180,7 @@ impl Endpoint {
             out_of_band_worker: Workers::start("hawser-oob", 1)?,
             addresses: Mutex::default(),
             verified_ips: Mutex::default(),
+            places: Places::default(),
             handler: OnceLock::new(),
             events: Mutex::default(),
             has_events: AtomicBool::new(false),
@@ -209,6 +214,7 @@ struct Shared {
     addresses: Mutex<FxHashMap<Peer, Vec<u8>>>,
     /// IP addresses at which a handshake has succeeded.
     verified_ips: Mutex<FxHashSet<IpAddr>>,
+    places: Places,
     handler: OnceLock<out_of_band::Handler>,
     events: Mutex<Vec<ConnectorEvent>>,
     /// Changed only with `events` locked. That lock orders the events themselves, so every access is relaxed.
@@ -308,6 +314,10 @@ impl Connector for ThreadConnector {
 
     fn is_of_other_job(&self, peer: Peer) -> bool {
         self.shared.processes.own_rank(peer.0).is_none()
+    }
+
+    fn places(&self) -> Places {
+        self.shared.places.clone()
     }
 
     fn dial(&mut self, dial: Dial) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hawser_proto::Peer;
 
-use super::handshake::{self, Hello, Reply, Service, Transcript};
+use super::handshake::{self, Hello, Refusal, Reply, Service, Transcript};
 use super::stream::HandshakeStream;
 use super::{ProcessName, Shared};
 use crate::executor::{no_answer, unless};
@@ -30,7 +30,11 @@ impl Shared {
             .on_lane(from.lane());
         self.learn(dialler, stream.receive_update(hello.update_bytes).await?);
         stream.receive_padding(hello.padding_bytes).await?;
+        let is_for_path = matches!(hello.service, Service::Tcp { .. } | Service::Rdma(..));
+        let place = is_for_path.then(|| self.places.try_take(dialler)).flatten();
+        let is_full = is_for_path && place.is_none();
         let verdict = match hello.service {
+            _ if is_full => Err(io::ErrorKind::ResourceBusy.into()),
             Service::Rdma(pairing, far) => {
                 // A peer that hangs up has chosen another route.
                 let answer =
@@ -45,9 +49,10 @@ impl Shared {
         };
         let answer = match &verdict {
             Ok(rdma) => Ok(rdma.as_ref().map(|(_, connection)| connection.identity)),
+            Err(_) if is_full => Err(Refusal::Full),
             Err(error) => {
                 let reason = error.to_string();
-                Err(reason[..reason.floor_char_boundary(Reply::REASON_BYTES)].into())
+                Err(Refusal::Failed(reason[..reason.floor_char_boundary(Reply::REASON_BYTES)].into()))
             }
         };
         let update = self.inventory().address.update();
@@ -69,7 +74,7 @@ impl Shared {
             (Service::OutOfBand, _) => return self.serve_out_of_band(stream).await,
             _ => return Ok(()),
         };
-        self.report(ConnectorEvent::Accepted(path));
+        self.report(ConnectorEvent::Accepted(path, place.expect("without one it was refused")));
         // Fetched now, while the launcher is in reach. If it is not, a dial will ask again.
         self.address_of(dialler).await.map(drop)
     }

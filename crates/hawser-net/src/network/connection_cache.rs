@@ -1,139 +1,304 @@
-//! The connection cache: keeps the number of paths near a limit by closing idle ones and queueing first dials.
+//! The connection cache: holds the number of paths to a limit, by closing those that were used least recently.
 //!
-//! Closing a path keeps its channel, so whichever side next has work dials again and carries on. An RDMA peer would
-//! not notice the close, so it is sent a `Close` frame first. If that is lost, the peer finds the path stalled and
+//! A link needs a *place* to dial, and keeps it for as long as it has a path or seeks one. Without a free place it is
+//! queued, and the next poll evicts a path for it. An incoming connection takes one of a few places above the limit,
+//! which evicts a path too. When those are taken as well, it is told to come back.
+//!
+//! Closing a path keeps its channel, so whichever side next has work dials again and carries on. The peer is sent a
+//! `Close` frame first, which acknowledges all that it has sent. If that is lost, the peer finds the path stalled and
 //! dials the same route again, which the user does not hear of.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hawser_boot::Settings;
 use hawser_proto::Peer;
 
 use super::Network;
-use super::link::Link;
+use super::link::{Link, Path};
+use crate::places::{Place, Places};
 use crate::rail::PathStatus;
 
-/// A path is idle once it has gone unused from one sweep to the next.
-const SWEEP_EVERY: Duration = Duration::from_millis(50);
-/// How many sweeps a `Close` frame gets to arrive.
-const CLOSE_SWEEPS: u32 = 10;
+/// Until the runtime has worked out the host's own.
+const DEFAULT_LIMIT: usize = 384;
+/// Places whose links have no path yet. Each dial costs the connecting thread descriptors, and time in every turn.
+const MAX_DIALS: usize = 384;
+/// How long an eviction waits for the peer's answer, and how often those that wait are looked at.
+const TICK: Duration = Duration::from_millis(50);
+/// How long a `Close` frame gets to leave, and a peer to send the frame that it has dialled for.
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
-pub(super) struct ConnectionCache {
-    pub limit: usize,
-    /// The number of paths and dials. It is exact after a sweep, and may be too high in between.
-    load: usize,
-    /// Dials that may start beyond the limit, so that busy or stopped peers cannot shut the others out.
-    passes: usize,
-    /// The position of the link that is admitted first at the next sweep, for round-robin fairness.
-    next_turn: usize,
-    pub next_sweep: Option<Duration>,
+/// Where a link is in the cache. From `Pathless` on, it has a place.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Standing {
+    #[default]
+    Absent,
+    Queued {
+        turn: u64,
+    },
+    Pathless,
+    /// It may have been used since. That is put right only when it comes up for eviction, so a use costs one store.
+    Open {
+        last_use: u64,
+    },
+    /// It is to be evicted once it is idle, unless it is used first.
+    Draining {
+        last_use: u64,
+        since: Duration,
+    },
+    Closing {
+        since: Duration,
+    },
 }
 
-impl Default for ConnectionCache {
-    fn default() -> Self {
-        Self {
-            limit: Settings::default().connections.get(),
-            load: 0,
-            passes: 0,
-            next_turn: 0,
-            next_sweep: None,
-        }
-    }
+pub(super) struct ConnectionCache {
+    limit: usize,
+    places: Places,
+    /// How many links have a place.
+    held: usize,
+    /// The links of each standing but `Absent` and `Pathless`.
+    queued: BTreeMap<u64, Peer>,
+    open: BTreeMap<u64, Peer>,
+    draining: BTreeSet<Peer>,
+    closing: BTreeSet<Peer>,
+    /// Since the last tick.
+    has_freed: bool,
+    has_admitted: bool,
+    /// A standing has changed since the last review.
+    pub needs_review: bool,
+    pub next_tick: Option<Duration>,
 }
 
 impl ConnectionCache {
-    /// Counts a path or a dial that the limit does not hold back, such as an incoming connection.
-    pub fn count(&mut self, now: Duration) {
-        self.load += 1;
-        if self.load >= self.limit {
-            self.next_sweep.get_or_insert(now + SWEEP_EVERY);
+    pub fn new(places: Places) -> Self {
+        let mut cache = Self {
+            limit: 0,
+            places,
+            held: 0,
+            queued: BTreeMap::new(),
+            open: BTreeMap::new(),
+            draining: BTreeSet::new(),
+            closing: BTreeSet::new(),
+            has_freed: false,
+            has_admitted: false,
+            needs_review: false,
+            next_tick: None,
+        };
+        cache.set_limit(DEFAULT_LIMIT);
+        cache
+    }
+
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
+        // Room for connections that arrive while others are being closed.
+        self.places.set_capacity(limit.saturating_add(limit.div_ceil(16).max(4)));
+        self.needs_review = self.held > 0;
+    }
+
+    /// Whether one more path would evict none.
+    pub fn has_room(&self) -> bool {
+        self.held + self.queued.len() < self.limit
+    }
+
+    /// Whether more places are wanted than there will be once the evictions under way have ended.
+    fn is_short_of_places(&self) -> bool {
+        self.held + self.queued.len() - self.draining.len() - self.closing.len() > self.limit
+    }
+
+    fn move_to(&mut self, link: &mut Link, standing: Standing) {
+        match std::mem::replace(&mut link.standing, standing) {
+            Standing::Absent | Standing::Pathless => {}
+            Standing::Queued { turn } => _ = self.queued.remove(&turn),
+            Standing::Open { last_use } => _ = self.open.remove(&last_use),
+            Standing::Draining { .. } => _ = self.draining.remove(&link.peer),
+            Standing::Closing { .. } => _ = self.closing.remove(&link.peer),
+        }
+        match standing {
+            Standing::Absent | Standing::Pathless => {}
+            Standing::Queued { turn } => _ = self.queued.insert(turn, link.peer),
+            Standing::Open { last_use } => _ = self.open.insert(last_use, link.peer),
+            Standing::Draining { .. } => _ = self.draining.insert(link.peer),
+            Standing::Closing { .. } => _ = self.closing.insert(link.peer),
+        }
+        self.needs_review = true;
+    }
+
+    fn give(&mut self, link: &mut Link, place: Place) {
+        link.place = Some(place);
+        self.held += 1;
+        self.move_to(link, Standing::Pathless);
+    }
+
+    /// Gives the link a place if it has none, even beyond the limit.
+    pub fn force_in(&mut self, link: &mut Link) {
+        if link.place.is_none() {
+            self.give(link, self.places.take(link.peer));
         }
     }
 
-    /// Whether a link that has no path and no outage may dial. If not, a sweep will flush it again.
-    pub fn admits(&mut self, now: Duration) -> bool {
-        if self.load >= self.limit {
-            self.next_sweep.get_or_insert(now + SWEEP_EVERY);
-            let Some(left) = self.passes.checked_sub(1) else { return false };
-            self.passes = left;
-        }
-        self.count(now);
+    fn try_admit(&mut self, link: &mut Link) -> bool {
+        let dials = self.held - self.open.len() - self.draining.len() - self.closing.len();
+        let has_room = self.held - self.closing.len() < self.limit && dials < MAX_DIALS;
+        let Some(place) = has_room.then(|| self.places.try_take(link.peer)).flatten() else { return false };
+        self.give(link, place);
+        self.has_admitted = true;
         true
+    }
+
+    /// Whether the link may dial. If not it is queued, and will be flushed when its turn comes.
+    pub fn admit_or_queue(&mut self, link: &mut Link) -> bool {
+        if link.standing == Standing::Absent && !(self.queued.is_empty() && self.try_admit(link)) {
+            let turn = self.queued.last_key_value().map_or(0, |(turn, _)| turn + 1);
+            self.move_to(link, Standing::Queued { turn });
+        }
+        link.place.is_some()
+    }
+
+    /// For a link that has just got a path, or has just lost one.
+    pub fn note_path(&mut self, link: &mut Link) {
+        self.force_in(link);
+        let has_path = link.path.is_some();
+        self.move_to(
+            link,
+            if has_path { Standing::Open { last_use: link.last_use } } else { Standing::Pathless },
+        );
     }
 }
 
 impl Link {
-    fn awaits_turn(&self) -> bool {
-        self.path.is_none() && self.is_waiting() && !self.recovery.dialling && self.recovery.outage.is_none()
-    }
-
-    fn adds_load(&self) -> bool {
-        self.path.is_some() || self.recovery.is_busy()
+    /// Whether closing the path would interrupt nothing that this side knows of.
+    fn is_idle(&self, now: Duration) -> bool {
+        let is_unused = |since| now - since < LONGEST_WAIT;
+        let is_needed = self
+            .path
+            .as_ref()
+            .is_some_and(|path| path.grants > 0 || path.unused_since.is_some_and(is_unused));
+        !(is_needed || self.is_waiting() || self.recovery.is_busy())
     }
 }
 
 impl Network {
-    /// Starts to close as many idle paths as are over the limit, and lets waiting links dial in their place.
-    #[cold]
-    pub(super) fn sweep(&mut self, now: Duration) {
-        for peer in
-            self.state.links.peers_where(|link| link.path.as_ref().is_some_and(|path| path.closing.is_some()))
-        {
-            self.finish_closing(peer);
-        }
-        let links = &self.state.links;
-        let (mut turns, open) = (links.peers_where(Link::awaits_turn), links.peers_where(Link::adds_load));
-        let mut excess = (open.len() + turns.len()).saturating_sub(self.connections.limit);
-        let mut is_over_limit = excess > 0;
-        for &peer in &open {
-            let link = self.state.links.entry(peer);
-            let needed = link.is_waiting() || link.recovery.is_busy();
-            let Some(path) = &mut link.path else { continue };
-            let idle = !std::mem::take(&mut path.used) && !needed;
-            if path.closing.is_none() && idle && excess > 0 {
-                path.closing = Some(0);
-                link.channel.announce_close();
-                self.state.links.enqueue(peer);
-            }
-            if self.state.links.entry(peer).path.as_ref().is_some_and(|path| path.closing.is_some()) {
-                (excess, is_over_limit) = (excess.saturating_sub(1), true);
-            }
-        }
-        let connections = &mut self.connections;
-        (connections.load, connections.passes) = (open.len(), connections.limit.div_ceil(64));
-        connections.next_sweep = is_over_limit.then_some(now + SWEEP_EVERY);
-        let first = turns.partition_point(|&peer| self.state.links.position(peer) < connections.next_turn);
-        turns.rotate_left(first);
-        for &peer in
-            turns.iter().take(connections.limit.saturating_sub(connections.load) + connections.passes)
-        {
-            connections.next_turn = self.state.links.position(peer) + 1;
-            self.state.links.enqueue(peer);
-        }
-    }
-
-    /// Closes a path once its `Close` frame has arrived, or has had enough time to.
-    fn finish_closing(&mut self, peer: Peer) {
-        let link = self.state.links.entry(peer);
-        let Some((rail, Some(sweeps))) = link.path.as_mut().map(|path| (path.rail, &mut path.closing)) else {
-            return;
-        };
-        *sweeps += 1;
-        let under_way = link.channel.has_unwritten()
-            || self.rails[rail].check_path(peer).is_ok_and(|status| status == PathStatus::Stuck);
-        if !under_way || *sweeps >= CLOSE_SWEEPS {
-            self.close_path(peer);
-        }
-    }
-
-    /// Notes that a path is in use. One whose `Close` frame is queued cannot take new work, so it is closed now.
+    /// Before a flush: follows up whatever has become of a link that is not simply open.
     #[inline]
-    pub(super) fn note_use(&mut self, peer: Peer) {
+    pub(super) fn update_standing(&mut self, peer: Peer) {
+        if !matches!(self.state.links.entry(peer).standing, Standing::Open { .. }) {
+            self.update_unusual_standing(peer);
+        }
+    }
+
+    #[cold]
+    fn update_unusual_standing(&mut self, peer: Peer) {
         let link = self.state.links.entry(peer);
-        let Some(path) = &mut link.path else { return };
-        path.used = true;
-        if path.closing.is_some() && link.is_waiting() {
+        // A path whose `Close` frame is queued cannot take new work.
+        if matches!(link.standing, Standing::Closing { .. }) && link.is_waiting() {
             self.close_path(peer);
+        }
+        let (link, cache) = (self.state.links.entry(peer), &mut self.connections);
+        let seeks_path = link.recovery.is_busy() || link.is_waiting() && link.recovery.outage.is_some();
+        match link.standing {
+            Standing::Queued { .. } if !link.is_waiting() => cache.move_to(link, Standing::Absent),
+            Standing::Pathless if !seeks_path => {
+                (link.place, cache.held, cache.has_freed) = (None, cache.held - 1, true);
+                cache.move_to(link, Standing::Absent);
+            }
+            Standing::Draining { last_use, .. }
+                if link.last_use != last_use || link.is_idle((self.clock)()) =>
+            {
+                cache.note_path(link)
+            }
+            _ => {}
+        }
+        self.state.links.forget_if_not_waiting(peer);
+    }
+
+    /// Evicts as many paths as are wanted, and lets queued links dial in their place.
+    #[cold]
+    pub(super) fn review_connections(&mut self, now: Duration) {
+        if self.connections.next_tick.take_if(|due| *due <= now).is_some() {
+            self.tick(now);
+        }
+        let (links, cache) = (&mut self.state.links, &mut self.connections);
+        while cache.is_short_of_places()
+            && let Some((&last_use, &peer)) = cache.open.first_key_value()
+        {
+            let link = links.entry(peer);
+            if link.last_use != last_use {
+                cache.note_path(link);
+                continue;
+            }
+            if link.is_idle(now) {
+                link.channel.announce_close();
+                cache.move_to(link, Standing::Closing { since: now });
+            } else {
+                link.channel.request_ack();
+                cache.move_to(link, Standing::Draining { last_use, since: now });
+            }
+            links.enqueue(peer);
+        }
+        while let Some((_, &peer)) = cache.queued.first_key_value()
+            && cache.try_admit(links.entry(peer))
+        {
+            links.entry(peer).recovery.begin_outage(now);
+            links.enqueue(peer);
+        }
+        let is_settled = cache.queued.is_empty() && cache.draining.is_empty() && cache.closing.is_empty();
+        if is_settled && cache.held <= cache.limit {
+            cache.next_tick = None;
+        } else if cache.next_tick.is_none() {
+            (cache.next_tick, cache.has_freed, cache.has_admitted) = (Some(now + TICK), false, false);
+        }
+        cache.needs_review = false;
+    }
+
+    /// Ends the evictions whose peers have not answered. Only those under way are looked at.
+    fn tick(&mut self, now: Duration) {
+        // Busy or stopped peers must not shut the others out, so a few get in beyond the limit.
+        let (links, cache) = (&mut self.state.links, &mut self.connections);
+        let passes = cache.limit.div_ceil(64);
+        if cache.closing.is_empty() {
+            cache.places.set_passes(if cache.has_freed { 0 } else { passes });
+        }
+        if !cache.has_admitted && (cache.closing.is_empty() || cache.has_freed) {
+            for peer in Vec::from_iter(cache.queued.values().copied().take(passes)) {
+                cache.force_in(links.entry(peer));
+                links.entry(peer).recovery.begin_outage(now);
+                links.enqueue(peer);
+            }
+        }
+        for peer in Vec::from_iter(cache.draining.iter().chain(&cache.closing).copied()) {
+            let standing = self.state.links.entry(peer).standing;
+            match standing {
+                // It goes to the back, so that another is tried.
+                Standing::Draining { since, .. } if now - since >= TICK => {
+                    self.connections.note_path(self.state.links.touch(peer))
+                }
+                Standing::Closing { since }
+                    if now - since >= LONGEST_WAIT || now - since >= TICK && !self.is_still_sending(peer) =>
+                {
+                    self.close_path(peer);
+                    // Otherwise this review would still count its place.
+                    self.update_standing(peer);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn is_still_sending(&mut self, peer: Peer) -> bool {
+        let link = self.state.links.entry(peer);
+        let is_stuck =
+            |rail| self.rails[rail].check_path(peer).is_ok_and(|status| status == PathStatus::Stuck);
+        link.channel.has_unwritten() || link.path.as_ref().map(|path| path.rail).is_some_and(is_stuck)
+    }
+
+    /// For a path that is about to be closed. If the peer has asked for that over RDMA, it would not notice, so it is
+    /// told. Should this be lost, it only keeps its end for a tick.
+    pub(super) fn answer_close(&mut self, peer: Peer) {
+        let link = self.state.links.entry(peer);
+        let is_asked = |path: &Path| path.is_closed_by_peer && self.rails[path.rail].rdma().is_some();
+        let is_closing = matches!(link.standing, Standing::Closing { .. });
+        if link.path.as_deref().is_some_and(is_asked) && !is_closing && !link.is_waiting() {
+            link.channel.announce_close();
+            _ = self.feed_path(peer);
         }
     }
 }

@@ -45,6 +45,7 @@ impl Network {
         self.close_path(lane);
         self.state.links.entry(lane).channel.discard_unacknowledged();
         self.state.release_frames(lane);
+        self.update_standing(lane);
     }
 
     #[cold]

@@ -35,7 +35,13 @@ impl<S: Sink> Inbound<'_, S> {
 
     fn frame(&mut self, peer: Peer, header: Header, inline: &[u8]) -> Result<(), Violation> {
         let state = &mut *self.state;
-        let channel = &mut state.links.entry(peer).channel;
+        let is_bare = matches!(header.kind, Kind::Ack | Kind::Close);
+        let Link { channel, path, .. } =
+            if is_bare { state.links.entry(peer) } else { state.links.touch(peer) };
+        if let Some(path) = path {
+            path.unused_since.take_if(|_| !is_bare);
+            path.is_closed_by_peer |= header.kind == Kind::Close;
+        }
         if channel.admit(&header)? == Admit::Drop {
             if header.kind == Kind::Close {
                 self.failed(peer, io::ErrorKind::UnexpectedEof.into());
@@ -127,7 +133,7 @@ impl<S: Sink> Events for Inbound<'_, S> {
 impl State {
     /// `None` too for a path that has failed during this poll.
     fn live_path(&mut self, peer: Peer) -> Option<&mut Path> {
-        self.links.entry(peer).path.as_mut().filter(|path| !path.is_broken)
+        self.links.entry(peer).path.as_deref_mut().filter(|path| !path.is_broken)
     }
 
     /// This and the other handlers of rendezvous frames return `None` if the frame violates the protocol.
@@ -140,10 +146,18 @@ impl State {
         }
         // A second request means that the peer has stopped reading.
         let lent = offered.grants[peer.lane()].registration.take();
+        self.end_grant(peer, lent.is_some());
         fence(lent);
         let wanted = OpenRequest { offer: request.offer, range, may_read: request.may_read != 0 };
         self.links.entry(peer).requests.push_back(wanted);
         Some(())
+    }
+
+    fn end_grant(&mut self, peer: Peer, was_granted: bool) {
+        // The grant may have been for an earlier path.
+        if let Some(path) = self.links.entry(peer).path.as_mut().filter(|_| was_granted) {
+            path.grants = path.grants.saturating_sub(1);
+        }
     }
 
     fn granted(&mut self, peer: Peer, grant: Grant) -> Option<()> {
@@ -198,6 +212,7 @@ impl State {
             self.usage[usage as usize].bytes += done.bytes_read.min(offered.data.len() as u64);
         }
         let lent = offered.grants[peer.lane()].registration.take();
+        self.end_grant(peer, lent.is_some());
         retire(lent);
         self.transfers.finish_offer_if_idle(done.offer);
         Some(())

@@ -2,7 +2,7 @@
 //!
 //! A peer that was never talked to costs at most one `u32` for each lane in use.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -11,8 +11,10 @@ use hawser_proto::channel::Channel;
 use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_HEAD, MAX_INLINE};
 
 use super::coalescing::SendRun;
+use super::connection_cache::Standing;
 use super::recovery::Recovery;
 use crate::lane::{LANES, Lane};
+use crate::places::Place;
 use crate::route::Route;
 
 /// Where in an offer a chunk's data starts.
@@ -51,14 +53,22 @@ pub(super) struct Path {
     pub stuck_checks: u32,
     /// It has stalled for too long, and is kept only until a dial has found out whether the route still works.
     pub is_stalled: bool,
-    /// It has been flushed since the last sweep.
-    pub used: bool,
-    /// For how many sweeps of the connection cache its `Close` frame has been on its way.
-    pub closing: Option<u32>,
+    /// When the peer made it, until the frame has come that it was made for.
+    pub unused_since: Option<Duration>,
+    /// How many buffers the peer may be reading over it, which shows nowhere else on this side.
+    pub grants: u32,
+    /// The peer has sent a `Close` frame.
+    pub is_closed_by_peer: bool,
 }
 
 impl Path {
-    pub fn new(rail: usize, incarnation: u32, route: Route, usage: usize) -> Self {
+    pub fn new(
+        rail: usize,
+        incarnation: u32,
+        route: Route,
+        usage: usize,
+        unused_since: Option<Duration>,
+    ) -> Self {
         Self {
             rail,
             incarnation,
@@ -70,8 +80,9 @@ impl Path {
             blocked: false,
             stuck_checks: 0,
             is_stalled: false,
-            used: true,
-            closing: None,
+            unused_since,
+            grants: 0,
+            is_closed_by_peer: false,
         }
     }
 }
@@ -79,7 +90,8 @@ impl Path {
 pub(super) struct Link {
     pub peer: Peer,
     pub channel: Channel<Source>,
-    pub path: Option<Path>,
+    /// Boxed, since in a large job most links have none.
+    pub path: Option<Box<Path>>,
     pub requests: VecDeque<OpenRequest>,
     /// Grants whose first read has yet to be posted.
     pub granted: VecDeque<Grant>,
@@ -94,6 +106,12 @@ pub(super) struct Link {
     pub run: SendRun,
     /// Set for good by [`Network::fail_peer`](super::Network::fail_peer), on lane 0 only.
     pub has_failed: bool,
+    pub standing: Standing,
+    pub place: Option<Place>,
+    /// The number of its latest use among those of all links.
+    pub last_use: u64,
+    /// It is in [`LinkTable::active`].
+    is_active: bool,
     queued: bool,
 }
 
@@ -112,6 +130,10 @@ impl Link {
             host: None,
             run: SendRun::default(),
             has_failed: false,
+            standing: Standing::default(),
+            place: None,
+            last_use: 0,
+            is_active: false,
             queued: false,
         }
     }
@@ -144,6 +166,9 @@ pub(super) struct LinkTable {
     links: Vec<Link>,
     /// Peers with something to flush.
     queue: VecDeque<Peer>,
+    /// Every link that waits for something is here or in `queue`. It may stay until its next timer.
+    active: BTreeSet<Peer>,
+    uses: u64,
 }
 
 impl LinkTable {
@@ -152,6 +177,15 @@ impl LinkTable {
     pub fn entry(&mut self, peer: Peer) -> &mut Link {
         let place = self.place(peer).unwrap_or_else(|| self.add(peer));
         &mut self.links[place]
+    }
+
+    /// The same, for a link that is about to carry something other than an acknowledgement.
+    #[inline]
+    pub fn touch(&mut self, peer: Peer) -> &mut Link {
+        self.uses += 1;
+        let (uses, link) = (self.uses, self.entry(peer));
+        link.last_use = uses;
+        link
     }
 
     pub fn get(&self, peer: Peer) -> Option<&Link> {
@@ -176,21 +210,41 @@ impl LinkTable {
         self.links.len() - 1
     }
 
-    /// Where a link comes in [`Self::iter`].
-    pub fn position(&self, peer: Peer) -> usize {
-        self.place(peer).expect("the link exists")
-    }
-
     pub fn is_empty(&self) -> bool {
         self.links.is_empty()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Link> {
-        self.links.iter()
+    /// The links that wait for something, some perhaps twice. The others are not looked at.
+    pub fn waiting(&self) -> impl Iterator<Item = &Link> {
+        debug_assert!(self.links.iter().all(|link| link.is_active || link.queued || !link.is_waiting()));
+        self.active
+            .iter()
+            .chain(&self.queue)
+            .filter_map(|&peer| self.get(peer))
+            .filter(|link| link.is_waiting())
     }
 
+    /// Every flush ends with this.
+    #[inline]
+    pub fn remember_if_waiting(&mut self, peer: Peer) {
+        let link = self.entry(peer);
+        if !link.is_active && link.is_waiting() {
+            link.is_active = true;
+            self.active.insert(peer);
+        }
+    }
+
+    pub fn forget_if_not_waiting(&mut self, peer: Peer) {
+        let link = self.entry(peer);
+        if link.is_active && !link.is_waiting() {
+            link.is_active = false;
+            self.active.remove(&peer);
+        }
+    }
+
+    /// It looks at every link, so it is only for rare events.
     pub fn peers_where(&self, test: impl Fn(&Link) -> bool) -> Vec<Peer> {
-        self.iter().filter(|link| test(link)).map(|link| link.peer).collect()
+        self.links.iter().filter(|link| test(link)).map(|link| link.peer).collect()
     }
 
     pub fn enqueue(&mut self, peer: Peer) {

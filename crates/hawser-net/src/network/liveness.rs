@@ -4,6 +4,7 @@
 //! a suspicion: the path stays open while a dial finds out which routes work. A stall is counted in checks, not in
 //! time, so that it does not grow while this process is stopped.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use hawser_proto::Peer;
@@ -34,9 +35,15 @@ impl Network {
     }
 
     pub(super) fn run_timers(&mut self, now: Duration) {
-        for peer in self.state.links.peers_where(|link| link.timer.is_some_and(|due| due <= now)) {
+        while let Some(&Reverse((due, peer))) = self.state.timers.peek()
+            && due <= now
+        {
+            self.state.timers.pop();
+            self.state.links.forget_if_not_waiting(peer);
             let link = self.state.links.entry(peer);
-            link.timer = None;
+            if link.timer.take_if(|timer| *timer == due).is_none() {
+                continue;
+            }
             if link.is_waiting() {
                 self.check_liveness(peer, now);
                 self.state.links.enqueue(peer);
@@ -49,7 +56,6 @@ impl Network {
             }
             self.fail_back_if_due(peer, now);
         }
-        self.state.next_timer = self.state.links.iter().filter_map(|link| link.timer).min();
     }
 
     fn check_liveness(&mut self, peer: Peer, now: Duration) {
@@ -97,6 +103,12 @@ impl Network {
 impl State {
     pub(super) fn set_timer(&mut self, peer: Peer, due: Duration) {
         self.links.entry(peer).timer = Some(due);
-        self.next_timer = Some(self.next_timer.map_or(due, |next| next.min(due)));
+        self.timers.push(Reverse((due, peer)));
+    }
+
+    /// No link's timer is due before this.
+    #[inline]
+    pub(super) fn next_timer(&self) -> Option<Duration> {
+        self.timers.peek().map(|Reverse((due, _))| *due)
     }
 }

@@ -7,7 +7,7 @@
 //! | `outbound`, `inbound` | Write to a path, and handle what arrives on it |
 //! | `transfer`, `stripe` | The rendezvous protocol, and its striping over several rails |
 //! | `coalescing` | Lets consecutive short sends leave in one write |
-//! | `connection_cache` | Closes idle paths when there are too many |
+//! | `connection_cache` | Holds the number of paths to a limit |
 //! | `liveness`, `recovery` | Find that a path has stalled; connect, fail over and fail back |
 //! | `failure`, `disconnect` | Peers that have failed, and peers that are free to exit |
 //!
@@ -29,6 +29,8 @@ mod recovery;
 mod stripe;
 mod transfer;
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
@@ -117,8 +119,8 @@ struct State {
     failed: Vec<(Peer, io::Error)>,
     /// What the rails have handed over for [`Connector::dispose`] during this poll.
     to_dispose: Vec<Box<dyn Send>>,
-    /// No link's timer is due before this.
-    next_timer: Option<Duration>,
+    /// The earliest first. An entry that its link's timer no longer matches is passed over.
+    timers: BinaryHeap<Reverse<(Duration, Peer)>>,
     notices: Vec<Notice>,
     disconnected: FxHashSet<Peer>,
     /// Peers that have been given up since the last poll, and why.
@@ -145,17 +147,17 @@ impl Network {
             usage: Vec::new(),
             failed: Vec::new(),
             to_dispose: Vec::new(),
-            next_timer: None,
+            timers: BinaryHeap::new(),
             notices: Vec::new(),
             disconnected: FxHashSet::default(),
             given_up: Vec::new(),
         };
         Self {
             rails: Rails::new(rails),
+            connections: ConnectionCache::new(connector.places()),
             connector,
             state,
             health: RouteHealth::default(),
-            connections: ConnectionCache::default(),
             coalescer: Coalescer::default(),
             patience,
             clock,
@@ -165,9 +167,9 @@ impl Network {
         }
     }
 
-    /// Idle paths are closed once there are more than this.
+    /// Beyond this many paths, those that were used least recently are closed.
     pub fn limit_connections(&mut self, limit: NonZeroUsize) {
-        self.connections.limit = limit.get();
+        self.connections.set_limit(limit.get());
     }
 
     /// Sends `head` and `body` as one frame, connecting first if need be. Both are copied.
@@ -181,7 +183,7 @@ impl Network {
         let body_bytes = body.map_or(0, UserBuf::len);
         assert!(head.len() <= Self::MAX_HEAD && body_bytes <= Self::MAX_BODY, "frame too long");
         let State { links, pool, .. } = &mut self.state;
-        let Link { channel, has_failed: false, .. } = links.entry(to) else { return Ok(()) };
+        let Link { channel, has_failed: false, .. } = links.touch(to) else { return Ok(()) };
         if !pool.admits(head.len() + body_bytes, channel.is_drained()) {
             if pool.should_request_acks() {
                 self.request_acks();
@@ -251,21 +253,23 @@ impl Network {
             return false;
         }
         let now = (self.clock)();
+        // This comes first, so that the caller has had the chance to answer what the last poll delivered.
+        if self.connections.needs_review || self.connections.next_tick.is_some_and(|due| due <= now) {
+            self.review_connections(now);
+        }
         let mut inbound = Inbound { state: &mut self.state, sink };
         for rail in self.rails.iter_mut() {
             happened |= rail.poll(now, &mut inbound);
         }
         while let Some((peer, cause)) = self.state.failed.pop() {
+            self.answer_close(peer);
             self.path_failed(peer, &cause, now);
         }
         if !self.state.to_dispose.is_empty() {
             self.connector.dispose(std::mem::take(&mut self.state.to_dispose));
         }
-        if self.state.next_timer.is_some_and(|due| due <= now) {
+        if self.state.next_timer().is_some_and(|due| due <= now) {
             self.run_timers(now);
-        }
-        if self.connections.next_sweep.is_some_and(|due| due <= now) {
-            self.sweep(now);
         }
         happened |= self.flush_queued();
         while !self.state.notices.is_empty() {
@@ -291,12 +295,12 @@ impl Network {
 
     /// Whether everything sent has been acknowledged.
     pub fn is_drained(&self) -> bool {
-        self.state.links.iter().all(|link| !link.has_work())
+        self.state.links.waiting().all(|link| !link.has_work())
     }
 
     /// Whether it is drained, and no pull is open either.
     pub fn is_idle(&self) -> bool {
-        self.state.links.iter().all(|link| !link.is_waiting())
+        self.state.links.waiting().next().is_none()
     }
 
     pub fn out_of_band(&self) -> Option<crate::OutOfBand> {
@@ -306,7 +310,8 @@ impl Network {
     /// Asks every peer to acknowledge now, for a caller that waits for [`Self::is_drained`]. Asking again sends
     /// nothing more.
     pub fn request_acks(&mut self) {
-        for peer in self.state.links.peers_where(|link| !link.channel.is_drained()) {
+        let undrained = self.state.links.waiting().filter(|link| !link.channel.is_drained());
+        for peer in Vec::from_iter(undrained.map(|link| link.peer)) {
             let channel = &mut self.state.links.entry(peer).channel;
             channel.request_ack();
             if channel.has_unwritten() {
@@ -330,15 +335,16 @@ impl Network {
         let idle = self.rails.iter_mut().all(|rail| rail.arm())
             && !self.connector.has_events()
             && !state.links.any_can_write()
+            && !self.connections.needs_review
             && !self.coalescer.holds_any()
             && state.transfers.finished.is_empty()
             && state.notices.is_empty()
             && state.given_up.is_empty();
         if idle {
             state
-                .next_timer
+                .next_timer()
                 .into_iter()
-                .chain(self.connections.next_sweep)
+                .chain(self.connections.next_tick)
                 .min()
                 .map(|due| due.saturating_sub((self.clock)()))
         } else {

@@ -40,16 +40,17 @@ impl Network {
 
     /// Writes as much as the path takes, or dials if there is none. Returns whether anything happened.
     pub(super) fn flush(&mut self, peer: Peer) -> bool {
-        self.note_use(peer);
+        self.update_standing(peer);
         let wrote = self.feed_path(peer).unwrap_or_else(|cause| {
             self.path_failed(peer, &cause, (self.clock)());
             true
         });
         self.schedule_check(peer);
+        self.state.links.remember_if_waiting(peer);
         wrote
     }
 
-    fn feed_path(&mut self, peer: Peer) -> io::Result<bool> {
+    pub(super) fn feed_path(&mut self, peer: Peer) -> io::Result<bool> {
         let state = &mut self.state;
         let link = state.links.entry(peer);
         let Some(path) = &link.path else { return Ok(false) };
@@ -148,6 +149,7 @@ impl State {
                 Grant { offer, address: base.expose_provenance() as u64, key: lent.key(), incarnation };
             offered.grants[peer.lane()] = GrantState { registration: Some(lent), usage: Some(usage as u32) };
             link.requests.pop_front();
+            link.path.iter_mut().for_each(|path| path.grants += 1);
             return self.push_control(peer, Kind::Grant, &grant);
         }
         let length = wanted.range.len().min(MAX_BULK);

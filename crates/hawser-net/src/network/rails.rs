@@ -71,6 +71,7 @@ mod tests {
     use zerocopy::IntoBytes;
 
     use super::*;
+    use crate::places::Places;
     use crate::rail::{Connector, ConnectorEvent, DialResult, NewPath};
     use crate::route::{Dial, Route};
     use crate::sim::{Script, Simulator};
@@ -131,7 +132,7 @@ mod tests {
         let own = connector.dials.lock().unwrap().pop().unwrap();
         let (route, device) = (Route::Rdma { port: "a".into() }, "a".into());
         let theirs = NewPath { peer: PEER, incarnation: 2, rail: 0, connection: Box::new(()), route, device };
-        connector.events.lock().unwrap().push(ConnectorEvent::Accepted(theirs));
+        connector.events.lock().unwrap().push(ConnectorEvent::Accepted(theirs, Places::default().take(PEER)));
         network.poll(&mut connector);
         let ack = Header { kind: Kind::Ack, ack_now: false, inline: 0, bulk: 0, seq: Seq(0), ack: Seq(1) };
         rail.say(PEER, ack.as_bytes().into());

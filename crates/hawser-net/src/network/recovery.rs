@@ -10,10 +10,12 @@
 //! chose a lesser route retries the better one. A route that carried no traffic, such as one that is dead from the
 //! start, is reported when it has failed twice.
 
+use std::hash::BuildHasher;
 use std::io;
 use std::time::Duration;
 
 use hawser_proto::Peer;
+use rustc_hash::FxBuildHasher;
 
 use super::link::{Link, Path};
 use super::liveness::ERROR_SCORE;
@@ -26,6 +28,8 @@ use crate::{Notice, PathEvent};
 /// The least pause between dials. A peer that has closed a path usually has a new one on its way within this.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// After a peer has had no room for a path. It doubles each time, up to about half a second.
+const FIRST_PAUSE_IF_FULL: Duration = Duration::from_millis(2);
 /// The most that one dial adds to an outage. If it took longer, one of the two processes was stopped.
 const LONGEST_ROUND: Duration = Duration::from_secs(5);
 /// A shorter outage of every route is not worth a message of its own.
@@ -73,6 +77,8 @@ pub(super) struct Outage {
     next_dial: Duration,
     alarms: u32,
     closings: u32,
+    /// How often the peer has had no room.
+    refusals: u32,
     strikes: Strikes,
 }
 
@@ -96,6 +102,11 @@ impl Recovery {
         self.outage.as_ref().map_or(0, |outage| outage.alarms)
     }
 
+    /// For a link that is about to dial.
+    pub fn begin_outage(&mut self, now: Duration) {
+        self.outage(now);
+    }
+
     fn outage(&mut self, now: Duration) -> &mut Outage {
         self.outage.get_or_insert_with(|| Box::new(Outage { counted_until: now, ..Outage::default() }))
     }
@@ -106,10 +117,7 @@ impl Network {
     #[cold]
     pub(super) fn dial_if_due(&mut self, peer: Peer, now: Duration) {
         let link = self.state.links.entry(peer);
-        if link.recovery.dialling || !link.is_waiting() {
-            return;
-        }
-        if link.path.is_none() && link.recovery.outage.is_none() && !self.connections.admits(now) {
+        if link.recovery.dialling || !link.is_waiting() || !self.connections.admit_or_queue(link) {
             return;
         }
         let due = link.recovery.outage(now).next_dial;
@@ -141,9 +149,7 @@ impl Network {
 
     pub(super) fn dial(&mut self, peer: Peer, purpose: Purpose) {
         let link = self.state.links.entry(peer);
-        if link.path.is_none() && !matches!(purpose, Purpose::Connect { .. }) {
-            self.connections.count((self.clock)());
-        }
+        self.connections.force_in(link);
         let recovery = &mut link.recovery;
         match purpose {
             Purpose::Connect { .. } => recovery.dialling = true,
@@ -161,13 +167,14 @@ impl Network {
         for event in self.connector.take_events() {
             match event {
                 // Dropping the outcome closes its connection.
-                ConnectorEvent::Accepted(NewPath { peer, .. }) | ConnectorEvent::NoTransport { peer, .. }
+                ConnectorEvent::Accepted(NewPath { peer, .. }, _)
+                | ConnectorEvent::NoTransport { peer, .. }
                     if self.has_failed(peer) => {}
                 ConnectorEvent::Dialled(dialled) if self.has_failed(dialled.peer) => {}
-                ConnectorEvent::Accepted(path) => {
+                // The handshake's place is kept until the link has its own.
+                ConnectorEvent::Accepted(path, _place) => {
                     let peer = path.peer;
-                    self.connections.count(now);
-                    self.adopt_path(path, now);
+                    self.adopt_path(path, Some(now), now);
                     self.resolve_alarm(peer, now);
                 }
                 ConnectorEvent::Dialled(dialled) => self.dial_ended(*dialled, now),
@@ -244,7 +251,7 @@ impl Network {
                 let cause = "it keeps stalling".into();
                 recovery.suspect.get_or_insert(Box::new(RouteFailure { route: from, cause }));
             }
-            self.adopt_path(path, now);
+            self.adopt_path(path, None, now);
         } else if matches!(purpose, Purpose::ListRoutes) {
             match in_use.filter(|_| obstacle.is_none()) {
                 Some(in_use) => {
@@ -258,7 +265,9 @@ impl Network {
             self.resolve_alarm(peer, now);
         }
         dead.into_iter().for_each(|failure| self.report_dead_route(peer.rank(), failure));
-        if needed && !(is_dead && self.drop_if_disconnected(peer)) {
+        if needed && peer_status == PeerStatus::Full {
+            self.come_back_later(peer, now);
+        } else if needed && !(is_dead && self.drop_if_disconnected(peer)) {
             self.count_outage(peer, &failures, obstacle, peer_status, now);
         }
         self.state.links.enqueue(peer);
@@ -276,6 +285,26 @@ impl Network {
                 to: in_use.to_string(),
             };
             self.state.report(rank, change);
+        }
+    }
+
+    /// For a peer that has no room. It has answered, so this is no outage. It has no path to us either, so if ours
+    /// raised an alarm, the peer had closed it, and no route is to blame.
+    fn come_back_later(&mut self, peer: Peer, now: Duration) {
+        if self.state.links.entry(peer).working_route().is_some() {
+            return;
+        }
+        self.close_path(peer);
+        let (me, link) = (self.state.me, self.state.links.entry(peer));
+        let refusals = link.recovery.outage.take().map_or(0, |outage| outage.refusals);
+        (link.timer, link.recovery.suspect, link.recovery.stall_score) = (None, None, 0);
+        if link.is_waiting() {
+            let outage = link.recovery.outage(now);
+            let longest = FIRST_PAUSE_IF_FULL * (1 << refusals.min(8));
+            // Without jitter, those who were refused together would come back together, and few would get in.
+            let jitter = FxBuildHasher.hash_one((now, me)) % 768;
+            outage.next_dial = now + longest - longest / 1024 * jitter as u32;
+            outage.refusals = refusals + 1;
         }
     }
 
@@ -392,8 +421,8 @@ impl Network {
         self.dial_if_due(peer, now);
     }
 
-    /// Replaces the link's path, unless that has the higher incarnation.
-    fn adopt_path(&mut self, new: NewPath, now: Duration) {
+    /// Replaces the link's path, unless that has the higher incarnation. `unused_since` is for one that the peer made.
+    fn adopt_path(&mut self, new: NewPath, unused_since: Option<Duration>, now: Duration) {
         let link = self.state.links.entry(new.peer);
         link.recovery.incarnation = link.recovery.incarnation.max(new.incarnation);
         if link.outranks(&new) {
@@ -405,13 +434,14 @@ impl Network {
         let rail_now = self.rails.get_mut(rail).ok_or_else(device_removed);
         let adopted = rail_now.and_then(|rail| rail.adopt(peer, connection));
         let usage = self.state.counter(route.transport(), device);
-        let link = self.state.links.entry(peer);
+        let link = self.state.links.touch(peer);
         match adopted {
-            Ok(()) => link.path = Some(Path::new(rail, incarnation, route, usage)),
+            Ok(()) => link.path = Some(Box::new(Path::new(rail, incarnation, route, usage, unused_since))),
             Err(cause) => link.recovery.raise_alarm(RouteFailure { route, cause: cause.to_string() }, now),
         }
         link.timer = None;
         link.channel.restart();
+        self.connections.note_path(link);
         self.state.links.enqueue(peer);
     }
 
@@ -421,12 +451,15 @@ impl Network {
         let path = link.path.take()?;
         self.rails[path.rail].close(peer);
         link.channel.restart();
+        self.connections.note_path(link);
         // The reads may be what broke the path, so the rest comes as chunks.
         for offer in std::mem::take(&mut link.reading) {
             self.state.request_rest(peer, offer, false);
         }
         self.state.release_frames(peer);
         self.state.links.entry(peer).shrink();
+        // The flush gives up the link's place, unless it seeks another path.
+        self.state.links.enqueue(peer);
         Some(path.route)
     }
 }

@@ -60,8 +60,9 @@ impl Network {
                 _ => spare = spare.or(Some(lane)),
             }
         }
-        // One dial at a time, or two lanes might take the same route.
-        if let Some(lane) = spare.filter(|_| !busy) {
+        // One dial at a time, or two lanes might take the same route. A lane is not worth another peer's path.
+        let has_place = |lane| links.get(lane).is_some_and(|link| link.place.is_some());
+        if let Some(lane) = spare.filter(|&lane| !busy && (self.connections.has_room() || has_place(lane))) {
             let now = (self.clock)();
             let free = stripe_routes.iter().filter(|route| !taken.contains(route));
             let to = Vec::from_iter(free.filter(|route| self.health.claim(host, route, now)).cloned());

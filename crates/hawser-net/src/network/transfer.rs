@@ -148,7 +148,7 @@ impl State {
         };
         let earlier = self.transfers.pulls.insert((from, offer), pull);
         assert!(earlier.is_none(), "an offer is pulled once");
-        self.links.entry(from).pulls += 1;
+        self.links.touch(from).pulls += 1;
         if range.is_empty() { self.finish_pull(from, offer) } else { self.request_rest(from, offer, true) }
     }
 

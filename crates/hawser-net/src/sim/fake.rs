@@ -12,6 +12,7 @@ use hawser_sys::verbs::Rights;
 use super::Simulator;
 use super::world::{End, Mail, Read, Registered};
 use crate::lane::Lane;
+use crate::places::Places;
 use crate::rail::{
     Connector, ConnectorEvent, DialResult, Events, IoVec, NewPath, PathStatus, Rail, Rdma, Registration,
     RemoteMemory,
@@ -203,6 +204,10 @@ impl FakeConnector {
 }
 
 impl Connector for FakeConnector {
+    fn places(&self) -> Places {
+        self.sim.world().places[self.me.index()].clone()
+    }
+
     fn dial(&mut self, dial: Dial) {
         self.sim.world().dials.push((self.me, dial));
     }
@@ -214,7 +219,7 @@ impl Connector for FakeConnector {
     fn take_events(&mut self) -> Vec<ConnectorEvent> {
         let mail = std::mem::take(&mut self.sim.world().mailboxes[self.me.index()]);
         let outcome = |mail| match mail {
-            Mail::Accepted { end } => ConnectorEvent::Accepted(self.path(end)),
+            Mail::Accepted { end, place } => ConnectorEvent::Accepted(self.path(end), place),
             Mail::Dialled { outcome, end } => ConnectorEvent::Dialled(Box::new(DialResult {
                 path: end.map(|end| self.path(end)),
                 ..*outcome

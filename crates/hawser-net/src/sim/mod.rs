@@ -106,6 +106,11 @@ impl Simulator {
         self.world().dials_made
     }
 
+    /// The far end of each connection that the rank has open, also of those that it has yet to hear of.
+    pub fn connections_of(&self, rank: Peer) -> Vec<Peer> {
+        self.world().connections_of(rank)
+    }
+
     /// Gives a rail a lasting fault, or heals it. The TCP-like rail is the last.
     pub fn set_rail_fault(&self, rail: usize, fault: Option<Fault>) {
         self.world().rail_faults[rail] = fault;

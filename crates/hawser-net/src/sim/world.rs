@@ -10,6 +10,7 @@ use hawser_sys::verbs::Rights;
 
 use super::Fault;
 use crate::lane::Lane;
+use crate::places::{Place, Places};
 use crate::rail::{DialResult, PathStatus, PeerStatus, RemoteMemory};
 use crate::route::{Dial, Route, RouteFailure};
 
@@ -65,7 +66,7 @@ pub(super) struct Registered {
 }
 
 pub(super) enum Mail {
-    Accepted { end: usize },
+    Accepted { end: usize, place: Place },
     Dialled { outcome: Box<DialResult>, end: Option<usize> },
 }
 
@@ -78,6 +79,7 @@ pub(super) struct World {
     pub ends: Vec<End>,
     pub dials: Vec<(Peer, Dial)>,
     pub mailboxes: Vec<Vec<Mail>>,
+    pub places: Vec<Places>,
     pub registered: BTreeMap<u32, Registered>,
     pub last_key: u32,
     /// Ends that may still have something to do.
@@ -116,6 +118,7 @@ impl World {
             ends: Vec::new(),
             dials: Vec::new(),
             mailboxes: (0..ranks).map(|_| Vec::new()).collect(),
+            places: (0..ranks).map(|_| Places::default()).collect(),
             registered: BTreeMap::new(),
             last_key: 0,
             active: Vec::new(),
@@ -160,6 +163,11 @@ impl World {
     pub fn is_woken(&self, rank: Peer) -> bool {
         let mut ends = self.active.iter().map(|&end| &self.ends[end]);
         !self.mailboxes[rank.index()].is_empty() || ends.any(|end| end.owner == rank && end.has_event())
+    }
+
+    pub fn connections_of(&self, rank: Peer) -> Vec<Peer> {
+        let own = self.active.iter().filter(|&&end| self.ends[end].owner == rank && !self.ends[end].closed);
+        own.map(|end| self.ends[end ^ 1].owner).collect()
     }
 
     pub fn is_running(&self, rank: Peer) -> bool {
@@ -278,16 +286,21 @@ impl World {
         let (to, host) = (dial.peer.rank(), format!("host{}", dial.peer.rank().0));
         let routes = Vec::from_iter((0..=self.rdma_rails).map(|rail| self.route(rail)));
         let (mut failures, mut end, refused) = (Vec::new(), None, self.dead.contains(&to));
+        let mut is_full = false;
         for rail in dial.order(&host, &routes) {
             if refused || self.drops(rail, from) || self.drops(rail, to) || self.fault_one_in(6) {
                 failures.push(RouteFailure { route: routes[rail].clone(), cause: "no answer".into() });
                 continue;
             }
+            let Some(place) = self.places[to.index()].try_take(from.on_lane(dial.peer.lane())) else {
+                (failures, is_full) = (Vec::new(), true);
+                break;
+            };
             let (near, far) = (self.add_end(from, rail, &dial), self.add_end(to, rail, &dial));
             if self.fault_one_in(12) {
                 self.close(far);
             } else {
-                self.in_transit.push((to, Mail::Accepted { end: far }));
+                self.in_transit.push((to, Mail::Accepted { end: far, place }));
             }
             if self.fault_one_in(12) {
                 self.close(near);
@@ -298,6 +311,7 @@ impl World {
         }
         let all_have = |fault| (0..=self.rdma_rails).all(|rail| self.fault_on(rail) == Some(fault));
         let peer_status = match () {
+            () if is_full => PeerStatus::Full,
             () if refused => PeerStatus::Dead,
             () if all_have(Fault::Refuses) => PeerStatus::Refuses,
             () if all_have(Fault::Silent) => PeerStatus::Silent,
@@ -352,7 +366,7 @@ impl World {
         self.ends.len() - 1
     }
 
-    /// Only TCP tells the other end, and only over a working wire.
+    /// Only TCP tells the other end, and only over a working wire. An adapter has mostly sent its last bytes by now.
     pub fn close(&mut self, index: usize) {
         if let Some(read) = self.ends[index].reads.pop_front().filter(|read| self.allows(index, read)) {
             let source = std::ptr::with_exposed_provenance(read.from.address as usize);
@@ -362,6 +376,10 @@ impl World {
         }
         self.ends[index].reads.clear();
         let heard = !self.is_blocked(index);
+        if self.ends[index].rail < self.rdma_rails && !self.ends[index].outgoing.is_empty() && !self.one_in(8)
+        {
+            self.carry(index);
+        }
         let end = &mut self.ends[index];
         (end.closed, end.outgoing, end.arrived) = (true, VecDeque::new(), VecDeque::new());
         if end.rail == self.rdma_rails && heard {

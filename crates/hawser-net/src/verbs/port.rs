@@ -20,8 +20,9 @@ use serde::{Deserialize, Serialize};
 use super::credits::RECEIVES;
 use super::iwarp::{self, ReceiveQueue};
 use super::pairing::Pairing;
-use super::slots::ProbeMemory;
+use super::slots::{ProbeMemory, SLOT_BYTES};
 use super::{INLINE_BYTES, QUEUE_DEPTH, RECEIVE, work_id};
+use crate::connect::PortCapacity;
 use crate::executor::{Sender, Workers, no_answer, oneshot, ready, timeout};
 
 /// Longer than the device takes to give up by itself, which says more.
@@ -32,6 +33,8 @@ const IWARP_DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
 const IWARP_ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Two, because a dead remote port can block one of them.
 const WORKERS_ON_ETHERNET: usize = 2;
+/// An estimate of the memory that a driver locks for a queue pair of our depth.
+const QUEUE_PAIR_BYTES: usize = 20 << 10;
 
 pub(crate) struct Port {
     pub(super) number: u8,
@@ -132,6 +135,17 @@ impl Port {
 
     pub fn is_removed(&self) -> bool {
         self.queues.device().is_removed()
+    }
+
+    pub fn capacity(&self) -> PortCapacity {
+        let device = self.queues.device();
+        let (most, slots) =
+            if device.is_iwarp() { (iwarp::MAX_CONNECTIONS, RECEIVES as usize) } else { (usize::MAX, 0) };
+        PortCapacity {
+            queue_pairs_of_device: device.max_queue_pairs().into(),
+            queue_pairs_of_rank: most as u64,
+            locked_bytes_each: (QUEUE_PAIR_BYTES + slots * SLOT_BYTES) as u64,
+        }
     }
 
     pub fn begin_connection(self: &Arc<Self>) -> io::Result<Connection> {

@@ -242,3 +242,12 @@ fn with_tcp_off_and_no_rdma_the_error_comes_at_once_and_says_why() {
     }
     assert_eq!(rank.network.usage(), []);
 }
+
+/// Most dials find their peer full at first.
+#[test]
+fn the_contract_holds_with_one_connection_for_eleven_peers() {
+    let (mut ranks, _) = job(Plan { seed: 9, ranks: 12, messages: 4, size_bits: 18 });
+    ranks.iter_mut().for_each(|rank| rank.network.limit_connections(std::num::NonZeroUsize::MIN));
+    run(&mut ranks, 0);
+    assert!(ranks.iter_mut().all(|rank| rank.take_changes().is_empty()));
+}

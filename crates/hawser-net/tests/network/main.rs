@@ -1,5 +1,6 @@
 //! One contract for `Network`, held against the simulator and against real sockets.
 
+mod connections;
 mod fuzzed;
 mod loopback;
 mod simulated;

@@ -150,6 +150,21 @@ fn the_contract_holds_under_seeded_faults_and_all_finishes_once_they_end() {
     for_each_seed(300, |seed| run_with_faults(seed).sim);
 }
 
+#[test]
+fn so_it_does_with_more_peers_than_connections_and_evictions_blame_no_route() {
+    for_each_seed(24, |seed| {
+        let mut job = Job::new(Plan { seed, ranks: 8, messages: 5, size_bits: 19 }, seed as usize % 3);
+        let (limit, has_faults) = (1 + seed as usize / 3 % 2, seed / 6 % 2 == 0);
+        job.ranks.iter_mut().for_each(|rank| rank.network.limit_connections(limit.try_into().unwrap()));
+        job.sim.set_faults(has_faults);
+        job.run_for(Duration::from_secs(3)).unwrap();
+        job.sim.set_faults(false);
+        job.finish();
+        assert!(has_faults || job.told().is_empty());
+        job.sim
+    });
+}
+
 /// Dials that cross may end in any order, and one side must still know that there is a better route.
 #[test]
 fn traffic_is_back_on_the_best_rail_fifteen_seconds_after_seeded_faults_end() {

@@ -147,6 +147,11 @@ impl Device {
         self.is_iwarp
     }
 
+    /// For all processes together.
+    pub fn max_queue_pairs(&self) -> u32 {
+        self.attributes.max_qp.max(0) as u32
+    }
+
     /// How many reads one queue pair can have in flight, in either role.
     pub fn max_reads(&self) -> u8 {
         self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom).clamp(0, 255) as u8
