@@ -8,7 +8,7 @@
 # make faults               measure the stalls that link faults cause; needs root
 # make scale                time the collectives' plans on a model of 1,000 hosts
 # make iwarp                cut a rail under a job on Soft-iWARP; needs root
-# make bench                time Hawser against its peers
+# make bench                time Hawser against its peers, and count what it sends between hosts
 
 PROFILE ?= release
 PREFIX ?= /usr/local
@@ -108,6 +108,7 @@ conformance: test-packages all
 	$(call conformance,,)
 	conformance/rsmpi
 	conformance/applications
+	$(CARGO) test --locked -p hawser-conformance --test cut_links -- --ignored --nocapture --test-threads 1
 	conformance/fenics
 	$(CARGO) test --locked -p hawser-tests --test exports --test fortran -- --ignored
 
