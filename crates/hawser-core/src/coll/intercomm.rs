@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use hawser_data::UserBuf;
-use hawser_proto::plan::{Layout, Sides, Span};
+use hawser_proto::plan::{Blocks, Layout, Sides};
 use hawser_proto::{Result, error};
 
 use super::schedule::Recipe;
@@ -25,28 +25,22 @@ impl Coll<'_> {
             _ if root == ROOT_HERE => Ok(None),
             _ => Err(error!(Root, "invalid root {root}: the remote group has {size} processes")),
         };
-        let split = |all: UserBuf| {
-            Vec::from_iter((0..size).map(|rank| all.part(rank * (all.len() / size), all.len() / size)))
+        let even = |schedule: &mut Schedule, all| Blocks::even(schedule.span(all), size);
+        let is_regular = matches!(call, Collective::Gather { .. } | Collective::Scatter { .. });
+        let is_gather = matches!(call, Collective::Gather { .. } | Collective::Gatherv { .. });
+        let at_root = |all: Blocks| -> Recipe {
+            let remote = sides.remote.clone();
+            Box::new(move |plan| plan.root_between(remote.clone(), all.clone(), is_gather))
         };
-        let call = match call {
-            Collective::Gather { send, receive, root } => {
-                Collective::Gatherv { send, receive: split(receive), root }
-            }
-            Collective::Scatter { send, receive, root } => {
-                Collective::Scatterv { send: split(send), receive, root }
-            }
-            Collective::Allgather { send, receive } => {
-                Collective::Allgatherv { send, receive: split(receive) }
-            }
-            Collective::Alltoall { send, receive } => {
-                Collective::Alltoallv { send: send.map(split), receive: split(receive) }
-            }
-            other => other,
+        let allgather = |all: Blocks, schedule: &mut Schedule, send| -> Result<Recipe> {
+            let (mine, sides, layout) = (schedule.span(given(send)?), sides.clone(), layout.clone());
+            Ok(Box::new(move |plan| plan.allgather_between(&sides, &layout, mine, all.clone())))
         };
-        let filled = |block: Span| (block.len > 0).then_some(block);
         Ok(match call {
             Collective::Broadcast { root: ROOT_ELSEWHERE, .. }
+            | Collective::Gather { root: ROOT_ELSEWHERE, .. }
             | Collective::Gatherv { root: ROOT_ELSEWHERE, .. }
+            | Collective::Scatter { root: ROOT_ELSEWHERE, .. }
             | Collective::Scatterv { root: ROOT_ELSEWHERE, .. }
             | Collective::Reduce { root: ROOT_ELSEWHERE, .. } => Box::new(|_| ()),
             Collective::Barrier | Collective::Finalize => {
@@ -56,42 +50,30 @@ impl Coll<'_> {
                 let (data, root) = (schedule.span(data), root_of(root)?);
                 Box::new(move |plan| plan.broadcast_between(&sides, &layout, data, root))
             }
-            Collective::Gatherv { send, root: root @ 0.., .. } if root_of(root).is_ok() => {
-                let mine = schedule.span(given(send)?);
-                Box::new(move |plan| plan.send(sides.remote.start + root as usize, mine))
+            Collective::Gather { receive: all, root: ROOT_HERE, .. }
+            | Collective::Scatter { send: all, root: ROOT_HERE, .. } => at_root(even(schedule, all)),
+            Collective::Gatherv { receive: all, root: ROOT_HERE, .. }
+            | Collective::Scatterv { send: all, root: ROOT_HERE, .. } => at_root(schedule.blocks(all)),
+            Collective::Gather { send: own, root, .. }
+            | Collective::Gatherv { send: own, root, .. }
+            | Collective::Scatter { receive: own, root, .. }
+            | Collective::Scatterv { receive: own, root, .. } => {
+                let (root, mine) =
+                    (sides.remote.start + root_of(root)?.unwrap_or(0), schedule.span(given(own)?));
+                Box::new(move |plan| plan.leaves_between(&layout, mine, root, is_regular, is_gather))
             }
-            Collective::Gatherv { receive, root, .. } => {
-                let blocks = root_of(root).map(|_| schedule.blocks(receive))?;
-                Box::new(move |plan| {
-                    let blocks = blocks.clone();
-                    plan.exchange_between(&sides, |_| None, move |from| Some(blocks.get(from)))
-                })
-            }
-            Collective::Scatterv { receive, root: root @ 0.., .. } if root_of(root).is_ok() => {
-                let mine = schedule.span(given(receive)?);
-                Box::new(move |plan| plan.receive(sides.remote.start + root as usize, mine))
-            }
-            Collective::Scatterv { send, root, .. } => {
-                let blocks = root_of(root).map(|_| schedule.blocks(send))?;
-                Box::new(move |plan| {
-                    let blocks = blocks.clone();
-                    plan.exchange_between(&sides, move |to| Some(blocks.get(to)), |_| None)
-                })
-            }
-            Collective::Allgatherv { send, receive } => {
-                let (mine, blocks) = (schedule.span(given(send)?), schedule.blocks(receive));
-                Box::new(move |plan| plan.allgather_between(&sides, &layout, mine, blocks.clone()))
+            Collective::Allgather { send, receive } => allgather(even(schedule, receive), schedule, send)?,
+            Collective::Allgatherv { send, receive } => allgather(schedule.blocks(receive), schedule, send)?,
+            Collective::Alltoall { send, receive } => {
+                let split = |all: UserBuf| {
+                    Vec::from_iter(
+                        (0..size).map(|rank| all.part(rank * (all.len() / size), all.len() / size)),
+                    )
+                };
+                self.alltoall_recipe(schedule, &sides, split(given(send)?), split(receive))?
             }
             Collective::Alltoallv { send, receive } => {
-                let blocks = (schedule.blocks(given(send)?), schedule.blocks(receive));
-                Box::new(move |plan| {
-                    let (outgoing, incoming) = blocks.clone();
-                    plan.exchange_between(
-                        &sides,
-                        move |to| filled(outgoing.get(to)),
-                        move |from| filled(incoming.get(from)),
-                    )
-                })
+                self.alltoall_recipe(schedule, &sides, given(send)?, receive)?
             }
             Collective::Reduce { reduction, root } => {
                 let root = root_of(root)?;
@@ -118,6 +100,25 @@ impl Coll<'_> {
             }
             _ => return Err(error!(Comm, "this collective is not defined on an intercommunicator")),
         })
+    }
+
+    /// One among both groups, with nothing for a rank's own.
+    fn alltoall_recipe(
+        &self,
+        schedule: &mut Schedule,
+        sides: &Sides,
+        send: Vec<UserBuf>,
+        receive: Vec<UserBuf>,
+    ) -> Result<Recipe> {
+        let [send, receive] = [send, receive].map(|mut blocks| {
+            let at = sides.local.start;
+            blocks.splice(at..at, sides.local.clone().map(|_| UserBuf::EMPTY));
+            blocks
+        });
+        let layout = self
+            .comms
+            .union_layout(self.comms.get(schedule.comm)?, |peer| self.p2p.transports.domain_of(peer));
+        self.recipe(schedule, layout, Collective::Alltoallv { send: Some(send), receive })
     }
 }
 

@@ -1,15 +1,12 @@
 //! Collectives between the two groups of an intercommunicator.
 //!
 //! The plan's ranks run through both groups, one after the other. A group's first rank leads it, and what happens
-//! within a group is an ordinary collective on that group's layout.
+//! within a group is an ordinary collective on that group's layout. An all-to-all is an ordinary one among both groups.
 
 use std::ops::Range;
 use std::rc::Rc;
 
 use super::{Blocks, Layout, Operands, Plan, Span};
-
-/// Peers that one rank has transfers open with at a time.
-const WINDOW: usize = 32;
 
 /// Where the two groups lie among the plan's ranks.
 #[derive(Clone, Debug)]
@@ -39,39 +36,25 @@ impl Plan {
         self.broadcast(layout, data, 0);
     }
 
-    /// Each closure takes a rank of the other group, and gives `None` if nothing travels that way.
-    pub fn exchange_between(
-        &mut self,
-        sides: &Sides,
-        outgoing: impl Fn(usize) -> Option<Span> + 'static,
-        incoming: impl Fn(usize) -> Option<Span> + 'static,
-    ) {
-        let Sides { local, remote } = sides.clone();
-        let (me, rounds) = (self.rank - local.start, local.len().max(remote.len()));
-        self.for_each(0..rounds.div_ceil(WINDOW), move |plan, window| {
-            for round in window * WINDOW..rounds.min((window + 1) * WINDOW) {
-                let (to, from) = ((me + round) % rounds, (me + rounds - round) % rounds);
-                if let Some(data) = (to < remote.len()).then(|| outgoing(to)).flatten() {
-                    plan.send(remote.start + to, data);
-                }
-                if let Some(into) = (from < remote.len()).then(|| incoming(from)).flatten() {
-                    plan.receive(remote.start + from, into);
-                }
-            }
-        });
-    }
-
     /// `blocks` has one for each rank of the other group.
     pub fn allgather_between(&mut self, sides: &Sides, layout: &Rc<Layout>, mine: Span, blocks: Blocks) {
-        let spans = (0..sides.remote.len()).map(move |rank| blocks.get(rank));
-        let (all, leads, layout) =
-            (self.room_for(spans.clone()), self.rank == sides.local.start, layout.clone());
-        let packed = Blocks::cut(all, spans.clone().map(|block| block.len));
-        self.exchange_between(
-            sides,
-            move |to| (to == 0).then_some(mine),
-            move |from| leads.then(|| packed.get(from)),
-        );
+        let (is_regular, size) = (matches!(blocks, Blocks::Even { .. }), sides.remote.len());
+        let spans = (0..size).map(move |rank| blocks.get(rank));
+        let (all, layout) = (self.room_for(spans.clone()), layout.clone());
+        let packed = if is_regular {
+            Blocks::even(all, size)
+        } else {
+            Blocks::cut(all, spans.clone().map(|block| block.len))
+        };
+        // The lower group sends first.
+        for sends in [sides.local.start == 0, sides.local.start > 0] {
+            let (Sides { local, remote }, layout, packed) = (sides.clone(), layout.clone(), packed.clone());
+            self.then(move |plan| match sends {
+                true => plan.leaves_between(&layout, mine, remote.start, is_regular, true),
+                false if plan.rank == local.start => plan.root_between(remote, packed, true),
+                false => {}
+            });
+        }
         self.then(move |plan| plan.broadcast(&layout, all, 0));
         self.then(move |plan| plan.unpack(all, spans));
     }

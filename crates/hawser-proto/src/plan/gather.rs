@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use super::blocks::Stream;
 use super::fan::Branch;
-use super::{Blocks, Layout, Plan, Span, overlap};
+use super::{Blocks, Domain, Layout, Plan, Span, overlap};
 
 const CHUNK_BYTES: usize = 512 << 10;
 const WORD: usize = size_of::<usize>();
@@ -20,8 +20,8 @@ type Edge = (usize, Range<usize>);
 /// One rank's part in the call.
 struct Node {
     is_gather: bool,
-    own: Span,
-    position: usize,
+    /// Its position and its block. The root of an intercommunicator has none.
+    own: Option<(usize, Span)>,
     parent: Option<Edge>,
     children: Vec<Edge>,
 }
@@ -43,7 +43,7 @@ impl Node {
         let first = layout.positions(host..host + 1).start;
         let alone = |index| first + index..first + index + 1;
         let node =
-            Self { is_gather, own, position: first + layout.index, parent: None, children: Vec::new() };
+            Self { is_gather, own: Some((first + layout.index, own)), parent: None, children: Vec::new() };
         if layout.index != speaker(host) {
             return Self { parent: Some((layout.neighbour(speaker(host)), alone(layout.index))), ..node };
         }
@@ -81,7 +81,8 @@ impl Node {
         lone.into_iter().for_each(|(child, positions)| self.with_child(plan, child, block(positions.start)));
         let groups =
             Vec::from_iter(groups.into_iter().map(|(child, positions)| (child, stream.bytes_of(positions))));
-        let (own, turns) = (block(self.position), groups.iter().map(|(_, bytes)| chunks_in(bytes)).max());
+        let own = self.own.map(|(position, own)| (own, block(position)));
+        let turns = groups.iter().map(|(_, bytes)| chunks_in(bytes)).max();
         plan.for_each(0..turns.unwrap_or(0).max(1), move |plan, turn| {
             let rooms = Vec::from_iter(groups.iter().map(|(child, bytes)| {
                 let spans = stream.spans(chunk(bytes, turn));
@@ -90,8 +91,8 @@ impl Node {
                 self.with_child(plan, *child, room);
                 (room, spans)
             }));
-            if turn == 0 {
-                self.copy_own(plan, self.own, own);
+            if let (0, Some((own, block))) = (turn, own) {
+                self.copy_own(plan, own, block);
             }
             if self.is_gather && !rooms.is_empty() {
                 plan.wait();
@@ -101,13 +102,12 @@ impl Node {
     }
 
     fn plan_other(self, plan: &mut Plan, root: usize, is_regular: bool) {
-        let (parent, positions) = self.parent.clone().expect("only the root has none");
+        let ((parent, positions), (_, mine)) = self.parent.clone().zip(self.own).expect("it is not the root");
         if parent == root && positions.len() == 1 {
-            return self.with_parent(plan, root, self.own);
+            return self.with_parent(plan, root, mine);
         }
         if is_regular {
-            let len = self.own.len;
-            return self.relay(plan, |position| position * len);
+            return self.relay(plan, |position| position * mine.len);
         }
         let starts = plan.scratch((positions.len() + 1) * WORD);
         plan.receive(parent, starts);
@@ -123,15 +123,16 @@ impl Node {
         });
     }
 
-    fn relay(mut self, plan: &mut Plan, start: impl Fn(usize) -> usize) {
+    fn relay(self, plan: &mut Plan, start: impl Fn(usize) -> usize) {
         let in_bytes = |(rank, positions): &Edge| (*rank, start(positions.start)..start(positions.end));
-        let (parent, all) = self.parent.as_ref().map(in_bytes).expect("only the root has none");
-        let own = start(self.position)..start(self.position + 1);
+        let ((parent, all), (position, mut mine)) =
+            self.parent.as_ref().map(in_bytes).zip(self.own).expect("it is not the root");
+        let own = start(position)..start(position + 1);
         let children = Vec::from_iter(self.children.iter().map(in_bytes));
-        if own.len() != self.own.len {
+        if own.len() != mine.len {
             let expected = plan.scratch(own.len());
-            self.copy_own(plan, self.own, expected);
-            self.own = expected;
+            self.copy_own(plan, mine, expected);
+            mine = expected;
         }
         let within = |bytes: Range<usize>, whole: &Range<usize>, span: Span| match bytes.is_empty() {
             true => Span::EMPTY,
@@ -139,7 +140,7 @@ impl Node {
         };
         if children.is_empty() {
             return plan.for_each(0..chunks_in(&all), move |plan, number| {
-                self.with_parent(plan, parent, within(chunk(&all, number), &own, self.own))
+                self.with_parent(plan, parent, within(chunk(&all, number), &own, mine))
             });
         }
         let rooms = [0, 1]
@@ -153,7 +154,7 @@ impl Node {
                 self.with_child(plan, *child, within(overlap(theirs, &bytes), &bytes, room));
             }
             let common = overlap(&own, &bytes);
-            self.copy_own(plan, within(common.clone(), &own, self.own), within(common, &bytes, room));
+            self.copy_own(plan, within(common.clone(), &own, mine), within(common, &bytes, room));
         });
     }
 }
@@ -167,6 +168,32 @@ impl Plan {
     /// `all` is as for [`Self::gather`].
     pub fn scatter(&mut self, layout: &Rc<Layout>, all: Blocks, mine: Span, root: usize) {
         self.rooted(layout, Node::new(layout, root, mine, false), all, root);
+    }
+
+    /// The root's side of a gather or scatter with the other group of an intercommunicator, which is `remote`.
+    pub fn root_between(&mut self, remote: Range<usize>, all: Blocks, is_gather: bool) {
+        let (is_regular, children) =
+            (matches!(all, Blocks::Even { .. }), vec![(remote.start, 0..remote.len())]);
+        let in_a_row = Layout::new(remote.clone(), remote.start, |_| 0, |_| Domain::default());
+        Node { is_gather, own: None, parent: None, children }.plan_root(
+            self,
+            Stream::new(&in_a_row, all),
+            is_regular,
+        );
+    }
+
+    /// The other side, whose first rank speaks for it. The root cannot know its hosts, so the stream is in rank order.
+    pub fn leaves_between(
+        &mut self,
+        layout: &Rc<Layout>,
+        mine: Span,
+        root: usize,
+        is_regular: bool,
+        is_gather: bool,
+    ) {
+        let mut node = Node::new(layout.in_order(), 0, mine, is_gather);
+        node.parent.get_or_insert((root, 0..layout.size()));
+        node.plan_other(self, root, is_regular);
     }
 
     fn rooted(&mut self, layout: &Rc<Layout>, node: Node, all: Blocks, root: usize) {

@@ -359,20 +359,19 @@ fn each_group_of_an_intercommunicator_gets_the_others_data() {
             .outputs
         };
         let operands = Operands { input: input(len), unit: WORD, commutes: false };
-        let byte_of = |all: Span| move |rank: usize| Some(all.part(rank, 1));
+        let is_even = rng.bool();
+        let bytes = |buffer, count| blocks(buffer, &vec![1; count], is_even);
         between(&|plan, sides, layout| plan.barrier_between(sides, layout));
         let totals =
             between(&|plan, sides, layout| plan.allreduce_between(sides, layout, operands, output(len)));
-        let swapped = between(&|plan, sides, _| {
-            plan.exchange_between(sides, byte_of(input(size)), byte_of(output(size)))
+        let scattered = between(&|plan, sides, layout| match plan.rank {
+            0 => plan.root_between(sides.remote.clone(), bytes(input, sides.remote.len()), false),
+            rank if rank < low => {}
+            _ => plan.leaves_between(layout, output(1), 0, is_even, false),
         });
+        assert!((low..size).all(|rank| scattered[rank][0] == noise(0, len)[rank - low]));
         let gathered = between(&|plan, sides, layout| {
-            plan.allgather_between(
-                sides,
-                layout,
-                input(1),
-                Blocks::even(output(sides.remote.len()), sides.remote.len()),
-            )
+            plan.allgather_between(sides, layout, input(1), bytes(output, sides.remote.len()))
         });
         let shares = between(&|plan, sides, layout| {
             plan.reduce_scatter_between(
@@ -393,10 +392,7 @@ fn each_group_of_an_intercommunicator_gets_the_others_data() {
                 |at: usize| Vec::from_iter(remote.clone().map(|from| noise(from, size * WORD)[at]));
             assert!(totals[rank] == sums[usize::from(rank >= low)]);
             assert_eq!(shares[rank][..WORD], totals[rank][(rank - local.start) * WORD..][..WORD]);
-            assert!(
-                swapped[rank].starts_with(&from_each(rank - local.start))
-                    && gathered[rank].starts_with(&from_each(0))
-            );
+            assert!(gathered[rank].starts_with(&from_each(0)));
         }
     });
 }
