@@ -45,9 +45,11 @@ unsafe fn items<A: Abi, const ASKS_GPU: bool>(
 ) -> Option<Items> {
     const { assert!(A::IN_PLACE == 1 || A::IN_PLACE == usize::MAX) };
     let is_special = address.addr().wrapping_add(1) <= 2;
-    if is_special && count.into() != 0 || !ASKS_GPU && gpu::is_loaded() {
-        return None;
+    if is_special {
+        std::hint::cold_path();
+        (count.into() == 0).then_some(())?;
     }
+    (ASKS_GPU || !gpu::is_loaded()).then_some(())?;
     let make = if ASKS_GPU { Items::new } else { Items::on_host };
     make(address.cast(), u32::try_from(count.into()).ok()?, datatype)
 }

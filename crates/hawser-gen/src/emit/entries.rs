@@ -164,7 +164,7 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     );
     format!(
         "{exported} {{\ncalls::enter(c{whole_name:?});\n\
-         let Some(outcome) = {} else {{ return general_{symbol}({names}) }};\n{finish}\n}}\n\n\
+         let Some(outcome) = {} else {{ std::hint::cold_path(); return general_{symbol}({names}) }};\n{finish}\n}}\n\n\
          #[inline(never)]\nunsafe extern \"C\" fn general_{symbol}({signature}) -> {result} {{\n\
          if hawser_sys::gpu::is_loaded() && let Some(outcome) = {} {{\nreturn {{ {finish} }};\n}}\n{code}\n}}\n\n",
         attempt(false),

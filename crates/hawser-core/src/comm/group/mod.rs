@@ -104,19 +104,22 @@ impl Group {
         if rank < self.range_length {
             return Some(Peer(self.first.wrapping_add(self.stride.wrapping_mul(rank as u32))));
         }
-        self.layout.list.get(rank).copied().or_else(|| self.beyond_first_range(rank))
+        std::hint::cold_path();
+        if rank >= self.size {
+            return None;
+        }
+        Some(self.layout.list.get(rank).copied().unwrap_or_else(|| self.beyond_first_range(rank)))
     }
 
-    #[cold]
     #[inline(never)]
-    fn beyond_first_range(&self, mut rank: usize) -> Option<Peer> {
+    fn beyond_first_range(&self, mut rank: usize) -> Peer {
         for lattice in &self.layout.lattices {
             match rank.checked_sub(lattice.len()) {
                 Some(rest) => rank = rest,
-                None => return Some(Peer(lattice.at(rank) as u32)),
+                None => return Peer(lattice.at(rank) as u32),
             }
         }
-        None
+        unreachable!("the rank is in the group")
     }
 
     /// For a rank that is known to be in the group.
