@@ -15,6 +15,7 @@ use hawser_proto::frame::{HEADER_BYTES, MAX_INLINE};
 use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::net::sockopt::{set_tcp_congestion, tcp_congestion};
 
 use crate::rail::{Events, IoVec, PathStatus, Rail};
 
@@ -152,6 +153,7 @@ impl TcpRail {
 impl Rail for TcpRail {
     fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()> {
         let stream = *connection.downcast().expect("the TCP rail is given streams");
+        avoid_pacing(&stream);
         let mut socket = Socket { stream, blocked: false, watched: None, written: 0, acknowledged: 0 };
         socket.watch(&self.epoll, peer)?;
         self.sockets.insert(peer, socket);
@@ -274,6 +276,14 @@ fn fault_at(error: &io::Error, iovecs: &[IoVec], touch: impl Fn(*mut u8)) {
     }
 }
 
+/// BBR paces a connection at the share of the link that it last had, and so leaves the link idle between bursts that
+/// overlap differently. Any other choice of the site's stays. Reno needs no privilege.
+fn avoid_pacing(stream: &TcpStream) {
+    if tcp_congestion(stream).is_ok_and(|name| name.starts_with("bbr")) {
+        _ = set_tcp_congestion(stream, "cubic").or_else(|_| set_tcp_congestion(stream, "reno"));
+    }
+}
+
 fn message(iovecs: &[IoVec]) -> libc::msghdr {
     // SAFETY: a `msghdr` of zeroes is an empty message.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
@@ -313,6 +323,23 @@ mod tests {
         rail.close(Peer(1));
         far.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
         assert_eq!(far.read(&mut [0]).unwrap(), 0);
+    }
+
+    #[test]
+    fn a_connection_keeps_its_congestion_control_unless_that_paces() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        // Not every kernel has BBR.
+        for wanted in ["reno", "bbr"] {
+            let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            _ = set_tcp_congestion(&stream, wanted);
+            let before = tcp_congestion(&stream).unwrap();
+            TcpRail::new().unwrap().adopt(Peer(1), Box::new(stream.try_clone().unwrap())).unwrap();
+            let after = tcp_congestion(&stream).unwrap();
+            assert!(
+                if before == "bbr" { ["cubic", "reno"].contains(&&*after) } else { after == before },
+                "{after}"
+            );
+        }
     }
 
     struct NoEvents;

@@ -16,7 +16,9 @@ impl Coll<'_> {
     pub fn start_duplicate(&mut self, comm: CommId) -> Result<(CommId, RequestId)> {
         let members = self.comms.get(comm)?.members.clone();
         let (copy, request) = self.start_subset(comm, members)?;
-        Ok((copy.expect("a rank is in its communicator's group"), request))
+        let copy = copy.expect("a rank is in its communicator's group");
+        self.comms.share_layouts(comm, copy)?;
+        Ok((copy, request))
     }
 
     /// Starts making a communicator, which is usable once the request is done. Every member of `parent` calls

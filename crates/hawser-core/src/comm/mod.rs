@@ -139,6 +139,14 @@ impl Communicators {
         layout.get_or_init(|| self.layout_of(comm, 0..comm.members.everyone.size(), domain_of)).clone()
     }
 
+    /// Spares a duplicate going through all the ranks again.
+    pub(crate) fn share_layouts(&self, original: CommId, copy: CommId) -> Result<()> {
+        for (known, cell) in self.get(original)?.layouts.iter().zip(&self.get(copy)?.layouts) {
+            known.get().into_iter().for_each(|layout| _ = cell.set(layout.clone()));
+        }
+        Ok(())
+    }
+
     /// A process knows only the nodes of its own job, so ranks of several jobs count as a host each.
     pub(crate) fn layout_of(
         &self,

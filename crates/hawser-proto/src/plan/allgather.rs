@@ -11,11 +11,14 @@ use super::blocks::{Spans, Stream, starts_of};
 use super::cost::{self, HOST};
 use super::host_tree::FLAT_RANKS;
 use super::lanes::{Lanes, Load};
-use super::{Blocks, Layout, Merge, Operands, Plan, Span, log, overlap};
+use super::{Blocks, Layout, Merge, Operands, Plan, Span, doublings, log, overlap};
 
 const STAGES: usize = 3;
 /// Lanes do not cut a host's part of a segment into less than this.
 const MIN_PART_BYTES: usize = 2 << 10;
+/// From here it is worth more rounds to spare a host that has much of the data, of which there are few.
+const MIN_BALANCED_BYTES: usize = 32 << 10;
+const MAX_HEAVY: usize = 8;
 /// From here a copy of its own costs more than a round for each block.
 const LONG_BLOCK_BYTES: usize = 8 << 10;
 
@@ -150,11 +153,17 @@ impl Plan {
     fn allgather_unevenly(&mut self, all: Span, starts: &[usize]) {
         let size = self.size;
         let block = |rank: usize| all.range(starts[rank]..starts[rank + 1]);
-        let longest = (0..size).map(|rank| block(rank).len).max().unwrap_or(0);
-        if longest * log(size) <= all.len || !super::broadcast::scatters(size, longest) {
+        let run = |first: usize, count: usize| {
+            starts[size.min(first + count)] - starts[first] + starts[(first + count).saturating_sub(size)]
+        };
+        let sent =
+            |rank| doublings(size).map(|distance| run(rank, distance.min(size - distance))).sum::<usize>();
+        let is_fair = |rank| sent(rank) <= (all.len - all.len / size) / 3 * 4;
+        if size <= 2 || all.len < MIN_BALANCED_BYTES || (0..size).all(is_fair) {
             return self.bruck_allgather(all, |rank| starts[rank]);
         }
-        let is_heavy = |&rank: &usize| block(rank).len * log(size) > all.len;
+        let is_heavy =
+            |&rank: &usize| block(rank).len > if size <= MAX_HEAVY { 0 } else { all.len / MAX_HEAVY };
         for root in (0..size).filter(is_heavy) {
             self.scatter_to_others(block(root), root);
             self.allgather_among_others(block(root), root);

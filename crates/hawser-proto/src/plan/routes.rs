@@ -26,6 +26,8 @@ const MIN_SLICE_BYTES: usize = 64;
 /// What a carrier has in one batch: bytes, and messages from its host's ranks.
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_MESSAGES: usize = 512;
+const EAGER_BLOCK_BYTES: usize = 64 << 10;
+const EAGER_MESSAGE_BYTES: usize = 16 << 10;
 const WORD: usize = size_of::<usize>();
 
 #[derive(Clone)]
@@ -154,6 +156,13 @@ impl Routes {
                 }
             });
         trips.filter(|trip| trip.to != host).collect()
+    }
+
+    /// Blocks that would have gone eagerly still do. On a busy link, a rendezvous waits behind the data of all the
+    /// host's other carriers.
+    fn messages(&self, parcel: Span) -> impl Iterator<Item = Span> + use<> {
+        let most = if self.block_bytes <= EAGER_BLOCK_BYTES { EAGER_MESSAGE_BYTES } else { usize::MAX };
+        (0..parcel.len).step_by(most).map(move |offset| parcel.part(offset, most.min(parcel.len - offset)))
     }
 
     /// The plan's number for a trip's carrier on `host`.
@@ -352,26 +361,29 @@ impl Exchange {
     }
 
     fn carry<'a>(&self, plan: &mut Plan, parcels: impl Parcels<'a>, slice: &Range<usize>) {
+        let send =
+            |plan: &mut Plan, to, data| self.routes.messages(data).for_each(|data| plan.send(to, data));
+        let receive = |plan: &mut Plan, from, into| {
+            self.routes.messages(into).for_each(|into| plan.receive(from, into))
+        };
         let mut second_hops = Vec::new();
         for (Carried { trip, contents }, [leaving, arriving]) in parcels {
             let carrier = |host| self.routes.carrier(trip, host);
-            let arriving = arriving.part(0, contents[1].bytes(slice));
-            plan.send_any(
-                carrier(trip.relay.map_or(trip.to, |relay| relay.0)),
-                leaving.part(0, contents[0].bytes(slice)),
-            );
+            let (leaving, arriving) =
+                (leaving.part(0, contents[0].bytes(slice)), arriving.part(0, contents[1].bytes(slice)));
+            send(plan, carrier(trip.relay.map_or(trip.to, |relay| relay.0)), leaving);
             let Some((source, onward, last)) = self.routes.passing(trip) else {
-                plan.receive_any(carrier(trip.from), arriving);
+                receive(plan, carrier(trip.from), arriving);
                 continue;
             };
             let passing = plan.scratch(contents[2].bytes(slice));
-            plan.receive_any(carrier(source), passing);
+            receive(plan, carrier(source), passing);
             second_hops.push((carrier(onward), passing, carrier(last), arriving));
         }
         plan.wait();
         for (to, passing, from, arriving) in second_hops {
-            plan.send_any(to, passing);
-            plan.receive_any(from, arriving);
+            send(plan, to, passing);
+            receive(plan, from, arriving);
         }
     }
 

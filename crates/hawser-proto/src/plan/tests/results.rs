@@ -155,6 +155,39 @@ fn gathers_and_scatters_put_each_block_in_its_place() {
     });
 }
 
+#[test]
+fn an_allgather_spares_the_hosts_that_have_most_of_the_data() {
+    for shares in [
+        &[3, 2, 1][..],
+        &[1, 0, 0],
+        &[1, 1, 0],
+        &[4, 2, 1, 1],
+        &[0, 9, 0, 0, 0, 3, 0],
+        &[1, 2, 3, 4, 5, 6, 7],
+    ] {
+        let (size, lengths) = (shares.len(), Vec::from_iter(shares.iter().map(|share| share * 40_000)));
+        let (job, total) = (Job::even(size, 1), lengths.iter().sum());
+        let outcome = run(
+            size,
+            |rank| noise(rank, total),
+            compose,
+            |plan| {
+                plan.allgather(
+                    &job.layout(plan.rank),
+                    input(lengths[plan.rank]),
+                    blocks(output, &lengths, false),
+                )
+            },
+        );
+        let floor = lengths.iter().copied().fold(total - total / size, usize::max);
+        for rank in 0..size {
+            let sent: usize =
+                outcome.traffic.iter().filter(|((from, _), _)| *from == rank).map(|(_, bytes)| bytes).sum();
+            assert!(sent <= floor / 3 * 4, "{shares:?}: rank {rank} sent {sent}");
+        }
+    }
+}
+
 /// `lengths` is by sender and then receiver.
 fn check_alltoall(job: &Job, lengths: &[Vec<usize>], is_even: bool, is_in_place: bool) -> Outcome {
     let size = job.size();
