@@ -346,6 +346,17 @@ impl Coll<'_> {
                     schedule.share(self.p2p, schedule.envelope, sends, |span| schedule.buffer(span));
                 true
             }
+            Step::Expect { fingerprint, found } => {
+                if schedule.buffer(found).to_vec() != fingerprint.to_ne_bytes() {
+                    let error = error!(
+                        Truncate,
+                        "message truncated or too short: the ranks of a collective disagree on its counts"
+                    );
+                    *self.open_transfers(id) += 1;
+                    self.p2p.state.close_transfer(id, Some(error));
+                }
+                true
+            }
             Step::Store { first, into } => {
                 schedule.buffer(into).write_at(0, schedule.plan.constants(first, into.len));
                 true

@@ -3,6 +3,7 @@
 use hawser_core::{OpId, Reduction, TypeId};
 use hawser_data::{BuiltinOp, Primitive};
 use hawser_net::sim::for_each_seed;
+use hawser_proto::ErrorClass;
 
 use super::*;
 
@@ -94,4 +95,65 @@ fn short_collectives_run_among_two_thousand_ranks_on_uneven_nodes() {
     cluster.collective(&inputs, 0, |_, _, _| Collective::Barrier);
     let dials = cluster.finish().dials();
     assert!(dials < 6 * RANKS, "{dials} connections");
+}
+
+/// Whether rank 2 of two hosts of two fails. `call` gets a rank, and buffers for blocks of the lengths that it lists.
+fn fails_at_rank_2(call: impl Fn(usize, &mut dyn FnMut(&[usize]) -> Vec<UserBuf>) -> Collective) -> bool {
+    let mut cluster = Cluster::of(&[2, 2], 1, false);
+    let requests = Vec::from_iter((0..4).map(|rank| {
+        let call =
+            call(rank, &mut |lengths| lengths.iter().map(|&len| cluster.buffer(vec![0; len])).collect());
+        cluster.engines[rank].comms.set_nodes(vec![0, 0, 1, 1]);
+        cluster.engines[rank].coll().start(WORLD, call).unwrap()
+    }));
+    loop {
+        cluster.step();
+        if let Some(completion) = cluster.engines[2].p2p().finish(requests[2]).unwrap() {
+            return completion.error.is_some_and(|error| error.class() == ErrorClass::Truncate);
+        }
+    }
+}
+
+#[test]
+fn counts_that_disagree_between_hosts_are_errors_although_totals_or_pieces_agree() {
+    const MIB: usize = 1 << 20;
+    let (datatype, op) = (TypeId::of(Primitive::Uint64), OpId::of(BuiltinOp::Sum));
+    for (first, second) in [(MIB, MIB), (2 * MIB, MIB), (MIB, MIB / 2), (MIB / 2, MIB)] {
+        let (differs, len) = (first != second, |rank: usize| if rank < 2 { first } else { second });
+        let broadcast = fails_at_rank_2(|rank, make| Collective::Broadcast {
+            data: make(&[len(rank)]).remove(0),
+            root: 0,
+        });
+        let allreduce = fails_at_rank_2(|rank, make| {
+            Collective::Allreduce(Reduction {
+                send: None,
+                receive: make(&[len(rank)]).remove(0),
+                datatype,
+                op,
+            })
+        });
+        let gather = fails_at_rank_2(|rank, make| {
+            let [send, receive] = make(&[len(rank), 4 * len(rank)]).try_into().ok().unwrap();
+            Collective::Gather { send: Some(send), receive, root: 2 }
+        });
+        let allgather = fails_at_rank_2(|rank, make| Collective::Allgather {
+            send: None,
+            receive: make(&[len(rank)]).remove(0),
+        });
+        let alltoall = fails_at_rank_2(|rank, make| Collective::Alltoall {
+            send: None,
+            receive: make(&[len(rank) / 8]).remove(0),
+        });
+        assert_eq!([broadcast, allreduce, gather, allgather, alltoall], [differs; 5], "{first} and {second}");
+    }
+    assert!(fails_at_rank_2(|rank, make| {
+        Collective::Allgatherv {
+            send: None,
+            receive: make(if rank < 2 { &[1, 3, 2, 2] } else { &[3, 1, 2, 2] }),
+        }
+    }));
+    assert!(fails_at_rank_2(|rank, make| Collective::Alltoallv {
+        send: Some(make(if rank == 0 { &[1, 1, 2, 1] } else { &[1; 4] })),
+        receive: make(if rank == 2 { &[1, 2, 1, 1] } else { &[1; 4] }),
+    }));
 }

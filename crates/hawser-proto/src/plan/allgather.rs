@@ -11,7 +11,7 @@ use super::blocks::{Spans, Stream, starts_of};
 use super::cost::{self, HOST};
 use super::host_tree::FLAT_RANKS;
 use super::lanes::{Lanes, Load};
-use super::{Blocks, Layout, Merge, Operands, Plan, Span, doublings, log, overlap};
+use super::{Blocks, Layout, Merge, Operands, Plan, Span, Step, WORD, doublings, fingerprint, log, overlap};
 
 const STAGES: usize = 3;
 /// Lanes do not cut a host's part of a segment into less than this.
@@ -37,7 +37,10 @@ impl Parts {
         let segments = cost::segments(layout.hosts(), total);
         let load = Load { len: total / segments, unit, is_pipelined: segments > 1 };
         let lanes = Lanes::new(layout, load, load.len / layout.hosts() / MIN_PART_BYTES.max(unit));
-        let part_bytes = |host| (stream.bytes_on(host).len() / unit).div_ceil(segments * lanes.count) * unit;
+        // As with `Segments`, the number of segments shows in their length.
+        let surplus = (segments - 1) % 61;
+        let part_bytes =
+            |host| ((stream.bytes_on(host).len() / unit).div_ceil(segments * lanes.count) + surplus) * unit;
         Self { hosts: order.map(|host| (host, part_bytes(host))).collect(), stream, lanes, segments }
     }
 
@@ -64,6 +67,29 @@ impl Parts {
         let (parts, hosts) = (self.clone(), self.hosts.len());
         (0..self.lanes.count * hosts)
             .flat_map(move |at| parts.stream.spans(parts.part(segment, at / hosts, at % hosts)))
+    }
+
+    /// If the blocks differ in length, checks that the next rank of the host, and the next host, think so alike.
+    fn compare_lengths(&self, plan: &mut Plan) {
+        let (layout, blocks) = (&self.stream.layout, &self.stream.blocks);
+        let lengths = (0..layout.size()).map(|rank| blocks.get(rank).len);
+        if matches!(blocks, Blocks::Even { .. }) || lengths.clone().all(|len| len == blocks.get(0).len) {
+            return;
+        }
+        let (fingerprint, mut heard) = (fingerprint(lengths), Vec::new());
+        let own = plan.store([fingerprint].into_iter());
+        let mut compare = |plan: &mut Plan| {
+            if plan.size > 1 {
+                let found = plan.scratch(WORD);
+                plan.send(plan.below(1), own);
+                plan.receive(plan.above(1), found);
+                heard.push(found);
+            }
+        };
+        plan.within_host(layout, &mut compare);
+        self.lanes.across(plan, |plan, _| compare(plan));
+        plan.wait();
+        heard.into_iter().for_each(|found| plan.push(Step::Expect { fingerprint, found }));
     }
 
     /// Room for the segments that are under way. None is longer than the first.
@@ -127,6 +153,7 @@ impl Plan {
     }
 
     fn allgather_in_lanes(&mut self, parts: Parts, own: Span) {
+        parts.compare_lengths(self);
         let rooms = if parts.segments == 1 { vec![self.room_for(parts.spans(0))] } else { parts.rooms(self) };
         self.pipeline(parts.segments, STAGES, move |plan, stage, segment| {
             let (room, layout) = (rooms[segment % STAGES], &parts.stream.layout);
@@ -224,6 +251,7 @@ impl Plan {
     }
 
     fn reduce_scatter_in_lanes(&mut self, parts: Parts, into: Span) {
+        parts.compare_lengths(self);
         let (rooms, hosts) = (parts.rooms(self), parts.hosts.len());
         self.pipeline(parts.segments, STAGES, move |plan, stage, segment| {
             let lanes = parts.lanes_in(rooms[segment % STAGES], segment);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::cost::{self, NETWORK};
 use super::host_tree::{FLAT_RANKS, HostTree};
 use super::lanes::{Lanes, Load};
-use super::{Cut, Layout, Plan, Span, log};
+use super::{Cut, Layout, Plan, Segments, Span, log};
 
 /// Between hosts, whether `len` bytes are better scattered and then gathered by all than sent down a tree.
 pub(super) fn scatters(hosts: usize, len: usize) -> bool {
@@ -30,8 +30,8 @@ impl Plan {
     }
 
     pub fn broadcast(&mut self, layout: &Rc<Layout>, data: Span, root: usize) {
-        let segments = Cut { len: data.len, unit: 1, count: cost::segments(layout.hosts(), data.len) };
-        let load = Load { len: segments.start(1), unit: 1, is_pipelined: segments.count > 1 };
+        let segments = Segments::new(data.len, 1, cost::segments(layout.hosts(), data.len));
+        let load = Load { len: segments.longest(), unit: 1, is_pipelined: segments.count > 1 };
         let (root @ (root_host, root_index), scatters) =
             (layout.locate(root), scatters(layout.hosts(), load.len));
         let lanes = Lanes::new(layout, load, usize::MAX).rooted_at(root);

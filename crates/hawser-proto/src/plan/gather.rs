@@ -9,10 +9,10 @@ use std::rc::Rc;
 
 use super::blocks::Stream;
 use super::fan::Branch;
-use super::{Blocks, Domain, Layout, Plan, Span, overlap};
+use super::{Blocks, Domain, Layout, Plan, Span, WORD, overlap};
 
-const CHUNK_BYTES: usize = 512 << 10;
-const WORD: usize = size_of::<usize>();
+/// It is no round number, so that a stream which is shorter than expected does not end with a whole chunk.
+const CHUNK_BYTES: usize = 64 * 8191;
 
 /// The rank at the other end, and the positions whose blocks travel that way.
 type Edge = (usize, Range<usize>);

@@ -34,7 +34,10 @@ mod scan;
 mod tests;
 
 use std::collections::VecDeque;
+use std::hash::Hasher;
 use std::ops::Range;
+
+use rustc_hash::FxHasher;
 
 pub use self::between::Sides;
 pub use self::blocks::{Blocks, Copies};
@@ -47,6 +50,8 @@ const MIN_FUSED_BYTES: usize = (16 << 10) + 1;
 
 /// Less fits in the cache line that tells each receiver of it.
 const MIN_SHARED_BYTES: usize = 41;
+
+const WORD: usize = size_of::<usize>();
 
 /// A range of packed bytes in one of the collective's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +136,11 @@ pub enum Step {
     Store {
         first: usize,
         into: Span,
+    },
+    /// Fails unless another rank has sent this [`fingerprint`] of the call's counts.
+    Expect {
+        fingerprint: usize,
+        found: Span,
     },
 }
 
@@ -357,6 +367,13 @@ fn doublings(limit: usize) -> impl DoubleEndedIterator<Item = usize> + Clone {
     (0..log(limit)).map(|shift| 1 << shift)
 }
 
+/// Blocks that travel end to end hide a disagreement on their lengths, unless this goes with them.
+fn fingerprint(lengths: impl Iterator<Item = usize>) -> usize {
+    let mut hasher = FxHasher::default();
+    lengths.for_each(|len| hasher.write_usize(len));
+    hasher.finish() as usize
+}
+
 fn overlap(one: &Range<usize>, other: &Range<usize>) -> Range<usize> {
     one.start.max(other.start)..one.end.min(other.end)
 }
@@ -377,5 +394,30 @@ impl Cut {
 
     fn part(self, whole: Span, index: usize) -> Span {
         whole.part(self.start(index), self.start(index + 1) - self.start(index))
+    }
+}
+
+/// A vector's segments. The first is longer by an item for each other one, so ranks that disagree on their number
+/// disagree on a message's length, and fail.
+#[derive(Clone, Copy)]
+struct Segments {
+    count: usize,
+    surplus: usize,
+    rest: Cut,
+}
+
+impl Segments {
+    fn new(len: usize, unit: usize, count: usize) -> Self {
+        let surplus = (count - 1).min((len / unit).saturating_sub(count)) * unit;
+        Self { count, surplus, rest: Cut { len: len - surplus, unit, count } }
+    }
+
+    fn longest(self) -> usize {
+        self.surplus + self.rest.start(1)
+    }
+
+    fn part(self, whole: Span, index: usize) -> Span {
+        let start = if index == 0 { 0 } else { self.surplus + self.rest.start(index) };
+        whole.part(start, self.surplus + self.rest.start(index + 1) - start)
     }
 }

@@ -7,7 +7,7 @@ use super::broadcast::scatters;
 use super::cost::{self, HOST, NETWORK, cheapest};
 use super::host_tree::FLAT_RANKS;
 use super::lanes::{Lanes, Load};
-use super::{Cut, Layout, Plan, Span};
+use super::{Cut, Layout, Plan, Segments, Span};
 
 /// One rank's contiguous input, and how it may be combined.
 #[derive(Clone, Copy, Debug)]
@@ -26,11 +26,11 @@ impl Operands {
     }
 
     /// Each lane of each segment has an item for every host, if there are that many.
-    fn segments_and_lanes(self, layout: &Rc<Layout>) -> (Cut, Lanes) {
+    fn segments_and_lanes(self, layout: &Rc<Layout>) -> (Segments, Lanes) {
         let (layout, Self { input: Span { len, .. }, unit, .. }) = (self.layout(layout), self);
         let most = (len / unit / layout.hosts()).max(1);
-        let segments = Cut { len, unit, count: cost::segments(layout.hosts(), len).min(most) };
-        let load = Load { len: segments.start(1), unit, is_pipelined: segments.count > 1 };
+        let segments = Segments::new(len, unit, cost::segments(layout.hosts(), len).min(most));
+        let load = Load { len: segments.longest(), unit, is_pipelined: segments.count > 1 };
         (segments, Lanes::new(layout, load, most / segments.count))
     }
 }
@@ -50,7 +50,7 @@ impl Plan {
     pub fn allreduce(&mut self, layout: &Rc<Layout>, operands: Operands, output: Span) {
         let (Operands { input, unit, .. }, (segments, lanes)) =
             (operands, operands.segments_and_lanes(layout));
-        let (hosts, ranks, len) = (lanes.layout.hosts(), layout.size(), segments.start(1));
+        let (hosts, ranks, len) = (lanes.layout.hosts(), layout.size(), segments.longest());
         let halving =
             |link: &cost::Link, ranks: usize| 2 * link.halving(ranks, ranks.min(len / unit).max(1), len);
         if hosts == 1 {
@@ -128,7 +128,7 @@ impl Plan {
     pub fn reduce(&mut self, layout: &Rc<Layout>, operands: Operands, output: Span, root: usize) {
         let (Operands { input, unit, commutes }, (segments, lanes)) =
             (operands, operands.segments_and_lanes(layout));
-        let (hosts, len, place) = (lanes.layout.hosts(), segments.start(1), lanes.layout.locate(root));
+        let (hosts, len, place) = (lanes.layout.hosts(), segments.longest(), lanes.layout.locate(root));
         let (root_host, root) = (place.0, layout.in_plan(root));
         let lanes = if commutes { lanes.rooted_at(place) } else { lanes };
         let splits = len / unit >= hosts

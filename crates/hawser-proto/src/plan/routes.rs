@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use super::blocks::Spans;
 use super::cost::{HOST, NETWORK, Time};
-use super::{Blocks, Layout, Plan, Span};
+use super::{Blocks, Layout, Plan, Span, Step, WORD, fingerprint};
 
 /// Above this many partners for a rank, parcels are relayed.
 const MAX_PARTNERS: usize = 128;
@@ -27,8 +27,8 @@ const MIN_SLICE_BYTES: usize = 64;
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_MESSAGES: usize = 512;
 const EAGER_BLOCK_BYTES: usize = 64 << 10;
-const EAGER_MESSAGE_BYTES: usize = 16 << 10;
-const WORD: usize = size_of::<usize>();
+/// Like a slice it is no round number, so that a parcel which is shorter than expected does not end with a whole one.
+const EAGER_MESSAGE_BYTES: usize = 64 * 251;
 
 #[derive(Clone)]
 pub(super) struct Routes {
@@ -78,8 +78,15 @@ impl Contents {
         }
     }
 
+    /// What ends the first slice, if the lengths are listed.
+    fn fingerprint(&self, slice: &Range<usize>) -> Option<usize> {
+        let is_due = slice.start == 0 && self.lengths.len() > 1 && self.longest() > 0;
+        is_due.then(|| fingerprint(self.lengths.iter().copied()))
+    }
+
     fn bytes(&self, slice: &Range<usize>) -> usize {
         self.blocks(Span::EMPTY, slice).start(self.senders * self.receivers)
+            + self.fingerprint(slice).map_or(0, |_| WORD)
     }
 }
 
@@ -102,7 +109,7 @@ impl Routes {
         let allowed = (USUAL_PARTNERS * layout.size() / hosts / hosts).min(layout.fewest);
         let parcels = (most * block_bytes / CONTRIBUTION_BYTES).min(allowed).max(1);
         let blocks = most * most.div_ceil(parcels);
-        let slice_bytes = (PARCEL_BYTES / blocks).max(MIN_SLICE_BYTES);
+        let slice_bytes = (PARCEL_BYTES / blocks).max(MIN_SLICE_BYTES) | 1;
         // Lists of lengths count too.
         let carried = BATCH_BYTES / (blocks * block_bytes.clamp(2 * WORD, slice_bytes));
         let carried = carried.min(BATCH_MESSAGES / most).clamp(1, USUAL_PARTNERS);
@@ -348,6 +355,10 @@ impl Exchange {
         }
         for (Carried { trip, contents: [contents, ..] }, [room, _]) in parcels {
             let blocks = contents.blocks(room, slice);
+            if let Some(fingerprint) = contents.fingerprint(slice) {
+                let stored = plan.store([fingerprint].into_iter());
+                plan.copy(stored, room.part(contents.bytes(slice) - WORD, WORD));
+            }
             for index in 0..contents.senders {
                 let row = room.range(
                     blocks.start(index * contents.receivers)..blocks.start((index + 1) * contents.receivers),
@@ -398,6 +409,9 @@ impl Exchange {
             }
         }
         for (Carried { trip, contents: [_, contents, _] }, [_, room]) in parcels {
+            if let Some(fingerprint) = contents.fingerprint(slice) {
+                plan.push(Step::Expect { fingerprint, found: room.part(contents.bytes(slice) - WORD, WORD) });
+            }
             let (blocks, &Contents { senders, receivers, .. }) = (contents.blocks(room, slice), contents);
             for (column, index) in self.routes.receivers(trip, layout.host).enumerate() {
                 let blocks = blocks.clone();

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::cost::{self, NETWORK};
 use super::lanes::{Lanes, Load};
-use super::{Cut, Layout, Operands, Plan, Span, doublings, log};
+use super::{Layout, Operands, Plan, Segments, Span, doublings, log};
 
 /// A chain's segments are no shorter.
 const MIN_SEGMENT_BYTES: usize = 8 << 10;
@@ -53,8 +53,8 @@ impl Plan {
         let chain = NETWORK.time(hops, 0, (len / chained * hops).max(sharing * len));
         let is_chain = chain <= NETWORK.time(2 * log(count), 0, 2 * log(count).max(sharing) * len);
         let in_trees = if len < TWO_TREES_BYTES { 1 } else { fewest.next_multiple_of(2).min(most) };
-        let segments = Cut { len, unit, count: if is_chain { chained } else { in_trees } };
-        let load = Load { len: segments.start(1), unit, is_pipelined: false };
+        let segments = Segments::new(len, unit, if is_chain { chained } else { in_trees });
+        let load = Load { len: segments.longest(), unit, is_pipelined: false };
         let lanes = Lanes::new(&runs, load, load.len / unit);
         self.for_each(0..segments.count, move |plan, segment| {
             let input = segments.part(input, segment);

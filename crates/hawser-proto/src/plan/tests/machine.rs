@@ -87,6 +87,9 @@ pub(super) fn run(size: usize, data: impl Fn(usize) -> Memory, op: Op, build: im
                     Step::Reduce { left, right, into } => {
                         rank.reduce(into, &rank.read(left), &rank.read(right), op)
                     }
+                    Step::Expect { fingerprint, found } => {
+                        assert_eq!(rank.read(found), fingerprint.to_ne_bytes())
+                    }
                     Step::Store { first, into } => {
                         rank.write(into, &Vec::from(rank.plan.constants(first, into.len)))
                     }
