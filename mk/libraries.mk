@@ -36,12 +36,13 @@ CXX_STUBS_mpich := $(patsubst %,$(PRIVATE)/mpich/lib%.so.12,mpicxx mpichcxx)
 STUBS := $(CXX_STUBS_openmpi) $(CXX_STUBS_mpich) $(STUBS_openmpi) $(STUBS_mpich) $(FORTRAN_STUBS_openmpi) $(FORTRAN_STUBS_mpich)
 ILP64 := $(PRIVATE)/mpich/libmpi_ilp64.so.4
 BOOKMARK := $(PRIVATE)/libhawser-bookmark.so
+SELFTEST := $(PRIVATE)/selftest
 
 GLUE_FLAGS := -std=gnu11 $(if $(filter dev,$(PROFILE)),-O0,-O2) $(C_WARNINGS) -fPIC -fno-plt -Ifortran
 FORTRAN_SOURCES := fortran/callbacks.c fortran/descriptor.c fortran/marshal.c fortran/sections.c
 
 .PHONY: libraries
-libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(ILP64) $(basename $(ILP64)) $(BOOKMARK) \
+libraries: $(ABI_LIBRARIES) $(FORTRAN_LIBRARIES) $(STUBS) $(ILP64) $(basename $(ILP64)) $(BOOKMARK) $(SELFTEST) \
 	$(STAGE)/lib/libmpi_abi.so $(PRIVATE)/openmpi/libmpi.so $(PRIVATE)/mpich/libmpich.so
 
 # Cargo leaves these alone when nothing has changed, and then nothing below is made again.
@@ -89,6 +90,12 @@ $(STUBS):
 $(BOOKMARK): mk/libraries.mk
 	mkdir -p $(@D)
 	$(CC) -shared -nostdlib -o $@ $(LDFLAGS) -Wl,-soname,$(@F),-z,noexecstack -x c /dev/null
+
+# The program of `hawser selftest`.
+$(SELFTEST): $(wildcard selftest/*) $(addprefix $(GENERATED)/standard/,mpi.h mpi-ext.h) mk/libraries.mk | $(LIBRARY_standard)
+	mkdir -p $(@D)
+	$(CC) -std=gnu11 -O2 $(C_WARNINGS) -I$(GENERATED)/standard -o $@ $(LDFLAGS) -Wl,-rpath,'$$ORIGIN/..' \
+		$(filter %.c,$^) $| -ldl
 
 $(CXX_STUBS_openmpi): $(PRIVATE)/libhawser-openmpi-cxx.so
 $(CXX_STUBS_mpich): $(PRIVATE)/libhawser-mpich-cxx.so

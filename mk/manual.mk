@@ -1,7 +1,7 @@
 # Manual pages and shell completions. The hawser command writes them from its own help.
 
 PAGES := $(STAGE)/share/man/man1
-WRITTEN := $(addprefix $(PAGES)/,hawser.1 mpirun.1 mpicc.1) \
+WRITTEN := $(addprefix $(PAGES)/,hawser.1 hawser-selftest.1 mpirun.1 mpicc.1) \
 	$(addprefix $(STAGE)/share/bash-completion/completions/,hawser mpirun mpiexec) \
 	$(addprefix $(STAGE)/share/zsh/site-functions/,_hawser _mpirun)
 

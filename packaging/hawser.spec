@@ -23,5 +23,6 @@ cp -a "%{hawser_root}/usr" "%{buildroot}"
 /usr/lib/hawser
 /usr/bin/hawser
 /usr/share/man/man1/hawser.1
+/usr/share/man/man1/hawser-selftest.1
 /usr/share/bash-completion/completions/hawser
 /usr/share/zsh/site-functions/_hawser

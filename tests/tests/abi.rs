@@ -293,7 +293,11 @@ fn the_libraries_export_each_procedure_twice_their_extensions_and_two_more_names
         };
         let open_mpis = |name: &str| abi == OpenMpi && name.to_lowercase().starts_with("ompi_");
         exported.retain(|name, _| !open_mpis(name) && !is_fortrans(name) && name != "MPIR_Dup_fn");
-        assert_eq!(exported.into_keys().collect::<Vec<_>>(), ["Hawser_end_job", "Hawser_set_language"]);
+        let private: &[&str] = match abi {
+            Standard => &["Hawser_end_job", "Hawser_fail_path", "Hawser_name_path", "Hawser_set_language"],
+            _ => &["Hawser_end_job", "Hawser_set_language"],
+        };
+        assert_eq!(exported.into_keys().collect::<Vec<_>>(), private);
     }
     assert_eq!(exports(&prefix().join("lib/hawser/openmpi/libmpi.so.40")), BTreeMap::new());
 }

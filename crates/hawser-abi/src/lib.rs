@@ -10,6 +10,7 @@
 mod abi;
 mod arg;
 mod body;
+mod drill;
 mod failure;
 mod fast_path;
 mod generated;

@@ -19,8 +19,8 @@
 //! [`control`] has the messages between the two, and [`control_link`] carries them through network faults. Both
 //! processes are event loops on one thread, around a [`poller`].
 //!
-//! The other commands stand alone: [`compiler`] is the wrappers, [`fabric`] is `devices`, `doctor` and `perf`, and
-//! [`explain`], [`inspect`], [`info`] and [`shell`] are the rest of `hawser`.
+//! The other commands stand alone: [`compiler`] is the wrappers, [`fabric`] is `devices`, `doctor`, `perf` and
+//! `selftest`, and [`explain`], [`inspect`], [`info`] and [`shell`] are the rest of `hawser`.
 //!
 //! A *peer* here is another MPI, Open MPI or MPICH, and the *swap* is putting its binaries on Hawser.
 
@@ -64,6 +64,7 @@ Hawser is an MPI runtime for RDMA clusters.
 
 Usage: hawser COMMAND
 
+  selftest    Check that jobs work on these hosts, and how fast: hawser selftest [HOST...]
   devices     List this host's RDMA ports, and which of them Hawser would use
   doctor      Check hosts and test every rail between them: hawser doctor [HOST...]
   perf        Measure latency and bandwidth between two hosts: hawser perf A B

@@ -5,11 +5,15 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use hawser_boot::{SETTINGS, Setting};
 
+use crate::fabric::SELFTEST_HELP;
 use crate::{HELP, VERSION, compiler, mpirun, show};
 
 pub fn main(file: &str) -> Result<ExitCode> {
     show(match file {
         "hawser.1" => page("hawser", "set up and diagnose Hawser", HELP, &settings()),
+        "hawser-selftest.1" => {
+            page("hawser-selftest", "check that MPI jobs work on a cluster", SELFTEST_HELP, "")
+        }
         "mpirun.1" => page("mpirun", "start an MPI job", &mpirun::help(), ""),
         "mpicc.1" => page("mpicc", "compile an MPI program", compiler::HELP, ""),
         "settings.md" => settings_table(),
@@ -50,7 +54,7 @@ fn page(name: &str, summary: &str, help: &str, more: &str) -> String {
         text += &entry(line)
             .map_or_else(|| format!(".PP\n{}", roff(line)), |(term, meaning)| item(term, meaning));
     }
-    let others = ["hawser", "mpicc", "mpirun"].into_iter().filter(|other| *other != name);
+    let others = ["hawser", "hawser-selftest", "mpicc", "mpirun"].into_iter().filter(|other| *other != name);
     text + more
         + ".SH SEE ALSO\n"
         + &Vec::from_iter(others.map(|other| format!("{other}(1)"))).join(", ")

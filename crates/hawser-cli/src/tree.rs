@@ -32,6 +32,11 @@ impl Tree {
         self.0.join("share/hawser").join(abi).join("modules.F90")
     }
 
+    /// The MPI program of `hawser selftest`.
+    pub fn selftest(&self) -> PathBuf {
+        self.lib().join("hawser/selftest")
+    }
+
     /// A link to this binary, so that the command for a remote shell is one word.
     pub fn daemon(&self) -> PathBuf {
         self.lib().join("hawser/hawserd")

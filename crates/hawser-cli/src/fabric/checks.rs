@@ -41,7 +41,7 @@ pub fn judge(hosts: &[HostReport], tests: &[Test], report: &mut Report) {
     report.notes.extend(notes(hosts));
 }
 
-fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+pub fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let names = Vec::from_iter(names);
     match names.split_at_checked(MOST_NAMES) {
         Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use hawser_diagnose::{Finding, Report, Severity};
 
 use super::job::{self, LONGEST_SILENCE, RankTask};
@@ -13,31 +13,43 @@ use super::{Options, checks, localize, strings};
 const CALLS_AT_ONCE: usize = 32;
 const CALL_PATIENCE: Duration = Duration::from_secs(30);
 
-pub fn main(options: &Options) -> Result<ExitCode> {
-    let mut hosts = crate::mpirun::host_names(&options.hosts, &options.host_files)?;
+/// Leaves in `hosts` those that can start a job.
+pub fn examine(options: &Options, hosts: &mut Vec<String>) -> Result<(Examination, Report)> {
     let task = RankTask::Doctor { root: options.root.clone(), all_pairs: options.all_pairs };
     let mut report = Report::default();
-    let examination = match job::run(options, &hosts, &task, LONGEST_SILENCE) {
+    let examination: Examination = match job::run(options, hosts, &task, LONGEST_SILENCE) {
         Ok(examination) => examination,
         Err(error) => {
-            let absent = call_each(options, &hosts);
+            let absent = call_each(options, hosts);
             hosts.retain(|host| absent.iter().all(|finding| finding.r#where != *host));
             if absent.is_empty() || hosts.is_empty() {
-                bail!(error);
+                return Err(error);
             }
             report.findings = absent;
-            job::run(options, &hosts, &task, LONGEST_SILENCE)?
+            job::run(options, hosts, &task, LONGEST_SILENCE)?
         }
     };
-    let Examination { hosts, tests } = examination;
-    localize::judge(&hosts, &tests, &mut report);
-    checks::judge(&hosts, &tests, &mut report);
+    localize::judge(&examination.hosts, &examination.tests, &mut report);
+    checks::judge(&examination.hosts, &examination.tests, &mut report);
     report.findings.sort_by_key(|finding| finding.severity);
+    Ok((examination, report))
+}
+
+impl Examination {
+    /// How many of the tests did.
+    pub fn passed(&self) -> usize {
+        self.tests.iter().filter(|test| test.outcome == Outcome::Sound).count()
+    }
+}
+
+pub fn main(options: &Options) -> Result<ExitCode> {
+    let mut names = crate::mpirun::host_names(&options.hosts, &options.host_files)?;
+    let (examination, mut report) = examine(options, &mut names)?;
+    let (passed, Examination { hosts, tests }) = (examination.passed(), examination);
     let mut text = Vec::new();
     if options.json {
         report.write_json(&mut text)?;
     } else {
-        let passed = tests.iter().filter(|test| test.outcome == Outcome::Sound).count();
         report.notes.push(match (hosts.len(), tests.len()) {
             (1, _) => {
                 format!("Checked {} alone. Name more hosts to test the links between them.", hosts[0].name)

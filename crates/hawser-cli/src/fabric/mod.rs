@@ -1,6 +1,6 @@
-//! `hawser devices`, `hawser doctor` and `hawser perf`: what is wrong with the hosts and the links between them.
+//! `hawser devices`, `doctor`, `perf` and `selftest`: what is wrong with the hosts and the links between them.
 //!
-//! The last two run a job of this same program, one rank a host, so they see what a job sees. Its ranks only
+//! The last three run a job of this same program, one rank a host, so they see what a job sees. Its ranks only
 //! measure (`host`, `rail_tests`, `perf`); the command that started them judges (`checks`, `localize`).
 
 mod checks;
@@ -13,18 +13,20 @@ mod lockstep;
 mod perf;
 mod plot;
 mod rail_tests;
+mod selftest;
 mod sysfs;
 
 use std::ffi::OsString;
 use std::io::{Write, stderr};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use hawser_diagnose::{Status, printable};
 use lexopt::prelude::*;
 
-pub const COMMANDS: [&str; 4] = ["devices", "doctor", "perf", job::RANK_COMMAND];
+pub const COMMANDS: [&str; 5] = ["devices", "doctor", "perf", "selftest", job::RANK_COMMAND];
 
 const HELP: &str = "\
 Usage: hawser devices [--root DIR]
@@ -46,6 +48,23 @@ perf measures latency and bandwidth between two hosts, on the path that a job wo
 The exit status is 0 when healthy, 1 with findings, and 2 if the command itself failed.
 ";
 
+pub const SELFTEST_HELP: &str = "\
+Usage: hawser selftest [HOST...] [OPTION...]
+
+Checks that MPI jobs work on the hosts (or the allocation's, or this one), in under two minutes. It needs no compiler and no root.
+It tests every rail, messages, collectives, one-sided calls, files, GPU buffers, and a failover within its own job.
+It prints what the adapters grant, the speeds and a verdict, fit to paste into a bug report.
+
+  --dir DIR             Also check MPI-IO, on a file that it makes and removes in DIR, which the hosts must share
+  --json                Print JSON
+  --ranks-per-host N    Run so many ranks on each host (2)
+  --time-limit SECONDS  Give up after this long (110), and on any one job after a third of it
+  --hostfile FILE       Check the hosts in FILE
+  --agent CMD           Reach hosts by CMD HOST COMMAND, not ssh or srun
+
+The exit status is 0 if all passed, 1 if a check failed or warned, and 2 if the command itself failed.
+";
+
 const MOST_SECONDS: f64 = 600.0;
 
 #[derive(Default)]
@@ -58,6 +77,11 @@ struct Options {
     root: Option<String>,
     seconds: Option<f64>,
     svg: Option<PathBuf>,
+    folder: Option<PathBuf>,
+    ranks_per_host: Option<u32>,
+    time_limit: Option<Duration>,
+    /// Set by the command, once its clock runs.
+    limit: Option<job::TimeLimit>,
 }
 
 /// `command` is one of [`COMMANDS`].
@@ -68,6 +92,8 @@ pub fn main(command: &str, arguments: &[OsString]) -> ExitCode {
             command,
             parse(command, arguments).map_err(|error| anyhow!("{error}; see hawser {command} --help"))?,
         ) {
+            ("selftest", None) => crate::show(SELFTEST_HELP),
+            ("selftest", Some(options)) => selftest::main(options),
             (_, None) => crate::show(HELP),
             ("devices", Some(options)) => devices::main(&options),
             ("doctor", Some(options)) => doctor::main(&options),
@@ -91,9 +117,9 @@ fn parse(command: &str, arguments: &[OsString]) -> Result<Option<Options>> {
             ("devices" | "doctor", Long("root")) => {
                 options.root = Some(std::path::absolute(parser.value()?)?.into_os_string().string()?);
             }
-            ("doctor" | "perf", Value(host)) => options.hosts.push(host.clone().string()?),
-            ("doctor" | "perf", Long("agent")) => options.agent = Some(parser.value()?),
-            ("doctor", Long("hostfile")) => options.host_files.push(parser.value()?.into()),
+            ("doctor" | "perf" | "selftest", Value(host)) => options.hosts.push(host.clone().string()?),
+            ("doctor" | "perf" | "selftest", Long("agent")) => options.agent = Some(parser.value()?),
+            ("doctor" | "selftest", Long("hostfile")) => options.host_files.push(parser.value()?.into()),
             ("doctor", Long("all-pairs")) => options.all_pairs = true,
             ("perf", Long("svg")) => options.svg = Some(parser.value()?.into()),
             ("perf", Long("seconds")) => {
@@ -103,6 +129,16 @@ fn parse(command: &str, arguments: &[OsString]) -> Result<Option<Options>> {
                     "--seconds takes more than 0 and at most {MOST_SECONDS}"
                 );
                 options.seconds = Some(seconds);
+            }
+            ("selftest", Long("dir")) => options.folder = Some(std::path::absolute(parser.value()?)?),
+            ("selftest", Long("ranks-per-host")) => {
+                options.ranks_per_host = Some(parser.value()?.parse()?);
+                ensure!(options.ranks_per_host > Some(0), "--ranks-per-host takes at least 1");
+            }
+            ("selftest", Long("time-limit")) => {
+                let seconds: u32 = parser.value()?.parse()?;
+                ensure!(seconds > 0, "--time-limit takes at least 1");
+                options.time_limit = Some(Duration::from_secs(seconds.into()));
             }
             _ => return Err(argument.unexpected().into()),
         }

@@ -43,18 +43,28 @@ pub struct Row {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Measurement {
-    rows: Vec<Row>,
+    pub rows: Vec<Row>,
     /// The first host's devices that carried a fair share of the bytes.
     path: Vec<String>,
     is_rdma: bool,
     /// Of those rails together, each at its slower end. `None` if one is not hardware.
-    link_gigabits: Option<f64>,
+    pub link_gigabits: Option<f64>,
     /// Both hosts have RDMA ports that are up and allowed.
     could_be_rdma: bool,
     /// The round trips of the smallest size that took as long as a lost packet does.
     stalls: usize,
     mishaps: Vec<String>,
     failure: Option<String>,
+}
+
+impl Measurement {
+    fn transport(&self) -> &'static str {
+        if self.is_rdma { "RDMA" } else { "TCP" }
+    }
+
+    pub fn title(&self, near: &str, far: &str) -> String {
+        format!("{near} to {far}, by {} over {}", self.transport(), self.path.join(" and "))
+    }
 }
 
 impl Row {
@@ -159,8 +169,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     let patience = LONGEST_SILENCE + Duration::from_secs_f64(seconds);
     let all: Measurement = job::run(options, &hosts, &RankTask::Perf { seconds }, patience)?;
     let report = judge(&all, &format!("hawser doctor {} {}", hosts[0], hosts[1]));
-    let transport = if all.is_rdma { "RDMA" } else { "TCP" };
-    let title = format!("{} to {}, by {transport} over {}", hosts[0], hosts[1], all.path.join(" and "));
+    let (transport, title) = (all.transport(), all.title(&hosts[0], &hosts[1]));
     let title = hawser_diagnose::printable(&title);
     let mut text = Vec::new();
     if options.json {
@@ -209,7 +218,7 @@ fn show_rows(rows: &[Row]) -> Result<Vec<u8>> {
     table([heading].into_iter().chain(rows.iter().map(row)))
 }
 
-fn judge(all: &Measurement, doctor: &str) -> Report {
+pub fn judge(all: &Measurement, doctor: &str) -> Report {
     let (mut findings, mut notes) = (Vec::new(), Vec::new());
     let advice = format!("Run {doctor}, with a third host if there is one, to find the port at fault.");
     let mut find =

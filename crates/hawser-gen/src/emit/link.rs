@@ -13,6 +13,12 @@ fn functions(abi: Abi) -> Vec<(String, String)> {
     // How one of our libraries ends the job through another that is in the same process.
     let mut functions = vec![("Hawser_end_job".to_owned(), "hawser_end_job".to_owned())];
     functions.push(("Hawser_set_language".to_owned(), "hawser_set_language".to_owned()));
+    if abi == Abi::Standard {
+        // For the program of `hawser selftest`.
+        functions.extend(
+            ["fail_path", "name_path"].map(|name| (format!("Hawser_{name}"), format!("hawser_{name}"))),
+        );
+    }
     for procedure in procedures().into_iter().chain(extensions(abi)) {
         let named = |prefix| (format!("{prefix}_{}", procedure.name), procedure.symbol(abi));
         functions.extend(procedure.prefixes(abi).into_iter().map(named));

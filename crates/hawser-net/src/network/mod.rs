@@ -19,6 +19,7 @@
 mod coalescing;
 mod connection_cache;
 mod disconnect;
+mod drill;
 mod failure;
 mod inbound;
 mod link;

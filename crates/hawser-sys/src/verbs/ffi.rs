@@ -67,7 +67,7 @@ structs! {
     prefix ibv_qp { unused: [usize; 6], handle: u32, qp_num: u32 }
     whole ibv_device_attr {
         unused_a: [u64; 13], hw_ver: u32, max_qp: c_int, max_qp_wr: c_int, unused_c: [u32; 4], max_cqe: c_int,
-        unused_d: [u32; 2], max_qp_rd_atom: c_int, unused_e: [u32; 2], max_qp_init_rd_atom: c_int,
+        max_mr: c_int, unused_d: [u32; 1], max_qp_rd_atom: c_int, unused_e: [u32; 2], max_qp_init_rd_atom: c_int,
         unused_f: [u32; 13], max_srq: c_int, max_srq_wr: c_int, max_srq_sge: c_int, unused_g: [u8; 3],
         phys_port_cnt: u8,
     }

@@ -3,6 +3,7 @@
 //! Each object keeps alive what it was made from, so they are destroyed in a legal order. The library
 //! is thread-safe, and so is everything here.
 
+mod benchmark;
 mod ffi;
 mod library;
 mod manager;
@@ -17,6 +18,7 @@ use std::{fs, io, mem};
 
 use zerocopy::transmute;
 
+pub use self::benchmark::Limits;
 use self::ffi::*;
 use self::library::Library;
 pub use self::manager::{CmId, ConnectParams};
