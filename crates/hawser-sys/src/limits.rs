@@ -1,9 +1,11 @@
 //! Limits on a process: the soft ones, which it may raise by itself, and that on memory.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 /// Raises a soft limit by `more`, as far as the hard one allows. Returns the limits as they were.
 pub fn raise(resource: Resource, more: u64) -> Rlimit {
@@ -14,6 +16,17 @@ pub fn raise(resource: Resource, more: u64) -> Rlimit {
     // What then fails for want of the resource says so itself.
     _ = setrlimit(resource, Rlimit { current, ..limit });
     limit
+}
+
+/// How much memory this process may pin. `None` if there is no limit, or if the kernel exempts it.
+pub fn memlock_bytes() -> Option<u64> {
+    /// The inode of the first user namespace. The capability counts in no other.
+    const INITIAL_NAMESPACE: u64 = 0xefff_fffd;
+    let is_exempt = || {
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+            && fs::metadata("/proc/self/ns/user").is_ok_and(|namespace| namespace.ino() == INITIAL_NAMESPACE)
+    };
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt())
 }
 
 /// The host's memory, or as much of it as this process's control groups allow.

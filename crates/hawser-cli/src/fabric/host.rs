@@ -110,7 +110,7 @@ impl HostReport {
             name: config.host.clone(),
             version: crate::VERSION.into(),
             kernel: rustix::system::uname().release().to_string_lossy().into(),
-            memlock: getrlimit(Resource::Memlock).maximum,
+            memlock: hawser_sys::limits::memlock_bytes().and(getrlimit(Resource::Memlock).maximum),
             open_files: getrlimit(Resource::Nofile).maximum,
             wants_rdma: config.rdma,
             ports,

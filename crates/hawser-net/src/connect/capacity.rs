@@ -47,7 +47,7 @@ impl Endpoint {
     pub fn connection_limit(&self, ranks: usize) -> NonZeroUsize {
         let resources = Resources {
             descriptors: getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX),
-            lockable_bytes: getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX),
+            lockable_bytes: hawser_sys::limits::memlock_bytes().unwrap_or(u64::MAX),
             memory_bytes: hawser_sys::limits::memory_bytes(),
             ports: self.inventory.ports.iter().flatten().map(|port| port.capacity()).collect(),
         };

@@ -6,7 +6,7 @@ use hawser_boot::Fabric;
 use hawser_sys::interfaces::Interface;
 use hawser_sys::locality::Locality;
 use hawser_sys::verbs::{self, Device, PortAttributes};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use super::pairing::FULL_MEMBER;
 use super::slots::SLOT_BYTES;
@@ -84,7 +84,7 @@ pub(crate) fn open_rails(
     if !ports.is_empty() {
         hawser_sys::limits::raise(Resource::Memlock, u64::MAX);
     }
-    let limit = getrlimit(Resource::Memlock).current;
+    let limit = hawser_sys::limits::memlock_bytes();
     let lockable = limit.map_or(usize::MAX, |bytes| bytes as usize / LIMIT_PER_SLOT);
     let share = (RECEIVE_SLOTS.min(lockable) / (already_open + ports.len()).max(1)).max(MIN_RECEIVE_SLOTS);
     let sizes =

@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use hawser_sys::gpu::{self, Gpu};
 use hawser_sys::unmap_monitor::UnmapMonitor;
 use hawser_sys::verbs::{Device, Region, Rights};
-use rustix::process::{Resource, getrlimit};
 
 use super::cache::{Cache, Ticket};
 use crate::rail::{IoVec, Registration};
@@ -23,7 +22,7 @@ fn cache() -> Option<MutexGuard<'static, Cache<Region>>> {
 fn start_cache(device: &Device) -> Option<Mutex<Cache<Region>>> {
     // Where pinned pages are hidden from a forked child, they must not stay pinned.
     let monitor = device.pins_survive_fork().then(UnmapMonitor::start)??;
-    let lockable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
+    let lockable = hawser_sys::limits::memlock_bytes().unwrap_or(u64::MAX);
     Some(Mutex::new(Cache::new(monitor, MAX_CACHED_BYTES.min(lockable / 2) as usize)))
 }
 
