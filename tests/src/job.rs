@@ -138,6 +138,15 @@ impl Running {
         assert!(seen, "{text:?} was not printed {times} times by {}", self.transcript());
     }
 
+    /// Waits until `text` has been printed, but fails at once if the command ends first.
+    #[track_caller]
+    pub fn expect_while_running(&mut self, text: &str) {
+        wait_until(self.deadline, || {
+            self.child.try_wait().unwrap().is_some() || self.stdout().contains(text)
+        });
+        assert!(self.stdout().contains(text), "{text:?} was not printed by {}", self.transcript());
+    }
+
     /// The job's live processes.
     pub fn processes(&self) -> Vec<Pid> {
         let mark = format!("{MARK_VARIABLE}={}", self.mark);

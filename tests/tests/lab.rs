@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hawser_tests::{
     Abi, Job, Outcome, Running, TestDriver, cannot_run, compile, compile_with, have, prefix, repository,
-    wait_until,
+    verbs_program, wait_until,
 };
 use tempfile::TempDir;
 
@@ -44,6 +44,7 @@ impl Lab {
         .map(|name| compile(name, Abi::Standard));
         Job::new("cp").arg("-R").arg(prefix()).args(programs).arg(&share).run().healthy();
         fs::copy(compile_with("gpu/traffic", Abi::Standard, &["-ldl"]), share.join("gpu-traffic")).unwrap();
+        fs::copy(verbs_program("probes"), share.join("probes")).unwrap();
         TestDriver::Cuda.build(&share);
         // The first boot on a machine installs QEMU and fetches a kernel.
         let mut boot =
@@ -137,6 +138,13 @@ const TWO_NODES: &str = "-H node0,node1";
 /// How soon a second rail joins in is a matter of timing, so short jobs that count bytes have just one.
 const ONE_RAIL: &str = "-H node0,node1 -x HAWSER_DEVICES=rxe0";
 const FOUR_RANKS: &str = "--oversubscribe -H node0:2,node1:2 -x HAWSER_DEVICES=rxe0";
+
+/// The group `model` holds every profile of the model fabric to the same answers.
+fn soft_roce_answers_the_probes_as_the_model_does(lab: &Lab) {
+    let expected = fs::read_to_string(repository().join("tests/programs/verbs/probes.txt")).unwrap();
+    let probes = lab.folder.path().join("share/probes");
+    assert_eq!(lab.run(&["exec", "lab@node0", probes.to_str().unwrap()]), expected);
+}
 
 fn rdma_is_chosen_and_long_messages_are_read_not_sent(lab: &Lab) {
     let bytes = carried_by(&lab.soak(ONE_RAIL, ""), &["rdma rxe0:1"])[0];
@@ -408,6 +416,7 @@ fn jobs_run_over_soft_roce() {
     let lab = Lab::boot(&[]);
     rdma_is_chosen_and_long_messages_are_read_not_sent(&lab);
     lammps_gives_its_usual_figures_over_rdma(&lab);
+    soft_roce_answers_the_probes_as_the_model_does(&lab);
     the_choice_of_transports_is_obeyed(&lab);
     a_low_memlock_means_copies_and_then_tcp_with_one_notice(&lab);
     lists_of_devices_are_obeyed(&lab);
