@@ -7,9 +7,12 @@
  * the batch near or far; it is dropped if the label changed. With more than two ranks the label is "any".
  *
  * Between hosts, PAGE is the folder of a Soft-RoCE port's counters instead. The label is then "any", and two
- * more lines give the "packets" and "sends" of one operation, both ways together. */
+ * more lines give the "packets" and "sends" of one operation, both ways together. On the model fabric, PAGE is the
+ * word "model", and such lines give what the adapters of both hosts were asked to do. */
+#define _GNU_SOURCE
 #include <fcntl.h>
 #include <mpi.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,9 +31,11 @@ static MPI_Datatype strided;
 static MPI_Request requests[MATCHED];
 static MPI_Status statuses[MATCHED];
 static _Atomic long *line;
-static MPI_Win counters;
+static MPI_Win exposed;
+static void *exposed_memory;
 static long fetches, miscounted;
 static const char *port_counters;
+static int is_on_model;
 
 static double now(void) {
     struct timespec t;
@@ -88,22 +93,36 @@ static int alltoall(int bytes) {
 static int fetch(int bytes) {
     long one = bytes / 8, seen;
     if (rank != 0) return 1;
-    MPI_Fetch_and_op(&one, &seen, MPI_LONG, 1, 0, MPI_SUM, counters);
-    MPI_Win_flush(1, counters);
+    MPI_Fetch_and_op(&one, &seen, MPI_LONG, 1, 0, MPI_SUM, exposed);
+    MPI_Win_flush(1, exposed);
     miscounted |= seen != fetches;
     fetches += one;
+    return 1;
+}
+
+static int put(int bytes) {
+    if (rank != 0) return 1;
+    MPI_Put(out, bytes, MPI_BYTE, 1, 0, bytes, MPI_BYTE, exposed);
+    MPI_Win_flush(1, exposed);
+    return 1;
+}
+
+static int get(int bytes) {
+    if (rank != 0) return 1;
+    MPI_Get(in, bytes, MPI_BYTE, 1, 0, bytes, MPI_BYTE, exposed);
+    MPI_Win_flush(1, exposed);
     return 1;
 }
 
 static const struct pattern {
     const char *name;
     int (*round)(int bytes);
-} PATTERNS[] = {{"latency", latency}, {"stream", stream},       {"vector", vector},
-                {"match", match},     {"allreduce", allreduce}, {"alltoall", alltoall}, {"fetch", fetch}};
+} PATTERNS[] = {{"latency", latency},   {"stream", stream}, {"vector", vector}, {"match", match}, {"allreduce", allreduce},
+                {"alltoall", alltoall}, {"fetch", fetch},   {"put", put},       {"get", get}};
 
 static const char *distance(void) {
     static long turn;
-    if (size != 2 || port_counters) return "any";
+    if (size != 2 || !line) return "any";
     double start = 0;
     for (int i = -10; i < BOUNCES; i++, turn += 2) {
         if (i == 0) start = now();
@@ -129,17 +148,20 @@ static void fail(const char *what, const char *detail) {
     MPI_Abort(MPI_COMM_WORLD, 2);
 }
 
-/* Only for the case that uses it, since a window changes how some runtimes poll. */
-static void open_counters(void) {
-    long *counter;
-    MPI_Win_allocate(sizeof *counter, sizeof *counter, MPI_INFO_NULL, MPI_COMM_WORLD, &counter, &counters);
-    *counter = fetches = 0;
-    MPI_Win_lock_all(0, counters);
+/* Only for the cases that use it, since a window changes how some runtimes poll. */
+static void open_window(const struct pattern *pattern, int bytes) {
+    MPI_Win_allocate(bytes, 8, MPI_INFO_NULL, MPI_COMM_WORLD, &exposed_memory, &exposed);
+    memcpy(exposed_memory, pattern->round == get ? out : in, bytes);
+    fetches = 0;
+    MPI_Win_lock_all(0, exposed);
 }
 
-static void close_counters(const char *name) {
-    MPI_Win_unlock_all(counters);
-    MPI_Win_free(&counters);
+static void close_window(const char *name, const struct pattern *pattern, int bytes) {
+    MPI_Win_sync(exposed);
+    if (pattern->round == put && rank == 1) miscounted |= memcmp(exposed_memory, out, bytes);
+    if (pattern->round == get && rank == 0) miscounted |= memcmp(in, out, bytes);
+    MPI_Win_unlock_all(exposed);
+    MPI_Win_free(&exposed);
     if (miscounted) fail("wrong data in", name);
 }
 
@@ -171,6 +193,47 @@ static void count_traffic(const char *name, const struct pattern *pattern, int b
     if (rank == 0) printf("%s sends %.4f\n", name, (sends[1] - sends[0]) / operations);
 }
 
+/* A label, and the model's counters that add up to it. Each host has its own count of hops, and both are alike. */
+static const struct {
+    const char *label, *counters;
+    double weight;
+} MODEL_COUNTS[] = {{"doorbells", " doorbells ", 1},
+                    {"work-requests", " sends writes reads atomics ", 1},
+                    {"completions", " completions ", 1},
+                    {"round-trips", " hops ", 0.25}};
+enum { MODEL_LABELS = sizeof MODEL_COUNTS / sizeof *MODEL_COUNTS };
+
+static void add_model_counts(double *sums, double sign) {
+    char word[64], name[70];
+    MPI_Barrier(MPI_COMM_WORLD);
+    FILE *lines = rank == 0 ? popen("model-fabric counts", "r") : NULL;
+    for (double value; lines && fscanf(lines, "%*s %*s %63s %lf", word, &value) == 2;) {
+        sprintf(name, " %s ", word);
+        for (int i = 0; i < MODEL_LABELS; i++)
+            if (strstr(MODEL_COUNTS[i].counters, name)) sums[i] += sign * value * MODEL_COUNTS[i].weight;
+    }
+    if (rank == 0 && (!lines || pclose(lines))) fail("cannot read", "the model's counts");
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
+static void count_on_model(const char *name, const struct pattern *pattern, int bytes) {
+    double sums[MODEL_LABELS] = {0};
+    long operations = 0;
+    add_model_counts(sums, -1);
+    while (operations < 2048) operations += pattern->round(bytes);
+    add_model_counts(sums, 1);
+    for (int i = 0; rank == 0 && i < MODEL_LABELS; i++)
+        printf("%s %s %.2f\n", name, MODEL_COUNTS[i].label, sums[i] / operations);
+}
+
+/* The model's hosts share this machine's CPUs, and each would bind its rank to the first. */
+static void take_own_cpu(void) {
+    cpu_set_t cpus;
+    CPU_ZERO(&cpus);
+    CPU_SET(rank, &cpus);
+    if (sched_setaffinity(0, sizeof cpus, &cpus)) fail("cannot bind", "a rank to its CPU");
+}
+
 /* A case is PATTERN:BYTES, with the bytes a multiple of 8. */
 static void measure(const char *name, int batches) {
     const struct pattern *pattern = NULL;
@@ -184,7 +247,8 @@ static void measure(const char *name, int batches) {
     long operations;
     double seconds;
     memset(in, 0, POOL);
-    if (pattern->round == fetch) open_counters();
+    int has_window = pattern->round == fetch || pattern->round == put || pattern->round == get;
+    if (has_window) open_window(pattern, bytes);
     timed(pattern, bytes, 1, &operations);
     while ((seconds = timed(pattern, bytes, rounds, &operations)) < BATCH_SECONDS / 3) rounds *= 2;
     rounds = 1 + rounds * BATCH_SECONDS / seconds;
@@ -194,8 +258,9 @@ static void measure(const char *name, int batches) {
         if (strcmp(before, distance()) == 0 && rank == 0) printf("%s %s %.4f\n", name, before, seconds / operations * 1e6);
     }
     if (port_counters) count_traffic(name, pattern, bytes);
-    if (pattern->round == fetch) {
-        close_counters(name);
+    if (is_on_model) count_on_model(name, pattern, bytes);
+    if (has_window) {
+        close_window(name, pattern, bytes);
         return;
     }
     int last = bytes / 8 - 1 - (pattern->round == vector ? 3 : 0);
@@ -224,7 +289,8 @@ int main(int argc, char **argv) {
         show_memory();
     } else if (argc > 3) {
         struct stat page;
-        if (stat(argv[1], &page) == 0 && S_ISDIR(page.st_mode)) port_counters = argv[1];
+        if ((is_on_model = strcmp(argv[1], "model") == 0)) take_own_cpu();
+        else if (stat(argv[1], &page) == 0 && S_ISDIR(page.st_mode)) port_counters = argv[1];
         else line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
         out = aligned_alloc(4 * KIB, POOL), in = aligned_alloc(4 * KIB, POOL);
         if (line == MAP_FAILED || !out || !in) fail("cannot allocate memory or map", argv[1]);

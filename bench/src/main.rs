@@ -28,6 +28,8 @@ const TWO_RANK_CASES: [&str; 10] = [
     "match:8",
     "fetch:8",
 ];
+const MODEL_CASES: [&str; 6] =
+    ["latency:8", "latency:4096", "latency:32768", "latency:1048576", "put:8", "get:8"];
 const START_CASE: &str = "start to finish";
 /// Few batches a turn and many turns, so that every runtime meets the machine in each of its moods.
 const BATCHES_PER_TURN: &str = "4";
@@ -103,6 +105,7 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
         Suite::Start => ("An empty job", &[START_CASE][..]),
         Suite::BigStart => ("An empty job of 256 ranks", &[START_CASE, "memory"][..]),
         Suite::Rdma => ("Soft-RoCE", &["latency:8", "stream:8", "stream:1048576"][..]),
+        Suite::Model => ("The model fabric", &MODEL_CASES[..]),
         Suite::Counts | Suite::SlowLinks => return cluster::run(suite, options).and(Ok(String::new())),
         Suite::Netpipe | Suite::Imb | Suite::Applications => {
             return run_third_party(suite, runtimes, options);
@@ -122,6 +125,10 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
                 &options.lab,
                 command.args([LAB_COUNTERS, BATCHES_PER_LAB_TURN]).args(cases),
             )?;
+        } else if suite == Suite::Model {
+            let fabric = options.lab.with_file_name("model-fabric");
+            let job = command.args(["model", BATCHES_PER_TURN]).args(cases);
+            *command = runtimes::on_model(&fabric, options.open_mpi_5.as_deref(), job);
         } else {
             command.arg(&page).arg(BATCHES_PER_TURN).args(cases);
         }

@@ -30,6 +30,9 @@ pub enum Suite {
     SlowLinks,
     /// Two ranks over one Soft-RoCE rail in the lab. It needs root, and runs only when named.
     Rdma,
+    /// Two ranks over one rail of the model fabric's mlx5-ib, beside UCX's rc_verbs, with the adapters' counts for each
+    /// operation. It needs root, and runs only when named.
+    Model,
     /// NetPIPE over shared memory, at every size, and a plot of it. This and the next two run only when named.
     Netpipe,
     /// Every benchmark and size of IMB-MPI1, whose binary is built for MPICH alone.
@@ -100,6 +103,19 @@ pub fn in_lab(lab: &Path, command: &Command) -> Result<Command> {
     Ok(remote)
 }
 
+/// The same command, run on the first host of a model fabric of its own.
+pub fn on_model(fabric: &Path, open_mpi_5: Option<&Path>, command: &Command) -> Command {
+    let mut modelled = Command::new(fabric);
+    modelled.args(["--profile", "mlx5-ib", "--rails", "1"]);
+    if let Some(library) =
+        open_mpi_5.map(|tree| tree.join("lib/libibverbs.so.1")).filter(|file| file.exists())
+    {
+        modelled.arg("--cover").arg(library);
+    }
+    modelled.arg("--").arg(command.get_program()).args(command.get_args());
+    modelled
+}
+
 impl Runtime {
     /// `None` where this runtime has nothing to add.
     pub fn command(&self, suite: Suite) -> Option<Command> {
@@ -123,8 +139,13 @@ impl Runtime {
             (Family::Mpich | UCX, Suite::BigStart) => return None,
             (Family::Hawser, Suite::Rdma) => "-H node0,node1 -x HAWSER_DEVICES=rxe0:1",
             (UCX, Suite::Rdma) => "-H node0,node1 -x UCX_NET_DEVICES=rxe0:1",
-            // Only UCX can use Soft-RoCE.
-            (_, Suite::Rdma) => return None,
+            (Family::Hawser, Suite::Model) => "-H node0,node1 --bind-to none",
+            (UCX, Suite::Model) => {
+                "-H node0,node1 --bind-to none --mca plm_ssh_agent model-agent --mca osc ucx \
+                 -x UCX_TLS=rc_verbs,ud_verbs,self"
+            }
+            // Of the peers, only UCX uses verbs.
+            (_, Suite::Rdma | Suite::Model) => return None,
             (Family::Hawser, Suite::Tcp) => "-x HAWSER_TRANSPORTS=tcp",
             (Family::Hawser, Suite::Crowded | Suite::BigStart) => "--oversubscribe",
             (UCX, Suite::Tcp) => "-x UCX_TLS=tcp,self -x UCX_NET_DEVICES=lo",
