@@ -101,6 +101,17 @@ impl Tree {
         tree
     }
 
+    /// Amazon's adapter, whose link layer the kernel does not name.
+    fn efa(root: PathBuf) -> Tree {
+        let tree = Tree(root);
+        tree.adapter("rdmap0s6", 0, &[]);
+        tree.device("rdmap0s6", "node_type 7: unspecified");
+        tree.device("rdmap0s6/ports/1", "state 4: ACTIVE\nrate 100 Gb/sec (4X EDR)\nlink_layer Unknown");
+        symlink("../../bus/pci/drivers/efa", tree.0.join("sys/class/infiniband/rdmap0s6/device/driver"))
+            .unwrap();
+        tree
+    }
+
     fn devices(&self) -> Job {
         tool("hawser").args(["devices", "--root"]).arg(&self.0)
     }
@@ -162,6 +173,41 @@ fn devices_lists_the_ports_of_each_driver_with_their_use() {
         [&json!("mlx5_1:1"), &json!(true), &json!("1\\u{1b}[2J")]
     );
     assert_eq!(port["gids"][3], json!({"index": 3, "address": "10.0.1.5", "version": "v2"}));
+}
+
+#[test]
+fn efa_and_unknown_link_layers_are_named_as_such_and_no_provider_is_advised() {
+    let scratch = Scratch::default();
+    let tree = Tree::efa(scratch.path().into());
+    let row = |kind, why| [format!("rdmap0s6:1 active 100 Gb/s {kind} - - 1 - - no: {why}")];
+    assert_eq!(
+        rows(tree.devices()),
+        row("EFA", "EFA adapters have no reliable connections, which Hawser needs")
+    );
+    fs::remove_file(tree.0.join("sys/class/infiniband/rdmap0s6/device/driver")).unwrap();
+    assert_eq!(rows(tree.devices()), row("unknown", "its link layer is not InfiniBand, RoCE or iWARP"));
+    assert_eq!(
+        examine(Tree::efa, |_| {}),
+        ["a", "b", "c"].map(|host| format!("tcp-fallback at {host} rdmap0s6:1"))
+    );
+}
+
+#[test]
+fn doctor_names_a_faster_port_that_a_setting_leaves_out() {
+    let scratch = Scratch::default();
+    let tree = Tree::mlx5(scratch.path().into());
+    tree.device("mlx5_0/ports/1", "rate 25 Gb/sec (1X EDR)");
+    let said = |ports| {
+        tool("hawser")
+            .args(["doctor", "--root"])
+            .arg(&tree.0)
+            .env("UCX_NET_DEVICES", ports)
+            .run()
+            .healthy()
+            .to_owned()
+    };
+    assert!(said("mlx5_0:1").contains("UCX_NET_DEVICES leaves out mlx5_1:1, which is faster"));
+    assert!(!said("mlx5_1:1").contains("faster"));
 }
 
 #[test]

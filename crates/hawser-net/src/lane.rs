@@ -5,7 +5,8 @@
 
 use hawser_proto::Peer;
 
-pub(crate) const LANES: usize = 4;
+/// One for each rail of a host with eight GPUs, so that no lane has to move when another GPU needs its own.
+pub(crate) const LANES: usize = 8;
 const RANK_BITS: u32 = u32::BITS - LANES.ilog2();
 
 pub(crate) trait Lane: Copy {

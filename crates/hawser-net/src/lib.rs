@@ -21,7 +21,7 @@
 //! | word | meaning |
 //! |---|---|
 //! | rail | A local RDMA port, or all of TCP |
-//! | route | One way to reach a host: a local RDMA port, or one of that host's IP addresses |
+//! | route | One way to reach a host: a pair of RDMA ports, or one of that host's IP addresses |
 //! | path | An open connection over a route: a socket or a queue pair |
 //! | channel | The numbered frames to and from a peer, which outlast any path |
 //! | link | All that is kept for a peer: its channel, at most one path, and its timers |
@@ -43,12 +43,13 @@ pub mod shm;
 pub mod sim;
 mod tcp;
 pub mod transport;
+mod turnstile;
 mod verbs;
 mod wait_set;
 
 pub use connect::{
     BusinessCard, Directory, Endpoint, EndpointConfig, HostInfo, MpiPort, OutOfBand, ProcessName,
-    ProcessTable, RailEnd, Reachability, wire_up,
+    ProcessTable, RailEnd, Reachability, UsablePort, wire_up,
 };
 pub use link_test::LinkTest;
 pub use network::{Full, Network, Offer, Sink, Usage};

@@ -17,6 +17,8 @@ pub enum PathEvent {
 pub enum Notice {
     /// Something happened between this host and another.
     Link { far_host: String, change: PathEvent },
+    /// Both hosts have live RDMA ports, but no two can talk, so TCP is used.
+    Unpaired { far_host: String, reason: String },
     /// A limit or a setting of this host slows the job. The text does not name the host, so that the notices of
     /// hosts which are set up alike can be merged.
     Limit(String),

@@ -204,6 +204,7 @@ pub(crate) enum ConnectorEvent {
     },
     /// That peer's address has changed, or with `None`, our own.
     NewRoutes(Option<Peer>),
+    Notice(crate::Notice),
     /// The two ends have no transport in common.
     NoTransport {
         peer: Peer,
@@ -221,6 +222,11 @@ pub(crate) trait Connector: Send {
 
     fn is_of_other_job(&self, _peer: Peer) -> bool {
         false
+    }
+
+    /// How far the route's local port is from a GPU, for comparison with other routes.
+    fn distance_from(&mut self, _gpu: &'static hawser_sys::gpu::Gpu, _route: &Route) -> u8 {
+        0
     }
 
     /// The table in which incoming connections must find a place.

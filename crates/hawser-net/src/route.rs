@@ -17,11 +17,15 @@ const STEADY_AFTER: Duration = Duration::from_secs(60);
 const SHORTEST_HOLD: Duration = Duration::from_millis(1500);
 /// With the time that a dial takes, this keeps every return within 15 s of the recovery.
 const LONGEST_HOLD: Duration = Duration::from_secs(10);
+/// For ports of different names that have never reached each other. On isolated rails, most pairs never will.
+const LONGEST_HOLD_OF_GUESS: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
     Rdma {
         port: String,
+        /// The peer's port, unless it has the same name.
+        far_port: Option<Box<str>>,
     },
     /// The interface is the one on that address's subnet.
     Tcp {
@@ -33,6 +37,14 @@ pub(crate) enum Route {
 }
 
 impl Route {
+    pub fn rdma(port: &str, far_port: &str) -> Self {
+        Self::Rdma { port: port.into(), far_port: (port != far_port).then(|| far_port.into()) }
+    }
+
+    pub fn is_rdma(&self) -> bool {
+        matches!(self, Self::Rdma { .. })
+    }
+
     pub fn transport(&self) -> &'static str {
         match self {
             Self::Rdma { .. } => "rdma",
@@ -44,7 +56,8 @@ impl Route {
 impl fmt::Display for Route {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Rdma { port } => out.write_str(port),
+            Self::Rdma { port, far_port: None } => out.write_str(port),
+            Self::Rdma { port, far_port: Some(far_port) } => write!(out, "{port} (to {far_port})"),
             Self::Tcp { to, interface, small_packets } => {
                 let tcp = if *small_packets { "TCP in small packets" } else { "TCP" };
                 match interface {
@@ -136,12 +149,15 @@ struct Record {
     held_until: Duration,
     /// The user has been told that it is down.
     is_reported: bool,
+    /// It joins ports of different names, has never been up, and nobody waits to hear of its return.
+    is_guess: bool,
 }
 
 impl Record {
     /// The jitter keeps a host's ranks from all trying at the same moment.
     fn hold(&mut self, now: Duration) {
-        let longest = LONGEST_HOLD.min(SHORTEST_HOLD * (1 << self.doublings.min(8)));
+        let longest = if self.is_guess { LONGEST_HOLD_OF_GUESS } else { LONGEST_HOLD };
+        let longest = longest.min(SHORTEST_HOLD * (1 << self.doublings.min(8)));
         self.held_until = now + longest - longest / 1024 * (FxBuildHasher.hash_one(now) % 256) as u32;
     }
 }
@@ -172,6 +188,7 @@ impl RouteHealth {
                 flaps: 0,
                 held_until: now,
                 is_reported: false,
+                is_guess: matches!(route, Route::Rdma { far_port: Some(_), .. }),
             };
             record.hold(now);
             self.table().entry(host.into()).or_default().push(record);
@@ -180,16 +197,35 @@ impl RouteHealth {
 
     /// Notes that the route's failure is reported to the user. False if it has been already.
     pub fn mark_reported(&self, host: &str, route: &Route) -> bool {
-        self.with(host, route, |record| !std::mem::replace(&mut record.is_reported, true)).unwrap_or(false)
+        let update = |record: &mut Record| {
+            record.is_guess = false;
+            !std::mem::replace(&mut record.is_reported, true)
+        };
+        self.with(host, route, update).unwrap_or(false)
     }
 
     /// Marks the route as up. Returns whether its failure was reported, so that its return must be too.
     pub fn mark_up(&self, host: &str, route: &Route, now: Duration) -> bool {
         let update = |record: &mut Record| {
             record.up_since.get_or_insert(now);
+            record.is_guess = false;
             std::mem::take(&mut record.is_reported)
         };
         self.with(host, route, update).unwrap_or(false)
+    }
+
+    /// The one failure that the user is told of when TCP is taken in place of RDMA. All ranks name the same route,
+    /// whichever they tried first, so that it is told once.
+    pub fn reason_for_tcp(
+        &self,
+        host: &str,
+        routes: &[Route],
+        failures: &[RouteFailure],
+    ) -> Option<RouteFailure> {
+        let down = routes.iter().filter(|route| route.is_rdma() && self.is_down(host, route));
+        let route = down.min_by_key(|route| (route.to_string().len(), route.to_string()))?;
+        let failure = failures.iter().find(|failure| failure.route == *route).cloned();
+        failure.or_else(|| Some(RouteFailure { route: route.clone(), cause: "it failed earlier".into() }))
     }
 
     /// Makes the route due for a retry at once.
@@ -233,7 +269,7 @@ mod tests {
     use super::*;
 
     fn routes() -> [Route; 3] {
-        ["a", "b", "c"].map(|port| Route::Rdma { port: port.into() })
+        ["a", "b", "c"].map(|port| Route::rdma(port, port))
     }
 
     /// Fails the route at `now`, and returns how long it is held down.
@@ -257,6 +293,18 @@ mod tests {
         }
         now += STEADY_AFTER;
         assert!(hold(&health, &mut now) < 1.6);
+    }
+
+    #[test]
+    fn a_far_port_that_never_answered_says_nothing_of_the_others_and_is_seldom_retried() {
+        let (health, twin, guess) = (RouteHealth::default(), Route::rdma("a", "a"), Route::rdma("a", "b"));
+        health.mark_down("far", &guess, Duration::ZERO);
+        assert!(!health.is_down("far", &twin));
+        health.mark_down("far", &twin, Duration::ZERO);
+        let tries_in_an_hour = |route| {
+            (0..3600).filter(|second| health.claim("far", route, Duration::from_secs(*second))).count()
+        };
+        assert!(tries_in_an_hour(&twin) >= 360 && tries_in_an_hour(&guess) <= 25);
     }
 
     #[test]

@@ -2,7 +2,10 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::io::Errno;
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -52,6 +55,33 @@ pub fn live_interfaces() -> io::Result<Vec<Interface>> {
         Some(())
     })?;
     Ok(found)
+}
+
+/// Readable once an interface or an address has changed. Listing them makes some drivers ask their firmware.
+pub struct InterfaceEvents(OwnedFd);
+
+impl InterfaceEvents {
+    pub fn subscribe() -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+        rustix::net::bind(&socket, &SocketAddrNetlink::new(0, groups as u32))?;
+        crate::streams::avoid_standard_numbers(socket).map(Self)
+    }
+
+    /// Whether there has been any since the last call.
+    pub fn take(&self) -> bool {
+        // The error stands for events that found no room.
+        let take_one =
+            || matches!(rustix::net::recv(&self.0, &mut [0], RecvFlags::empty()), Ok(_) | Err(Errno::NOBUFS));
+        std::iter::repeat_with(take_one).take_while(|took| *took).count() > 0
+    }
+}
+
+impl AsFd for InterfaceEvents {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
 /// Asks for a list, and passes on the fixed part and the attributes of each entry.

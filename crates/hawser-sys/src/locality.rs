@@ -1,10 +1,14 @@
-//! How near a device is to the CPU that this thread runs on, and how fast an interface is, from sysfs.
+//! How near a device is to the CPU that this thread runs on or to a GPU, and how fast an interface is, from sysfs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 /// What firmware gives for a node's distance to itself.
 const LOCAL: u8 = 10;
+/// Between two PCI devices that share no switch. Those that share one are as far apart as the bridges between them.
+const SAME_ROOT_COMPLEX: u8 = 100;
+const SAME_NODE: u8 = 101;
+const OTHER_NODE: u8 = 102;
 
 pub struct Locality {
     root: PathBuf,
@@ -45,6 +49,25 @@ impl Locality {
         self.distances.iter().find(|(other, _)| Some(*other) == node).map_or(LOCAL, |&(_, distance)| distance)
     }
 
+    /// From the PCI device at `address`, as in `0000:1b:00.0`, to an RDMA device. `None` if either is not on the bus.
+    pub fn pci_distance(&self, address: &str, device: &str) -> Option<u8> {
+        let place = |link: String| {
+            let path = fs::canonicalize(self.root.join(link)).ok()?;
+            let names = path.iter().map(|name| name.to_string_lossy().into_owned());
+            let from_root =
+                Vec::from_iter(names.skip_while(|name| !(name.starts_with("pci") && name.contains(':'))));
+            (!from_root.is_empty()).then(|| (from_root, number::<u32>(&path.join("numa_node"))))
+        };
+        let (one, node) = place(format!("bus/pci/devices/{address}"))?;
+        let (other, other_node) = place(format!("class/infiniband/{device}/device"))?;
+        Some(match one.iter().zip(&other).take_while(|(one, other)| one == other).count() {
+            0 if node == other_node => SAME_NODE,
+            0 => OTHER_NODE,
+            1 => SAME_ROOT_COMPLEX,
+            shared => (one.len() + other.len() - 2 * shared) as u8,
+        })
+    }
+
     /// Zero if the driver does not say.
     pub fn megabits(&self, interface: &str) -> u32 {
         number(&self.root.join(format!("class/net/{interface}/speed"))).unwrap_or(0)
@@ -54,6 +77,32 @@ impl Locality {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_adapter_on_a_gpus_switch_is_nearest_and_one_on_the_other_socket_is_farthest() {
+        let root = tempfile::tempdir().unwrap();
+        let plug = |link: &str, path: &str, node: &str| {
+            let [link, path] = [link, &format!("devices/{path}")].map(|path| root.path().join(path));
+            [link.parent().unwrap(), &path]
+                .into_iter()
+                .for_each(|folder| fs::create_dir_all(folder).unwrap());
+            fs::write(path.join("numa_node"), node).unwrap();
+            std::os::unix::fs::symlink(path, link).unwrap();
+        };
+        plug("bus/pci/devices/gpu", "pci0000:15/port0/switch/down0/gpu", "0");
+        let adapters = [
+            ("a", "pci0000:15/port0/switch/down1/card", "0"),
+            ("b", "pci0000:15/port1/card", "0"),
+            ("c", "pci0000:37/port0/switch/down0/card", "0"),
+            ("d", "pci0000:97/port0/card", "1"),
+            ("e", "virtual/card", "-1"),
+        ];
+        let distances = adapters.map(|(name, path, node)| {
+            plug(&format!("class/infiniband/{name}/device"), path, node);
+            Locality::of(root.path(), 0).pci_distance("gpu", name)
+        });
+        assert_eq!(distances, [Some(4), Some(SAME_ROOT_COMPLEX), Some(SAME_NODE), Some(OTHER_NODE), None]);
+    }
 
     #[test]
     fn distances_follow_the_cpus_node_also_when_node_numbers_have_gaps() {

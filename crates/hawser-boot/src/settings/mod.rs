@@ -101,13 +101,17 @@ settings! {
     initial_errhandler: InitialErrhandler = "HAWSER_INITIAL_ERRHANDLER", "mpi_errors_are_fatal",
         "The error handler that a program starts with: mpi_errors_are_fatal, mpi_errors_abort or mpi_errors_return.";
     gid_index: Auto<255> = "HAWSER_GID_INDEX", "auto",
-        "The entry of each port's GID table to use, in place of the one that suits each peer.";
+        "The entry of each RoCE port's GID table to use, in place of the one that suits each peer.";
     partition: Auto<0xffff> = "HAWSER_PARTITION", "auto",
         "The InfiniBand partition key to use, in place of the first that two ports share.";
     service_level: Auto<15> = "HAWSER_SERVICE_LEVEL", "0",
         "The service level of RDMA traffic.";
-    traffic_class: Auto<255> = "HAWSER_TRAFFIC_CLASS", "0",
-        "The traffic class of RoCE and routed InfiniBand traffic: four times the DSCP, plus the ECN bits.";
+    traffic_class: Auto<255> = "HAWSER_TRAFFIC_CLASS", "auto",
+        "The traffic class of RoCE and routed InfiniBand traffic: four times the DSCP, plus the ECN bits. Auto is 0, but on RoCE v2 the port's global class or else 106.";
+    retry_timeout: Auto<31> = "HAWSER_RETRY_TIMEOUT", "auto",
+        "An adapter repeats a packet after 4.096 microseconds times 2 to this power, or never with 0. Auto is 18, about a second, and 14 on Soft-RoCE.";
+    retry_count: Auto<7> = "HAWSER_RETRY_COUNT", "7",
+        "How often an adapter repeats a packet before it gives the connection up. Soft-RoCE gets 6 at most, since it takes 7 as for ever.";
     gpu: bool = "HAWSER_GPU", "1",
         "Whether buffers may be in the memory of a CUDA or ROCm driver that the program has loaded.";
     gpu_ipc: bool = "HAWSER_GPU_IPC", "1",
@@ -138,7 +142,9 @@ pub struct Fabric {
     pub gid_index: Option<u8>,
     pub partition: Option<u16>,
     pub service_level: u8,
-    pub traffic_class: u8,
+    pub traffic_class: Option<u8>,
+    pub retry_timeout: Option<u8>,
+    pub retry_count: Option<u8>,
 }
 
 impl Settings {
@@ -152,7 +158,9 @@ impl Settings {
             gid_index: self.gid_index.0.map(|index| index as u8),
             partition: self.partition.0,
             service_level: self.service_level.0.unwrap_or(0) as u8,
-            traffic_class: self.traffic_class.0.unwrap_or(0) as u8,
+            traffic_class: self.traffic_class.0.map(|class| class as u8),
+            retry_timeout: self.retry_timeout.0.map(|power| power as u8),
+            retry_count: self.retry_count.0.map(|count| count as u8),
         }
     }
 }

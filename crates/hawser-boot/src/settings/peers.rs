@@ -10,12 +10,22 @@ pub const REFUSED_PML: &str = "replaced_by_hawser.";
 pub(super) type Meaning = (&'static str, String);
 
 /// Settings for which a peer has a variable that takes the same values.
-const SYNONYMS: [(&str, &[&str]); 10] = [
+const SYNONYMS: [(&str, &[&str]); 12] = [
     ("HAWSER_INITIAL_ERRHANDLER", &["OMPI_MCA_mpi_initial_errhandler"]),
     ("HAWSER_GID_INDEX", &["UCX_IB_GID_INDEX", "OMPI_MCA_btl_openib_gid_index"]),
     ("HAWSER_PARTITION", &["UCX_IB_PKEY", "OMPI_MCA_btl_openib_pkey"]),
     ("HAWSER_SERVICE_LEVEL", &["UCX_IB_SL", "OMPI_MCA_btl_openib_ib_service_level"]),
     ("HAWSER_TRAFFIC_CLASS", &["UCX_IB_TRAFFIC_CLASS"]),
+    ("HAWSER_RETRY_TIMEOUT", &["OMPI_MCA_btl_openib_ib_timeout"]),
+    (
+        "HAWSER_RETRY_COUNT",
+        &[
+            "UCX_RC_MLX5_RETRY_COUNT",
+            "UCX_RC_VERBS_RETRY_COUNT",
+            "UCX_RC_RETRY_COUNT",
+            "OMPI_MCA_btl_openib_ib_retry_count",
+        ],
+    ),
     ("HAWSER_TCP_PORTS", &["UCX_TCP_PORT_RANGE"]),
     ("HAWSER_GRACE", &["OMPI_MCA_odls_base_sigkill_timeout", "OMPI_MCA_orte_odls_base_sigkill_timeout"]),
     (
@@ -71,6 +81,11 @@ impl Sources {
             }
             "HAWSER_SINGLE_COPY" => meanings.extend(self.ban_on_single_copy().map(|name| (name, "0".into()))),
             "HAWSER_DEVICES" => meanings.extend(self.device_lists()),
+            "HAWSER_RETRY_TIMEOUT" => meanings.extend(
+                ["UCX_RC_MLX5_TIMEOUT", "UCX_RC_VERBS_TIMEOUT", "UCX_RC_TIMEOUT"]
+                    .into_iter()
+                    .filter_map(|name| Some((name, timeout_power(self.variable(name)?)?.to_string()))),
+            ),
             "HAWSER_TCP_PORTS" => meanings.extend(self.btl_ports()),
             "HAWSER_FAN_OUT" => meanings.extend(
                 ["OMPI_MCA_plm_rsh_no_tree_spawn", "OMPI_MCA_plm_ssh_no_tree_spawn"]
@@ -154,6 +169,17 @@ impl Sources {
         let counts = lists.into_iter().filter(|(_, _, counts)| *counts);
         counts.filter_map(|(name, sign, _)| Some((name, format!("{sign}{}", self.variable(name)?)))).collect()
     }
+}
+
+/// The adapter's timeout that is nearest to one of UCX's times, such as `1.5s` or `200ms`.
+fn timeout_power(time: &str) -> Option<u8> {
+    const UNITS: [(&str, f64); 6] =
+        [("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9), ("s", 1.0), ("m", 60.0), ("", 1.0)];
+    let time = time.to_lowercase();
+    let seconds =
+        UNITS.iter().find_map(|(unit, scale)| Some(time.strip_suffix(unit)?.parse::<f64>().ok()? * scale));
+    let power = (seconds.filter(|seconds| *seconds >= 0.0)? / 4.096e-6).log2().round().max(1.0);
+    Some(if power > 31.0 { 0 } else { power as u8 })
 }
 
 /// TCP always stays, for failover. A list that leaves nothing that we know, such as `self`, says nothing.

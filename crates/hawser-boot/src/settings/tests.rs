@@ -85,14 +85,32 @@ fn single_copy_is_off_where_open_mpi_was_told_to_do_without() {
 }
 
 #[test]
+fn ucxs_retry_timeout_is_rounded_to_a_power_that_an_adapter_takes() {
+    let power = |time| value(&sources(&[&format!("UCX_RC_TIMEOUT={time}")]), "HAWSER_RETRY_TIMEOUT");
+    assert_eq!(
+        ["1.0s", "4", "70ms", "500000us", "1m", "0", "inf", "soon", "-1s"].map(power),
+        ["18", "20", "14", "17", "24", "1", "0", "auto", "auto"]
+    );
+}
+
+#[test]
 fn the_peers_numbers_and_verbosity_carry_over_and_the_rest_means_nothing() {
     let variables = [
         "UCX_IB_GID_INDEX=3",
         "mca_btl_openib_ib_service_level=5",
         "UCX_IB_TRAFFIC_CLASS=106",
         "UCX_IB_PKEY=0x8002",
+        "mca_btl_openib_ib_timeout=20",
+        "UCX_RC_RETRY_COUNT=3",
     ];
-    let fabric = Fabric { gid_index: Some(3), partition: Some(0x8002), service_level: 5, traffic_class: 106 };
+    let fabric = Fabric {
+        gid_index: Some(3),
+        partition: Some(0x8002),
+        service_level: 5,
+        traffic_class: Some(106),
+        retry_timeout: Some(20),
+        retry_count: Some(3),
+    };
     assert_eq!(sources(&variables).settings().unwrap().fabric(), fabric);
     let ports = sources(&["mca_btl_tcp_port_min_v4=5000", "mca_btl_tcp_port_range_v4=100"]);
     assert_eq!(value(&ports, "HAWSER_TCP_PORTS"), "5000-5099");

@@ -114,6 +114,12 @@ fn unused_ports(host: &HostReport, hosts: &[HostReport], is_short_of_memory: boo
                 gap.clone(),
                 "Close that gap, and run hawser devices to see whether another follows.",
             ),
+            Use::Unsupported if host.used_ports().count() == 0 => (
+                "tcp-fallback",
+                "Hawser cannot use this kind of adapter, so jobs use TCP.",
+                port.why_unsupported(),
+                "No driver or setting changes that. If TCP is fast enough, HAWSER_TRANSPORTS=shm,tcp ends the notices.",
+            ),
             Use::Unopenable if !is_short_of_memory => (
                 "create-qp-failed",
                 "The device opens, but its queues cannot be made.",
@@ -333,8 +339,12 @@ fn notes(hosts: &[HostReport]) -> Vec<String> {
         if !any_rdma && host.ports.is_empty() {
             note("there is no RDMA device, so jobs use TCP".into());
         }
+        let fastest = host.used_ports().filter_map(|port| port.gigabits).reduce(f64::max);
         for (port, usage) in &host.ports {
             match usage {
+                Use::LeftOut(setting) if port.is_active() && fastest.is_some() && port.gigabits > fastest => {
+                    note(format!("{setting} leaves out {}, which is faster than any port in use", port.name));
+                }
                 Use::IdleIwarp(gap) => note(format!("{} is not used: {gap}", port.name)),
                 Use::NotActive if port.switched_off && is_rail(port, hosts) => {
                     note(format!("{} is switched off, though the other hosts use theirs", port.name));

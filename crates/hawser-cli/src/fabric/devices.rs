@@ -53,12 +53,13 @@ fn rows((port, usage): &(Port, Use)) -> Vec<Vec<String>> {
         None => format!("{index} {address}"),
     };
     let lid = port.lid.filter(|_| port.is_active()).map(|lid| format!(", LID {lid}")).unwrap_or_default();
+    let class = port.traffic_class.map(|class| format!(", class {class}")).unwrap_or_default();
     let cells = [
         Some(port.name.clone()),
         Some(port.state.to_lowercase()),
         // A port without a link still shows a rate, which means nothing.
         port.gigabits.filter(|_| port.state != "DOWN").map(|rate| format!("{rate} Gb/s")),
-        Some(port.link_layer.clone() + &lid),
+        Some(port.link_layer.clone() + &lid + &class),
         port.mtu_bytes.map(|bytes| bytes.to_string()),
         port.interface.clone(),
         port.numa_node.map(|node| node.to_string()),
@@ -78,13 +79,14 @@ fn rows((port, usage): &(Port, Use)) -> Vec<Vec<String>> {
 fn verdict(port: &Port, usage: &Use) -> String {
     match usage {
         Use::Used => "yes".into(),
-        Use::ByNearerRanks => "by ranks that run nearer to it".into(),
+        Use::Standby => "where the faster ports fail or do not lead".into(),
         Use::Possible => "yes, if it opens".into(),
         Use::NotActive if port.state == "INIT" => "no: no subnet manager has set it up".into(),
         Use::NotActive if port.switched_off => "no: it is switched off".into(),
         Use::NotActive => "no: it has no link".into(),
         Use::LeftOut(setting) => format!("no: {setting} leaves it out"),
         Use::DriverGap(gap) | Use::IdleIwarp(gap) => format!("no: {gap}"),
+        Use::Unsupported => format!("no: {}", port.why_unsupported()),
         Use::Unopenable => "no: its queues cannot be made; check ulimit -l".into(),
     }
 }

@@ -19,8 +19,8 @@ use crate::tree::Tree;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Use {
     Used,
-    /// A rank takes only the ports nearest to it.
-    ByNearerRanks,
+    /// Only where the host's faster ports fail, or do not lead.
+    Standby,
     /// Usable as far as a copy of sysfs (`--root`) can show.
     Possible,
     NotActive,
@@ -29,13 +29,15 @@ pub enum Use {
     /// Excluded by this setting.
     LeftOut(String),
     DriverGap(String),
+    /// It is up, but its kind of adapter has no reliable connections.
+    Unsupported,
     /// Its queues and pools could not be made.
     Unopenable,
 }
 
 impl Use {
     pub fn is_used(&self) -> bool {
-        matches!(self, Use::Used | Use::ByNearerRanks | Use::Possible)
+        matches!(self, Use::Used | Use::Standby | Use::Possible)
     }
 
     /// The port is up and allowed, whether or not it could be opened.
@@ -67,6 +69,7 @@ pub fn endpoint_config(host: &str, rank: u32) -> Result<EndpointConfig> {
     let settings = sources.settings()?;
     Ok(EndpointConfig {
         me: Peer(rank),
+        local_rank: 0,
         host: host.into(),
         tcp: settings.transports.tcp,
         rdma: settings.transports.rdma,
@@ -92,18 +95,16 @@ impl HostReport {
         let own = Root::own();
         let root = copy.unwrap_or(&own);
         let mut ports = uses_by_sysfs(config, root.ports())?;
-        let possible = ports.iter().filter(|(_, usage)| usage.is_used()).map(|(port, _)| port.name.clone());
-        let possible = Vec::from_iter(possible);
-        let survey = copy.is_none().then(|| HostInfo::take(config, &possible)).transpose()?;
+        let survey = copy.is_none().then(|| HostInfo::take(config)).transpose()?;
         if let Some(survey) = &survey {
-            for (port, usage) in ports.iter_mut().filter(|(port, _)| possible.contains(&port.name)) {
-                let opened = survey.port(&port.name);
-                port.mtu_bytes = opened.map(|(mtu_bytes, _)| mtu_bytes).or(port.mtu_bytes);
-                *usage = match opened {
-                    Some((_, true)) => Use::Used,
-                    Some((_, false)) => Use::ByNearerRanks,
-                    None => why_unopened(port),
+            for (port, usage) in ports.iter_mut().filter(|(_, usage)| usage.is_used()) {
+                let Some(usable) = survey.port(&port.name) else {
+                    *usage = why_unopened(port);
+                    continue;
                 };
+                port.mtu_bytes = Some(usable.mtu_bytes);
+                port.traffic_class = Some(usable.traffic_class).filter(|_| port.link_layer == "RoCE");
+                *usage = if usable.is_standby { Use::Standby } else { Use::Used };
             }
         }
         Ok(HostReport {
@@ -148,6 +149,7 @@ fn uses_by_sysfs(config: &EndpointConfig, ports: Vec<Port>) -> Result<Vec<(Port,
         _ if !config.rdma => Use::LeftOut("HAWSER_TRANSPORTS".into()),
         _ if !is_allowed(port) => Use::LeftOut(config.devices.lists_of_ports().join(" or ")),
         _ if !port.is_active() => Use::NotActive,
+        _ if !port.is_supported() => Use::Unsupported,
         Some(gap) => unusable(port, gap),
         None => Use::Possible,
     };

@@ -43,12 +43,14 @@ pub struct Port {
     pub physical_state: String,
     /// Someone has turned it off, as opposed to its having lost its link.
     pub switched_off: bool,
-    /// `InfiniBand`, `RoCE` or `iWARP`.
+    /// `InfiniBand`, `RoCE` or `iWARP`; or one that Hawser cannot use: `EFA`, `usNIC` or `unknown`.
     pub link_layer: String,
     pub gigabits: Option<f64>,
     /// As in `4X EDR`.
     pub lanes: String,
     pub mtu_bytes: Option<u16>,
+    /// Of a RoCE port that has been opened.
+    pub traffic_class: Option<u8>,
     pub lid: Option<u16>,
     pub gids: Vec<Gid>,
     pub partitions: Vec<String>,
@@ -98,6 +100,17 @@ impl Port {
 
     pub fn is_infiniband(&self) -> bool {
         self.link_layer == "InfiniBand"
+    }
+
+    pub fn is_supported(&self) -> bool {
+        ["InfiniBand", "RoCE", "iWARP"].contains(&self.link_layer.as_str())
+    }
+
+    pub fn why_unsupported(&self) -> String {
+        match self.link_layer.as_str() {
+            "unknown" => "its link layer is not InfiniBand, RoCE or iWARP".into(),
+            kind => format!("{kind} adapters have no reliable connections, which Hawser needs"),
+        }
     }
 
     pub fn is_iwarp(&self) -> bool {
@@ -159,8 +172,15 @@ impl Root {
         let link_layer =
             match (label(device.join("node_type")).as_str(), text(port.join("link_layer")).as_str()) {
                 ("RNIC", _) => "iWARP",
+                ("usNIC" | "usNIC UDP", _) => "usNIC",
+                _ if fs::read_link(device.join("device/driver"))
+                    .is_ok_and(|driver| driver.ends_with("efa")) =>
+                {
+                    "EFA"
+                }
                 (_, "Ethernet") => "RoCE",
-                _ => "InfiniBand",
+                (_, "InfiniBand") => "InfiniBand",
+                _ => "unknown",
             };
         let is_roce = link_layer == "RoCE";
         let gids = gids(&port, is_roce);
@@ -186,6 +206,7 @@ impl Root {
             gigabits: number(port.join("rate")),
             lanes: text(port.join("rate")).split(['(', ')']).nth(1).unwrap_or_default().into(),
             mtu_bytes: [4096, 2048, 1024, 512, 256].into_iter().find(fits),
+            traffic_class: None,
             lid: hexadecimal(port.join("lid"))
                 .and_then(|lid| lid.try_into().ok())
                 .filter(|lid| *lid != 0 && link_layer == "InfiniBand"),

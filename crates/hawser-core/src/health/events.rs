@@ -20,6 +20,8 @@ use crate::{Engine, News};
 const SAME_EVENT_WITHIN: Duration = Duration::from_secs(5);
 /// A link that flaps for a week must not fill memory, or the summary.
 const MAX_SUMMARY_LINES: usize = 1000;
+/// In a job across two fabrics, half of all pairs of hosts have none in common.
+const MAX_UNPAIRED_LINES: usize = 10;
 
 /// How many unreceived messages are listed.
 const MAX_UNRECEIVED_LINES: usize = 20;
@@ -92,6 +94,7 @@ pub(crate) struct EventAggregator {
     start: Instant,
     pairs: FxHashMap<[String; 2], HostPair>,
     limits: FxHashSet<String>,
+    unpaired: FxHashSet<[String; 2]>,
     events: Vec<String>,
     event_count: usize,
     unreceived: BTreeMap<u32, Vec<String>>,
@@ -119,6 +122,7 @@ impl EventAggregator {
             start: Instant::now(),
             pairs: FxHashMap::default(),
             limits: FxHashSet::default(),
+            unpaired: FxHashSet::default(),
             events: Vec::new(),
             event_count: 0,
             unreceived: BTreeMap::new(),
@@ -203,6 +207,7 @@ impl EventAggregator {
             Notice::Limit(text) => {
                 return self.limits.insert(text.clone()).then(|| format!("hawser: on {host}, {text}\n"));
             }
+            Notice::Unpaired { far_host, reason } => return self.record_unpaired(host, far_host, reason),
             Notice::Link { far_host, change } => (far_host, change),
         };
         let key = [host.min(far_host), host.max(far_host)].map(String::from);
@@ -235,6 +240,18 @@ impl EventAggregator {
             self.events.push(format!("at {:.1} s: {event}", now.as_secs_f64()));
         }
         Some(format!("hawser: {event}{outlook}\n"))
+    }
+
+    fn record_unpaired(&mut self, host: &str, far_host: &str, reason: &str) -> Option<String> {
+        let pair = [host.min(far_host), host.max(far_host)].map(String::from);
+        (self.unpaired.len() < MAX_UNPAIRED_LINES && self.unpaired.insert(pair)).then(|| {
+            let last =
+                if self.unpaired.len() == MAX_UNPAIRED_LINES { " Further pairs are not listed." } else { "" };
+            format!(
+                "hawser: {host} and {far_host} use TCP, since none of their RDMA ports can talk: {reason}. \
+                 To check them: hawser doctor {host} {far_host}.{last}\n"
+            )
+        })
     }
 
     /// Empty for a healthy job, and at every rank but 0.
@@ -315,6 +332,21 @@ mod tests {
             summary
                 .contains("\nhawser:   at 2.0 s: a cannot reach c over x (silence); traffic moved to y.\n")
         );
+    }
+
+    #[test]
+    fn hosts_whose_ports_cannot_talk_are_named_once_and_only_a_few_of_them() {
+        let mut events = EventAggregator::with("a", None, Duration::ZERO);
+        let mut told = |near: &str, far: &str| {
+            events.record(
+                Duration::ZERO,
+                near,
+                &Notice::Unpaired { far_host: far.into(), reason: "x".into() },
+            )
+        };
+        assert!(told("a", "b").is_some() && told("b", "a").is_none());
+        let rest = Vec::from_iter((0..100).filter_map(|far| told("a", &far.to_string())));
+        assert!(rest.len() == 9 && rest[8].contains("not listed"), "{rest:?}");
     }
 
     #[test]

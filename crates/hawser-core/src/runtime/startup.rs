@@ -118,7 +118,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         check_neighbours_agree(launcher, shm)?;
     }
     let network = endpoint
-        .map(|endpoint| start_network(endpoint, &settings, &processes, &progress_thread))
+        .map(|endpoint| start_network(endpoint, &settings, &processes, &segment, &progress_thread))
         .transpose()?;
     let is_oversubscribed = launcher.is_oversubscribed();
     let shm = (neighbours.len() > 1).then(|| {
@@ -167,6 +167,7 @@ fn open_endpoint(sources: &Sources, settings: &Settings, single_node: bool) -> i
     hawser_sys::limits::raise(Resource::Nofile, SPARE_DESCRIPTORS);
     Endpoint::open(EndpointConfig {
         me: Peer(launcher.rank()),
+        local_rank: launcher.local_ranks().partition_point(|&rank| rank < launcher.rank()),
         host: launcher.host_name().into(),
         tcp,
         rdma,
@@ -179,9 +180,10 @@ fn open_endpoint(sources: &Sources, settings: &Settings, single_node: bool) -> i
 }
 
 fn start_network(
-    endpoint: Endpoint,
+    mut endpoint: Endpoint,
     settings: &Settings,
     processes: &Arc<ProcessTable>,
+    segment: &Arc<Segment>,
     progress_thread: &ProgressThread,
 ) -> io::Result<Network> {
     let directory = LauncherDirectory(launcher(), processes.clone());
@@ -189,6 +191,7 @@ fn start_network(
         settings.connections.unwrap_or_else(|| endpoint.connection_limit(launcher().local_ranks().len()));
     let peers = limit.get().min(launcher().size() as usize) as u64;
     hawser_sys::limits::raise(Resource::Nofile, DESCRIPTORS_PER_PEER * peers);
+    endpoint.share_adapters(segment.clone());
     let mut network = endpoint.start(processes.clone(), Arc::new(directory))?;
     network.limit_connections(limit);
     progress_thread.watch(&network);
@@ -220,6 +223,7 @@ impl Mpi {
                 endpoint,
                 &settings,
                 &state.processes,
+                &state.segment,
                 progress_thread,
             )?);
             state.address = Some(address);

@@ -49,7 +49,7 @@ impl Endpoint {
             descriptors: getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX),
             lockable_bytes: hawser_sys::limits::memlock_bytes().unwrap_or(u64::MAX),
             memory_bytes: hawser_sys::limits::memory_bytes(),
-            ports: self.inventory.ports.iter().flatten().map(|port| port.capacity()).collect(),
+            ports: self.inventory.open_ports().map(|port| port.capacity()).collect(),
         };
         NonZeroUsize::new(resources.limit(ranks as u64) as usize).expect("there is a least limit")
     }

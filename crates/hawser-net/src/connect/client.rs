@@ -7,6 +7,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
+use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -19,13 +20,14 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use super::Shared;
 use super::address::{self, Address};
 use super::handshake::{self, Hello, Refusal, Reply, Secret, Service, Transcript};
-use super::happy_eyeballs::Grace;
+use super::happy_eyeballs::Stopwatch;
 use super::inventory::Inventory;
+use super::set_up::Doubt;
 use super::stream::HandshakeStream;
 use crate::executor::{no_answer, ready, timeout};
 use crate::lane::Lane;
 use crate::rail::NewPath;
-use crate::verbs::{Connection, Pairing, Reach};
+use crate::verbs::{Connection, Pairing, PortPair};
 
 /// Allows for one lost SYN.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -34,13 +36,17 @@ const STAGGER: Duration = Duration::from_millis(25);
 /// Padding that is this far behind the hello has been lost more than once.
 const PADDING_IS_LATE: Duration = Duration::from_millis(500);
 const PADDING_TIMEOUT: Duration = Duration::from_secs(3);
+/// A listener that many ranks dial at once drops those whose hellos are late.
+const MAX_HANG_UPS: usize = 8;
+/// How often a probe that is overdue makes sure that its completion is not merely unpolled.
+const PROBE_SLICE: Duration = Duration::from_millis(50);
 /// What every IP network must carry.
 const SMALL_SEGMENT_BYTES: u16 = 536;
 
 /// A route, with all that is needed to connect over it.
 #[derive(Clone, Copy)]
 pub(super) enum RouteSpec {
-    Rdma(Reach, Pairing),
+    Rdma(PortPair),
     Tcp { to: IpAddr, small_packets: bool },
 }
 
@@ -57,6 +63,7 @@ pub(super) struct Client {
     pub ips: Vec<IpAddr>,
     /// Addresses that are excluded from data, and only show whether the peer lives.
     pub spare_ips: Vec<IpAddr>,
+    far_ports: Vec<String>,
     /// Our own address, if it is not the published one.
     update: Vec<u8>,
     responses: Mutex<Responses>,
@@ -111,6 +118,7 @@ impl Shared {
             port: theirs.port,
             ips,
             spare_ips,
+            far_ports: theirs.rdma.iter().map(|port| port.name.clone()).collect(),
             update: ours.address.update(),
             responses: Mutex::default(),
         }
@@ -123,7 +131,12 @@ impl Client {
     }
 
     /// Runs the handshake over one route, up to the confirmation.
-    pub async fn attempt(&self, spec: RouteSpec, probes: usize, grace: Grace) -> io::Result<Unconfirmed> {
+    pub async fn attempt(
+        &self,
+        spec: RouteSpec,
+        probes: usize,
+        mut watch: Stopwatch,
+    ) -> io::Result<Unconfirmed> {
         if self.responses().is_full {
             return Err(io::ErrorKind::ResourceBusy.into());
         }
@@ -134,30 +147,47 @@ impl Client {
                 io::ErrorKind::ResourceBusy.into()
             }
             Refusal::Failed(reason) => io::Error::other(format!("refused: {reason}")),
+            Refusal::NotYet { .. } => unreachable!("the exchange waits for the next reply"),
         };
         match spec {
             RouteSpec::Tcp { to, small_packets } => {
                 let service = Service::Tcp { small_packets };
-                let (stream, reply) = self.send_hello(vec![to], service, nonce, &grace).await?;
+                let (stream, reply) = self.send_hello(vec![to], service, nonce, &watch).await?;
                 reply.answer.map_err(refused).and(Ok(Unconfirmed { stream, small_packets, rdma: None }))
             }
-            RouteSpec::Rdma(_, pairing) => {
-                grace.extend();
+            RouteSpec::Rdma(PortPair { pairing, .. }) => {
+                watch.extend_grace();
+                watch.pause();
                 // The queue pair is ready first, because a busy listener does not wait long for the hello.
-                let connection = self.shared.begin_connection(pairing.near.port.into())?;
+                let connection = self.shared.begin_connection(pairing.near.port).await?;
                 let service = Service::Rdma(pairing, connection.identity);
-                let (stream, reply) = self.send_hello(self.ips.clone(), service, nonce, &grace).await?;
+                let (stream, reply) = self.send_hello(self.ips.clone(), service, nonce, &watch).await?;
                 let far = reply.answer.map_err(refused)?.ok_or_else(handshake::not_authenticated)?;
-                let connection = connection.dial(pairing, &self.shared.fabric, far, nonce).await?;
-                let connection = connection.probe(probes).await?;
+                watch.pause();
+                let call = connection.dial(pairing, &self.shared.fabric, far, nonce);
+                let connection = self.shared.connect_pair(pairing, call, &mut watch).await?;
+                let connection = self.await_probe(connection.probe(probes), &watch).await?;
                 Ok(Unconfirmed { stream, small_packets: false, rdma: Some((pairing, connection)) })
             }
         }
     }
 
+    /// A rank that is busy under the engine's lock polls nothing, and that is not the route's fault.
+    async fn await_probe<T>(&self, probe: impl Future<Output = T>, watch: &Stopwatch) -> T {
+        let mut probe = pin!(probe);
+        loop {
+            watch.run();
+            if let Some(outcome) = timeout(PROBE_SLICE, &mut probe).await {
+                return outcome;
+            }
+            watch.pause();
+            self.shared.await_poll().await;
+        }
+    }
+
     /// A handshake that makes no path.
     pub async fn ask(&self, service: Service) -> io::Result<(HandshakeStream, Reply)> {
-        self.send_hello(self.ips.clone(), service, handshake::nonce()?, &Grace::default()).await
+        self.send_hello(self.ips.clone(), service, handshake::nonce()?, &Stopwatch::default()).await
     }
 
     /// Exchanges a hello and a reply over the first of `ips` that leads to the peer.
@@ -166,14 +196,29 @@ impl Client {
         mut ips: Vec<IpAddr>,
         service: Service,
         nonce: u128,
-        grace: &Grace,
+        watch: &Stopwatch,
     ) -> io::Result<(HandshakeStream, Reply)> {
+        use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
+        let (is_rdma, mut hang_ups) = (matches!(service, Service::Rdma(..)), 0);
         loop {
+            watch.run();
             let (stream, ip) =
                 self.connect(&ips, matches!(service, Service::Tcp { small_packets: true })).await?;
-            grace.extend();
+            watch.extend_grace();
             ips.retain(|other| *other != ip);
-            match self.exchange(stream, ip, service, nonce).await {
+            if is_rdma {
+                watch.pause();
+            }
+            match self.exchange(stream, ip, service, nonce, watch).await {
+                // That says nothing of the RDMA route, which would lose to TCP for it.
+                Err(error)
+                    if is_rdma
+                        && matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset)
+                        && hang_ups < MAX_HANG_UPS =>
+                {
+                    hang_ups += 1;
+                    ips.push(ip);
+                }
                 Err(_) if !ips.is_empty() => {}
                 outcome => return outcome.inspect(|_| _ = self.shared.verified_ips().insert(ip)),
             }
@@ -186,6 +231,7 @@ impl Client {
         ip: IpAddr,
         service: Service,
         nonce: u128,
+        watch: &Stopwatch,
     ) -> io::Result<(HandshakeStream, Reply)> {
         let is_padded = matches!(service, Service::Tcp { small_packets: false })
             && self.shared.pads_handshakes
@@ -212,8 +258,15 @@ impl Client {
         {
             self.responses().black_holes.push(ip);
         }
-        stream.await_peer().await?;
-        let reply: Reply = stream.receive().await?;
+        let reply = loop {
+            stream.await_peer().await?;
+            match stream.receive::<Reply>().await? {
+                Reply { answer: Err(Refusal::NotYet { is_in_doubt }), .. } => {
+                    watch.clone().set(is_in_doubt).await?
+                }
+                reply => break reply,
+            }
+        };
         self.shared.learn(self.peer, stream.receive_update(reply.update_bytes).await?);
         if is_padded {
             self.responses().black_holes.push(ip);
@@ -230,14 +283,14 @@ impl Client {
         &self,
         Unconfirmed { mut stream, small_packets, rdma }: Unconfirmed,
     ) -> io::Result<NewPath> {
-        stream.send(()).await?;
-        match rdma {
-            Some((pairing, connection)) => {
-                stream.await_receipt().await?;
-                Ok(self.shared.rdma_path(self.peer, self.incarnation, pairing.near.port.into(), connection))
-            }
-            None => self.shared.tcp_path(self.peer, self.incarnation, stream.socket, small_packets),
-        }
+        let Some((Pairing { near, far, .. }, connection)) = rdma else {
+            stream.send(()).await?;
+            return self.shared.tcp_path(self.peer, self.incarnation, stream.socket, small_packets);
+        };
+        stream.send(&self.shared.inventory().address.rdma[usize::from(near.port)].name).await?;
+        stream.await_receipt().await?;
+        let far_port = &self.far_ports[usize::from(far.port)];
+        Ok(self.shared.rdma_path(self.peer, self.incarnation, near.port.into(), far_port, connection))
     }
 
     /// Connects to whichever of `ips` accepts first.
@@ -281,6 +334,17 @@ impl Client {
                 (true, responses.refused_by_host || is_known);
         }
         error
+    }
+}
+
+impl Doubt for Stopwatch {
+    async fn set(&mut self, is_in_doubt: bool) -> io::Result<()> {
+        if is_in_doubt {
+            self.run()
+        } else {
+            self.pause()
+        }
+        Ok(())
     }
 }
 

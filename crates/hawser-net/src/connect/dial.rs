@@ -18,11 +18,16 @@ use super::inventory::Inventory;
 use crate::executor::sleep;
 use crate::rail::{ConnectorEvent, DialResult, NewPath, PeerStatus};
 use crate::route::{Dial, Purpose, Route, RouteFailure};
-use crate::verbs::pairings;
+use crate::verbs::{PortPair, mismatch, pairings, stripes};
+use crate::{Mismatch, Notice};
 
 /// How long the best route has to itself when nothing is known to be wrong.
 const TCP_HEAD_START: Duration = Duration::from_millis(100);
 const RDMA_HEAD_START: Duration = Duration::from_millis(400);
+/// Every other RDMA route has this long, which is ample for a probe, so that a dial makes few queue pairs in vain.
+const RDMA_STAGGER: Duration = Duration::from_millis(50);
+/// Eight rails make 56 pairs of ports that are not twins. Later dials try those that this leaves out.
+const MAX_ALTERNATIVES: usize = 8;
 const LONGEST_WAIT_FOR_START: Duration = Duration::from_millis(500);
 /// A route that has failed must pass more than one probe before a working path is given up for it.
 const PROBES_TO_FAIL_BACK: usize = 4;
@@ -40,8 +45,8 @@ impl Shared {
                 )));
             }
         };
-        let paired = pairings(&ours.address.rdma, &theirs.rdma).into_iter();
-        let mut specs = Vec::from_iter(paired.map(|(reach, pairing)| RouteSpec::Rdma(reach, pairing)));
+        let pairs = pairings(&ours.address.rdma, &theirs.rdma, ours.address.host <= theirs.host);
+        let mut specs = Vec::from_iter(pairs.iter().copied().map(RouteSpec::Rdma));
         if ours.address.tcp && theirs.tcp {
             let ips = self.ips_of(peer, &ours, &theirs).into_iter();
             specs.extend(ips.map(|to| RouteSpec::Tcp { to, small_packets: false }));
@@ -58,20 +63,21 @@ impl Shared {
                 }
             };
         }
-        let routes = Vec::from_iter(specs.iter().map(|spec| spec.route(&ours)));
-        let order = Vec::from_iter(dial.order(&theirs.host, &routes).into_iter().map(|index| specs[index]));
-        let head_start = match (&dial.purpose, order.first()) {
-            (Purpose::Connect { suspect: None, .. }, Some(RouteSpec::Rdma(..))) => RDMA_HEAD_START,
-            (Purpose::Connect { suspect: None, .. }, Some(RouteSpec::Tcp { .. })) => TCP_HEAD_START,
-            _ => Duration::ZERO,
-        };
+        let routes = Vec::from_iter(specs.iter().map(|spec| spec.route(&ours, &theirs)));
+        let mut order =
+            Vec::from_iter(dial.order(&theirs.host, &routes).into_iter().map(|index| specs[index]));
+        let mut room = 0..MAX_ALTERNATIVES;
+        order.retain(|spec| {
+            !matches!(spec, RouteSpec::Rdma(pair) if pair.is_alternative) || room.next().is_some()
+        });
+        let is_first = matches!(dial.purpose, Purpose::Connect { suspect: None, .. });
         let (client, is_needed) =
             (self.client(peer, dial.incarnation, &theirs), matches!(dial.purpose, Purpose::Connect { .. }));
         let probes = if is_needed { 1 } else { PROBES_TO_FAIL_BACK };
-        let (errors, mut path) = client.race(order.clone(), head_start, probes).await;
+        let (errors, mut path) = client.race(&order, is_first, probes).await;
         let responses = client.responses().clone();
         let failure = |(spec, cause): (&RouteSpec, io::Error)| RouteFailure {
-            route: spec.route(&ours),
+            route: spec.route(&ours, &theirs),
             cause: match spec {
                 RouteSpec::Tcp { to, .. } if responses.black_holes.contains(to) => {
                     RouteFailure::MTU_BLACK_HOLE.into()
@@ -83,19 +89,22 @@ impl Shared {
         let failures = Vec::from_iter(order.iter().zip(errors).map(failure).filter(|_| !responses.is_full));
         if is_needed && path.is_none() {
             let small = responses.black_holes.iter().map(|&to| RouteSpec::Tcp { to, small_packets: true });
-            (_, path) = client.race(small.collect(), TCP_HEAD_START, probes).await;
+            (_, path) = client.race(&Vec::from_iter(small), true, probes).await;
         }
         let is_expected = |spec: &&RouteSpec| match **spec {
             // If no TCP connection could carry its handshake, the RDMA route itself is untried.
-            RouteSpec::Rdma(reach, _) => reach.is_sure() && responses.accepted,
+            RouteSpec::Rdma(pair) => pair.reach.is_sure() && !pair.is_alternative && responses.accepted,
             RouteSpec::Tcp { to, .. } => {
                 ours.interface_towards(to).is_some_and(address::leads_to_other_hosts)
             }
         };
-        let expected = specs.iter().filter(is_expected).map(|spec| spec.route(&ours)).collect();
+        let expected = specs.iter().filter(is_expected).map(|spec| spec.route(&ours, &theirs)).collect();
         let is_full = client.responses().is_full;
         let peer_status = if is_full { PeerStatus::Full } else { client.peer_status(is_needed).await };
-        let stripe_routes = self.stripe_routes(&ours, &specs);
+        let stripe_routes = self.stripe_routes(&ours, &theirs, &specs, &pairs);
+        if path.is_some() && pairs.is_empty() {
+            self.tell_of_mismatch(&ours.address, &theirs);
+        }
         ConnectorEvent::Dialled(Box::new(DialResult {
             peer,
             purpose: dial.purpose,
@@ -128,37 +137,67 @@ impl Shared {
         }
     }
 
-    /// The routes as fast as the first, one for each device. An equal share on a slower one would delay the whole.
-    fn stripe_routes(&self, ours: &Inventory, specs: &[RouteSpec]) -> Vec<Route> {
-        let device = |spec| match spec {
-            RouteSpec::Rdma(_, pairing) => {
-                let port = &ours.address.rdma[usize::from(pairing.near.port)];
-                Some((&port.name, ("rdma", port.megabits)))
-            }
-            RouteSpec::Tcp { to, .. } => {
-                let name = &ours.interface_towards(to)?.name;
-                Some((name, ("tcp", self.locality.megabits(name)))).filter(|(_, (_, megabits))| *megabits > 0)
-            }
+    /// The routes as fast as the first: RDMA ports, or else one route for each interface.
+    fn stripe_routes(
+        &self,
+        ours: &Inventory,
+        theirs: &Address,
+        specs: &[RouteSpec],
+        pairs: &[PortPair],
+    ) -> Vec<Route> {
+        if !pairs.is_empty() {
+            let equals = stripes(pairs, &ours.address.rdma, &theirs.rdma);
+            return equals.into_iter().map(|pair| RouteSpec::Rdma(pair).route(ours, theirs)).collect();
+        }
+        let device = |spec| {
+            let RouteSpec::Tcp { to, .. } = spec else { return None };
+            let name = &ours.interface_towards(to)?.name;
+            Some((name, self.locality.megabits(name))).filter(|(_, megabits)| *megabits > 0)
         };
         let Some((_, best)) = device(specs[0]) else { return Vec::new() };
         let mut seen = FxHashSet::default();
         let is_equal = |spec: &&RouteSpec| {
             device(**spec).is_some_and(|(name, speed)| speed == best && seen.insert(name))
         };
-        specs.iter().filter(is_equal).map(|spec| spec.route(ours)).collect()
+        specs.iter().filter(is_equal).map(|spec| spec.route(ours, theirs)).collect()
+    }
+
+    /// For a peer that is reached over TCP since no two ports pair. The user hears of it if both ends have some.
+    fn tell_of_mismatch(&self, ours: &Address, theirs: &Address) {
+        let pairs = ours.rdma.iter().flat_map(|near| theirs.rdma.iter().map(move |far| (near, far)));
+        let mismatches = pairs.filter_map(|(near, far)| Some((near, far, mismatch(near, far)?)));
+        // Two ports of one link layer were meant to work, so theirs is the better example.
+        let Some((near, far, why)) = mismatches.min_by_key(|(.., why)| *why == Mismatch::LinkLayer) else {
+            return;
+        };
+        let why = match why {
+            Mismatch::LinkLayer => "have different link layers",
+            Mismatch::Partition => "share no partition",
+            Mismatch::Subnet => "are on different subnets",
+            Mismatch::Gid => "have no kind of GID in common",
+        };
+        let (far_host, reason) = (theirs.host.clone(), format!("{} and {} {why}", near.name, far.name));
+        self.report(ConnectorEvent::Notice(Notice::Unpaired { far_host, reason }));
     }
 }
 
 impl Client {
-    /// Returns why each route that was preferred to the path's has failed, and the path.
+    /// Returns why each route that was preferred to the path's has failed, and the path. With `is_first`, nothing
+    /// is known to be wrong.
     async fn race(
         &self,
-        specs: Vec<RouteSpec>,
-        head_start: Duration,
+        specs: &[RouteSpec],
+        is_first: bool,
         probes: usize,
     ) -> (Vec<io::Error>, Option<NewPath>) {
-        let (mut errors, winner) =
-            race(specs, head_start, |spec, grace| self.attempt(spec, probes, grace)).await;
+        let head_start = |(index, spec): (usize, &RouteSpec)| match (spec, is_first && index == 0) {
+            (RouteSpec::Rdma(_), true) => (*spec, RDMA_HEAD_START),
+            (RouteSpec::Rdma(_), false) => (*spec, RDMA_STAGGER),
+            (RouteSpec::Tcp { .. }, true) => (*spec, TCP_HEAD_START),
+            (RouteSpec::Tcp { .. }, false) => (*spec, Duration::ZERO),
+        };
+        let specs = specs.iter().enumerate().map(head_start).collect();
+        let (mut errors, winner) = race(specs, |spec, watch| self.attempt(spec, probes, watch)).await;
         // A lesser route may have come just as the peer had room again.
         let Some(unconfirmed) = winner.filter(|_| !self.responses().is_full) else { return (errors, None) };
         let path = self.confirm(unconfirmed).await.map_err(|cause| errors.push(cause)).ok();
@@ -167,9 +206,12 @@ impl Client {
 }
 
 impl RouteSpec {
-    fn route(&self, ours: &Inventory) -> Route {
+    fn route(&self, ours: &Inventory, theirs: &Address) -> Route {
         match *self {
-            Self::Rdma(_, pairing) => ours.rdma_route(pairing.near.port.into()),
+            Self::Rdma(pair) => {
+                let [near, far] = pair.ports(&ours.address.rdma, &theirs.rdma);
+                Route::rdma(&near.name, &far.name)
+            }
             Self::Tcp { to, small_packets } => ours.tcp_route(to, small_packets),
         }
     }
@@ -207,6 +249,7 @@ mod tests {
     fn having_no_transport_in_common_is_final_only_for_a_peer_that_was_never_reached() {
         let endpoint = Endpoint::open(EndpointConfig {
             me: Peer(0),
+            local_rank: 0,
             host: "host".into(),
             tcp: false,
             rdma: false,
@@ -226,7 +269,7 @@ mod tests {
         };
         let connect = |suspect| Purpose::Connect { suspect, strikes: Default::default() };
         assert!(is_final(connect(None)));
-        assert!(!is_final(connect(Some(Route::Rdma { port: "a".into() }))));
+        assert!(!is_final(connect(Some(Route::rdma("a", "a")))));
         assert!(!is_final(Purpose::ListRoutes));
     }
 }

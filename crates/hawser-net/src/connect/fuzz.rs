@@ -2,7 +2,7 @@
 
 use super::address::{self, Address};
 use super::handshake::{BLOCK_BYTES, Hello, Reply, Transcript};
-use crate::verbs::pairings;
+use crate::verbs::{pairings, stripes};
 
 /// Tries `input` as an unauthenticated block, as the body of a sealed one, and as a published address.
 pub fn parse_handshake(input: &[u8]) {
@@ -23,8 +23,9 @@ pub fn parse_handshake(input: &[u8]) {
 
     if let Ok(theirs) = Address::decode(input) {
         assert!(!address::to_dial(&[], &theirs.ips).is_empty());
-        for (_, pairing) in pairings(&theirs.rdma, &theirs.rdma) {
-            assert!(usize::from(pairing.near.port) < theirs.rdma.len());
+        let pairs = pairings(&theirs.rdma, &theirs.rdma, true);
+        for pair in pairs.iter().chain(&stripes(&pairs, &theirs.rdma, &theirs.rdma)) {
+            assert!(usize::from(pair.pairing.near.port) < theirs.rdma.len());
         }
     }
 }

@@ -5,7 +5,7 @@
 //! replayed, and a listener sends nothing to an unauthenticated client. What follows is not encrypted.
 //!
 //! An end whose address has changed since it was published sends the new one after its first block. For a TCP path,
-//! each end then adds a full-sized packet of padding.
+//! each end then adds a full-sized packet of padding. The confirmation of an RDMA path names the dialler's port.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -22,7 +22,7 @@ use crate::verbs::{Pairing, QueuePairInfo};
 const BODY_BYTES: usize = 160;
 pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
 /// Seeds every chain of seals, so that ends with another protocol version or byte order fail to authenticate.
-const PROTOCOL: u32 = 6;
+const PROTOCOL: u32 = 7;
 pub(super) const UPDATE_BYTES_PER_BLOCK: usize = BODY_BYTES - 2;
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
@@ -74,6 +74,10 @@ pub(super) enum Refusal {
     /// The listener is at its limit of connections, and is closing some.
     Full,
     Failed(String),
+    /// Another reply follows. Meanwhile the listener waits for its link, or with `false`, only for its adapter again.
+    NotYet {
+        is_in_doubt: bool,
+    },
 }
 
 impl Reply {
@@ -131,7 +135,9 @@ impl Transcript {
 pub(super) fn explain(error: io::Error) -> io::Error {
     match error.kind() {
         io::ErrorKind::WouldBlock => io::Error::other(format!("no answer in {} s", TIMEOUT.as_secs())),
-        io::ErrorKind::UnexpectedEof => io::Error::other("the other end hung up during the handshake"),
+        io::ErrorKind::UnexpectedEof => {
+            io::Error::new(io::ErrorKind::ConnectionAborted, "the other end hung up during the handshake")
+        }
         _ => error,
     }
 }
@@ -222,7 +228,7 @@ mod tests {
         let (short, long) = (&[0xff, 0xff, 3][..], &[0xff, 0xff, 0xff, 0xff, 15][..]);
         let end = [&[255], short, short, &[255; 17]].concat();
         let (pairing, identity) = postcard::from_bytes(
-            &[&end, &end, short, &[255, 1], long, long, &[255; 9], &[1], long, short].concat(),
+            &[&end, &end, short, &[255, 1, 1], long, long, &[255; 9], &[1], long, short].concat(),
         )
         .unwrap();
         let mut transcript = Transcript::new([1; 32]);

@@ -4,11 +4,13 @@
 //! The winner is the first route in the list that works, not the fastest. Once any has succeeded the peer is known
 //! to be running, and those before it get a grace period. Until then there is no overall timeout: an attempt that
 //! has reached a stopped peer's kernel waits for as long as that kernel answers.
+//!
+//! Head starts and grace are measured on each attempt's own [`Stopwatch`], which runs only while it waits for its
+//! route. So no lesser route starts, or wins, because an adapter or a process is slow.
 
 use std::future::poll_fn;
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -19,54 +21,92 @@ const KERNEL_GRACE: Duration = Duration::from_millis(60);
 /// The grace for an attempt that needs both processes to run, which a busy host may delay.
 const GRACE: Duration = Duration::from_millis(1000);
 
-/// Lets an attempt extend its own grace period. Relaxed: it and [`race`] run in one task.
+/// How long an attempt has waited for its route. It and [`race`] run in one task.
 #[derive(Clone, Default)]
-pub(super) struct Grace {
-    is_extended: Arc<AtomicBool>,
+pub(super) struct Stopwatch(Arc<Mutex<Reading>>);
+
+#[derive(Default)]
+struct Reading {
+    before: Duration,
+    running_since: Option<Instant>,
+    has_long_grace: bool,
 }
 
-impl Grace {
+impl Stopwatch {
+    fn reading(&self) -> MutexGuard<'_, Reading> {
+        self.0.lock().expect("no thread panics with the lock")
+    }
+
     /// From now on the attempt depends on the processes' speed, and not only on the route.
-    pub fn extend(&self) {
-        self.is_extended.store(true, Ordering::Relaxed);
+    pub fn extend_grace(&self) {
+        self.reading().has_long_grace = true;
     }
 
-    fn period(&self) -> Duration {
-        if self.is_extended.load(Ordering::Relaxed) { GRACE } else { KERNEL_GRACE }
+    pub fn run(&self) {
+        self.reading().running_since.get_or_insert_with(Instant::now);
+    }
+
+    pub fn pause(&self) {
+        let (before, mut reading) = (self.elapsed(), self.reading());
+        (reading.before, reading.running_since) = (before, None);
+    }
+
+    fn elapsed(&self) -> Duration {
+        let reading = self.reading();
+        reading.before + reading.running_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    fn grace(&self) -> Duration {
+        if self.reading().has_long_grace { GRACE } else { KERNEL_GRACE }
+    }
+
+    /// If not, and the watch runs, the task runs again when it has.
+    fn has_reached(&self, time: Duration) -> bool {
+        let reading = self.reading();
+        let left = time.saturating_sub(reading.before);
+        left.is_zero() || reading.running_since.is_some_and(|since| has_passed(since + left))
     }
 }
 
-/// Runs an attempt for each of `specs`. The first has a head start, so that on a healthy network the others never
-/// begin. Returns why each one before the winner failed, and the winner's result if there is one.
-pub(super) async fn race<Spec, T, Attempt: Future<Output = io::Result<T>>>(
-    specs: Vec<Spec>,
-    head_start: Duration,
-    attempt: impl Fn(Spec, Grace) -> Attempt,
+/// Runs an attempt for each of `specs`. Each has a head start on the next, so that on a healthy network the others
+/// never begin. Returns why each one before the winner failed, and the winner's result if there is one.
+pub(super) async fn race<Spec: Copy, T, Attempt: Future<Output = io::Result<T>>>(
+    specs: Vec<(Spec, Duration)>,
+    attempt: impl Fn(Spec, Stopwatch) -> Attempt,
 ) -> (Vec<io::Error>, Option<T>) {
-    let graces = Vec::from_iter(specs.iter().map(|_| Grace::default()));
+    let watches = Vec::from_iter(specs.iter().map(|_| Stopwatch::default()));
     let mut results = Vec::from_iter(specs.iter().map(|_| None::<io::Result<T>>));
-    let (mut waiting, mut attempts) = (specs.into_iter(), Vec::new());
-    let (others_start, mut first_success) = (Instant::now() + head_start, None);
+    let (mut attempts, mut at_first_success) = (Vec::new(), None::<Vec<Duration>>);
     poll_fn(|context| {
-        for index in 0..results.len() {
-            if index == attempts.len() && (index == 0 || results[0].is_some() || has_passed(others_start)) {
-                attempts.extend(waiting.next().map(|spec| Box::pin(attempt(spec, graces[index].clone()))));
+        for index in 0..specs.len() {
+            if index == attempts.len() {
+                let is_ahead =
+                    |last: usize| results[last].is_none() && !watches[last].has_reached(specs[last].1);
+                if index.checked_sub(1).is_some_and(is_ahead) {
+                    return Poll::Pending;
+                }
+                watches[index].run();
+                attempts.push(Box::pin(attempt(specs[index].0, watches[index].clone())));
             }
-            if let (None, Some(attempt)) = (&results[index], attempts.get_mut(index))
-                && let Poll::Ready(result) = attempt.as_mut().poll(context)
+            if results[index].is_none()
+                && let Poll::Ready(result) = attempts[index].as_mut().poll(context)
             {
                 results[index] = Some(result);
             }
             if matches!(results[index], Some(Ok(_))) {
-                first_success.get_or_insert_with(Instant::now);
+                at_first_success.get_or_insert_with(|| watches.iter().map(Stopwatch::elapsed).collect());
                 break;
             }
         }
-        let ahead = results.iter().zip(&graces).take_while(|(result, _)| !matches!(result, Some(Ok(_))));
-        match ahead.filter(|(result, _)| result.is_none()).map(|(_, grace)| grace.period()).max() {
-            Some(grace) if !first_success.is_some_and(|time| has_passed(time + grace)) => Poll::Pending,
-            _ => Poll::Ready(()),
-        }
+        let is_over = |index: usize| {
+            let watch = &watches[index];
+            results[index].is_some()
+                || at_first_success
+                    .as_ref()
+                    .is_some_and(|then| watch.has_reached(then[index] + watch.grace()))
+        };
+        let mut ahead = (0..specs.len()).take_while(|&index| !matches!(results[index], Some(Ok(_))));
+        if ahead.all(is_over) { Poll::Ready(()) } else { Poll::Pending }
     })
     .await;
     let mut errors = Vec::new();
@@ -86,27 +126,43 @@ mod tests {
 
     const NEVER: Duration = Duration::from_secs(1000);
 
+    #[derive(Clone, Copy)]
     enum Spec {
         Hangs,
         Fails,
         Ends(u8),
         IsAnsweredAndEndsLate(u8),
+        /// It waits that long for its route, and then for longer than any grace for its adapter.
+        IsSetUpSlowly(Duration),
+        MustNotStart,
     }
     use Spec::*;
 
     fn run(specs: Vec<Spec>, head_start: Duration) -> (Vec<String>, Option<u8>) {
-        let (errors, winner) = block_on(race(specs, head_start, |spec, grace| async move {
-            match spec {
-                Hangs => std::future::pending().await,
-                Fails => Err(io::Error::other("broken")),
-                Ends(result) => Ok(result),
-                IsAnsweredAndEndsLate(result) => {
-                    grace.extend();
-                    sleep(2 * KERNEL_GRACE).await;
-                    Ok(result)
+        let (errors, winner) = block_on(race(
+            specs.into_iter().map(|spec| (spec, head_start)).collect(),
+            |spec, watch| async move {
+                match spec {
+                    Hangs => std::future::pending().await,
+                    Fails => Err(io::Error::other("broken")),
+                    Ends(result) => Ok(result),
+                    IsAnsweredAndEndsLate(result) => {
+                        watch.extend_grace();
+                        sleep(2 * KERNEL_GRACE).await;
+                        Ok(result)
+                    }
+                    IsSetUpSlowly(after) => {
+                        if !after.is_zero() {
+                            sleep(after).await;
+                        }
+                        watch.pause();
+                        sleep(3 * KERNEL_GRACE).await;
+                        Ok(1)
+                    }
+                    MustNotStart => Ok(0).inspect(|_| panic!("a lesser route was started")),
                 }
-            }
-        }));
+            },
+        ));
         (errors.iter().map(io::Error::to_string).collect(), winner)
     }
 
@@ -117,6 +173,17 @@ mod tests {
         assert_eq!(run(vec![Fails, Ends(2)], NEVER), (vec!["broken".into()], Some(2)));
         assert_eq!(run(vec![Fails, Fails], NEVER), (vec!["broken".into(); 2], None));
         assert_eq!(run(Vec::new(), NEVER), (Vec::new(), None));
+    }
+
+    #[test]
+    fn no_lesser_route_starts_or_wins_while_a_better_one_is_being_set_up() {
+        assert_eq!(run(vec![IsSetUpSlowly(Duration::ZERO), MustNotStart], 2 * KERNEL_GRACE).1, Some(1));
+        assert_eq!(run(vec![IsSetUpSlowly(Duration::from_millis(1)), Ends(2)], Duration::ZERO).1, Some(1));
+    }
+
+    #[test]
+    fn each_route_has_its_head_start_on_the_next() {
+        assert_eq!(run(vec![Fails, IsAnsweredAndEndsLate(2), MustNotStart], NEVER).1, Some(2));
     }
 
     #[test]

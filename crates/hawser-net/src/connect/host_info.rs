@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address::{self, Address, share_prefix};
 use super::{Endpoint, EndpointConfig};
-use crate::verbs::{MAX_PORTS, Mismatch, mismatch, pairings};
+use crate::verbs::{Mismatch, PortInfo, mismatch, pairings};
 
 /// With its headers, a packet of this size crosses any Ethernet.
 const SMALL_MTU_BYTES: u16 = 1024;
@@ -48,38 +48,51 @@ pub enum Reachability {
     Never(Mismatch),
 }
 
+/// A port that a job can use.
+pub struct UsablePort {
+    pub mtu_bytes: u16,
+    /// It is slower than another, and so is only for failover and for hosts that lack the faster network.
+    pub is_standby: bool,
+    pub traffic_class: u8,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostInfo {
     address: Address,
     /// Name, address and length of prefix.
     interfaces: Vec<(String, IpAddr, u8)>,
-    /// How many of the address's ports a rank on this CPU takes. Ranks elsewhere on the host take the others.
-    nearest: usize,
+    /// Of each port, what it sends RoCE v2 in.
+    traffic_classes: Vec<u8>,
     pub notices: Vec<String>,
 }
 
 impl HostInfo {
-    /// If the host has more ports than one rank takes, the rest of `candidates` are tried one by one.
-    pub fn take(config: &EndpointConfig, candidates: &[String]) -> io::Result<Self> {
+    /// Opens each port in turn, and leaves out those that a job would fail to open.
+    pub fn take(config: &EndpointConfig) -> io::Result<Self> {
         let Endpoint { inventory, found, .. } = Endpoint::open(config.clone())?;
-        let (mut address, notices) = (inventory.address, found.notices);
-        drop((found.rails, inventory.ports));
-        let nearest = address.rdma.len();
-        for name in candidates.iter().filter(|_| nearest == MAX_PORTS) {
-            if address.rdma.iter().all(|port| port.name != *name)
-                && let Ok(alone) = Endpoint::open_on(config.clone(), &RailEnd::Port(name.clone()))
-            {
-                address.rdma.extend(alone.inventory.address.rdma);
-            }
-        }
+        let class_if_usable = |index| {
+            let port = inventory
+                .port(index)
+                .ok()
+                .filter(|port| port.open.is_some() || inventory.open_rail(index).is_ok())?;
+            Some(config.fabric.traffic_class.unwrap_or(port.candidate.attributes.traffic_class))
+        };
+        let ports = inventory.address.rdma.iter().enumerate();
+        let (rdma, traffic_classes) =
+            ports.filter_map(|(index, port)| Some((port.clone(), class_if_usable(index)?))).unzip();
         let interfaces = inventory.interfaces.into_iter().map(|one| (one.name, one.address, one.prefix_bits));
-        Ok(Self { address, interfaces: interfaces.collect(), nearest, notices })
+        let address = Address { rdma, ..inventory.address };
+        Ok(Self { address, interfaces: interfaces.collect(), traffic_classes, notices: found.notices })
     }
 
-    /// If the port could be opened: its MTU, and whether it is among the nearest.
-    pub fn port(&self, name: &str) -> Option<(u16, bool)> {
-        let index = self.address.rdma.iter().position(|port| port.name == name)?;
-        Some((self.address.rdma[index].mtu_bytes, index < self.nearest))
+    pub fn port(&self, name: &str) -> Option<UsablePort> {
+        let ports = &self.address.rdma;
+        let index = ports.iter().position(|port| port.name == name)?;
+        Some(UsablePort {
+            mtu_bytes: ports[index].mtu_bytes,
+            is_standby: Some(ports[index].megabits()) < ports.iter().map(PortInfo::megabits).max(),
+            traffic_class: self.traffic_classes[index],
+        })
     }
 
     /// The addresses at which peers may send data over TCP, the best first, each with its interface.
@@ -102,10 +115,10 @@ impl HostInfo {
 
     fn rdma_rails_to(&self, far: &Self) -> Vec<([RailEnd; 2], Reachability)> {
         let (ours, theirs) = (&self.address.rdma, &far.address.rdma);
-        let paired = pairings(ours, theirs);
-        let possible = paired.iter().map(|(reach, pairing)| {
-            let prospect = if reach.is_sure() { Reachability::Sure } else { Reachability::Guess };
-            (&ours[usize::from(pairing.near.port)], &theirs[usize::from(pairing.far.port)], prospect)
+        let paired = pairings(ours, theirs, true);
+        let possible = paired.iter().filter(|pair| !pair.is_alternative).map(|pair| {
+            let [near, far] = pair.ports(ours, theirs);
+            (near, far, if pair.reach.is_sure() { Reachability::Sure } else { Reachability::Guess })
         });
         // Explain why ports of the same name do not pair. If none pair at all, the first two serve as the example.
         let twins =

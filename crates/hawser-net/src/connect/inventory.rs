@@ -1,25 +1,25 @@
-//! The ports and interfaces that this rank uses, and the task that follows hot-plugging.
+//! The ports and interfaces that this rank uses.
 //!
-//! A device that comes up after the start is added, and a port whose device is removed is closed. What is merely
-//! down stays listed and is retried. Peers name a port by its index, so indices never change.
+//! It publishes every live port, since on isolated rails a peer can reach it only over the same rail. A port's pools
+//! and queues cost memory and polling, so only the preferred port is opened at once, and each other by its first dial.
+//!
+//! What goes down stays listed and is retried. Peers name a port by its index, so indices never change.
 
 use std::cmp::Reverse;
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use hawser_boot::Device;
-use hawser_sys::interfaces::{Interface, live_interfaces};
+use hawser_sys::interfaces::Interface;
 use hawser_sys::locality::Locality;
 
+use super::adapters::{self, Adapters};
 use super::address::{self, Address, share_prefix};
 use super::{EndpointConfig, Shared, rail_of};
-use crate::executor::sleep;
-use crate::rail::{ConnectorEvent, Rail};
+use crate::rail::{ConnectorEvent, device_removed};
 use crate::route::Route;
-use crate::verbs::{self, Port, VerbsRail};
+use crate::verbs::{self, Candidate, Port, PortInfo, VerbsRail};
 
-const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// Launchers limit the size of what a rank publishes.
 const MAX_SPARE_ADDRESSES: usize = 2;
 
@@ -28,15 +28,42 @@ pub(super) struct Inventory {
     pub address: Address,
     pub interfaces: Vec<Interface>,
     /// In the order of `address.rdma`. `None` while the device is gone.
-    pub ports: Vec<Option<Arc<Port>>>,
+    pub ports: Vec<Option<LocalPort>>,
+    pub adapters: Adapters,
     for_tcp: Vec<Interface>,
     listens_on_ipv6: bool,
 }
 
-pub(super) struct NewRails {
-    /// Each with its port's index.
-    pub rails: Vec<(usize, VerbsRail)>,
+#[derive(Clone)]
+pub(super) struct LocalPort {
+    pub candidate: Arc<Candidate>,
+    pub open: Option<Arc<Port>>,
+}
+
+pub(super) struct Found {
+    /// The rank's first rail, for the network.
+    pub rail: Option<ConnectorEvent>,
     pub notices: Vec<String>,
+}
+
+/// How many of the ports are as fast as any. The others are only for failover.
+fn count_fastest(ports: &[PortInfo]) -> usize {
+    let best = ports.iter().map(PortInfo::megabits).max();
+    ports.iter().filter(|port| Some(port.megabits()) == best).count()
+}
+
+/// Opens the port that the rank prefers, and forgets those that it tried in vain. So a host that can open none
+/// publishes none.
+fn open_first(ports: &mut Vec<Candidate>, local_rank: usize) -> Option<(String, VerbsRail)> {
+    loop {
+        let mut infos = Vec::from_iter(ports.iter().map(|port| port.info(&[])));
+        verbs::set_preferences(&mut infos, local_rank);
+        let best = infos.iter().position(|info| info.preference == 0)?;
+        match verbs::open_rail(&ports[best], count_fastest(&infos)) {
+            Ok(rail) => return Some((ports[best].name.clone(), rail)),
+            Err(_) => _ = ports.remove(best),
+        }
+    }
 }
 
 fn add_new<'a>(known: &mut Vec<Interface>, found: impl Iterator<Item = &'a Interface>) {
@@ -52,17 +79,22 @@ impl Inventory {
         let (host, tcp) = (config.host.clone(), config.tcp);
         let address =
             Address { host, port, ips: Vec::new(), spare_ips: Vec::new(), tcp, rdma: Vec::new(), version: 0 };
-        Self { address, interfaces: Vec::new(), ports: Vec::new(), for_tcp: Vec::new(), listens_on_ipv6 }
+        Self {
+            address,
+            interfaces: Vec::new(),
+            ports: Vec::new(),
+            adapters: Adapters::default(),
+            for_tcp: Vec::new(),
+            listens_on_ipv6,
+        }
     }
 
     /// Adds what is up and the user allows, the best first.
-    pub fn add_live(&mut self, config: &EndpointConfig, locality: &Locality, live: &[Interface]) -> NewRails {
-        let mut ports = if config.rdma { verbs::live_ports(locality) } else { Vec::new() };
-        let port_names = ports.iter().map(|port| Device::Port(&port.name));
-        let devices = Vec::from_iter(
-            port_names.chain(live.iter().map(|one| Device::Interface(&one.name, one.address))),
-        );
-        let (allowed, mut notices) = config.devices.apply(&devices);
+    pub fn add_live(&mut self, config: &EndpointConfig, locality: &Locality, live: &[Interface]) -> Found {
+        let mut ports =
+            if config.rdma { self.adapters.live_ports(config, locality, live) } else { Vec::new() };
+        let (allowed, mut notices) =
+            adapters::choose(&config.devices, ports.iter().map(|port| &port.name), live);
         // With RDMA turned off, a list of ports is expected to name nothing.
         notices.retain(|_| config.rdma);
         let mut allowed = allowed.into_iter();
@@ -82,33 +114,49 @@ impl Inventory {
             }
         }
 
-        ports.retain(|port| {
-            let open = self.index_of(&port.name).filter(|&index| self.ports[index].is_some());
-            // A port that comes back may have another LID, or its GIDs in other places.
-            open.map(|index| self.address.rdma[index] = port.info(&self.interfaces)).is_none()
-        });
-        let (opened, memlock) = verbs::open_rails(ports, self.ports.iter().flatten().count());
-        notices.extend(memlock);
-        let mut rails = Vec::new();
-        for (candidate, rail) in opened {
+        let mut first = None;
+        if self.open_ports().next().is_none() && !ports.is_empty() {
+            first = open_first(&mut ports, config.local_rank);
+            notices.extend(verbs::memlock_notice(first.is_some()));
+        }
+        // A port that is known may have come back with another LID, or with its GIDs in other places.
+        for candidate in ports {
             let info = candidate.info(&self.interfaces);
             let index = self.index_of(&info.name).unwrap_or_else(|| {
                 self.address.rdma.push(info.clone());
                 self.ports.push(None);
                 self.ports.len() - 1
             });
-            (self.address.rdma[index], self.ports[index]) = (info, Some(rail.port()));
-            rails.push((index, rail));
+            let open = self.ports[index].take().and_then(|known| known.open);
+            self.ports[index] = Some(LocalPort { candidate: Arc::new(candidate), open });
+            self.address.rdma[index] = info;
         }
-        NewRails { rails, notices }
+        verbs::set_preferences(&mut self.address.rdma, config.local_rank);
+        let rail =
+            first.map(|(name, rail)| self.note_open(self.index_of(&name).expect("it was added"), rail));
+        Found { rail, notices }
     }
 
     fn index_of(&self, port: &str) -> Option<usize> {
         self.address.rdma.iter().position(|info| info.name == port)
     }
 
-    pub fn rdma_route(&self, index: usize) -> Route {
-        Route::Rdma { port: self.address.rdma[index].name.clone() }
+    pub fn open_ports(&self) -> impl Iterator<Item = &Arc<Port>> {
+        self.ports.iter().flatten().filter_map(|port| port.open.as_ref())
+    }
+
+    pub fn port(&self, index: usize) -> io::Result<&LocalPort> {
+        self.ports.get(index).and_then(Option::as_ref).ok_or_else(device_removed)
+    }
+
+    pub fn open_rail(&self, index: usize) -> io::Result<VerbsRail> {
+        verbs::open_rail(&self.port(index)?.candidate, count_fastest(&self.address.rdma))
+            .map_err(|error| io::Error::other(format!("the port's queues cannot be made: {error}")))
+    }
+
+    fn note_open(&mut self, index: usize, rail: VerbsRail) -> ConnectorEvent {
+        self.ports[index].as_mut().expect("it has just been opened").open = Some(rail.port());
+        ConnectorEvent::Rail { index: rail_of(index), rail: Some(Box::new(rail)) }
     }
 
     pub fn interface_towards(&self, to: IpAddr) -> Option<&Interface> {
@@ -128,69 +176,22 @@ impl Inventory {
     }
 }
 
-/// Changes when a port or an interface comes or goes. Reading it is cheap, and opens no device.
-#[derive(PartialEq)]
-pub(super) struct DeviceSnapshot {
-    pub interfaces: Vec<Interface>,
-    ports: String,
-}
-
-impl DeviceSnapshot {
-    pub fn read(config: &EndpointConfig) -> std::io::Result<Self> {
-        let ports = if config.rdma { hawser_sys::verbs::port_states() } else { String::new() };
-        Ok(Self { interfaces: live_interfaces()?, ports })
-    }
-}
-
-/// Follows the host's devices for as long as tasks run.
-pub(super) async fn follow_hotplug(shared: Arc<Shared>, config: EndpointConfig, mut seen: DeviceSnapshot) {
-    let (mut changed_last_time, config) = (false, &config);
-    loop {
-        sleep(CHECK_EVERY).await;
-        let Ok(snapshot) = DeviceSnapshot::read(config) else { continue };
-        let changed = shared.close_removed_ports() || snapshot != seen;
-        // The kernel fills in a port's GIDs a little after its addresses, so each change gets two looks.
-        if std::mem::replace(&mut changed_last_time, changed) || changed {
-            shared.add_live(config, &snapshot.interfaces);
-        }
-        seen = snapshot;
-    }
-}
-
 impl Shared {
-    /// Closes the ports of devices that are being removed, since the kernel may wait for that. Returns whether
-    /// there were any.
-    fn close_removed_ports(&self) -> bool {
-        let mut next = Inventory::clone(&self.inventory());
-        let mut events = Vec::new();
-        for (index, port) in next.ports.iter_mut().enumerate() {
-            if port.take_if(|port| port.is_removed()).is_some() {
-                events.push(ConnectorEvent::Rail { index: rail_of(index), rail: None });
-            }
+    /// Opens the port if this is its first use. Like every change to the inventory, it is for the connecting thread.
+    pub(super) fn open_port(&self, index: usize) -> io::Result<Arc<Port>> {
+        let known = self.inventory();
+        if let Some(open) = &known.port(index)?.open {
+            return Ok(Arc::clone(open));
         }
-        let any = !events.is_empty();
-        self.publish(next, events);
-        any
-    }
-
-    fn add_live(&self, config: &EndpointConfig, live: &[Interface]) {
-        let before = self.inventory();
-        let mut next = Inventory::clone(&before);
-        let rails = next.add_live(config, &self.locality, live).rails.into_iter();
-        let mut events = Vec::from_iter(rails.map(|(index, rail)| ConnectorEvent::Rail {
-            index: rail_of(index),
-            rail: Some(Box::new(rail) as Box<dyn Rail>),
-        }));
-        if next.address != before.address {
-            next.address.version += 1;
-            events.push(ConnectorEvent::NewRoutes(None));
-        }
-        self.publish(next, events);
+        let (rail, mut next) = (known.open_rail(index)?, Inventory::clone(&known));
+        let (port, event) = (rail.port(), next.note_open(index, rail));
+        self.publish(next, vec![event]);
+        Ok(port)
     }
 
     /// Does both under one lock, so that no path is reported before its rail, and a dial that the events start sees
     /// the new inventory.
-    fn publish(&self, next: Inventory, events: Vec<ConnectorEvent>) {
+    pub(super) fn publish(&self, next: Inventory, events: Vec<ConnectorEvent>) {
         let mut current = self.inventory.lock().expect("no thread panics with the lock");
         events.into_iter().for_each(|outcome| self.report(outcome));
         *current = Arc::new(next);

@@ -5,11 +5,13 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `inventory`, `address` | The local devices, and what a rank publishes about them |
+//! | `adapters`, `inventory`, `address` | The local devices, and what a rank publishes about them |
+//! | `hotplug` | Follows the devices as they come and go |
 //! | `capacity` | How many connections the host can hold |
 //! | `dial`, `happy_eyeballs` | List the routes to a peer, and try them in parallel |
 //! | `handshake`, `stream` | The authenticated messages that open every connection |
 //! | `client`; `listen`, `server` | The two ends of that handshake |
+//! | `set_up` | Paces the verbs calls of both ends |
 //! | `witness` | Tells a dead peer from a firewall |
 //! | `out_of_band` | Short connections for heartbeats and hang reports |
 //! | `process_table`, `mpi_port` | The processes of other jobs, and `MPI_Open_port` |
@@ -17,6 +19,7 @@
 //!
 //! Rail 0 is TCP. The RDMA ports follow, in their published order.
 
+mod adapters;
 mod address;
 mod capacity;
 mod client;
@@ -26,12 +29,14 @@ mod fuzz;
 mod handshake;
 mod happy_eyeballs;
 mod host_info;
+mod hotplug;
 mod inventory;
 mod listen;
 mod mpi_port;
 mod out_of_band;
 mod process_table;
 mod server;
+mod set_up;
 mod stream;
 mod witness;
 
@@ -43,6 +48,7 @@ use std::time::{Duration, Instant};
 
 use hawser_boot::{DeviceChoice, Fabric, PortRange};
 use hawser_proto::Peer;
+use hawser_sys::gpu::Gpu;
 use hawser_sys::locality::Locality;
 use hawser_sys::sanitizer::note_lock;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -52,16 +58,19 @@ pub(crate) use self::address::share_prefix;
 pub(crate) use self::capacity::PortCapacity;
 #[cfg(feature = "sim")]
 pub use self::fuzz::parse_handshake;
-pub use self::host_info::{HostInfo, RailEnd, Reachability};
-use self::inventory::{DeviceSnapshot, Inventory, NewRails};
+pub use self::host_info::{HostInfo, RailEnd, Reachability, UsablePort};
+use self::hotplug::DeviceWatch;
+use self::inventory::{Found, Inventory};
 pub use self::mpi_port::MpiPort;
 pub use self::out_of_band::OutOfBand;
 pub use self::process_table::{BusinessCard, ProcessName, ProcessTable};
-use crate::executor::{Executor, ExecutorThread, Workers, sleep};
+use self::set_up::SetUps;
+use crate::executor::{Executor, ExecutorThread, Sender, Workers, oneshot, sleep};
 use crate::lane::Lane;
 use crate::places::Places;
-use crate::rail::{Connector, ConnectorEvent, NewPath, Rail, device_removed};
-use crate::route::Dial;
+use crate::rail::{Connector, ConnectorEvent, NewPath, Rail};
+use crate::route::{Dial, Route};
+use crate::shm::Segment;
 use crate::tcp::TcpRail;
 use crate::verbs::Connection;
 use crate::wait_set::{EventFd, WaitSet};
@@ -101,6 +110,8 @@ pub trait Directory: Send + Sync {
 #[derive(Clone)]
 pub struct EndpointConfig {
     pub me: Peer,
+    /// Its place among the host's ranks, which take turns at equal ports.
+    pub local_rank: usize,
     pub host: String,
     /// Whether TCP may carry data. It carries handshakes regardless.
     pub tcp: bool,
@@ -118,9 +129,10 @@ pub struct EndpointConfig {
 pub struct Endpoint {
     config: EndpointConfig,
     locality: Locality,
-    snapshot: DeviceSnapshot,
+    watch: DeviceWatch,
     inventory: Inventory,
-    found: NewRails,
+    found: Found,
+    segment: Option<Arc<Segment>>,
     listener: TcpListener,
     /// Whether a TCP handshake is padded to a full-sized packet, which finds an MTU black hole.
     pads_handshakes: bool,
@@ -130,21 +142,36 @@ impl Endpoint {
     pub fn open(config: EndpointConfig) -> io::Result<Self> {
         let cannot =
             |what| move |error: io::Error| io::Error::new(error.kind(), format!("cannot {what}: {error}"));
-        let snapshot = DeviceSnapshot::read(&config).map_err(cannot("list the network interfaces"))?;
+        let watch = DeviceWatch::start(&config).map_err(cannot("list the network interfaces"))?;
         let listener =
             listen::bind(config.single_node, &config.ports).map_err(cannot("listen for other ranks"))?;
         let (bound, locality) = (listener.local_addr()?, Locality::here());
         let mut inventory = Inventory::empty(&config, bound.port(), bound.is_ipv6());
-        let found = inventory.add_live(&config, &locality, &snapshot.interfaces);
+        let found = inventory.add_live(&config, &locality, &watch.interfaces);
         if !config.single_node {
             inventory.add_spare_addresses();
         }
-        Ok(Self { config, locality, snapshot, inventory, found, listener, pads_handshakes: true })
+        Ok(Self { config, locality, watch, inventory, found, segment: None, listener, pads_handshakes: true })
     }
 
     /// Why this rank lacks ports that the user asked for, or that it could have had.
     pub fn notices(&self) -> Vec<Notice> {
-        self.found.notices.iter().cloned().map(Notice::Limit).collect()
+        self.found.notices.iter().cloned().chain(self.unusable_port()).map(Notice::Limit).collect()
+    }
+
+    /// For a rank that is left with TCP, and nothing else to say why: EFA, or a container that lacks the provider.
+    fn unusable_port(&self) -> Option<String> {
+        let Self { config, inventory, found, watch, .. } = self;
+        let is_on_tcp = config.rdma && config.tcp && !config.single_node && inventory.ports.is_empty();
+        (is_on_tcp && found.notices.is_empty()).then_some(())?;
+        let allowed = adapters::allowed_ports(&config.devices, &watch.interfaces).into_iter();
+        let port = allowed.filter(|port| hawser_sys::verbs::is_meant_for_rdma(port)).min()?;
+        Some(format!("{port} is up but cannot be used, so TCP is. To see why, run hawser devices there."))
+    }
+
+    /// The host's ranks then take turns at setting up connections.
+    pub fn share_adapters(&mut self, segment: Arc<Segment>) {
+        self.segment = Some(segment);
     }
 
     pub fn address(&self) -> Vec<u8> {
@@ -158,13 +185,9 @@ impl Endpoint {
 
     /// Starts to answer dials from those who hold the job's secret.
     pub fn start(self, processes: Arc<ProcessTable>, directory: Arc<dyn Directory>) -> io::Result<Network> {
-        let Self { config, locality, snapshot, inventory, found, listener, pads_handshakes } = self;
+        let Self { config, locality, watch, inventory, found, segment, listener, pads_handshakes } = self;
         let (me, patience) = (config.me, config.patience);
-        let mut rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
-        for (port, rail) in found.rails {
-            assert_eq!(rails.len(), rail_of(port), "paths name their rails by `rail_of`");
-            rails.push(Box::new(rail));
-        }
+        let rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
         let (event_fd, (executor, thread)) = (EventFd::new()?, Executor::start("hawser-connect")?);
         let wait_set = WaitSet::new(event_fd.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
         let shared = Arc::new(Shared {
@@ -181,16 +204,19 @@ impl Endpoint {
             addresses: Mutex::default(),
             verified_ips: Mutex::default(),
             places: Places::default(),
+            set_ups: SetUps::new(segment),
+            awaiting_poll: Mutex::default(),
             handler: OnceLock::new(),
             events: Mutex::default(),
             has_events: AtomicBool::new(false),
             event_fd,
         });
+        found.rail.into_iter().for_each(|rail| shared.report(rail));
         shared.executor.spawn(listen::serve(listener, Arc::clone(&shared)));
         if !config.single_node {
-            shared.executor.spawn(inventory::follow_hotplug(Arc::clone(&shared), config, snapshot));
+            shared.executor.spawn(watch.follow(Arc::clone(&shared), config));
         }
-        let connector = Box::new(ThreadConnector { _thread: thread, shared });
+        let connector = Box::new(ThreadConnector { _thread: thread, shared, gpu_distances: Vec::new() });
         let epoch = Instant::now();
         Ok(Network::new(me, rails, connector, patience, Box::new(move || epoch.elapsed()), Some(wait_set)))
     }
@@ -215,6 +241,9 @@ struct Shared {
     /// IP addresses at which a handshake has succeeded.
     verified_ips: Mutex<FxHashSet<IpAddr>>,
     places: Places,
+    set_ups: SetUps,
+    /// Dropped when the network next takes its events.
+    awaiting_poll: Mutex<Vec<Sender<()>>>,
     handler: OnceLock<out_of_band::Handler>,
     events: Mutex<Vec<ConnectorEvent>>,
     /// Changed only with `events` locked. That lock orders the events themselves, so every access is relaxed.
@@ -267,23 +296,42 @@ impl Shared {
     }
 
     fn report(&self, event: ConnectorEvent) {
+        self.report_all([event]);
+    }
+
+    fn report_all(&self, new: impl IntoIterator<Item = ConnectorEvent>) {
         let mut events = self.events();
-        events.push(event);
+        events.extend(new);
         note_lock(&self.events, false);
         self.has_events.store(true, Ordering::Relaxed);
         drop(events);
         self.event_fd.signal();
     }
 
-    fn begin_connection(&self, port: usize) -> io::Result<Connection> {
-        let inventory = self.inventory();
-        let open = inventory.ports.get(port).and_then(Option::as_ref);
-        open.ok_or_else(device_removed)?.begin_connection()
+    fn awaiting_poll(&self) -> MutexGuard<'_, Vec<Sender<()>>> {
+        self.awaiting_poll.lock().expect("no thread panics with the lock")
     }
 
-    fn rdma_path(&self, peer: Peer, incarnation: u32, port: usize, connection: Connection) -> NewPath {
-        let route = self.inventory().rdma_route(port);
-        let device = route.to_string();
+    /// Waits until the network has polled its rails. It does that after taking its events, so between two takings.
+    async fn await_poll(&self) {
+        for _ in 0..2 {
+            let (sender, taken) = oneshot();
+            self.awaiting_poll().push(sender);
+            self.report_all([]);
+            taken.await;
+        }
+    }
+
+    fn rdma_path(
+        &self,
+        peer: Peer,
+        incarnation: u32,
+        port: usize,
+        far_port: &str,
+        connection: Connection,
+    ) -> NewPath {
+        let device = self.inventory().address.rdma[port].name.clone();
+        let route = Route::rdma(&device, far_port);
         NewPath { peer, incarnation, rail: rail_of(port), connection: Box::new(connection), route, device }
     }
 
@@ -305,6 +353,8 @@ impl Shared {
 struct ThreadConnector {
     _thread: ExecutorThread,
     shared: Arc<Shared>,
+    /// By GPU and port.
+    gpu_distances: Vec<(&'static Gpu, String, u8)>,
 }
 
 impl Connector for ThreadConnector {
@@ -314,6 +364,17 @@ impl Connector for ThreadConnector {
 
     fn is_of_other_job(&self, peer: Peer) -> bool {
         self.shared.processes.own_rank(peer.0).is_none()
+    }
+
+    fn distance_from(&mut self, gpu: &'static Gpu, route: &Route) -> u8 {
+        let Route::Rdma { port, .. } = route else { return u8::MAX };
+        let known = self.gpu_distances.iter().find(|known| std::ptr::eq(known.0, gpu) && known.1 == *port);
+        known.map(|known| known.2).unwrap_or_else(|| {
+            let device = port.rsplit_once(':').map_or(port.as_str(), |(device, _)| device);
+            let distance = gpu.pci_address().and_then(|at| self.shared.locality.pci_distance(&at, device));
+            self.gpu_distances.push((gpu, port.clone(), distance.unwrap_or(u8::MAX)));
+            distance.unwrap_or(u8::MAX)
+        })
     }
 
     fn places(&self) -> Places {
@@ -343,6 +404,7 @@ impl Connector for ThreadConnector {
         let mut events = self.shared.events();
         note_lock(&self.shared.events, true);
         self.shared.has_events.store(false, Ordering::Relaxed);
+        self.shared.awaiting_poll().clear();
         std::mem::take(&mut events)
     }
 }

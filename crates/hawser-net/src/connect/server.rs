@@ -6,11 +6,13 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use hawser_proto::Peer;
+use rustix::event::PollFlags;
 
 use super::handshake::{self, Hello, Refusal, Reply, Service, Transcript};
+use super::set_up::Doubt;
 use super::stream::HandshakeStream;
 use super::{ProcessName, Shared};
-use crate::executor::{no_answer, unless};
+use crate::executor::{no_answer, ready, unless};
 use crate::lane::Lane;
 use crate::rail::ConnectorEvent;
 use crate::verbs::{Connection, Pairing, QueuePairInfo};
@@ -37,9 +39,9 @@ impl Shared {
             _ if is_full => Err(io::ErrorKind::ResourceBusy.into()),
             Service::Rdma(pairing, far) => {
                 // A peer that hangs up has chosen another route.
-                let answer =
-                    unless(stream.readable(), self.answer_rdma(pairing.reversed(), far, hello.nonce));
-                answer.await.ok_or_else(no_answer)?.map(Some)
+                let socket = stream.socket.try_clone()?;
+                let answer = self.answer_rdma(pairing.reversed(), far, hello.nonce, &mut stream);
+                unless(ready(&[socket.as_fd()], PollFlags::IN), answer).await.ok_or_else(no_answer)?.map(Some)
             }
             Service::Tcp { .. } if !self.inventory().address.tcp => {
                 Err(io::Error::other("TCP is turned off there"))
@@ -64,8 +66,10 @@ impl Shared {
         let path = match (hello.service, rdma) {
             (_, Some((port, connection))) => {
                 let connection = connection.accept(stream.socket.as_fd()).await?;
-                stream.receive::<()>().await?;
-                self.rdma_path(dialler, hello.incarnation, port, connection)
+                // The dialler may be far back in the queue for its own adapter.
+                stream.await_peer().await?;
+                let far_port: String = stream.receive().await?;
+                self.rdma_path(dialler, hello.incarnation, port, &far_port, connection)
             }
             (Service::Tcp { small_packets }, _) => {
                 stream.receive::<()>().await?;
@@ -84,8 +88,15 @@ impl Shared {
         pairing: Pairing,
         far: QueuePairInfo,
         nonce: u128,
+        dialler: &mut HandshakeStream,
     ) -> io::Result<(usize, Connection)> {
-        let index = usize::from(pairing.near.port);
-        Ok((index, self.begin_connection(index)?.answer(pairing, &self.fabric, far, nonce).await?))
+        let call = self.begin_connection(pairing.near.port).await?.answer(pairing, &self.fabric, far, nonce);
+        Ok((pairing.near.port.into(), self.connect_pair(pairing, call, dialler).await?))
+    }
+}
+
+impl Doubt for HandshakeStream {
+    async fn set(&mut self, is_in_doubt: bool) -> io::Result<()> {
+        self.send(Reply { nonce: 0, answer: Err(Refusal::NotYet { is_in_doubt }), update_bytes: 0 }).await
     }
 }

@@ -130,7 +130,7 @@ mod tests {
         let mut network = network(&rail, &connector);
         network.send(PEER, &[1], None).unwrap();
         let own = connector.dials.lock().unwrap().pop().unwrap();
-        let (route, device) = (Route::Rdma { port: "a".into() }, "a".into());
+        let (route, device) = (Route::rdma("a", "a"), "a".into());
         let theirs = NewPath { peer: PEER, incarnation: 2, rail: 0, connection: Box::new(()), route, device };
         connector.events.lock().unwrap().push(ConnectorEvent::Accepted(theirs, Places::default().take(PEER)));
         network.poll(&mut connector);

@@ -8,7 +8,7 @@
 //!
 //! The side that suspected a route reports the failover, once a dial has confirmed the suspicion. The side that
 //! chose a lesser route retries the better one. A route that carried no traffic, such as one that is dead from the
-//! start, is reported when it has failed twice.
+//! start, is reported when it has failed twice, or at once if that leaves TCP in place of RDMA.
 
 use std::hash::BuildHasher;
 use std::io;
@@ -178,6 +178,7 @@ impl Network {
                     self.resolve_alarm(peer, now);
                 }
                 ConnectorEvent::Dialled(dialled) => self.dial_ended(*dialled, now),
+                ConnectorEvent::Notice(notice) => self.state.notices.push(notice),
                 ConnectorEvent::Rail { index, rail } => self.replace_rail(index, rail, now),
                 ConnectorEvent::NewRoutes(only) => {
                     let concerns = |peer: Peer| peer.lane() == 0 && only.is_none_or(|only| only == peer);
@@ -224,9 +225,12 @@ impl Network {
         if let Some(host) = link.host.as_ref().filter(|_| connected || !(needed || is_dead)) {
             for failure in &failures {
                 if !needed && expected.contains(&failure.route) && self.health.is_down(host, &failure.route) {
-                    dead.push(failure);
+                    dead.push(failure.clone());
                 }
                 self.health.mark_down(host, &failure.route, now);
+            }
+            if recovery.suspect.is_none() && path.as_ref().is_some_and(|path| !path.route.is_rdma()) {
+                dead.extend(self.health.reason_for_tcp(host, &routes, &failures));
             }
         }
         if is_dead {
@@ -264,7 +268,7 @@ impl Network {
         if needed || connected {
             self.resolve_alarm(peer, now);
         }
-        dead.into_iter().for_each(|failure| self.report_dead_route(peer.rank(), failure));
+        dead.iter().for_each(|failure| self.report_dead_route(peer.rank(), failure));
         if needed && peer_status == PeerStatus::Full {
             self.come_back_later(peer, now);
         } else if needed && !(is_dead && self.drop_if_disconnected(peer)) {

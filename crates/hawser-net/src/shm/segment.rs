@@ -14,6 +14,7 @@ use super::inbox;
 use super::presence::Presence;
 use super::ring::RingHead;
 use super::slots::{SLOTS_PER_RANK, SharedSlot};
+use crate::turnstile::Turnstile;
 
 pub const MAX_LOCAL_RANKS: usize = 4096;
 /// A host of up to this many ranks has a ring for each pair, and no inboxes.
@@ -23,6 +24,8 @@ const RING_SCALE_BYTES: usize = 4 << 20;
 const MIN_RING_BYTES: usize = 4 * super::EAGER_BYTES;
 const MAX_RING_BYTES: usize = 256 << 10;
 const PAGE_BYTES: usize = 4096;
+/// Adapters whose names hash alike share one.
+const TURNSTILES: usize = 64;
 
 pub struct Segment {
     mapping: Mapping,
@@ -41,6 +44,8 @@ struct Layout {
     slots: usize,
     blocks: usize,
     rings: usize,
+    /// These come last, and belong to the host.
+    turnstiles: usize,
     end: usize,
 }
 
@@ -51,8 +56,9 @@ impl Layout {
         let slots = ranks * size_of::<Presence>();
         let blocks = (slots + ranks * SLOTS_PER_RANK * size_of::<SharedSlot>()).next_multiple_of(PAGE_BYTES);
         let rings = blocks + ranks * inbox::BLOCKS * block_bytes;
-        let end = rings + ranks * ranks.min(MAX_RINGS_PER_RANK) * (size_of::<RingHead>() + ring_bytes);
-        Self { ring_bytes, block_bytes, slots, blocks, rings, end }
+        let turnstiles = rings + ranks * ranks.min(MAX_RINGS_PER_RANK) * (size_of::<RingHead>() + ring_bytes);
+        let end = turnstiles + TURNSTILES * size_of::<Turnstile>();
+        Self { ring_bytes, block_bytes, slots, blocks, rings, turnstiles, end }
     }
 }
 
@@ -180,6 +186,12 @@ impl Segment {
         let index = owner * SLOTS_PER_RANK + slot;
         // SAFETY: the layout has room for that many slots, which are an atomic and a cell, and valid as zeroes.
         unsafe { self.mapping.base().add(self.layout.slots).cast::<SharedSlot>().add(index).as_ref() }
+    }
+
+    pub(crate) fn turnstile(&self, adapter: &str) -> &Turnstile {
+        let hash = adapter.bytes().fold(0, |hash, byte| (31 * hash + usize::from(byte)) % TURNSTILES);
+        // SAFETY: the layout has room for that many, which are atomics, and valid as zeroes.
+        unsafe { self.mapping.base().add(self.layout.turnstiles).cast::<Turnstile>().add(hash).as_ref() }
     }
 
     pub(super) fn claim(&self) {

@@ -121,7 +121,7 @@ impl Connector for Script {
 
     fn take_events(&mut self) -> Vec<ConnectorEvent> {
         let succeed = |Dial { peer, incarnation, purpose, .. }| {
-            let (route, device) = (Route::Rdma { port: "script".into() }, "script".into());
+            let (route, device) = (Route::rdma("script", "script"), "script".into());
             let (routes, host) = (vec![route.clone()], Some(format!("node{}", peer.0 / 100)));
             let path = Some(NewPath { peer, incarnation, rail: 0, connection: Box::new(()), route, device });
             let nothing = DialResult::not_attempted(peer, purpose, String::new());

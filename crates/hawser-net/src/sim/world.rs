@@ -136,7 +136,7 @@ impl World {
     pub fn route(&self, rail: usize) -> Route {
         let name = format!("sim{rail}");
         if rail < self.rdma_rails {
-            Route::Rdma { port: name }
+            Route::rdma(&name, &name)
         } else {
             Route::Tcp {
                 to: std::net::Ipv4Addr::UNSPECIFIED.into(),

@@ -8,8 +8,8 @@
 //!   completions that return our slots.
 //! - [`iwarp`] has no shared receive queue, and its messages start with credits in place of the serial.
 //!
-//! `opening` finds the ports, `pairing` decides which two can talk, and `port` connects queue pairs. `registration`
-//! and `cache` register user memory.
+//! `opening` opens a port, `pairing` decides which two can talk, `sharing` spreads traffic over them, and `port`
+//! connects queue pairs. `registration` and `cache` register user memory.
 
 mod budget;
 mod cache;
@@ -20,6 +20,7 @@ mod opening;
 mod pairing;
 mod port;
 mod registration;
+mod sharing;
 mod slots;
 
 use std::any::Any;
@@ -36,11 +37,12 @@ use self::budget::CompletionBudget;
 use self::in_flight::{InFlight, Operation};
 use self::iwarp::ReceiveQueue;
 pub use self::opening::AMPLE_MEMLOCK;
-pub(crate) use self::opening::{Candidate, MAX_PORTS, live_ports, open_rails};
+pub(crate) use self::opening::{Candidate, memlock_notice, open_rail};
 pub use self::pairing::Mismatch;
-pub(crate) use self::pairing::{Pairing, PortInfo, Reach, mismatch, pairings};
+pub(crate) use self::pairing::{Pairing, PortInfo, PortPair, mismatch, pairings};
 pub(crate) use self::port::{Connection, Port, QueuePairInfo};
 use self::registration::Registrar;
+pub(crate) use self::sharing::{set_preferences, stripes};
 use self::slots::{ProbeMemory, SLOT_BYTES, Slots};
 use crate::rail::{Events, IoVec, PathStatus, Rail, Rdma, Registration, RemoteMemory, device_removed};
 

@@ -2,29 +2,33 @@
 //!
 //! The dialler decides for both ends from what the peer published, so they cannot disagree.
 
+use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 
 use hawser_sys::interfaces::Interface;
-use hawser_sys::verbs::PortAttributes;
+use hawser_sys::verbs::{FULL_MEMBER, PortAttributes};
 use serde::{Deserialize, Serialize};
 
 use crate::connect::share_prefix;
 
-/// Launchers limit the size of what a rank publishes.
-const MAX_GIDS: usize = 4;
-const MAX_PARTITIONS: usize = 4;
-/// The bit of a partition key that makes its holder a full member.
-pub(super) const FULL_MEMBER: u16 = 0x8000;
+/// Every peer keeps what a rank publishes. So beyond the usual number, a GID is listed only for a further address.
+const USUAL_GIDS: usize = 4;
+const MAX_GIDS: usize = 16;
+const MAX_PARTITIONS: usize = 16;
 
 /// What a rank publishes about one port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PortInfo {
     /// As in `mlx5_0:1`.
     pub name: String,
-    pub megabits: u32,
+    /// Of each of its links, of which a bond has several. Neither is zero.
+    pub link_megabits: u32,
+    pub links: u8,
     /// From the rank's NUMA node.
     pub distance: u8,
-    ethernet: bool,
+    /// Its place among the rank's ports, from 0 for the one that the rank would rather use.
+    pub preference: u8,
+    pub ethernet: bool,
     iwarp: bool,
     lid: u16,
     pub mtu_bytes: u16,
@@ -93,6 +97,29 @@ pub(crate) struct Pairing {
     pub max_reads: u8,
     /// Packets carry a global route header.
     pub global: bool,
+    pub roce_v2: bool,
+}
+
+/// A local port and one of the peer's that may reach each other.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PortPair {
+    pub reach: Reach,
+    pub pairing: Pairing,
+    /// Of the slower end.
+    pub megabits: u32,
+    /// Another of the peer's ports suits the local one better.
+    pub is_alternative: bool,
+}
+
+impl PortPair {
+    pub fn ports<'a>(&self, ours: &'a [PortInfo], theirs: &'a [PortInfo]) -> [&'a PortInfo; 2] {
+        [&ours[usize::from(self.pairing.near.port)], &theirs[usize::from(self.pairing.far.port)]]
+    }
+
+    /// A guess that fails costs a second, so it goes before a sure pair only if it is over twice as fast.
+    fn worth(&self, is_guess: bool) -> Reverse<u64> {
+        Reverse(u64::from(self.megabits) * if is_guess { 1 } else { 2 })
+    }
 }
 
 impl Pairing {
@@ -111,11 +138,14 @@ impl PortInfo {
             Gid { index: entry.index, value, roce_v2: entry.roce_v2, prefix_bits }
         }));
         gids.sort_by_key(|gid| (gid.is_link_local(), !gid.roce_v2, gid.address().is_ipv6()));
-        gids.truncate(MAX_GIDS);
+        let is_routable = |gid: &&Gid| !gid.is_link_local() && gid.roce_v2 == gids[0].roce_v2;
+        gids.truncate(gids.iter().filter(is_routable).count().clamp(USUAL_GIDS, MAX_GIDS));
         Self {
             name: String::new(),
-            megabits: attributes.megabits,
+            link_megabits: attributes.megabits.max(1),
+            links: attributes.links.max(1),
             distance: 0,
+            preference: 0,
             ethernet: attributes.ethernet,
             iwarp: attributes.iwarp,
             lid: attributes.lid,
@@ -126,20 +156,37 @@ impl PortInfo {
             gids,
         }
     }
+
+    pub fn megabits(&self) -> u32 {
+        self.link_megabits.saturating_mul(self.links.into())
+    }
 }
 
-/// For each local port that can reach one of the peer's, the best way to do so; the surest first.
-pub(crate) fn pairings(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<(Reach, Pairing)> {
-    let mut found = Vec::from_iter((0..=u8::MAX).zip(ours).filter_map(|near| {
-        let candidates = (0..=u8::MAX).zip(theirs).filter_map(|far| pair(near, far).ok());
+/// Every pair of ports that may work: the fastest first, then the surest, then the nearest to both ranks.
+///
+/// Among equals the preferences of one end count, and only one end may say that it `leads`. So both choose the same pair.
+pub(crate) fn pairings(ours: &[PortInfo], theirs: &[PortInfo], leads: bool) -> Vec<PortPair> {
+    let mut found = Vec::new();
+    for near in (0..=u8::MAX).zip(ours) {
+        let mut pairs = Vec::from_iter((0..=u8::MAX).zip(theirs).filter_map(|far| {
+            let ((reach, pairing), megabits) =
+                (pair(near, far).ok()?, near.1.megabits().min(far.1.megabits()));
+            Some(PortPair { reach, pairing, megabits, is_alternative: true })
+        }));
         // Hosts of one cluster are cabled alike, so among equals a port belongs with its twin.
-        candidates.min_by_key(|(reach, Pairing { far, .. })| {
-            (*reach, theirs[usize::from(far.port)].name != near.1.name, far.port != near.0)
-        })
-    }));
-    found.sort_by_key(|(reach, pairing)| {
-        let (near, far) = (&ours[usize::from(pairing.near.port)], &theirs[usize::from(pairing.far.port)]);
-        (*reach, near.name != far.name, near.distance)
+        let best = pairs.iter_mut().min_by_key(|pair| {
+            let is_other = pair.ports(ours, theirs)[1].name != near.1.name;
+            (pair.worth(!pair.reach.is_sure()), pair.reach, is_other, pair.pairing.far.port != near.0)
+        });
+        best.into_iter().for_each(|best| best.is_alternative = false);
+        found.extend(pairs);
+    }
+    found.sort_by_key(|pair| {
+        let [near, far] = pair.ports(ours, theirs);
+        let worth = pair.worth(pair.is_alternative || pair.reach >= Reach::Routed);
+        let distance = u16::from(near.distance) + u16::from(far.distance);
+        let preference = if leads { near.preference } else { far.preference };
+        (worth, pair.is_alternative, pair.reach, near.name != far.name, distance, preference)
     });
     found
 }
@@ -188,6 +235,7 @@ fn pair(
         mtu_bytes: near.mtu_bytes.min(far.mtu_bytes),
         max_reads: near.max_reads.min(far.max_reads),
         global: near.ethernet || near.needs_grh || far.needs_grh,
+        roce_v2: near_gid.roce_v2,
     };
     Ok((reach, pairing))
 }
@@ -223,7 +271,7 @@ fn roce_reach(ours: &Gid, theirs: &Gid) -> Option<Reach> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use hawser_sys::verbs::GidEntry;
 
     use super::*;
@@ -232,17 +280,13 @@ mod tests {
         GidEntry { index: index as u8, gid: gid.parse::<Ipv6Addr>().unwrap().octets(), roce_v2 }
     }
 
-    fn infiniband(lid: u16, prefix: &str, keys: &[u16]) -> PortInfo {
+    pub fn infiniband(lid: u16, prefix: &str, keys: &[u16]) -> PortInfo {
         let attributes = PortAttributes {
-            megabits: 0,
-            number: 1,
-            ethernet: false,
-            iwarp: false,
             lid,
             mtu_bytes: 4096,
-            needs_grh: false,
             partition_keys: (0..).zip(keys.iter().copied()).collect(),
             gids: vec![entry(0, &format!("{prefix}::2:c903:0:{lid:x}"), false)],
+            ..Default::default()
         };
         PortInfo::new(&attributes, 16, &[])
     }
@@ -254,15 +298,12 @@ mod tests {
         let gids = Vec::from_iter(std::iter::once("fe80::ba59:9fff:fe1a:1".to_string()).chain(mapped));
         let gids = gids.iter().flat_map(|gid| versions.iter().map(move |&v2| (gid, v2)));
         let attributes = PortAttributes {
-            megabits: 0,
-            number: 1,
             ethernet: true,
-            iwarp: false,
-            lid: 0,
             mtu_bytes: 1024,
             needs_grh: true,
             partition_keys: vec![(0, 0xffff)],
             gids: gids.enumerate().map(|(index, (gid, v2))| entry(index, gid, v2)).collect(),
+            ..Default::default()
         };
         let interface = |address: &&str| Interface {
             name: "eth".into(),
@@ -272,12 +313,18 @@ mod tests {
         PortInfo::new(&attributes, 16, &Vec::from_iter(addresses.iter().map(interface)))
     }
 
-    fn mlx5(addresses: &[&str]) -> PortInfo {
+    pub fn mlx5(addresses: &[&str]) -> PortInfo {
         roce(&[false, true], addresses)
     }
 
     fn mlx4(addresses: &[&str]) -> PortInfo {
         roce(&[false], addresses)
+    }
+
+    /// The best pair of each local port.
+    fn pairings(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<(Reach, Pairing)> {
+        let best = super::pairings(ours, theirs, true).into_iter().filter(|pair| !pair.is_alternative);
+        best.map(|pair| (pair.reach, pair.pairing)).collect()
     }
 
     fn gid_indices(ours: PortInfo, theirs: PortInfo) -> (u8, u8) {
@@ -353,6 +400,46 @@ mod tests {
     fn roce_takes_version_2_on_the_shared_subnet_wherever_it_is_in_the_table() {
         assert_eq!(gid_indices(mlx5(&["10.0.0.1"]), mlx5(&["10.0.0.2"])), (3, 3));
         assert_eq!(gid_indices(mlx5(&["10.9.0.1", "10.0.0.1"]), mlx5(&["10.0.0.2", "10.8.0.2"])), (5, 3));
+    }
+
+    #[test]
+    fn a_port_with_many_addresses_still_finds_the_shared_subnet() {
+        let many = Vec::from_iter((1..=9).map(|subnet| format!("10.{subnet}.0.1")));
+        assert_eq!(
+            gid_indices(mlx5(&Vec::from_iter(many.iter().map(String::as_str))), mlx5(&["10.9.0.2"])),
+            (19, 3)
+        );
+    }
+
+    #[test]
+    fn the_faster_pair_comes_first_unless_it_is_a_guess_and_no_more_than_twice_as_fast() {
+        let host = |number, gigabits: u32| {
+            let management = PortInfo { link_megabits: 25_000, ..mlx5(&[&format!("10.0.0.{number}")]) };
+            let routed = mlx5(&[&format!("10.1.{number}.1")]);
+            [management, PortInfo { link_megabits: gigabits * 1000, distance: 32, ..routed }]
+        };
+        assert_eq!(ports(&host(1, 200), &host(2, 200)), [(1, 1), (0, 0)]);
+        assert_eq!(ports(&host(1, 200), &host(2, 40)), [(0, 0), (1, 1)], "the slower end counts");
+    }
+
+    #[test]
+    fn other_far_ports_follow_the_twins_but_go_before_a_much_slower_network() {
+        let host = |number| {
+            let fast = |name: &str| PortInfo {
+                name: name.into(),
+                link_megabits: 200_000,
+                ..infiniband(number, "fe80", &[0xffff])
+            };
+            [PortInfo { link_megabits: 25_000, ..mlx5(&[&format!("10.0.0.{number}")]) }, fast("a"), fast("b")]
+        };
+        let all = super::pairings(&host(1), &host(2), true).into_iter().map(|pair| pair.pairing);
+        assert!(all.map(|pairing| (pairing.near.port, pairing.far.port)).eq([
+            (1, 1),
+            (2, 2),
+            (1, 2),
+            (2, 1),
+            (0, 0)
+        ]));
     }
 
     #[test]

@@ -38,6 +38,8 @@ const QUEUE_PAIR_BYTES: usize = 20 << 10;
 
 pub(crate) struct Port {
     pub(super) number: u8,
+    /// For RoCE v2, unless the user has chosen one.
+    traffic_class: u8,
     pub(super) queues: Arc<Queues>,
     /// On Ethernet, connecting blocks on neighbour discovery or on the connection manager.
     workers: Option<Workers>,
@@ -130,11 +132,14 @@ impl Port {
     ) -> io::Result<Self> {
         let workers =
             attributes.ethernet.then(|| Workers::start("hawser-port", WORKERS_ON_ETHERNET)).transpose()?;
-        Ok(Self { number: attributes.number, queues, workers, unadopted: Mutex::default(), probe_memory })
-    }
-
-    pub fn is_removed(&self) -> bool {
-        self.queues.device().is_removed()
+        Ok(Self {
+            number: attributes.number,
+            traffic_class: attributes.traffic_class,
+            queues,
+            workers,
+            unadopted: Mutex::default(),
+            probe_memory,
+        })
     }
 
     pub fn capacity(&self) -> PortCapacity {
@@ -264,7 +269,13 @@ impl Connection {
             queue_pair: far.queue_pair,
             packet_number: packet_number & 0xff_ffff,
             service_level: fabric.service_level,
-            traffic_class: fabric.traffic_class,
+            traffic_class: fabric.traffic_class.unwrap_or(if pairing.roce_v2 {
+                self.port.traffic_class
+            } else {
+                0
+            }),
+            retry_timeout: fabric.retry_timeout,
+            retry_count: fabric.retry_count,
         };
         self.run_blocking(pairing.far.gid.to_bits(), move |pair| pair.connect(&destination)).await
     }

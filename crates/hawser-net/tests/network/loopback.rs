@@ -33,6 +33,7 @@ fn open(rank: usize, tcp: bool) -> Endpoint {
         fabric: Default::default(),
         ports: hawser_boot::PortRange(0..=0),
         me: Peer(rank as u32),
+        local_rank: 0,
         host,
         tcp,
         rdma: false,

@@ -45,6 +45,7 @@ functions! {
     cuPointerSetAttribute(*const c_uint, c_int, usize) -> c_int;
     cuGetErrorName(c_int, *mut *const c_char) -> c_int;
     cuDeviceGet(*mut c_int, c_int) -> c_int;
+    cuDeviceGetPCIBusId(*mut [u8; 32], c_int, c_int) -> c_int;
     cuDevicePrimaryCtxRetain(*mut usize, c_int) -> c_int;
     cuCtxPushCurrent_v2(usize) -> c_int;
     cuCtxPopCurrent_v2(*mut usize) -> c_int;
@@ -119,6 +120,14 @@ impl Driver for Cuda {
         unsafe {
             (self.cuGetErrorName)(code, &mut name);
             lasting_name(name)
+        }
+    }
+
+    fn pci_address(&self, ordinal: c_int, into: &mut [u8; 32]) -> Outcome<()> {
+        // SAFETY: the first call stores one device, and the second no more than the length that it is given.
+        unsafe {
+            let device = stored(|device| checked((self.cuDeviceGet)(device, ordinal)))?;
+            checked((self.cuDeviceGetPCIBusId)(into, size_of_val(into) as c_int, device))
         }
     }
 

@@ -66,6 +66,9 @@ pub(super) trait Driver: Send + Sync {
 
     fn error_name(&self, code: c_int) -> Option<&'static CStr>;
 
+    /// Stores the device's address on the PCI bus, as terminated text.
+    fn pci_address(&self, ordinal: c_int, into: &mut [u8; 32]) -> Outcome<()>;
+
     fn context_of(&self, home: Home) -> Outcome<usize>;
 
     /// Returns what [`Self::leave`] needs.

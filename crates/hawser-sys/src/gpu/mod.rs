@@ -115,6 +115,12 @@ impl Gpu {
         policy().rdma.then(|| self.resident_allocation(address.addr()))?
     }
 
+    /// As sysfs writes it: `0000:1b:00.0`.
+    pub fn pci_address(&self) -> Option<String> {
+        let text = driver::stored(|text| self.driver.pci_address(self.home.ordinal, text)).ok()?;
+        Some(std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.to_lowercase())
+    }
+
     /// Managed memory moves, and so cannot be lent.
     fn resident_allocation(&self, address: usize) -> Option<u64> {
         self.driver.describe(address).filter(|memory| !memory.is_managed)?;

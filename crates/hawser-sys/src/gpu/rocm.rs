@@ -42,6 +42,7 @@ functions! {
     hipGetLastError() -> c_int;
     hipGetErrorName(c_int) -> *const c_char;
     hipGetDevice(*mut c_int) -> c_int;
+    hipDeviceGetPCIBusId(*mut [u8; 32], c_int, c_int) -> c_int;
     hipSetDevice(c_int) -> c_int;
     hipMalloc(*mut usize, usize) -> c_int;
     hipHostMalloc(*mut usize, usize, c_uint) -> c_int;
@@ -102,6 +103,11 @@ impl Driver for Rocm {
             self.checked(unsafe { (self.hip.hipPointerGetAttribute)(id, ATTRIBUTE_BUFFER_ID, address) })
         })
         .ok()
+    }
+
+    fn pci_address(&self, ordinal: c_int, into: &mut [u8; 32]) -> Outcome<()> {
+        // SAFETY: it stores no more than the length that it is given.
+        self.checked(unsafe { (self.hip.hipDeviceGetPCIBusId)(into, size_of_val(into) as c_int, ordinal) })
     }
 
     fn error_name(&self, code: c_int) -> Option<&'static CStr> {

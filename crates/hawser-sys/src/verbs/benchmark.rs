@@ -81,6 +81,8 @@ impl Device {
                 packet_number: 0,
                 service_level: 0,
                 traffic_class: 0,
+                retry_timeout: None,
+                retry_count: None,
             })
         })
     }

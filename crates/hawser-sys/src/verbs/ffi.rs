@@ -60,7 +60,7 @@ structs! {
             unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
         post_recv as "ops.post_recv":
             unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
-        unused_d: [usize; 5], cmd_fd: c_int, async_fd: c_int,
+        unused_d: [usize; 5], cmd_fd: c_int, async_fd: c_int, num_comp_vectors: c_int,
     }
     prefix ibv_comp_channel { context: Opaque, fd: c_int }
     prefix ibv_mr { unused_a: [usize; 4], handle: u32, lkey: u32, rkey: u32 }
@@ -126,6 +126,9 @@ constants! {
     IBV_EVENT_DEVICE_FATAL: u32 = 8;
     IBV_EVENT_PORT_ACTIVE: u32 = 9;
     IBV_EVENT_PORT_ERR: u32 = 10;
+    IBV_EVENT_LID_CHANGE: u32 = 11;
+    IBV_EVENT_PKEY_CHANGE: u32 = 12;
+    IBV_EVENT_GID_CHANGE: u32 = 18;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_QPF_GRH_REQUIRED: u8 = 1;
     IBV_FORK_UNNEEDED: c_int = 2;

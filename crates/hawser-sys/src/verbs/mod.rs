@@ -8,13 +8,14 @@ mod ffi;
 mod library;
 mod manager;
 mod queues;
+mod sysfs;
 
 use std::ffi::CStr;
 use std::net::IpAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::{fs, io, mem};
+use std::{io, mem};
 
 use zerocopy::transmute;
 
@@ -23,6 +24,13 @@ use self::ffi::*;
 use self::library::Library;
 pub use self::manager::{CmId, ConnectParams};
 pub use self::queues::{Completion, Destination, Opcode, QueuePair, Queues, Sge};
+use self::sysfs::DeviceFiles;
+pub use self::sysfs::{is_meant_for_rdma, port_names};
+
+/// A subnet manager leaves a hole in a port's table where it removes a partition.
+const LONGEST_PARTITION_GAP: u16 = 4;
+/// The bit of a partition key that makes its holder a full member.
+pub const FULL_MEMBER: u16 = 0x8000;
 
 /// An open device and its protection domain.
 pub struct Device {
@@ -32,6 +40,7 @@ pub struct Device {
     attributes: ibv_device_attr,
     name: String,
     is_iwarp: bool,
+    is_software: bool,
     /// Its entry in sysfs, which goes at the start of a removal.
     entry: Option<PathBuf>,
     events: Mutex<Events>,
@@ -42,6 +51,7 @@ pub struct Device {
 struct Events {
     failed: bool,
     ports_down: Vec<u8>,
+    ports_have_changed: bool,
 }
 
 // SAFETY: libibverbs objects may be used from any thread, and from several at once.
@@ -50,6 +60,7 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 /// A port that is up.
+#[derive(Clone, Default)]
 pub struct PortAttributes {
     pub number: u8,
     pub ethernet: bool,
@@ -57,14 +68,19 @@ pub struct PortAttributes {
     pub iwarp: bool,
     pub lid: u16,
     pub mtu_bytes: u16,
-    /// Zero if the driver does not say.
+    /// Of one link. Zero if the driver does not say.
     pub megabits: u32,
+    /// More than one for a bond.
+    pub links: u8,
+    /// For RoCE v2, unless the user chooses another.
+    pub traffic_class: u8,
     pub needs_grh: bool,
     /// The table's entries that are in use, each with its index.
     pub partition_keys: Vec<(u16, u16)>,
     pub gids: Vec<GidEntry>,
 }
 
+#[derive(Clone)]
 pub struct GidEntry {
     pub index: u8,
     pub gid: [u8; 16],
@@ -83,6 +99,11 @@ pub fn has_connection_manager() -> bool {
 
 /// Every device that can be opened: iWARP, or InfiniBand or RoCE with shared receive queues.
 pub fn open_devices() -> Vec<Arc<Device>> {
+    open_devices_named(|_| true)
+}
+
+/// The same, but devices whose names are not wanted are left alone.
+pub fn open_devices_named(is_wanted: impl Fn(&str) -> bool) -> Vec<Arc<Device>> {
     let Some(library) = Library::get() else { return Vec::new() };
     let mut count = 0;
     // SAFETY: the list has `count` devices, and open ones outlive it.
@@ -91,29 +112,22 @@ pub fn open_devices() -> Vec<Arc<Device>> {
         if list.is_null() {
             return Vec::new();
         }
-        let devices = (0..count as usize).filter_map(|index| Device::open(library, *list.add(index)));
+        let devices =
+            (0..count as usize).filter_map(|index| Device::open(library, *list.add(index), &is_wanted));
         let devices = devices.map(Arc::new).collect();
         (library.ibv_free_device_list)(list);
         devices
     }
 }
 
-/// A text that changes whenever a port comes, goes, changes its state or gets another LID.
-pub fn port_states() -> String {
-    let entries = |folder: PathBuf| crate::directory::entries(&folder).map(move |name| folder.join(name));
-    let ports = entries("/sys/class/infiniband".into()).flat_map(|device| entries(device.join("ports")));
-    let describe = |port: PathBuf| {
-        let [state, lid] =
-            ["state", "lid"].map(|name| fs::read_to_string(port.join(name)).unwrap_or_default());
-        format!("{} {state} {lid}", port.display())
-    };
-    ports.map(describe).collect()
-}
-
 impl Device {
     /// # Safety
     /// `device` must be an entry of a list that has not been freed.
-    unsafe fn open(library: &'static Library, device: *mut ibv_device) -> Option<Self> {
+    unsafe fn open(
+        library: &'static Library,
+        device: *mut ibv_device,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Option<Self> {
         // SAFETY: the entry is valid, its names are terminated, and the attributes are plain integers.
         unsafe {
             let is_iwarp = (*device).transport_type == IBV_TRANSPORT_IWARP;
@@ -121,6 +135,7 @@ impl Device {
                 return None;
             }
             let name = CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned();
+            is_wanted(&name).then_some(())?;
             let entry = CStr::from_ptr((*device).dev_path.as_ptr()).to_str().ok().map(PathBuf::from);
             let entry = entry.filter(|entry| entry.exists());
             let context = created((library.ibv_open_device)(device)).ok()?;
@@ -130,6 +145,7 @@ impl Device {
                 context,
                 domain,
                 attributes: mem::zeroed(),
+                is_software: DeviceFiles::of(&name).is_software(),
                 name,
                 is_iwarp,
                 entry,
@@ -171,6 +187,13 @@ impl Device {
         unsafe {
             let mut event: ibv_async_event = mem::zeroed();
             while (self.library.ibv_get_async_event)(self.context, &mut event) == 0 {
+                events.ports_have_changed |= matches!(
+                    event.event_type,
+                    IBV_EVENT_PORT_ACTIVE
+                        | IBV_EVENT_LID_CHANGE
+                        | IBV_EVENT_PKEY_CHANGE
+                        | IBV_EVENT_GID_CHANGE
+                );
                 match event.event_type {
                     IBV_EVENT_DEVICE_FATAL => events.failed = true,
                     IBV_EVENT_PORT_ERR => events.ports_down.push(event.port_num as u8),
@@ -193,11 +216,17 @@ impl Device {
         }
     }
 
-    pub fn active_ports(&self) -> impl Iterator<Item = PortAttributes> {
-        (1..=self.attributes.phys_port_cnt).filter_map(|number| self.port(number))
+    /// Whether, since the last call, a port has come up or has got another address. It asks no firmware.
+    pub fn take_port_change(&self) -> bool {
+        mem::take(&mut self.events().ports_have_changed)
     }
 
-    fn port(&self, number: u8) -> Option<PortAttributes> {
+    /// If the user has chosen a `partition`, each port's table is searched to its end for that.
+    pub fn active_ports(&self, partition: Option<u16>) -> impl Iterator<Item = PortAttributes> {
+        (1..=self.attributes.phys_port_cnt).filter_map(move |number| self.port(number, partition))
+    }
+
+    fn port(&self, number: u8, partition: Option<u16>) -> Option<PortAttributes> {
         // SAFETY: the attributes are plain integers, and this version of the call fills no more of them.
         let port = unsafe {
             let mut port: ibv_port_attr = mem::zeroed();
@@ -213,16 +242,20 @@ impl Device {
         let (partition_keys, gids) = if self.is_iwarp {
             (vec![(0, u16::MAX)], Some(self.addresses()).filter(|addresses| !addresses.is_empty())?)
         } else {
-            let keys = (0..port.pkey_tbl_len).filter_map(|index| self.partition_key(number, index));
-            (keys.collect(), gids.filter_map(|index| self.gid(number, index)).collect())
+            let keys = partitions(port.pkey_tbl_len, partition, |index| self.partition_key(number, index));
+            (keys, gids.filter_map(|index| self.gid(number, index)).collect())
         };
+        let (files, is_roce) = (DeviceFiles::of(&self.name), ethernet && !self.is_iwarp);
+        let bonded = gids.first().filter(|_| is_roce).and_then(|gid| files.bonded_links(number, gid.index));
         Some(PortAttributes {
             number,
             ethernet,
             iwarp: self.is_iwarp,
             lid: port.lid,
             mtu_bytes: 128 << port.active_mtu.clamp(1, 5),
-            megabits: self.megabits(number).unwrap_or(0),
+            megabits: files.megabits(number).unwrap_or(0),
+            links: bonded.unwrap_or(1),
+            traffic_class: if is_roce { files.roce_traffic_class(number) } else { 0 },
             needs_grh: port.flags & IBV_QPF_GRH_REQUIRED != 0,
             partition_keys,
             gids,
@@ -244,19 +277,11 @@ impl Device {
         own.filter_map(as_gid).zip(0..=u8::MAX).map(entry).collect()
     }
 
-    /// The file reads like `2.5 Gb/sec (1X SDR)`.
-    fn megabits(&self, port: u8) -> Option<u32> {
-        let rate =
-            fs::read_to_string(format!("/sys/class/infiniband/{}/ports/{port}/rate", self.name)).ok()?;
-        Some((rate.split_once(' ')?.0.parse::<f32>().ok()? * 1000.0) as u32)
-    }
-
-    fn partition_key(&self, port: u8, index: u16) -> Option<(u16, u16)> {
+    fn partition_key(&self, port: u8, index: u16) -> Option<u16> {
         let mut key = 0;
         // SAFETY: the call writes one key.
         check(unsafe { (self.library.ibv_query_pkey)(self.context, port, index.into(), &mut key) }).ok()?;
-        let key = u16::from_be(key);
-        (key & 0x7fff != 0).then_some((index, key))
+        Some(u16::from_be(key)).filter(|key| key & !FULL_MEMBER != 0)
     }
 
     fn gid(&self, port: u8, index: u8) -> Option<GidEntry> {
@@ -268,10 +293,7 @@ impl Device {
         if gid[8..] == [0; 8] {
             return None;
         }
-        // Kernels that lack this file have only RoCE v1.
-        let path = format!("/sys/class/infiniband/{}/ports/{port}/gid_attrs/types/{index}", self.name);
-        let roce_v2 = fs::read_to_string(path).is_ok_and(|kind| kind.trim() == "RoCE v2");
-        Some(GidEntry { index, gid, roce_v2 })
+        Some(GidEntry { index, gid, roce_v2: DeviceFiles::of(&self.name).is_roce_v2(port, index) })
     }
 
     /// Whether a forked child gets its own copy of registered pages, rather than a hole.
@@ -304,6 +326,31 @@ impl Device {
         // SAFETY: the region has just been made.
         let ibv_mr { lkey, rkey, .. } = unsafe { *region };
         Ok(Region { device: Arc::clone(self), region: Some(region), local_key: lkey, remote_key: rkey })
+    }
+}
+
+/// The entries in use of a table of partition keys. Each one that is read costs a firmware command, and nearly all
+/// are empty. So the search ends at a long gap, once it has a key that will serve.
+fn partitions(length: u16, chosen: Option<u16>, key_at: impl Fn(u16) -> Option<u16>) -> Vec<(u16, u16)> {
+    let serves =
+        |&(_, key): &(u16, u16)| key | FULL_MEMBER == chosen.map_or(key, |chosen| chosen | FULL_MEMBER);
+    let mut found: Vec<(u16, u16)> = Vec::new();
+    for index in 0..length {
+        if found.last().is_some_and(|(last, _)| index - last > LONGEST_PARTITION_GAP)
+            && found.iter().any(serves)
+        {
+            break;
+        }
+        found.extend(key_at(index).map(|key| (index, key)));
+    }
+    found
+}
+
+/// Readable while the device has an event that no call has yet looked at.
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context and its descriptor live as long as `self`.
+        unsafe { BorrowedFd::borrow_raw((*self.context).async_fd) }
     }
 }
 
@@ -365,4 +412,27 @@ fn check(status: i32) -> io::Result<()> {
 
 fn created<T>(object: *mut T) -> io::Result<*mut T> {
     if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_partition_table_is_read_only_as_far_as_is_needed() {
+        let search = |table: &[(u16, u16)], chosen| {
+            let reads = Cell::new(0);
+            let found = partitions(128, chosen, |index| {
+                reads.set(reads.get() + 1);
+                table.iter().find(|entry| entry.0 == index).map(|entry| entry.1)
+            });
+            (found.len(), reads.get())
+        };
+        assert_eq!(search(&[(0, 0xffff)], None), (1, 5));
+        assert_eq!(search(&[(0, 0xffff), (3, 0x8002), (90, 0x8003)], None), (2, 8));
+        assert_eq!(search(&[(0, 0xffff), (90, 0x8003)], Some(3)), (2, 95));
+        assert_eq!(search(&[(0, 0x7fff), (127, 0x8003)], None), (2, 128), "two limited members cannot talk");
+    }
 }

@@ -66,8 +66,10 @@ impl Queues {
             let channel = created((library.ibv_create_comp_channel)(context))?;
             let mut queues = Self { device, channel, completions: null_mut(), receives: null_mut() };
             rustix::io::ioctl_fionbio(&queues, true)?;
+            // Each vector interrupts one CPU, which must not have to wake all of a host's ranks.
+            let vector = libc::sched_getcpu().max(0) % (*context).num_comp_vectors.max(1);
             queues.completions =
-                created((library.ibv_create_cq)(context, completions as i32, null_mut(), channel, 0))?;
+                created((library.ibv_create_cq)(context, completions as i32, null_mut(), channel, vector))?;
             if receives > 0 {
                 let mut wanted = ibv_srq_init_attr { max_wr: receives as u32, max_sge: 1, ..mem::zeroed() };
                 queues.receives = created((library.ibv_create_srq)(domain, &mut wanted))?;
@@ -164,6 +166,9 @@ pub struct Destination {
     pub packet_number: u32,
     pub service_level: u8,
     pub traffic_class: u8,
+    /// A try lasts 4.096 µs times 2 to this power. `None` leaves it to what suits the device, as for the next.
+    pub retry_timeout: Option<u8>,
+    pub retry_count: Option<u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -195,10 +200,10 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// 4.096 µs × 2^14 a try: a lost packet costs 67 ms, and a dead path is reported after half a second.
-    const TIMEOUT: u8 = 14;
-    /// Soft-RoCE takes 7 to mean for ever.
-    const RETRIES: u8 = 6;
+    /// The timeout, and the most retries. A try of 1.07 s outlasts the queues of a large, congested fabric.
+    const RETRIES: (u8, u8) = (18, 7);
+    /// Soft-RoCE drops packets whenever a host is busy, so a loss costs only 67 ms. It takes 7 to mean for ever.
+    const RETRIES_IN_SOFTWARE: (u8, u8) = (14, 6);
     /// For ever: a receiver that is slow to post buffers is not at fault.
     const RETRIES_WHEN_NOT_READY: u8 = 7;
     /// 0.16 ms.
@@ -267,9 +272,12 @@ impl QueuePair {
             },
         )?;
         let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        let (timeout, most) =
+            if self.queues.device.is_software { Self::RETRIES_IN_SOFTWARE } else { Self::RETRIES };
         self.modify(IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, |set| {
-            (set.timeout, set.retry_cnt, set.rnr_retry) =
-                (Self::TIMEOUT, Self::RETRIES, Self::RETRIES_WHEN_NOT_READY);
+            set.timeout = to.retry_timeout.unwrap_or(timeout);
+            set.retry_cnt = to.retry_count.unwrap_or(most).min(most);
+            set.rnr_retry = Self::RETRIES_WHEN_NOT_READY;
             (set.sq_psn, set.max_rd_atomic) = (to.packet_number, to.max_reads);
         })
     }

@@ -31,6 +31,7 @@ int cuInit(unsigned flags) {
 int cuGetErrorName(int code, const char **name) { return *name = name_of(code), SUCCESS; }
 int cuDeviceGetCount(int *count) { return *count = DEVICES, SUCCESS; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, SUCCESS; }
+int cuDeviceGetPCIBusId(char *text, int length, int device) { return pci_address(text, length, device); }
 int cuDevicePrimaryCtxRetain(int **context, int device) { return *context = &contexts[device], SUCCESS; }
 int cuDevicePrimaryCtxReset(int device) { return reset(UNKNOWN); }
 int cuCtxGetCurrent(int **context) { return *context = depth ? stack[depth - 1] : NULL, SUCCESS; }

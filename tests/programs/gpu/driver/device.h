@@ -188,3 +188,11 @@ static int import_memory(char **start, struct handle handle, int device) {
 }
 
 static const char *name_of(int code) { return code == INVALID_VALUE ? "INVALID_VALUE" : "OTHER_ERROR"; }
+
+/* TEST_GPU_BUS puts both devices at that address. */
+static int pci_address(char *text, int length, int device) {
+    const char *chosen = getenv("TEST_GPU_BUS");
+    if (chosen) snprintf(text, length, "%s", chosen);
+    else snprintf(text, length, "0000:F%d:00.0", device);
+    return SUCCESS;
+}

@@ -29,6 +29,7 @@ int hipRuntimeGetVersion(int *version) { return *version = ROCM * 10000000, SUCC
 int hipGetDeviceCount(int *count) { return *count = DEVICES, SUCCESS; }
 int hipGetDevice(int *device) { return *device = current, SUCCESS; }
 int hipSetDevice(int device) { return device >= 0 && device < DEVICES ? current = device, SUCCESS : noted(INVALID_DEVICE); }
+int hipDeviceGetPCIBusId(char *text, int length, int device) { return pci_address(text, length, device); }
 int hipDeviceSynchronize(void) { return SUCCESS; }
 int hipDeviceReset(void) { return reset(PINNED); }
 

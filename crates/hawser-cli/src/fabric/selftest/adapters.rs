@@ -58,7 +58,9 @@ pub fn measure(lockstep: &mut Lockstep) -> Result<Option<Vec<Reading>>> {
     let (host, devices) = (HostReport::examine(&lockstep.config, None)?, verbs::open_devices());
     let read = |port: &Port| {
         let is_named = |device: &Device, number| format!("{}:{number}", device.name()) == port.name;
-        let mut all = devices.iter().flat_map(|device| device.active_ports().map(move |one| (device, one)));
+        let mut all = devices.iter().flat_map(|device| {
+            device.active_ports(lockstep.config.fabric.partition).map(move |one| (device, one))
+        });
         let found = all.find(|(device, attributes)| is_named(device, attributes.number));
         let (device, attributes) = found.ok_or(io::Error::other("it is no longer up"))?;
         read_port(port, device, &attributes)
