@@ -8,6 +8,7 @@
 # make faults               measure the stalls that link faults cause; needs root
 # make scale                time the collectives' plans on a model of 1,000 hosts
 # make iwarp                cut a rail under a job on Soft-iWARP; needs root
+# make model                run the C tests, LAMMPS and link faults on every profile of the model fabric; needs root
 # make bench                time Hawser against its peers, and count what it sends between hosts
 
 PROFILE ?= release
@@ -24,7 +25,7 @@ LINK_CHECK := $(STAGE)/lib/hawser/link-check-standard
 SKIPPED := build/tests/skipped
 RUFF := build/ruff/bin/ruff
 
-.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults scale iwarp bench clean FORCE
+.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults scale iwarp model bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries manual
@@ -122,6 +123,9 @@ scale:
 
 iwarp: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test lab -- --ignored iwarp
+
+model: test-packages all
+	$(CARGO) test --locked -p hawser-tests --test profiles -- --include-ignored --nocapture --test-threads 1
 
 bench: all
 	bench/run

@@ -1,0 +1,215 @@
+//! Hawser's C tests, LAMMPS and link faults on every profile of the model fabric, and a congested all-to-all.
+//! `make model` runs them all, and `make test` a sample.
+
+use std::time::Duration;
+
+use hawser_tests::{Abi, Job, Model, Outcome, Scratch, compile, compile_with, have, wait_until};
+
+const GROUP: &str = "jobs on the model fabric";
+const MELT: &str = "/usr/share/lammps/examples/melt/in.melt";
+
+/// The programs of `tests/programs/mpi` in which ranks talk to each other, with how many to run.
+const C_TESTS: [(&str, u32); 30] = [
+    ("p2p", 4),
+    ("one_sided", 5),
+    ("collectives", 7),
+    ("absent_target", 2),
+    ("communicators", 4),
+    ("datatypes", 3),
+    ("environment", 3),
+    ("errors", 3),
+    ("extents", 2),
+    ("file_calls", 3),
+    ("file_consistency", 4),
+    ("file_errors", 3),
+    ("file_stripes", 3),
+    ("file_views", 4),
+    ("files", 3),
+    ("intercomm", 7),
+    ("lasting_requests", 3),
+    ("lifetimes", 3),
+    ("mismatch", 4),
+    ("neighbours", 5),
+    ("partitions", 2),
+    ("reductions", 4),
+    ("repeated", 4),
+    ("requests", 4),
+    ("rounding", 2),
+    ("sessions", 3),
+    ("spawn", 2),
+    ("standard_abi", 3),
+    ("threads", 3),
+    ("window_locks", 4),
+];
+
+/// These expect all ranks on one host, where they then talk through its adapter.
+const ON_ONE_HOST: [&str; 2] = ["one_sided", "communicators"];
+
+/// What is wrong with a job that ran with `HAWSER_REPORT=1`. It must say nothing else, and use RDMA and no TCP.
+fn complaint(outcome: &Outcome) -> Option<&str> {
+    let words = ["used these paths:", "hawser:   rdma ", "hawser:   shm: ", "unreceived at MPI_Finalize"];
+    let is_of_report = |line: &str| line.starts_with(' ') || words.iter().any(|words| line.contains(words));
+    let is_fine = (outcome.status, outcome.survivors) == (0, 0)
+        && outcome.stderr.lines().all(is_of_report)
+        && outcome.stderr.contains("hawser:   rdma ");
+    (!is_fine).then_some(&outcome.transcript)
+}
+
+#[track_caller]
+fn printed_over_rdma(job: Job) -> String {
+    let outcome = job.env("HAWSER_REPORT", "1").run();
+    if let Some(transcript) = complaint(&outcome) {
+        panic!("{transcript}");
+    }
+    outcome.stdout
+}
+
+fn c_tests_pass(profile: &str, tests: &[(&str, u32)]) {
+    let Some(model) = Model::new(GROUP, 2, profile, &[]) else { return };
+    let run = |&(name, ranks): &(&str, u32)| {
+        let scratch = Scratch::default();
+        let program =
+            compile_with(&format!("mpi/{name}"), Abi::Standard, &["-Wno-deprecated-declarations", "-ldl"]);
+        let job = if ON_ONE_HOST.contains(&name) {
+            model.mpirun(ranks).env("HAWSER_TRANSPORTS", "rdma")
+        } else {
+            model.mpirun(4).args(["--map-by", "node"])
+        };
+        let job = job.env("XDG_CACHE_HOME", scratch.path()).args(["-n", &ranks.to_string()]).arg(program);
+        let job = job.args(name.starts_with("file").then_some(scratch.path()));
+        let outcome = job.env("HAWSER_REPORT", "1").deadline(120).run();
+        let unfinished = (outcome.stdout != "passed\n").then_some(&*outcome.transcript);
+        complaint(&outcome).or(unfinished).map(String::from)
+    };
+    let failures = Vec::from_iter(tests.iter().filter_map(run));
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+fn lammps_gives_its_usual_figures(profile: &str) {
+    let Some(model) = Model::new(GROUP, 2, profile, &[]).filter(|_| have(GROUP, &["lmp", MELT])) else {
+        return;
+    };
+    let printed = printed_over_rdma(model.mpirun(2).args(["lmp", "-in", MELT, "-log", "none"]).deadline(180));
+    let last_row = ["250", "1.6645597", "-4.7774327", "0", "-2.2812174", "5.7526089"];
+    assert!(printed.lines().any(|line| line.split_whitespace().eq(last_row)), "{printed}");
+}
+
+/// Waits until the rails have carried more than probes would. On `eight-rails`, the management port is none of them.
+#[track_caller]
+fn expect_traffic(model: &Model, profile: &str, context: impl Fn() -> String) {
+    let bytes = || {
+        let counts = model.counts();
+        let slow = if profile == "eight-rails" { counts.of_port(0, "mlx5_0:1", "bytes_sent") } else { 0 };
+        counts.of_host(0, "bytes_sent") - slow
+    };
+    let before = bytes();
+    let is_used = wait_until(Duration::from_secs(60), || bytes() > before + (16 << 20));
+    assert!(is_used, "the rails are idle: {}", context());
+}
+
+/// Checked messages and one-sided updates go through a fault of `node1`, and come back to RDMA after it.
+fn fault_is_outlived(profile: &str, kind: &str, rails: &str, direction: &str) {
+    let Some(model) = Model::new(GROUP, 2, profile, &[]) else { return };
+    let scratch = Scratch::default();
+    let start = |name, arguments| {
+        let job = model.mpirun(1).args(["sh", "-c", &format!("exec \"$0\" {arguments} 2>&1")]);
+        job.arg(compile(name, Abi::Standard)).directory(scratch.path()).deadline(120).start()
+    };
+    let (mut soak, mut counter) = (start("soak", "1000 stop"), start("engine/counter", "stop"));
+    soak.expect("connected", 1);
+    counter.expect("counting", 1);
+    let fault = format!("{kind} node1 {rails} {direction}").trim().to_owned();
+    let context = || format!("{fault}\n{}", soak.stdout());
+    expect_traffic(&model, profile, context);
+    model.fault(&fault);
+    if rails == "all" {
+        soak.expect("traffic moved to", 1);
+        counter.expect("traffic moved to", 1);
+    } else {
+        expect_traffic(&model, profile, context);
+    }
+    model.fault("heal node1 all");
+    expect_traffic(&model, profile, context);
+    scratch.file("stop", "");
+    let (soaked, counted) = (soak.wait(), counter.wait());
+    assert!(counted.succeeded().contains("the counters are exact"), "{fault}: {}", counted.transcript);
+    let checked = soaked.succeeded().lines().find(|line| line.starts_with("checked"));
+    println!("{profile}: {fault}: {}", checked.unwrap());
+    assert!(rails == "all" || !soaked.stdout.contains("TCP"), "{fault}: {}", soaked.transcript);
+}
+
+fn link_faults_are_outlived(profile: &str) {
+    for (kind, rails, direction) in [
+        ("cut", "0", ""),
+        ("down", "1", ""),
+        ("cut", "all", ""),
+        ("cut", "all", "tx"),
+        ("cut", "all", "rx"),
+        ("down", "all", ""),
+        ("remove", "all", ""),
+    ] {
+        fault_is_outlived(profile, kind, rails, direction);
+    }
+}
+
+fn congested_all_to_all_is_silent_and_keeps_to_rdma(hosts: usize, ranks_per_host: u32, options: &[&str]) {
+    let Some(model) = Model::new(GROUP, hosts, "mlx5-ib", options) else { return };
+    let job = model.mpirun(ranks_per_host).arg(compile("engine/all_pairs", Abi::Standard)).arg("65536");
+    assert_eq!(printed_over_rdma(job.deadline(600)), "passed\n");
+    let counts = model.counts();
+    let blocks = (hosts * (hosts - 1)) as u64 * u64::from(ranks_per_host).pow(2);
+    assert!(counts.total("bytes_sent") >= 2 * blocks * 65536);
+    assert_eq!(counts.total("overruns"), 0);
+}
+
+macro_rules! on_profiles {
+    ($($module:ident $profile:literal)*) => {$(
+        mod $module {
+            #[test]
+            #[ignore = "it takes a minute: make model runs it"]
+            fn the_c_tests_pass() {
+                super::c_tests_pass($profile, &super::C_TESTS);
+            }
+
+            #[test]
+            #[ignore = "make model runs it"]
+            fn lammps_gives_its_usual_figures() {
+                super::lammps_gives_its_usual_figures($profile);
+            }
+
+            #[test]
+            #[ignore = "it takes a minute: make model runs it"]
+            fn link_faults_are_outlived() {
+                super::link_faults_are_outlived($profile);
+            }
+        }
+    )*};
+}
+
+on_profiles! {
+    mlx4_ib "mlx4-ib"
+    mlx5_ib "mlx5-ib"
+    mlx5_roce "mlx5-roce"
+    irdma_roce "irdma-roce"
+    hfi1 "hfi1"
+    eight_rails "eight-rails"
+}
+
+#[test]
+fn a_sample_of_the_c_tests_passes() {
+    for profile in ["mlx4-ib", "mlx5-ib", "mlx5-roce"] {
+        c_tests_pass(profile, &C_TESTS[..2]);
+    }
+}
+
+#[test]
+fn requests_whose_acknowledgements_are_lost_take_effect_once() {
+    fault_is_outlived("mlx5-ib", "cut", "all", "tx");
+}
+
+/// A pair waits seconds for its block, and connecting them all takes seconds too.
+#[test]
+#[ignore = "it takes a minute: make model runs it"]
+fn eight_hosts_of_sixteen_keep_to_rdma_when_it_is_congested_and_slow_to_connect() {
+    congested_all_to_all_is_silent_and_keeps_to_rdma(8, 16, &["--gigabits", "0.25", "--firmware-us", "500"]);
+}
