@@ -7,13 +7,14 @@
 //! | Threads | [`thread`], [`tasks`], [`biased_lock`], [`float_mode`], [`sanitizer`] |
 //! | Processes | [`process`], [`spawn`], [`fork`], [`signals`], [`crash`], [`streams`], [`limits`] |
 //! | The host | [`hardware`], [`locality`], [`interfaces`], [`tcp`], [`random`] |
-//! | Files | [`file_system`], [`range_lock`], [`lustre`] |
+//! | Files | [`file_system`], [`range_lock`], [`lustre`], [`bus_guard`] |
 //!
 //! This code runs inside someone else's program, which shapes most of it. Our threads take no signals and keep out
 //! of `malloc` ([`heap`] says why), nothing is patched or interposed, and the kernel may be as old as Linux 3.10.
 
 pub mod aio;
 pub mod biased_lock;
+pub mod bus_guard;
 pub mod crash;
 pub mod cross_memory;
 mod directory;

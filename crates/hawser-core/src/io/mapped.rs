@@ -1,15 +1,15 @@
 //! Writing many short runs of a local file through a shared mapping.
 //!
 //! It costs about as much as a [sieve](super::sieve), but stores only the runs' own bytes. So it needs no lock, and
-//! cannot undo what anyone else writes into the gaps. The kernel does the stores, so a file that is truncated
-//! meanwhile, or a full disk, makes a call fail and raises no `SIGBUS`.
+//! cannot undo what anyone else writes into the gaps. The stores are guarded, so a file that is truncated
+//! meanwhile, or a full disk, only makes them fail.
 
 use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use hawser_data::UserBuf;
-use hawser_sys::cross_memory::{Piece, copy_checked};
+use hawser_data::{UserBuf, copy_bytes};
+use hawser_sys::bus_guard::guarded;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
@@ -40,18 +40,19 @@ impl MappedSpan {
     }
 
     /// Each run is an offset in the span, one in `source`, which is contiguous, and a length. After `false` any of
-    /// them may have been stored.
+    /// them may have been stored, and the span is of no more use.
     pub fn store(&self, source: &UserBuf, runs: impl Iterator<Item = (usize, usize, usize)>) -> bool {
         let (start, data) = (self.address.cast::<u8>(), source.contiguous().expect("the source is packed"));
-        let pieces = runs.map(|(at, place, len)| {
+        let store = |(at, place, len): (usize, usize, usize)| {
             assert!(
                 self.skipped + at + len <= self.bytes && place + len <= source.len(),
                 "a run leaves its buffer"
             );
-            Piece { from: data.wrapping_add(place), into: start.wrapping_add(self.skipped + at), len }
-        });
-        // SAFETY: every piece goes into our own mapping.
-        unsafe { copy_checked(pieces) }.is_ok()
+            // SAFETY: it goes from within the source to within our own mapping.
+            unsafe { copy_bytes(data.add(place), start.add(self.skipped + at), len) };
+        };
+        // SAFETY: the mapping is ours.
+        unsafe { guarded(start, self.bytes, || runs.for_each(store)) }
     }
 }
 
