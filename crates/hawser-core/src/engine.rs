@@ -164,7 +164,7 @@ impl Engine {
 
     /// Call it once every rank has flushed, and no transfer touches this rank's part any more.
     pub fn free_window(&mut self, id: WinId) -> Result<()> {
-        let comm = self.windows.remove(id)?;
+        let comm = self.rma().remove_window(id)?;
         self.free_comm(comm)
     }
 }

@@ -1,11 +1,12 @@
 //! Transports: shared memory within a host, and TCP and RDMA verbs between hosts.
 //!
 //! [`shm`] has the rings of one host. The rest of the crate is [`Network`], which gives each remote peer reliable,
-//! ordered delivery that survives the failure of a link. It moves data in two ways:
+//! ordered delivery that survives the failure of a link. It moves data in three ways:
 //!
 //! - Eager: [`Network::send`] copies a short message into a frame, and the peer's [`Sink`] gets it exactly once.
 //! - Rendezvous: [`Network::offer`] names a long buffer, the caller sends that name in a frame of its own, and the
 //!   peer calls [`Network::pull`]. The data then travels in chunks, or by RDMA READ.
+//! - One-sided: [`Network::access`] reads or writes a region that the peer has exposed, if the path is RDMA.
 //!
 //! Nothing moves except in those calls and in [`Network::poll`]. From the top down:
 //!
@@ -35,6 +36,7 @@ mod lane;
 mod link_test;
 mod network;
 mod notice;
+mod pages;
 mod places;
 mod rail;
 mod route;
@@ -54,4 +56,5 @@ pub use connect::{
 pub use link_test::LinkTest;
 pub use network::{Full, Network, Offer, Sink, Usage};
 pub use notice::{Notice, PathEvent};
+pub use rail::Direction;
 pub use verbs::{AMPLE_MEMLOCK, Mismatch};

@@ -7,11 +7,13 @@
 use std::any::Any;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
+use crate::pages::Pages;
 use crate::places::{Place, Places};
 use crate::route::{Dial, Purpose, Route, RouteFailure};
 
@@ -32,25 +34,30 @@ impl IoVec {
     }
 }
 
-/// The peer's memory, as an RDMA READ addresses it.
+/// The peer's memory, as RDMA addresses it.
 #[derive(Clone, Copy)]
 pub(crate) struct RemoteMemory {
     pub address: u64,
     pub key: u32,
 }
 
-/// A memory registration. The device may access the memory until it is released.
-pub(crate) trait Registration: Send {
-    /// The remote key for [`Rights::PeerReads`], the local one for [`Rights::DeviceWrites`].
-    fn key(&self) -> u32;
-
-    /// Deregisters. Once this succeeds the device never touches the memory again, even for reads in flight.
-    fn release(self: Box<Self>) -> io::Result<()>;
-
-    /// Like `release`, once every read has completed. The registration may then stay in a cache.
-    fn retire(self: Box<Self>) -> io::Result<()> {
-        self.release()
+impl RemoteMemory {
+    pub fn plus(self, bytes: usize) -> Self {
+        Self { address: self.address.wrapping_add(bytes as u64), ..self }
     }
+}
+
+/// A memory registration. Dropping it gives it back, perhaps to a cache, so that stops no work of the device's:
+/// [`Rdma::close_and_fence`] does.
+pub(crate) trait Registration: Send {
+    fn local_key(&self) -> u32;
+    fn remote_key(&self) -> u32;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
 }
 
 /// Whether the peer's kernel or adapter has acknowledged anything since the last check.
@@ -59,6 +66,8 @@ pub(crate) enum PathStatus {
     /// Nothing is in flight, so the path must be written to before it can be judged.
     Idle,
     Moving,
+    /// It is stuck, but other paths between the same two ports are moving.
+    Congested,
     Stuck,
 }
 
@@ -74,6 +83,20 @@ pub(crate) trait Rail: Send {
     /// # Safety
     /// The buffers must be readable during the call.
     unsafe fn write(&mut self, peer: Peer, iovecs: &[IoVec]) -> io::Result<usize>;
+
+    /// Like [`Self::write`], but what lies in `arena` may be sent from there later, with no copy.
+    ///
+    /// # Safety
+    /// Those bytes must also stay as they are until the peer has got them by this path, or the path is closed.
+    unsafe fn write_retained(
+        &mut self,
+        peer: Peer,
+        iovecs: &[IoVec],
+        _arena: &Arc<Pages>,
+    ) -> io::Result<usize> {
+        // SAFETY: the caller promises more than this needs.
+        unsafe { self.write(peer, iovecs) }
+    }
 
     /// Reports what has happened, and returns whether anything has.
     fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool;
@@ -98,19 +121,39 @@ pub(crate) fn device_removed() -> io::Error {
     io::Error::other("the device was removed")
 }
 
-/// What a rail that can read a peer's memory adds.
+/// No rail reads less than this of host memory in place of copying it through a frame.
+pub(crate) const LEAST_READ_BYTES: usize = (16 << 10) + 1;
+
+/// What a rail that can read and write a peer's memory adds.
 pub(crate) trait Rdma {
+    /// From this length on, registering host memory costs less than copying it. At least [`LEAST_READ_BYTES`].
+    fn zero_copy_bytes(&self) -> usize;
+
+    /// Whether a write finishes only once it has arrived.
+    fn confirms_writes(&self) -> bool;
+
     /// `None` if the memory cannot be registered now, for whatever reason.
     ///
     /// # Safety
-    /// The memory must stay valid until the registration is released or dropped.
+    /// The memory must stay valid until the registration is dropped.
     unsafe fn register(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>>;
 
-    /// Starts a read, or returns false for want of room. A path's reads finish in order.
+    /// Starts as much of a read or write as there is room for, and returns how much that was. Without the `key` of a
+    /// registration, `local` is host memory that is copied through the rail's own. A path's transfers finish in order.
     ///
     /// # Safety
-    /// `into` must lie within a live registration whose key is `key`.
-    unsafe fn read(&mut self, peer: Peer, from: RemoteMemory, into: IoVec, key: u32) -> io::Result<bool>;
+    /// `local` must stay valid, and registered if there is a key, until it has finished or the path is fenced.
+    unsafe fn start(
+        &mut self,
+        peer: Peer,
+        direction: Direction,
+        remote: RemoteMemory,
+        local: IoVec,
+        key: Option<u32>,
+    ) -> io::Result<usize>;
+
+    /// Like [`Rail::close`], and waits until the device can touch no memory for this path, on either end's behalf.
+    fn close_and_fence(&mut self, peer: Peer);
 }
 
 /// What [`Rail::poll`] reports to.
@@ -124,7 +167,8 @@ pub(crate) trait Events {
     /// The first `bytes` of that buffer have been filled.
     fn placed(&mut self, peer: Peer, bytes: usize);
 
-    fn read_finished(&mut self, peer: Peer, bytes: usize);
+    /// That much more has finished of what [`Rdma::start`] has taken.
+    fn transferred(&mut self, peer: Peer, bytes: usize);
 
     /// The path has failed. [`Rail::close`] follows.
     fn failed(&mut self, peer: Peer, cause: io::Error);

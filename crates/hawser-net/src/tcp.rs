@@ -347,7 +347,7 @@ mod tests {
     impl Events for NoEvents {
         fn received(&mut self, _: Peer, _: &[u8]) {}
         fn placed(&mut self, _: Peer, _: usize) {}
-        fn read_finished(&mut self, _: Peer, _: usize) {}
+        fn transferred(&mut self, _: Peer, _: usize) {}
         fn dispose(&mut self, _: Box<dyn Send>) {}
 
         fn bulk_target(&mut self, _: Peer) -> Option<IoVec> {

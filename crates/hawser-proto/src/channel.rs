@@ -9,6 +9,7 @@
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
+use std::ops::DerefMut;
 
 use zerocopy::IntoBytes;
 
@@ -19,15 +20,27 @@ pub const WINDOW_BYTES: usize = 1 << 20;
 /// An acknowledgement is requested after this much, so that it comes back before the window fills.
 const ASK_AFTER_BYTES: usize = WINDOW_BYTES / 4;
 
+/// The memory of a retained frame.
+pub trait Storage: DerefMut<Target = [u8]> {
+    /// What it counts for in the window.
+    fn capacity(&self) -> usize;
+}
+
+impl Storage for Vec<u8> {
+    fn capacity(&self) -> usize {
+        self.capacity()
+    }
+}
+
 /// A retained frame. `B` tells the owner where the bulk is: the channel never sees that memory.
-pub struct Frame<B> {
+pub struct Frame<B, S = Vec<u8>> {
     /// The header and the inline bytes.
-    pub bytes: Vec<u8>,
+    pub bytes: S,
     /// The source of the bulk, and its length.
     pub bulk: Option<(B, usize)>,
 }
 
-impl<B> Frame<B> {
+impl<B, S: Storage> Frame<B, S> {
     fn length(&self) -> usize {
         self.bytes.len() + self.bulk.as_ref().map_or(0, |bulk| bulk.1)
     }
@@ -47,8 +60,8 @@ pub enum Admit {
     Drop,
 }
 
-pub struct Channel<B> {
-    retained: VecDeque<Frame<B>>,
+pub struct Channel<B, S = Vec<u8>> {
+    retained: VecDeque<Frame<B, S>>,
     /// The number of `retained[0]`.
     oldest: Seq,
     acknowledged: Seq,
@@ -68,9 +81,11 @@ pub struct Channel<B> {
     wants_ack: bool,
     /// The newest request for an acknowledgement covers the frames before this one.
     asked_until: Seq,
+    /// Earlier paths have taken the frames before this one.
+    replay_until: Seq,
 }
 
-impl<B> Default for Channel<B> {
+impl<B, S> Default for Channel<B, S> {
     fn default() -> Self {
         Self {
             retained: VecDeque::new(),
@@ -87,13 +102,14 @@ impl<B> Default for Channel<B> {
             leaving: false,
             wants_ack: false,
             asked_until: Seq(0),
+            replay_until: Seq(0),
         }
     }
 }
 
-impl<B> Channel<B> {
+impl<B, S: Storage> Channel<B, S> {
     /// Numbers and retains a frame whose `bytes` begin with room for the header.
-    pub fn push(&mut self, kind: Kind, mut frame: Frame<B>) {
+    pub fn push(&mut self, kind: Kind, mut frame: Frame<B, S>) {
         self.unasked_bytes = self.unasked_bytes.min(self.retained_bytes) + frame.bytes.capacity();
         self.retained_bytes += frame.bytes.capacity();
         let header = Header {
@@ -181,7 +197,7 @@ impl<B> Channel<B> {
     }
 
     /// Hands back the oldest frame if it will never be needed again.
-    pub fn release(&mut self) -> Option<Frame<B>> {
+    pub fn release(&mut self) -> Option<Frame<B, S>> {
         let half_written = self.cursor == 0 && self.offset > 0;
         if self.oldest == self.acknowledged || half_written {
             return None;
@@ -195,9 +211,16 @@ impl<B> Channel<B> {
 
     /// Rewinds for a new path. Any acknowledgement, or request for one, may have died with the old one.
     pub fn restart(&mut self) {
+        self.replay_until = self.replay_until.max(self.oldest.plus(self.cursor));
         (self.cursor, self.offset, self.bare_left, self.leaving) = (0, 0, 0, false);
         self.owes_ack = self.expected > Seq(0);
         self.wants_ack = self.asked_until > self.acknowledged;
+    }
+
+    /// Whether the next frame may have arrived by an earlier path. If not, it and all later ones are released only after
+    /// this path has delivered them, so the path may send them from where they lie.
+    pub fn is_replaying(&self) -> bool {
+        self.oldest.plus(self.cursor) < self.replay_until
     }
 
     /// Tells the peer that the path is about to be closed.

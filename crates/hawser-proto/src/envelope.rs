@@ -30,8 +30,8 @@ impl Envelope {
 pub enum FrameKind {
     /// A whole message.
     Eager,
-    /// Ready to send: a message whose sender waits for the match. The payload is an [`Rts`], and then the data if that
-    /// is at most [`RTS_INLINE_BYTES`], or else an offer of it.
+    /// Ready to send: a message whose sender waits for the match. The payload is an [`Rts`], and then up to
+    /// [`RTS_INLINE_BYTES`] of data, or an offer of the data.
     Rts,
     /// An `Rts` with its data inline has been matched. This and the next four have the send's id as their payload.
     Matched,
@@ -89,6 +89,11 @@ impl FrameKind {
     pub fn is_of_shared_memory(kind: u8) -> bool {
         kind >= Self::Cts as u8
     }
+}
+
+impl Rts {
+    /// Set in `bytes` if an offer follows.
+    pub const OFFERED: u64 = 1 << 63;
 }
 
 /// An `Rts` with this much data still fits in one cache line.

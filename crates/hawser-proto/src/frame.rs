@@ -1,8 +1,8 @@
 //! What travels on a network path, and the decoder that cuts a path's bytes back into frames.
 //!
 //! A frame is a [`Header`], then `inline` bytes that are handled only once they are all there, then `bulk` bytes
-//! that stream into user memory. An eager message is one [`Kind::Message`]. A rendezvous uses [`Request`],
-//! [`Chunk`] or [`Grant`], and [`Done`].
+//! that stream into user memory. An eager message is one [`Kind::Message`]. A rendezvous uses an
+//! [`EarlyGrant`], or [`Request`] and then [`Chunk`] or [`Grant`]; and [`Done`]. One-sided accesses need a [`Key`].
 //!
 //! Every length is checked before it is used. Integers are in the host's order: the handshake admits only peers
 //! that share it.
@@ -34,6 +34,14 @@ pub enum Kind {
     Done,
     /// An `Ack` after which its sender closes the path, to make room for another.
     Close,
+    EarlyGrant,
+    /// Takes back the early grants of the offer whose number follows, unless it is being pulled.
+    Recall,
+    /// The answer, if they were still unused.
+    Recalled,
+    /// Asks for the key of the region whose number follows.
+    AskKey,
+    Key,
 }
 
 /// A frame's position in one direction of a channel.
@@ -85,6 +93,27 @@ pub struct Grant {
     pub incarnation: u32,
 }
 
+/// A grant of a whole offer that goes ahead of it, so that pulling needs nothing more of the sender. Those of all lanes
+/// travel on the first.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct EarlyGrant {
+    pub grant: Grant,
+    pub lane: u64,
+}
+
+/// Lets the receiver read and write a region by RDMA, on that incarnation of the path.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Key {
+    pub region: u64,
+    pub address: u64,
+    pub key: u32,
+    pub incarnation: u32,
+    /// Non-zero if it was asked for. Otherwise it may arrive before the receiver knows of the region.
+    pub is_answer: u64,
+}
+
 /// The frame's bulk is the offer's bytes from `start` on.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -132,6 +161,9 @@ impl Header {
             Kind::Request => (inline, bulk) == (size_of::<Request>(), 0),
             Kind::Grant => (inline, bulk) == (size_of::<Grant>(), 0),
             Kind::Chunk => inline == size_of::<Chunk>() && (1..=MAX_BULK).contains(&bulk),
+            Kind::EarlyGrant => (inline, bulk) == (size_of::<EarlyGrant>(), 0),
+            Kind::Recall | Kind::Recalled | Kind::AskKey => (inline, bulk) == (size_of::<u64>(), 0),
+            Kind::Key => (inline, bulk) == (size_of::<Key>(), 0),
             Kind::Done => (inline, bulk) == (size_of::<Done>(), 0),
         };
         if fits { Ok(header) } else { Err(Violation::Malformed) }
@@ -269,6 +301,9 @@ mod tests {
             frame(Kind::Chunk, &[0; 16], &[]),
             frame(Kind::Chunk, &[0; 16], &vec![0; MAX_BULK + 1]),
             frame(Kind::Done, &[], &[]),
+            frame(Kind::EarlyGrant, &[0; 24], &[]),
+            frame(Kind::Recall, &[], &[]),
+            frame(Kind::Key, &[0; 8], &[]),
             vec![0; HEADER_BYTES],
         ] {
             assert_eq!(reencode(&stream, usize::MAX), Err(Violation::Malformed));

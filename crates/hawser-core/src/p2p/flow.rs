@@ -38,6 +38,8 @@ const BETWEEN_SEARCHES: Duration = Duration::from_millis(2);
 const BETWEEN_SEARCHES_PER_REQUEST: Duration = Duration::from_nanos(200);
 /// A stalled search starts again after this, and then after twice as long: its ranks may wait for others by now.
 const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a send stays lent while its rank is kept busy by others.
+const LENDING_PATIENCE_IF_BUSY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Flow {
@@ -64,6 +66,8 @@ pub(super) struct Flow {
     /// The overdraft that another rank's search has granted.
     granted_bytes: usize,
     overdrafts: u64,
+    pub may_have_lent: bool,
+    pub next_lending_check: Duration,
 }
 
 struct Searching {
@@ -252,22 +256,26 @@ impl PointToPoint {
             if copied >= LEAST_OVERDRAFT_BYTES {
                 return;
             }
-            let (id, offer) = (self.state.rendezvous[key].request, self.state.rendezvous[key].offer);
-            let send = self.state.requests[id.0].as_send();
+            let send = self.state.requests[self.state.rendezvous[key].request.0].as_send();
             // With no memory for a copy, the send simply waits for its receive.
             let Some(Ok(copy)) = (self.state.flow.overdraft_bytes > 0).then(|| Packed::new(&send.data))
             else {
                 return;
             };
             copied += copy.data.len();
-            if offer
-                .is_none_or(|offer| self.transports.replace_offered_data(send.peer, offer, copy.data.clone()))
-            {
-                let successor = self.state.continue_from_copy(id, copy);
-                let rendezvous = &mut self.state.rendezvous[key];
-                (rendezvous.request, rendezvous.is_throttled) = (successor, false);
-                self.state.flow.throttled_sends -= 1;
-            }
+            self.end_from_copy(key, copy);
+        }
+    }
+
+    /// For a throttled send. It goes on waiting if the receiver is reading it already.
+    pub(super) fn end_from_copy(&mut self, key: SendKey, copy: Packed) {
+        let (id, offer) = (self.state.rendezvous[key].request, self.state.rendezvous[key].offer);
+        let peer = self.state.requests[id.0].as_send().peer;
+        if offer.is_none_or(|offer| self.transports.replace_offered_data(peer, offer, copy.data.clone())) {
+            let successor = self.state.continue_from_copy(id, copy);
+            let rendezvous = &mut self.state.rendezvous[key];
+            (rendezvous.request, rendezvous.is_throttled) = (successor, false);
+            self.state.flow.throttled_sends -= 1;
         }
     }
 }
@@ -277,6 +285,9 @@ impl P2p<'_> {
     /// wait may be over. `is_sure` is false if the program may get on meanwhile.
     #[inline]
     pub fn search_for_deadlock(&mut self, subject: Subject, is_sure: bool, now: Duration) -> bool {
+        if self.state.flow.may_have_lent && self.take_back_lent_sends(subject, Duration::ZERO, now) {
+            return true;
+        }
         let Flow { throttled_sends, ref queries, overdrafts, .. } = self.state.flow;
         if throttled_sends > 0 || !queries.is_empty() {
             self.take_part_in_searches(subject, is_sure, now);
@@ -287,6 +298,9 @@ impl P2p<'_> {
     /// For a thread whose polls keep finding something, as when it serves one-sided calls. Its rank is not at rest, so
     /// it can prove no deadlock, but it can come to suspect one.
     pub(crate) fn suspect_deadlock(&mut self, now: Duration) {
+        if self.state.flow.may_have_lent {
+            self.take_back_lent_sends(Subject::Unknown, LENDING_PATIENCE_IF_BUSY, now);
+        }
         let flow = &mut self.state.flow;
         if flow.throttled_sends == 0 || flow.buffered_bytes() > MAX_BUFFERED_BYTES {
             return;

@@ -11,6 +11,7 @@
 //! | `receive` | What happens to a frame that has arrived. |
 //! | `request`, `compound` | Requests, and those that end with their parts. |
 //! | `flow`, `waits` | Throttling a sender that runs ahead, unless that would deadlock. |
+//! | `lending` | Short sends that the receiver reads by RDMA. |
 //! | `bsend`, `partitioned` | Buffered and partitioned sends. |
 //! | `failure` | Peers that have failed or finalized. |
 //!
@@ -22,6 +23,7 @@ mod calls;
 mod compound;
 mod failure;
 mod flow;
+mod lending;
 mod partitioned;
 mod receive;
 mod request;
@@ -61,6 +63,8 @@ pub(crate) trait Client {
     fn frame(&mut self, from: Peer, envelope: Envelope, payload: &[u8]);
     /// A queued frame has left, or an offer or a pull has ended.
     fn done(&mut self, token: u32);
+    /// A direct access must be repeated in frames.
+    fn interrupted(&mut self, token: u32);
 }
 
 /// Something to tell the user.

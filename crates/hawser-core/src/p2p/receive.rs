@@ -57,11 +57,11 @@ enum Data {
 impl Unexpected {
     fn from_rts(from: Peer, payload: &[u8]) -> Self {
         let (Rts { send, bytes }, rest) = parse(payload);
-        let data = match bytes as usize {
-            ..=RTS_INLINE_BYTES => Data::InRts { send, bytes: padded(rest) },
+        let data = match bytes & Rts::OFFERED {
+            0 => Data::InRts { send, bytes: padded(rest) },
             _ => Data::Offered { send, offer: parse(rest).0 },
         };
-        Self { from, bytes: bytes as usize, data }
+        Self { from, bytes: (bytes & !Rts::OFFERED) as usize, data }
     }
 
     /// The sender and its id for the message, if it came as an RTS.
@@ -114,6 +114,10 @@ impl<C: Client> Handler for Arrivals<'_, C> {
             Ok(token) => self.client.done(token),
             Err(_) => self.state.complete(RequestId((token - FIRST_OWN_TOKEN) as u32)),
         }
+    }
+
+    fn access_interrupted(&mut self, token: u64) {
+        self.client.interrupted(token as u32);
     }
 
     fn notice(&mut self, notice: Notice) {

@@ -1,5 +1,7 @@
 //! A send that needs a request: choosing its protocol, and seeing a rendezvous through.
 
+use std::time::Duration;
+
 use hawser_data::{Scratch, UserBuf};
 use hawser_net::transport::{Offer, OfferKind, Post, Urgency};
 use hawser_proto::envelope::{Envelope, FrameKind, RTS_INLINE_BYTES, Rts};
@@ -49,6 +51,8 @@ pub(super) struct Rendezvous {
     pub offer: Option<Offer>,
     /// It is short, and waits for its receive only because flow control says so.
     pub is_throttled: bool,
+    /// It is short, and waits for its receive only to save a copy. Holds when a wait first came upon it.
+    pub lent_since: Option<Option<Duration>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,6 +64,7 @@ enum Protocol {
     /// The program's send returns now, as it would on other MPIs.
     RendezvousFromCopy,
     Throttled,
+    Lent,
 }
 
 impl Op {
@@ -164,7 +169,11 @@ impl PointToPoint {
             return Protocol::Rendezvous;
         }
         let (fits, is_congested) = (len <= limits.eager_bytes, self.transports.is_congested(send.peer));
+        let is_watched = !matches!(owner, Owner::Detached | Owner::Abandoned);
         match owner {
+            _ if is_watched && !is_congested && self.transports.prefers_lending(send.peer, &send.data) => {
+                Protocol::Lent
+            }
             _ if fits && !is_congested => Protocol::Eager,
             _ if fits && flow.can_overdraw(len) => Protocol::EagerOnOverdraft,
             // Nobody waits for the first two, and a collective may always wait.
@@ -193,28 +202,38 @@ impl PointToPoint {
             Protocol::RendezvousFromCopy => {
                 // With no memory for a copy, the send simply waits for its receive.
                 let id = Packed::new(data).map_or(id, |copy| self.state.continue_from_copy(id, copy));
-                self.send_rts(id, false)
+                self.send_rts(id, protocol)
             }
-            Protocol::Rendezvous | Protocol::Throttled => self.send_rts(id, protocol == Protocol::Throttled),
+            Protocol::Rendezvous | Protocol::Throttled | Protocol::Lent => self.send_rts(id, protocol),
         }
     }
 
     /// Returns the frame if the transport is full.
-    fn send_rts(&mut self, id: RequestId, is_throttled: bool) -> Option<Queued> {
-        let key = self.state.rendezvous.insert(Rendezvous { request: id, offer: None, is_throttled });
+    fn send_rts(&mut self, id: RequestId, protocol: Protocol) -> Option<Queued> {
+        let (is_throttled, lent_since) =
+            (protocol == Protocol::Throttled, (protocol == Protocol::Lent).then_some(None));
+        self.state.flow.may_have_lent |= lent_since.is_some();
+        let key =
+            self.state.rendezvous.insert(Rendezvous { request: id, offer: None, is_throttled, lent_since });
         let send = self.state.requests[id.0].as_send();
         send.stage = Stage::Rendezvous(key);
         self.state.flow.note_send_began(is_throttled);
         let (peer, envelope, len) = (send.peer, send.envelope, send.data.len());
         let mut payload = [0; size_of::<Rts>() + RTS_INLINE_BYTES];
         let (header, rest) = payload.split_at_mut(size_of::<Rts>());
-        header.copy_from_slice(Rts { send: key.data().as_ffi(), bytes: len as u64 }.as_bytes());
-        let used = if len <= RTS_INLINE_BYTES {
+        let is_inline = len <= RTS_INLINE_BYTES && protocol != Protocol::Lent;
+        let bytes = len as u64 | if is_inline { 0 } else { Rts::OFFERED };
+        header.copy_from_slice(Rts { send: key.data().as_ffi(), bytes }.as_bytes());
+        let used = if is_inline {
             send.data.read_at(0, &mut rest[..len]);
             self.transports.begin_wait(peer, Urgency::Low);
             len
         } else {
-            let kind = if is_throttled { OfferKind::Movable } else { OfferKind::Plain };
+            let kind = match protocol {
+                Protocol::Throttled => OfferKind::Movable,
+                Protocol::Lent => OfferKind::Lent,
+                _ => OfferKind::Plain,
+            };
             let offer =
                 self.transports.offer(peer, send.data.clone(), kind, super::receive::offer_token(key));
             self.state.rendezvous[key].offer = Some(offer);
@@ -234,7 +253,7 @@ impl PointToPoint {
 
     /// For an RTS that needs no pull: its data was inline, or it has been dropped.
     pub(super) fn end_rendezvous(&mut self, key: SendKey, is_cancelled: bool) {
-        let Some(Rendezvous { request, offer, is_throttled }) = self.state.rendezvous.remove(key) else {
+        let Some(Rendezvous { request, offer, is_throttled, .. }) = self.state.rendezvous.remove(key) else {
             return;
         };
         let peer = self.state.requests[request.0].as_send().peer;
@@ -257,6 +276,7 @@ impl PointToPoint {
             Stage::Rendezvous(key) => {
                 // Its receiver may drop it now, so no overdraft may let it end as if it had been sent.
                 self.state.flow.note_send_ended(std::mem::take(&mut self.state.rendezvous[key].is_throttled));
+                self.state.rendezvous[key].lent_since = None;
                 self.send_control(peer, FrameKind::Cancel, envelope, key.data().as_ffi().as_bytes());
             }
         }

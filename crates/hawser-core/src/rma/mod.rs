@@ -1,7 +1,7 @@
 //! One-sided communication.
 //!
-//! An access to memory that this process has mapped is done on the spot. Any other travels as frames, which the
-//! target's engine executes as they arrive, on whichever thread polls it; the data of a long put or get goes by
+//! An access to memory that this process has mapped is done on the spot, and a contiguous put or get by RDMA if the
+//! path allows. Any other travels as frames, which the target's engine executes as they arrive, on whichever thread polls it; the data of a long put or get goes by
 //! rendezvous. Frames between two ranks arrive in order and once, also across a failover, so an accumulate runs exactly
 //! once. Replies are in order for each target, so they carry no id, and a reply implies that the frames before its
 //! request have taken effect.
@@ -9,11 +9,13 @@
 //! | file | holds |
 //! |---|---|
 //! | `origin`, `mapped` | Starting an access, and the fast path to mapped memory. |
+//! | `direct` | Puts and gets by RDMA. |
 //! | `target` | Executing what other ranks send. |
 //! | `epoch`, `permit`, `lock_queue` | Synchronisation. |
 //! | `memory` | A window's memory, and the locks that all who touch it obey. |
 //! | `traffic`, `wire`, `outstanding` | Frames and transfers, and counting those that are unfinished. |
 
+mod direct;
 mod epoch;
 mod lock_queue;
 mod mapped;
@@ -27,7 +29,7 @@ mod wire;
 
 use std::collections::VecDeque;
 
-use hawser_data::Datatype;
+use hawser_data::{Datatype, UserBuf};
 use hawser_proto::envelope::Envelope;
 use hawser_proto::{Error, Result, error};
 use rustc_hash::FxHashMap;
@@ -172,14 +174,6 @@ impl Drop for Rma<'_> {
 }
 
 impl Windows {
-    /// Returns the window's communicator.
-    pub(crate) fn remove(&mut self, id: WinId) -> Result<CommId> {
-        let &mut Window { comm, context, .. } = self.get(id)?;
-        self.by_context.remove(&context);
-        self.table.remove(id.0);
-        Ok(comm)
-    }
-
     #[inline(always)]
     fn get(&mut self, id: WinId) -> Result<&mut Window> {
         self.table.get_mut(id.0).ok_or_else(|| no_such_window(id))
@@ -228,7 +222,22 @@ impl Rma<'_> {
             synchronisations: 0,
         }));
         windows.by_context.insert(context, id);
+        let window = &windows.table[id.0];
+        if !window.is_all_mapped && !window.memory.is_dynamic() {
+            // SAFETY: the part is valid until the window is removed, which conceals it.
+            let part = unsafe { UserBuf::from_raw(window.own().base(), window.shape(rank).bytes) }.located();
+            self.p2p.transports.expose(context, part, |peer| window.group.rank_of(peer).is_some());
+        }
         Ok(id)
+    }
+
+    /// Returns the window's communicator.
+    pub(crate) fn remove_window(&mut self, id: WinId) -> Result<CommId> {
+        let &mut Window { comm, context, .. } = self.windows.get(id)?;
+        self.p2p.transports.conceal(context);
+        self.windows.by_context.remove(&context);
+        self.windows.table.remove(id.0);
+        Ok(comm)
     }
 
     /// A communicator of the window's group, for the window's own collectives.

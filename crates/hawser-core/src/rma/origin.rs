@@ -1,12 +1,14 @@
 //! Starting an access: checking it, and then doing it on the spot or sending it. Also taking in replies.
 
 use hawser_data::{BuiltinOp, Datatype, Primitive, SLICE_BYTES, UserBuf};
+use hawser_net::Direction;
 use hawser_net::transport::OfferKind;
 use hawser_proto::envelope::parse;
 use hawser_proto::{Error, Result, error};
 use hawser_sys::float_mode::FloatMode;
 use zerocopy::IntoBytes;
 
+use super::direct::DirectAccess;
 use super::mapped::LazyFence;
 use super::memory::{Extent, MappedPart, Update};
 use super::traffic::{Followup, Pending, Transfer};
@@ -237,6 +239,22 @@ impl Rma<'_> {
         let end = extent.bytes.min(offset + step);
         let request = (access.wants_request && end == extent.bytes)
             .then(|| self.p2p.state.add(Request::new(comm, Owner::User, op)));
+        let direct = match action {
+            _ if extent.datatype.is_some() => None,
+            Action::Put(data) if !data.is_empty() => Some((Direction::Write, data.clone())),
+            Action::Get(into) => Some((Direction::Read, into.part(0, extent.bytes))),
+            _ => None,
+        };
+        if let Some((direction, local)) = direct
+            && self.try_direct(
+                id,
+                rank,
+                DirectAccess { direction, place: extent.place as usize, local },
+                request,
+            )
+        {
+            return Ok(Started::Request(request.unwrap_or(RequestId::COMPLETED)));
+        }
         if let Some(datatype) = extent.datatype {
             self.describe(id, rank, datatype);
         }
@@ -324,7 +342,11 @@ impl Rma<'_> {
     /// Prepares for the reply to the frame that is sent next.
     pub(super) fn expect(&mut self, id: WinId, rank: i32, into: UserBuf, request: Option<RequestId>) {
         let pending = self.open(id, rank, request);
-        let window = &mut self.windows.table[id.0];
+        self.expect_for(pending, into);
+    }
+
+    pub(super) fn expect_for(&mut self, pending: Pending, into: UserBuf) {
+        let (window, rank) = (&mut self.windows.table[pending.window.0], pending.rank);
         let target = window.target(rank);
         target.expected.push_back(Expected { into, filled: 0, pending });
         if std::mem::take(&mut target.unconfirmed) {

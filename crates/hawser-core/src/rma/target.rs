@@ -54,6 +54,10 @@ impl Client for Windows {
         self.end_transfer(token);
     }
 
+    fn interrupted(&mut self, token: u32) {
+        self.repeat_transfer(token);
+    }
+
     #[inline(never)]
     fn frame(&mut self, _: Peer, envelope: Envelope, payload: &[u8]) {
         // Only a program that frees a window in the middle of an epoch leaves frames behind.

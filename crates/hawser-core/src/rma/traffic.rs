@@ -6,6 +6,7 @@ use hawser_proto::envelope::FrameKind;
 use hawser_proto::{Error, Peer, Result};
 use zerocopy::IntoBytes;
 
+use super::direct::DirectAccess;
 use super::epoch::LockState;
 use super::outstanding::Batch;
 use super::wire::Opcode;
@@ -15,8 +16,8 @@ use crate::p2p::{Frame, Payload};
 
 /// One piece of unfinished work at an origin, from [`Rma::open`] to [`Rma::close`].
 pub(super) struct Pending {
-    window: WinId,
-    rank: i32,
+    pub window: WinId,
+    pub rank: i32,
     request: Option<RequestId>,
     /// In the window's count, and in the target's.
     batches: [Batch; 2],
@@ -25,6 +26,7 @@ pub(super) struct Pending {
 /// A queued frame, an offer or a pull. Its place in the table is its token.
 pub(super) enum Transfer {
     Own(Pending),
+    Direct(Pending, DirectAccess),
     /// In this rank's part of a window, for another rank.
     Served {
         window: WinId,
@@ -39,6 +41,7 @@ pub(super) enum Followup {
     /// Answers a get straight from the window.
     Reply(UserBuf),
     Pull(Offer, UserBuf, Transfer),
+    Repeat(Pending, DirectAccess),
     Close(Pending),
 }
 
@@ -63,12 +66,19 @@ impl Windows {
 
     pub(super) fn end_transfer(&mut self, token: u32) {
         match self.transfers.take(token).expect("a transfer ends once") {
-            Transfer::Own(pending) => self.defer_close(pending),
+            Transfer::Own(pending) | Transfer::Direct(pending, _) => self.defer_close(pending),
             Transfer::Served { window, batch, .. } => self.table[window.0].served.end(batch),
         }
     }
 
-    fn peer_of(&self, window: WinId, rank: i32) -> Peer {
+    pub(super) fn repeat_transfer(&mut self, token: u32) {
+        let Some(Transfer::Direct(pending, access)) = self.transfers.take(token) else {
+            unreachable!("only direct accesses are interrupted")
+        };
+        self.defer(pending.window, pending.rank, Followup::Repeat(pending, access));
+    }
+
+    pub(super) fn peer_of(&self, window: WinId, rank: i32) -> Peer {
         self.table[window.0].group.at(rank as usize)
     }
 }
@@ -91,6 +101,7 @@ impl Rma<'_> {
     fn run_deferred(&mut self, id: WinId, rank: i32, work: Followup) {
         match work {
             Followup::Close(pending) => self.close(pending),
+            Followup::Repeat(pending, access) => self.repeat_in_frames(id, rank, pending, access),
             Followup::Send(opcode, bytes) => self.post(id, rank, opcode, Payload::Bytes(bytes), None),
             Followup::Reply(data) if data.len() > self.frame_bytes(id, rank) => {
                 let served = self.windows.serve(id, rank);
@@ -199,14 +210,16 @@ impl Rma<'_> {
         self.settle();
         let windows = &mut *self.windows;
         let is_with_peer = |transfer: &Transfer| {
-            let (Transfer::Own(Pending { window, rank, .. }) | Transfer::Served { window, rank, .. }) =
-                *transfer;
+            let (Transfer::Own(Pending { window, rank, .. })
+            | Transfer::Direct(Pending { window, rank, .. }, _)
+            | Transfer::Served { window, rank, .. }) = *transfer;
             windows.peer_of(window, rank) == peer
         };
         let lost = Vec::from_iter(
             windows.transfers.entries().filter(|(_, it)| is_with_peer(it)).map(|(token, _)| token),
         );
-        let mut is_heard = lost.iter().any(|&token| matches!(windows.transfers[token], Transfer::Own(_)));
+        let mut is_heard =
+            lost.iter().any(|&token| !matches!(windows.transfers[token], Transfer::Served { .. }));
         lost.into_iter().for_each(|token| windows.end_transfer(token));
         let ranks =
             windows.table.entries().filter_map(|(id, window)| Some((id, window.group.rank_of(peer)? as i32)));

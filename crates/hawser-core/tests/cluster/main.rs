@@ -12,6 +12,7 @@ mod one_sided;
 mod peer_failure;
 mod persistent;
 mod program;
+mod rdma;
 mod whole_job;
 
 use std::hash::{DefaultHasher, Hash};

@@ -165,6 +165,10 @@ impl ConnectionCache {
 }
 
 impl Link {
+    pub(super) fn is_closing(&self) -> bool {
+        matches!(self.standing, Standing::Closing { .. })
+    }
+
     /// Whether closing the path would interrupt nothing that this side knows of.
     fn is_idle(&self, now: Duration) -> bool {
         let is_unused = |since| now - since < LONGEST_WAIT;
@@ -189,7 +193,7 @@ impl Network {
     fn update_unusual_standing(&mut self, peer: Peer) {
         let link = self.state.links.entry(peer);
         // A path whose `Close` frame is queued cannot take new work.
-        if matches!(link.standing, Standing::Closing { .. }) && link.is_waiting() {
+        if link.is_closing() && link.is_waiting() {
             self.close_path(peer);
         }
         let (link, cache) = (self.state.links.entry(peer), &mut self.connections);
@@ -285,8 +289,11 @@ impl Network {
 
     fn is_still_sending(&mut self, peer: Peer) -> bool {
         let link = self.state.links.entry(peer);
-        let is_stuck =
-            |rail| self.rails[rail].check_path(peer).is_ok_and(|status| status == PathStatus::Stuck);
+        let is_stuck = |rail| {
+            self.rails[rail]
+                .check_path(peer)
+                .is_ok_and(|status| matches!(status, PathStatus::Stuck | PathStatus::Congested))
+        };
         link.channel.has_unwritten() || link.path.as_ref().map(|path| path.rail).is_some_and(is_stuck)
     }
 
@@ -295,7 +302,7 @@ impl Network {
     pub(super) fn answer_close(&mut self, peer: Peer) {
         let link = self.state.links.entry(peer);
         let is_asked = |path: &Path| path.is_closed_by_peer && self.rails[path.rail].rdma().is_some();
-        let is_closing = matches!(link.standing, Standing::Closing { .. });
+        let is_closing = link.is_closing();
         if link.path.as_deref().is_some_and(is_asked) && !is_closing && !link.is_waiting() {
             link.channel.announce_close();
             _ = self.feed_path(peer);

@@ -3,7 +3,6 @@
 use hawser_proto::{Peer, error};
 
 use super::recovery::Recovery;
-use super::transfer::fence;
 use super::{Network, Sink, State};
 use crate::lane::{LANES, Lane};
 
@@ -21,12 +20,9 @@ impl Network {
             }
         }
         let State { transfers, given_up, .. } = &mut self.state;
-        for (_, offered) in transfers.offers.extract_if(|_, offered| offered.to == peer) {
-            offered.grants.into_iter().for_each(|grant| fence(grant.registration));
-        }
-        for (_, pull) in transfers.pulls.extract_if(|(from, _), _| from.rank() == peer) {
-            fence(pull.reads.map(|reads| reads.target));
-        }
+        transfers.offers.retain(|_, offered| offered.to != peer);
+        transfers.pulls.retain(|(from, _), _| from.rank() != peer);
+        transfers.early_grants.retain(|(from, _), _| from.rank() != peer);
         transfers.finished.retain(|(with, _)| *with != peer);
         given_up.retain(|(other, _)| *other != peer);
     }
@@ -40,7 +36,6 @@ impl Network {
         let link = self.state.links.entry(lane);
         link.requests.clear();
         link.granted.clear();
-        link.reading.clear();
         (link.pulls, link.timer, link.recovery) = (0, None, Recovery::default());
         self.close_path(lane);
         self.state.links.entry(lane).channel.discard_unacknowledged();

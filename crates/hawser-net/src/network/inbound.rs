@@ -11,7 +11,6 @@ use hawser_proto::frame::{Chunk, Decoder, Done, Grant, Header, Item, Kind, Reque
 use zerocopy::FromBytes;
 
 use super::link::{IncomingChunk, Link, OpenRequest, Path};
-use super::transfer::{fence, retire};
 use super::{Sink, State};
 use crate::lane::Lane;
 use crate::rail::{Events, IoVec};
@@ -60,6 +59,14 @@ impl<S: Sink> Inbound<'_, S> {
             Kind::Request => state.requested(peer, fields(inline)),
             Kind::Grant => state.granted(peer, fields(inline)),
             Kind::Chunk => state.chunk_begins(peer, header, fields(inline)),
+            Kind::EarlyGrant => state.granted_early(peer, fields(inline)),
+            Kind::Recall => state.answer_recall(peer, fields(inline)),
+            Kind::Recalled => state.recalled(peer, fields(inline)),
+            Kind::AskKey => {
+                state.regions.asked.push((peer, fields(inline)));
+                Some(())
+            }
+            Kind::Key => state.accept_key(peer, fields(inline)),
             Kind::Done => state.peer_is_done(peer, fields(inline)),
         };
         if understood.is_none() {
@@ -100,22 +107,11 @@ impl<S: Sink> Events for Inbound<'_, S> {
         self.state.links.enqueue(peer);
     }
 
-    fn read_finished(&mut self, peer: Peer, bytes: usize) {
-        let state = &mut *self.state;
-        if state.live_path(peer).is_none() {
-            return;
+    fn transferred(&mut self, peer: Peer, bytes: usize) {
+        if self.state.live_path(peer).is_some() {
+            self.state.advance_rdma(peer, bytes);
+            self.state.links.enqueue(peer);
         }
-        let Link { reading, recovery, .. } = state.links.entry(peer);
-        recovery.outage = None;
-        let offer = *reading.front().expect("a read belongs to a pull");
-        let pull = state.transfers.pull(peer, offer);
-        pull.received += bytes;
-        pull.bytes_read += bytes;
-        if pull.received == pull.bytes {
-            reading.pop_front();
-            state.finish_pull(peer, offer);
-        }
-        state.links.enqueue(peer);
     }
 
     fn failed(&mut self, peer: Peer, cause: io::Error) {
@@ -144,18 +140,18 @@ impl State {
         if range.is_empty() || range.end > offered.data.len() {
             return None;
         }
-        // A second request means that the peer has stopped reading.
-        let lent = offered.grants[peer.lane()].registration.take();
-        self.end_grant(peer, lent.is_some());
-        fence(lent);
+        // The peer has stopped reading, or has no use for an early grant.
+        self.end_grant(peer, request.offer);
         let wanted = OpenRequest { offer: request.offer, range, may_read: request.may_read != 0 };
         self.links.entry(peer).requests.push_back(wanted);
         Some(())
     }
 
-    fn end_grant(&mut self, peer: Peer, was_granted: bool) {
+    fn end_grant(&mut self, peer: Peer, offer: u64) {
+        let grant = &mut self.transfers.offered(offer).grants[peer.lane()];
+        let was_counted = grant.registration.take().is_some() && grant.is_requested;
         // The grant may have been for an earlier path.
-        if let Some(path) = self.links.entry(peer).path.as_mut().filter(|_| was_granted) {
+        if let Some(path) = self.links.entry(peer).path.as_mut().filter(|_| was_counted) {
             path.grants = path.grants.saturating_sub(1);
         }
     }
@@ -208,12 +204,10 @@ impl State {
         let offered =
             self.transfers.offers.get_mut(&done.offer).filter(|offered| offered.to == peer.rank())?;
         offered.shares_left = Some(offered.shares_left.unwrap_or(done.shares).checked_sub(1)?);
-        if let Some(usage) = offered.grants[peer.lane()].usage {
+        if let Some((_, usage)) = offered.grants[peer.lane()].path {
             self.usage[usage as usize].bytes += done.bytes_read.min(offered.data.len() as u64);
         }
-        let lent = offered.grants[peer.lane()].registration.take();
-        self.end_grant(peer, lent.is_some());
-        retire(lent);
+        self.end_grant(peer, done.offer);
         self.transfers.finish_offer_if_idle(done.offer);
         Some(())
     }

@@ -1,4 +1,4 @@
-//! The state of each peer, and the pool of buffers for unacknowledged frames.
+//! The state of each peer.
 //!
 //! A peer that was never talked to costs at most one `u32` for each lane in use.
 
@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use hawser_proto::Peer;
 use hawser_proto::channel::Channel;
-use hawser_proto::frame::{Decoder, Grant, HEADER_BYTES, Header, MAX_HEAD, MAX_INLINE};
+use hawser_proto::frame::{Decoder, Grant, Header};
 
 use super::coalescing::SendRun;
 use super::connection_cache::Standing;
+use super::frame_pool::FrameBuf;
+use super::rdma::RdmaQueue;
 use super::recovery::Recovery;
 use crate::lane::{LANES, Lane};
 use crate::places::Place;
@@ -49,7 +51,7 @@ pub(super) struct Path {
     pub is_broken: bool,
     /// The rail had no room at the last attempt, and will raise an event when it has.
     pub blocked: bool,
-    /// How many checks in a row have found it stuck.
+    /// Weighs the checks in a row that have found it stuck or congested.
     pub stuck_checks: u32,
     /// It has stalled for too long, and is kept only until a dial has found out whether the route still works.
     pub is_stalled: bool,
@@ -57,6 +59,9 @@ pub(super) struct Path {
     pub unused_since: Option<Duration>,
     /// How many buffers the peer may be reading over it, which shows nowhere else on this side.
     pub grants: u32,
+    pub rdma: RdmaQueue,
+    /// The peer has been given a key with which it can write over it.
+    pub is_exposed: bool,
     /// The peer has sent a `Close` frame.
     pub is_closed_by_peer: bool,
 }
@@ -82,6 +87,8 @@ impl Path {
             is_stalled: false,
             unused_since,
             grants: 0,
+            rdma: RdmaQueue::default(),
+            is_exposed: false,
             is_closed_by_peer: false,
         }
     }
@@ -89,14 +96,12 @@ impl Path {
 
 pub(super) struct Link {
     pub peer: Peer,
-    pub channel: Channel<Source>,
+    pub channel: Channel<Source, FrameBuf>,
     /// Boxed, since in a large job most links have none.
     pub path: Option<Box<Path>>,
     pub requests: VecDeque<OpenRequest>,
-    /// Grants whose first read has yet to be posted.
+    /// Grants that the next flush turns into reads.
     pub granted: VecDeque<Grant>,
-    /// Pulls with reads under way on the path, oldest first. Only the last can have more to start.
-    pub reading: VecDeque<u64>,
     /// How many of the peer's offers are being pulled.
     pub pulls: usize,
     /// When to dial, or with a path, when to check on it.
@@ -123,7 +128,6 @@ impl Link {
             path: None,
             requests: VecDeque::new(),
             granted: VecDeque::new(),
-            reading: VecDeque::new(),
             timer: None,
             pulls: 0,
             recovery: Recovery::default(),
@@ -143,7 +147,6 @@ impl Link {
         self.channel.shrink();
         self.requests.shrink_to_fit();
         self.granted.shrink_to_fit();
-        self.reading.shrink_to_fit();
     }
 
     /// Whether this side needs a path, because it has something to send or a pull is open.
@@ -155,7 +158,7 @@ impl Link {
         !(self.channel.is_drained()
             && self.requests.is_empty()
             && self.granted.is_empty()
-            && self.reading.is_empty())
+            && self.path.as_ref().is_none_or(|path| path.rdma.is_empty()))
     }
 }
 
@@ -267,64 +270,5 @@ impl LinkTable {
     pub fn any_can_write(&self) -> bool {
         let mut queued = self.queue.iter().filter_map(|&peer| self.get(peer));
         queued.any(|link| link.path.as_ref().is_none_or(|path| !path.blocked))
-    }
-}
-
-/// Frame buffers of a few sizes, reused so that sending allocates nothing.
-#[derive(Default)]
-pub(super) struct FramePool {
-    free: [Vec<Vec<u8>>; FramePool::SIZES.len()],
-    lent_bytes: usize,
-    /// Taken since acknowledgements were last requested from all peers.
-    unasked_bytes: usize,
-}
-
-const _: () = assert!(HEADER_BYTES + MAX_HEAD <= FramePool::SIZES[0], "`admits` always takes a bare head");
-
-impl FramePool {
-    const SIZES: [usize; 5] = [128, 512, 2048, 17 << 10, HEADER_BYTES + MAX_INLINE];
-    /// What all peers' unacknowledged messages may hold together.
-    const LENT_BYTES: usize = 4 << 20;
-    /// What is kept of each size for reuse.
-    const SPARE_BYTES: usize = 512 << 10;
-
-    /// A buffer with room for a header, then `head`, and the capacity for `more` bytes.
-    pub fn take(&mut self, head: &[u8], more: usize) -> Vec<u8> {
-        let class = Self::class(HEADER_BYTES + head.len() + more);
-        let mut bytes = self.free[class].pop().unwrap_or_else(|| Vec::with_capacity(Self::SIZES[class]));
-        self.lent_bytes += Self::SIZES[class];
-        self.unasked_bytes += Self::SIZES[class];
-        bytes.resize(HEADER_BYTES, 0);
-        bytes.extend_from_slice(head);
-        bytes
-    }
-
-    pub fn give_back(&mut self, bytes: Vec<u8>) {
-        let class = Self::class(bytes.len());
-        self.lent_bytes -= Self::SIZES[class];
-        if self.free[class].len() * Self::SIZES[class] < Self::SPARE_BYTES {
-            self.free[class].push(bytes);
-        }
-    }
-
-    /// Whether there is memory for another message. A peer with nothing unacknowledged may go over the limit by a
-    /// quarter, and always for a short message, so that stopped peers which fill the pool cannot starve it.
-    pub fn admits(&self, length: usize, is_drained: bool) -> bool {
-        self.lent_bytes < Self::LENT_BYTES
-            || is_drained
-                && (self.lent_bytes < Self::LENT_BYTES / 4 * 5 || Self::class(HEADER_BYTES + length) == 0)
-    }
-
-    /// Whether enough has been taken since this last returned true to ask every peer for an acknowledgement.
-    pub fn should_request_acks(&mut self) -> bool {
-        let worth = self.unasked_bytes >= Self::LENT_BYTES / 4;
-        if worth {
-            self.unasked_bytes = 0;
-        }
-        worth
-    }
-
-    fn class(length: usize) -> usize {
-        Self::SIZES.iter().filter(|&&size| size < length).count()
     }
 }

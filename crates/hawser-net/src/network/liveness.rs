@@ -14,6 +14,8 @@ use crate::rail::PathStatus;
 use crate::route::{Purpose, RouteFailure};
 
 const CHECK_EVERY: Duration = Duration::from_millis(50);
+/// How many times longer a path may stall while others between the same ports move. It may still be dead alone.
+const CONGESTED_PATIENCE: u32 = 4;
 /// A path counts as slow once the checks that found it stuck outnumber the others by this many.
 const SLOW_SCORE: u32 = 24;
 /// What an error adds to that score, so that a route which keeps failing and reconnecting is left too.
@@ -70,7 +72,7 @@ impl Network {
         if status == PathStatus::Idle {
             link.channel.nudge();
         }
-        if status != PathStatus::Stuck {
+        if matches!(status, PathStatus::Idle | PathStatus::Moving) {
             path.stuck_checks = 0;
             recovery.stall_score = recovery.stall_score.saturating_sub(1);
             if std::mem::take(&mut path.is_stalled) {
@@ -81,12 +83,14 @@ impl Network {
         if path.is_stalled {
             return self.dial_if_due(peer, now);
         }
-        path.stuck_checks += 1;
-        recovery.stall_score += 1;
+        let is_congested = status == PathStatus::Congested;
+        path.stuck_checks += if is_congested { 1 } else { CONGESTED_PATIENCE };
+        recovery.stall_score =
+            if is_congested { recovery.stall_score.saturating_sub(1) } else { recovery.stall_score + 1 };
         // A new path retransmits a frame from its start. So that a lossy link which is the only one can finish a
         // long frame, each alarm doubles the timeout.
         let limit = rail.stall_timeout() * (1 << recovery.alarms_without_progress().min(4));
-        if CHECK_EVERY * path.stuck_checks >= limit {
+        if CHECK_EVERY * path.stuck_checks >= limit * CONGESTED_PATIENCE {
             path.is_stalled = true;
             let cause = format!("no answer for {} s", limit.as_secs_f64());
             recovery.raise_alarm(RouteFailure { route: path.route.clone(), cause }, now);

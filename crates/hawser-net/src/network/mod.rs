@@ -6,6 +6,7 @@
 //! |---|---|
 //! | `outbound`, `inbound` | Write to a path, and handle what arrives on it |
 //! | `transfer`, `stripe` | The rendezvous protocol, and its striping over several rails |
+//! | `early_grants`, `regions`, `rdma` | Keys for offers and for one-sided accesses, and the reads and writes that use them |
 //! | `coalescing` | Lets consecutive short sends leave in one write |
 //! | `connection_cache` | Holds the number of paths to a limit |
 //! | `liveness`, `recovery` | Find that a path has stalled; connect, fail over and fail back |
@@ -14,19 +15,23 @@
 //! No buffer goes back to its owner while a frame or a device can still touch it.
 //!
 //! No call waits for a peer: sockets are nonblocking, and the connecting thread makes and destroys queue pairs.
-//! Calls do wait for the local kernel or device, to register or deregister memory and to stop a queue pair.
+//! Calls do wait for the local kernel or device, to register memory and to stop or fence a queue pair.
 
 mod coalescing;
 mod connection_cache;
 mod disconnect;
 mod drill;
+mod early_grants;
 mod failure;
+mod frame_pool;
 mod inbound;
 mod link;
 mod liveness;
 mod outbound;
 mod rails;
+mod rdma;
 mod recovery;
+mod regions;
 mod stripe;
 mod transfer;
 
@@ -48,9 +53,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use self::coalescing::Coalescer;
 use self::connection_cache::ConnectionCache;
+use self::frame_pool::FramePool;
 use self::inbound::Inbound;
-use self::link::{FramePool, Link, LinkTable};
+use self::link::{Link, LinkTable};
 use self::rails::Rails;
+use self::regions::Regions;
 use self::transfer::{Finished, Transfers};
 use crate::Notice;
 use crate::rail::{Connector, Rail};
@@ -74,6 +81,11 @@ pub trait Sink {
     fn offer_done(&mut self, token: u64);
     /// All bytes are there, and nothing touches the buffer any more.
     fn pull_done(&mut self, token: u64);
+    /// The path has failed under an access of [`Network::access`], which may have done any part of its work. Nothing
+    /// touches the buffer any more, and frames that are sent from now on arrive after all that it did.
+    fn access_interrupted(&mut self, _token: u64) {
+        unreachable!("this sink starts no access")
+    }
     fn notice(&mut self, notice: Notice);
     /// The peer stayed out of reach or violated the protocol, and [`Network::fail_peer`] has been done for it.
     /// This is the last call about that peer: its open offers and pulls get no completion.
@@ -115,6 +127,7 @@ struct State {
     links: LinkTable,
     pool: FramePool,
     transfers: Transfers,
+    regions: Regions,
     usage: Vec<Usage>,
     /// Paths that failed while their rail was being polled.
     failed: Vec<(Peer, io::Error)>,
@@ -143,7 +156,8 @@ impl Network {
         let state = State {
             me,
             links: LinkTable::default(),
-            pool: FramePool::default(),
+            pool: FramePool::new(),
+            regions: Regions::default(),
             transfers: Transfers::default(),
             usage: Vec::new(),
             failed: Vec::new(),
@@ -194,20 +208,12 @@ impl Network {
         if !channel.has_room() {
             return Err(Full);
         }
-        let mut bytes = pool.take(head, body_bytes);
-        if let Some(body) = body {
-            bytes.reserve(body_bytes);
-            // SAFETY: the spare capacity has room for the body, and is initialised by this copy.
-            unsafe {
-                body.read_raw(0, bytes.as_mut_ptr().add(bytes.len()), body_bytes);
-                bytes.set_len(bytes.len() + body_bytes);
-            }
-        }
-        channel.push(Kind::Message, Frame { bytes, bulk: None });
+        channel.push(Kind::Message, Frame { bytes: pool.take(head, body), bulk: None });
         Ok(())
     }
 
-    /// Lets `to` pull `data`, once. Nothing is sent or registered until it does.
+    /// Lets `to` pull `data`, once. Nothing is sent or registered until it does, or until
+    /// [`Self::grant_early`].
     pub fn offer(&mut self, to: Peer, data: UserBuf, token: u64) -> Offer {
         let offer = Offer(self.state.transfers.add_offer(to, data, token));
         if self.has_failed(to) {
@@ -219,15 +225,15 @@ impl Network {
     /// Replaces an offer's data with a copy, so that its owner can have the original back. False if the peer may be
     /// reading the original by RDMA.
     pub fn replace_offered_data(&mut self, offer: &Offer, copy: UserBuf) -> bool {
-        let offered = self.state.transfers.offers.get_mut(&offer.0);
-        let unlent =
-            offered.filter(|offered| offered.grants.iter().all(|grant| grant.registration.is_none()));
+        let is_free = self.recall(offer);
+        let unlent = self.state.transfers.offers.get_mut(&offer.0).filter(|_| is_free);
         // The pipelines may be reading ahead in the original.
         unlent.map(|offered| (offered.pipelines, offered.data) = (Default::default(), copy)).is_some()
     }
 
     /// Forgets an offer that the peer will never pull.
     pub fn withdraw(&mut self, offer: &Offer) {
+        self.recall(offer);
         let offered = self.state.transfers.offers.remove(&offer.0);
         assert!(
             offered.is_none_or(|offered| offered.chunks == 0),
@@ -240,6 +246,7 @@ impl Network {
         assert!(bytes <= into.len(), "pull beyond the end of its buffer");
         if !self.has_failed(from) {
             self.start_shares(from, offer.0, &into, bytes, token);
+            self.state.drop_early_grants(from, offer.0);
         }
     }
 
@@ -266,6 +273,9 @@ impl Network {
             self.answer_close(peer);
             self.path_failed(peer, &cause, now);
         }
+        while let Some((peer, region)) = self.state.regions.asked.pop() {
+            self.send_key(peer, region, true);
+        }
         if !self.state.to_dispose.is_empty() {
             self.connector.dispose(std::mem::take(&mut self.state.to_dispose));
         }
@@ -282,6 +292,7 @@ impl Network {
             match finished {
                 Finished::Offer(token) => sink.offer_done(token),
                 Finished::Pull(token) => sink.pull_done(token),
+                Finished::Interrupted(token) => sink.access_interrupted(token),
             }
         }
         if !self.state.given_up.is_empty() {

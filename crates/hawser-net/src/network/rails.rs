@@ -46,6 +46,12 @@ impl Network {
         {
             self.path_failed(peer, &device_removed(), now);
         }
+        // The device cannot go while it has registrations.
+        self.state.regions.forget_rail(index);
+        let grants = self.state.transfers.offers.values_mut().flat_map(|offered| &mut offered.grants);
+        for grant in grants.filter(|grant| grant.path.is_some_and(|(rail, _)| usize::from(rail) == index)) {
+            grant.registration = None;
+        }
         let (rails, wait_set) = (&mut self.rails.0, self.wait_set.as_ref());
         rails.resize_with(rails.len().max(index + 1), || None);
         if let Some((wait_set, fd)) = wait_set.zip(rails[index].as_ref().and_then(|old| old.wait_fd())) {

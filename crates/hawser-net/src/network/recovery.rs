@@ -449,17 +449,14 @@ impl Network {
         self.state.links.enqueue(peer);
     }
 
-    /// Closes the link's path and fences the reads on it. Returns its route.
+    /// Closes the link's path and fences its RDMA transfers. Returns its route.
     pub(super) fn close_path(&mut self, peer: Peer) -> Option<Route> {
         let link = self.state.links.entry(peer);
         let path = link.path.take()?;
-        self.rails[path.rail].close(peer);
         link.channel.restart();
         self.connections.note_path(link);
-        // The reads may be what broke the path, so the rest comes as chunks.
-        for offer in std::mem::take(&mut link.reading) {
-            self.state.request_rest(peer, offer, false);
-        }
+        self.close_on_rail(peer, &path);
+        self.interrupt_rdma(peer, path.rdma);
         self.state.release_frames(peer);
         self.state.links.entry(peer).shrink();
         // The flush gives up the link's place, unless it seeks another path.

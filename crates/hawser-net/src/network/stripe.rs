@@ -13,7 +13,7 @@ use crate::lane::{LANES, Lane};
 use crate::route::{Purpose, Route};
 
 /// A smaller share saves less time than its own request costs.
-const MIN_SHARE_BYTES: usize = 128 << 10;
+pub(super) const MIN_SHARE_BYTES: usize = 128 << 10;
 /// Shares are whole pages, so that each has the alignment of the buffer.
 const SHARE_UNIT: usize = 4096;
 /// One core cannot keep more rails busy.

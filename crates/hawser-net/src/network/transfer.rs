@@ -9,8 +9,7 @@
 //!          <------- Done ----------            the FIN
 //! ```
 //!
-//! If a failover interrupts the reads, the receiver *fences* its buffer: it deregisters it, so that no late data
-//! can land. It then requests the rest as chunks, which work on any rail. Each lane's share of a striped pull is
+//! An early grant takes the place of the Request and the Grant. Each lane's share of a striped pull is
 //! one such exchange, and the buffers go back to their owners when the last has ended.
 
 use std::ops::Range;
@@ -18,16 +17,14 @@ use std::ops::Range;
 use hawser_data::{Pipeline, UserBuf};
 use hawser_proto::Peer;
 use hawser_proto::channel::Frame;
-use hawser_proto::frame::{Done, Kind, Request};
+use hawser_proto::frame::{Done, Grant, Kind, Request};
 use rustc_hash::FxHashMap;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::State;
+use super::link::Path;
 use crate::lane::{LANES, Lane};
-use crate::rail::{Registration, RemoteMemory};
-
-/// Below this, two registrations cost more than two copies.
-const MIN_READ_BYTES: usize = 64 << 10;
+use crate::rail::{LEAST_READ_BYTES, Registration};
 
 pub(super) struct Offered {
     pub to: Peer,
@@ -38,6 +35,8 @@ pub(super) struct Offered {
     /// How many shares the peer has yet to finish. That is known once it has finished one.
     pub shares_left: Option<u64>,
     pub grants: [GrantState; LANES],
+    /// It has early grants, which have not been recalled.
+    pub may_recall: bool,
     pub pipelines: [Pipeline; LANES],
 }
 
@@ -45,8 +44,20 @@ pub(super) struct Offered {
 #[derive(Default)]
 pub(super) struct GrantState {
     pub registration: Option<Box<dyn Registration>>,
-    /// The usage counter of the path that it was for.
-    pub usage: Option<u32>,
+    /// The rail and the usage counter of the path that it was for.
+    pub path: Option<(u16, u16)>,
+    /// The peer is known to be reading. An early grant may lie unused for long, and keeps no path from eviction.
+    pub is_requested: bool,
+}
+
+impl GrantState {
+    pub fn new(registration: Box<dyn Registration>, path: &Path, is_requested: bool) -> Self {
+        Self {
+            registration: Some(registration),
+            path: Some((path.rail as u16, path.usage as u16)),
+            is_requested,
+        }
+    }
 }
 
 /// One lane's share of a pull.
@@ -62,29 +73,20 @@ pub(super) struct Pull {
     pub bytes_read: usize,
     /// The latest request has been answered with a grant, so nothing else may answer it.
     pub granted: bool,
-    pub reads: Option<Reads>,
-}
-
-/// The RDMA reads of one share.
-pub(super) struct Reads {
-    pub target: Box<dyn Registration>,
-    /// The address of byte 0 of the pull's buffer.
-    pub base: usize,
-    /// Byte 0 of the offer.
-    pub from: RemoteMemory,
-    /// Reads have been started for everything before this.
-    pub started: usize,
 }
 
 pub(super) enum Finished {
     Offer(u64),
     Pull(u64),
+    Interrupted(u64),
 }
 
 #[derive(Default)]
 pub(super) struct Transfers {
     pub offers: FxHashMap<u64, Offered>,
     pub pulls: FxHashMap<(Peer, u64), Pull>,
+    /// Those that peers have sent, by lane and offer.
+    pub early_grants: FxHashMap<(Peer, u64), Grant>,
     /// Completions for the next poll to report, each with its peer.
     pub finished: Vec<(Peer, Finished)>,
     /// Ids are never reused.
@@ -101,6 +103,7 @@ impl Transfers {
             chunks: 0,
             shares_left: None,
             grants: Default::default(),
+            may_recall: false,
             pipelines: Default::default(),
         };
         self.offers.insert(self.last_offer, offered);
@@ -135,6 +138,8 @@ impl State {
         shares: usize,
         token: u64,
     ) {
+        let grant =
+            self.transfers.early_grants.remove(&(from, offer)).filter(|_| into.registrable().is_some());
         let pull = Pull {
             into,
             bytes: range.end,
@@ -143,24 +148,25 @@ impl State {
             received: range.start,
             pipeline: Pipeline::default(),
             bytes_read: 0,
-            granted: false,
-            reads: None,
+            granted: grant.is_some(),
         };
         let earlier = self.transfers.pulls.insert((from, offer), pull);
         assert!(earlier.is_none(), "an offer is pulled once");
         self.links.touch(from).pulls += 1;
-        if range.is_empty() { self.finish_pull(from, offer) } else { self.request_rest(from, offer, true) }
+        match grant {
+            _ if range.is_empty() => self.finish_pull(from, offer),
+            Some(grant) => self.links.entry(from).granted.push_back(grant),
+            None => self.request_rest(from, offer, true),
+        }
     }
 
-    /// Stops any reads for the pull, and asks the sender for what is missing.
+    /// Asks the sender for what is missing. No read of the pull may be under way.
     pub(super) fn request_rest(&mut self, from: Peer, offer: u64, may_read: bool) {
         let pull = self.transfers.pull(from, offer);
-        let suits_reads = pull.bytes - pull.received >= MIN_READ_BYTES && pull.into.registrable().is_some();
+        let suits_reads = pull.bytes - pull.received >= LEAST_READ_BYTES && pull.into.registrable().is_some();
         let may_read = u64::from(may_read && suits_reads);
         let request = Request { offer, start: pull.received as u64, end: pull.bytes as u64, may_read };
         pull.granted = false;
-        let target = pull.reads.take().map(|reads| reads.target);
-        fence(target);
         self.push_control(from, Kind::Request, &request);
     }
 
@@ -168,7 +174,6 @@ impl State {
         let pull = self.transfers.pulls.remove(&(from, offer)).expect("a pull finishes once");
         pull.pipeline.finish_writing(&pull.into);
         self.links.entry(from).pulls -= 1;
-        retire(pull.reads.map(|reads| reads.target));
         self.push_control(
             from,
             Kind::Done,
@@ -183,7 +188,7 @@ impl State {
     /// Queues a rendezvous frame. These are exempt from flow control, or two peers with full windows would
     /// deadlock.
     pub(super) fn push_control(&mut self, to: Peer, kind: Kind, fields: &(impl IntoBytes + Immutable)) {
-        let bytes = self.pool.take(fields.as_bytes(), 0);
+        let bytes = self.pool.take(fields.as_bytes(), None);
         self.links.entry(to).channel.push(kind, Frame { bytes, bulk: None });
     }
 
@@ -198,22 +203,5 @@ impl State {
                 self.transfers.finish_offer_if_idle(source.offer);
             }
         }
-    }
-}
-
-/// Takes memory back from a device that may still be using it.
-pub(super) fn fence(registration: Option<Box<dyn Registration>>) {
-    check_release(registration.map(Registration::release));
-}
-
-/// Takes memory back from a device that has finished with it.
-pub(super) fn retire(registration: Option<Box<dyn Registration>>) {
-    check_release(registration.map(Registration::retire));
-}
-
-/// A buffer that a device can still reach must never go back to the program, not even with an error.
-fn check_release(outcome: Option<std::io::Result<()>>) {
-    if let Some(Err(error)) = outcome {
-        panic!("the RDMA device did not give a buffer back ({error})");
     }
 }

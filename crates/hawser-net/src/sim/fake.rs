@@ -10,16 +10,17 @@ use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
 use super::Simulator;
-use super::world::{End, Mail, Read, Registered};
+use super::world::{End, Mail, Registered, Transfer};
 use crate::lane::Lane;
 use crate::places::Places;
 use crate::rail::{
-    Connector, ConnectorEvent, DialResult, Events, IoVec, NewPath, PathStatus, Rail, Rdma, Registration,
-    RemoteMemory,
+    Connector, ConnectorEvent, DialResult, Direction, Events, IoVec, LEAST_READ_BYTES, NewPath, PathStatus,
+    Rail, Rdma, Registration, RemoteMemory,
 };
 use crate::route::Dial;
 
-const READS_PER_PATH: usize = 3;
+const TRANSFERS_PER_PATH: usize = 3;
+const TRANSFER_BYTES: usize = 64 << 10;
 
 /// Dropping it closes its end of the wire.
 struct FakeConnection {
@@ -63,6 +64,12 @@ impl FakeRail {
     }
 }
 
+impl Drop for FakeRail {
+    fn drop(&mut self) {
+        self.sim.world().fence_all(self.me, self.index);
+    }
+}
+
 impl Rail for FakeRail {
     fn adopt(&mut self, peer: Peer, connection: Box<dyn Any + Send>) -> io::Result<()> {
         let connection: FakeConnection =
@@ -95,13 +102,13 @@ impl Rail for FakeRail {
     fn poll(&mut self, _: Duration, events: &mut dyn Events) -> bool {
         let mut happened = false;
         for (&peer, path) in &self.paths {
-            let (bytes, reads, error) = {
-                let End { arrived, finished_reads, error, .. } = &mut self.sim.world().ends[path.end];
-                (Vec::from(std::mem::take(arrived)), std::mem::take(finished_reads), *error)
+            let (bytes, transferred, error) = {
+                let End { arrived, finished, error, .. } = &mut self.sim.world().ends[path.end];
+                (Vec::from(std::mem::take(arrived)), std::mem::take(finished), *error)
             };
-            happened |= !bytes.is_empty() || !reads.is_empty() || error.is_some();
+            happened |= !bytes.is_empty() || !transferred.is_empty() || error.is_some();
             self.deliver(peer, &bytes, events);
-            reads.into_iter().for_each(|bytes| events.read_finished(peer, bytes));
+            transferred.into_iter().for_each(|bytes| events.transferred(peer, bytes));
             if let Some(kind) = error {
                 events.failed(peer, kind.into());
             }
@@ -134,6 +141,14 @@ impl Rail for FakeRail {
 }
 
 impl Rdma for FakeRail {
+    fn zero_copy_bytes(&self) -> usize {
+        LEAST_READ_BYTES
+    }
+
+    fn confirms_writes(&self) -> bool {
+        true
+    }
+
     unsafe fn register(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>> {
         let mut world = self.sim.world();
         if world.fault_one_in(8) {
@@ -146,19 +161,35 @@ impl Rdma for FakeRail {
         Some(Box::new(FakeRegistration { sim: self.sim.clone(), key }))
     }
 
-    unsafe fn read(&mut self, peer: Peer, from: RemoteMemory, into: IoVec, key: u32) -> io::Result<bool> {
-        let reads = &mut self.sim.world().ends[self.paths[&peer].end].reads;
-        let has_room = reads.len() < READS_PER_PATH;
-        if has_room {
-            reads.push_back(Read {
-                from,
-                into: into.start.expose_provenance(),
+    unsafe fn start(
+        &mut self,
+        peer: Peer,
+        direction: Direction,
+        remote: RemoteMemory,
+        local: IoVec,
+        key: Option<u32>,
+    ) -> io::Result<usize> {
+        let transfers = &mut self.sim.world().ends[self.paths[&peer].end].transfers;
+        let (address, mut started) = (local.start.expose_provenance(), 0);
+        while started < local.length && transfers.len() < TRANSFERS_PER_PATH {
+            let (remote, length) = (remote.plus(started), TRANSFER_BYTES.min(local.length - started));
+            transfers.push_back(Transfer {
+                direction,
+                remote,
+                local: address + started,
                 key,
-                length: into.length,
+                length,
                 done: 0,
             });
+            started += length;
         }
-        Ok(has_room)
+        Ok(started)
+    }
+
+    fn close_and_fence(&mut self, peer: Peer) {
+        let end = self.paths[&peer].end;
+        self.close(peer);
+        self.sim.world().fence(end);
     }
 }
 
@@ -168,12 +199,12 @@ struct FakeRegistration {
 }
 
 impl Registration for FakeRegistration {
-    fn key(&self) -> u32 {
+    fn local_key(&self) -> u32 {
         self.key
     }
 
-    fn release(self: Box<Self>) -> io::Result<()> {
-        Ok(())
+    fn remote_key(&self) -> u32 {
+        self.key
     }
 }
 

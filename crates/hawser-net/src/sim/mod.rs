@@ -8,7 +8,7 @@
 //! - cut it with no error at all, or only delay it, which is a false alarm;
 //! - give one rail or all RDMA rails a [`Fault`] that heals, or stop a rank for a while;
 //! - fail a dial, or complete it at one end only;
-//! - leave a read half done, and land its data long after its path has closed, unless it is fenced;
+//! - leave a read or write half done, and land its data long after its path has closed, unless it is fenced;
 //! - refuse a registration.
 //!
 //! Queues are short and deliveries come in arbitrary pieces at all times.

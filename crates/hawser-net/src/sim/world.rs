@@ -11,7 +11,7 @@ use hawser_sys::verbs::Rights;
 use super::Fault;
 use crate::lane::Lane;
 use crate::places::{Place, Places};
-use crate::rail::{DialResult, PathStatus, PeerStatus, RemoteMemory};
+use crate::rail::{DialResult, Direction, PathStatus, PeerStatus, RemoteMemory};
 use crate::route::{Dial, Route, RouteFailure};
 
 /// After this many steps in which nothing moved, time passes faster.
@@ -30,8 +30,9 @@ pub(super) struct End {
     pub capacity: usize,
     pub blocked: bool,
     pub arrived: VecDeque<u8>,
-    pub reads: VecDeque<Read>,
-    pub finished_reads: Vec<usize>,
+    pub transfers: VecDeque<Transfer>,
+    pub finished: Vec<usize>,
+    is_fenced: bool,
     /// Nothing more gets from here to the other end.
     cut: bool,
     /// Its retries never run out, so only a liveness check shows a cut.
@@ -43,17 +44,30 @@ pub(super) struct End {
     pub error: Option<io::ErrorKind>,
 }
 
-pub(super) struct Read {
-    pub from: RemoteMemory,
-    pub into: usize,
-    pub key: u32,
+pub(super) struct Transfer {
+    pub direction: Direction,
+    pub remote: RemoteMemory,
+    pub local: usize,
+    /// `None` if the rail copies.
+    pub key: Option<u32>,
     pub length: usize,
     pub done: usize,
 }
 
-/// The answer to a read whose path has closed, still on its way to memory.
+impl Transfer {
+    /// Where the rest comes from, and where it goes.
+    fn source_and_target(&self) -> (*const u8, *mut u8) {
+        let (local, remote) = (self.local + self.done, self.remote.address as usize + self.done);
+        let (source, target) =
+            if self.direction == Direction::Read { (remote, local) } else { (local, remote) };
+        (std::ptr::with_exposed_provenance(source), std::ptr::with_exposed_provenance_mut(target))
+    }
+}
+
+/// Data of a path that has closed, still on its way to the memory of that end. As with a cache of registrations, only
+/// a fence stops it.
 struct LateWrite {
-    key: u32,
+    end: usize,
     into: usize,
     bytes: Vec<u8>,
 }
@@ -100,7 +114,7 @@ pub(super) struct World {
 
 impl End {
     pub fn has_event(&self) -> bool {
-        let news = !self.arrived.is_empty() || !self.finished_reads.is_empty() || self.error.is_some();
+        let news = !self.arrived.is_empty() || !self.finished.is_empty() || self.error.is_some();
         self.adopted && !self.closed && (news || self.blocked && self.outgoing.len() < self.capacity)
     }
 }
@@ -233,7 +247,7 @@ impl World {
             let end = self.active[place];
             if !self.one_in(4) {
                 self.carry(end);
-                self.read(end);
+                self.transfer(end);
             }
             if self.ends[end].outgoing.is_empty() && self.works_both_ways(end) {
                 self.ends[end].unacknowledged = false;
@@ -241,10 +255,11 @@ impl World {
         }
         self.active.retain(|&end| !self.ends[end].closed);
         if self.one_in(100)
-            && let Some(LateWrite { key, into, bytes }) = self.late_writes.pop()
-            && self.registered.contains_key(&key)
+            && let Some(LateWrite { end, into, bytes }) = self.late_writes.pop()
+            && !self.ends[end].is_fenced
+            && !self.dead.contains(&self.ends[end].owner)
         {
-            // SAFETY: the range lies in a registration that is still live.
+            // SAFETY: the owner keeps the memory until it has fenced that end.
             unsafe { bytes.as_ptr().copy_to(std::ptr::with_exposed_provenance_mut(into), bytes.len()) };
         }
     }
@@ -355,8 +370,9 @@ impl World {
             capacity: 1 << self.rng.u32(12..21),
             blocked: false,
             arrived: VecDeque::new(),
-            reads: VecDeque::new(),
-            finished_reads: Vec::new(),
+            transfers: VecDeque::new(),
+            finished: Vec::new(),
+            is_fenced: false,
             cut: false,
             mute: self.rng.bool(),
             congested_until: Duration::ZERO,
@@ -368,13 +384,16 @@ impl World {
 
     /// Only TCP tells the other end, and only over a working wire. An adapter has mostly sent its last bytes by now.
     pub fn close(&mut self, index: usize) {
-        if let Some(read) = self.ends[index].reads.pop_front().filter(|read| self.allows(index, read)) {
-            let source = std::ptr::with_exposed_provenance(read.from.address as usize);
-            // SAFETY: the range lies in a live registration, and nothing else runs while it is borrowed.
-            let bytes = unsafe { std::slice::from_raw_parts(source, read.length) }.to_vec();
-            self.late_writes.push(LateWrite { key: read.key, into: read.into, bytes });
+        if let Some(late) = self.ends[index].transfers.pop_front().filter(|late| self.allows(index, late))
+            && (late.key.is_some() || late.direction == Direction::Write)
+        {
+            let (source, into) = late.source_and_target();
+            // SAFETY: the range is valid, and nothing else runs while it is borrowed.
+            let bytes = unsafe { std::slice::from_raw_parts(source, late.length - late.done) }.to_vec();
+            let end = index ^ usize::from(late.direction == Direction::Write);
+            self.late_writes.push(LateWrite { end, into: into.expose_provenance(), bytes });
         }
-        self.ends[index].reads.clear();
+        self.ends[index].transfers.clear();
         let heard = !self.is_blocked(index);
         if self.ends[index].rail < self.rdma_rails && !self.ends[index].outgoing.is_empty() && !self.one_in(8)
         {
@@ -385,6 +404,15 @@ impl World {
         if end.rail == self.rdma_rails && heard {
             self.ends[index ^ 1].error.get_or_insert(io::ErrorKind::UnexpectedEof);
         }
+    }
+
+    pub fn fence(&mut self, index: usize) {
+        self.ends[index].is_fenced = true;
+    }
+
+    /// For a device that is closed.
+    pub fn fence_all(&mut self, owner: Peer, rail: usize) {
+        self.ends.iter_mut().for_each(|end| end.is_fenced |= (end.owner, end.rail) == (owner, rail));
     }
 
     /// Whether what `index` sends can arrive. If it cannot, its retries may run out.
@@ -415,14 +443,14 @@ impl World {
         near.outgoing.drain(..length);
     }
 
-    /// Advances the oldest read.
-    fn read(&mut self, index: usize) {
-        let Some(read @ &Read { from, into, length, done, .. }) = self.ends[index].reads.front() else {
+    /// Advances the oldest transfer.
+    fn transfer(&mut self, index: usize) {
+        let Some(oldest @ &Transfer { length, done, .. }) = self.ends[index].transfers.front() else {
             return;
         };
-        let source = from.address as usize;
-        if !self.allows(index, read) {
-            self.ends[index].reads.clear();
+        let (source, target) = oldest.source_and_target();
+        if !self.allows(index, oldest) {
+            self.ends[index].transfers.clear();
             self.ends[index].error.get_or_insert(io::ErrorKind::PermissionDenied);
             return;
         }
@@ -430,22 +458,22 @@ impl World {
             return;
         }
         let bytes = self.some_of(length - done);
-        // SAFETY: both ranges lie in live registrations, whose owners keep the memory valid.
-        unsafe {
-            let source = std::ptr::with_exposed_provenance::<u8>(source + done);
-            source.copy_to(std::ptr::with_exposed_provenance_mut(into + done), bytes);
-        }
+        // SAFETY: each range is registered or is the rail's to copy, and so its owner keeps it valid.
+        unsafe { source.copy_to(target, bytes) };
         let end = &mut self.ends[index];
-        end.reads[0].done += bytes;
+        end.transfers[0].done += bytes;
         if done + bytes == length {
-            end.reads.pop_front();
-            end.finished_reads.push(length);
+            end.transfers.pop_front();
+            end.finished.push(length);
         }
     }
 
-    fn allows(&self, end: usize, read: &Read) -> bool {
-        self.covers(end, read.key, Rights::DeviceWrites, read.into, read.length)
-            && self.covers(end ^ 1, read.from.key, Rights::PeerReads, read.from.address as usize, read.length)
+    fn allows(&self, end: usize, &Transfer { direction, remote, local, key, length, .. }: &Transfer) -> bool {
+        let is_read = direction == Direction::Read;
+        let far = |rights| self.covers(end ^ 1, remote.key, rights, remote.address as usize, length);
+        let near = if is_read { Rights::DeviceWrites } else { Rights::PeerReads };
+        key.is_none_or(|key| self.covers(end, key, near, local, length))
+            && (far(Rights::PeerReadsAndWrites) || is_read && far(Rights::PeerReads))
     }
 
     fn covers(&self, end: usize, key: u32, rights: Rights, start: usize, length: usize) -> bool {

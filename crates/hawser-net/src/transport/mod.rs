@@ -6,6 +6,7 @@
 
 mod credit;
 mod loopback;
+mod one_sided;
 mod receive;
 mod rendezvous;
 
@@ -42,6 +43,10 @@ pub trait Handler {
     fn offer_done(&mut self, token: u64);
     /// All of the pull's bytes are in place.
     fn pull_done(&mut self, token: u64);
+    /// The access may have done any part of its work, and does no more. Repeat it in frames.
+    fn access_interrupted(&mut self, _token: u64) {
+        unreachable!("this handler starts no access")
+    }
     fn notice(&mut self, notice: Notice);
     /// The peer is out of reach for good. Call [`Transports::fail_peer`] after the poll.
     fn peer_failed(&mut self, peer: Peer, error: Error);
@@ -55,7 +60,7 @@ pub enum Post {
     Done,
     /// The transport is full: poll, and try again.
     Retry,
-    /// Only for an eager message: it is above the eager limit, or the peer's unexpected queue is full.
+    /// Only for an eager message: it is above the eager limit or is better lent, or the peer's unexpected queue is full.
     Refused,
 }
 
@@ -279,7 +284,10 @@ impl Transports {
         more: More,
     ) -> Post {
         let envelope = Envelope { context, source, tag };
-        if data.len() > self.limits(to).eager_bytes || self.is_congested(to) {
+        if data.len() > self.limits(to).eager_bytes
+            || self.is_congested(to)
+            || self.prefers_lending(to, &data)
+        {
             return Post::Refused;
         }
         match self.route(to) {

@@ -112,6 +112,10 @@ impl<H: Handler> Sink for FromNetwork<'_, H> {
         self.arrival().pull_done(token);
     }
 
+    fn access_interrupted(&mut self, token: u64) {
+        self.arrival().access_interrupted(token);
+    }
+
     fn notice(&mut self, notice: Notice) {
         self.handler.notice(notice);
     }

@@ -23,6 +23,8 @@ pub enum OfferKind {
     Plain,
     /// The same, and [`Transports::replace_offered_data`] may move the data.
     Movable,
+    /// The same, once [`Transports::recall`] has said so. Until then the peer can read it with no help.
+    Lent,
     /// It is done only once the data is in the peer's buffer.
     Confirmed,
 }
@@ -52,11 +54,26 @@ impl Transports {
         match self.route(to) {
             Route::SharedMemory(local) => self.shm().offer(local.into(), data, kind, token),
             Route::Network => {
-                Offer { id: transmute!(self.routed_network().offer(to, data, token)), address: 0 }
+                let offer = self.routed_network().offer(to, data, token);
+                if kind != OfferKind::Movable {
+                    self.routed_network().grant_early(&offer);
+                }
+                Offer { id: transmute!(offer), address: 0 }
             }
             Route::Loopback => Offer { id: self.loopback.offer(data, token), address: 0 },
             Route::Failed => Offer::new_zeroed(),
         }
+    }
+
+    /// Whether the peer would read an offer of `data` for less than it costs to copy it through a frame.
+    #[inline]
+    pub fn prefers_lending(&mut self, to: Peer, data: &UserBuf) -> bool {
+        self.route(to) == Route::Network && self.routed_network().prefers_reading(to, data)
+    }
+
+    /// Asks for a lent offer back, and returns whether that has come. It never does if the peer has begun to pull.
+    pub fn recall(&mut self, to: Peer, offer: Offer) -> bool {
+        self.route(to) == Route::Network && self.routed_network().recall(&transmute!(offer.id))
     }
 
     /// Lets a copy stand in for the data of a movable offer. False if it is too late for that.

@@ -31,10 +31,10 @@ impl CompletionBudget {
         self.signalled > 0
     }
 
-    /// The form in which to post an inline send that has this number on its queue pair.
+    /// The form in which to post a send that needs no slot, and has this number on its queue pair.
     #[inline]
-    pub fn inline_send(&self, number: u32) -> Operation {
-        Operation::Inline { signalled: number.is_multiple_of(SIGNAL_EVERY) || self.unsignalled == 0 }
+    pub fn unslotted_send(&self, number: u32) -> Operation {
+        Operation::Unslotted { signalled: number.is_multiple_of(SIGNAL_EVERY) || self.unsignalled == 0 }
     }
 
     #[inline]
@@ -58,11 +58,11 @@ mod tests {
     use super::super::QUEUE_DEPTH;
     use super::*;
 
-    /// Posts up to `depth` inline sends on each of `pairs` queue pairs, none of which completes.
+    /// Posts up to `depth` such sends on each of `pairs` queue pairs, none of which completes.
     fn fill(budget: &mut CompletionBudget, pairs: usize, depth: usize) -> Vec<Operation> {
         let numbers = (0..pairs).flat_map(|_| 1..=depth as u32);
         let post = |number| {
-            let operation = budget.has_room().then(|| budget.inline_send(number))?;
+            let operation = budget.has_room().then(|| budget.unslotted_send(number))?;
             budget.take(operation);
             Some(operation)
         };

@@ -7,9 +7,23 @@ use std::collections::VecDeque;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Operation {
-    Inline { signalled: bool },
-    Send { slot: u16 },
-    Read { bytes: u32 },
+    /// A send that is inline, or from a retained frame.
+    Unslotted {
+        signalled: bool,
+    },
+    Send {
+        slot: u16,
+    },
+    /// With a slot, it is copied to the address `into` when it completes.
+    Read {
+        bytes: u32,
+        slot: Option<u16>,
+        into: usize,
+    },
+    Write {
+        bytes: u32,
+        slot: Option<u16>,
+    },
     Probe,
 }
 
@@ -17,7 +31,7 @@ impl Operation {
     /// Whether it completes even if it succeeds.
     #[inline]
     pub fn is_signalled(self) -> bool {
-        self != Self::Inline { signalled: false }
+        self != Self::Unslotted { signalled: false }
     }
 }
 
@@ -75,8 +89,8 @@ mod tests {
 
     #[test]
     fn a_send_that_overtakes_reads_ends_none_of_them() {
-        let (quiet, send) = (Operation::Inline { signalled: false }, Operation::Send { slot: 0 });
-        let (read, first) = (Operation::Read { bytes: 1 }, u32::MAX - 2);
+        let (quiet, send) = (Operation::Unslotted { signalled: false }, Operation::Send { slot: 0 });
+        let (read, first) = (Operation::Read { bytes: 1, slot: None, into: 0 }, u32::MAX - 2);
         let operations = [quiet, read, quiet, Operation::Probe, send, quiet].into();
         let mut in_flight = InFlight { operations, retired: first, passed: 0 };
         let mut complete = |index| {

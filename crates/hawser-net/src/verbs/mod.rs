@@ -1,24 +1,23 @@
 //! The rail over one RDMA port: reliable connections (RC) that share one completion queue and one receive queue.
 //!
-//! - Each message starts with the serial number that its receiver gave the connection. A queue pair's own number
+//! - Each message's header has the serial number that its receiver gave the connection. A queue pair's own number
 //!   would not do, because the device soon reuses it.
-//! - Sends are copied, inline or into the rail's registered slots, so the device never holds a channel's frame. A
-//!   slot is reused only after its completion, or after its queue pair is destroyed.
 //! - A closed queue pair is moved to the error state and destroyed later. Destroying it at once would discard the
 //!   completions that return our slots.
-//! - [`iwarp`] has no shared receive queue, and its messages start with credits in place of the serial.
 //!
 //! `opening` opens a port, `pairing` decides which two can talk, `sharing` spreads traffic over them, and `port`
-//! connects queue pairs. `registration` and `cache` register user memory.
+//! connects queue pairs. `post` sends, `receive` receives, and `credits` keeps the one in step with the other.
+//! `registration` and `cache` register user memory.
 
 mod budget;
 mod cache;
 mod credits;
 mod in_flight;
-mod iwarp;
 mod opening;
 mod pairing;
 mod port;
+mod post;
+mod receive;
 mod registration;
 mod sharing;
 mod slots;
@@ -27,51 +26,96 @@ use std::any::Any;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hawser_proto::Peer;
-use hawser_sys::verbs::{Completion, Opcode, QueuePair, Queues, Rights, Sge};
+use hawser_sys::verbs::{Completion, QueuePair, Queues, Rights, Work};
 use rustc_hash::FxHashMap;
+use rustix::process::{Resource, getrlimit};
 
 use self::budget::CompletionBudget;
+use self::credits::Credits;
 use self::in_flight::{InFlight, Operation};
-use self::iwarp::ReceiveQueue;
 pub use self::opening::AMPLE_MEMLOCK;
 pub(crate) use self::opening::{Candidate, memlock_notice, open_rail};
 pub use self::pairing::Mismatch;
 pub(crate) use self::pairing::{Pairing, PortInfo, PortPair, mismatch, pairings};
+use self::port::FarPort;
 pub(crate) use self::port::{Connection, Port, QueuePairInfo};
+use self::receive::{MAX_OWN_QUEUES, MOST_SHARED_RECEIVES, OWN_RECEIVES, OwnReceives, SharedReceives};
 use self::registration::Registrar;
 pub(crate) use self::sharing::{set_preferences, stripes};
-use self::slots::{ProbeMemory, SLOT_BYTES, Slots};
-use crate::rail::{Events, IoVec, PathStatus, Rail, Rdma, Registration, RemoteMemory, device_removed};
+use self::slots::{ProbeMemory, RegisteredArena, Slots};
+use crate::pages::Pages;
+use crate::rail::{
+    Direction, Events, IoVec, LEAST_READ_BYTES, PathStatus, Rail, Rdma, Registration, RemoteMemory,
+    device_removed,
+};
 
-const QUEUE_DEPTH: usize = 64;
+/// The work in flight on a queue pair. Its send queue has room for a fence besides, and is then a power of two.
+const QUEUE_DEPTH: usize = 63;
 const READS_PER_PATH: usize = 16;
 const INLINE_BYTES: usize = 188;
-const SERIAL_BYTES: usize = size_of::<u32>();
+const HEADER_BYTES: usize = size_of::<Header>();
+const POLLED_AT_ONCE: usize = 32;
 /// How long a stopped queue pair is kept, at least.
 const LINGER: Duration = Duration::from_millis(500);
-/// The device repeats a lost packet seven times within this.
+/// A queue pair that has not flushed its work by then is destroyed, which is a fence too.
+const FENCE_TIMEOUT: Duration = Duration::from_millis(100);
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_millis(500);
+/// Without a cache, each end registers for each transfer, at some 16 µs and 0.06 ns a byte.
+const UNCACHED_ZERO_COPY_BYTES: usize = 256 << 10;
+/// Under a lower `memlock` the pools keep their first size, and frames are sent from copies.
+const ROOMY_MEMLOCK: u64 = 64 << 20;
 /// A work request's id holds a serial and the operation's number. A receive has this serial, and its slot's index.
+/// So has the header of a dial's probe.
 const RECEIVE: u32 = 0;
 
 fn work_id(serial: u32, number: u32) -> u64 {
     u64::from(serial) << 32 | u64::from(number)
 }
 
+fn lockable_bytes() -> u64 {
+    getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX)
+}
+
+/// A message's serial, and the credits that it returns. It is immediate data, or on iWARP the first bytes.
+#[derive(Clone, Copy)]
+struct Header(u32);
+
+impl Header {
+    const LAST_SERIAL: u32 = u32::MAX >> 8;
+
+    fn new(serial: u32, credits: u8) -> Self {
+        Self(serial << 8 | u32::from(credits))
+    }
+
+    fn serial(self) -> u32 {
+        self.0 >> 8
+    }
+
+    fn credits(self) -> u8 {
+        self.0 as u8
+    }
+}
+
 struct VerbsPath {
     pair: QueuePair,
-    /// Only on iWARP.
-    receive_queue: Option<Box<ReceiveQueue>>,
+    /// Only on a device with no shared receive queue.
+    own_receives: Option<Box<OwnReceives>>,
+    serial: u32,
     far: QueuePairInfo,
+    /// Its place in [`VerbsRail::completed_by_far_port`].
+    far_port: usize,
     /// `None` once closed.
     peer: Option<Peer>,
+    credits: Credits,
+    is_listed_as_owing: bool,
     in_flight: InFlight,
-    retired_at_check: u32,
+    /// At the last check: its own count of finished work, and that of its far port.
+    finished_at_check: (u32, u32),
     slots_held: usize,
-    reads: usize,
+    transfers: usize,
 }
 
 pub(crate) struct VerbsRail {
@@ -85,30 +129,34 @@ pub(crate) struct VerbsRail {
     next_sweep: Duration,
     /// What new paths received before they were adopted, for the next poll to deliver.
     early_bytes: Vec<(Peer, Vec<u8>)>,
-    /// The iWARP paths that owe their peers credits.
+    /// The paths that owe their peers credits.
     owing_credits: Vec<u32>,
     completions: Vec<Completion>,
+    far_ports: FxHashMap<FarPort, usize>,
+    /// How much work has succeeded towards each. It wraps.
+    completed_by_far_port: Vec<u32>,
+    shared_receives: Option<SharedReceives>,
     slots: Slots,
     free_slots: Vec<u16>,
-    /// One stalled peer must not hold all the send slots.
     slots_per_path: usize,
+    /// Set by the first write that could use it. It holds nothing if that has failed.
+    arena: Option<Option<RegisteredArena>>,
     budget: CompletionBudget,
     registrar: Registrar,
     port: Arc<Port>,
 }
 
 impl VerbsRail {
+    /// `receives` is the first size of the shared receive queue.
     fn open(candidate: &Candidate, receives: usize) -> io::Result<Self> {
         let Candidate { device, attributes, .. } = candidate;
-        let (sends, (budget, entries)) = (receives / 2, CompletionBudget::new(receives));
-        let (receives, unshared) = if attributes.iwarp {
-            (0, iwarp::MAX_CONNECTIONS * credits::RECEIVES as usize)
-        } else {
-            (receives, 0)
-        };
-        let slots = Slots::new(device, receives + sends, Rights::DeviceWrites)?;
-        let queues = Arc::new(Queues::new(Arc::clone(device), receives + unshared + entries, receives)?);
-        let rail = Self {
+        let (sends, (budget, entries)) = ((receives / 2).min(64), CompletionBudget::new(receives));
+        let is_roomy = lockable_bytes() >= ROOMY_MEMLOCK;
+        let shared = if is_roomy { MOST_SHARED_RECEIVES } else { receives }.min(device.max_shared_receives());
+        let all_receives = if shared > 0 { shared } else { MAX_OWN_QUEUES * OWN_RECEIVES };
+        let slots = Slots::new(device, sends, Rights::DeviceWrites)?;
+        let queues = Arc::new(Queues::new(Arc::clone(device), all_receives + entries, shared)?);
+        Ok(Self {
             paths: FxHashMap::default(),
             abandoned: Vec::new(),
             serials: FxHashMap::default(),
@@ -116,53 +164,45 @@ impl VerbsRail {
             next_sweep: Duration::ZERO,
             early_bytes: Vec::new(),
             owing_credits: Vec::new(),
-            completions: Vec::with_capacity(32),
+            completions: Vec::with_capacity(POLLED_AT_ONCE),
+            far_ports: FxHashMap::default(),
+            completed_by_far_port: Vec::new(),
+            shared_receives: (shared > 0)
+                .then(|| SharedReceives::new(&queues, receives, shared))
+                .transpose()?,
             slots,
-            free_slots: (receives as u16..(receives + sends) as u16).collect(),
+            free_slots: (0..sends as u16).collect(),
             slots_per_path: sends / 2,
+            arena: (!is_roomy || device.is_iwarp()).then_some(None),
             budget,
             registrar: Registrar::new(device),
             port: Arc::new(Port::new(attributes, queues, ProbeMemory::new(device)?)?),
-        };
-        (0..receives as u16).try_for_each(|slot| rail.post_receive(slot))?;
-        Ok(rail)
+        })
     }
 
     pub fn port(&self) -> Arc<Port> {
         Arc::clone(&self.port)
     }
 
-    fn post_receive(&self, slot: u16) -> io::Result<()> {
-        // SAFETY: the slot is not looked at again before its completion.
-        unsafe { self.port.queues.post_receive(work_id(RECEIVE, slot.into()), self.slots.segment(slot)) }
-    }
-
-    fn received(&mut self, completion: &Completion, events: &mut dyn Events) -> io::Result<()> {
-        let slot = completion.id() as u16;
-        // A failed receive stops its queue pair, so no bytes follow the hole, and the sender finds out.
-        let length = if completion.succeeded() { completion.received_bytes().min(SLOT_BYTES) } else { 0 };
-        // SAFETY: the device has finished with the slot, and gets it back only after this borrow ends.
-        let message = unsafe { std::slice::from_raw_parts(self.slots.segment(slot).start, length) };
-        if let Some((serial, bytes)) = message.split_first_chunk() {
-            let serial = u32::from_ne_bytes(*serial);
-            if let Some(path) = self.paths.get(&serial) {
-                path.peer.inspect(|&peer| events.received(peer, bytes));
-            } else if let Some(early) = self.port.unadopted().early.get_mut(&serial) {
-                early.bytes.extend(bytes);
-            }
-        }
-        self.post_receive(slot)
-    }
-
     fn completed(&mut self, completion: &Completion, events: &mut dyn Events) {
         let (serial, number) = ((completion.id() >> 32) as u32, completion.id() as u32);
         let Some(path) = self.paths.get_mut(&serial) else { return self.port.probed(serial, completion) };
         let Some((operation, count)) = path.in_flight.complete(number) else { return };
+        let completed = &mut self.completed_by_far_port[path.far_port];
+        *completed = completed.wrapping_add(completion.succeeded().into());
         match (path.peer, operation) {
             (Some(peer), _) if !completion.succeeded() => {
                 events.failed(peer, self.port.queues.explain(completion))
             }
-            (Some(peer), Operation::Read { bytes }) => events.read_finished(peer, bytes as usize),
+            (Some(peer), Operation::Read { bytes, slot, into }) => {
+                if let Some(slot) = slot {
+                    let into = std::ptr::with_exposed_provenance_mut::<u8>(into);
+                    // SAFETY: the device has filled the slot, and the target is valid while the path is open.
+                    unsafe { into.copy_from_nonoverlapping(self.slots.segment(slot).start, bytes as usize) };
+                }
+                events.transferred(peer, bytes as usize)
+            }
+            (Some(peer), Operation::Write { bytes, .. }) => events.transferred(peer, bytes as usize),
             _ => {}
         }
         path.retire(count, &mut self.free_slots, &mut self.budget);
@@ -178,15 +218,39 @@ impl VerbsRail {
         self.abandoned = std::mem::take(&mut self.port.unadopted().abandoned);
         self.closed.swap(0, 1);
         for serial in std::mem::take(&mut self.closed[0]) {
-            let mut path = self.paths.remove(&serial).expect("a closed path is swept once");
-            self.port.unadopted().serials.give_back(serial);
-            let holds_slots = path.slots_held > 0;
-            path.retire(path.in_flight.len(), &mut self.free_slots, &mut self.budget);
+            let holds_slots = self.paths[&serial].slots_held > 0;
+            let path = self.forget(serial);
             // Slots that the device never gave back are free only once the pair is destroyed, so that cannot wait.
             if !holds_slots {
                 events.dispose(Box::new((path, self.port())));
             }
         }
+    }
+
+    fn forget(&mut self, serial: u32) -> VerbsPath {
+        let mut path = self.paths.remove(&serial).expect("a closed path is forgotten once");
+        self.port.unadopted().serials.give_back(serial);
+        path.retire(path.in_flight.len(), &mut self.free_slots, &mut self.budget);
+        path
+    }
+
+    /// Whether a stopped pair has flushed all its work in time. The completions are kept for the next poll.
+    fn await_flush(&mut self, serial: u32) -> io::Result<bool> {
+        let (path, deadline) = (&self.paths[&serial], Instant::now() + FENCE_TIMEOUT);
+        let (id, segment) = (work_id(serial, path.in_flight.next_number()), self.port.probe_memory.local(1));
+        let marker = Work { id, opcode: path.far.probe(), segment, is_inline: false, is_signalled: true };
+        // SAFETY: the probe memory outlives every queue pair of its port.
+        unsafe { path.pair.post(&[marker]) }?;
+        while Instant::now() < deadline && !self.port.is_removed() {
+            let seen = self.completions.len();
+            self.completions.reserve(POLLED_AT_ONCE);
+            self.port.queues.poll(&mut self.completions)?;
+            if self.completions[seen..].iter().any(|completion| completion.id() == id) {
+                return Ok(true);
+            }
+            std::thread::yield_now();
+        }
+        Ok(false)
     }
 
     fn drain(&mut self, events: &mut dyn Events) -> io::Result<bool> {
@@ -196,13 +260,12 @@ impl VerbsRail {
             let completion = self.completions[index];
             if (completion.id() >> 32) as u32 != RECEIVE {
                 self.completed(&completion, events);
-            } else if self.port.queues.device().is_iwarp() {
-                self.received_on_iwarp(&completion, events);
             } else if let Err(error) = self.received(&completion, events) {
                 outcome = Err(error);
             }
         }
         self.completions.clear();
+        self.completions.shrink_to(POLLED_AT_ONCE);
         if !self.owing_credits.is_empty() {
             self.return_credits(events);
         }
@@ -211,63 +274,26 @@ impl VerbsRail {
 }
 
 impl VerbsPath {
-    /// # Safety
-    /// As for [`QueuePair::post`].
-    unsafe fn post(
-        &mut self,
-        budget: &mut CompletionBudget,
-        serial: u32,
-        operation: Operation,
-        work: Opcode,
-        segment: Sge,
-    ) -> io::Result<()> {
-        let id = work_id(serial, self.in_flight.next_number());
-        // Recorded first, so that a sweep reclaims the slot even if the post fails.
-        self.in_flight.push(operation);
-        budget.take(operation);
-        // SAFETY: as the caller promises.
-        unsafe { self.pair.post(id, work, segment) }
-    }
-
-    fn is_to_send(&self, has_bytes: bool) -> bool {
-        self.receive_queue.as_ref().map_or(has_bytes, |receive_queue| receive_queue.credits.allows(has_bytes))
-    }
-
-    fn next_header(&mut self) -> u32 {
-        self.receive_queue.as_mut().map_or(self.far.serial, |receive_queue| receive_queue.credits.send())
+    /// Whether it must now be put on the list of those that owe credits.
+    #[inline]
+    fn begins_to_owe(&mut self) -> bool {
+        self.credits.owes_many() && !std::mem::replace(&mut self.is_listed_as_owing, true)
     }
 
     /// Forgets the oldest operations, and gives back what they held.
     fn retire(&mut self, count: usize, free_slots: &mut Vec<u16>, budget: &mut CompletionBudget) {
         for operation in self.in_flight.retire(count) {
             budget.give_back(operation);
-            match operation {
-                Operation::Inline { .. } | Operation::Probe => {}
-                Operation::Send { slot } => {
-                    free_slots.push(slot);
-                    self.slots_held -= 1;
+            let slot = match operation {
+                Operation::Unslotted { .. } | Operation::Probe => None,
+                Operation::Send { slot } => Some(slot),
+                Operation::Read { slot, .. } | Operation::Write { slot, .. } => {
+                    self.transfers -= 1;
+                    slot
                 }
-                Operation::Read { .. } => self.reads -= 1,
-            }
-        }
-    }
-}
-
-/// Fills `into` with `header` and then the bytes of `iovecs` from `skip` on.
-///
-/// # Safety
-/// The buffers must be readable and long enough, and `into` writable and apart from them.
-unsafe fn gather(header: u32, iovecs: &[IoVec], mut skip: usize, into: Sge) {
-    let mut filled = SERIAL_BYTES;
-    // SAFETY: no copy goes beyond its buffer or beyond `into`.
-    unsafe {
-        into.start.cast::<u32>().write_unaligned(header);
-        for iovec in iovecs {
-            let skipped = skip.min(iovec.length);
-            let length = (iovec.length - skipped).min(into.length as usize - filled);
-            into.start.add(filled).copy_from_nonoverlapping(iovec.start.add(skipped), length);
-            skip -= skipped;
-            filled += length;
+            };
+            self.slots_held -= usize::from(slot.is_some());
+            free_slots.extend(slot);
         }
     }
 }
@@ -278,24 +304,28 @@ impl Rail for VerbsRail {
         if !connection.is_on(&self.port) {
             return Err(device_removed());
         }
-        let port::Adopted { pair, receive_queue, serial, far, early_bytes } = connection.adopt();
-        self.owing_credits.extend(receive_queue.as_ref().map(|_| serial));
-        let in_flight = InFlight::default();
-        self.paths.insert(
+        let port::Adopted { pair, own_receives, serial, far, far_port, early } = connection.adopt();
+        let far_port = *self.far_ports.entry(far_port).or_insert(self.completed_by_far_port.len());
+        self.completed_by_far_port.resize(self.far_ports.len(), 0);
+        self.shared_receives.iter_mut().for_each(|shared| shared.add_path(&self.port.queues));
+        self.owing_credits.push(serial);
+        let path = VerbsPath {
+            pair,
+            own_receives,
             serial,
-            VerbsPath {
-                pair,
-                receive_queue,
-                far,
-                peer: Some(peer),
-                in_flight,
-                retired_at_check: 0,
-                slots_held: 0,
-                reads: 0,
-            },
-        );
+            far,
+            far_port,
+            peer: Some(peer),
+            credits: early.credits,
+            is_listed_as_owing: true,
+            in_flight: InFlight::default(),
+            finished_at_check: (0, self.completed_by_far_port[far_port]),
+            slots_held: 0,
+            transfers: 0,
+        };
+        self.paths.insert(serial, path);
         self.serials.insert(peer, serial);
-        self.early_bytes.push((peer, early_bytes));
+        self.early_bytes.push((peer, early.bytes));
         Ok(())
     }
 
@@ -304,40 +334,31 @@ impl Rail for VerbsRail {
         let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
         path.peer = None;
         path.pair.stop();
+        self.shared_receives.iter_mut().for_each(|shared| shared.remove_path(&path.credits));
         self.closed[0].push(serial);
         self.early_bytes.retain(|early| early.0 != peer);
     }
 
     unsafe fn write(&mut self, peer: Peer, iovecs: &[IoVec]) -> io::Result<usize> {
-        let serial = self.serials[&peer];
-        let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
-        let total: usize = iovecs.iter().map(|iovec| iovec.length).sum();
-        let mut inline = [0; INLINE_BYTES];
-        let mut taken = 0;
-        while path.is_to_send(taken < total) && path.in_flight.len() < QUEUE_DEPTH && self.budget.has_room() {
-            let length = (SERIAL_BYTES + total - taken).min(SLOT_BYTES);
-            let (operation, work, mut segment) = if length <= path.pair.max_inline() {
-                let operation = self.budget.inline_send(path.in_flight.next_number());
-                let segment = Sge { start: inline.as_mut_ptr(), length: 0, key: 0 };
-                (operation, Opcode::SendInline { signalled: operation.is_signalled() }, segment)
-            } else if path.slots_held < self.slots_per_path
-                && let Some(slot) = self.free_slots.pop()
-            {
-                path.slots_held += 1;
-                (Operation::Send { slot }, Opcode::Send, self.slots.segment(slot))
-            } else {
-                break;
-            };
-            segment.length = length as u32;
-            // SAFETY: the caller vouches for the buffers. The segment is on our stack and sent inline, or
-            // is a slot that is ours until this operation is retired.
-            unsafe {
-                gather(path.next_header(), iovecs, taken, segment);
-                path.post(&mut self.budget, serial, operation, work, segment)?;
-            }
-            taken += length - SERIAL_BYTES;
+        // SAFETY: as the caller promises.
+        unsafe { self.send(peer, iovecs, None) }
+    }
+
+    unsafe fn write_retained(
+        &mut self,
+        peer: Peer,
+        iovecs: &[IoVec],
+        arena: &Arc<Pages>,
+    ) -> io::Result<usize> {
+        // A rank that only ever sends short messages need not pin it.
+        if self.arena.is_none()
+            && iovecs.iter().any(|iovec| iovec.length > INLINE_BYTES && arena.holds(*iovec))
+        {
+            self.arena = Some(RegisteredArena::new(self.port.queues.device(), arena).ok());
         }
-        Ok(taken)
+        let registered = self.arena.as_ref().and_then(Option::as_ref);
+        // SAFETY: as the caller promises.
+        unsafe { self.send(peer, iovecs, registered.map(|it| (&**arena, it.region.local_key))) }
     }
 
     fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool {
@@ -356,25 +377,15 @@ impl Rail for VerbsRail {
     }
 
     fn check_path(&mut self, peer: Peer) -> io::Result<PathStatus> {
-        let serial = self.serials[&peer];
-        let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
-        let (retired, awaited) = (path.in_flight.retired(), path.in_flight.awaits_completion());
-        let moved = std::mem::replace(&mut path.retired_at_check, retired) != retired;
-        if awaited && !moved {
-            return self.port.queues.device().check_port(self.port.number).map(|()| PathStatus::Stuck);
-        }
-        // Probe with a read, which needs neither the peer's CPU nor one of its receive slots.
-        if !awaited && self.budget.has_room() {
+        let path = self.paths.get_mut(&self.serials[&peer]).expect("an open path has a queue pair");
+        let finished = (path.in_flight.retired(), self.completed_by_far_port[path.far_port]);
+        let before = std::mem::replace(&mut path.finished_at_check, finished);
+        if !path.in_flight.awaits_completion() {
             // SAFETY: the probe memory outlives every queue pair of its port.
-            unsafe {
-                path.post(
-                    &mut self.budget,
-                    serial,
-                    Operation::Probe,
-                    path.far.probe(),
-                    self.port.probe_memory.local(1),
-                )
-            }?;
+            unsafe { path.probe(&mut self.budget, self.port.probe_memory.local(1)) }?;
+        } else if before.0 == finished.0 {
+            self.port.queues.device().check_port(self.port.number)?;
+            return Ok(if before.1 == finished.1 { PathStatus::Stuck } else { PathStatus::Congested });
         }
         Ok(PathStatus::Moving)
     }
@@ -402,24 +413,42 @@ impl Rail for VerbsRail {
 }
 
 impl Rdma for VerbsRail {
+    fn zero_copy_bytes(&self) -> usize {
+        if self.registrar.caches() { LEAST_READ_BYTES } else { UNCACHED_ZERO_COPY_BYTES }
+    }
+
+    fn confirms_writes(&self) -> bool {
+        !self.port.queues.device().is_iwarp()
+    }
+
     unsafe fn register(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>> {
+        // A window stays registered, and must leave room for queue pairs and messages.
+        if rights == Rights::PeerReadsAndWrites && memory.length as u64 > lockable_bytes() / 8 {
+            return None;
+        }
         // SAFETY: as the caller promises.
         unsafe { self.registrar.register_any(memory, rights) }
     }
 
-    unsafe fn read(&mut self, peer: Peer, from: RemoteMemory, into: IoVec, key: u32) -> io::Result<bool> {
+    unsafe fn start(
+        &mut self,
+        peer: Peer,
+        direction: Direction,
+        remote: RemoteMemory,
+        local: IoVec,
+        key: Option<u32>,
+    ) -> io::Result<usize> {
+        // SAFETY: as the caller promises.
+        unsafe { self.start_transfer(peer, direction, remote, local, key) }
+    }
+
+    #[cold]
+    fn close_and_fence(&mut self, peer: Peer) {
         let serial = self.serials[&peer];
-        let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
-        if path.reads == READS_PER_PATH || path.in_flight.len() == QUEUE_DEPTH || !self.budget.has_room() {
-            return Ok(false);
+        self.close(peer);
+        if !self.await_flush(serial).unwrap_or(false) {
+            self.closed[0].pop();
+            drop(self.forget(serial));
         }
-        path.reads += 1;
-        let segment = Sge { start: into.start, length: into.length as u32, key };
-        let work = Opcode::Read { address: from.address, key: from.key };
-        // SAFETY: the caller keeps the memory registered, and ending the registration stops the device.
-        unsafe {
-            path.post(&mut self.budget, serial, Operation::Read { bytes: segment.length }, work, segment)
-        }?;
-        Ok(true)
     }
 }

@@ -11,17 +11,17 @@ use std::time::{Duration, Instant};
 
 use hawser_boot::Fabric;
 use hawser_sys::verbs::{
-    CmId, Completion, ConnectParams, Destination, Opcode, PortAttributes, QueuePair, Queues,
+    CmId, Completion, ConnectParams, Destination, Opcode, PortAttributes, QueuePair, Queues, Work,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
-use super::credits::RECEIVES;
-use super::iwarp::{self, ReceiveQueue};
+use super::credits::Credits;
 use super::pairing::Pairing;
+use super::receive::{MAX_OWN_QUEUES, OWN_RECEIVES, OwnReceives};
 use super::slots::{ProbeMemory, SLOT_BYTES};
-use super::{INLINE_BYTES, QUEUE_DEPTH, RECEIVE, work_id};
+use super::{HEADER_BYTES, Header, INLINE_BYTES, QUEUE_DEPTH, RECEIVE, work_id};
 use crate::connect::PortCapacity;
 use crate::executor::{Sender, Workers, no_answer, oneshot, ready, timeout};
 
@@ -49,12 +49,21 @@ pub(crate) struct Port {
 }
 
 /// What a connection has received before its adoption.
-#[derive(Default)]
 pub(super) struct EarlyData {
     pub bytes: Vec<u8>,
-    /// On iWARP the messages stay in the connection's own receive slots, and only their lengths are noted.
-    pub lengths: Vec<usize>,
+    pub credits: Credits,
+    /// Messages in the connection's own receive slots stay there, and only their completions are noted.
+    pub completions: Vec<Completion>,
 }
+
+impl Default for EarlyData {
+    fn default() -> Self {
+        Self { bytes: Vec::new(), credits: Credits::OPEN, completions: Vec::new() }
+    }
+}
+
+/// The LID and the GID of a connection's other end.
+pub(super) type FarPort = (u16, u128);
 
 #[derive(Default)]
 pub(super) struct Unadopted {
@@ -65,7 +74,7 @@ pub(super) struct Unadopted {
     pub serials: Serials,
 }
 
-/// Hands out serials. A rank that keeps reconnecting wraps around within weeks, and may still have its first path.
+/// Hands out serials. A rank that keeps reconnecting wraps around within hours, and may still have its first path.
 #[derive(Default)]
 pub(super) struct Serials {
     last: u32,
@@ -75,7 +84,7 @@ pub(super) struct Serials {
 impl Serials {
     fn take(&mut self) -> u32 {
         loop {
-            self.last = self.last.wrapping_add(1);
+            self.last = (self.last + 1) & Header::LAST_SERIAL;
             if self.last != RECEIVE && self.taken.insert(self.last) {
                 return self.last;
             }
@@ -108,20 +117,21 @@ impl QueuePairInfo {
 pub(crate) struct Connection {
     port: Arc<Port>,
     pair: Option<QueuePair>,
-    /// Only on iWARP, as is the answering end's listener.
-    receive_queue: Option<Box<ReceiveQueue>>,
+    own_receives: Option<Box<OwnReceives>>,
+    /// Only at the answering end, on iWARP.
     listener: Option<(CmId, ConnectParams)>,
     pub identity: QueuePairInfo,
-    far: Option<QueuePairInfo>,
+    far: Option<(QueuePairInfo, FarPort)>,
 }
 
 /// A connection that has passed to its rail.
 pub(super) struct Adopted {
     pub pair: QueuePair,
-    pub receive_queue: Option<Box<ReceiveQueue>>,
+    pub own_receives: Option<Box<OwnReceives>>,
     pub serial: u32,
     pub far: QueuePairInfo,
-    pub early_bytes: Vec<u8>,
+    pub far_port: FarPort,
+    pub early: EarlyData,
 }
 
 impl Port {
@@ -145,7 +155,7 @@ impl Port {
     pub fn capacity(&self) -> PortCapacity {
         let device = self.queues.device();
         let (most, slots) =
-            if device.is_iwarp() { (iwarp::MAX_CONNECTIONS, RECEIVES as usize) } else { (usize::MAX, 0) };
+            if self.queues.shares_receives() { (usize::MAX, 0) } else { (MAX_OWN_QUEUES, OWN_RECEIVES) };
         PortCapacity {
             queue_pairs_of_device: device.max_queue_pairs().into(),
             queue_pairs_of_rank: most as u64,
@@ -156,29 +166,28 @@ impl Port {
     pub fn begin_connection(self: &Arc<Self>) -> io::Result<Connection> {
         self.queues.device().check_port(self.number)?;
         let device = self.queues.device();
-        if device.is_iwarp() && self.unadopted().serials.taken.len() >= iwarp::MAX_CONNECTIONS {
-            return Err(io::Error::other(format!(
-                "an iWARP port takes {} connections",
-                iwarp::MAX_CONNECTIONS
-            )));
+        let own_slots = if self.queues.shares_receives() { 0 } else { OWN_RECEIVES };
+        if own_slots > 0 && self.unadopted().serials.taken.len() >= MAX_OWN_QUEUES {
+            let limit = format!("a port with no shared receive queue takes {MAX_OWN_QUEUES} connections");
+            return Err(io::Error::other(limit));
         }
-        let own_receives = if device.is_iwarp() { RECEIVES as usize } else { 0 };
-        let pair = QueuePair::new(Arc::clone(&self.queues), QUEUE_DEPTH, INLINE_BYTES, own_receives)?;
+        let pair = QueuePair::new(Arc::clone(&self.queues), QUEUE_DEPTH + 1, INLINE_BYTES, own_slots)?;
         let serial = self.unadopted().serials.take();
         self.unadopted().early.insert(serial, EarlyData::default());
         let probe_memory = self.probe_memory.address_and_key();
         let identity = QueuePairInfo { queue_pair: pair.number(), serial, probe_memory, iwarp_port: 0 };
-        let receive_queue = device.is_iwarp().then(|| ReceiveQueue::open(device, &pair, serial)).transpose();
+        let own_receives =
+            (own_slots > 0).then(|| OwnReceives::open(device, self.number, &pair, serial)).transpose();
         let mut connection = Connection {
             port: Arc::clone(self),
             pair: Some(pair),
-            receive_queue: None,
+            own_receives: None,
             listener: None,
             identity,
             far: None,
         };
         // Only now, so that a failure gives the serial back.
-        connection.receive_queue = receive_queue?;
+        connection.own_receives = own_receives?;
         Ok(connection)
     }
 
@@ -207,8 +216,8 @@ impl Connection {
         far: QueuePairInfo,
         nonce: u128,
     ) -> io::Result<Self> {
-        self.far = Some(far);
-        if self.receive_queue.is_none() {
+        self.far = Some((far, (pairing.far.lid, pairing.far.gid.to_bits())));
+        if !self.port.queues.device().is_iwarp() {
             return self.connect_pair(pairing, fabric, far, nonce as u32).await;
         }
         let (from, to) = (
@@ -230,8 +239,8 @@ impl Connection {
         far: QueuePairInfo,
         nonce: u128,
     ) -> io::Result<Self> {
-        self.far = Some(far);
-        if self.receive_queue.is_none() {
+        self.far = Some((far, (pairing.far.lid, pairing.far.gid.to_bits())));
+        if !self.port.queues.device().is_iwarp() {
             return self.connect_pair(pairing, fabric, far, nonce as u32).await;
         }
         let (listener, port) = CmId::listen(pairing.near.gid.to_canonical())?;
@@ -294,16 +303,25 @@ impl Connection {
         }
     }
 
-    /// Writes a packet of full size to the far end and reads one, so many times. The rail must be polled meanwhile.
+    /// Sends a short message, and then writes a packet of full size to the far end and reads one, so many times. The
+    /// rail must be polled meanwhile.
     pub async fn probe(self, times: usize) -> io::Result<Self> {
-        let (serial, far) = (self.identity.serial, self.far.expect("only connected pairs probe"));
+        let (serial, (far, _)) = (self.identity.serial, self.far.expect("only connected pairs probe"));
+        let send =
+            if self.port.queues.device().is_iwarp() { Opcode::Send } else { Opcode::SendWithImmediate(0) };
         let write = Opcode::Write { address: far.probe_memory.0, key: far.probe_memory.1 };
-        for work in [write, far.probe()].repeat(times) {
+        let packets =
+            [write, far.probe()].repeat(times).into_iter().map(|opcode| (opcode, ProbeMemory::BYTES));
+        for (opcode, length) in [(send, HEADER_BYTES as u32)].into_iter().chain(packets) {
             let (sender, outcome) = oneshot();
             self.port.unadopted().probes.insert(serial, sender);
             let pair = self.pair.as_ref().expect("only adoption takes the pair");
+            let (id, is_inline) = (work_id(serial, 0), length as usize <= pair.max_inline());
             // SAFETY: the probe memory outlives every queue pair of its port.
-            unsafe { pair.post(work_id(serial, 0), work, self.port.probe_memory.local(ProbeMemory::BYTES)) }?;
+            unsafe {
+                let segment = self.port.probe_memory.local(length);
+                pair.post(&[Work { id, opcode, segment, is_inline, is_signalled: true }])
+            }?;
             timeout(PROBE_TIMEOUT, outcome).await.flatten().ok_or_else(no_answer)??;
         }
         Ok(self)
@@ -316,22 +334,17 @@ impl Connection {
 
     pub(super) fn adopt(mut self) -> Adopted {
         let serial = self.identity.serial;
-        let EarlyData { mut bytes, lengths } =
-            self.port.unadopted().early.remove(&serial).unwrap_or_default();
-        let (pair, mut receive_queue) =
-            (self.pair.take().expect("only adoption takes the pair"), self.receive_queue.take());
-        if let Some(receive_queue) = &mut receive_queue {
-            lengths
-                .into_iter()
-                .for_each(|length| receive_queue.take(&pair, length, |part| bytes.extend(part)));
+        let mut early = self.port.unadopted().early.remove(&serial).unwrap_or_default();
+        let (pair, mut own_receives) =
+            (self.pair.take().expect("only adoption takes the pair"), self.own_receives.take());
+        if let Some(own) = &mut own_receives {
+            for completion in std::mem::take(&mut early.completions) {
+                let from = (&**self.port.queues.device(), &pair);
+                own.take(from, &completion, &mut early.credits, |part| early.bytes.extend(part));
+            }
         }
-        Adopted {
-            pair,
-            receive_queue,
-            serial,
-            far: self.far.expect("only connected pairs are adopted"),
-            early_bytes: bytes,
-        }
+        let (far, far_port) = self.far.expect("only connected pairs are adopted");
+        Adopted { pair, own_receives, serial, far, far_port, early }
     }
 }
 
@@ -365,7 +378,7 @@ mod tests {
         let mut serials = Serials::default();
         assert_eq!([(); 3].map(|()| serials.take()), [1, 2, 3]);
         serials.give_back(2);
-        serials.last = u32::MAX - 1;
-        assert_eq!([(); 3].map(|()| serials.take()), [u32::MAX, 2, 4]);
+        serials.last = Header::LAST_SERIAL - 1;
+        assert_eq!([(); 3].map(|()| serials.take()), [Header::LAST_SERIAL, 2, 4]);
     }
 }

@@ -1,6 +1,5 @@
 //! Registers user memory for a transfer, through the process's registration cache where the kernel allows one.
 
-use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
@@ -38,8 +37,13 @@ impl Registrar {
         Self { device: Arc::clone(device), refuses_gpus: false }
     }
 
+    /// Whether registrations of host memory are kept for the next transfer.
+    pub fn caches(&self) -> bool {
+        CACHE.get_or_init(|| start_cache(&self.device)).is_some()
+    }
+
     /// # Safety
-    /// The memory must stay valid until the registration is released or dropped.
+    /// The memory must stay valid until the registration is dropped.
     pub unsafe fn register_any(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>> {
         let Some(gpu) = gpu::is_loaded().then(|| Gpu::of(memory.start)).flatten() else {
             // SAFETY: the caller's promise.
@@ -73,8 +77,8 @@ impl Registrar {
                 .map(|(region, ticket)| (region, Some(ticket)))?,
             None => (register(&bytes)?, None),
         };
-        let key = if rights == Rights::PeerReads { region.remote_key } else { region.local_key };
-        Some(Box::new(Registered { region: Some(region), key, ticket }))
+        let keys = (region.local_key, region.remote_key);
+        Some(Box::new(Registered { region: Some(region), keys, ticket }))
     }
 
     pub fn drop_unmapped(&self) {
@@ -94,36 +98,24 @@ impl Drop for Registrar {
 
 struct Registered {
     region: Option<Region>,
-    key: u32,
+    keys: (u32, u32),
     ticket: Option<Ticket>,
 }
 
-impl Registered {
-    fn give_back(&mut self, region: Option<Region>) {
-        if let (Some(ticket), Some(mut cache)) = (self.ticket.take(), cache()) {
-            cache.give_back(ticket, region);
-        }
-    }
-}
-
 impl Registration for Registered {
-    fn key(&self) -> u32 {
-        self.key
+    fn local_key(&self) -> u32 {
+        self.keys.0
     }
 
-    fn release(mut self: Box<Self>) -> io::Result<()> {
-        self.region.take().map_or(Ok(()), |mut region| region.deregister())
-    }
-
-    fn retire(mut self: Box<Self>) -> io::Result<()> {
-        let region = self.region.take();
-        self.give_back(region);
-        Ok(())
+    fn remote_key(&self) -> u32 {
+        self.keys.1
     }
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        self.give_back(None);
+        if let (Some(ticket), Some(mut cache)) = (self.ticket, cache()) {
+            cache.give_back(ticket, self.region.take());
+        }
     }
 }

@@ -5,27 +5,13 @@ use std::sync::Arc;
 
 use hawser_proto::frame::{HEADER_BYTES, MAX_HEAD};
 use hawser_sys::verbs::{Device, Region, Rights, Sge};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use super::HEADER_BYTES as MESSAGE_HEADER_BYTES;
+use crate::pages::Pages;
 
 /// A body of 16 KiB fits in one slot with all its headers. Longer frames span several.
 pub(super) const SLOT_BYTES: usize = (16 << 10) + 192;
-const _: () = assert!(super::SERIAL_BYTES + HEADER_BYTES + MAX_HEAD + (16 << 10) <= SLOT_BYTES);
-
-/// Pages of their own, because on old kernels a forked child does not get registered pages.
-struct Pages {
-    start: *mut u8,
-    length: usize,
-}
-
-// SAFETY: the mapping belongs to this value alone.
-unsafe impl Send for Pages {}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and the region over it was dropped first.
-        unsafe { munmap(self.start.cast(), self.length) }.expect("a mapping can be unmapped");
-    }
-}
+const _: () = assert!(MESSAGE_HEADER_BYTES + HEADER_BYTES + MAX_HEAD + (16 << 10) <= SLOT_BYTES);
 
 pub(super) struct Slots {
     region: Region,
@@ -34,13 +20,9 @@ pub(super) struct Slots {
 
 impl Slots {
     pub fn new(device: &Arc<Device>, count: usize, rights: Rights) -> io::Result<Self> {
-        let (length, access) = (count * SLOT_BYTES, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: a new anonymous mapping overlaps nothing.
-        let start =
-            unsafe { mmap_anonymous(std::ptr::null_mut(), length, access, MapFlags::PRIVATE) }?.cast();
-        let pages = Pages { start, length };
+        let pages = Pages::new(count * SLOT_BYTES)?;
         // SAFETY: the pages outlive the region, which is declared before them.
-        let region = unsafe { device.register(start, length, rights) }?;
+        let region = unsafe { device.register(pages.start, pages.length, rights) }?;
         Ok(Self { region, pages })
     }
 
@@ -55,7 +37,21 @@ impl Slots {
     }
 }
 
-/// Memory that peers read and write to test a path, and the local buffer of our own such probes.
+/// The arena of retained frames, registered so that they can be sent from where they lie.
+pub(super) struct RegisteredArena {
+    pub region: Region,
+    _pages: Arc<Pages>,
+}
+
+impl RegisteredArena {
+    pub fn new(device: &Arc<Device>, pages: &Arc<Pages>) -> io::Result<Self> {
+        // SAFETY: the pages outlive the region, which is declared before them.
+        let region = unsafe { device.register(pages.start, pages.length, Rights::DeviceWrites) }?;
+        Ok(Self { region, _pages: Arc::clone(pages) })
+    }
+}
+
+/// Memory that peers read and write to test a path, and the local buffer of our own such probes. It holds only zeroes.
 pub(super) struct ProbeMemory {
     source: Slots,
     local: Slots,

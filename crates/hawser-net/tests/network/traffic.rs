@@ -203,6 +203,9 @@ impl Rank {
         buffer.view.write_at(0, &message.content);
         let sent = if message.offered {
             let offer = self.network.offer(to, buffer.view.clone(), self.books.buffers.len() as u64);
+            if !index.is_multiple_of(3) {
+                self.network.grant_early(&offer);
+            }
             let sent = self.network.send(to, &[index.as_bytes(), offer.as_bytes()].concat(), None);
             let token = sent.map(|()| self.books.keep(buffer)).inspect_err(|_| self.network.withdraw(&offer));
             token.map(|token| {

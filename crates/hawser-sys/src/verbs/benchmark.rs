@@ -68,7 +68,7 @@ impl Device {
         time(|| {
             let pair = make(0)?;
             if port.iwarp {
-                return pair.prepare_for_cm();
+                return pair.prepare_for_receives(1);
             }
             pair.connect(&Destination {
                 port: port.number,

@@ -76,7 +76,7 @@ structs! {
         lid: u16, unused_b: [u8; 10], link_layer: u8, flags: u8, port_cap_flags2: u16,
     }
     whole ibv_wc {
-        wr_id: u64, status: u32, opcode: u32, vendor_err: u32, byte_len: u32, unused: [u32; 6],
+        wr_id: u64, status: u32, opcode: u32, vendor_err: u32, byte_len: u32, imm_data: u32, unused: [u32; 5],
     }
     whole ibv_async_event { port_num as "element.port_num": c_int, unused_a: c_int, event_type: u32, unused_b: [u64; 0] }
     whole ibv_sge { addr: u64, length: u32, lkey: u32 }
@@ -123,12 +123,14 @@ constants! {
     IBV_TRANSPORT_IB: c_int = 0;
     IBV_TRANSPORT_IWARP: c_int = 1;
     IBV_PORT_ACTIVE: u32 = 4;
+    IBV_EVENT_CQ_ERR: u32 = 0;
     IBV_EVENT_DEVICE_FATAL: u32 = 8;
     IBV_EVENT_PORT_ACTIVE: u32 = 9;
     IBV_EVENT_PORT_ERR: u32 = 10;
     IBV_EVENT_LID_CHANGE: u32 = 11;
     IBV_EVENT_PKEY_CHANGE: u32 = 12;
     IBV_EVENT_GID_CHANGE: u32 = 18;
+    IBV_EVENT_SRQ_ERR: u32 = 14;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_QPF_GRH_REQUIRED: u8 = 1;
     IBV_FORK_UNNEEDED: c_int = 2;
@@ -157,6 +159,7 @@ constants! {
     IBV_QP_DEST_QPN: c_int = 1 << 20;
     IBV_WR_RDMA_WRITE: u32 = 0;
     IBV_WR_SEND: u32 = 2;
+    IBV_WR_SEND_WITH_IMM: u32 = 3;
     IBV_WR_RDMA_READ: u32 = 4;
     IBV_SEND_SIGNALED: u32 = 2;
     IBV_SEND_INLINE: u32 = 8;

@@ -9,6 +9,7 @@ mod library;
 mod manager;
 mod queues;
 mod sysfs;
+mod work;
 
 use std::ffi::CStr;
 use std::net::IpAddr;
@@ -23,7 +24,6 @@ pub use self::benchmark::Limits;
 use self::ffi::*;
 use self::library::Library;
 pub use self::manager::{CmId, ConnectParams};
-pub use self::queues::{Completion, Destination, Opcode, QueuePair, Queues, Sge};
 use self::sysfs::DeviceFiles;
 pub use self::sysfs::{is_meant_for_rdma, port_names};
 
@@ -31,6 +31,8 @@ pub use self::sysfs::{is_meant_for_rdma, port_names};
 const LONGEST_PARTITION_GAP: u16 = 4;
 /// The bit of a partition key that makes its holder a full member.
 pub const FULL_MEMBER: u16 = 0x8000;
+pub use self::queues::{Destination, QueuePair, Queues};
+pub use self::work::{Completion, MAX_CHAIN, Opcode, Sge, Work};
 
 /// An open device and its protection domain.
 pub struct Device {
@@ -97,7 +99,7 @@ pub fn has_connection_manager() -> bool {
     library::ManagerLibrary::get().is_some()
 }
 
-/// Every device that can be opened: iWARP, or InfiniBand or RoCE with shared receive queues.
+/// Every device that can be opened: InfiniBand, RoCE or iWARP.
 pub fn open_devices() -> Vec<Arc<Device>> {
     open_devices_named(|_| true)
 }
@@ -153,7 +155,7 @@ impl Device {
             };
             rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*context).async_fd), true).ok()?;
             check((library.ibv_query_device)(context, &mut device.attributes)).ok()?;
-            (!domain.is_null() && (is_iwarp || device.attributes.max_srq > 0)).then_some(device)
+            (!domain.is_null()).then_some(device)
         }
     }
 
@@ -163,6 +165,12 @@ impl Device {
 
     pub fn is_iwarp(&self) -> bool {
         self.is_iwarp
+    }
+
+    /// How many receives a shared queue can hold. Zero if it has no such queues, or none that iWARP can rely on.
+    pub fn max_shared_receives(&self) -> usize {
+        let has_queues = !self.is_iwarp && self.attributes.max_srq > 0;
+        if has_queues { self.attributes.max_srq_wr.max(0) as usize } else { 0 }
     }
 
     /// For all processes together.
@@ -195,7 +203,8 @@ impl Device {
                         | IBV_EVENT_GID_CHANGE
                 );
                 match event.event_type {
-                    IBV_EVENT_DEVICE_FATAL => events.failed = true,
+                    // A queue that has failed never recovers, so the device is opened anew, as after a removal.
+                    IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => events.failed = true,
                     IBV_EVENT_PORT_ERR => events.ports_down.push(event.port_num as u8),
                     IBV_EVENT_PORT_ACTIVE => events.ports_down.retain(|&down| down != event.port_num as u8),
                     _ => {}

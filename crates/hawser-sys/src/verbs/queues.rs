@@ -1,6 +1,6 @@
 //! A completion queue with a shared receive queue, and the reliable queue pairs that feed them.
 //!
-//! On iWARP each pair has a receive queue of its own instead.
+//! On a device without such queues each pair has a receive queue of its own instead.
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,7 +11,8 @@ use std::{io, mem};
 use zerocopy::transmute;
 
 use super::ffi::*;
-use super::{CmId, Device, check, created};
+use super::work::{with_receive_chain, with_send_chain};
+use super::{CmId, Completion, Device, Sge, Work, check, created};
 
 pub struct Queues {
     device: Arc<Device>,
@@ -24,38 +25,6 @@ pub struct Queues {
 unsafe impl Send for Queues {}
 // SAFETY: as above.
 unsafe impl Sync for Queues {}
-
-/// Registered memory, or for an inline send any memory.
-#[derive(Clone, Copy)]
-pub struct Sge {
-    pub start: *mut u8,
-    pub length: u32,
-    pub key: u32,
-}
-
-impl Sge {
-    fn raw(self) -> ibv_sge {
-        ibv_sge { addr: self.start.expose_provenance() as u64, length: self.length, lkey: self.key }
-    }
-}
-
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Completion(ibv_wc);
-
-impl Completion {
-    pub fn id(&self) -> u64 {
-        self.0.wr_id
-    }
-
-    pub fn succeeded(&self) -> bool {
-        self.0.status == IBV_WC_SUCCESS
-    }
-
-    pub fn received_bytes(&self) -> usize {
-        self.0.byte_len as usize
-    }
-}
 
 impl Queues {
     /// Fails if the device cannot hold that many completions or receives. With no receives, none are shared.
@@ -82,13 +51,19 @@ impl Queues {
         &self.device
     }
 
+    pub fn shares_receives(&self) -> bool {
+        !self.receives.is_null()
+    }
+
+    /// Takes from one to [`MAX_CHAIN`](super::MAX_CHAIN) segments, each with its id.
+    ///
     /// # Safety
-    /// The device may write to the segment until the completion with this `id` has been polled.
-    pub unsafe fn post_receive(&self, id: u64, into: Sge) -> io::Result<()> {
-        let mut segment = into.raw();
-        let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut segment, num_sge: 1 };
-        // SAFETY: the request is read during the call, and the caller vouches for the segment.
-        check(unsafe { ((*self.device.context).post_srq_recv)(self.receives, &mut request, &mut null_mut()) })
+    /// The device may write to a segment until the completion with its id has been polled.
+    pub unsafe fn post_receives(&self, receives: &[(u64, Sge)]) -> io::Result<()> {
+        // SAFETY: the requests are read during the call, and the caller vouches for the segments.
+        check(with_receive_chain(receives, |first| unsafe {
+            ((*self.device.context).post_srq_recv)(self.receives, first, &mut null_mut())
+        }))
     }
 
     /// Appends completions until `into` is at its capacity.
@@ -171,23 +146,6 @@ pub struct Destination {
     pub retry_count: Option<u8>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Opcode {
-    Send,
-    /// The bytes are copied during the call. It reports a success only if `signalled`.
-    SendInline {
-        signalled: bool,
-    },
-    Read {
-        address: u64,
-        key: u32,
-    },
-    Write {
-        address: u64,
-        key: u32,
-    },
-}
-
 pub struct QueuePair {
     queues: Arc<Queues>,
     pair: *mut ibv_qp,
@@ -220,7 +178,7 @@ impl QueuePair {
         let mut max_inline = inline_bytes;
         loop {
             // SAFETY: the attributes are plain data, and the queues outlive the pair.
-            let pair = unsafe {
+            let (pair, granted) = unsafe {
                 let mut wanted: ibv_qp_init_attr = mem::zeroed();
                 (wanted.send_cq, wanted.recv_cq, wanted.srq) =
                     (queues.completions, queues.completions, queues.receives);
@@ -228,10 +186,15 @@ impl QueuePair {
                 (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) =
                     (own_receives as u32, own_receives.min(1) as u32);
                 (wanted.cap.max_inline_data, wanted.qp_type) = (max_inline as u32, IBV_QPT_RC);
-                created((device.library.ibv_create_qp)(device.domain, &mut wanted))
+                // `sq_sig_all` stays zero. With it, mlx5 would have the CPU copy short reads, into GPU memory too.
+                let pair = created((device.library.ibv_create_qp)(device.domain, &mut wanted));
+                (pair, wanted.cap.max_inline_data as usize)
             };
             match pair {
-                Ok(pair) => return Ok(Self { queues, pair, max_inline, cm_id: None }),
+                // Omni-Path accepts any size, and grants none.
+                Ok(pair) => {
+                    return Ok(Self { queues, pair, max_inline: max_inline.min(granted), cm_id: None });
+                }
                 Err(error) if max_inline == 0 => return Err(error),
                 Err(_) => max_inline /= 2,
             }
@@ -282,10 +245,10 @@ impl QueuePair {
         })
     }
 
-    /// Readies an iWARP pair for receives and for the connection manager. Such a device has one port.
-    pub fn prepare_for_cm(&self) -> io::Result<()> {
+    /// Readies a pair for receives of its own, and on iWARP for the connection manager.
+    pub fn prepare_for_receives(&self, port: u8) -> io::Result<()> {
         self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, |set| {
-            set.port_num = 1;
+            set.port_num = port;
             set.qp_access_flags = (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) as u32;
         })
     }
@@ -293,12 +256,12 @@ impl QueuePair {
     /// For a pair with a receive queue of its own. Its receives complete in order.
     ///
     /// # Safety
-    /// As for [`Queues::post_receive`].
-    pub unsafe fn post_receive(&self, id: u64, into: Sge) -> io::Result<()> {
-        let mut segment = into.raw();
-        let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut segment, num_sge: 1 };
-        // SAFETY: the request is read during the call, and the caller vouches for the segment.
-        check(unsafe { ((*self.queues.device.context).post_recv)(self.pair, &mut request, &mut null_mut()) })
+    /// As for [`Queues::post_receives`].
+    pub unsafe fn post_receives(&self, receives: &[(u64, Sge)]) -> io::Result<()> {
+        // SAFETY: the requests are read during the call, and the caller vouches for the segments.
+        check(with_receive_chain(receives, |first| unsafe {
+            ((*self.queues.device.context).post_recv)(self.pair, first, &mut null_mut())
+        }))
     }
 
     /// Stops the pair, and has its outstanding work complete with errors.
@@ -317,29 +280,16 @@ impl QueuePair {
         })
     }
 
+    /// Takes from one to [`MAX_CHAIN`](super::MAX_CHAIN) requests. After an error some of them may have been posted.
+    ///
     /// # Safety
-    /// The segment must be valid during the call and, unless it is sent inline, until the work completes.
+    /// Each segment must be valid during the call and, unless it is inline, until its work completes.
     #[inline]
-    pub unsafe fn post(&self, id: u64, opcode: Opcode, segment: Sge) -> io::Result<()> {
-        let mut segment = segment.raw();
-        // SAFETY: a request of zeroes has null pointers and no flags.
-        let mut request =
-            ibv_send_wr { wr_id: id, sg_list: &mut segment, num_sge: 1, ..unsafe { mem::zeroed() } };
-        (request.opcode, request.send_flags) = match opcode {
-            Opcode::Send => (IBV_WR_SEND, IBV_SEND_SIGNALED),
-            Opcode::SendInline { signalled: true } => (IBV_WR_SEND, IBV_SEND_INLINE | IBV_SEND_SIGNALED),
-            Opcode::SendInline { signalled: false } => (IBV_WR_SEND, IBV_SEND_INLINE),
-            Opcode::Read { address, key } => {
-                (request.remote_addr, request.rkey) = (address, key);
-                (IBV_WR_RDMA_READ, IBV_SEND_SIGNALED)
-            }
-            Opcode::Write { address, key } => {
-                (request.remote_addr, request.rkey) = (address, key);
-                (IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED)
-            }
-        };
-        // SAFETY: the request is read during the call, and the caller vouches for the segment.
-        check(unsafe { ((*self.queues.device.context).post_send)(self.pair, &mut request, &mut null_mut()) })
+    pub unsafe fn post(&self, works: &[Work]) -> io::Result<()> {
+        // SAFETY: the requests are read during the call, and the caller vouches for the segments.
+        check(with_send_chain(works, |first| unsafe {
+            ((*self.queues.device.context).post_send)(self.pair, first, &mut null_mut())
+        }))
     }
 }
 
