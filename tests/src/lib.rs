@@ -21,6 +21,7 @@ mod model;
 mod namespaces;
 mod scratch;
 mod slurm;
+mod stopped;
 
 use std::path::{Path, PathBuf};
 
@@ -33,6 +34,7 @@ pub use model::{Counts, Model, PROFILES, verbs_program};
 pub use namespaces::{Cluster, Cut, NETWORKS};
 pub use scratch::Scratch;
 pub use slurm::Slurm;
+pub use stopped::check_stopped_rank_is_not_needed;
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use hawser_tests::{
-    Abi, Job, Outcome, Running, TestDriver, cannot_run, compile, compile_with, have, prefix, repository,
-    verbs_program, wait_until,
+    Abi, Job, Outcome, Running, TestDriver, cannot_run, check_stopped_rank_is_not_needed, compile,
+    compile_with, have, prefix, repository, verbs_program, wait_until,
 };
 use tempfile::TempDir;
 
@@ -39,6 +39,7 @@ impl Lab {
             "engine/connected",
             "engine/journal",
             "engine/ring",
+            "engine/stopped",
             "mpi/file_consistency",
         ]
         .map(|name| compile(name, Abi::Standard));
@@ -150,6 +151,18 @@ fn rdma_is_chosen_and_long_messages_are_read_not_sent(lab: &Lab) {
     let bytes = carried_by(&lab.soak(ONE_RAIL, ""), &["rdma rxe0:1"])[0];
     assert!(lab.counter("rcvd_pkts") >= bytes / 4096);
     assert!(lab.counter("rdma_sends") * SEND_BYTES < bytes);
+}
+
+fn a_receive_a_put_and_a_get_finish_while_the_other_rank_is_stopped(lab: &Lab) {
+    let (job, file) = (
+        lab.mpirun(&format!("{TWO_NODES} ./stopped is-stopped")),
+        lab.folder.path().join("share/is-stopped"),
+    );
+    check_stopped_rank_is_not_needed(
+        job,
+        |line| lab.run(&["exec", "node1", line]),
+        || fs::write(file, "").unwrap(),
+    );
 }
 
 fn lammps_gives_its_usual_figures_over_rdma(lab: &Lab) {
@@ -417,6 +430,7 @@ fn jobs_run_over_soft_roce() {
     rdma_is_chosen_and_long_messages_are_read_not_sent(&lab);
     lammps_gives_its_usual_figures_over_rdma(&lab);
     soft_roce_answers_the_probes_as_the_model_does(&lab);
+    a_receive_a_put_and_a_get_finish_while_the_other_rank_is_stopped(&lab);
     the_choice_of_transports_is_obeyed(&lab);
     a_low_memlock_means_copies_and_then_tcp_with_one_notice(&lab);
     lists_of_devices_are_obeyed(&lab);

@@ -221,7 +221,7 @@ impl PointToPoint {
         let (peer, envelope, len) = (send.peer, send.envelope, send.data.len());
         let mut payload = [0; size_of::<Rts>() + RTS_INLINE_BYTES];
         let (header, rest) = payload.split_at_mut(size_of::<Rts>());
-        let is_inline = len <= RTS_INLINE_BYTES && protocol != Protocol::Lent;
+        let is_inline = len <= RTS_INLINE_BYTES && !self.transports.prefers_lending(peer, &send.data);
         let bytes = len as u64 | if is_inline { 0 } else { Rts::OFFERED };
         header.copy_from_slice(Rts { send: key.data().as_ffi(), bytes }.as_bytes());
         let used = if is_inline {

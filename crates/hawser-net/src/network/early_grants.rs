@@ -83,11 +83,15 @@ impl State {
             && (0..LANES).filter(|&lane| grants.remove(&(from.on_lane(lane), offer)).is_some()).count() > 0
     }
 
-    pub(super) fn answer_recall(&mut self, peer: Peer, offer: u64) -> Option<()> {
-        if self.drop_early_grants(peer, offer) {
-            self.push_control(peer, Kind::Recalled, &offer);
+    /// A poll after they came, so that a receive which was waiting has pulled by now.
+    #[cold]
+    pub(super) fn answer_recalls(&mut self) {
+        while let Some((peer, offer)) = self.transfers.recalls.pop() {
+            if self.drop_early_grants(peer, offer) {
+                self.push_control(peer, Kind::Recalled, &offer);
+                self.links.enqueue(peer);
+            }
         }
-        Some(())
     }
 
     /// A request on another lane may have overtaken this, so only the early grants go.

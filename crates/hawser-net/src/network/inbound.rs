@@ -60,7 +60,10 @@ impl<S: Sink> Inbound<'_, S> {
             Kind::Grant => state.granted(peer, fields(inline)),
             Kind::Chunk => state.chunk_begins(peer, header, fields(inline)),
             Kind::EarlyGrant => state.granted_early(peer, fields(inline)),
-            Kind::Recall => state.answer_recall(peer, fields(inline)),
+            Kind::Recall => {
+                state.transfers.recalls.push((peer, fields(inline)));
+                Some(())
+            }
             Kind::Recalled => state.recalled(peer, fields(inline)),
             Kind::AskKey => {
                 state.regions.asked.push((peer, fields(inline)));

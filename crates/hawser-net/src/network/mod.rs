@@ -265,6 +265,9 @@ impl Network {
         if self.connections.needs_review || self.connections.next_tick.is_some_and(|due| due <= now) {
             self.review_connections(now);
         }
+        if !self.state.transfers.recalls.is_empty() {
+            self.state.answer_recalls();
+        }
         let mut inbound = Inbound { state: &mut self.state, sink };
         for rail in self.rails.iter_mut() {
             happened |= rail.poll(now, &mut inbound);
@@ -350,6 +353,7 @@ impl Network {
             && !self.connections.needs_review
             && !self.coalescer.holds_any()
             && state.transfers.finished.is_empty()
+            && state.transfers.recalls.is_empty()
             && state.notices.is_empty()
             && state.given_up.is_empty();
         if idle {

@@ -87,6 +87,8 @@ pub(super) struct Transfers {
     pub pulls: FxHashMap<(Peer, u64), Pull>,
     /// Those that peers have sent, by lane and offer.
     pub early_grants: FxHashMap<(Peer, u64), Grant>,
+    /// Recalls of them that have yet to be answered.
+    pub recalls: Vec<(Peer, u64)>,
     /// Completions for the next poll to report, each with its peer.
     pub finished: Vec<(Peer, Finished)>,
     /// Ids are never reused.
