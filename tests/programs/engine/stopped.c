@@ -15,7 +15,8 @@ int main(int argc, char **argv) {
     MPI_Win_create(part, LONG * sizeof(int), sizeof(int), MPI_INFO_NULL, WORLD, &window);
     MPI_Win_lock_all(0, window);
     MPI_Bcast(&pid, 1, MPI_INT, 1, WORLD);
-    MPI_Barrier(WORLD);
+    /* Connecting needs both ranks, and their first dials may cross. */
+    EACH(round, 20) usleep(5000), MPI_Barrier(WORLD);
     if (rank == 1) {
         MPI_Request request;
         MPI_Isend(message, LONG, MPI_INT, 0, 0, WORLD, &request);

@@ -447,6 +447,7 @@ impl Network {
         link.channel.restart();
         self.connections.note_path(link);
         self.state.links.enqueue(peer);
+        self.renew_keys(peer);
     }
 
     /// Closes the link's path and fences its RDMA transfers. Returns its route.

@@ -1,7 +1,8 @@
 //! One-sided accesses: RDMA reads and writes of a *region* that a peer has exposed, with no work at that peer.
 //!
 //! All who share a region know it by one number, and each exposes its own part. A key serves one incarnation of one
-//! path. Those who have a path when the region is exposed get it unasked; others ask, and meanwhile use frames.
+//! path. Those who have a link when the region is exposed get it unasked; others ask, and meanwhile use frames. From
+//! then on both get one for each new path.
 //!
 //! After a path has failed, nobody knows what its writes have done or may yet do. The origin repeats them in frames.
 //! Those travel on a later path, which the target has adopted only after it has fenced the old one.
@@ -10,7 +11,7 @@ use hawser_data::UserBuf;
 use hawser_proto::Peer;
 use hawser_proto::frame::{Key, Kind};
 use hawser_sys::verbs::Rights;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::rdma::{RdmaTransfer, Reason};
 use super::{Network, State};
@@ -20,6 +21,7 @@ use crate::rail::{Direction, IoVec, Registration, RemoteMemory};
 #[derive(Default)]
 struct Region {
     own_part: Option<UserBuf>,
+    key_holders: FxHashSet<Peer>,
     /// By rail. `None` if that has refused.
     registrations: FxHashMap<usize, Option<Box<dyn Registration>>>,
     /// Each with the incarnation that it is for. `None` if it has been asked for, and has not come.
@@ -45,8 +47,10 @@ impl Network {
         self.state.regions.table.entry(region).or_default().own_part =
             Some(own_part).filter(|part| !part.is_empty());
         let is_near = |peer: Peer| peer.lane() == 0 && is_member(peer);
-        for peer in self.state.links.peers_where(|link| link.path.is_some() && is_near(link.peer)) {
-            self.send_key(peer, region, false);
+        for peer in self.state.links.peers_where(|link| link.place.is_some() && is_near(link.peer)) {
+            if self.send_key(peer, region, false).is_some() {
+                self.flush_and_wake(peer);
+            }
         }
     }
 
@@ -55,8 +59,19 @@ impl Network {
         self.state.regions.table.remove(&region);
     }
 
+    /// For a link that has just got a new path.
+    pub(super) fn renew_keys(&mut self, peer: Peer) {
+        let held = self.state.regions.table.iter().filter(|(_, region)| region.key_holders.contains(&peer));
+        for number in Vec::from_iter(held.map(|(&number, _)| number)) {
+            self.send_key(peer, number, false);
+        }
+    }
+
+    /// Queues the key for the next flush.
     pub(super) fn send_key(&mut self, to: Peer, region: u64, is_answer: bool) -> Option<()> {
-        let Region { own_part, registrations, .. } = self.state.regions.table.get_mut(&region)?;
+        let Region { own_part, registrations, key_holders, .. } =
+            self.state.regions.table.get_mut(&region)?;
+        key_holders.insert(to);
         let (part, path) = (own_part.as_ref()?, self.state.links.entry(to).path.as_mut()?);
         let (rdma, start) = (self.rails[path.rail].rdma()?, part.registrable()?);
         // SAFETY: the part is valid until it is concealed, which drops this.
@@ -70,7 +85,7 @@ impl Network {
             Kind::Key,
             &Key { region, address, key, incarnation, is_answer: is_answer.into() },
         );
-        self.flush_and_wake(to);
+        self.state.links.enqueue(to);
         Some(())
     }
 
