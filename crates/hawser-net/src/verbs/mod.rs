@@ -31,7 +31,6 @@ use std::time::{Duration, Instant};
 use hawser_proto::Peer;
 use hawser_sys::verbs::{Completion, QueuePair, Queues, Rights, Work};
 use rustc_hash::FxHashMap;
-use rustix::process::{Resource, getrlimit};
 
 use self::budget::CompletionBudget;
 use self::credits::Credits;
@@ -76,7 +75,7 @@ fn work_id(serial: u32, number: u32) -> u64 {
 }
 
 fn lockable_bytes() -> u64 {
-    getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX)
+    hawser_sys::limits::memlock_bytes().unwrap_or(u64::MAX)
 }
 
 /// A message's serial, and the credits that it returns. It is immediate data, or on iWARP the first bytes.
@@ -241,7 +240,7 @@ impl VerbsRail {
         let marker = Work { id, opcode: path.far.probe(), segment, is_inline: false, is_signalled: true };
         // SAFETY: the probe memory outlives every queue pair of its port.
         unsafe { path.pair.post(&[marker]) }?;
-        while Instant::now() < deadline && !self.port.is_removed() {
+        while Instant::now() < deadline && !self.port.queues.device().is_removed() {
             let seen = self.completions.len();
             self.completions.reserve(POLLED_AT_ONCE);
             self.port.queues.poll(&mut self.completions)?;
