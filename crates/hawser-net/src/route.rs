@@ -118,6 +118,13 @@ pub(crate) struct Dial {
 }
 
 impl Dial {
+    /// An RDMA route that keeps stalling may only be congested, as any other would be. So it is probed first, on a fresh
+    /// queue pair, and if that loses no packets the dial makes no path.
+    pub fn route_on_trial(&self, routes: &[Route]) -> Option<usize> {
+        let Purpose::LeaveSlow { from: from @ Route::Rdma { .. }, .. } = &self.purpose else { return None };
+        routes.iter().position(|route| route == from)
+    }
+
     /// The indices of the `routes` to try, in order of preference. `routes` has the fastest first.
     pub fn order(&self, host: &str, routes: &[Route]) -> Vec<usize> {
         let down = |index: usize| self.health.is_down(host, &routes[index]);

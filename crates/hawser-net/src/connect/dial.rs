@@ -13,12 +13,12 @@ use super::Shared;
 use super::address::{self, Address};
 use super::client::{Client, RouteSpec};
 use super::handshake::Service;
-use super::happy_eyeballs::race;
+use super::happy_eyeballs::{Stopwatch, race};
 use super::inventory::Inventory;
 use crate::executor::sleep;
 use crate::rail::{ConnectorEvent, DialResult, NewPath, PeerStatus};
 use crate::route::{Dial, Purpose, Route, RouteFailure};
-use crate::verbs::{PortPair, mismatch, pairings, stripes};
+use crate::verbs::{PROBES_TO_FIND_LOSS, PortPair, mismatch, pairings, stripes};
 use crate::{Mismatch, Notice};
 
 /// How long the best route has to itself when nothing is known to be wrong.
@@ -74,6 +74,13 @@ impl Shared {
         let (client, is_needed) =
             (self.client(peer, dial.incarnation, &theirs), matches!(dial.purpose, Purpose::Connect { .. }));
         let probes = if is_needed { 1 } else { PROBES_TO_FAIL_BACK };
+        let mut loss = None;
+        if let Some(index) = dial.route_on_trial(&routes) {
+            match client.attempt(specs[index], PROBES_TO_FIND_LOSS, Stopwatch::default()).await {
+                Ok(_) => order.clear(),
+                Err(cause) => loss = Some((&specs[index], cause)),
+            }
+        }
         let (errors, mut path) = client.race(&order, is_first, probes).await;
         let responses = client.responses().clone();
         let failure = |(spec, cause): (&RouteSpec, io::Error)| RouteFailure {
@@ -86,7 +93,9 @@ impl Shared {
             },
         };
         // No route is to blame for a peer that is full.
-        let failures = Vec::from_iter(order.iter().zip(errors).map(failure).filter(|_| !responses.is_full));
+        let failures = Vec::from_iter(
+            loss.into_iter().chain(order.iter().zip(errors)).map(failure).filter(|_| !responses.is_full),
+        );
         if is_needed && path.is_none() {
             let small = responses.black_holes.iter().map(|&to| RouteSpec::Tcp { to, small_packets: true });
             (_, path) = client.race(&Vec::from_iter(small), true, probes).await;

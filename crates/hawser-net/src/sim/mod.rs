@@ -55,6 +55,8 @@ pub enum Fault {
     },
     /// Dials succeed, but data moves only now and then.
     Crawl,
+    /// The same, but no packet is lost.
+    Congested,
     /// Dials succeed, but no data moves at all.
     Hollow,
     /// Dials succeed, but a connection that is written to is reset.

@@ -193,18 +193,22 @@ impl World {
         self.rail_faults[rail].or((self.faulty && self.now < until).then_some(fault))
     }
 
+    fn is_slow(&self, rail: usize) -> bool {
+        matches!(self.fault_on(rail), Some(Fault::Crawl | Fault::Congested))
+    }
+
     fn drops(&self, rail: usize, from: Peer) -> bool {
         match self.fault_on(rail) {
             Some(Fault::Silent | Fault::Refuses) => true,
             Some(Fault::OneWay { from: mute }) => from == mute,
-            Some(Fault::Crawl | Fault::Hollow | Fault::Resets) | None => false,
+            Some(Fault::Crawl | Fault::Congested | Fault::Hollow | Fault::Resets) | None => false,
         }
     }
 
     /// Whether nothing gets from this end to the other just now.
     fn is_blocked(&self, index: usize) -> bool {
         let end = &self.ends[index];
-        let crawls = self.fault_on(end.rail) == Some(Fault::Crawl) && self.now.as_millis() % 300 > 50;
+        let crawls = self.is_slow(end.rail) && self.now.as_millis() % 300 > 50;
         let is_hollow = matches!(self.fault_on(end.rail), Some(Fault::Hollow | Fault::Resets));
         end.cut || crawls || is_hollow || self.now < end.congested_until || self.drops(end.rail, end.owner)
     }
@@ -302,7 +306,15 @@ impl World {
         let routes = Vec::from_iter((0..=self.rdma_rails).map(|rail| self.route(rail)));
         let (mut failures, mut end, refused) = (Vec::new(), None, self.dead.contains(&to));
         let mut is_full = false;
-        for rail in dial.order(&host, &routes) {
+        let mut order = dial.order(&host, &routes);
+        match dial.route_on_trial(&routes) {
+            Some(rail) if matches!(self.fault_on(rail), None | Some(Fault::Congested)) => order.clear(),
+            Some(rail) => {
+                failures.push(RouteFailure { route: routes[rail].clone(), cause: "it loses packets".into() })
+            }
+            None => {}
+        }
+        for rail in order {
             if refused || self.drops(rail, from) || self.drops(rail, to) || self.fault_one_in(6) {
                 failures.push(RouteFailure { route: routes[rail].clone(), cause: "no answer".into() });
                 continue;
@@ -424,10 +436,7 @@ impl World {
             self.quiet_steps = 0;
         } else if matches!(self.fault_on(self.ends[index].rail), Some(Fault::Resets | Fault::Refuses)) {
             self.ends[index].error.get_or_insert(io::ErrorKind::ConnectionReset);
-        } else if !self.ends[index].mute
-            && self.fault_on(self.ends[index].rail) != Some(Fault::Crawl)
-            && self.one_in(16)
-        {
+        } else if !self.ends[index].mute && !self.is_slow(self.ends[index].rail) && self.one_in(16) {
             self.ends[index].error.get_or_insert(io::ErrorKind::TimedOut);
         }
         !lost

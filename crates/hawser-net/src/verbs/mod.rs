@@ -40,7 +40,7 @@ pub(crate) use self::opening::{Candidate, memlock_notice, open_rail};
 pub use self::pairing::Mismatch;
 pub(crate) use self::pairing::{Pairing, PortInfo, PortPair, mismatch, pairings};
 use self::port::FarPort;
-pub(crate) use self::port::{Connection, Port, QueuePairInfo};
+pub(crate) use self::port::{Connection, PROBES_TO_FIND_LOSS, Port, QueuePairInfo};
 use self::receive::{MAX_OWN_QUEUES, MOST_SHARED_RECEIVES, OWN_RECEIVES, OwnReceives, SharedReceives};
 use self::registration::Registrar;
 pub(crate) use self::sharing::{set_preferences, stripes};

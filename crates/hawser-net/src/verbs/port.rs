@@ -27,6 +27,8 @@ use crate::executor::{Sender, Workers, no_answer, oneshot, ready, timeout};
 
 /// Longer than the device takes to give up by itself, which says more.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// So many rounds tell a route that loses packets from one that is only congested.
+pub(crate) const PROBES_TO_FIND_LOSS: usize = 32;
 /// Allows for one lost SYN.
 const IWARP_DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
 /// A dialler that gives up hangs up, which ends the wait sooner.
@@ -312,8 +314,9 @@ impl Connection {
         let write = Opcode::Write { address: far.probe_memory.0, key: far.probe_memory.1 };
         let packets =
             [write, far.probe()].repeat(times).into_iter().map(|opcode| (opcode, ProbeMemory::BYTES));
+        let mut retries = 0;
         for (opcode, length) in [(send, HEADER_BYTES as u32)].into_iter().chain(packets) {
-            let (sender, outcome) = oneshot();
+            let ((sender, outcome), start) = (oneshot(), Instant::now());
             self.port.unadopted().probes.insert(serial, sender);
             let pair = self.pair.as_ref().expect("only adoption takes the pair");
             let (id, is_inline) = (work_id(serial, 0), length as usize <= pair.max_inline());
@@ -323,6 +326,11 @@ impl Connection {
                 pair.post(&[Work { id, opcode, segment, is_inline, is_signalled: true }])
             }?;
             timeout(PROBE_TIMEOUT, outcome).await.flatten().ok_or_else(no_answer)??;
+            let pair = self.pair.as_ref().expect("only adoption takes the pair");
+            retries += usize::from(times == PROBES_TO_FIND_LOSS && start.elapsed() >= pair.retry_timeout());
+            if retries > 1 {
+                return Err(io::Error::other("it loses packets"));
+            }
         }
         Ok(self)
     }

@@ -215,6 +215,18 @@ fn a_faulty_rail_is_left_within_three_seconds_and_regained_within_fifteen() {
 }
 
 #[test]
+fn a_congested_rail_is_kept_in_silence() {
+    for (seed, rdma_rails) in (0..6).zip([1, 2].into_iter().cycle()) {
+        let mut job = talking(seed, rdma_rails);
+        job.set_faults(0..rdma_rails, Some(Fault::Congested));
+        let dials = job.sim.dials();
+        job.trickle_for(30);
+        assert!(job.sim.dials() > dials, "it never counted as slow");
+        assert_eq!((job.ranks[0].devices(), job.told()), (vec!["rdma sim0".into()], vec![]));
+    }
+}
+
+#[test]
 fn losing_all_rdma_rails_is_one_move_and_each_is_told_of_and_regained() {
     for seed in 0..10 {
         let mut job = talking(seed, 2);

@@ -6,6 +6,8 @@ use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
 use std::{io, mem};
 
 use zerocopy::transmute;
@@ -150,6 +152,8 @@ pub struct QueuePair {
     queues: Arc<Queues>,
     pair: *mut ibv_qp,
     max_inline: usize,
+    /// As a power of two, once it is connected.
+    retry_timeout: AtomicU8,
     /// On iWARP, once it is connected.
     pub(super) cm_id: Option<CmId>,
 }
@@ -193,7 +197,13 @@ impl QueuePair {
             match pair {
                 // Omni-Path accepts any size, and grants none.
                 Ok(pair) => {
-                    return Ok(Self { queues, pair, max_inline: max_inline.min(granted), cm_id: None });
+                    return Ok(Self {
+                        queues,
+                        pair,
+                        max_inline: max_inline.min(granted),
+                        retry_timeout: Self::RETRIES_IN_SOFTWARE.0.into(),
+                        cm_id: None,
+                    });
                 }
                 Err(error) if max_inline == 0 => return Err(error),
                 Err(_) => max_inline /= 2,
@@ -208,6 +218,11 @@ impl QueuePair {
 
     pub fn max_inline(&self) -> usize {
         self.max_inline
+    }
+
+    /// The least that a lost packet costs, if no later one shows the loss.
+    pub fn retry_timeout(&self) -> Duration {
+        Duration::from_nanos(4096 << self.retry_timeout.load(Ordering::Relaxed))
     }
 
     /// Makes the pair ready to send. On RoCE this resolves a neighbour, and may block for a second.
@@ -239,6 +254,7 @@ impl QueuePair {
             if self.queues.device.is_software { Self::RETRIES_IN_SOFTWARE } else { Self::RETRIES };
         self.modify(IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC, |set| {
             set.timeout = to.retry_timeout.unwrap_or(timeout);
+            self.retry_timeout.store(set.timeout, Ordering::Relaxed);
             set.retry_cnt = to.retry_count.unwrap_or(most).min(most);
             set.rnr_retry = Self::RETRIES_WHEN_NOT_READY;
             (set.sq_psn, set.max_rd_atomic) = (to.packet_number, to.max_reads);
