@@ -1,10 +1,11 @@
 //! What messages and one-sided calls ask of an adapter, counted on the model fabric.
 
 use std::fs;
+use std::time::Duration;
 
 use hawser_tests::{
     Abi, Counts, Model, PROFILES, Scratch, TestDriver, check_stopped_rank_is_not_needed, compile,
-    compile_with,
+    compile_with, wait_until,
 };
 
 const GROUP: &str = "the costs of RDMA";
@@ -73,6 +74,20 @@ fn a_receive_a_put_and_a_get_finish_while_the_other_rank_is_stopped() {
         let on_node1 = |line: &str| model.on(1, "sh").args(["-c", line]).run().healthy().into();
         check_stopped_rank_is_not_needed(job, on_node1, || fs::write(&file, "").unwrap());
     }
+}
+
+#[test]
+fn a_port_whose_completion_queue_has_failed_is_opened_anew() {
+    let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &["--rails", "1"]) else { return };
+    let (scratch, soak) = (Scratch::default(), compile("soak", Abi::Standard));
+    let stop = scratch.path().join("stop");
+    let mut job = model.mpirun(1).arg(soak).arg("1000").arg(&stop).start();
+    job.expect("connected", 1);
+    model.fault("overrun node1 0");
+    let before = model.counts();
+    assert!(wait_until(Duration::from_secs(60), || (model.counts() - &before).of_host(1, "reads") > 500));
+    fs::write(stop, "").unwrap();
+    assert!(job.wait().succeeded().contains("checked"));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 struct fault {
     const char *name, *how;
-    bool is_down, is_removed;
+    bool is_down, is_removed, overruns;
     int losses;
 };
 
@@ -11,6 +11,7 @@ static const struct fault FAULTS[] = {
     {.name = "heal"},
     {.name = "down", .is_down = true},
     {.name = "remove", .is_removed = true},
+    {.name = "overrun", .overruns = true},
     {.name = "cut", .losses = LOSES_SENT | LOSES_RECEIVED},
     {.name = "cut", .how = "tx", .losses = LOSES_SENT},
     {.name = "cut", .how = "rx", .losses = LOSES_RECEIVED},
@@ -28,6 +29,18 @@ static void announce(struct device *device, enum ibv_event_type type, int port) 
     unlock(&device->lock);
 }
 
+static void overrun_queues(struct port *port) {
+    struct device *device = port->device;
+    struct table *table = &device->tables[CQ];
+    lock(&device->lock);
+    for (uint32_t slot = 1; slot <= table->used; slot++) {
+        struct cq *cq = (struct cq *)table->slots[slot];
+        if (cq->object.number && !atomic_exchange(&cq->is_overrun, true))
+            raise_event(cq->object.owner, IBV_EVENT_CQ_ERR, cq->object.number);
+    }
+    unlock(&device->lock);
+}
+
 static void set_switch_port(const struct host *host, const char *interface, const struct fault *fault) {
     ip(SWITCH, text("link set %s-%d %s %s\n", interface, host->index, fault->is_down || fault->is_removed ? "down" : "up",
                     fault->losses ? "nomaster" : text("master %s", interface)));
@@ -35,6 +48,7 @@ static void set_switch_port(const struct host *host, const char *interface, cons
 
 static void apply(struct port *port, const struct fault *fault) {
     struct device *device = port->device;
+    if (fault->overruns) overrun_queues(port);
     port->losses = fault->losses;
     if (atomic_exchange(&port->is_down, fault->is_down) != fault->is_down) {
         write_port_state(port);

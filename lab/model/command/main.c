@@ -25,7 +25,7 @@ static const char USAGE[] =
     "Inside a fabric:\n"
     "       model-fabric on HOST COMMAND...\n"
     "       model-fabric counts\n"
-    "       model-fabric down|remove|heal HOST PORT\n"
+    "       model-fabric down|remove|overrun|heal HOST PORT\n"
     "       model-fabric cut HOST PORT [tx|rx]\n"
     "PORT is like mlx5_0:1 or mlx5_0, the number of a rail, 'all' (every rail) or 'mgmt'.\n";
 
