@@ -26,7 +26,8 @@ static int connections(void) {
     for (int fd = 3; fd < 200; fd++) {
         struct sockaddr_in6 peer;
         socklen_t length = sizeof peer;
-        count += getpeername(fd, (struct sockaddr *)&peer, &length) == 0 && peer.sin6_family != AF_UNIX;
+        count += getpeername(fd, (struct sockaddr *)&peer, &length) == 0 &&
+                 (peer.sin6_family == AF_INET || peer.sin6_family == AF_INET6);
     }
     return count;
 }
