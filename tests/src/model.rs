@@ -96,6 +96,13 @@ impl Counts {
         self.sum(name, |on, at| on == format!("node{host}") && at == port)
     }
 
+    /// The port of `host` at which this counter is highest.
+    pub fn busiest_port(&self, host: usize, name: &str) -> &str {
+        let own =
+            self.0.iter().filter(|([on, _, counter], _)| *on == format!("node{host}") && counter == name);
+        &own.max_by_key(|(_, value)| **value).expect("there is no such counter").0[1]
+    }
+
     #[track_caller]
     fn sum(&self, name: &str, is_wanted: impl Fn(&str, &str) -> bool) -> u64 {
         let wanted =

@@ -3,17 +3,17 @@
 
 use std::time::Duration;
 
-use hawser_tests::{Abi, Job, Model, Outcome, Scratch, compile, compile_with, have, wait_until};
+use hawser_tests::{
+    Abi, Job, Model, Outcome, PROFILES, Running, Scratch, compile, compile_with, have, wait_until,
+};
 
 const GROUP: &str = "jobs on the model fabric";
 const MELT: &str = "/usr/share/lammps/examples/melt/in.melt";
 
 /// The programs of `tests/programs/mpi` in which ranks talk to each other, with how many to run.
 const C_TESTS: [(&str, u32); 30] = [
-    ("p2p", 4),
-    ("one_sided", 5),
-    ("collectives", 7),
     ("absent_target", 2),
+    ("collectives", 7),
     ("communicators", 4),
     ("datatypes", 3),
     ("environment", 3),
@@ -30,6 +30,8 @@ const C_TESTS: [(&str, u32); 30] = [
     ("lifetimes", 3),
     ("mismatch", 4),
     ("neighbours", 5),
+    ("one_sided", 5),
+    ("p2p", 4),
     ("partitions", 2),
     ("reductions", 4),
     ("repeated", 4),
@@ -64,8 +66,8 @@ fn printed_over_rdma(job: Job) -> String {
     outcome.stdout
 }
 
-fn c_tests_pass(profile: &str, tests: &[(&str, u32)]) {
-    let Some(model) = Model::new(GROUP, 2, profile, &[]) else { return };
+fn c_tests_pass(profile: &str, options: &[&str], tests: &[(&str, u32)]) {
+    let Some(model) = Model::new(GROUP, 2, profile, options) else { return };
     let run = |&(name, ranks): &(&str, u32)| {
         let scratch = Scratch::default();
         let program =
@@ -83,6 +85,7 @@ fn c_tests_pass(profile: &str, tests: &[(&str, u32)]) {
     };
     let failures = Vec::from_iter(tests.iter().filter_map(run));
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+    assert_eq!(["overruns", "unmapped_accesses"].map(|name| model.counts().total(name)), [0, 0]);
 }
 
 fn lammps_gives_its_usual_figures(profile: &str) {
@@ -96,7 +99,7 @@ fn lammps_gives_its_usual_figures(profile: &str) {
 
 /// Waits until the rails have carried more than probes would. On `eight-rails`, the management port is none of them.
 #[track_caller]
-fn expect_traffic(model: &Model, profile: &str, context: impl Fn() -> String) {
+fn expect_traffic(model: &Model, profile: &str, job: &Running) {
     let bytes = || {
         let counts = model.counts();
         let slow = if profile == "eight-rails" { counts.of_port(0, "mlx5_0:1", "bytes_sent") } else { 0 };
@@ -104,49 +107,57 @@ fn expect_traffic(model: &Model, profile: &str, context: impl Fn() -> String) {
     };
     let before = bytes();
     let is_used = wait_until(Duration::from_secs(60), || bytes() > before + (16 << 20));
-    assert!(is_used, "the rails are idle: {}", context());
+    assert!(is_used, "the rails are idle: {}", job.stdout());
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Rails {
+    /// The one that carries the checked messages.
+    Busiest,
+    All,
 }
 
 /// Checked messages and one-sided updates go through a fault of `node1`, and come back to RDMA after it.
-fn fault_is_outlived(profile: &str, kind: &str, rails: &str, direction: &str) {
+fn fault_is_outlived(profile: &str, kind: &str, rails: Rails, direction: &str) {
     let Some(model) = Model::new(GROUP, 2, profile, &[]) else { return };
     let scratch = Scratch::default();
-    let start = |name, arguments| {
+    let start = |name, arguments, first_words| {
         let job = model.mpirun(1).args(["sh", "-c", &format!("exec \"$0\" {arguments} 2>&1")]);
-        job.arg(compile(name, Abi::Standard)).directory(scratch.path()).deadline(120).start()
+        let job = job.arg(compile(name, Abi::Standard)).directory(scratch.path()).deadline(120).start();
+        job.expect(first_words, 1);
+        job
     };
-    let (mut soak, mut counter) = (start("soak", "1000 stop"), start("engine/counter", "stop"));
-    soak.expect("connected", 1);
-    counter.expect("counting", 1);
-    let fault = format!("{kind} node1 {rails} {direction}").trim().to_owned();
-    let context = || format!("{fault}\n{}", soak.stdout());
-    expect_traffic(&model, profile, context);
+    let mut soak = start("soak", "1000 stop", "connected");
+    expect_traffic(&model, profile, &soak);
+    let counts = model.counts();
+    let port = if rails == Rails::All { "all" } else { counts.busiest_port(1, "sends") };
+    let mut counter = start("engine/counter", "stop", "counting");
+    let fault = format!("{kind} node1 {port} {direction}").trim().to_owned();
+    print!("{profile}: {fault}: ");
     model.fault(&fault);
-    if rails == "all" {
-        soak.expect("traffic moved to", 1);
-        counter.expect("traffic moved to", 1);
-    } else {
-        expect_traffic(&model, profile, context);
+    soak.expect("traffic moved to", 1);
+    match rails {
+        Rails::Busiest => expect_traffic(&model, profile, &soak),
+        Rails::All => counter.expect("traffic moved to", 1),
     }
     model.fault("heal node1 all");
-    expect_traffic(&model, profile, context);
+    expect_traffic(&model, profile, &soak);
     scratch.file("stop", "");
     let (soaked, counted) = (soak.wait(), counter.wait());
-    assert!(counted.succeeded().contains("the counters are exact"), "{fault}: {}", counted.transcript);
-    let checked = soaked.succeeded().lines().find(|line| line.starts_with("checked"));
-    println!("{profile}: {fault}: {}", checked.unwrap());
-    assert!(rails == "all" || !soaked.stdout.contains("TCP"), "{fault}: {}", soaked.transcript);
+    assert!(counted.succeeded().contains("the counters are exact"), "{}", counted.transcript);
+    println!("{}", soaked.succeeded().lines().find(|line| line.starts_with("checked")).unwrap());
+    assert!(rails == Rails::All || !soaked.stdout.contains("TCP"), "{}", soaked.transcript);
 }
 
 fn link_faults_are_outlived(profile: &str) {
     for (kind, rails, direction) in [
-        ("cut", "0", ""),
-        ("down", "1", ""),
-        ("cut", "all", ""),
-        ("cut", "all", "tx"),
-        ("cut", "all", "rx"),
-        ("down", "all", ""),
-        ("remove", "all", ""),
+        ("cut", Rails::Busiest, ""),
+        ("down", Rails::Busiest, ""),
+        ("cut", Rails::All, ""),
+        ("cut", Rails::All, "tx"),
+        ("cut", Rails::All, "rx"),
+        ("down", Rails::All, ""),
+        ("remove", Rails::All, ""),
     ] {
         fault_is_outlived(profile, kind, rails, direction);
     }
@@ -168,7 +179,7 @@ macro_rules! on_profiles {
             #[test]
             #[ignore = "it takes a minute: make model runs it"]
             fn the_c_tests_pass() {
-                super::c_tests_pass($profile, &super::C_TESTS);
+                super::c_tests_pass($profile, &[], &super::C_TESTS);
             }
 
             #[test]
@@ -197,14 +208,23 @@ on_profiles! {
 
 #[test]
 fn a_sample_of_the_c_tests_passes() {
-    for profile in ["mlx4-ib", "mlx5-ib", "mlx5-roce"] {
-        c_tests_pass(profile, &C_TESTS[..2]);
+    for profile in PROFILES {
+        c_tests_pass(profile, &[], &[("p2p", 4), ("absent_target", 2)]);
+    }
+}
+
+/// Without a limit on its rate, the model has carried a request out by the time that it is posted.
+#[test]
+#[ignore = "it takes a minute: make model runs it"]
+fn the_c_tests_pass_when_transfers_take_time() {
+    for profile in ["mlx5-ib", "irdma-roce"] {
+        c_tests_pass(profile, &["--gigabits", "2"], &C_TESTS);
     }
 }
 
 #[test]
 fn requests_whose_acknowledgements_are_lost_take_effect_once() {
-    fault_is_outlived("mlx5-ib", "cut", "all", "tx");
+    fault_is_outlived("mlx5-ib", "cut", Rails::All, "tx");
 }
 
 /// A pair waits seconds for its block, and connecting them all takes seconds too.
