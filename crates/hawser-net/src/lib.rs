@@ -57,4 +57,4 @@ pub use link_test::LinkTest;
 pub use network::{Full, Network, Offer, Sink, Usage};
 pub use notice::{Notice, PathEvent};
 pub use rail::Direction;
-pub use verbs::{AMPLE_MEMLOCK, Mismatch};
+pub use verbs::{AMPLE_MEMLOCK, Mismatch, caches_host_memory};

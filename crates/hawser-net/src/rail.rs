@@ -175,6 +175,9 @@ pub(crate) trait Events {
 
     /// Passes a resource on to [`Connector::dispose`].
     fn dispose(&mut self, resource: Box<dyn Send>);
+
+    /// The text of a [`Notice::Limit`](crate::Notice::Limit).
+    fn met_limit(&mut self, _notice: String) {}
 }
 
 /// A connection that either side dialled.

@@ -3,6 +3,9 @@
 //! Ranges are registered with `userfaultfd` for write protection, which is never turned on, so no access
 //! ever faults. The thread that changes a watched range is held until the event has been read. It may hold
 //! the allocator's lock meanwhile, so the reading thread never allocates and takes no lock.
+//!
+//! Registering for missing pages, which more kernels allow, would not do. Without privilege a system call that
+//! touches such a page fails, and a watched mapping gains them with no event when `mremap` grows it in place.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -11,6 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 const USER_MODE_ONLY: i32 = 1;
 const API_VERSION: u64 = 0xAA;
@@ -26,6 +30,8 @@ const MODE_WRITE_PROTECT: u64 = 2;
 const OFFERS_ZERO_PAGES: u64 = 1 << 4;
 const EVENT_REMAP: u8 = 0x14;
 const CHANGES: usize = 256;
+/// How often to let the threads run that a change is waiting for.
+const MOST_YIELDS: usize = 16;
 
 struct Shared {
     fd: OwnedFd,
@@ -48,6 +54,17 @@ impl Shared {
             0 => Ok(words),
             _ => Err(std::io::Error::last_os_error()),
         }
+    }
+
+    /// Tries a page that is never unmapped, since no thread reads the events yet.
+    fn can_watch(&self) -> bool {
+        let (page, rights) = (rustix::param::page_size(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: a new mapping, which nothing touches.
+        let Ok(start) = (unsafe { mmap_anonymous(std::ptr::null_mut(), page, rights, MapFlags::PRIVATE) })
+        else {
+            return false;
+        };
+        self.request(UFFDIO_REGISTER, [start.addr() as u64, page as u64, MODE_WRITE_PROTECT, 0]).is_ok()
     }
 
     fn record_changes(&self) {
@@ -73,7 +90,7 @@ impl Shared {
 }
 
 impl UnmapMonitor {
-    /// `None` before Linux 5.11, or where the system call is refused.
+    /// `None` before Linux 5.11, where the system call is refused, and where the kernel lacks write protection.
     pub fn start() -> Option<Self> {
         // SAFETY: the call takes only flags.
         let fd = unsafe {
@@ -84,6 +101,7 @@ impl UnmapMonitor {
         let changes = std::array::from_fn(|_| Default::default());
         let shared = Arc::new(Shared { fd, reading: false.into(), changes, recorded: 0.into() });
         shared.request(UFFDIO_API, [API_VERSION, FEATURES, 0]).ok()?;
+        shared.can_watch().then_some(())?;
         let (reader, (ready, started)) = (Arc::clone(&shared), std::sync::mpsc::channel::<()>());
         crate::thread::spawn_without_signals("hawser-unmaps", move || {
             drop(ready);
@@ -126,27 +144,34 @@ impl UnmapMonitor {
         let _ = self.shared.request(UFFDIO_UNREGISTER, [pages.start as u64, pages.len() as u64]);
     }
 
-    /// Whether [`Self::take_changes`] would report anything. It makes no system call.
-    pub fn has_changes(&self) -> bool {
-        self.shared.recorded.load(SeqCst) != self.taken
-    }
-
-    /// Reports a range for every change begun before this call, or all of memory if it has lost track.
-    pub fn take_changes(&mut self, mut changed: impl FnMut(Range<usize>)) {
-        let shared = &*self.shared;
-        // Another thread may have unmapped a range whose event is not even queued yet. The kernel then
-        // answers any request with "try again", even this empty one.
-        let unsettled = shared
-            .request(UFFDIO_WRITEPROTECT, [0; 3])
-            .is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN));
-        while shared.reading.load(SeqCst) {
+    /// Waits until [`Self::take_changes`] has every change that was begun before this call. False if other threads
+    /// keep making more.
+    ///
+    /// This takes a system call, and nothing else can tell. The kernel frees an unmapped address before it queues the
+    /// event, so a second thread may have mapped it again, and filled it, before any thread has been told. Meanwhile
+    /// the kernel answers any request with "try again", even this empty one.
+    pub fn settle(&self) -> bool {
+        let is_settled = |_| {
+            let outcome = self.shared.request(UFFDIO_WRITEPROTECT, [0; 3]);
+            let is_changing = outcome.is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN));
+            is_changing.then(std::thread::yield_now).is_none()
+        };
+        let is_settled = (0..MOST_YIELDS).any(is_settled);
+        while is_settled && self.shared.reading.load(SeqCst) {
             std::thread::yield_now();
         }
+        is_settled
+    }
+
+    /// Reports a range for every change recorded since the last call, or all of memory if it has lost track. It
+    /// makes no system call.
+    pub fn take_changes(&mut self, mut changed: impl FnMut(Range<usize>)) {
+        let shared = &*self.shared;
         let first = std::mem::replace(&mut self.taken, shared.recorded.load(SeqCst));
         for [start, end] in (first..self.taken).take(CHANGES).map(|index| &shared.changes[index % CHANGES]) {
             changed(start.load(SeqCst)..end.load(SeqCst));
         }
-        if unsettled || shared.recorded.load(SeqCst) - first >= CHANGES {
+        if shared.recorded.load(SeqCst) - first >= CHANGES {
             changed(0..usize::MAX);
         }
     }

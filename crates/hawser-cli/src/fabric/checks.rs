@@ -73,7 +73,9 @@ fn memlock(host: &HostReport) -> Option<Finding> {
     let bytes = host.memlock.filter(|bytes| *bytes < AMPLE_MEMLOCK && matters)?;
     let summary = match host.used_ports().count() {
         0 => "A job may lock too little memory for RDMA, so it would use TCP.",
-        _ => "A job may lock so little memory that RDMA uses small pools and copies long messages.",
+        _ => {
+            "A job may lock so little memory that RDMA copies long messages, and has small pools and few connections."
+        }
     };
     Some(warning(
         "memlock-limit",
@@ -387,10 +389,10 @@ mod tests {
     }
 
     #[test]
-    fn low_limits_and_another_version_are_found_and_the_usual_limits_are_not() {
-        let usual = HostReport { memlock: Some(8 << 20), open_files: Some(4096), ..host("a") };
+    fn low_limits_and_another_version_are_found_and_ample_limits_are_not() {
+        let usual = HostReport { memlock: Some(256 << 20), open_files: Some(4096), ..host("a") };
         let odd =
-            HostReport { memlock: Some(64 << 10), open_files: Some(256), version: "0".into(), ..host("b") };
+            HostReport { memlock: Some(8 << 20), open_files: Some(256), version: "0".into(), ..host("b") };
         assert_eq!(
             findings(&[usual, odd]),
             ["launcher-library-mismatch at b", "memlock-limit at b", "open-files-limit at b"]

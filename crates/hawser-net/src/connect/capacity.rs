@@ -65,7 +65,7 @@ mod tests {
             vec![PortCapacity {
                 queue_pairs_of_device,
                 queue_pairs_of_rank: u64::MAX,
-                locked_bytes_each: 20 << 10,
+                locked_bytes_each: 32 << 10,
             }]
         };
         let host = || Resources {
@@ -79,7 +79,7 @@ mod tests {
             [128, 256].map(|ranks| Resources { ports: port(1 << 18), ..host() }.limit(ranks)),
             [1536, 768]
         );
-        assert_eq!(Resources { ports: port(1 << 18), lockable_bytes: 8 << 20, ..host() }.limit(1), 204);
+        assert_eq!(Resources { ports: port(1 << 18), lockable_bytes: 8 << 20, ..host() }.limit(1), 128);
         assert_eq!(
             [1024, 4096].map(|descriptors| Resources { descriptors, ..host() }.limit(128)),
             [384, 1536]

@@ -127,6 +127,10 @@ impl<S: Sink> Events for Inbound<'_, S> {
     fn dispose(&mut self, resource: Box<dyn Send>) {
         self.state.to_dispose.push(resource);
     }
+
+    fn met_limit(&mut self, notice: String) {
+        self.state.notices.push(crate::Notice::Limit(notice));
+    }
 }
 
 impl State {

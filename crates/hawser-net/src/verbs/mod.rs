@@ -7,10 +7,9 @@
 //!
 //! `opening` opens a port, `pairing` decides which two can talk, `sharing` spreads traffic over them, and `port`
 //! connects queue pairs. `post` sends, `receive` receives, and `credits` keeps the one in step with the other.
-//! `registration` and `cache` register user memory.
+//! `registration` registers user memory, and caches that.
 
 mod budget;
-mod cache;
 mod credits;
 mod in_flight;
 mod opening;
@@ -35,14 +34,16 @@ use rustc_hash::FxHashMap;
 use self::budget::CompletionBudget;
 use self::credits::Credits;
 use self::in_flight::{InFlight, Operation};
-pub use self::opening::AMPLE_MEMLOCK;
-pub(crate) use self::opening::{Candidate, memlock_notice, open_rail};
+pub(crate) use self::opening::{Candidate, open_rail};
 pub use self::pairing::Mismatch;
 pub(crate) use self::pairing::{Pairing, PortInfo, PortPair, mismatch, pairings};
 use self::port::FarPort;
 pub(crate) use self::port::{Connection, PROBES_TO_FIND_LOSS, Port, QueuePairInfo};
 use self::receive::{MAX_OWN_QUEUES, MOST_SHARED_RECEIVES, OWN_RECEIVES, OwnReceives, SharedReceives};
-use self::registration::Registrar;
+pub use self::registration::caches_host_memory;
+pub use self::registration::memlock::AMPLE_MEMLOCK;
+pub(crate) use self::registration::memlock::notice_at_start as memlock_notice;
+use self::registration::{Registrar, memlock};
 pub(crate) use self::sharing::{set_preferences, stripes};
 use self::slots::{ProbeMemory, RegisteredArena, Slots};
 use crate::pages::Pages;
@@ -371,6 +372,9 @@ impl Rail for VerbsRail {
         });
         if !drained && now >= self.next_sweep {
             self.sweep(now, events);
+        }
+        if let Some(notice) = memlock::take_notice() {
+            events.met_limit(notice);
         }
         adopted || drained
     }

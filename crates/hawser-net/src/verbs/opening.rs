@@ -9,6 +9,7 @@ use hawser_sys::locality::Locality;
 use hawser_sys::verbs::{Device, FULL_MEMBER, PortAttributes};
 use rustix::process::Resource;
 
+use super::registration::with_room;
 use super::slots::SLOT_BYTES;
 use super::{PortInfo, READS_PER_PATH, VerbsRail};
 
@@ -19,8 +20,6 @@ const RECEIVE_SLOTS: usize = 256;
 const MIN_RECEIVE_SLOTS: usize = 8;
 /// The `memlock` that one receive slot needs. Most of the limit is left to queue pairs and to the user's buffers.
 const LIMIT_PER_SLOT: usize = 4 * SLOT_BYTES;
-/// The usual default of `memlock`. From here up, the pools are large enough that the user is not warned.
-pub const AMPLE_MEMLOCK: u64 = 8 << 20;
 
 /// A port that is up.
 pub(crate) struct Candidate {
@@ -78,23 +77,9 @@ pub(crate) fn open_rail(port: &Candidate, sharers: usize) -> io::Result<VerbsRai
     let lockable = limit.map_or(usize::MAX, |bytes| bytes as usize / LIMIT_PER_SLOT);
     let mut slots = (RECEIVE_SLOTS / sharers.min(MAX_SHARERS)).min(lockable / sharers).max(MIN_RECEIVE_SLOTS);
     loop {
-        match VerbsRail::open(port, slots) {
+        match with_room(slots * SLOT_BYTES, || VerbsRail::open(port, slots)) {
             Err(_) if slots / 2 >= MIN_RECEIVE_SLOTS => slots /= 2,
             outcome => return outcome,
         }
     }
-}
-
-/// For a host with a live port, once [`open_rail`] has been tried.
-pub(crate) fn memlock_notice(has_opened: bool) -> Option<String> {
-    let bytes = hawser_sys::limits::memlock_bytes().filter(|&bytes| bytes < AMPLE_MEMLOCK)?;
-    let cost = if has_opened {
-        "low, so RDMA uses small pools and may copy long messages"
-    } else {
-        "too low for RDMA, so TCP is used"
-    };
-    Some(format!(
-        "the memlock limit of {} KiB (ulimit -l) is {cost}. For full speed, set it to unlimited.",
-        bytes >> 10
-    ))
 }

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use super::credits::Credits;
 use super::pairing::Pairing;
 use super::receive::{MAX_OWN_QUEUES, OWN_RECEIVES, OwnReceives};
+use super::registration::with_room_for_connection;
 use super::slots::{ProbeMemory, SLOT_BYTES};
 use super::{HEADER_BYTES, Header, INLINE_BYTES, QUEUE_DEPTH, RECEIVE, work_id};
 use crate::connect::PortCapacity;
@@ -35,8 +36,8 @@ const IWARP_DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
 const IWARP_ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Two, because a dead remote port can block one of them.
 const WORKERS_ON_ETHERNET: usize = 2;
-/// An estimate of the memory that a driver locks for a queue pair of our depth.
-const QUEUE_PAIR_BYTES: usize = 20 << 10;
+/// What mlx5 locks for a send queue of our depth and inline size: 64 requests of 384 bytes, rounded up.
+const QUEUE_PAIR_BYTES: usize = 32 << 10;
 
 pub(crate) struct Port {
     pub(super) number: u8,
@@ -173,13 +174,15 @@ impl Port {
             let limit = format!("a port with no shared receive queue takes {MAX_OWN_QUEUES} connections");
             return Err(io::Error::other(limit));
         }
-        let pair = QueuePair::new(Arc::clone(&self.queues), QUEUE_DEPTH + 1, INLINE_BYTES, own_slots)?;
+        let pair = with_room_for_connection(|| {
+            QueuePair::new(Arc::clone(&self.queues), QUEUE_DEPTH + 1, INLINE_BYTES, own_slots)
+        })?;
         let serial = self.unadopted().serials.take();
         self.unadopted().early.insert(serial, EarlyData::default());
         let probe_memory = self.probe_memory.address_and_key();
         let identity = QueuePairInfo { queue_pair: pair.number(), serial, probe_memory, iwarp_port: 0 };
-        let own_receives =
-            (own_slots > 0).then(|| OwnReceives::open(device, self.number, &pair, serial)).transpose();
+        let open = || OwnReceives::open(device, self.number, &pair, serial);
+        let own_receives = (own_slots > 0).then(|| with_room_for_connection(open)).transpose();
         let mut connection = Connection {
             port: Arc::clone(self),
             pair: Some(pair),

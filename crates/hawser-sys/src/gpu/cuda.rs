@@ -1,6 +1,7 @@
 //! NVIDIA's driver, `libcuda.so.1`, as `cuda.h` declares it.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
 
 use libloading::os::unix::Library;
 
@@ -16,6 +17,7 @@ const ATTRIBUTE_IS_MANAGED: c_int = 8;
 const ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
 const MEMORY_TYPE_DEVICE: u64 = 2;
 const MEMORY_TYPE_UNIFIED: c_int = 4;
+const RANGE_HANDLE_DMA_BUF: c_int = 1;
 const HOST_ALLOC_PORTABLE: c_uint = 1;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const IPC_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
@@ -58,6 +60,8 @@ functions! {
     cuIpcGetMemHandle(*mut IpcHandle, usize) -> c_int;
     cuIpcOpenMemHandle_v2 or cuIpcOpenMemHandle(*mut usize, IpcHandle, c_uint) -> c_int;
     cuIpcCloseMemHandle(usize) -> c_int;
+    [optional]
+    cuMemGetHandleForAddressRange(*mut c_int, usize, usize, c_int, u64) -> c_int;
 }
 
 pub(super) fn bind(library: &Library) -> Option<Box<dyn Driver>> {
@@ -197,6 +201,15 @@ impl Driver for Cuda {
             checked(unsafe { (self.cuMemGetAddressRange_v2)(start, bytes, address) })
         })
         .map(Into::into)
+    }
+
+    fn export_dma_buf(&self, start: usize, bytes: usize) -> Option<(OwnedFd, u64)> {
+        let export = self.cuMemGetHandleForAddressRange?;
+        // SAFETY: it stores a new descriptor, which nothing else owns.
+        unsafe {
+            let file = stored(|file| checked(export(file, start, bytes, RANGE_HANDLE_DMA_BUF, 0))).ok()?;
+            Some((OwnedFd::from_raw_fd(file), 0))
+        }
     }
 
     fn export(&self, start: usize) -> Outcome<IpcHandle> {

@@ -1,6 +1,7 @@
 //! What Hawser asks of either vendor's driver. Addresses are numbers here, since the CPU may not follow them.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::os::fd::OwnedFd;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -99,6 +100,9 @@ pub(super) trait Driver: Send + Sync {
     /// The start and the length of the allocation that holds `address`.
     fn allocation_range(&self, address: usize) -> Outcome<(usize, usize)>;
 
+    /// A dma-buf that holds these whole pages, and where in it they start.
+    fn export_dma_buf(&self, start: usize, bytes: usize) -> Option<(OwnedFd, u64)>;
+
     fn export(&self, start: usize) -> Outcome<IpcHandle>;
 
     fn open(&self, handle: IpcHandle) -> Outcome<usize>;
@@ -108,12 +112,17 @@ pub(super) trait Driver: Send + Sync {
     unsafe fn close(&self, mapping: usize) -> Outcome<()>;
 }
 
-/// Declares a table of functions, each of which may go by an older name. Pointers that Rust never follows are `usize`.
+/// Declares a table of functions, each of which may go by an older name. Those after `[optional]` are missing from
+/// older releases. Pointers that Rust never follows are `usize`.
 macro_rules! functions {
-    ($table:ident: $($name:ident $(or $older:ident)?($($argument:ty),*) -> $result:ty;)*) => {
+    (
+        $table:ident: $($name:ident $(or $older:ident)?($($argument:ty),*) -> $result:ty;)*
+        [optional] $($newer:ident($($newer_argument:ty),*) -> $newer_result:ty;)*
+    ) => {
         #[allow(non_snake_case, reason = "these are the driver's names")]
         struct $table {
             $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
+            $($newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*
         }
 
         impl $table {
@@ -123,6 +132,8 @@ macro_rules! functions {
                         // SAFETY: the vendor's header gives the function this signature.
                         unsafe { library.get(name.as_bytes()) }.ok().map(|function| *function)
                     })?,)*
+                    // SAFETY: as above.
+                    $($newer: unsafe { library.get(stringify!($newer).as_bytes()) }.ok().map(|function| *function),)*
                 })
             }
         }

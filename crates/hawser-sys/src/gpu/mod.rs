@@ -7,6 +7,8 @@ mod rocm;
 mod stage;
 
 use std::ffi::c_int;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
@@ -119,6 +121,22 @@ impl Gpu {
     pub fn pci_address(&self) -> Option<String> {
         let text = driver::stored(|text| self.driver.pci_address(self.home.ordinal, text)).ok()?;
         Some(std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.to_lowercase())
+    }
+
+    /// Whether `address` lies in the allocation of that number, which it no longer does once that is freed.
+    pub fn holds(&self, allocation: u64, address: usize) -> bool {
+        self.driver.allocation_id(address) == Some(allocation)
+    }
+
+    /// The addresses of the allocation that holds this one.
+    pub fn allocation_around(&self, address: usize) -> Option<Range<usize>> {
+        let (start, bytes) = self.current(|driver| driver.allocation_range(address)).ok()?;
+        Some(start..start + bytes)
+    }
+
+    /// A dma-buf that holds these whole pages, and where in it they start. `None` if the driver makes none.
+    pub fn export_dma_buf(&self, pages: &Range<usize>) -> Option<(OwnedFd, u64)> {
+        self.current(|driver| Ok(driver.export_dma_buf(pages.start, pages.len()))).ok()?
     }
 
     /// Managed memory moves, and so cannot be lent.

@@ -1,7 +1,8 @@
 //! AMD's runtime, `libamdhip64.so`, as `hip_runtime_api.h` of ROCm 5 and later declares it.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
-use std::sync::OnceLock;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::{LazyLock, OnceLock};
 
 use libloading::os::unix::Library;
 use zerocopy::FromBytes;
@@ -54,7 +55,19 @@ functions! {
     hipIpcGetMemHandle(*mut IpcHandle, usize) -> c_int;
     hipIpcOpenMemHandle(*mut usize, IpcHandle, c_uint) -> c_int;
     hipIpcCloseMemHandle(usize) -> c_int;
+    [optional]
+    // Of the HSA runtime, which HIP links. HIP's own call does not say where in the file the memory starts.
+    hsa_amd_portable_export_dmabuf(usize, usize, *mut c_int, *mut u64) -> c_int;
 }
+
+/// Without these options the kernel cannot let an adapter reach a dma-buf that stays on the GPU. Where its
+/// configuration cannot be read, as in a container, the registration is left to tell.
+static KERNEL_LENDS_DMA_BUFS: LazyLock<bool> = LazyLock::new(|| {
+    let path = format!("/boot/config-{}", rustix::system::uname().release().to_string_lossy());
+    std::fs::read_to_string(path).map_or(true, |config| {
+        config.contains("\nCONFIG_PCI_P2PDMA=y") && !config.contains("# CONFIG_DMABUF_MOVE_NOTIFY is not set")
+    })
+});
 
 struct Rocm {
     hip: Hip,
@@ -173,6 +186,16 @@ impl Driver for Rocm {
             self.checked(unsafe { (self.hip.hipMemGetAddressRange)(start, bytes, address) })
         })?;
         if bytes == usize::MAX { Err(ERROR_NOT_FOUND) } else { Ok((start, bytes)) }
+    }
+
+    fn export_dma_buf(&self, start: usize, bytes: usize) -> Option<(OwnedFd, u64)> {
+        let export = self.hip.hsa_amd_portable_export_dmabuf.filter(|_| *KERNEL_LENDS_DMA_BUFS)?;
+        let mut offset = 0;
+        // SAFETY: it stores an offset and a new descriptor, which nothing else owns.
+        unsafe {
+            let file = stored(|file| checked(export(start, bytes, file, &mut offset))).ok()?;
+            Some((OwnedFd::from_raw_fd(file), offset))
+        }
     }
 
     fn export(&self, start: usize) -> Outcome<IpcHandle> {

@@ -91,6 +91,6 @@ impl Device {
     pub fn time_registration(self: &Arc<Self>, bytes: usize) -> io::Result<Duration> {
         let mut memory = vec![1u8; bytes];
         // SAFETY: each region is dropped at once, before the memory.
-        time(|| unsafe { self.register(memory.as_mut_ptr(), bytes, Rights::DeviceWrites) }.map(drop))
+        time(|| unsafe { self.register_buffer(memory.as_mut_ptr(), bytes, Rights::DeviceWrites) }.map(drop))
     }
 }

@@ -137,6 +137,7 @@ constants! {
     IBV_ACCESS_LOCAL_WRITE: c_int = 1;
     IBV_ACCESS_REMOTE_WRITE: c_int = 2;
     IBV_ACCESS_REMOTE_READ: c_int = 4;
+    IBV_ACCESS_RELAXED_ORDERING: c_int = 1 << 20;
     IBV_QPT_RC: u32 = 2;
     IBV_QPS_INIT: u32 = 1;
     IBV_QPS_RTR: u32 = 2;

@@ -11,24 +11,34 @@ use super::ffi::*;
 /// Set while the library loads, which the lock around that orders before any use.
 pub(super) static PINS_SURVIVE_FORK: AtomicBool = AtomicBool::new(false);
 
+/// The symbols after `[optional]` are missing from older releases.
 macro_rules! library {
-    ($library:ident: $($name:ident $version:literal: fn($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    (
+        $library:ident: $($name:ident $version:literal: fn($($argument:ty),*) $(-> $result:ty)?;)*
+        $([optional] $($newer:ident $newer_version:literal: fn($($newer_argument:ty),*) -> $newer_result:ty;)*)?
+    ) => {
         pub struct $library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $($(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*)?
         }
 
         impl $library {
             fn resolve(handle: Opaque) -> Option<Self> {
                 Some(Self {
-                    $($name: {
-                        let name = CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()).ok()?;
-                        let symbol = symbol(handle, name, $version)?;
-                        // SAFETY: that version of the symbol has this signature.
-                        unsafe { std::mem::transmute::<Opaque, unsafe extern "C" fn($($argument),*) $(-> $result)?>(symbol) }
-                    },)*
+                    $($name: function!(handle, $name, $version, fn($($argument),*) $(-> $result)?)?,)*
+                    $($($newer: function!(handle, $newer, $newer_version, fn($($newer_argument),*) -> $newer_result),)*)?
                 })
             }
         }
+    };
+}
+
+macro_rules! function {
+    ($handle:ident, $name:ident, $version:literal, $($signature:tt)*) => {
+        symbol($handle, CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()).ok()?, $version).map(|symbol| {
+            // SAFETY: that version of the symbol has this signature.
+            unsafe { std::mem::transmute::<Opaque, unsafe extern "C" $($signature)*>(symbol) }
+        })
     };
 }
 
@@ -61,6 +71,9 @@ library! {
     ibv_modify_qp c"IBVERBS_1.1": fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp c"IBVERBS_1.1": fn(*mut ibv_qp) -> c_int;
     ibv_wc_status_str c"IBVERBS_1.1": fn(u32) -> *const c_char;
+    [optional]
+    ibv_reg_mr_iova2 c"IBVERBS_1.8": fn(Opaque, *mut c_void, usize, u64, c_int) -> *mut ibv_mr;
+    ibv_reg_dmabuf_mr c"IBVERBS_1.12": fn(Opaque, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 }
 
 library! {
@@ -172,7 +185,8 @@ mod tests {
         // SAFETY: as in `load`.
         let handle = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
         assert!(!handle.is_null(), "libibverbs is not installed");
-        assert!(Library::resolve(handle).is_some());
+        let library = Library::resolve(handle).unwrap();
+        assert!(library.ibv_reg_mr_iova2.is_some() && library.ibv_reg_dmabuf_mr.is_some());
         assert!(ManagerLibrary::get().is_some(), "librdmacm is not installed, or lacks a symbol");
     }
 }

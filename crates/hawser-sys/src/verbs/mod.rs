@@ -8,6 +8,7 @@ mod ffi;
 mod library;
 mod manager;
 mod queues;
+mod region;
 mod sysfs;
 mod work;
 
@@ -24,6 +25,7 @@ pub use self::benchmark::Limits;
 use self::ffi::*;
 use self::library::Library;
 pub use self::manager::{CmId, ConnectParams};
+pub use self::region::{Region, Rights};
 use self::sysfs::DeviceFiles;
 pub use self::sysfs::{is_meant_for_rdma, port_names};
 
@@ -46,6 +48,7 @@ pub struct Device {
     /// Its entry in sysfs, which goes at the start of a removal.
     entry: Option<PathBuf>,
     events: Mutex<Events>,
+    unsupported: region::Unsupported,
 }
 
 /// The state that a device's asynchronous events add up to.
@@ -152,6 +155,7 @@ impl Device {
                 is_iwarp,
                 entry,
                 events: Mutex::default(),
+                unsupported: Default::default(),
             };
             rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*context).async_fd), true).ok()?;
             check((library.ibv_query_device)(context, &mut device.attributes)).ok()?;
@@ -309,33 +313,6 @@ impl Device {
     pub fn pins_survive_fork(&self) -> bool {
         library::PINS_SURVIVE_FORK.load(std::sync::atomic::Ordering::Relaxed)
     }
-
-    /// Pins memory and lets the device use it.
-    ///
-    /// # Safety
-    /// The memory must stay valid for as long as the region lives.
-    pub unsafe fn register(
-        self: &Arc<Self>,
-        start: *mut u8,
-        length: usize,
-        rights: Rights,
-    ) -> io::Result<Region> {
-        let access = match rights {
-            // On iWARP the answer to a read arrives as the peer's write.
-            Rights::DeviceWrites if self.is_iwarp => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
-            Rights::DeviceWrites => IBV_ACCESS_LOCAL_WRITE,
-            Rights::PeerReads => IBV_ACCESS_REMOTE_READ,
-            Rights::PeerReadsAndWrites => {
-                IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE
-            }
-        };
-        // SAFETY: as the caller promises.
-        let region =
-            created(unsafe { (self.library.ibv_reg_mr)(self.domain, start.cast(), length, access) })?;
-        // SAFETY: the region has just been made.
-        let ibv_mr { lkey, rkey, .. } = unsafe { *region };
-        Ok(Region { device: Arc::clone(self), region: Some(region), local_key: lkey, remote_key: rkey })
-    }
 }
 
 /// The entries in use of a table of partition keys. Each one that is read costs a firmware command, and nearly all
@@ -372,41 +349,6 @@ impl Drop for Device {
             }
             (self.library.ibv_close_device)(self.context);
         }
-    }
-}
-
-/// What may be done to registered memory, beyond the device reading it for a send.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rights {
-    DeviceWrites,
-    PeerReads,
-    PeerReadsAndWrites,
-}
-
-pub struct Region {
-    device: Arc<Device>,
-    region: Option<*mut ibv_mr>,
-    pub local_key: u32,
-    pub remote_key: u32,
-}
-
-// SAFETY: libibverbs objects may be used from any thread.
-unsafe impl Send for Region {}
-
-impl Region {
-    /// Once this succeeds, the device can no longer touch the memory.
-    pub fn deregister(&mut self) -> io::Result<()> {
-        // SAFETY: the region is live, and is forgotten here.
-        self.region
-            .take()
-            .map_or(Ok(()), |region| check(unsafe { (self.device.library.ibv_dereg_mr)(region) }))
-    }
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        // A caller that must know the outcome has called `deregister` itself.
-        let _ = self.deregister();
     }
 }
 

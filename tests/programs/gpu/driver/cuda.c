@@ -94,3 +94,10 @@ int cuIpcCloseMemHandle(char *start) { return IN_CONTEXT(release(start)); }
 int cuIpcOpenMemHandle_v2(char **start, struct handle handle, unsigned flags) {
     return flags == 1 ? IN_CONTEXT(import_memory(start, handle, CURRENT)) : INVALID_VALUE;
 }
+
+/* The real driver's file starts at the address, which ours can only for the first of an allocation. */
+int cuMemGetHandleForAddressRange(int *file, char *start, size_t bytes, int type, unsigned long long flags) {
+    size_t offset;
+    if (type != 1 || flags || start != find(start).start) return INVALID_VALUE;
+    return IN_CONTEXT(export_pages(start, bytes, file, &offset));
+}

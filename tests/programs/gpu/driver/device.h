@@ -173,6 +173,16 @@ static int export_memory(struct handle *handle, char *start) {
     return found.kind == PLAIN && found.start == start ? SUCCESS : INVALID_VALUE;
 }
 
+/* An allocation's own file stands in for its dma-buf. */
+static inline int export_pages(char *start, size_t bytes, int *file, size_t *offset) {
+    struct allocation found = find(start);
+    size_t page = getpagesize();
+    require(((size_t)start | bytes) % page == 0, "a dma-buf is asked for part of a page");
+    if (found.kind != PLAIN || start + bytes >= found.start + found.bytes + page) return INVALID_VALUE;
+    *file = fcntl(found.file, F_DUPFD_CLOEXEC, 0), *offset = start - found.start;
+    return SUCCESS;
+}
+
 /* With TEST_GPU_APART set, no device can reach another process's memory. */
 static int import_memory(char **start, struct handle handle, int device) {
     LOCKED;

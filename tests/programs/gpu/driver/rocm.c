@@ -84,3 +84,9 @@ int hipIpcCloseMemHandle(char *start) { return noted(release(start)); }
 int hipIpcOpenMemHandle(char **start, struct handle handle, unsigned flags) {
     return noted(flags == (ROCM < 6 ? 0 : 1) ? import_memory(start, handle, current) : INVALID_VALUE);
 }
+
+#if ROCM >= 6
+int hsa_amd_portable_export_dmabuf(char *start, size_t bytes, int *file, size_t *offset) {
+    return export_pages(start, bytes, file, offset);
+}
+#endif

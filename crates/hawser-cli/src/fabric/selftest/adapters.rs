@@ -28,6 +28,8 @@ pub struct Grants {
     pub shared_receive_queues: u32,
     pub regions: u32,
     pub reads_in_flight: u32,
+    /// Whether the kernel allows the cache for host memory.
+    pub caches_registrations: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -85,6 +87,7 @@ fn read_port(port: &Port, device: &Arc<Device>, attributes: &PortAttributes) -> 
         shared_receive_queues: limits.shared_receive_queues,
         regions: limits.regions,
         reads_in_flight: limits.reads_in_flight,
+        caches_registrations: hawser_net::caches_host_memory(device),
     };
     let microseconds = |time: Duration| time.as_nanos() as f64 / 1e3;
     let costs = Costs {

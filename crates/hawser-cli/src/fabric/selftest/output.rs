@@ -50,12 +50,13 @@ fn describe(Adapter { example, ports, grants, costs }: &Adapter) -> String {
     let others = if *ports > 1 { format!(" and {} more like it", ports - 1) } else { String::new() };
     let known = [("board", board), ("firmware", firmware)].into_iter().filter(|(_, text)| !text.is_empty());
     let known = String::from_iter(known.map(|(name, text)| format!(", {name} {text}")));
+    let cached = if grants.caches_registrations { "cached" } else { "not cached" };
     let gigabits = f64::from(grants.megabits) / 1e3;
     format!(
         "{}\n  \
          grants {inline_bytes} bytes inline, {reads_in_flight} reads in flight, {queue_pairs} queue pairs of {queue_depth} requests,\n  \
          {shared_receive_queues} shared receive queues, {completions} completions a queue and {regions} regions\n  \
-         makes {queue_pairs_per_second} queue pairs a second; registering 64 KiB {short}, and 4 MiB {long}\n",
+         makes {queue_pairs_per_second} queue pairs a second; registering 64 KiB {short}, and 4 MiB {long}; that is {cached}\n",
         printable(&format!("{example}{others}: {link_layer} at {gigabits} Gb/s, MTU {mtu_bytes}{known}"))
     )
 }
