@@ -8,10 +8,10 @@
 
 /* Private to Hawser: see hawser-abi's drill.rs. */
 void Hawser_fail_path(int world_rank);
+void Hawser_end_failures(void);
 void Hawser_name_path(int world_rank, char *name, size_t room);
 
-/* A long message is read by RDMA, but not striped: another lane on a failed route would show that route to work. */
-enum { LONG = 192 * KIB, SHORT = 64, SHORTS = 32, NAME = 96, MOST_FAILURES = 10, ATTEMPTS = 3 };
+enum { LONG = MIB, SHORT = 64, SHORTS = 32, NAME = 96, MOST_FAILURES = 16, ATTEMPTS = 5 };
 /* A route is retried at least every 10 s. */
 static const double RETURN_SECONDS = 15;
 enum order { STOP, EXCHANGE, EXCHANGE_AND_FAIL };
@@ -81,19 +81,20 @@ static void drill(void) {
     do {
         strcpy(failed[failures], path);
         step("failing the path over %s", path);
-        /* The other rank dials too, and knows no reason to avoid the route. */
-        for (int attempt = 0; attempt < ATTEMPTS && strcmp(path, failed[failures]) == 0; attempt++) {
+        /* The other rank dials too, and knows no reason to avoid those that have failed. */
+        for (int attempt = 0; attempt < ATTEMPTS && is_among(path, failed, failures + 1); attempt++) {
             double seconds = lead(EXCHANGE_AND_FAIL, path);
             longest = seconds > longest ? seconds : longest;
         }
-        if (strcmp(path, failed[failures]) == 0) break;
+        if (is_among(path, failed, failures + 1)) break;
         remark(", then %s", path);
         failures++;
-    } while (failures < MOST_FAILURES && !strstr(path, "TCP") && !is_among(path, failed, failures));
+    } while (failures < MOST_FAILURES && !strstr(path, "TCP"));
+    Hawser_end_failures();
     figure("longest exchange with a failure in it", longest * 1e3, "ms");
     if (failures == 0) {
         remark(" was connected again, since there is no other route");
-    } else if (!is_among(path, failed, failures)) {
+    } else {
         step("waiting for traffic to return to %s", failed[0]);
         for (double began = MPI_Wtime(); !is_among(path, failed, failures); lead(EXCHANGE, path))
             if (MPI_Wtime() - began > RETURN_SECONDS) fail("it is still on %s after %.0f s", path, RETURN_SECONDS);

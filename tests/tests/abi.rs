@@ -267,7 +267,7 @@ fn every_predefined_object_of_open_mpi_is_exported_at_its_size() {
 }
 
 #[test]
-fn the_libraries_export_each_procedure_twice_their_extensions_and_two_more_names() {
+fn the_libraries_export_each_procedure_twice_their_extensions_and_a_few_private_names() {
     for abi in hawser_gen::Abi::ALL {
         let mut exported = exports(&library(abi));
         for procedure in procedures() {
@@ -294,7 +294,13 @@ fn the_libraries_export_each_procedure_twice_their_extensions_and_two_more_names
         let open_mpis = |name: &str| abi == OpenMpi && name.to_lowercase().starts_with("ompi_");
         exported.retain(|name, _| !open_mpis(name) && !is_fortrans(name) && name != "MPIR_Dup_fn");
         let private: &[&str] = match abi {
-            Standard => &["Hawser_end_job", "Hawser_fail_path", "Hawser_name_path", "Hawser_set_language"],
+            Standard => &[
+                "Hawser_end_failures",
+                "Hawser_end_job",
+                "Hawser_fail_path",
+                "Hawser_name_path",
+                "Hawser_set_language",
+            ],
             _ => &["Hawser_end_job", "Hawser_set_language"],
         };
         assert_eq!(exported.into_keys().collect::<Vec<_>>(), private);

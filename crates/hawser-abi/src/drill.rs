@@ -15,6 +15,15 @@ extern "C" fn hawser_fail_path(rank: c_int) {
     }
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn hawser_end_failures() {
+    if let Ok(mut mpi) = runtime::lock()
+        && let Some(network) = mpi.transports().network()
+    {
+        network.end_failures();
+    }
+}
+
 /// Stores the name of the network path to `rank`, or an empty one if there is none.
 ///
 /// # Safety

@@ -169,13 +169,25 @@ impl Record {
     }
 }
 
-/// The routes that have ever failed, by host. Clones share the table.
+/// The routes that have ever failed, by host. Clones share the records.
 #[derive(Clone, Default)]
-pub(crate) struct RouteHealth(Arc<Mutex<FxHashMap<String, Vec<Record>>>>);
+pub(crate) struct RouteHealth {
+    records: Arc<Mutex<FxHashMap<String, Vec<Record>>>>,
+    /// For `hawser selftest`: the local devices of these count as down, and are not retried.
+    pub barred: Arc<Vec<Route>>,
+}
 
 impl RouteHealth {
     pub fn is_down(&self, host: &str, route: &Route) -> bool {
-        self.with(host, route, |record| record.up_since.is_none()).unwrap_or(false)
+        self.is_barred(route) || self.with(host, route, |record| record.up_since.is_none()).unwrap_or(false)
+    }
+
+    fn is_barred(&self, route: &Route) -> bool {
+        self.barred.iter().any(|barred| match (barred, route) {
+            (Route::Rdma { port: barred, .. }, Route::Rdma { port, .. }) => barred == port,
+            (Route::Tcp { to: barred, .. }, Route::Tcp { to, .. }) => barred == to,
+            _ => false,
+        })
     }
 
     /// Marks the route as down. However many links report one failure, it counts once.
@@ -251,7 +263,7 @@ impl RouteHealth {
             }
             due || record.up_since.is_some()
         };
-        self.with(host, route, claim).unwrap_or(true)
+        !self.is_barred(route) && self.with(host, route, claim).unwrap_or(true)
     }
 
     /// The routes that are down and due for a retry, each claimed as by [`Self::claim`].
@@ -267,7 +279,7 @@ impl RouteHealth {
     }
 
     fn table(&self) -> MutexGuard<'_, FxHashMap<String, Vec<Record>>> {
-        self.0.lock().expect("no thread panics with the lock")
+        self.records.lock().expect("no thread panics with the lock")
     }
 }
 

@@ -16,7 +16,8 @@ fn functions(abi: Abi) -> Vec<(String, String)> {
     if abi == Abi::Standard {
         // For the program of `hawser selftest`.
         functions.extend(
-            ["fail_path", "name_path"].map(|name| (format!("Hawser_{name}"), format!("hawser_{name}"))),
+            ["end_failures", "fail_path", "name_path"]
+                .map(|name| (format!("Hawser_{name}"), format!("hawser_{name}"))),
         );
     }
     for procedure in procedures().into_iter().chain(extensions(abi)) {

@@ -1,11 +1,11 @@
 //! Failures on request, with which `hawser selftest` shows that failover works on a site's own adapters.
 
 use std::io;
+use std::sync::Arc;
 
 use hawser_proto::Peer;
 
 use super::Network;
-use crate::route::RouteFailure;
 
 const CAUSE: &str = "the self-test has closed the path";
 
@@ -16,17 +16,17 @@ impl Network {
         Some((&usage.device, usage.transport))
     }
 
-    /// Acts as if the path to `peer` had reported an error, and its route could not be trusted.
+    /// Acts as if the path to `peer` had reported an error, and its device were down until [`Self::end_failures`].
     pub fn fail_path(&mut self, peer: Peer) {
         let Some(route) = self.state.links.get(peer).and_then(|link| link.working_route()).cloned() else {
             return;
         };
-        let (now, link) = ((self.clock)(), self.state.links.entry(peer));
-        // After a single alarm the same route would be dialled first, and would work.
-        if link.is_waiting() {
-            link.recovery.raise_alarm(RouteFailure { route, cause: CAUSE.into() }, now);
-        }
-        self.path_failed(peer, &io::Error::other(CAUSE), now);
+        Arc::make_mut(&mut self.health.barred).push(route);
+        self.path_failed(peer, &io::Error::other(CAUSE), (self.clock)());
         self.wake_sleepers();
+    }
+
+    pub fn end_failures(&mut self) {
+        self.health.barred = Arc::default();
     }
 }
