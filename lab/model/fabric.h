@@ -284,6 +284,7 @@ void create_fabric(void);
 bool attach_fabric(void);
 struct host *own_host(void);
 void *allocate(size_t bytes);
+void *allocate_zeroed(size_t bytes);
 void release(void *block, size_t bytes);
 void init_lock(pthread_mutex_t *mutex);
 void lock(pthread_mutex_t *mutex);

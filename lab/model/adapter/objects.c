@@ -25,7 +25,7 @@ static uint32_t most_objects(const struct device *device, enum kind kind) {
 static struct object *add_slot(struct device *device, enum kind kind) {
     struct table *table = &device->tables[kind];
     if (table->used == most_objects(device, kind)) return NULL;
-    struct object *object = memset(allocate(SIZES[kind]), 0, SIZES[kind]);
+    struct object *object = allocate_zeroed(SIZES[kind]);
     /* Keys differ between adapters, so that one which is given to the wrong adapter fails. */
     int generation = kind == MR ? (device->index * 13 + device->host->index) % GENERATIONS : 0;
     object->last_number = (table->used + 1) * GENERATIONS + generation;

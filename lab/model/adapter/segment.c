@@ -52,11 +52,11 @@ struct host *own_host(void) {
 
 static int size_class(size_t bytes) { return __builtin_ctzll(power_of_two(MAX(bytes, 64))); }
 
-/* A block that was released before is not zeroed. */
-void *allocate(size_t bytes) {
+static void *take_block(size_t bytes, bool *is_fresh) {
     int class = size_class(bytes);
     lock(&fabric->heap_lock);
     void **block = fabric->free_blocks[class];
+    *is_fresh = !block;
     if (block) {
         fabric->free_blocks[class] = *block;
     } else {
@@ -66,6 +66,15 @@ void *allocate(size_t bytes) {
     }
     unlock(&fabric->heap_lock);
     return block;
+}
+
+void *allocate(size_t bytes) { return take_block(bytes, &(bool){0}); }
+
+/* A fresh block is left untouched, and so takes no memory yet. */
+void *allocate_zeroed(size_t bytes) {
+    bool is_fresh;
+    void *block = take_block(bytes, &is_fresh);
+    return is_fresh ? block : memset(block, 0, bytes);
 }
 
 void release(void *block, size_t bytes) {

@@ -43,7 +43,7 @@ static const struct profile {
 
 /* Each adapter is below a PCIe switch of its own, which on a GPU host it shares with a GPU. */
 static struct device *add_device(struct host *host, const struct profile *profile, int slot, int numa_node) {
-    struct device *device = host->devices[host->device_count] = allocate(sizeof *device);
+    struct device *device = host->devices[host->device_count] = allocate_zeroed(sizeof *device);
     device->host = host, device->index = host->device_count++, device->numa_node = numa_node;
     device->driver = *profile->driver;
     sprintf(device->name, "%s%d", profile->prefix, device->index);

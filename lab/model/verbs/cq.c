@@ -12,10 +12,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *cq_
     struct cq *cq = user->shared = new_object(owner->device, CQ, user);
     if (!cq) return unpin(pinned_bytes), free(user), failure(ENOMEM);
     cq->capacity = entries, cq->mask = power_of_two(entries) - 1, cq->channel_fd = channel ? channel->fd : -1;
-    cq->entries = allocate((cq->mask + 1) * sizeof(struct cqe));
-    /* Reading first leaves fresh pages as they are. */
-    for (uint32_t i = 0; i <= cq->mask; i++)
-        if (cq->entries[i].turn) cq->entries[i].turn = 0;
+    cq->entries = allocate_zeroed((cq->mask + 1) * sizeof(struct cqe));
     cq->is_overrun = false;
     cq->arming = UNARMED;
     cq->head = cq->tail = 0;
