@@ -91,15 +91,26 @@ fn ports_of_different_names_are_paired_when_no_twins_can_talk() {
     assert_eq!(paths_and_notices(&all_pairs(model.mpirun(1), 1024)).0, ["rdma mlx5_0:1", "rdma mlx5_1:1"]);
 }
 
+/// The set-ups of this job keep each adapter busy for several seconds.
+fn slow_firmware_moves_nothing_to_tcp(profile: &str) {
+    const RANKS: u64 = 10;
+    let Some(model) = Model::new(GROUP, 2, profile, &["--firmware-us", "10000"]) else { return };
+    let outcome = all_pairs(model.mpirun(RANKS as u32).env("HAWSER_DEVICES", "mlx5_0"), 1024);
+    assert_eq!(silently_used(&outcome), ["rdma mlx5_0:1"]);
+    let counts = model.counts();
+    assert_eq!(counts.of_port(0, "mlx5_1:1", "opens"), 0, "a device that is left out was opened");
+    // Of two dials that cross, the loser gets no further than its own queue pair.
+    assert!(counts.total("pairs_created") < RANKS * RANKS * 7 / 2, "{}", counts.total("pairs_created"));
+}
+
 #[test]
-fn slow_firmware_delays_a_first_all_to_all_but_moves_none_of_it_to_tcp() {
-    for profile in ["mlx5-ib", "mlx5-roce"] {
-        let Some(model) = Model::new(GROUP, 2, profile, &["--firmware-us", "10000"]) else { return };
-        let outcome = all_pairs(model.mpirun(6).env("HAWSER_DEVICES", "mlx5_0"), 1024);
-        assert_eq!(silently_used(&outcome), ["rdma mlx5_0:1"]);
-        let counts = model.counts();
-        assert_eq!(counts.of_port(0, "mlx5_1:1", "opens"), 0, "a device that is left out was opened");
-    }
+fn slow_firmware_moves_nothing_to_tcp_on_infiniband() {
+    slow_firmware_moves_nothing_to_tcp("mlx5-ib");
+}
+
+#[test]
+fn slow_firmware_moves_nothing_to_tcp_on_roce() {
+    slow_firmware_moves_nothing_to_tcp("mlx5-roce");
 }
 
 #[test]

@@ -57,7 +57,7 @@ pub(super) struct Client {
     /// The peer's rank in its own job, and that job's secret.
     rank: u32,
     secret: Secret,
-    incarnation: u32,
+    pub incarnation: u32,
     port: u16,
     /// The likeliest first.
     pub ips: Vec<IpAddr>,

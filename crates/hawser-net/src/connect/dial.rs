@@ -81,7 +81,15 @@ impl Shared {
                 Err(cause) => loss = Some((&specs[index], cause)),
             }
         }
-        let (errors, mut path) = client.race(&order, is_first, probes).await;
+        let race = client.race(&order, is_first, probes);
+        let outcome = if is_first {
+            self.crossings.dial(peer, client.incarnation, race).await
+        } else {
+            Some(race.await)
+        };
+        // The link has its path, so like a refusal for want of room, this blames no route and is no outage.
+        client.responses().is_full |= outcome.is_none();
+        let (errors, mut path) = outcome.unwrap_or_default();
         let responses = client.responses().clone();
         let failure = |(spec, cause): (&RouteSpec, io::Error)| RouteFailure {
             route: spec.route(&ours, &theirs),

@@ -71,7 +71,7 @@ pub(super) struct Reply {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Refusal {
-    /// The listener is at its limit of connections, and is closing some.
+    /// The listener is at its limit of connections, and is closing some. Or it has just made the path itself.
     Full,
     Failed(String),
     /// Another reply follows. Meanwhile the listener waits for its link, or with `false`, only for its adapter again.

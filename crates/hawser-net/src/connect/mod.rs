@@ -9,6 +9,7 @@
 //! | `hotplug` | Follows the devices as they come and go |
 //! | `capacity` | How many connections the host can hold |
 //! | `dial`, `happy_eyeballs` | List the routes to a peer, and try them in parallel |
+//! | `crossing` | Drops one of two dials that cross |
 //! | `handshake`, `stream` | The authenticated messages that open every connection |
 //! | `client`; `listen`, `server` | The two ends of that handshake |
 //! | `set_up` | Paces the verbs calls of both ends |
@@ -23,6 +24,7 @@ mod adapters;
 mod address;
 mod capacity;
 mod client;
+mod crossing;
 mod dial;
 #[cfg(feature = "sim")]
 mod fuzz;
@@ -56,6 +58,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::address::Address;
 pub(crate) use self::address::share_prefix;
 pub(crate) use self::capacity::PortCapacity;
+use self::crossing::Crossings;
 #[cfg(feature = "sim")]
 pub use self::fuzz::parse_handshake;
 pub use self::host_info::{HostInfo, RailEnd, Reachability, UsablePort};
@@ -205,6 +208,7 @@ impl Endpoint {
             verified_ips: Mutex::default(),
             places: Places::default(),
             set_ups: SetUps::new(segment),
+            crossings: Crossings::default(),
             awaiting_poll: Mutex::default(),
             handler: OnceLock::new(),
             events: Mutex::default(),
@@ -242,6 +246,7 @@ struct Shared {
     verified_ips: Mutex<FxHashSet<IpAddr>>,
     places: Places,
     set_ups: SetUps,
+    crossings: Crossings,
     /// Dropped when the network next takes its events.
     awaiting_poll: Mutex<Vec<Sender<()>>>,
     handler: OnceLock<out_of_band::Handler>,

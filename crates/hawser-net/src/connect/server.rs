@@ -8,6 +8,7 @@ use std::sync::Arc;
 use hawser_proto::Peer;
 use rustix::event::PollFlags;
 
+use super::crossing::Answer;
 use super::handshake::{self, Hello, Refusal, Reply, Service, Transcript};
 use super::set_up::Doubt;
 use super::stream::HandshakeStream;
@@ -33,7 +34,15 @@ impl Shared {
         self.learn(dialler, stream.receive_update(hello.update_bytes).await?);
         stream.receive_padding(hello.padding_bytes).await?;
         let is_for_path = matches!(hello.service, Service::Tcp { .. } | Service::Rdma(..));
-        let place = is_for_path.then(|| self.places.try_take(dialler)).flatten();
+        let crossing = match hello.service {
+            Service::Rdma(..) => {
+                let begin = self.crossings.begin_answer(dialler, hello.incarnation);
+                Some(unless(stream.readable(), begin).await.ok_or_else(no_answer)?)
+            }
+            _ => None,
+        };
+        let is_needless = matches!(crossing, Some(None));
+        let place = (is_for_path && !is_needless).then(|| self.places.try_take(dialler)).flatten();
         let is_full = is_for_path && place.is_none();
         let verdict = match hello.service {
             _ if is_full => Err(io::ErrorKind::ResourceBusy.into()),
@@ -79,6 +88,7 @@ impl Shared {
             _ => return Ok(()),
         };
         self.report(ConnectorEvent::Accepted(path, place.expect("without one it was refused")));
+        crossing.flatten().into_iter().for_each(Answer::has_made_path);
         // Fetched now, while the launcher is in reach. If it is not, a dial will ask again.
         self.address_of(dialler).await.map(drop)
     }

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use hawser_sys::thread::{JoinHandle, spawn_small};
 use rustix::event::PollFlags;
 
-pub(crate) use self::oneshot::{Sender, oneshot};
+pub(crate) use self::oneshot::{Receiver, Sender, oneshot};
 pub(crate) use self::workers::Workers;
 use crate::wait_set::EventFd;
 
