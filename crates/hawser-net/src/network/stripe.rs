@@ -1,4 +1,4 @@
-//! Striping: a long pull is split among lanes, one on each of the fastest routes to its peer. A pull into a GPU's
+//! Striping: a long pull is split among lanes, one on each of the fastest routes to its peer. One into a GPU's
 //! memory takes only the routes that are nearest to that GPU, since any other crosses a slow part of the PCI bus.
 //!
 //! A pull never waits for a lane to connect. It uses those that are ready, and dials one more for later pulls. A
@@ -42,10 +42,9 @@ fn wanted<'a>(stripes: &'a [Stripe<'a>]) -> &'a [Stripe<'a>] {
 impl Network {
     pub(super) fn start_shares(&mut self, from: Peer, offer: u64, into: &UserBuf, bytes: usize, token: u64) {
         let mut lanes = [from; MAX_SHARES];
-        let (most, gpu) =
-            ((bytes / MIN_SHARE_BYTES).max(1), into.gpu().filter(|_| into.registrable().is_some()));
-        let shares =
-            if most > 1 || gpu.is_some() { self.ready_lanes(from, gpu, &mut lanes).min(most) } else { 1 };
+        // A shorter pull has its key only for lane 0, and asking for another would cost more than the distance does.
+        let (most, gpu) = (bytes / MIN_SHARE_BYTES, || into.gpu().filter(|_| into.registrable().is_some()));
+        let shares = if most > 1 { self.ready_lanes(from, gpu(), &mut lanes).min(most) } else { 1 };
         let length = bytes.div_ceil(shares).next_multiple_of(SHARE_UNIT);
         for (index, &lane) in lanes[..shares].iter().enumerate() {
             let range = index * length..bytes.min((index + 1) * length);
