@@ -65,7 +65,7 @@ pub struct CollectiveCall {
 
 /// Reported by a quiescent rank: nothing can happen in it until another rank acts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rest {
+pub struct Quiescence {
     /// An activity counter. If it is the same in two surveys, nothing happened between them.
     pub mark: u64,
     /// The fewest polls that any waiting thread has made. `None` for a rank that has finalized.
@@ -100,7 +100,7 @@ pub struct Status {
     pub waits: Vec<String>,
     pub notes: Vec<String>,
     pub collectives: Vec<CollectiveCall>,
-    pub rest: Option<Rest>,
+    pub rest: Option<Quiescence>,
     pub paths: Vec<String>,
     pub events: Vec<String>,
 }

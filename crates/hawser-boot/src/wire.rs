@@ -103,7 +103,7 @@ pub enum Request {
         report: String,
     },
     /// Text that `mpirun` adds to its message, but only if the job fails.
-    Postscript(String),
+    FailureNote(String),
     /// Is answered with the first value that any rank has proposed since the last fence, as that of [`ALL_RANKS`].
     Propose {
         key: String,

@@ -82,7 +82,7 @@ pub enum Update {
         phase: Phase,
     },
     NoDirectory(OsString),
-    Postscript(String),
+    FailureNote(String),
     /// From outside the job, `SIGTERM` has reached the daemon, or the script around this rank's program.
     Terminated(Option<u32>),
     /// The names of the processes that a long [`crate::control::ToDaemon::Drain`] is waiting for.

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use hawser_core::io::{self, Access, AccessKind, Data, Place, Representation, View};
+use hawser_core::io::{self, AccessKind, Data, OpenFlags, Positioning, Representation, View};
 use hawser_core::runtime::lock;
 use hawser_data::{Constructor, Datatype, Order, Primitive, Subarray};
 use hawser_proto::error;
@@ -80,8 +80,8 @@ unsafe fn describe<T: Plain>(
     offset: Option<u64>,
     items: NonNull<[T]>,
 ) -> (AccessKind, Result<Data>) {
-    let place = offset.map_or(Ok(Place::Shared), |offset| signed(offset).map(Place::At));
-    let call = AccessKind { writes, collective, place: place.clone().unwrap_or(Place::At(0)) };
+    let place = offset.map_or(Ok(Positioning::Shared), |offset| signed(offset).map(Positioning::At));
+    let call = AccessKind { writes, collective, place: place.clone().unwrap_or(Positioning::At(0)) };
     let data = place.and_then(|_| {
         let mut mpi = lock()?;
         // SAFETY: the caller's promise.
@@ -97,7 +97,8 @@ impl<'job> File<'job> {
     pub fn open(comm: &Comm<'job>, path: impl AsRef<Path>, mode: OpenMode) -> Result<Self> {
         let (path, exclusive) = (path.as_ref(), mode == OpenMode::CreateNew);
         let (write, create) = (mode != OpenMode::Read, exclusive || mode == OpenMode::Create);
-        let access = Access { read: true, write, create, exclusive, permissions: 0o666, ..Access::default() };
+        let access =
+            OpenFlags { read: true, write, create, exclusive, permissions: 0o666, ..OpenFlags::default() };
         call(c"MPI_File_open", || {
             let file = io::File::open(comm.id, path, Ok((mode as i64, access)), false, false)?;
             if mode == OpenMode::Create {

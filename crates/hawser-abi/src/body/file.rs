@@ -6,7 +6,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use hawser_core::io::{self, Access, File, Hints, Striping, View, Whence};
+use hawser_core::io::{self, File, Hints, OpenFlags, Striping, View, Whence};
 use hawser_core::runtime::lock;
 use hawser_core::{CommId, GroupId, TypeId};
 use hawser_data::Datatype;
@@ -82,7 +82,7 @@ fn accept_hints(file: &File, info: &Info) {
     });
 }
 
-fn access<A: Abi>(mode: c_int, info: &Info) -> Result<Access> {
+fn access<A: Abi>(mode: c_int, info: &Info) -> Result<OpenFlags> {
     let has = |flags: c_int| mode & flags != 0;
     let directions = A::MODE_RDONLY | A::MODE_WRONLY | A::MODE_RDWR;
     let creation = A::MODE_CREATE | A::MODE_EXCL;
@@ -97,7 +97,7 @@ fn access<A: Abi>(mode: c_int, info: &Info) -> Result<Access> {
         "has both MPI_MODE_RDWR and MPI_MODE_SEQUENTIAL"
     } else {
         let permissions = text(info, "file_perm").and_then(|octal| u32::from_str_radix(octal, 8).ok());
-        return Ok(Access {
+        return Ok(OpenFlags {
             read: !has(A::MODE_WRONLY),
             write: !has(A::MODE_RDONLY),
             create: has(A::MODE_CREATE),

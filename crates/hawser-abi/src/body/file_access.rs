@@ -1,6 +1,6 @@
 //! Reading and writing files. The procedures differ only in direction, place, company and waiting.
 
-use hawser_core::io::{AccessKind, Data, Place};
+use hawser_core::io::{AccessKind, Data, Positioning};
 use hawser_core::runtime::lock;
 use hawser_core::{RequestId, TypeId};
 use hawser_proto::Result;
@@ -34,7 +34,7 @@ macro_rules! procedures {
         pub fn $name<A: Abi>(
             id: FileId, $($offset: i64,)? buffer: Buffer, count: Lazy<usize>, datatype: Lazy<TypeId>, status: Wanted<A>,
         ) -> Result<()> {
-            let call = AccessKind { writes: $writes, collective: $collective, place: Place::$place $(($offset))? };
+            let call = AccessKind { writes: $writes, collective: $collective, place: Positioning::$place $(($offset))? };
             find(id)?.file.access(call, data(buffer, count, datatype)).map(|outcome| report(status, outcome))
         }
     };
@@ -42,7 +42,7 @@ macro_rules! procedures {
         pub fn $name(
             id: FileId, $($offset: i64,)? buffer: Buffer, count: Lazy<usize>, datatype: Lazy<TypeId>,
         ) -> Result<$result> {
-            let call = AccessKind { writes: $writes, collective: $collective, place: Place::$place $(($offset))? };
+            let call = AccessKind { writes: $writes, collective: $collective, place: Positioning::$place $(($offset))? };
             find(id)?.file.$method(call, data(buffer, count, datatype))
         }
     };

@@ -106,8 +106,8 @@ impl Backend for DaemonClient {
         self.0.send_parts(&[wire::head_of_crash(signal, report, &mut room), report.as_bytes()]).is_ok()
     }
 
-    fn hand_over_postscript(&self, text: &str) -> bool {
-        self.send(&Request::Postscript(text[..text.floor_char_boundary(MAX_VALUE_BYTES)].into())).is_ok()
+    fn hand_over_failure_note(&self, text: &str) -> bool {
+        self.send(&Request::FailureNote(text[..text.floor_char_boundary(MAX_VALUE_BYTES)].into())).is_ok()
     }
 
     fn finalize(&self) -> io::Result<()> {

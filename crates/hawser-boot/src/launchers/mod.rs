@@ -88,7 +88,7 @@ trait Backend: Send + Sync {
     }
 
     /// Returns whether the launcher will tell the user, should the job fail.
-    fn hand_over_postscript(&self, _text: &str) -> bool {
+    fn hand_over_failure_note(&self, _text: &str) -> bool {
         false
     }
 }
@@ -280,8 +280,8 @@ impl Launcher {
     }
 
     /// Returns whether the launcher has taken `text`, to add to its message should the job fail.
-    pub fn hand_over_postscript(&self, text: &str) -> bool {
-        self.backend.hand_over_postscript(text)
+    pub fn hand_over_failure_note(&self, text: &str) -> bool {
+        self.backend.hand_over_failure_note(text)
     }
 
     fn tell_user(&self, cause: &str) {

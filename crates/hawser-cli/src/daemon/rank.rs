@@ -128,7 +128,7 @@ impl Rank {
             }
             Request::Abort { status, cause } => outbox.send(Update::Abort { rank: me, status, cause }),
             Request::Crash { signal, report } => outbox.send(Update::Crashed { rank: me, signal, report }),
-            Request::Postscript(text) => outbox.send(Update::Postscript(text)),
+            Request::FailureNote(text) => outbox.send(Update::FailureNote(text)),
             Request::Finalize => self.phase = Phase::Finalized,
             Request::Hello { .. } | Request::ForeignMpi => {}
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use hawser_boot::OnDeadlock;
-use hawser_boot::status::{self, OtherThreads, Rest, Scope, Status};
+use hawser_boot::status::{self, OtherThreads, Quiescence, Scope, Status};
 
 use super::calls;
 use super::monitor::Shared;
@@ -104,7 +104,7 @@ fn have_stayed_idle(first: &[Status], second: &[Status]) -> bool {
 fn is_proof(first: &[Status], second: &[Status]) -> bool {
     let is_still = |(before, after): (&Status, &Status)| match (before.rest, after.rest) {
         // Two more polls, because one may have begun before the first report had reached every rank.
-        (Some(Rest { mark, looks, .. }), Some(later)) => {
+        (Some(Quiescence { mark, looks, .. }), Some(later)) => {
             mark == later.mark && later.looks >= looks.map(|looks| looks.saturating_add(2))
         }
         _ => false,
@@ -121,7 +121,7 @@ mod tests {
         rests
             .iter()
             .map(|&(mark, looks)| Status {
-                rest: Some(Rest { mark, looks, other_threads: None }),
+                rest: Some(Quiescence { mark, looks, other_threads: None }),
                 ..Status::default()
             })
             .collect()

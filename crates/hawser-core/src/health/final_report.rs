@@ -17,14 +17,14 @@ pub(crate) fn of_unreceived(list: String, is_wanted: bool) -> String {
     if is_wanted && !list.is_empty() {
         return format!("hawser: {list}");
     }
-    if !list.is_empty() && !crate::runtime::launcher().hand_over_postscript(&list) {
+    if !list.is_empty() && !crate::runtime::launcher().hand_over_failure_note(&list) {
         _ = UNRECEIVED.set(list);
     }
     String::new()
 }
 
 /// Prints the list that was kept, for a process that exits with an error.
-pub(crate) fn tell_postscript() {
+pub(crate) fn tell_failure_note() {
     UNRECEIVED.get().into_iter().for_each(|list| hawser_sys::process::tell_user(&format!("hawser: {list}")));
 }
 

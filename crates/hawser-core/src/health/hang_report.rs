@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering;
 
-use hawser_boot::status::{self, Activity, OtherThreads, Question, Rest, Scope, Status};
+use hawser_boot::status::{self, Activity, OtherThreads, Question, Quiescence, Scope, Status};
 use hawser_boot::wire;
 use hawser_sys::tasks::{self, Occupation, Task};
 use rustc_hash::FxBuildHasher;
@@ -115,7 +115,7 @@ impl State {
             let starts = self.sleepers.iter().map(|sleeper| FxBuildHasher.hash_one(sleeper.idle_since));
             let mark = starts.fold(self.background_work, u64::wrapping_add);
             let looks = self.sleepers.iter().map(|sleeper| sleeper.looks).min();
-            status.rest = self.other_threads().map(|other_threads| Rest { mark, looks, other_threads });
+            status.rest = self.other_threads().map(|other_threads| Quiescence { mark, looks, other_threads });
         }
     }
 

@@ -13,7 +13,7 @@ use crate::{RequestId, Status};
 
 /// Where an access goes.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum Positioning {
     /// In etypes from the start of the view.
     At(i64),
     /// At this rank's pointer.
@@ -26,7 +26,7 @@ pub enum Place {
 pub struct AccessKind {
     pub writes: bool,
     pub collective: bool,
-    pub place: Place,
+    pub place: Positioning,
 }
 
 /// A program that reads this little, again and again, may be waiting for a flag that another rank will write.
@@ -45,25 +45,25 @@ impl File {
     ) -> Result<Transfer> {
         let transfer = data.and_then(|data| {
             self.local.check_access(writes)?;
-            if place != Place::Shared {
+            if place != Positioning::Shared {
                 self.check_random_access()?;
             }
             Transfer::new(self.view(), writes, self.is_atomic() && self.local.shares_locks, data)
         });
         let bytes = transfer.as_ref().map_or(0, |transfer| transfer.stored.len());
         match place {
-            Place::At(offset) => transfer?.placed(self.view().position_of(offset)?),
-            Place::Own => {
+            Positioning::At(offset) => transfer?.placed(self.view().position_of(offset)?),
+            Positioning::Own => {
                 let mut position = locked(&self.position);
                 transfer?.placed(*position).inspect(|_| *position += bytes)
             }
-            Place::Shared if collective => {
+            Positioning::Shared if collective => {
                 let all = lock()?.gather_from_everyone(self.comm, bytes)?;
                 let start = if self.rank == 0 { self.shared.advance(all.iter().sum())? } else { 0 };
                 let [start] = Thread::Application.greatest(self.comm, [start as i64])?;
                 transfer?.placed(start as usize + all[..self.rank].iter().sum::<usize>())
             }
-            Place::Shared => transfer?.placed(self.shared.advance(bytes)?),
+            Positioning::Shared => transfer?.placed(self.shared.advance(bytes)?),
         }
     }
 
@@ -96,7 +96,7 @@ impl File {
         if !call.writes && transfer.stored.len() <= POLLED_BYTES {
             note_polling();
         }
-        if call.place == Place::Own {
+        if call.place == Positioning::Own {
             // The pointer ends up after what did move, unless another thread has used it meanwhile.
             let mut position = locked(&self.position);
             if *position == transfer.part().end {

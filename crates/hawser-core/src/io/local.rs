@@ -21,7 +21,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::locked;
 use super::mapped::MappedSpan;
-use super::opening::{self, Access, Descriptor};
+use super::opening::{self, Descriptor, OpenFlags};
 
 const ZEROES_BYTES: usize = 1 << 20;
 /// Going through a shorter gap is cheaper than another system call.
@@ -39,7 +39,7 @@ pub struct LocalFile {
     file: ManuallyDrop<fs::File>,
     /// Absolute, because the program may change directory before the file is deleted on close.
     path: PathBuf,
-    access: Access,
+    access: OpenFlags,
     file_system: FileSystem,
     is_regular: bool,
     is_readable: bool,
@@ -66,7 +66,7 @@ pub(super) struct Lock<'a> {
 
 impl LocalFile {
     /// Only the rank that `is_first` creates the file.
-    pub fn open(path: &Path, access: Access, is_first: bool) -> Result<Self> {
+    pub fn open(path: &Path, access: OpenFlags, is_first: bool) -> Result<Self> {
         let open = || {
             let path = if path.as_os_str().is_empty() { path.into() } else { std::path::absolute(path)? };
             let Descriptor { file, file_system, is_readable } = opening::open(&path, access, is_first)?;

@@ -21,11 +21,11 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use access::{AccessKind, Place};
+pub use access::{AccessKind, Positioning};
 use hawser_proto::{Result, error};
 pub use hawser_sys::lustre::Striping;
 pub use local::{LocalFile, delete};
-pub use opening::Access;
+pub use opening::OpenFlags;
 use pointer::SharedPointer;
 pub use representation::{Conversion, Custom, Data, Representation};
 use rustc_hash::FxHashSet;
@@ -115,7 +115,7 @@ impl File {
     pub fn open(
         parent: CommId,
         path: &Path,
-        mode: Result<(i64, Access)>,
+        mode: Result<(i64, OpenFlags)>,
         appends: bool,
         sequential: bool,
     ) -> Result<Self> {

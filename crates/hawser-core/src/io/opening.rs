@@ -20,7 +20,7 @@ const SERVER_TICK: Duration = Duration::from_millis(10);
 const MOST_LISTED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Access {
+pub struct OpenFlags {
     pub read: bool,
     pub write: bool,
     pub create: bool,
@@ -43,11 +43,11 @@ pub(super) struct Descriptor {
 }
 
 /// Only the rank that `is_first` creates the file. `path` is absolute.
-pub(super) fn open(path: &Path, access: Access, is_first: bool) -> io::Result<Descriptor> {
-    let existing = Access { create: false, ..access };
+pub(super) fn open(path: &Path, access: OpenFlags, is_first: bool) -> io::Result<Descriptor> {
+    let existing = OpenFlags { create: false, ..access };
     let (creates, is_striped) = (is_first && access.create, access.striping != Striping::default());
     let flags = if creates && is_striped { lustre::DELAY_STRIPES } else { 0 };
-    let again = Access { exclusive: creates && access.exclusive, ..access };
+    let again = OpenFlags { exclusive: creates && access.exclusive, ..access };
     let folder_before = creates.then(|| changed_folder(path)).flatten();
     let mut opened = match open_once(path, if creates { access } else { existing }, flags) {
         // The NFS client may have cached the name as missing. Only `O_CREAT` is sure to ask the server.
@@ -73,8 +73,8 @@ pub(super) fn open(path: &Path, access: Access, is_first: bool) -> io::Result<De
     Ok(opened)
 }
 
-fn open_once(path: &Path, access: Access, flags: i32) -> io::Result<Descriptor> {
-    let Access { write, create, exclusive, permissions, .. } = access;
+fn open_once(path: &Path, access: OpenFlags, flags: i32) -> io::Result<Descriptor> {
+    let OpenFlags { write, create, exclusive, permissions, .. } = access;
     let open = |is_readable| -> io::Result<Descriptor> {
         let mut options = File::options();
         options.read(is_readable).write(write).create(create).create_new(create && exclusive);

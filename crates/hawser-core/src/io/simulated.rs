@@ -12,7 +12,7 @@ use hawser_proto::{Peer, Result};
 
 use super::collective::Team;
 use super::transfer::Transfer;
-use super::{Access, Data, Hints, LocalFile, Representation, View};
+use super::{Data, Hints, LocalFile, OpenFlags, Representation, View};
 use crate::runtime::{Driver, lend};
 use crate::{CommId, Engine, RequestId, TypeId};
 
@@ -122,7 +122,7 @@ fn aggregated_writes_and_reads_move_the_same_bytes_whatever_befalls_the_links() 
         fastrand::Rng::with_seed(seed).fill(&mut whole);
         let share = |place| whole.chunks(PIECE_BYTES).skip(place).step_by(size).collect::<Vec<_>>().concat();
         let saved = tempfile::NamedTempFile::new().unwrap();
-        let rights = Access { read: true, write: true, ..Access::default() };
+        let rights = OpenFlags { read: true, write: true, ..OpenFlags::default() };
         let file = LocalFile::open(saved.path(), rights, true).unwrap();
         std::thread::scope(|scope| {
             for me in 0..size {

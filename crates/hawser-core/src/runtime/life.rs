@@ -95,7 +95,7 @@ pub fn close_session() -> Result<()> {
 /// A process that fails, or has not finished with MPI, waits for nobody: its launcher ends the job.
 fn finish_at_exit(status: i32) {
     if status != 0 && !is_forked_child() {
-        crate::health::final_report::tell_postscript();
+        crate::health::final_report::tell_failure_note();
     }
     IS_EXITING.store(status == 0 && !is_forked_child(), Ordering::Relaxed);
     finish_if_exiting();

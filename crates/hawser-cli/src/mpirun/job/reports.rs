@@ -104,7 +104,7 @@ impl Job {
                 self.printer
                     .say(format!("{name} has no directory {directory:?}, so its ranks run in {instead:?}"));
             }
-            Update::Postscript(text) => self.failure_notes.push(text),
+            Update::FailureNote(text) => self.failure_notes.push(text),
             Update::Terminated(rank) => self.hear_of_term(host, rank),
             Update::Lingering(names) => self.printer.say(format!(
                 "the ranks have ended, but their output on {} has not; waiting for {names}",
