@@ -79,9 +79,9 @@ pub(crate) fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     let (name, outcome) = (CString::new(name)?, Arc::new(Outcome(Mutex::new(None))));
-    let own = Arc::clone(&outcome);
+    let (own, own_name) = (Arc::clone(&outcome), name.clone());
     let work: *mut Work = Box::into_raw(Box::new(Box::new(move || {
-        _ = rustix::thread::set_name(&name);
+        _ = rustix::thread::set_name(&own_name);
         let result = catch_unwind(AssertUnwindSafe(work));
         *own.lock() = Some(result);
     })));
@@ -96,6 +96,8 @@ pub(crate) fn spawn<T: Send + 'static>(
             drop(Box::from_raw(work));
             return Err(io::Error::from_raw_os_error(error));
         }
+        // It may not run for a while, and under the name that it has inherited it would count as the program's.
+        libc::pthread_setname_np(thread, name.as_ptr());
     }
     Ok(JoinHandle { thread: Some(thread), outcome })
 }

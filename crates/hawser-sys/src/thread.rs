@@ -64,3 +64,23 @@ pub fn cpus_of_group() -> usize {
     };
     run_aside("hawser-cpus", count).flatten().map_or(1, usize::from)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Barrier};
+
+    #[test]
+    fn a_thread_has_its_name_as_soon_as_it_has_been_started() {
+        let name_of = |id| std::fs::read_to_string(format!("/proc/self/task/{id}/comm")).unwrap_or_default();
+        for name in (0..100).map(|number| format!("hawser-t{number}")) {
+            let barrier = Arc::new(Barrier::new(2));
+            let theirs = Arc::clone(&barrier);
+            let thread = super::spawn_small(&name, move || _ = theirs.wait()).unwrap();
+            assert!(
+                crate::directory::numbered_entries("/proc/self/task").any(|id| name_of(id).trim() == name)
+            );
+            barrier.wait();
+            thread.join().unwrap();
+        }
+    }
+}
