@@ -91,6 +91,18 @@ fn a_port_whose_completion_queue_has_failed_is_opened_anew() {
 }
 
 #[test]
+fn a_lack_of_lockable_memory_is_blamed_on_no_link() {
+    let Some(model) = Model::new(GROUP, 2, "irdma-roce", &["--memlock", "8192"]) else { return };
+    let outcome = model.mpirun(8).arg(compile("engine/all_pairs", Abi::Standard)).arg("262144").run();
+    assert_eq!(outcome.succeeded(), "passed\n");
+    assert!(
+        outcome.stderr.contains("memlock limit") && !outcome.stderr.contains("moved to irdma"),
+        "{}",
+        outcome.transcript
+    );
+}
+
+#[test]
 fn short_gpu_messages_need_no_copy_by_the_driver_if_the_adapter_can_read_them() {
     for (way, is_copied) in [("peermem", false), ("none", true)] {
         let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &["--gpu-memory", way]) else { return };

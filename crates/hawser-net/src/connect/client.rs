@@ -147,6 +147,7 @@ impl Client {
                 io::ErrorKind::ResourceBusy.into()
             }
             Refusal::Failed(reason) => io::Error::other(format!("refused: {reason}")),
+            Refusal::OutOfMemory => io::ErrorKind::OutOfMemory.into(),
             Refusal::NotYet { .. } => unreachable!("the exchange waits for the next reply"),
         };
         match spec {

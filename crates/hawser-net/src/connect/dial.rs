@@ -90,6 +90,9 @@ impl Shared {
         // The link has its path, so like a refusal for want of room, this blames no route and is no outage.
         client.responses().is_full |= outcome.is_none();
         let (errors, mut path) = outcome.unwrap_or_default();
+        // That is the fault of no link, and the end that lacks the memory says so itself.
+        let tried = order.iter().zip(&errors).filter(|(_, error)| error.kind() == io::ErrorKind::OutOfMemory);
+        let lacks_memory = Vec::from_iter(tried.map(|(spec, _)| spec.route(&ours, &theirs)));
         let responses = client.responses().clone();
         let failure = |(spec, cause): (&RouteSpec, io::Error)| RouteFailure {
             route: spec.route(&ours, &theirs),
@@ -115,7 +118,8 @@ impl Shared {
                 ours.interface_towards(to).is_some_and(address::leads_to_other_hosts)
             }
         };
-        let expected = specs.iter().filter(is_expected).map(|spec| spec.route(&ours, &theirs)).collect();
+        let expected = specs.iter().filter(is_expected).map(|spec| spec.route(&ours, &theirs));
+        let expected = expected.filter(|route| !lacks_memory.contains(route)).collect();
         let is_full = client.responses().is_full;
         let peer_status = if is_full { PeerStatus::Full } else { client.peer_status(is_needed).await };
         let stripe_routes = self.stripe_routes(&ours, &theirs, &specs, &pairs);

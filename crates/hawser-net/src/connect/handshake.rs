@@ -74,6 +74,8 @@ pub(super) enum Refusal {
     /// The listener is at its limit of connections, and is closing some. Or it has just made the path itself.
     Full,
     Failed(String),
+    /// The listener cannot lock the memory for another connection.
+    OutOfMemory,
     /// Another reply follows. Meanwhile the listener waits for its link, or with `false`, only for its adapter again.
     NotYet {
         is_in_doubt: bool,

@@ -61,6 +61,7 @@ impl Shared {
         let answer = match &verdict {
             Ok(rdma) => Ok(rdma.as_ref().map(|(_, connection)| connection.identity)),
             Err(_) if is_full => Err(Refusal::Full),
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(Refusal::OutOfMemory),
             Err(error) => {
                 let reason = error.to_string();
                 Err(Refusal::Failed(reason[..reason.floor_char_boundary(Reply::REASON_BYTES)].into()))
