@@ -229,7 +229,11 @@ impl Network {
                 }
                 self.health.mark_down(host, &failure.route, now);
             }
-            if recovery.suspect.is_none() && path.as_ref().is_some_and(|path| !path.route.is_rdma()) {
+            let is_main_path = peer.lane() == 0 && !is_outranked;
+            if is_main_path
+                && recovery.suspect.is_none()
+                && path.as_ref().is_some_and(|path| !path.route.is_rdma())
+            {
                 dead.extend(self.health.reason_for_tcp(host, &routes, &failures));
             }
         }
