@@ -247,6 +247,22 @@ fn a_long_silence_is_said_to_be_a_host_that_may_be_down_and_is_outlived() {
     assert!(outcome.stderr.contains("node1 answers mpirun again"), "{}", outcome.transcript);
 }
 
+const RESETTING_WALL: &str = "table inet wall { chain input { type filter hook input priority 0; \
+    tcp flags & rst == 0 reject with tcp reset; }; }\n";
+
+fn nft(cluster: &Cluster, rules: &str) {
+    (0..2).for_each(|host| _ = cluster.on(host, "nft").args(["-f", "-"]).input(rules).run().healthy())
+}
+
+#[test]
+fn refusals_end_a_job_after_its_patience_and_are_named() {
+    let Some(cluster) = Cluster::new(GROUP, 2).filter(|_| have(GROUP, &["nft"])) else { return };
+    let scratch = Scratch::default();
+    let job = start(&cluster, shell(&cluster, &scratch, "sleep 60").env("HAWSER_PATIENCE", "3"));
+    nft(&cluster, RESETTING_WALL);
+    finish(job).failed(1, &["reach node1 for 3 s", "HAWSER_PATIENCE", "refuses connections", "firewall"]);
+}
+
 #[test]
 fn resets_and_refusals_on_every_route_are_not_taken_for_a_death() {
     let Some(cluster) = Cluster::new(GROUP, 2).filter(|_| have(GROUP, &["nft"])) else { return };
@@ -255,14 +271,10 @@ fn resets_and_refusals_on_every_route_are_not_taken_for_a_death() {
         until [ -e "$0/go" ]; do echo $((++n)); sleep 0.02; done; echo $n >"$0/count""#;
     let idle = start(&cluster, shell(&cluster, &scratch, "go"));
     let busy = start_with(&cluster, shell(&cluster, &scratch, busy), 4 * DIALLED);
-    let nft = |rules: &str| {
-        (0..2).for_each(|host| _ = cluster.on(host, "nft").args(["-f", "-"]).input(rules).run().healthy())
-    };
-    nft("table inet wall { chain input { type filter hook input priority 0; \
-         tcp flags & rst == 0 reject with tcp reset; }; }\n");
+    nft(&cluster, RESETTING_WALL);
     assert!(wait_until(DEADLINE, || spares(&cluster) == 0));
     sleep(Duration::from_secs(4));
-    nft("delete table inet wall\n");
+    nft(&cluster, "delete table inet wall\n");
     go(&scratch);
     finish(idle).succeeded();
     let outcome = finish(busy);

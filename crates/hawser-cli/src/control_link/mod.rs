@@ -54,8 +54,6 @@ const OUTAGE_STEP: Duration = Duration::from_millis(500);
 const NOTABLE_OUTAGE: Duration = Duration::from_secs(10);
 /// The same for a login that is the only path, on which a busy host cannot be told from one that is cut off.
 pub const SILENT_LOGIN: Duration = Duration::from_secs(35);
-/// A host that refuses connections for this long, while nothing else is heard from it, has no such process any more.
-const LONGEST_REFUSAL: Duration = Duration::from_secs(120);
 /// The most that is queued on a path at once, and so the most that is stuck in a dead one.
 const BATCH_BYTES: usize = 64 << 10;
 
@@ -100,6 +98,7 @@ pub enum Loss {
 #[derive(Debug, PartialEq)]
 pub struct Outage {
     pub length: Duration,
+    /// The last try on some route was refused, and not just unanswered.
     pub is_refused: bool,
     /// What became of each.
     pub routes: Vec<String>,
@@ -137,7 +136,6 @@ pub struct ControlLink {
     relies_on_spares: bool,
     /// How long the other end has been unreachable, and when that was counted.
     outage: Option<(Duration, Instant)>,
-    refused_for: Duration,
     has_reported_outage: bool,
     loss: Option<Loss>,
     /// The path that the stream was on before it moved, and when to report that.
@@ -466,22 +464,19 @@ impl ControlLink {
         };
         let is_silent = self.is_probing && !self.routes.iter().any(Dialer::reaches_listener);
         let Some(patience) = patience.filter(|_| is_silent) else {
-            (self.outage, self.refused_for) = (None, Duration::ZERO);
+            self.outage = None;
             return;
         };
         let (length, counted) = self.outage.get_or_insert((Duration::ZERO, Instant::now()));
         let step = std::mem::replace(counted, Instant::now()).elapsed().min(2 * OUTAGE_STEP);
-        let is_refused = self.routes.iter().any(Dialer::is_refused);
         *length += step;
-        self.refused_for = if is_refused { self.refused_for + step } else { Duration::ZERO };
-        let is_refused = self.refused_for >= LONGEST_REFUSAL;
-        if *length >= patience || is_refused {
+        if *length >= patience {
             let fate = if self.has_login() { "no answer" } else { "closed" };
             let login = format!("{}: {fate}", self.login_name);
             let routes =
                 [login].into_iter().chain(self.routes.iter().map(Dialer::describe_failure)).collect();
-            let length = if is_refused { LONGEST_REFUSAL } else { patience };
-            self.loss = Some(Loss::Unreachable(Outage { length, is_refused, routes }));
+            let is_refused = self.routes.iter().any(Dialer::is_refused);
+            self.loss = Some(Loss::Unreachable(Outage { length: patience, is_refused, routes }));
         }
     }
 }

@@ -51,16 +51,15 @@ pub fn judge(exit: Exit, phase: Phase, fails_fast: bool) -> Option<Failure> {
 
 pub fn unreachable(host: &str, Outage { length, is_refused, routes }: &Outage) -> String {
     let seconds = length.as_secs_f64();
-    let mut message = match is_refused {
-        true => format!(
-            "{host} has refused mpirun's connections for {seconds} s, which ends the job: its daemon is gone, \
-             as after a restart of the host, or a firewall is in the way. It tried"
-        ),
-        false => format!(
-            "mpirun could not reach {host} for {seconds} s, which ends the job; HAWSER_PATIENCE sets that time. \
-             The host may be down, or cut off. It tried"
-        ),
+    let cause = match is_refused {
+        true => {
+            "It refuses connections: its daemon is gone, as after a restart of the host, or a firewall is in the way"
+        }
+        false => "The host may be down, or cut off",
     };
+    let mut message = format!(
+        "mpirun could not reach {host} for {seconds} s, which ends the job; HAWSER_PATIENCE sets that time. {cause}. It tried"
+    );
     routes.iter().for_each(|route| message.extend(["\n        ", route]));
     message
 }
