@@ -91,6 +91,22 @@ fn a_port_whose_completion_queue_has_failed_is_opened_anew() {
 }
 
 #[test]
+fn a_path_that_fails_under_puts_alone_is_reported_with_its_error() {
+    let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &["--gigabits", "0.5"]) else { return };
+    let job = model.mpirun(1).arg(compile("engine/repeat", Abi::Standard));
+    let mut job = job.args(["put", "1048576", "100"]).start();
+    assert!(wait_until(Duration::from_secs(60), || model.counts().of_host(0, "writes") > 100));
+    model.fault("overrun node0 all");
+    let outcome = job.wait();
+    assert_eq!(outcome.succeeded(), "passed\n");
+    assert!(
+        outcome.stderr.contains("(the device has failed or was removed); traffic moved"),
+        "{}",
+        outcome.transcript
+    );
+}
+
+#[test]
 fn a_lack_of_lockable_memory_is_blamed_on_no_link() {
     let Some(model) = Model::new(GROUP, 2, "irdma-roce", &["--memlock", "8192"]) else { return };
     let outcome = model.mpirun(8).arg(compile("engine/all_pairs", Abi::Standard)).arg("262144").run();

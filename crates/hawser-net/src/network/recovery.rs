@@ -409,10 +409,12 @@ impl Network {
     /// Closes a path that has reported an error, and dials if the link has work.
     #[cold]
     pub(super) fn path_failed(&mut self, peer: Peer, cause: &io::Error, now: Duration) {
+        // Puts and gets leave with the path, and come back as frames only after this.
+        let had_rdma = self.state.links.entry(peer).path.as_ref().is_some_and(|path| !path.rdma.is_empty());
         let Some(route) = self.close_path(peer) else { return };
         let link = self.state.links.entry(peer);
         link.timer = None;
-        if !link.is_waiting() {
+        if !had_rdma && !link.is_waiting() {
             return;
         }
         // A peer that closes a path has moved to a better one, or has finished: the route is not to blame.
