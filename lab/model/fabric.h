@@ -116,7 +116,7 @@ struct options {
     double gigabits;
     uint64_t firmware_ns, refused_gpu_bytes;
     long memlock_kib;
-    bool has_peer_memory, has_dmabuf;
+    bool has_peer_memory, has_old_kernel, has_dmabuf;
 };
 
 struct fabric {

@@ -47,6 +47,14 @@ fn only_the_buffers_of_transfers_are_relaxed_and_a_window_that_cannot_be_locked_
 }
 
 #[test]
+fn on_an_old_kernel_a_window_takes_no_stack_or_heap_from_a_forked_child() {
+    let Some(model) = one_rail(&["--old-kernel"]) else { return };
+    let outcome = model.mpirun(1).arg(compile("engine/fork_with_window", Abi::Standard)).run();
+    assert_eq!(outcome.healthy(), "passed\n");
+    assert!(model.counts().total("doorbells") > 40);
+}
+
+#[test]
 fn the_usual_memlock_is_told_of_only_once_it_costs_something() {
     let Some(model) = one_rail(&USUAL_MEMLOCK) else { return };
     blocks(model.mpirun(1), "4 256 20").healthy();

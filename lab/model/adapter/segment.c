@@ -23,6 +23,7 @@ void die(const char *format, ...) {
 static void note_pid(void) { own_pid = getpid(); }
 
 bool attach_fabric(void) {
+    if (own_pid) return true;
     int file = open(STATE "/fabric", O_RDWR | O_CLOEXEC);
     if (file < 0) return false;
     int flags = MAP_SHARED | MAP_FIXED_NOREPLACE | MAP_NORESERVE;

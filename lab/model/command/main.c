@@ -20,6 +20,7 @@ static const char USAGE[] =
     "  --traffic-class N      the global class of mlx5's RoCE ports\n"
     "  --gpu-memory WAY       how it can be registered: peermem, dmabuf, both (the default) or none\n"
     "  --refuse-gpu BYTES     GPU allocations of this size cannot be registered\n"
+    "  --old-kernel           as before Linux 5.12: ibv_fork_init hides registered pages from a child\n"
     "  --cover LIBRARY        replaces this libibverbs too, besides the system's\n"
     "       model-fabric --join PID COMMAND...        runs one of the commands below in that process's fabric\n"
     "Inside a fabric:\n"
@@ -48,7 +49,7 @@ static void read_options(int count, char **words, struct options *options) {
     static const struct option KNOWN[] = {
         {"hosts", 1, 0, 'n'}, {"profile", 1, 0, 'p'}, {"rails", 1, 0, 'r'}, {"gigabits", 1, 0, 'g'},
         {"firmware-us", 1, 0, 'f'}, {"memlock", 1, 0, 'm'}, {"traffic-class", 1, 0, 't'}, {"gpu-memory", 1, 0, 'w'},
-        {"refuse-gpu", 1, 0, 'x'}, {"cover", 1, 0, 'c'}, {"help", 0, 0, 'h'}, {0},
+        {"refuse-gpu", 1, 0, 'x'}, {"old-kernel", 0, 0, 'k'}, {"cover", 1, 0, 'c'}, {"help", 0, 0, 'h'}, {0},
     };
     const char *way = "both";
     *options = (struct options){.hosts = 2, .traffic_class = -1, .memlock_kib = -1};
@@ -62,6 +63,7 @@ static void read_options(int count, char **words, struct options *options) {
         case 't': options->traffic_class = number(0, 255); break;
         case 'w': way = optarg; break;
         case 'x': options->refused_gpu_bytes = number(1, 1e15); break;
+        case 'k': options->has_old_kernel = true; break;
         case 'c': other_library = realpath(optarg, NULL) ?: (die("%s: %m", optarg), NULL); break;
         case 'h': fputs(USAGE, stdout), exit(0);
         default: usage();

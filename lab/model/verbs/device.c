@@ -193,10 +193,6 @@ int ibv_dealloc_pd(struct ibv_pd *pd) {
     return error;
 }
 
-/* The model has the kernel of today, which copies pinned pages at a fork. */
-int ibv_fork_init(void) { return 0; }
-enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
-
 const char *ibv_get_sysfs_path(void) { return "/sys"; }
 
 int ibv_read_sysfs_file(const char *folder, const char *name, char *into, size_t room) {

@@ -15,6 +15,18 @@ struct user_mr {
 };
 
 static _Atomic size_t pinned_bytes;
+static bool hides_pages;
+
+/* Today's kernel copies pinned pages at a fork. An old one needs them left out of the child. */
+int ibv_fork_init(void) {
+    hides_pages = ibv_is_fork_initialized() != IBV_FORK_UNNEEDED;
+    return 0;
+}
+
+enum ibv_fork_status ibv_is_fork_initialized(void) {
+    if (!attach_fabric() || !fabric->options.has_old_kernel) return IBV_FORK_UNNEEDED;
+    return hides_pages ? IBV_FORK_ENABLED : IBV_FORK_DISABLED;
+}
 
 static bool may_pin_anything(void) {
     struct __user_cap_data_struct sets[2];
@@ -52,11 +64,15 @@ static int pin_pages(struct user_mr *mr, char *start, size_t length, unsigned ac
     if (madvise(start - before, bytes, advice)) return EFAULT;
     if (!pin(bytes)) return ENOMEM;
     mr->pinned_bytes = bytes;
+    if (hides_pages) madvise(start - before, bytes, MADV_DONTFORK);
     return 0;
 }
 
 static void free_mr(struct user_mr *mr) {
     unpin(mr->pinned_bytes);
+    /* Unlike libibverbs, this does not count the regions that share a page. */
+    char *first_page = (char *)mr->verbs.addr - (uintptr_t)mr->verbs.addr % getpagesize();
+    if (hides_pages) madvise(first_page, mr->pinned_bytes, MADV_DOFORK);
     if (mr->mapping.bytes) munmap(mr->mapping.start, mr->mapping.bytes);
     free(mr);
 }

@@ -124,9 +124,15 @@ impl Registrar {
         };
         let loan = match hawser_sys::gpu::is_loaded().then(|| Gpu::of(memory.start)).flatten() {
             Some(gpu) => self.lend_gpu_memory(gpu, &bytes, rights, register).map(Loan::of),
+            None if rights == Rights::PeerReadsAndWrites && self.hides_other_data(&bytes) => None,
             None => self.lend_host_memory(&bytes, rights, register),
         };
         Some(Box::new(loan?))
+    }
+
+    /// Whether registering this takes a forked child's stack or heap away with it.
+    fn hides_other_data(&self, bytes: &Range<usize>) -> bool {
+        !self.device.pins_survive_fork() && cache::pages_of(bytes) != *bytes
     }
 
     fn lend_host_memory(
