@@ -178,6 +178,19 @@ fn on_a_few_hosts_long_data_crosses_each_link_about_once() {
     }
 }
 
+#[test]
+fn several_leaders_share_a_long_vector_and_one_takes_a_short_one() {
+    let job = Job::even(8, 56);
+    let layouts = layouts_on(&job, 0);
+    let leaders = |call, len| {
+        layouts.chunks(1).map(|one| count(&job, one, call, len).sent).filter(|&sent| sent > 0).count()
+    };
+    for call in [Call::Broadcast, Call::Allreduce] {
+        assert_eq!(leaders(call, 8), 1, "{call:?}");
+        assert!(leaders(call, 16 << 20) >= 4, "{call:?}: {}", leaders(call, 16 << 20));
+    }
+}
+
 /// Nanoseconds until the last rank ends. It shares no constant with the model that chooses: a message takes a latency,
 /// some time of the cores at both ends, and between hosts its turn on both links.
 fn simulate(job: &Job, call: Call, len: usize) -> usize {
@@ -316,11 +329,11 @@ fn eight_more_bytes_never_cost_half_as_much_again() {
 #[test]
 #[ignore = "it takes minutes: make scale runs it"]
 fn nor_do_they_on_a_thousand_hosts() {
+    check_for_cliffs(&Job::even(16, 56), &ON_BLOCKS, 16 << 10);
     check_for_cliffs(&Job::even(64, 128), &ON_VECTORS, 4 << 20);
-    check_for_cliffs(&Job::even(1000, 128), &ON_VECTORS, 16 << 20);
-    check_for_cliffs(
-        &Job::even(1000, 128),
-        &[Call::Gather, Call::Scatter, Call::Allgather, Call::ReduceScatter],
-        64,
-    );
+    // Every rank's steps are held at once, which bounds the lengths that can be simulated.
+    let full = Job::even(1000, 128);
+    check_for_cliffs(&full, &[Call::Broadcast, Call::Reduce, Call::Allreduce], 16 << 20);
+    check_for_cliffs(&full, &[Call::Scan], 512 << 10);
+    check_for_cliffs(&full, &[Call::Gather, Call::Scatter, Call::Allgather, Call::ReduceScatter], 64);
 }
