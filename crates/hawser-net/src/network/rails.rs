@@ -79,7 +79,7 @@ mod tests {
     use super::*;
     use crate::places::Places;
     use crate::rail::{Connector, ConnectorEvent, DialResult, NewPath};
-    use crate::route::{Dial, Route};
+    use crate::route::{Dial, Purpose, Route};
     use crate::sim::{Script, Simulator};
     use crate::{Notice, Sink};
 
@@ -150,6 +150,34 @@ mod tests {
         connector.events.lock().unwrap().extend([removal, ConnectorEvent::Dialled(Box::new(failed))]);
         network.poll(&mut connector);
         assert!(network.arm().is_some(), "nothing will dial again");
+    }
+
+    #[test]
+    fn a_failback_that_loses_to_a_crossed_dial_is_tried_again_at_once() {
+        let (rail, mut connector) = (Script::default(), Manual::default());
+        let mut network = network(&rail, &connector);
+        let rdma = Route::rdma("a", "a");
+        let tcp = Route::Tcp { to: [10, 0, 0, 1].into(), interface: None, small_packets: false };
+        network.state.links.entry(PEER).host = Some("far".into());
+        network.health.mark_down("far", &rdma, Duration::ZERO);
+        network.send(PEER, &[1], None).unwrap();
+        let own = connector.dials.lock().unwrap().pop().unwrap();
+        let path = |incarnation, route: &Route| {
+            let (route, device) = (route.clone(), "a".into());
+            NewPath { peer: PEER, incarnation, rail: 0, connection: Box::new(()), route, device }
+        };
+        let theirs = ConnectorEvent::Accepted(path(own.incarnation - 1, &rdma), Places::default().take(PEER));
+        let ours = DialResult {
+            routes: vec![rdma.clone(), tcp.clone()],
+            obstacle: None,
+            path: Some(path(own.incarnation, &tcp)),
+            ..DialResult::not_attempted(PEER, own.purpose, String::new())
+        };
+        connector.events.lock().unwrap().extend([theirs, ConnectorEvent::Dialled(Box::new(ours))]);
+        network.poll(&mut connector);
+        network.fail_back_if_due(PEER, Duration::from_millis(1));
+        let retry = connector.dials.lock().unwrap().pop().map(|dial| dial.purpose);
+        assert!(matches!(&retry, Some(Purpose::Failback { to }) if *to == [rdma]), "{retry:?}");
     }
 
     #[test]

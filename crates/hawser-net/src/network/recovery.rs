@@ -435,9 +435,11 @@ impl Network {
     fn adopt_path(&mut self, new: NewPath, unused_since: Option<Duration>, now: Duration) {
         let link = self.state.links.entry(new.peer);
         link.recovery.incarnation = link.recovery.incarnation.max(new.incarnation);
+        // The route has just carried a handshake. If its path loses to a crossed dial, now or when that ends, it
+        // need not wait out its back-off.
+        link.host.iter().for_each(|host| self.health.end_hold(host, &new.route, now));
         if link.outranks(&new) {
-            // The route has just carried a handshake, so it need not wait out its back-off.
-            return link.host.iter().for_each(|host| self.health.end_hold(host, &new.route, now));
+            return;
         }
         let NewPath { peer, incarnation, rail, route, device, connection } = new;
         self.close_path(peer);
