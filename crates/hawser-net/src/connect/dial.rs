@@ -248,11 +248,13 @@ fn nothing_in_common(ours: &Address, theirs: &Address) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
     use hawser_proto::Peer;
 
     use super::*;
     use crate::executor::block_on;
-    use crate::{Directory, Endpoint, EndpointConfig, ProcessTable};
+    use crate::{Directory, Endpoint, EndpointConfig, Network, ProcessTable};
 
     struct Published(Vec<u8>);
 
@@ -266,8 +268,7 @@ mod tests {
         }
     }
 
-    #[test]
-    fn having_no_transport_in_common_is_final_only_for_a_peer_that_was_never_reached() {
+    fn network_without_transports() -> Network {
         let endpoint = Endpoint::open(EndpointConfig {
             me: Peer(0),
             local_rank: 0,
@@ -282,7 +283,35 @@ mod tests {
         })
         .unwrap();
         let directory = Arc::new(Published(endpoint.address()));
-        let network = endpoint.start(Arc::new(ProcessTable::new([1; 32], 2)), directory).unwrap();
+        endpoint.start(Arc::new(ProcessTable::new([1; 32], 2)), directory).unwrap()
+    }
+
+    #[test]
+    fn a_resource_that_blocks_when_it_is_destroyed_holds_up_no_handshake() {
+        const DEADLINE: Duration = Duration::from_secs(30);
+        struct Blocks(mpsc::Sender<&'static str>, mpsc::Receiver<()>);
+        impl Drop for Blocks {
+            fn drop(&mut self) {
+                self.0.send("destroying").unwrap();
+                _ = self.1.recv_timeout(DEADLINE);
+                _ = self.0.send("destroyed");
+            }
+        }
+        let network = network_without_transports();
+        let shared = network.out_of_band().unwrap().0;
+        let ((note, notes), (release, released)) = (mpsc::channel(), mpsc::channel());
+        let next = || notes.recv_timeout(2 * DEADLINE).unwrap();
+        shared.dispose(vec![Box::new(Blocks(note.clone(), released))]);
+        assert_eq!(next(), "destroying");
+        shared.executor.spawn(async move { note.send("task").unwrap() });
+        assert_eq!(next(), "task");
+        drop(release);
+        assert_eq!(next(), "destroyed");
+    }
+
+    #[test]
+    fn having_no_transport_in_common_is_final_only_for_a_peer_that_was_never_reached() {
+        let network = network_without_transports();
         let is_final = |purpose| {
             let shared = network.out_of_band().unwrap().0;
             let dial = Dial { peer: Peer(1), incarnation: 3, purpose, health: Default::default() };

@@ -68,7 +68,7 @@ pub use self::mpi_port::MpiPort;
 pub use self::out_of_band::OutOfBand;
 pub use self::process_table::{BusinessCard, ProcessName, ProcessTable};
 use self::set_up::SetUps;
-use crate::executor::{Executor, ExecutorThread, Sender, Workers, oneshot, sleep};
+use crate::executor::{Executor, ExecutorThread, Sender, Workers, oneshot};
 use crate::lane::Lane;
 use crate::places::Places;
 use crate::rail::{Connector, ConnectorEvent, NewPath, Rail};
@@ -204,6 +204,7 @@ impl Endpoint {
             executor,
             lookups: Workers::start("hawser-lookup", 1)?,
             out_of_band_worker: Workers::start("hawser-oob", 1)?,
+            disposal: OnceLock::new(),
             addresses: Mutex::default(),
             verified_ips: Mutex::default(),
             places: Places::default(),
@@ -240,6 +241,8 @@ struct Shared {
     lookups: Workers,
     /// Serves out-of-band queries. One can take as long as asking every other rank.
     out_of_band_worker: Workers,
+    /// Destroys queue pairs. It starts when it is first needed.
+    disposal: OnceLock<io::Result<Workers>>,
     /// What peers have published, kept because the launcher may be out of reach when a link fails.
     addresses: Mutex<FxHashMap<Peer, Vec<u8>>>,
     /// IP addresses at which a handshake has succeeded.
@@ -327,6 +330,20 @@ impl Shared {
         }
     }
 
+    /// Destroying a queue pair can block for seconds on a dead link, just when handshakes are needed to replace it.
+    fn dispose(self: &Arc<Self>, resources: Vec<Box<dyn Send>>) {
+        let shared = Arc::clone(self);
+        self.executor.spawn(async move {
+            if let Ok(worker) = shared.disposal.get_or_init(|| Workers::start("hawser-dispose", 1)) {
+                let destroy = move || {
+                    drop(resources);
+                    Ok(())
+                };
+                _ = worker.run(0, destroy).await;
+            }
+        });
+    }
+
     fn rdma_path(
         &self,
         peer: Peer,
@@ -392,13 +409,7 @@ impl Connector for ThreadConnector {
     }
 
     fn dispose(&mut self, resources: Vec<Box<dyn Send>>) {
-        self.shared.executor.spawn(async {
-            for resource in resources {
-                drop(resource);
-                // Each can take milliseconds, and handshakes must not wait for hundreds.
-                sleep(Duration::ZERO).await;
-            }
-        });
+        self.shared.dispose(resources);
     }
 
     fn has_events(&self) -> bool {
