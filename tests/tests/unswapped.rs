@@ -164,6 +164,19 @@ fn what_is_not_pmi_1_ends_the_job_with_its_cause() {
 }
 
 #[test]
+fn a_lookup_and_a_barrier_that_overlap_are_both_answered() {
+    // `cat` writes the two requests at once, so the second is read before the first can be answered.
+    let script = r#"cat >&$PMI_FD <<<"$0"; head -2 <&$PMI_FD; echo cmd=finalize >&$PMI_FD; read -u $PMI_FD"#;
+    for requests in ["cmd=get key=absent\ncmd=barrier_in", "cmd=barrier_in\ncmd=get key=absent"] {
+        let outcome = mpirun(1).args(["bash", "-c", script, requests]).run();
+        let mut replies = Vec::from_iter(outcome.stdout.lines());
+        replies.sort_unstable();
+        assert_eq!(replies, ["cmd=barrier_out", "cmd=get_result rc=-1 msg=key_not_found value=unknown"]);
+        assert_eq!(outcome.status, 0, "{}", outcome.stderr);
+    }
+}
+
+#[test]
 fn a_program_under_its_own_launcher_runs_and_one_setting_leaves_any_alone() {
     let Some(cluster) = Cluster::new(GROUP, 1).filter(|_| have(GROUP, &["mpirun.mpich", "mpirun.openmpi"]))
     else {

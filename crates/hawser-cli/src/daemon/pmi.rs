@@ -20,7 +20,6 @@ const LOWEST_DESCRIPTOR: i32 = 100;
 
 /// The PMI request that `mpirun`'s next reply completes.
 enum Awaited {
-    Barrier,
     Value,
     Port,
     /// A published name is read back, to know that `mpirun` has it. This is the reply to send then.
@@ -34,6 +33,8 @@ pub struct PmiServer {
     socket: Option<UnixStream>,
     unread: Vec<u8>,
     awaited: Option<Awaited>,
+    /// Apart from `awaited`, because one thread may look a value up while another waits in a barrier.
+    is_in_barrier: bool,
     is_in_use: bool,
     is_identified: bool,
 }
@@ -57,7 +58,16 @@ impl PmiServer {
         rustix::io::fcntl_setfd(&theirs, rustix::io::FdFlags::empty())?;
         let (socket, unread) = (Some(ours), Vec::new());
         Ok((
-            PmiServer { rank, app, socket, unread, awaited: None, is_in_use: false, is_identified: false },
+            PmiServer {
+                rank,
+                app,
+                socket,
+                unread,
+                awaited: None,
+                is_in_barrier: false,
+                is_in_use: false,
+                is_identified: false,
+            },
             theirs,
         ))
     }
@@ -140,7 +150,7 @@ impl PmiServer {
             "barrier_in" => {
                 // A session may start MPI again after MPI_Finalize.
                 (*context.phase, self.is_in_use) = (Phase::Initialized, true);
-                self.awaited = Some(Awaited::Barrier);
+                self.is_in_barrier = true;
                 context.outbox.arrive(rank, true, true);
             }
             command @ ("publish_name" | "unpublish_name") => {
@@ -178,12 +188,12 @@ impl PmiServer {
             )),
             (Some(Awaited::Port), _) => self.reply("lookup_result rc=1 msg=service_not_found"),
             (Some(Awaited::Echo(reply)), _) => self.reply(&format!("{reply} info=ok rc=0 msg=success")),
-            (other, _) => self.awaited = other,
+            (None, _) => {}
         }
     }
 
     pub fn pass_barrier(&mut self) {
-        if self.awaited.take_if(|awaited| matches!(awaited, Awaited::Barrier)).is_some() {
+        if std::mem::take(&mut self.is_in_barrier) {
             self.reply("barrier_out");
         }
     }
