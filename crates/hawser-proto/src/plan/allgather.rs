@@ -11,14 +11,11 @@ use super::blocks::{Spans, Stream, starts_of};
 use super::cost::{self, HOST};
 use super::host_tree::FLAT_RANKS;
 use super::lanes::{Lanes, Load};
-use super::{Blocks, Layout, Merge, Operands, Plan, Span, Step, WORD, doublings, fingerprint, log, overlap};
+use super::{Blocks, Layout, Merge, Operands, Plan, Span, Step, WORD, fingerprint, log, overlap};
 
 const STAGES: usize = 3;
 /// Lanes do not cut a host's part of a segment into less than this.
 const MIN_PART_BYTES: usize = 2 << 10;
-/// From here it is worth more rounds to spare a host that has much of the data, of which there are few.
-const MIN_BALANCED_BYTES: usize = 32 << 10;
-const MAX_HEAVY: usize = 8;
 /// From here a copy of its own costs more than a round for each block.
 const LONG_BLOCK_BYTES: usize = 8 << 10;
 
@@ -164,7 +161,8 @@ impl Plan {
                     plan.pass((rank, piece), leader)
                 }),
                 1 => parts.lanes.across(plan, |plan, lane| {
-                    plan.allgather_unevenly(lanes.get(lane), &parts.starts_in(segment, lane))
+                    let all = lanes.get(lane);
+                    plan.allgather_unevenly(all, &Blocks::Cut { all, starts: parts.starts_in(segment, lane) })
                 }),
                 _ => {
                     let filled = room.part(0, lanes.start(parts.lanes.count));
@@ -174,34 +172,6 @@ impl Plan {
                 }
             }
         });
-    }
-
-    /// In Bruck's rounds a rank sends its own block every time, so one with much of the data broadcasts it instead.
-    fn allgather_unevenly(&mut self, all: Span, starts: &[usize]) {
-        let size = self.size;
-        let block = |rank: usize| all.range(starts[rank]..starts[rank + 1]);
-        let run = |first: usize, count: usize| {
-            starts[size.min(first + count)] - starts[first] + starts[(first + count).saturating_sub(size)]
-        };
-        let sent =
-            |rank| doublings(size).map(|distance| run(rank, distance.min(size - distance))).sum::<usize>();
-        let is_fair = |rank| sent(rank) <= (all.len - all.len / size) / 3 * 4;
-        if size <= 2 || all.len < MIN_BALANCED_BYTES || (0..size).all(is_fair) {
-            return self.bruck_allgather(all, |rank| starts[rank]);
-        }
-        let is_heavy =
-            |&rank: &usize| block(rank).len > if size <= MAX_HEAVY { 0 } else { all.len / MAX_HEAVY };
-        for root in (0..size).filter(is_heavy) {
-            self.scatter_to_others(block(root), root);
-            self.allgather_among_others(block(root), root);
-        }
-        let light =
-            Vec::from_iter((0..size).map(|rank| if is_heavy(&rank) { Span::EMPTY } else { block(rank) }));
-        let rest = self.scratch(light.iter().map(|block| block.len).sum());
-        let packed = Blocks::cut(rest, light.iter().map(|block| block.len));
-        self.copy(light[self.rank], packed.get(self.rank));
-        self.bruck_allgather(rest, |rank| packed.start(rank));
-        self.unpack(rest, light.into_iter());
     }
 
     /// Each rank gets its one of `shares`, which cut up the input. `output` may be the start of the input.
@@ -216,7 +186,7 @@ impl Plan {
         let size = layout.size();
         if layout.hosts() > 1 {
             let order = (0..layout.hosts()).map(|seat| rank_in_seat(0..layout.hosts(), seat));
-            self.reduce_scatter_in_lanes(Parts::new(Stream::new(layout, shares), unit, order), result);
+            self.reduce_scatter_in_lanes(Parts::new(Stream::new(layout, shares), unit, order), unit, result);
         } else if commutes && HOST.time(size - 1, 0, input.len) <= HOST.time(log(size), 0, 2 * input.len) {
             self.within_host(layout, |plan| plan.reduce_scatter_pairwise(&shares, result));
         } else {
@@ -250,7 +220,7 @@ impl Plan {
         self.copy(sums.range(starts[seat]..starts[seat + 1]), into);
     }
 
-    fn reduce_scatter_in_lanes(&mut self, parts: Parts, into: Span) {
+    fn reduce_scatter_in_lanes(&mut self, parts: Parts, unit: usize, into: Span) {
         parts.compare_lengths(self);
         let (rooms, hosts) = (parts.rooms(self), parts.hosts.len());
         self.pipeline(parts.segments, STAGES, move |plan, stage, segment| {
@@ -262,8 +232,8 @@ impl Plan {
                     parts.lanes.reduce(plan, work, work, |lane| lanes.start(lane));
                 }
                 1 => parts.lanes.across(plan, |plan, lane| {
-                    let (work, starts) = (lanes.get(lane), parts.starts_in(segment, lane));
-                    plan.halve(work, work, hosts, |seat| starts[seat]);
+                    let (all, starts) = (lanes.get(lane), parts.starts_in(segment, lane));
+                    plan.halve_unevenly(all, &Blocks::Cut { all, starts }, unit);
                 }),
                 _ => parts.for_each_piece(
                     &lanes,

@@ -67,20 +67,24 @@ impl Level {
     }
 }
 
-impl Plan {
-    /// One for each round, from the top. It is `None` where this rank is alone in its half.
-    fn levels(&self) -> impl DoubleEndedIterator<Item = Option<Level>> + use<> {
-        let (rank, size) = (self.rank, self.size);
-        (0..log(size)).map(move |depth| {
-            let own_half = |ranks: Range<usize>, _| {
-                let [lower, upper] = halves(&ranks);
-                if rank < upper.start { lower } else { upper }
-            };
-            let ranks = (0..depth).fold(0..size, own_half);
-            (ranks.len() > 1).then(|| Level { seat: seat_of(ranks.clone(), rank), ranks })
-        })
-    }
+/// One for each round, from the top. It is `None` where `rank` is alone in its half.
+fn levels(size: usize, rank: usize) -> impl DoubleEndedIterator<Item = Option<Level>> {
+    (0..log(size)).map(move |depth| {
+        let own_half = |ranks: Range<usize>, _| {
+            let [lower, upper] = halves(&ranks);
+            if rank < upper.start { lower } else { upper }
+        };
+        let ranks = (0..depth).fold(0..size, own_half);
+        (ranks.len() > 1).then(|| Level { seat: seat_of(ranks.clone(), rank), ranks })
+    })
+}
 
+/// The blocks that `rank` takes in during each round, if each of `size` ranks is left with one.
+pub(super) fn shares_of(size: usize, rank: usize) -> impl Iterator<Item = Range<usize>> {
+    levels(size, rank).flatten().map(move |level| level.shares(level.seat, size)[1].clone())
+}
+
+impl Plan {
     /// Reduces `blocks`, which begin where `start` says, and leaves each at the rank in its [`seat_with`]. One block
     /// makes it a tree to rank 0. Returns the vector that holds the results: `work`, which may be `input`, or for a
     /// lone rank `input`.
@@ -95,7 +99,7 @@ impl Plan {
             if blocks.is_empty() { 0..0 } else { start(blocks.start)..start(blocks.end) }
         };
         let (mut mine, mut spare) = (input, None);
-        for level in self.levels().rev() {
+        for level in levels(self.size, self.rank).rev() {
             let mut merges = [None; 2];
             if let Some(level) = level {
                 level.moves(blocks).for_each(|(to, given, _)| self.send_any(to, mine.range(bytes(given))));
@@ -141,7 +145,7 @@ impl Plan {
         let part = |blocks: Range<usize>| {
             if blocks.is_empty() { Span::EMPTY } else { data.range(start(blocks.start)..start(blocks.end)) }
         };
-        for level in self.levels() {
+        for level in levels(self.size, self.rank) {
             for (to, _, own) in level.iter().flat_map(|level| level.moves(blocks)) {
                 self.send_any(to, if holder == Some(to) { Span::EMPTY } else { part(own) });
             }
@@ -160,7 +164,7 @@ impl Plan {
     /// An allreduce in which neighbours swap whole vectors. It gives the same bits as [`Self::halve`].
     pub(super) fn double(&mut self, input: Span, output: Span) {
         let (mut mine, spare) = (input, self.scratch(input.len));
-        for level in self.levels().rev() {
+        for level in levels(self.size, self.rank).rev() {
             let Some(Level { ranks, seat }) = level else {
                 self.wait();
                 continue;

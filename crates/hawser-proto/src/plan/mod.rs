@@ -8,13 +8,14 @@
 //! |---|---|
 //! | `broadcast`, `reduce`, `allgather`, `scan`, `gather`, `alltoall`, `between` | The collectives, in levels: within hosts and between them. |
 //! | `lanes`, `host_tree` | How a host's ranks share the work. |
-//! | `bisection`, `fan`, `circulant` | Patterns among a flat set of ranks, which serve at either level. |
+//! | `bisection`, `fan`, `circulant`, `balance` | Patterns among a flat set of ranks, which serve at either level. |
 //! | `cost` | The model that chooses among them. |
 //! | `pieces` | Making a long plan piece by piece as it runs, and pipelining. |
 //! | `layout`, `blocks` | Where the ranks are, and where their data is. |
 
 mod allgather;
 mod alltoall;
+mod balance;
 mod between;
 mod bisection;
 mod blocks;
