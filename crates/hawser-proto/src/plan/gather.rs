@@ -9,6 +9,7 @@ use std::rc::Rc;
 
 use super::blocks::Stream;
 use super::fan::Branch;
+use super::pieces::PIECE_CONSTANT_BYTES;
 use super::{Blocks, Domain, Layout, Plan, Span, WORD, overlap};
 
 /// It is no round number, so that a stream which is shorter than expected does not end with a whole chunk.
@@ -69,15 +70,24 @@ impl Node {
         if self.is_gather { plan.copy(own, other) } else { plan.copy(other, own) }
     }
 
-    /// A lone rank right below the root moves its block as it is, and needs no range.
-    fn plan_root(self, plan: &mut Plan, stream: Stream, is_regular: bool) {
+    /// In a `v` form, tells the children from `first` on where their blocks start. A lone rank right below the root
+    /// moves its block as it is, and needs no range.
+    fn plan_root(self, plan: &mut Plan, stream: Stream, is_regular: bool, first: usize) {
+        for number in (first..self.children.len()).filter(|_| !is_regular) {
+            if plan.constants.len() > PIECE_CONSTANT_BYTES {
+                return plan
+                    .after_reading(Span::EMPTY, move |plan, _| self.plan_root(plan, stream, false, number));
+            }
+            let (child, positions) = &self.children[number];
+            if positions.len() > 1 {
+                let starts =
+                    plan.store((positions.start..=positions.end).map(|position| stream.start(position)));
+                plan.send(*child, starts);
+            }
+        }
         let block = |position| stream.blocks.get(stream.layout.rank_at(position));
         let (lone, groups): (Vec<_>, Vec<_>) =
             self.children.iter().cloned().partition(|edge| edge.1.len() == 1);
-        for (child, positions) in groups.iter().filter(|_| !is_regular) {
-            let starts = plan.store((positions.start..=positions.end).map(|position| stream.start(position)));
-            plan.send(*child, starts);
-        }
         lone.into_iter().for_each(|(child, positions)| self.with_child(plan, child, block(positions.start)));
         let groups =
             Vec::from_iter(groups.into_iter().map(|(child, positions)| (child, stream.bytes_of(positions))));
@@ -179,6 +189,7 @@ impl Plan {
             self,
             Stream::new(&in_a_row, all),
             is_regular,
+            0,
         );
     }
 
@@ -199,7 +210,7 @@ impl Plan {
     fn rooted(&mut self, layout: &Rc<Layout>, node: Node, all: Blocks, root: usize) {
         let is_regular = matches!(all, Blocks::Even { .. });
         match node.parent {
-            None => node.plan_root(self, Stream::new(layout, all), is_regular),
+            None => node.plan_root(self, Stream::new(layout, all), is_regular, 0),
             Some(_) => node.plan_other(self, layout.in_plan(root), is_regular),
         }
     }

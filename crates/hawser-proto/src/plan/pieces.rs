@@ -7,6 +7,8 @@ use super::{Plan, Span, Step};
 
 /// A loop is cut off after this many steps, and goes on in the next piece.
 const PIECE_STEPS: usize = 512;
+/// About the most that a piece holds of numbers for other ranks.
+pub(super) const PIECE_CONSTANT_BYTES: usize = 512 << 10;
 
 type Build = Box<dyn FnOnce(&mut Plan, Vec<usize>)>;
 
