@@ -1,22 +1,58 @@
 //! All-to-all, with its `v` and `w` forms. Blocks go directly within a host, and by [`Routes`] between hosts.
 //!
-//! In a `v` form the ranks first agree on how dense the exchange is. A sparse one goes directly everywhere, and so do
-//! the few blocks of a dense one that are far longer than the rest.
+//! In a `v` form the ranks first agree on a length for each host, which only a few blocks of any rank there exceed.
+//! Blocks above that of both their hosts go directly. So a sparse exchange, whose lengths are 0, needs no routes.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::rc::Rc;
 
 use super::cost::{HOST, NETWORK};
-use super::routes::Routes;
+use super::routes::{MAX_PARTNERS, Routes};
 use super::{Blocks, Layout, Operands, Plan, Span};
 
-/// Peers that one rank has transfers open with at a time, and that it may have in a sparse exchange.
+/// Peers that one rank has transfers open with at a time.
 const WINDOW: usize = 32;
 const MAX_RADIX: usize = 32;
 /// Bruck's rounds hold a rank's data three times over.
 const MAX_BRUCK_BYTES: usize = 4 << 20;
-/// An exchange among more than one in this many ranks is not sparse, and a block is not long unless it is this many
-/// times the mean.
+/// Sending to more than one in this many ranks is not sparse, nor is receiving from as many, and a block is not long
+/// unless it is this many times the usual.
 const SPARSENESS: usize = 4;
+/// A small job allows a rank this many direct partners, which with those of the routes fit the least limit on
+/// connections. A larger one allows one for every [`RANKS_PER_PARTNER`], up to [`MAX_PARTNERS`].
+const FEW_PARTNERS: usize = 48;
+const RANKS_PER_PARTNER: usize = 8;
+
+/// The least length that at most `count` of these exceed.
+fn exceeded_by(count: usize, lengths: impl Iterator<Item = usize>) -> usize {
+    let mut longest = BinaryHeap::from(vec![Reverse(0); count + 1]);
+    for len in lengths.filter(|&len| len > 0) {
+        if let Some(mut least) = longest.peek_mut().filter(|least| least.0 < len) {
+            least.0 = len;
+        }
+    }
+    longest.peek().map_or(0, |least| least.0)
+}
+
+/// Of this rank's blocks for and from other hosts: the length above which they may go directly, and their bytes in the
+/// fuller direction.
+fn survey(layout: &Layout, outgoing: &Blocks, incoming: &Blocks) -> (usize, usize) {
+    let own = layout.positions(layout.host..layout.host + 1);
+    let ranks = (0..own.start).chain(own.end..layout.size()).map(|position| layout.rank_at(position));
+    let [sent, received] = [outgoing, incoming].map(|blocks| ranks.clone().map(|rank| blocks.get(rank).len));
+    let distant = layout.size() - layout.most;
+    let partners = (distant / RANKS_PER_PARTNER).clamp(FEW_PARTNERS, MAX_PARTNERS);
+    let mut usual =
+        exceeded_by(partners, sent.clone().zip(received.clone()).map(|(one, other)| one.max(other)));
+    if distant / SPARSENESS < partners {
+        usual = [sent.clone(), received.clone()]
+            .map(|lengths| exceeded_by(distant / SPARSENESS, lengths))
+            .into_iter()
+            .fold(usual, usize::max);
+    }
+    (usual.saturating_mul(SPARSENESS), usize::max(sent.sum(), received.sum()))
+}
 
 impl Plan {
     /// With no `outgoing` it is in place. Unless the blocks are all alike, its reductions take the greatest `usize`.
@@ -34,7 +70,7 @@ impl Plan {
         {
             return self.copy(mismatched, incoming.get(own));
         }
-        let (size, routes) = (layout.size(), Routes::new(layout, len));
+        let (size, routes) = (layout.size(), Routes::new(layout, len, None));
         let link = if layout.hosts() == 1 { &HOST } else { &NETWORK };
         let otherwise = if is_one_level {
             link.time(size.div_ceil(WINDOW), size, all.len)
@@ -57,44 +93,64 @@ impl Plan {
         if is_one_level {
             return self.exchange_in_windows(layout, outgoing, incoming);
         }
-        self.route(routes, outgoing, incoming, None);
+        self.route(routes, outgoing, incoming);
     }
 
     fn alltoall_unevenly(&mut self, layout: &Rc<Layout>, outgoing: Option<Blocks>, incoming: Blocks) {
-        let distant = (0..layout.hosts()).filter(|&host| host != layout.host);
-        let distant = distant.flat_map(|host| layout.positions(host..host + 1)).map(|at| layout.rank_at(at));
-        let (mut partners, mut total) = (0, 0);
-        for blocks in outgoing.iter().chain([&incoming]) {
-            let lengths = distant.clone().map(|rank| blocks.get(rank).len);
-            partners = lengths.clone().filter(|&len| len > 0).count().max(partners);
-            total = lengths.sum::<usize>().max(total);
-        }
-        let (input, layout) = (self.store([partners, total].into_iter()), layout.clone());
-        self.allreduce(&layout, Operands { input, unit: size_of::<usize>(), commutes: true }, input);
-        self.after_reading(input, move |plan, greatest| {
-            let (partners, total, distant) = (greatest[0], greatest[1], layout.size() - layout.most);
-            if partners <= WINDOW.min(distant / SPARSENESS) {
+        let (limit, total) = survey(layout, outgoing.as_ref().unwrap_or(&incoming), &incoming);
+        let layout = layout.clone();
+        self.agree(&layout.clone(), [limit, !limit, total].into_iter(), move |plan, greatest| {
+            let (highest, lowest, mean) =
+                (greatest[0], !greatest[1], greatest[2].div_ceil(layout.size() - layout.most));
+            if highest == 0 {
                 return plan.exchange_at_once(&layout, outgoing, incoming, |_, _| true);
             }
-            let mean = total.div_ceil(distant);
-            plan.route(
-                Routes::new(&layout, mean),
-                outgoing,
-                incoming,
-                Some((total / WINDOW).max(SPARSENESS * mean)),
-            );
+            let (hosts, own, members) = (layout.hosts(), layout.host, layout.clone());
+            let route = move |plan: &mut Self, limits: Vec<usize>| {
+                // Both ends of a block must choose alike.
+                let longest = limits.iter().map(|&limit| limit.max(limits[own])).collect();
+                plan.route(Routes::new(&layout, mean, Some(longest)), outgoing, incoming);
+            };
+            // A word for each host is worth sending only if the ranks differ much.
+            match highest / SPARSENESS <= lowest {
+                true => route(plan, vec![highest; hosts]),
+                false => {
+                    plan.agree(&members, (0..hosts).map(|host| if host == own { limit } else { 0 }), route)
+                }
+            }
         });
     }
 
-    /// Blocks above `longest` go directly, like those within the host.
-    fn route(&mut self, routes: Routes, outgoing: Option<Blocks>, incoming: Blocks, longest: Option<usize>) {
-        let layout = routes.layout.clone();
-        routes.plan(self, outgoing.clone().unwrap_or(incoming.clone()), incoming.clone(), longest);
+    /// Plans the rest with the greatest that any rank has of each value.
+    fn agree(
+        &mut self,
+        layout: &Rc<Layout>,
+        values: impl Iterator<Item = usize>,
+        build: impl FnOnce(&mut Self, Vec<usize>) + 'static,
+    ) {
+        let input = self.store(values);
+        self.allreduce(layout, Operands { input, unit: size_of::<usize>(), commutes: true }, input);
+        self.after_reading(input, build);
+    }
+
+    /// Blocks that the routes leave go directly, like those within the host.
+    fn route(&mut self, routes: Routes, outgoing: Option<Blocks>, incoming: Blocks) {
+        routes.clone().plan(self, outgoing.clone().unwrap_or(incoming.clone()), incoming.clone());
         self.then(move |plan| {
-            let neighbours =
-                Vec::from_iter((0..layout.neighbours()).map(|index| layout.rank_on(layout.host, index)));
-            plan.exchange_at_once(&layout, outgoing, incoming, move |rank, len| {
-                len > longest.unwrap_or(usize::MAX) || neighbours.binary_search(&rank).is_ok()
+            let (layout, mut direct) = (&routes.layout, Vec::new());
+            let length = |rank| {
+                outgoing.iter().fold(incoming.get(rank).len, |len, blocks| len.max(blocks.get(rank).len))
+            };
+            for host in 0..layout.hosts() {
+                let longest = if host == layout.host { 0 } else { routes.longest(host) };
+                let ranks = layout.positions(host..host + 1).map(|position| layout.rank_at(position));
+                if longest < usize::MAX {
+                    direct.extend(ranks.filter(|&rank| length(rank) > longest).map(|rank| (rank, longest)));
+                }
+            }
+            direct.sort_unstable();
+            plan.exchange_at_once(layout, outgoing, incoming, move |rank, len| {
+                direct.binary_search_by_key(&rank, |&(rank, _)| rank).is_ok_and(|at| len > direct[at].1)
             })
         });
     }

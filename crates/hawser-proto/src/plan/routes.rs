@@ -5,17 +5,20 @@
 //! so a rank has at most one partner on each host, and on a large job partners on only a few hosts. Where that would
 //! still be too many, parcels are relayed by a third host.
 //!
-//! The hosts are served in *rounds*, a batch at a time. Long blocks go in slices, which are pipelined.
+//! The hosts are served in *rounds*, a batch at a time. Long blocks go in slices, which are pipelined. A parcel
+//! with few blocks has longer slices.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
 
 use super::blocks::Spans;
 use super::cost::{HOST, NETWORK, Time};
+use super::pieces::PIECE_CONSTANT_BYTES;
 use super::{Blocks, Layout, Plan, Span, Step, WORD, fingerprint};
 
 /// Above this many partners for a rank, parcels are relayed.
-const MAX_PARTNERS: usize = 128;
+pub(super) const MAX_PARTNERS: usize = 128;
 /// Hosts get several parcels only while a rank has no more partners than this.
 const USUAL_PARTNERS: usize = 32;
 /// A rank's contribution to a parcel is this long before there are more parcels.
@@ -35,9 +38,14 @@ pub(super) struct Routes {
     pub layout: Rc<Layout>,
     /// The usual length of a block.
     block_bytes: usize,
+    /// In a `v` form, the longest block that the routes take between this host and each other.
+    longest: Option<Rc<[usize]>>,
     /// For each pair of hosts.
     parcels: usize,
+    /// Of each block in a full parcel.
     slice_bytes: usize,
+    /// What the blocks of an emptier parcel share for a slice.
+    room_bytes: usize,
     batch_rounds: usize,
     /// If parcels are relayed, the second hop is a multiple of this many hosts long.
     relay_stride: Option<usize>,
@@ -53,6 +61,14 @@ struct Trip {
     turn: usize,
     /// If they are relayed: the host that gets ours first, and that from which one passes through this host.
     relay: Option<(usize, usize)>,
+    /// How this rank slices its blocks in the parcel that leaves, and in that which comes.
+    slice_bytes: [usize; 2],
+}
+
+const WHOLE: Range<usize> = 0..usize::MAX;
+
+fn slice(bytes: usize, number: usize) -> Range<usize> {
+    number * bytes..(number + 1) * bytes
 }
 
 /// The lengths of the blocks in a parcel, by sender and then by receiver.
@@ -62,15 +78,28 @@ struct Contents {
     receivers: usize,
     /// Just one if they are all alike.
     lengths: Rc<[usize]>,
+    slice_bytes: usize,
 }
 
 impl Contents {
+    /// Every carrier of a parcel has its lengths, and so slices it alike.
+    fn listed(routes: &Routes, (senders, receivers): (usize, usize), lengths: Rc<[usize]>) -> Self {
+        let blocks = lengths.iter().filter(|&&len| len > 0).count().max(1);
+        let slice_bytes = (routes.room_bytes / blocks).max(routes.slice_bytes) | 1;
+        Self { senders, receivers, lengths, slice_bytes }
+    }
+
+    fn slices(&self) -> usize {
+        self.longest().div_ceil(self.slice_bytes)
+    }
+
     fn longest(&self) -> usize {
         self.lengths.iter().copied().max().unwrap_or(0)
     }
 
     /// A slice of each block, end to end from the start of `room`.
-    fn blocks(&self, room: Span, slice: &Range<usize>) -> Blocks {
+    fn blocks(&self, room: Span, number: usize) -> Blocks {
+        let slice = slice(self.slice_bytes, number);
         let sliced = |len: &usize| slice.end.min(*len).saturating_sub(slice.start);
         match &*self.lengths {
             [len] => Blocks::Even { all: room, len: sliced(len) },
@@ -79,24 +108,23 @@ impl Contents {
     }
 
     /// What ends the first slice, if the lengths are listed.
-    fn fingerprint(&self, slice: &Range<usize>) -> Option<usize> {
-        let is_due = slice.start == 0 && self.lengths.len() > 1 && self.longest() > 0;
+    fn fingerprint(&self, number: usize) -> Option<usize> {
+        let is_due = number == 0 && self.lengths.len() > 1 && self.longest() > 0;
         is_due.then(|| fingerprint(self.lengths.iter().copied()))
     }
 
-    fn bytes(&self, slice: &Range<usize>) -> usize {
-        self.blocks(Span::EMPTY, slice).start(self.senders * self.receivers)
-            + self.fingerprint(slice).map_or(0, |_| WORD)
+    fn bytes(&self, number: usize) -> usize {
+        self.blocks(Span::EMPTY, number).start(self.senders * self.receivers)
+            + self.fingerprint(number).map_or(0, |_| WORD)
     }
 }
 
-/// The call's blocks, of which the routes take those up to `longest`. That is `None` if they are all alike.
+/// The call's blocks, with their routes.
 #[derive(Clone)]
 struct Exchange {
     routes: Routes,
     outgoing: Blocks,
     incoming: Blocks,
-    longest: Option<usize>,
 }
 
 impl Routes {
@@ -104,7 +132,8 @@ impl Routes {
         layout.hosts() * layout.hosts() > MAX_PARTNERS * layout.size()
     }
 
-    pub fn new(layout: &Rc<Layout>, block_bytes: usize) -> Self {
+    /// `longest` is `None` if the blocks are all alike.
+    pub fn new(layout: &Rc<Layout>, block_bytes: usize, longest: Option<Rc<[usize]>>) -> Self {
         let (hosts, most, is_relayed) = (layout.hosts(), layout.most, Self::are_relayed(layout));
         let allowed = (USUAL_PARTNERS * layout.size() / hosts / hosts).min(layout.fewest);
         let parcels = (most * block_bytes / CONTRIBUTION_BYTES).min(allowed).max(1);
@@ -112,14 +141,30 @@ impl Routes {
         let slice_bytes = (PARCEL_BYTES / blocks).max(MIN_SLICE_BYTES) | 1;
         // Lists of lengths count too.
         let carried = BATCH_BYTES / (blocks * block_bytes.clamp(2 * WORD, slice_bytes));
-        let carried = carried.min(BATCH_MESSAGES / most).clamp(1, USUAL_PARTNERS);
+        let listed = longest.as_ref().map_or(usize::MAX, |_| PIECE_CONSTANT_BYTES / (2 * blocks * WORD));
+        let carried = carried.min(listed).min(BATCH_MESSAGES / most).clamp(1, USUAL_PARTNERS);
         let batch_rounds = match is_relayed {
             // The way there and the way back share a batch, so that it works in place.
             true => (carried * layout.fewest).next_multiple_of(2),
             false => (carried * most / parcels).max(1),
         };
         let relay_stride = is_relayed.then(|| hosts.isqrt());
-        Self { layout: layout.clone(), block_bytes, parcels, slice_bytes, batch_rounds, relay_stride }
+        let room_bytes = PARCEL_BYTES.min(BATCH_BYTES / carried);
+        Self {
+            layout: layout.clone(),
+            block_bytes,
+            longest,
+            parcels,
+            slice_bytes,
+            room_bytes,
+            batch_rounds,
+            relay_stride,
+        }
+    }
+
+    /// The longest block that the routes take to and from `host`.
+    pub fn longest(&self, host: usize) -> usize {
+        self.longest.as_ref().map_or(usize::MAX, |longest| longest[host])
     }
 
     pub fn modelled_time(&self) -> Time {
@@ -145,6 +190,7 @@ impl Routes {
                         from: other,
                         turn: round * self.parcels + part,
                         relay: None,
+                        slice_bytes: [self.slice_bytes; 2],
                     };
                 };
                 let distance = match round {
@@ -160,6 +206,7 @@ impl Routes {
                     from: below(distance),
                     turn: round % self.layout.fewest,
                     relay,
+                    slice_bytes: [self.slice_bytes; 2],
                 }
             });
         trips.filter(|trip| trip.to != host).collect()
@@ -189,9 +236,9 @@ impl Routes {
         Some((source, (host + second) % hosts, (host + hosts - second) % hosts))
     }
 
-    pub fn plan(self, plan: &mut Plan, outgoing: Blocks, incoming: Blocks, longest: Option<usize>) {
+    pub fn plan(self, plan: &mut Plan, outgoing: Blocks, incoming: Blocks) {
         let batches = self.layout.hosts().div_ceil(self.batch_rounds);
-        let exchange = Exchange { routes: self, outgoing, incoming, longest };
+        let exchange = Exchange { routes: self, outgoing, incoming };
         plan.for_each(0..batches, move |plan, batch| exchange.clone().plan_batch(plan, batch));
     }
 }
@@ -210,7 +257,7 @@ impl Exchange {
         I: Iterator<Item = usize> + Clone + 'static,
     {
         let (layout, blocks, slice) = (self.routes.layout.clone(), blocks.clone(), slice.clone());
-        let longest = self.longest.unwrap_or(usize::MAX);
+        let longest = self.routes.longest(host);
         indices.map(move |index| match blocks.get(layout.rank_on(host, index)) {
             block if block.len > longest => Span::EMPTY,
             block => block.range(slice.start..slice.end.min(block.len)),
@@ -243,10 +290,14 @@ impl Exchange {
         let (trips, host) = (self.routes.trips(batch), self.routes.layout.host);
         let own =
             Vec::from_iter(trips.iter().copied().filter(|trip| self.routes.carrier(trip, host) == plan.rank));
-        if self.longest.is_none() {
-            let lengths = Rc::from([self.routes.block_bytes]);
-            let contents =
-                |(senders, receivers)| Contents { senders, receivers, lengths: Rc::clone(&lengths) };
+        if self.routes.longest.is_none() {
+            let (lengths, slice_bytes) = (Rc::from([self.routes.block_bytes]), self.routes.slice_bytes);
+            let contents = |(senders, receivers)| Contents {
+                senders,
+                receivers,
+                lengths: Rc::clone(&lengths),
+                slice_bytes,
+            };
             let carried = own
                 .into_iter()
                 .map(|trip| Carried { trip, contents: self.shapes(&trip).map(contents) })
@@ -259,22 +310,63 @@ impl Exchange {
             let carried = Vec::from_iter(own.into_iter().map(|trip| {
                 let mut contents = self.shapes(&trip).map(|(senders, receivers)| {
                     let lengths = lists.split_off(..senders * receivers).expect("the lists are whole").into();
-                    Contents { senders, receivers, lengths }
+                    Contents::listed(&self.routes, (senders, receivers), lengths)
                 });
                 // Each receiver has listed its own.
-                let Contents { senders, receivers, lengths } = &mut contents[1];
+                let Contents { senders, receivers, lengths, .. } = &mut contents[1];
                 *lengths = (0..lengths.len())
                     .map(|at| lengths[at % *receivers * *senders + at / *receivers])
                     .collect();
                 Carried { trip, contents }
             }));
-            self.plan_slices(plan, trips, carried);
+            self.exchange_slice_bytes(plan, trips, carried);
+        });
+    }
+
+    /// The longest block that this rank has in each of a trip's parcels.
+    fn longest_in(&self, trip: &Trip) -> [usize; 2] {
+        let arriving = self.arriving(trip, &WHOLE).into_iter().flatten().map(|block| block.len);
+        [self.leaving(trip, &WHOLE).map(|block| block.len).max(), arriving.max()].map(|len| len.unwrap_or(0))
+    }
+
+    /// Carriers say how long their slices are, but only to ranks with a block that the shortest would not hold.
+    fn exchange_slice_bytes(self, plan: &mut Plan, mut trips: Vec<Trip>, carried: Vec<Carried>) {
+        let (routes, layout) = (&self.routes, &self.routes.layout);
+        let (answers, mut asked, mut own) =
+            (plan.scratch(2 * trips.len() * WORD), Vec::new(), carried.iter());
+        for (number, trip) in trips.iter().enumerate() {
+            let carrier = routes.carrier(trip, layout.host);
+            if carrier != plan.rank {
+                let longest = self.longest_in(trip);
+                for side in (0..2).filter(|&side| longest[side] > routes.slice_bytes) {
+                    plan.receive(carrier, answers.part(asked.len() * WORD, WORD));
+                    asked.push((number, side));
+                }
+                continue;
+            }
+            let contents = &own.next().expect("each of its trips has contents").contents;
+            for (side, Contents { receivers, lengths, slice_bytes, .. }) in contents[..2].iter().enumerate() {
+                let long = (0..lengths.len()).filter(|&at| lengths[at] > routes.slice_bytes);
+                let index =
+                    |at| if side == 0 { at / receivers } else { trip.part + at % receivers * routes.parcels };
+                let askers = BTreeSet::from_iter(long.map(index).filter(|&index| index != layout.index));
+                if !askers.is_empty() {
+                    let answer = plan.store([*slice_bytes].into_iter());
+                    askers.into_iter().for_each(|index| plan.send(layout.neighbour(index), answer));
+                }
+            }
+        }
+        plan.after_reading(answers.part(0, asked.len() * WORD), move |plan, answers| {
+            for ((number, side), answer) in asked.into_iter().zip(answers) {
+                trips[number].slice_bytes[side] = answer;
+            }
+            self.plan_slices(plan, trips, carried)
         });
     }
 
     /// Tells the carriers the lengths of their parcels' blocks. Returns where this rank will have its own.
     fn exchange_lengths(&self, plan: &mut Plan, trips: &[Trip], own: &[Trip]) -> Span {
-        let (routes, layout, all) = (&self.routes, &self.routes.layout, 0..usize::MAX);
+        let (routes, layout) = (&self.routes, &self.routes.layout);
         let sizes = own
             .iter()
             .flat_map(|trip| self.shapes(trip))
@@ -283,9 +375,9 @@ impl Exchange {
         let (lists, mut number) = (Blocks::cut(whole, sizes), 0);
         for trip in trips {
             let carrier = routes.carrier(trip, layout.host);
-            let leaving = plan.store(self.leaving(trip, &all).map(|block| block.len));
+            let leaving = plan.store(self.leaving(trip, &WHOLE).map(|block| block.len));
             let arriving = self
-                .arriving(trip, &all)
+                .arriving(trip, &WHOLE)
                 .map_or(Span::EMPTY, |blocks| plan.store(blocks.map(|block| block.len)));
             if carrier != plan.rank {
                 plan.send(carrier, leaving);
@@ -315,63 +407,65 @@ impl Exchange {
     }
 
     /// Ranks may differ in their numbers of slices, since one that a rank leaves out has nothing of its own in it.
-    fn plan_slices(self, plan: &mut Plan, trips: Vec<Trip>, carried: Vec<Carried>) {
-        let (all, slice_bytes) = (0..usize::MAX, self.routes.slice_bytes);
-        let own = trips
-            .iter()
-            .flat_map(|trip| self.leaving(trip, &all).chain(self.arriving(trip, &all).into_iter().flatten()));
-        let of_others = carried.iter().flat_map(|carried| &carried.contents).map(Contents::longest);
-        let longest = match self.longest {
-            None => self.routes.block_bytes,
-            Some(_) => own.map(|block| block.len).chain(of_others).max().unwrap_or(0),
-        };
-        let slices = longest.div_ceil(slice_bytes);
+    fn plan_slices(self, plan: &mut Plan, mut trips: Vec<Trip>, carried: Vec<Carried>) {
+        let of_others = carried.iter().flat_map(|carried| &carried.contents).map(Contents::slices);
+        let mut slices = of_others.max().unwrap_or(0);
+        match self.routes.longest {
+            None => slices = self.routes.block_bytes.div_ceil(self.routes.slice_bytes),
+            Some(_) => trips.retain(|trip| {
+                // A carrier's own blocks count with its parcels.
+                let is_carrier = self.routes.carrier(trip, self.routes.layout.host) == plan.rank;
+                let longest = if is_carrier { [0; 2] } else { self.longest_in(trip) };
+                slices = (0..2)
+                    .map(|side| longest[side].div_ceil(trip.slice_bytes[side]))
+                    .fold(slices, usize::max);
+                longest != [0; 2]
+            }),
+        }
         // A slice stays in a room for two stages.
         let rooms = Vec::from_iter(carried.iter().map(|Carried { contents, .. }| {
-            let mut room = |which: usize, is_needed| {
-                plan.scratch(if is_needed { contents[which].bytes(&(0..slice_bytes)) } else { 0 })
-            };
+            let mut room =
+                |which: usize, is_needed| plan.scratch(if is_needed { contents[which].bytes(0) } else { 0 });
             [true, slices > 1].map(|is_needed| [room(0, is_needed), room(1, is_needed)])
         }));
         plan.pipeline(slices, 3, move |plan, stage, number| {
-            let slice = number * slice_bytes..(number + 1) * slice_bytes;
             let parcels = carried.iter().zip(&rooms).map(|(carried, rooms)| (carried, rooms[number % 2]));
             match stage {
-                0 => self.collect(plan, &trips, parcels, &slice),
-                1 => self.carry(plan, parcels, &slice),
-                _ => self.hand_out(plan, &trips, parcels, &slice),
+                0 => self.collect(plan, &trips, parcels, number),
+                1 => self.carry(plan, parcels, number),
+                _ => self.hand_out(plan, &trips, parcels, number),
             }
         });
     }
 
-    fn collect<'a>(&self, plan: &mut Plan, trips: &[Trip], parcels: impl Parcels<'a>, slice: &Range<usize>) {
+    fn collect<'a>(&self, plan: &mut Plan, trips: &[Trip], parcels: impl Parcels<'a>, number: usize) {
         let layout = &self.routes.layout;
         for trip in trips {
             let carrier = self.routes.carrier(trip, layout.host);
             if carrier != plan.rank {
-                let data = plan.packed(self.leaving(trip, slice));
+                let data = plan.packed(self.leaving(trip, &slice(trip.slice_bytes[0], number)));
                 plan.send_any(carrier, data);
             }
         }
         for (Carried { trip, contents: [contents, ..] }, [room, _]) in parcels {
-            let blocks = contents.blocks(room, slice);
-            if let Some(fingerprint) = contents.fingerprint(slice) {
+            let blocks = contents.blocks(room, number);
+            if let Some(fingerprint) = contents.fingerprint(number) {
                 let stored = plan.store([fingerprint].into_iter());
-                plan.copy(stored, room.part(contents.bytes(slice) - WORD, WORD));
+                plan.copy(stored, room.part(contents.bytes(number) - WORD, WORD));
             }
             for index in 0..contents.senders {
                 let row = room.range(
                     blocks.start(index * contents.receivers)..blocks.start((index + 1) * contents.receivers),
                 );
                 match index == layout.index {
-                    true => plan.pack(self.leaving(trip, slice), row),
+                    true => plan.pack(self.leaving(trip, &slice(contents.slice_bytes, number)), row),
                     false => plan.receive_any(layout.neighbour(index), row),
                 }
             }
         }
     }
 
-    fn carry<'a>(&self, plan: &mut Plan, parcels: impl Parcels<'a>, slice: &Range<usize>) {
+    fn carry<'a>(&self, plan: &mut Plan, parcels: impl Parcels<'a>, number: usize) {
         let send =
             |plan: &mut Plan, to, data| self.routes.messages(data).for_each(|data| plan.send(to, data));
         let receive = |plan: &mut Plan, from, into| {
@@ -381,13 +475,13 @@ impl Exchange {
         for (Carried { trip, contents }, [leaving, arriving]) in parcels {
             let carrier = |host| self.routes.carrier(trip, host);
             let (leaving, arriving) =
-                (leaving.part(0, contents[0].bytes(slice)), arriving.part(0, contents[1].bytes(slice)));
+                (leaving.part(0, contents[0].bytes(number)), arriving.part(0, contents[1].bytes(number)));
             send(plan, carrier(trip.relay.map_or(trip.to, |relay| relay.0)), leaving);
             let Some((source, onward, last)) = self.routes.passing(trip) else {
                 receive(plan, carrier(trip.from), arriving);
                 continue;
             };
-            let passing = plan.scratch(contents[2].bytes(slice));
+            let passing = plan.scratch(contents[2].bytes(number));
             receive(plan, carrier(source), passing);
             second_hops.push((carrier(onward), passing, carrier(last), arriving));
         }
@@ -398,26 +492,34 @@ impl Exchange {
         }
     }
 
-    fn hand_out<'a>(&self, plan: &mut Plan, trips: &[Trip], parcels: impl Parcels<'a>, slice: &Range<usize>) {
+    fn hand_out<'a>(&self, plan: &mut Plan, trips: &[Trip], parcels: impl Parcels<'a>, number: usize) {
         let (layout, mut landed) = (&self.routes.layout, Vec::new());
         for trip in trips {
             let carrier = self.routes.carrier(trip, layout.host);
-            if let Some(blocks) = self.arriving(trip, slice).filter(|_| carrier != plan.rank) {
+            if let Some(blocks) =
+                self.arriving(trip, &slice(trip.slice_bytes[1], number)).filter(|_| carrier != plan.rank)
+            {
                 let room = plan.room_for(blocks.clone());
                 plan.receive_any(carrier, room);
                 landed.push((room, blocks));
             }
         }
         for (Carried { trip, contents: [_, contents, _] }, [_, room]) in parcels {
-            if let Some(fingerprint) = contents.fingerprint(slice) {
-                plan.push(Step::Expect { fingerprint, found: room.part(contents.bytes(slice) - WORD, WORD) });
+            if let Some(fingerprint) = contents.fingerprint(number) {
+                plan.push(Step::Expect {
+                    fingerprint,
+                    found: room.part(contents.bytes(number) - WORD, WORD),
+                });
             }
-            let (blocks, &Contents { senders, receivers, .. }) = (contents.blocks(room, slice), contents);
+            let (blocks, &Contents { senders, receivers, .. }) = (contents.blocks(room, number), contents);
             for (column, index) in self.routes.receivers(trip, layout.host).enumerate() {
                 let blocks = blocks.clone();
                 let data =
                     plan.packed((0..senders).map(move |sender| blocks.get(sender * receivers + column)));
-                match self.arriving(trip, slice).filter(|_| index == layout.index) {
+                match self
+                    .arriving(trip, &slice(contents.slice_bytes, number))
+                    .filter(|_| index == layout.index)
+                {
                     Some(own) => landed.push((data, own)),
                     None => plan.send_any(layout.neighbour(index), data),
                 }
