@@ -14,6 +14,10 @@ pub(super) struct Outcome {
     pub outputs: Vec<Memory>,
     /// The bytes from each rank to each that it has sent to.
     pub traffic: HashMap<(usize, usize), usize>,
+    /// The most of any rank, like the next two.
+    pub waits: usize,
+    pub plan_bytes: usize,
+    pub scratch_bytes: usize,
 }
 
 struct Rank {
@@ -21,14 +25,27 @@ struct Rank {
     next: usize,
     open: usize,
     buffers: [Memory; 3],
+    /// Those of the input and the output, which say where in them the blocks that lie [`apart`] are kept.
+    blocks: Option<[Blocks; 2]>,
+    waits: usize,
+    plan_bytes: usize,
 }
 
 impl Rank {
+    fn locate(&self, span: Span) -> Span {
+        let (buffer @ 1.., index) = (span.buffer / APART, span.buffer % APART) else { return span };
+        let blocks = &self.blocks.as_ref().unwrap()[buffer - INPUT];
+        assert!(span.offset + span.len <= blocks.get(index).len, "a span lies within its block");
+        Span { buffer, offset: blocks.start(index) + span.offset, len: span.len }
+    }
+
     fn read(&self, span: Span) -> Memory {
+        let span = self.locate(span);
         self.buffers[span.buffer][span.offset..][..span.len].to_vec()
     }
 
     fn write(&mut self, span: Span, data: &[u8]) {
+        let span = self.locate(span);
         assert!(span.buffer != INPUT || span.len == 0, "the input is read-only");
         self.buffers[span.buffer][span.offset..][..span.len].copy_from_slice(data);
     }
@@ -46,22 +63,38 @@ impl Rank {
         while self.next == self.plan.steps().len() {
             let read = self.read(self.plan.next_reads().filter(|_| self.open == 0)?);
             self.plan.next_piece(&read);
-            self.next = 0;
+            (self.next, self.waits) = (0, self.waits + 1);
         }
         self.buffers[SCRATCH].resize(self.plan.scratch_bytes(), 0xee);
         let step = Some(self.plan.steps()[self.next]).filter(|&step| step != Step::Wait || self.open == 0)?;
         self.next += 1;
+        self.waits += usize::from(step == Step::Wait);
+        self.plan_bytes = self.plan_bytes.max(plan_bytes(&self.plan));
         Some(step)
     }
 }
 
 /// Both of a rank's buffers start as `data` says, so that either can be the input. Even ranks reduce as they receive.
 pub(super) fn run(size: usize, data: impl Fn(usize) -> Memory, op: Op, build: impl Fn(&mut Plan)) -> Outcome {
+    run_on_blocks(size, data, op, |_| None, build)
+}
+
+/// `blocks` gives those of a rank's input and output, which may lie apart.
+pub(super) fn run_on_blocks(
+    size: usize,
+    data: impl Fn(usize) -> Memory,
+    op: Op,
+    blocks: impl Fn(usize) -> Option<[Blocks; 2]>,
+    build: impl Fn(&mut Plan),
+) -> Outcome {
     let start = |rank| Rank {
         plan: planned(rank, size, &build),
         next: 0,
         open: 0,
         buffers: [Vec::new(), data(rank), data(rank)],
+        blocks: blocks(rank),
+        waits: 0,
+        plan_bytes: 0,
     };
     let (mut ranks, mut traffic) = (Vec::from_iter((0..size).map(start)), HashMap::new());
     let mut wires: HashMap<(usize, usize), [VecDeque<Step>; 2]> = HashMap::new();
@@ -125,5 +158,12 @@ pub(super) fn run(size: usize, data: impl Fn(usize) -> Memory, op: Op, build: im
         rank.open == 0 && rank.next == rank.plan.steps().len() && rank.plan.next_reads().is_none()
     };
     assert!(ranks.iter().all(is_done), "a deadlock");
-    Outcome { outputs: ranks.into_iter().map(|Rank { buffers: [.., output], .. }| output).collect(), traffic }
+    let most = |of: fn(&Rank) -> usize| ranks.iter().map(of).max().unwrap_or(0);
+    Outcome {
+        waits: most(|rank| rank.waits),
+        plan_bytes: most(|rank| rank.plan_bytes),
+        scratch_bytes: most(|rank| rank.plan.scratch_bytes()),
+        outputs: ranks.into_iter().map(|Rank { buffers: [.., output], .. }| output).collect(),
+        traffic,
+    }
 }

@@ -45,6 +45,19 @@ fn output(len: usize) -> Span {
     Span { buffer: OUTPUT, offset: 0, len }
 }
 
+/// Blocks that lie apart have buffers from this many times [`INPUT`] or [`OUTPUT`] on.
+const APART: usize = 1 << 20;
+
+/// As the `v` and `w` forms have them.
+fn apart(buffer: fn(usize) -> Span, lengths: impl Iterator<Item = usize>) -> Blocks {
+    Blocks::apart(buffer(0).buffer * APART, lengths)
+}
+
+/// About what the current piece holds.
+fn plan_bytes(plan: &Plan) -> usize {
+    plan.steps.capacity() * size_of::<Step>() + plan.constants.len() + 200 * plan.copies.len()
+}
+
 fn planned(rank: usize, size: usize, build: impl FnOnce(&mut Plan)) -> Plan {
     let mut plan = Plan::default();
     plan.reset(rank, size);

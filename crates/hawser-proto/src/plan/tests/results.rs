@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 
-use super::machine::{Memory, Op, Outcome, run};
+use super::machine::{Memory, Op, Outcome, run, run_on_blocks};
 use super::*;
 
 const WORD: usize = 8;
@@ -75,8 +75,8 @@ fn blocks(buffer: fn(usize) -> Span, lengths: &[usize], is_even: bool) -> Blocks
     if is_even { Blocks::even(all, lengths.len()) } else { Blocks::cut(all, lengths.iter().copied()) }
 }
 
-fn block_of(memory: &[u8], block: Span) -> &[u8] {
-    &memory[block.offset..][..block.len]
+fn block_of<'a>(memory: &'a [u8], blocks: &Blocks, index: usize) -> &'a [u8] {
+    &memory[blocks.start(index)..blocks.start(index + 1)]
 }
 
 #[test]
@@ -131,28 +131,77 @@ fn gathers_and_scatters_put_each_block_in_its_place() {
     for_each_case(100, |job, len, rng| {
         let (size, root, is_even) = (job.size(), rng.usize(..job.size()), rng.bool());
         let lengths = random_lengths(size, len, 1, is_even, rng);
-        let (into, from) = (blocks(output, &lengths, is_even), blocks(input, &lengths, is_even));
-        let at_root = |plan: &Plan, all: &Blocks| {
-            if plan.rank == root { all.clone() } else { blocks(input, &[0], is_even) }
-        };
-        let (total, data) = (into.start(size), |rank| noise(rank, into.start(size)));
-        let everyones =
-            Vec::from_iter((0..size).map(|rank| noise(rank, total)[..lengths[rank]].to_vec())).concat();
-
-        let gathered = run(size, data, compose, |plan| {
-            plan.gather(&job.layout(plan.rank), input(lengths[plan.rank]), at_root(plan, &into), root)
-        });
-        assert!(gathered.outputs[root] == everyones);
-        let copies = run(size, data, compose, |plan| {
-            plan.allgather(&job.layout(plan.rank), input(lengths[plan.rank]), into.clone())
-        });
-        assert!(copies.outputs.iter().all(|got| *got == everyones));
-        let scattered = run(size, data, compose, |plan| {
-            plan.scatter(&job.layout(plan.rank), at_root(plan, &from), output(lengths[plan.rank]), root)
-        });
-        let roots = data(root);
-        assert!((0..size).all(|rank| scattered.outputs[rank].starts_with(block_of(&roots, from.get(rank)))));
+        check_gathers(job, &lengths, root, [input, output].map(|buffer| blocks(buffer, &lengths, is_even)));
+        if !is_even {
+            check_gathers(
+                job,
+                &lengths,
+                root,
+                [input, output].map(|buffer| apart(buffer, lengths.iter().copied())),
+            );
+        }
     });
+}
+
+fn check_gathers(job: &Job, lengths: &[usize], root: usize, [from, into]: [Blocks; 2]) {
+    let (size, is_even) = (job.size(), matches!(from, Blocks::Even { .. }));
+    let at_root = |plan: &Plan, all: &Blocks| {
+        if plan.rank == root { all.clone() } else { blocks(input, &[0], is_even) }
+    };
+    let data = Vec::from_iter((0..size).map(|rank| noise(rank, into.start(size))));
+    let everyones = Vec::from_iter((0..size).map(|rank| &data[rank][..lengths[rank]])).concat();
+    let outputs = |build: &dyn Fn(&mut Plan, &Rc<Layout>, usize)| {
+        let build = |plan: &mut Plan| build(plan, &job.layout(plan.rank), lengths[plan.rank]);
+        run_on_blocks(size, |rank| data[rank].clone(), compose, |_| Some([from.clone(), into.clone()]), build)
+            .outputs
+    };
+
+    let gathered = outputs(&|plan, layout, len| plan.gather(layout, input(len), at_root(plan, &into), root));
+    assert!(gathered[root] == everyones);
+    let copies = outputs(&|plan, layout, len| plan.allgather(layout, input(len), into.clone()));
+    assert!(copies.iter().all(|got| *got == everyones));
+    let scattered =
+        outputs(&|plan, layout, len| plan.scatter(layout, at_root(plan, &from), output(len), root));
+    assert!((0..size).all(|rank| scattered[rank].starts_with(block_of(&data[root], &from, rank))));
+}
+
+#[test]
+fn skewed_blocks_on_many_hosts_reach_their_places() {
+    for seed in 0..24 {
+        let rng = &mut Rng::with_seed(seed);
+        // The first few are long enough to be pipelined.
+        let (hosts, total) = if seed < 2 { (10, 5 << 20) } else { (rng.usize(3..40), 200_000) };
+        let job = Job::in_blocks(Vec::from_iter((0..hosts).map(|_| rng.usize(1..3))));
+        let (size, unit) = (job.size(), WORD * rng.usize(1..4));
+        let (loaded, stride) = (rng.usize(1..=size.div_ceil(2)), rng.usize(1..3));
+        let mut lengths = Vec::from_iter((0..size).map(|_| rng.usize(..3) * unit));
+        (0..loaded).for_each(|at| lengths[at * stride] = total / loaded / unit * unit);
+        lengths[rng.usize(..size)] += rng.usize(..total / 3 / unit) * unit;
+        check_gathers(
+            &job,
+            &lengths,
+            0,
+            [input, output].map(|buffer| apart(buffer, lengths.iter().copied())),
+        );
+
+        let (shares, len) = (blocks(input, &lengths, false), lengths.iter().sum());
+        let operands = Operands { input: input(len), unit, commutes: false };
+        let parts = run(
+            size,
+            |rank| noise(rank, len),
+            compose,
+            |plan| {
+                plan.reduce_scatter(
+                    &job.layout(plan.rank),
+                    operands,
+                    shares.clone(),
+                    output(lengths[plan.rank]),
+                )
+            },
+        );
+        let sum = (1..size).fold(noise(0, len), |sum, rank| combined(&sum, &noise(rank, len), compose));
+        assert!((0..size).all(|rank| parts.outputs[rank].starts_with(block_of(&sum, &shares, rank))));
+    }
 }
 
 #[test]
@@ -190,25 +239,37 @@ fn an_allgather_spares_the_hosts_that_have_most_of_the_data() {
 
 /// `lengths` is by sender and then receiver.
 fn check_alltoall(job: &Job, lengths: &[Vec<usize>], is_even: bool, is_in_place: bool) -> Outcome {
+    check_exchange(job, lengths, is_even, |plan, outgoing, incoming| {
+        plan.alltoall(&job.layout(plan.rank), (!is_in_place).then_some(outgoing), incoming)
+    })
+}
+
+fn check_exchange(
+    job: &Job,
+    lengths: &[Vec<usize>],
+    is_even: bool,
+    build: impl Fn(&mut Plan, Blocks, Blocks),
+) -> Outcome {
     let size = job.size();
-    let sent = Vec::from_iter(lengths.iter().map(|row| blocks(input, row, is_even)));
-    let column = |to: usize| blocks(output, &Vec::from_iter(lengths.iter().map(|row| row[to])), is_even);
+    let blocks = |buffer, lengths: &[usize]| {
+        if is_even { blocks(buffer, lengths, true) } else { apart(buffer, lengths.iter().copied()) }
+    };
+    let sent = Vec::from_iter(lengths.iter().map(|row| blocks(input, row)));
+    let column = |to: usize| blocks(output, &Vec::from_iter(lengths.iter().map(|row| row[to])));
     let received = Vec::from_iter((0..size).map(column));
     let data = Vec::from_iter(
         (0..size).map(|rank| noise(rank, sent[rank].start(size).max(received[rank].start(size)))),
     );
-    let outcome = run(
+    let outcome = run_on_blocks(
         size,
         |rank| data[rank].clone(),
         u64::max,
-        |plan| {
-            let outgoing = (!is_in_place).then(|| sent[plan.rank].clone());
-            plan.alltoall(&job.layout(plan.rank), outgoing, received[plan.rank].clone())
-        },
+        |rank| Some([sent[rank].clone(), received[rank].clone()]),
+        |plan| build(plan, sent[plan.rank].clone(), received[plan.rank].clone()),
     );
     for (from, to) in (0..size).flat_map(|from| (0..size).map(move |to| (from, to))) {
-        let got = block_of(&outcome.outputs[to], received[to].get(from));
-        assert!(got == block_of(&data[from], sent[from].get(to)), "from {from} to {to}");
+        let got = block_of(&outcome.outputs[to], &received[to], from);
+        assert!(got == block_of(&data[from], &sent[from], to), "from {from} to {to}");
     }
     outcome
 }
@@ -277,6 +338,79 @@ fn a_dense_all_to_all_has_one_partner_on_each_host_and_a_sparse_one_stays_sparse
     }
 }
 
+/// Runs a `v` form whose blocks are as long as `len` says. Also gives the most partners of a rank on other hosts.
+fn check_pattern(job: &Job, len: impl Fn(usize, usize) -> usize) -> (Outcome, usize) {
+    let row = |from| Vec::from_iter((0..job.size()).map(|to| len(from, to)));
+    let outcome = check_alltoall(job, &Vec::from_iter((0..job.size()).map(row)), false, false);
+    let mut partners = vec![BTreeSet::new(); job.size()];
+    for &(from, to) in outcome.traffic.keys().filter(|(from, to)| job.0[*from] != job.0[*to]) {
+        partners[from].insert(to);
+        partners[to].insert(from);
+    }
+    assert!(outcome.plan_bytes < 1 << 20 && outcome.scratch_bytes < 40 << 20);
+    (outcome, partners.iter().map(BTreeSet::len).max().unwrap())
+}
+
+#[test]
+fn a_rank_with_many_partners_leaves_the_other_hosts_sparse() {
+    let (job, len) = (Job::even(6, 16), 2000);
+    let is_ring = |from: usize, to| to == (from + 19) % 96;
+    let (outcome, _) = check_pattern(&job, |from, to| usize::from(from == 0 || is_ring(from, to)) * len);
+    assert!(
+        (16..96 - 19).all(|from| outcome.traffic.get(&(from, from + 19)).is_some_and(|&sent| sent >= len))
+    );
+    assert!((16..96).filter(|&to| outcome.traffic.contains_key(&(0, to))).count() <= 5);
+}
+
+/// Sends all by parcels that are made for blocks of `mean` bytes. On a large job that is far less than a sparse call's.
+fn check_routes(job: &Job, lengths: &[Vec<usize>], mean: usize) -> Outcome {
+    check_exchange(job, lengths, false, |plan, outgoing, incoming| {
+        let layout = job.layout(plan.rank);
+        routes::Routes::new(&layout, mean, Some(vec![usize::MAX; layout.hosts()].into()))
+            .plan(plan, outgoing, incoming)
+    })
+}
+
+#[test]
+fn parcels_with_few_blocks_go_in_long_slices() {
+    // Each parcel has 4 of its 4,096 blocks.
+    let len = |from: usize, to| usize::from(from % 16 == 5 && to != from && to % 64 == from % 64) * 100_000;
+    let lengths = Vec::from_iter((0..192).map(|from| Vec::from_iter((0..192).map(|to| len(from, to)))));
+    let waits = check_routes(&Job::even(3, 64), &lengths, 8).waits;
+    assert!(waits <= 12, "{waits}");
+}
+
+#[test]
+fn partly_filled_parcels_reach_their_places() {
+    for (seed, job) in [Job::in_blocks([40, 33, 48]), Job::round_robin(3, 100)].iter().enumerate() {
+        let (rng, size) = (&mut Rng::with_seed(seed as u64), job.size());
+        let mut lengths = vec![vec![0; size]; size];
+        for (from, to) in (0..size).flat_map(|from| (0..from).map(move |to| (from, to))) {
+            let len =
+                if from % 30 == 0 || rng.u8(..40) == 0 { rng.usize(..1 << 16) >> rng.u8(..12) } else { 0 };
+            (lengths[from][to], lengths[to][from]) = (len, len);
+        }
+        [false, true]
+            .into_iter()
+            .for_each(|is_in_place| _ = check_alltoall(job, &lengths, false, is_in_place));
+        for (from, row) in lengths.iter_mut().enumerate() {
+            (0..size).filter(|&to| job.0[to] == job.0[from] || rng.u8(..4) == 0).for_each(|to| row[to] = 0);
+        }
+        [8, 700].into_iter().for_each(|mean| _ = check_routes(job, &lengths, mean));
+    }
+}
+
+#[test]
+fn no_density_takes_over_64_connections_on_8_hosts_of_56() {
+    let (job, size) = (Job::even(8, 56), 8 * 56);
+    for reach in [12, 24, 25, 32, 49, 62, 168] {
+        let is_near = |from: usize, to| (56..56 + reach).contains(&((size + to - from) % size));
+        let (_, partners) =
+            check_pattern(&job, |from, to| usize::from(is_near(from, to) || is_near(to, from)) * 40);
+        assert!(partners <= 64, "{partners} with {reach} each way");
+    }
+}
+
 #[test]
 fn reductions_take_each_rank_once_and_in_order() {
     for_each_case(100, |job, len, rng| {
@@ -319,7 +453,7 @@ fn reductions_take_each_rank_once_and_in_order() {
         let parts = results(&|plan, layout| {
             plan.reduce_scatter(layout, operands, shares.clone(), output(shares.get(plan.rank).len))
         });
-        assert!((0..size).all(|rank| parts[rank].starts_with(block_of(total, shares.get(rank)))));
+        assert!((0..size).all(|rank| parts[rank].starts_with(block_of(total, &shares, rank))));
     });
 }
 

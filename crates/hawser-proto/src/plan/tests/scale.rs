@@ -28,8 +28,12 @@ const ON_BLOCKS: [Call; 5] =
 impl Call {
     /// `len` is a vector, or one rank's block.
     fn plan(self, layout: &Rc<Layout>, len: usize) -> Plan {
+        let size = layout.size();
+        self.plan_on(layout, len, [input, output].map(|buffer| Blocks::even(buffer(size * len), size)))
+    }
+
+    fn plan_on(self, layout: &Rc<Layout>, len: usize, [from, into]: [Blocks; 2]) -> Plan {
         let (size, operands) = (layout.size(), |len| Operands { input: input(len), unit: 8, commutes: true });
-        let (from, into) = (Blocks::even(input(size * len), size), Blocks::even(output(size * len), size));
         planned(layout.own_rank(), size, |plan| match self {
             Self::Broadcast => plan.broadcast(layout, output(len), 0),
             Self::Reduce => plan.reduce(layout, operands(len), output(len), 0),
@@ -38,7 +42,7 @@ impl Call {
             Self::Gather => plan.gather(layout, input(len), into, 0),
             Self::Scatter => plan.scatter(layout, from, output(len), 0),
             Self::Allgather => plan.allgather(layout, input(len), into),
-            Self::ReduceScatter => plan.reduce_scatter(layout, operands(size * len), from, output(len)),
+            Self::ReduceScatter => plan.reduce_scatter(layout, operands(from.start(size)), from, output(len)),
             Self::Alltoall => plan.alltoall(layout, Some(from), into),
         })
     }
@@ -56,17 +60,19 @@ impl Call {
     }
 }
 
-/// All the steps, and the most memory that a piece takes.
-fn for_each_step(mut plan: Plan, mut visit: impl FnMut(Step)) -> (usize, usize) {
+/// All the steps, and the most memory that a piece takes. `read` stands in for the numbers that other ranks send.
+fn for_each_step(
+    mut plan: Plan,
+    mut read: impl FnMut(&Plan, usize) -> Vec<usize>,
+    mut visit: impl FnMut(Step),
+) -> (usize, usize) {
     let mut most = 0;
     loop {
-        most = most
-            .max(plan.steps.capacity() * size_of::<Step>() + plan.constants.len() + 200 * plan.copies.len());
+        most = most.max(plan_bytes(&plan));
         plan.steps().iter().chain([&Step::Wait]).copied().for_each(&mut visit);
-        if plan.next_reads().is_none() {
-            return (most, plan.scratch_bytes());
-        }
-        plan.next_piece(&[]);
+        let Some(reads) = plan.next_reads() else { return (most, plan.scratch_bytes()) };
+        let numbers = if reads.len == 0 { Vec::new() } else { read(&plan, reads.len / WORD) };
+        plan.next_piece(&Vec::from_iter(numbers.into_iter().flat_map(usize::to_ne_bytes)));
     }
 }
 
@@ -88,6 +94,7 @@ fn layouts_on(job: &Job, host: u32) -> Vec<Rc<Layout>> {
 #[derive(Debug, Default)]
 struct Counts {
     sent: usize,
+    received: usize,
     peers: usize,
     plan_bytes: usize,
     scratch_bytes: usize,
@@ -96,23 +103,47 @@ struct Counts {
 
 /// The bytes are the host's, and the rest the most of any of its ranks.
 fn count(job: &Job, layouts: &[Rc<Layout>], call: Call, len: usize) -> Counts {
+    count_plans(job, layouts, |layout| call.plan(layout, len), |_, _, _| unreachable!())
+}
+
+fn count_plans(
+    job: &Job,
+    layouts: &[Rc<Layout>],
+    plan: impl Fn(&Rc<Layout>) -> Plan,
+    read: impl Fn(&Layout, &Plan, usize) -> Vec<usize>,
+) -> Counts {
     let mut counts = Counts::default();
     for layout in layouts {
         let (host, mut peers, mut waits) = (job.0[layout.own_rank()], BTreeSet::new(), 0);
-        let (plan_bytes, scratch_bytes) = for_each_step(call.plan(layout, len), |step| match step {
-            Step::Send { to, data } if job.0[to] != host => {
-                (_, counts.sent) = (peers.insert(to), counts.sent + data.len)
-            }
-            Step::Receive { from, .. } | Step::BeginMerge(Merge { from, .. }) if job.0[from] != host => {
-                _ = peers.insert(from)
-            }
-            step => waits += usize::from(step == Step::Wait),
-        });
+        let (plan_bytes, scratch_bytes) = for_each_step(
+            plan(layout),
+            |plan, count| read(layout, plan, count),
+            |step| match step {
+                Step::Send { to, data } if job.0[to] != host => {
+                    (_, counts.sent) = (peers.insert(to), counts.sent + data.len)
+                }
+                Step::Receive { from, into } | Step::BeginMerge(Merge { from, into, .. })
+                    if job.0[from] != host =>
+                {
+                    (_, counts.received) = (peers.insert(from), counts.received + into.len)
+                }
+                step => waits += usize::from(step == Step::Wait),
+            },
+        );
         (counts.peers, counts.waits) = (counts.peers.max(peers.len()), counts.waits.max(waits));
         (counts.plan_bytes, counts.scratch_bytes) =
             (counts.plan_bytes.max(plan_bytes), counts.scratch_bytes.max(scratch_bytes));
     }
     counts
+}
+
+/// The busiest link is the root's, which must take in `floor` bytes and need take no more. Any other host sends for
+/// its branch of the tree alone, in which none has over `most` bytes.
+fn check_gather(layout: &Layout, counts: &Counts, floor: usize, most: usize) {
+    match layout.host {
+        0 => assert_eq!(counts.received, floor, "{counts:?}"),
+        _ => assert!(counts.sent <= (layout.hosts() - 1).div_ceil(fan::FAN_OUT) * most, "{counts:?}"),
+    }
 }
 
 #[test]
@@ -143,7 +174,10 @@ fn at_full_size_bytes_peers_and_memory_are_bounded() {
                 } else {
                     floor
                 };
-                assert!(floor < 32 << 10 || counts.sent <= floor * 5 / 2, "{case}");
+                assert!(floor < 32 << 10 || counts.sent.max(counts.received) <= floor * 5 / 2, "{case}");
+                if call == Call::Gather {
+                    check_gather(&layouts[0], &counts, floor, layouts[0].most * len);
+                }
                 assert!(floor >= 32 << 10 || counts.waits <= 4 * log(job.size()), "{case}");
                 assert!(
                     counts.peers <= 128 && counts.plan_bytes < 1 << 20 && counts.scratch_bytes < 40 << 20,
@@ -165,7 +199,11 @@ fn on_a_few_hosts_long_data_crosses_each_link_about_once() {
         {
             for bytes in [32 << 10, 100_000, 1 << 20, 9 << 20] {
                 let len = usize::div_ceil(bytes, call.floor(&hosts[0][0], 8)) * 8;
-                let most = hosts.iter().map(|layouts| count(&job, layouts, call, len).sent).max().unwrap();
+                let counts = Vec::from_iter(hosts.iter().map(|layouts| count(&job, layouts, call, len)));
+                let most = counts.iter().map(|counts| counts.sent).max().unwrap();
+                for (layouts, counts) in hosts.iter().zip(&counts).filter(|_| call == Call::Gather) {
+                    check_gather(&layouts[0], counts, call.floor(&layouts[0], len), layouts[0].most * len);
+                }
                 // Halves of unequal size load their ranks unequally.
                 let percent = if call == Call::Allreduce { 120 } else { 105 };
                 assert!(
@@ -176,6 +214,158 @@ fn on_a_few_hosts_long_data_crosses_each_link_about_once() {
             }
         }
     }
+}
+
+/// The `v` form of `call` on each of `hosts`, with the floor for the busiest link. The ranks lie host by host.
+fn count_skewed(job: &Job, hosts: &[u32], call: Call, lengths: &[usize]) -> (Vec<Counts>, usize) {
+    let from = match call {
+        Call::ReduceScatter => Blocks::cut(input(lengths.iter().sum()), lengths.iter().copied()),
+        _ => apart(input, lengths.iter().copied()),
+    };
+    let (into, first) = (apart(output, lengths.iter().copied()), job.layout(0));
+    let on = |host| lengths[first.positions(host..host + 1)].iter().sum::<usize>();
+    let spared = if matches!(call, Call::Gather | Call::Scatter) {
+        on(0)
+    } else {
+        (0..first.hosts()).map(on).min().unwrap()
+    };
+    let plan =
+        |layout: &Rc<Layout>| call.plan_on(layout, lengths[layout.own_rank()], [from.clone(), into.clone()]);
+    // A rank learns where its branch's blocks start.
+    let starts = |layout: &Layout, _: &Plan, count| {
+        Vec::from_iter((0..count).map(|at| into.start(layout.own_rank() + at)))
+    };
+    let counts = hosts.iter().map(|&host| count_plans(job, &layouts_on(job, host), plan, starts));
+    (counts.collect(), into.start(job.size()) - spared)
+}
+
+/// Checks the link of each of `hosts` against `percent` of the floor.
+fn check_skewed(job: &Job, hosts: &[u32], lengths: &[usize], percent: usize) {
+    for call in [Call::Allgather, Call::ReduceScatter] {
+        let (counts, floor) = count_skewed(job, hosts, call, lengths);
+        // Like the root of a reduce, a host takes its share in once more after it has helped to reduce it.
+        let again = |host: u32| -> usize {
+            lengths
+                .iter()
+                .zip(&*job.0)
+                .filter(|(_, on)| call == Call::ReduceScatter && **on == host)
+                .map(|(len, _)| len)
+                .sum()
+        };
+        let case = format!("{call:?} on {} hosts, floor {floor}", job.layout(0).hosts());
+        for (counts, &host) in counts.iter().zip(hosts) {
+            let limit = floor * percent / 100;
+            assert!(counts.sent <= limit && counts.received <= limit + again(host), "{case}: {counts:?}");
+            assert!(
+                counts.peers <= 128 && counts.plan_bytes < 1 << 20 && counts.scratch_bytes < 40 << 20,
+                "{case}: {counts:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn on_a_small_cluster_no_skew_overloads_a_link() {
+    let check = |job: Job, lengths: &[usize]| {
+        check_skewed(&job, &Vec::from_iter(0..=job.0[job.size() - 1]), lengths, 150)
+    };
+    check(Job::in_blocks([[56; 8], [1; 8]].concat()), &[1024; 8 * 57]);
+    for (hosts, loaded, stride) in [(16, 8, 1), (16, 8, 2), (8, 1, 1), (8, 4, 2), (12, 9, 1), (16, 3, 1)] {
+        let is_loaded = |host| host % stride == 0 && host / stride < loaded;
+        check(
+            Job::even(hosts, 2),
+            &Vec::from_iter((0..2 * hosts).map(|rank| usize::from(is_loaded(rank / 2)) * 40_000)),
+        );
+    }
+    for mut rng in (0..200).map(fastrand::Rng::with_seed) {
+        let (hosts, skew) = (rng.usize(3..=16), rng.u32(1..4));
+        let mut lengths = Vec::from_iter((0..hosts).map(|_| 8 * rng.usize(..40).pow(skew)));
+        lengths[0] += 8;
+        if rng.bool() {
+            lengths.sort();
+        }
+        let scale = usize::div_ceil(100_000, lengths.iter().sum());
+        check(Job::even(hosts, 1), &Vec::from_iter(lengths.iter().map(|len| len * scale)));
+    }
+}
+
+#[test]
+fn nor_does_it_on_a_thousand_hosts() {
+    for (loaded, stride) in [(100, 1), (9, 1), (7, 1), (1, 1), (500, 2), (15, 64), (7, 131)] {
+        let is_loaded = |host: usize| host.is_multiple_of(stride) && host / stride < loaded;
+        let lengths =
+            Vec::from_iter((0..1000).map(|host| usize::from(is_loaded(host)) * 8 * (100_000 / loaded)));
+        check_skewed(
+            &Job::even(1000, 1),
+            &Vec::from_iter((0..1000).filter(|&host| host % 8 == 0 || is_loaded(host as usize))),
+            &lengths,
+            250,
+        );
+    }
+}
+
+#[test]
+fn at_full_size_the_v_forms_are_bounded_too() {
+    let (job, hosts, mut rng) = (Job::even(1000, 128), [0, 1, 999], fastrand::Rng::with_seed(0));
+    let lengths =
+        Vec::from_iter((0..job.size()).map(|rank| 8 * rng.usize(..if rank < 12_800 { 40 } else { 2 })));
+    check_skewed(&job, &hosts, &lengths, 250);
+    let most = lengths.chunks(128).map(|host| host.iter().sum()).max().unwrap();
+    for call in [Call::Gather, Call::Scatter] {
+        let (counts, floor) = count_skewed(&job, &hosts, call, &lengths);
+        for (counts, host) in counts.iter().zip(hosts) {
+            // The root sends a word for each rank, to say where its block starts.
+            assert!(
+                counts.sent.max(counts.received) <= floor + WORD * (job.size() + fan::FAN_OUT),
+                "{call:?}: {counts:?}"
+            );
+            assert!(
+                counts.peers <= 128 && counts.plan_bytes < 1 << 20 && counts.scratch_bytes < 40 << 20,
+                "{call:?}: {counts:?}"
+            );
+            if call == Call::Gather && host == 0 {
+                check_gather(&job.layout(0), counts, floor, most);
+            }
+        }
+    }
+}
+
+/// An `MPI_Alltoallv` in which each rank swaps `len` bytes with those these `distances` up and down the ring.
+fn count_halo(job: &Job, layouts: &[Rc<Layout>], distances: Range<usize>, len: usize) -> Counts {
+    let plan = |layout: &Rc<Layout>| {
+        let distance =
+            |rank: usize| rank.abs_diff(layout.own_rank()).min(job.size() - rank.abs_diff(layout.own_rank()));
+        let lengths = (0..job.size()).map(|rank| usize::from(distances.contains(&distance(rank))) * len);
+        Call::Alltoall.plan_on(layout, 0, [input, output].map(|buffer| apart(buffer, lengths.clone())))
+    };
+    // All ranks are alike, so they agree on this one's figures. What it reads later are lengths.
+    let read = |_: &Layout, plan: &Plan, count| {
+        let stored = |at| usize::from_ne_bytes(plan.constants(at * WORD, WORD).try_into().unwrap());
+        Vec::from_iter((0..count).map(|at| if plan.is_first_piece() { stored(at) } else { len }))
+    };
+    count_plans(job, layouts, plan, read)
+}
+
+#[test]
+fn at_full_size_a_halo_goes_directly_and_a_dense_v_form_has_few_partners() {
+    let job = Job::even(1000, 128);
+    let layouts = layouts_on(&job, 1);
+    for (partners, len) in
+        [26, 32, 34, 80, 124].into_iter().flat_map(|partners| [(partners, 800), (partners, 1 << 20)])
+    {
+        let counts = count_halo(&job, &layouts[5..6], 128..128 + partners / 2, len);
+        assert!(counts.sent == partners * len && counts.peers == partners, "{partners} of {len}: {counts:?}");
+        assert!(
+            counts.waits <= 2 * log(job.size()) && counts.plan_bytes < 1 << 20,
+            "{partners} of {len}: {counts:?}"
+        );
+    }
+    let counts = count_halo(&job, &layouts, 0..job.size(), 16);
+    assert!(counts.sent <= Call::Alltoall.floor(&layouts[0], 16) * 105 / 100, "{counts:?}");
+    assert!(
+        counts.peers <= 128 && counts.plan_bytes < 1 << 20 && counts.scratch_bytes < 40 << 20,
+        "{counts:?}"
+    );
 }
 
 #[test]
@@ -277,10 +467,14 @@ fn switches(job: &Job, call: Call, longest: usize) -> Vec<usize> {
         layouts.each_ref().map(|layout| {
             let mut peers = BTreeSet::new();
             let mut waits = 0;
-            for_each_step(call.plan(layout, 8 * words), |step| match step {
-                Step::Send { to, .. } => _ = peers.insert(to),
-                step => waits += usize::from(step == Step::Wait),
-            });
+            for_each_step(
+                call.plan(layout, 8 * words),
+                |_, _| unreachable!(),
+                |step| match step {
+                    Step::Send { to, .. } => _ = peers.insert(to),
+                    step => waits += usize::from(step == Step::Wait),
+                },
+            );
             (peers, waits)
         })
     };
