@@ -103,6 +103,7 @@ pub(crate) enum Purpose {
     /// changes nothing. Routes with more strikes go last, or one that passes only handshakes would always win.
     Connect { suspect: Option<Route>, strikes: Strikes },
     /// The path works but keeps stalling. Any other route will do that is up, or is down and `due` for a retry.
+    /// Of those that are down, the one that has flapped least goes first.
     LeaveSlow { from: Route, due: Vec<Route> },
     /// The path works, but these routes are better. With none, the dial only lists the routes.
     Failback { to: Vec<Route> },
@@ -137,7 +138,8 @@ impl Dial {
                 order.retain(|&index| {
                     routes[index] != *from && (!down(index) || due.contains(&routes[index]))
                 });
-                order.sort_by_cached_key(|&index| down(index));
+                let flaps = |index: usize| self.health.with(host, &routes[index], |record| record.flaps);
+                order.sort_by_cached_key(|&index| down(index).then(|| flaps(index)));
             }
             Purpose::Failback { to } => order.retain(|&index| to.contains(&routes[index])),
             Purpose::ListRoutes => order.clear(),

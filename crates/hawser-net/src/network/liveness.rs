@@ -11,7 +11,7 @@ use hawser_proto::Peer;
 
 use super::{Network, State};
 use crate::rail::PathStatus;
-use crate::route::{Purpose, RouteFailure};
+use crate::route::{Purpose, Route, RouteFailure};
 
 const CHECK_EVERY: Duration = Duration::from_millis(50);
 /// How many times longer a path may stall while others between the same ports move. It may still be dead alone.
@@ -57,6 +57,16 @@ impl Network {
                 }
             }
             self.fail_back_if_due(peer, now);
+        }
+    }
+
+    /// A route that was stalling at this end too counts as left here as well. Otherwise the two ends could hand a link
+    /// back and forth between two such routes, each knowing only of one.
+    pub(super) fn note_route_left_by_peer(&mut self, peer: Peer, new: &Route, now: Duration) {
+        let link = self.state.links.entry(peer);
+        let Some(old) = link.path.as_ref().filter(|old| old.route != *new) else { return };
+        if std::mem::take(&mut link.recovery.stall_score) >= SLOW_SCORE / 4 {
+            link.host.iter().for_each(|host| self.health.mark_down(host, &old.route, now));
         }
     }
 

@@ -174,6 +174,9 @@ impl Network {
                 // The handshake's place is kept until the link has its own.
                 ConnectorEvent::Accepted(path, _place) => {
                     let peer = path.peer;
+                    if !self.state.links.entry(peer).outranks(&path) {
+                        self.note_route_left_by_peer(peer, &path.route, now);
+                    }
                     self.adopt_path(path, Some(now), now);
                     self.resolve_alarm(peer, now);
                 }

@@ -419,7 +419,7 @@ fn with_no_path_left_the_error_names_the_peer_each_route_and_a_host_that_is_sile
 
 #[test]
 fn rails_that_only_pass_handshakes_give_way_to_one_that_failed_earlier() {
-    for (seed, fault) in (0..12).zip([Fault::Hollow, Fault::Resets, Fault::Crawl].into_iter().cycle()) {
+    for (seed, fault) in (0..90).zip([Fault::Hollow, Fault::Resets, Fault::Crawl].into_iter().cycle()) {
         let mut job = talking(seed, 2);
         // The last rail fails while it is in use, and nothing ever returns to it.
         job.set_faults(0..2, Some(Fault::Silent));
