@@ -64,7 +64,7 @@ struct Options {
     /// Measure this PATTERN:BYTES instead of the usual cases; may be repeated
     #[arg(long = "case")]
     cases: Vec<String>,
-    #[arg(default_values = ["shm", "tcp", "crowded", "start", "big-start", "counts", "slow-links"])]
+    #[arg(default_values = ["shm", "tcp", "crowded", "start", "big-start", "slow-links", "counts"])]
     suites: Vec<Suite>,
     #[command(flatten)]
     cluster: cluster::ClusterOptions,

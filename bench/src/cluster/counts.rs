@@ -2,8 +2,9 @@
 //!
 //! Bytes are those that leave the busiest host's interface in one call, with all headers and acknowledgements, once
 //! the first call has made the connections. Each collective runs at the sizes whose floors are 32 KiB and 1 MiB.
+//! A count beyond its limit fails the run, after all have been printed.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::floor::{COLLECTIVES, floor, grain, has_blocks};
 use super::{Case, Hosts, Layout, Mpi, verdict};
@@ -39,11 +40,14 @@ const DIALLING_CALLS: u32 = 2;
 const FILLING_CALLS: u32 = 64;
 
 pub fn run(hawser: &Mpi, peer: Option<&Mpi>, options: &Options) -> Result<()> {
+    let mut all_hold = true;
     for &layout in options.cluster.layouts_or(&LAYOUTS) {
-        count_bytes(hawser, peer, layout, &options.cases)?;
+        all_hold &= count_bytes(hawser, peer, layout, &options.cases)?;
     }
-    count_dials(hawser, options.cluster.dial_layout, &options.cases)?;
-    count_memory(hawser, options.cluster.memory_ranks as usize)
+    all_hold &= count_dials(hawser, options.cluster.dial_layout, &options.cases)?;
+    all_hold &= count_memory(hawser, options.cluster.memory_ranks as usize)?;
+    ensure!(all_hold, "a count is beyond its limit: see MISSED above");
+    Ok(())
 }
 
 /// Whether a call is within its limits, if it has any that can be judged.
@@ -58,7 +62,7 @@ fn holds(name: &str, floor_bytes: Option<f64>, bytes: f64, peer_bytes: Option<f6
     }
 }
 
-fn count_bytes(hawser: &Mpi, peer: Option<&Mpi>, layout: Layout, named: &[String]) -> Result<()> {
+fn count_bytes(hawser: &Mpi, peer: Option<&Mpi>, layout: Layout, named: &[String]) -> Result<bool> {
     let sized = |name| {
         let blocks = floor(name, layout).expect("a collective has a floor");
         FLOOR_BYTES
@@ -98,11 +102,14 @@ fn count_bytes(hawser: &Mpi, peer: Option<&Mpi>, layout: Layout, named: &[String
         verdicts.iter().filter(|&&holds| holds).count(),
         verdicts.len()
     );
-    Ok(())
+    if peer.is_none() {
+        println!("Open MPI 5 did not run, so only the floors were checked.");
+    }
+    Ok(!verdicts.contains(&false))
 }
 
 /// The cases share one job, so a rank holds the connections of all that went before.
-fn count_dials(hawser: &Mpi, layout: Layout, named: &[String]) -> Result<()> {
+fn count_dials(hawser: &Mpi, layout: Layout, named: &[String]) -> Result<bool> {
     let sized = |name| {
         [grain(name), if has_blocks(name) { 1 << 10 } else { 256 << 10 }].map(|bytes| Case::new(name, bytes))
     };
@@ -122,10 +129,10 @@ fn count_dials(hawser: &Mpi, layout: Layout, named: &[String]) -> Result<()> {
         "At most {MAX_CONNECTIONS} connections a rank: {}, with {connections}",
         verdict(connections <= MAX_CONNECTIONS)
     );
-    Ok(())
+    Ok(dials == 0.0 && connections <= MAX_CONNECTIONS)
 }
 
-fn count_memory(hawser: &Mpi, ranks: usize) -> Result<()> {
+fn count_memory(hawser: &Mpi, ranks: usize) -> Result<bool> {
     let hosts = Hosts::new(Layout::blocks(1, ranks))?;
     let [kib] = hosts.measure(hawser, "memory", FILLING_CALLS, &[Case::new("alltoall", 1024)])?[0];
     println!(
@@ -133,7 +140,7 @@ fn count_memory(hawser: &Mpi, ranks: usize) -> Result<()> {
         kib / 1024.0,
         verdict(kib / 1024.0 < MAX_MIB)
     );
-    Ok(())
+    Ok(kib / 1024.0 < MAX_MIB)
 }
 
 #[cfg(test)]
