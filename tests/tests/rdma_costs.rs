@@ -25,11 +25,14 @@ fn repeat(model: &Model, ranks: u32, device: &str, what: &str, bytes: usize, tim
 #[test]
 fn an_eager_message_rings_one_doorbell_and_a_rendezvous_three() {
     let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &[]) else { return };
-    for (bytes, doorbells, reads) in [(8, 1, 0), (4096, 1, 0), (32 << 10, 3, 1), (1 << 20, 3, 16)] {
+    // A long message takes fewer reads the sooner they finish.
+    for (bytes, doorbells, reads) in
+        [(8, 1, [0, 0]), (4096, 1, [0, 0]), (32 << 10, 3, [1, 1]), (1 << 20, 3, [1, 16])]
+    {
         let counts = repeat(&model, 1, "mlx5_0", "pingpong", bytes, TIMES / 2);
         assert!(counts.total("doorbells") <= doorbells * TIMES + SLACK, "{bytes}: {counts:?}");
         assert!(
-            (reads * TIMES * 3 / 4..reads * TIMES + SLACK).contains(&counts.total("reads")),
+            (reads[0] * TIMES * 3 / 4..reads[1] * TIMES + SLACK).contains(&counts.total("reads")),
             "{bytes}: {counts:?}"
         );
         assert!(counts.total("registrations") < 30, "{bytes}: {counts:?}");

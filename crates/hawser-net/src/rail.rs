@@ -99,7 +99,10 @@ pub(crate) trait Rail: Send {
     }
 
     /// Reports what has happened, and returns whether anything has.
-    fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool;
+    fn poll(&mut self, events: &mut dyn Events) -> bool;
+
+    /// Does what goes by the clock. It follows most polls, but not one whose caller has news to act on.
+    fn tend(&mut self, _now: Duration, _events: &mut dyn Events) {}
 
     /// The liveness check. An error means that the path has failed.
     fn check_path(&mut self, peer: Peer) -> io::Result<PathStatus>;
@@ -158,6 +161,9 @@ pub(crate) trait Rdma {
 
 /// What [`Rail::poll`] reports to.
 pub(crate) trait Events {
+    /// The time of this poll. The clock is read only if somebody asks.
+    fn now(&mut self) -> Duration;
+
     fn received(&mut self, peer: Peer, bytes: &[u8]);
 
     /// The user buffer that the path's next bytes belong in, if they can be received in place. Valid until the next

@@ -182,8 +182,11 @@ impl Rail for TcpRail {
         Ok(taken)
     }
 
-    fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool {
-        let mut happened = false;
+    fn poll(&mut self, events: &mut dyn Events) -> bool {
+        if self.sockets.is_empty() {
+            return false;
+        }
+        let (now, mut happened) = (events.now(), false);
         for index in 0..self.hot.len() {
             if self.receive(self.hot[index].0, events) {
                 self.hot[index].1 = now;
@@ -350,6 +353,10 @@ mod tests {
         fn transferred(&mut self, _: Peer, _: usize) {}
         fn dispose(&mut self, _: Box<dyn Send>) {}
 
+        fn now(&mut self) -> Duration {
+            Duration::ZERO
+        }
+
         fn bulk_target(&mut self, _: Peer) -> Option<IoVec> {
             None
         }
@@ -378,7 +385,7 @@ mod tests {
             poll(&mut [PollFd::new(&rail.epoll, PollFlags::IN)], Some(&limit)).unwrap() > 0
         };
         assert!(rail.arm() && wakes_within(&rail, 30));
-        rail.poll(Duration::ZERO, &mut NoEvents);
+        rail.poll(&mut NoEvents);
         assert!(rail.arm() && !wakes_within(&rail, 0));
     }
 }

@@ -109,6 +109,7 @@ impl<B, S> Default for Channel<B, S> {
 
 impl<B, S: Storage> Channel<B, S> {
     /// Numbers and retains a frame whose `bytes` begin with room for the header.
+    #[inline(always)]
     pub fn push(&mut self, kind: Kind, mut frame: Frame<B, S>) {
         self.unasked_bytes = self.unasked_bytes.min(self.retained_bytes) + frame.bytes.capacity();
         self.retained_bytes += frame.bytes.capacity();
@@ -158,6 +159,15 @@ impl<B, S: Storage> Channel<B, S> {
         bare.into_iter().chain(frames)
     }
 
+    /// The same, if it is one whole frame that has no bulk and is no replay.
+    #[inline]
+    pub fn lone_unwritten_frame(&self) -> Option<&[u8]> {
+        let is_alone = self.cursor + 1 == self.retained.len() && self.offset + self.bare_left == 0;
+        let frame = self.retained.back().filter(|frame| is_alone && frame.bulk.is_none())?;
+        (!self.owes_ack && !self.is_replaying()).then_some(&*frame.bytes)
+    }
+
+    #[inline]
     pub fn wrote(&mut self, bytes: usize) {
         let bare = bytes.min(self.bare_left);
         self.bare_left -= bare;

@@ -152,6 +152,7 @@ impl fmt::Display for Violation {
 }
 
 impl Header {
+    #[inline(always)]
     fn parse(bytes: &[u8]) -> Result<Self, Violation> {
         let header = Self::try_read_from_bytes(&bytes[..HEADER_BYTES]).map_err(|_| Violation::Malformed)?;
         let (inline, bulk) = (usize::from(header.inline), header.bulk as usize);
@@ -192,6 +193,16 @@ pub struct Decoder {
 }
 
 impl Decoder {
+    /// Takes a [`Kind::Message`] from the front of `input`, if it lies there whole. Anything else is left for
+    /// [`Self::next`].
+    #[inline]
+    pub fn next_whole_message<'i>(&self, input: &mut &'i [u8]) -> Option<(Header, &'i [u8])> {
+        let is_at_header = self.partial.is_empty() && self.bulk_left == 0 && input.len() >= HEADER_BYTES;
+        let header =
+            is_at_header.then(|| Header::parse(input))?.ok().filter(|it| it.kind == Kind::Message)?;
+        Some((header, &input.split_off(..header.length_without_bulk())?[HEADER_BYTES..]))
+    }
+
     /// Takes the next item from the front of `input`. `None` means that all input is used up.
     #[inline]
     pub fn next<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Result<Option<Item<'a>>, Violation> {

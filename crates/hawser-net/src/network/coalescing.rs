@@ -50,7 +50,7 @@ impl Network {
         let earlier = if run.number == all.number { run.frames } else { 0 };
         *run = SendRun { number: all.number, frames: earlier + 1 };
         if earlier < SENT_AT_ONCE {
-            self.flush_and_wake(to);
+            self.flush_newest(to);
             return Ok(());
         }
         if all.held_since.is_none() {

@@ -123,6 +123,7 @@ impl FramePool {
         buffer
     }
 
+    #[inline]
     pub fn give_back(&mut self, buffer: FrameBuf) {
         let class = usize::from(buffer.class);
         self.lent_bytes -= buffer.capacity();

@@ -4,30 +4,58 @@
 //! that names no transfer, or a range outside it, would be retransmitted for ever, so it fails the peer.
 
 use std::io;
+use std::time::Duration;
 
 use hawser_proto::Peer;
 use hawser_proto::channel::Admit;
-use hawser_proto::frame::{Chunk, Decoder, Done, Grant, Header, Item, Kind, Request, Violation};
+use hawser_proto::frame::{Chunk, Done, Grant, Header, Item, Kind, Request, Violation};
 use zerocopy::FromBytes;
 
 use super::link::{IncomingChunk, Link, OpenRequest, Path};
-use super::{Sink, State};
+use super::{Clock, Sink, State};
 use crate::lane::Lane;
 use crate::rail::{Events, IoVec};
 
 pub(super) struct Inbound<'a, S> {
     pub state: &'a mut State,
     pub sink: &'a mut S,
+    pub clock: &'a Clock,
+    pub now: Option<Duration>,
 }
 
 impl<S: Sink> Inbound<'_, S> {
-    fn decode(&mut self, peer: Peer, decoder: &mut Decoder, mut bytes: &[u8]) -> Result<(), Violation> {
+    /// Most traffic is whole messages, which need nothing but their link. Returns the bytes from the first frame on that
+    /// is something else.
+    #[inline]
+    fn deliver_messages<'b>(&mut self, peer: Peer, mut bytes: &'b [u8]) -> Result<&'b [u8], Violation> {
+        if !self.state.given_up.is_empty() {
+            return Ok(bytes);
+        }
+        let (link, uses) = self.state.links.entry_and_uses(peer);
+        let Some(path) = link.path.as_deref_mut().filter(|path| !path.is_broken) else { return Ok(&[]) };
+        while let Some((header, message)) = path.decoder.next_whole_message(&mut bytes) {
+            (link.last_use, path.unused_since) = (uses.next(), None);
+            if link.channel.admit(&header)? == Admit::Deliver {
+                link.channel.accept(&header);
+                self.sink.frame(peer.rank(), message);
+            }
+        }
+        Ok(bytes)
+    }
+
+    #[inline(never)]
+    fn decode(&mut self, peer: Peer, mut bytes: &[u8]) -> Result<(), Violation> {
+        let Some(path) = self.state.live_path(peer) else { return Ok(()) };
+        let mut decoder = std::mem::take(&mut path.decoder);
         while let Some(item) = decoder.next(&mut bytes)? {
             match item {
                 Item::Frame(..) if self.state.is_given_up(peer) => break,
                 Item::Frame(header, inline) => self.frame(peer, header, inline)?,
                 Item::Bulk(bulk) => self.state.copy_bulk(peer, bulk),
             }
+        }
+        if let Some(path) = self.state.live_path(peer) {
+            path.decoder = decoder;
         }
         Ok(())
     }
@@ -84,17 +112,20 @@ fn fields<T: FromBytes>(inline: &[u8]) -> T {
 }
 
 impl<S: Sink> Events for Inbound<'_, S> {
+    fn now(&mut self) -> Duration {
+        *self.now.get_or_insert_with(self.clock)
+    }
+
     fn received(&mut self, peer: Peer, bytes: &[u8]) {
-        let Some(path) = self.state.live_path(peer) else { return };
-        let mut decoder = std::mem::take(&mut path.decoder);
-        if let Err(violation) = self.decode(peer, &mut decoder, bytes) {
+        let outcome = match self.deliver_messages(peer, bytes) {
+            Ok([]) => Ok(()),
+            rest => rest.and_then(|rest| self.decode(peer, rest)),
+        };
+        if let Err(violation) = outcome {
             self.failed(peer, io::Error::other(violation.to_string()));
         }
-        if let Some(path) = self.state.live_path(peer) {
-            path.decoder = decoder;
-        }
         self.state.release_frames(peer);
-        self.state.links.enqueue(peer);
+        self.state.links.enqueue_unless_settled(peer);
     }
 
     fn bulk_target(&mut self, peer: Peer) -> Option<IoVec> {
@@ -113,7 +144,7 @@ impl<S: Sink> Events for Inbound<'_, S> {
     fn transferred(&mut self, peer: Peer, bytes: usize) {
         if self.state.live_path(peer).is_some() {
             self.state.advance_rdma(peer, bytes);
-            self.state.links.enqueue(peer);
+            self.state.links.enqueue_unless_settled(peer);
         }
     }
 

@@ -154,11 +154,39 @@ impl Link {
         self.has_work() || self.pulls > 0
     }
 
+    /// Whether it has a path, which has taken all that the link had for it at the last flush.
+    #[inline]
+    pub fn is_flowing(&self) -> bool {
+        !self.queued && matches!(self.standing, Standing::Open { .. })
+    }
+
+    /// Whether a flush would neither write nor set a timer.
+    #[inline]
+    fn is_settled(&self) -> bool {
+        self.is_flowing()
+            && !self.channel.has_unwritten()
+            && self.requests.is_empty()
+            && self.granted.is_empty()
+            && (self.timer.is_some() || !self.is_waiting() && !self.recovery.seeks_better())
+    }
+
     pub fn has_work(&self) -> bool {
         !(self.channel.is_drained()
             && self.requests.is_empty()
             && self.granted.is_empty()
             && self.path.as_ref().is_none_or(|path| path.rdma.is_empty()))
+    }
+}
+
+/// Numbers the uses of all links.
+#[derive(Default)]
+pub(super) struct Uses(u64);
+
+impl Uses {
+    #[inline]
+    pub fn next(&mut self) -> u64 {
+        self.0 += 1;
+        self.0
     }
 }
 
@@ -171,24 +199,29 @@ pub(super) struct LinkTable {
     queue: VecDeque<Peer>,
     /// Every link that waits for something is here or in `queue`. It may stay until its next timer.
     active: BTreeSet<Peer>,
-    uses: u64,
+    uses: Uses,
 }
 
 impl LinkTable {
     /// The peer's link, which is made on first use.
     #[inline]
     pub fn entry(&mut self, peer: Peer) -> &mut Link {
-        let place = self.place(peer).unwrap_or_else(|| self.add(peer));
-        &mut self.links[place]
+        self.entry_and_uses(peer).0
     }
 
     /// The same, for a link that is about to carry something other than an acknowledgement.
     #[inline]
     pub fn touch(&mut self, peer: Peer) -> &mut Link {
-        self.uses += 1;
-        let (uses, link) = (self.uses, self.entry(peer));
-        link.last_use = uses;
+        let (link, uses) = self.entry_and_uses(peer);
+        link.last_use = uses.next();
         link
+    }
+
+    /// For a caller that sets [`Link::last_use`] itself.
+    #[inline]
+    pub fn entry_and_uses(&mut self, peer: Peer) -> (&mut Link, &mut Uses) {
+        let place = self.place(peer).unwrap_or_else(|| self.add(peer));
+        (&mut self.links[place], &mut self.uses)
     }
 
     pub fn get(&self, peer: Peer) -> Option<&Link> {
@@ -253,6 +286,13 @@ impl LinkTable {
     pub fn enqueue(&mut self, peer: Peer) {
         if !std::mem::replace(&mut self.entry(peer).queued, true) {
             self.queue.push_back(peer);
+        }
+    }
+
+    #[inline]
+    pub fn enqueue_unless_settled(&mut self, peer: Peer) {
+        if !self.entry(peer).is_settled() {
+            self.enqueue(peer);
         }
     }
 

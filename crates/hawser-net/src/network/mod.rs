@@ -60,9 +60,12 @@ use self::rails::Rails;
 use self::regions::Regions;
 use self::transfer::{Finished, Transfers};
 use crate::Notice;
-use crate::rail::{Connector, Rail};
+use crate::rail::{Connector, Events, Rail};
 use crate::route::RouteHealth;
 use crate::wait_set::WaitSet;
+
+/// A poll with news hands it over without looking at the clock, but only so many in a row do.
+const UNTIMED_POLLS: u8 = 3;
 
 /// Names a buffer that one peer may pull.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -117,6 +120,7 @@ pub struct Network {
     wait_set: Option<WaitSet>,
     /// The next poll must poll the rails even if there are no links, to clear whatever woke the sleeping thread.
     just_armed: bool,
+    untimed_polls: u8,
     /// Where non-contiguous bulk is packed on its way to a rail.
     scratch: Vec<u8>,
 }
@@ -178,6 +182,7 @@ impl Network {
             clock,
             wait_set,
             just_armed: false,
+            untimed_polls: 0,
             scratch: Vec::new(),
         }
     }
@@ -190,10 +195,11 @@ impl Network {
     /// Sends `head` and `body` as one frame, connecting first if need be. Both are copied.
     pub fn send(&mut self, to: Peer, head: &[u8], body: Option<&UserBuf>) -> Result<(), Full> {
         self.retain(to, head, body)?;
-        self.flush_and_wake(to);
+        self.flush_newest(to);
         Ok(())
     }
 
+    #[inline(always)]
     fn retain(&mut self, to: Peer, head: &[u8], body: Option<&UserBuf>) -> Result<(), Full> {
         let body_bytes = body.map_or(0, UserBuf::len);
         assert!(head.len() <= Self::MAX_HEAD && body_bytes <= Self::MAX_BODY, "frame too long");
@@ -260,21 +266,28 @@ impl Network {
         if !std::mem::take(&mut self.just_armed) && self.state.links.is_empty() {
             return false;
         }
-        let now = (self.clock)();
         // This comes first, so that the caller has had the chance to answer what the last poll delivered.
-        if self.connections.needs_review || self.connections.next_tick.is_some_and(|due| due <= now) {
-            self.review_connections(now);
+        if self.connections.needs_review
+            || self.connections.next_tick.is_some_and(|due| due <= (self.clock)())
+        {
+            self.review_connections((self.clock)());
         }
         if !self.state.transfers.recalls.is_empty() {
             self.state.answer_recalls();
         }
-        let mut inbound = Inbound { state: &mut self.state, sink };
+        let mut inbound = Inbound { state: &mut self.state, sink, clock: &self.clock, now: None };
         for rail in self.rails.iter_mut() {
-            happened |= rail.poll(now, &mut inbound);
+            happened |= rail.poll(&mut inbound);
+        }
+        self.untimed_polls =
+            if happened && self.untimed_polls < UNTIMED_POLLS { self.untimed_polls + 1 } else { 0 };
+        let now = (self.untimed_polls == 0).then(|| inbound.now());
+        if let Some(now) = now {
+            self.rails.iter_mut().for_each(|rail| rail.tend(now, &mut inbound));
         }
         while let Some((peer, cause)) = self.state.failed.pop() {
             self.answer_close(peer);
-            self.path_failed(peer, &cause, now);
+            self.path_failed(peer, &cause, (self.clock)());
         }
         while let Some((peer, region)) = self.state.regions.asked.pop() {
             self.send_key(peer, region, true);
@@ -282,20 +295,24 @@ impl Network {
         if !self.state.to_dispose.is_empty() {
             self.connector.dispose(std::mem::take(&mut self.state.to_dispose));
         }
-        if self.state.next_timer().is_some_and(|due| due <= now) {
+        if let Some(now) = now.filter(|&now| self.state.next_timer().is_some_and(|due| due <= now)) {
             self.run_timers(now);
         }
-        happened |= self.flush_queued();
+        if self.state.links.queue_length() > 0 {
+            happened |= self.flush_queued();
+        }
         while !self.state.notices.is_empty() {
             happened = true;
             sink.notice(self.state.notices.remove(0));
         }
-        for (_, finished) in self.state.transfers.finished.drain(..) {
+        if !self.state.transfers.finished.is_empty() {
             happened = true;
-            match finished {
-                Finished::Offer(token) => sink.offer_done(token),
-                Finished::Pull(token) => sink.pull_done(token),
-                Finished::Interrupted(token) => sink.access_interrupted(token),
+            for (_, finished) in self.state.transfers.finished.drain(..) {
+                match finished {
+                    Finished::Offer(token) => sink.offer_done(token),
+                    Finished::Pull(token) => sink.pull_done(token),
+                    Finished::Interrupted(token) => sink.access_interrupted(token),
+                }
             }
         }
         if !self.state.given_up.is_empty() {

@@ -48,6 +48,46 @@ impl Network {
         wrote
     }
 
+    /// [`Self::flush_and_wake`], for a link that has been given one more frame or one-sided access since its last flush.
+    /// Mostly that is all there is to write, and it goes straight to the rail.
+    #[inline(always)]
+    pub(super) fn flush_newest(&mut self, peer: Peer) {
+        match self.feed_newest(peer) {
+            Ok(true) => {
+                self.schedule_check(peer);
+                self.state.links.remember_if_waiting(peer);
+            }
+            Ok(false) => _ = self.flush(peer),
+            Err(cause) => self.fail_path_and_flush(peer, cause),
+        }
+        self.wake_sleepers();
+    }
+
+    #[cold]
+    fn fail_path_and_flush(&mut self, peer: Peer, cause: io::Error) {
+        self.path_failed(peer, &cause, (self.clock)());
+        self.flush(peer);
+    }
+
+    /// Returns whether nothing is left for a flush.
+    #[inline(always)]
+    fn feed_newest(&mut self, peer: Peer) -> io::Result<bool> {
+        let State { links, pool, usage, .. } = &mut self.state;
+        let link = links.entry(peer);
+        let is_flowing = link.is_flowing();
+        let Some(path) = link.path.as_mut().filter(|_| is_flowing) else { return Ok(false) };
+        let rail = &mut self.rails[path.rail];
+        if let Some(frame) = link.channel.lone_unwritten_frame() {
+            // SAFETY: the frame is no replay, so it is kept until this path has delivered it, or is closed.
+            let taken = unsafe { rail.write_retained(peer, &[IoVec::of(frame)], &pool.arena) }?;
+            link.channel.wrote(taken);
+            usage[path.usage].bytes += taken as u64;
+        }
+        let has_started = path.rdma.has_started_all()
+            || path.rdma.start(peer, rail.rdma().expect("only an RDMA path has transfers"))?;
+        Ok(has_started && !link.channel.has_unwritten())
+    }
+
     pub(super) fn feed_path(&mut self, peer: Peer) -> io::Result<bool> {
         let state = &mut self.state;
         let link = state.links.entry(peer);
@@ -92,7 +132,7 @@ impl State {
     ) -> io::Result<(usize, usize)> {
         let channel = &mut self.links.entry(peer).channel;
         let is_replaying = channel.is_replaying();
-        let mut iovecs = [MaybeUninit::uninit(); IOVECS_PER_WRITE];
+        let mut iovecs = [const { MaybeUninit::uninit() }; IOVECS_PER_WRITE];
         let (mut count, mut offered) = (0, 0);
         for piece in channel.unwritten().take(IOVECS_PER_WRITE) {
             let (iovec, packed) = match piece {

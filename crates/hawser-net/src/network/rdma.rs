@@ -89,8 +89,14 @@ impl RdmaQueue {
         self.transfers.push_back(transfer);
     }
 
+    #[inline]
+    pub fn has_started_all(&self) -> bool {
+        self.started == self.transfers.len()
+    }
+
     /// Starts transfers for as long as the rail has room. Returns whether all have been started.
-    fn start(&mut self, peer: Peer, rdma: &mut dyn Rdma) -> io::Result<bool> {
+    #[inline]
+    pub fn start(&mut self, peer: Peer, rdma: &mut dyn Rdma) -> io::Result<bool> {
         while let Some(next) = self.transfers.get_mut(self.started) {
             let start = std::ptr::with_exposed_provenance_mut(next.local + next.started);
             let (rest, remote) =

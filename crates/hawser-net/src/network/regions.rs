@@ -125,7 +125,7 @@ impl Network {
         });
         let is_started = transfer.map(|transfer| path.rdma.push(transfer)).is_some();
         if is_started {
-            self.flush_and_wake(peer);
+            self.flush_newest(peer);
         }
         is_started
     }

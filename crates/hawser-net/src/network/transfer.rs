@@ -195,6 +195,7 @@ impl State {
     }
 
     /// Recycles the frames that `peer`'s channel no longer needs.
+    #[inline]
     pub(super) fn release_frames(&mut self, peer: Peer) {
         let link = self.links.entry(peer);
         while let Some(frame) = link.channel.release() {

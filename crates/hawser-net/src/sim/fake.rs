@@ -99,7 +99,7 @@ impl Rail for FakeRail {
         Ok(end.outgoing.len() - before)
     }
 
-    fn poll(&mut self, _: Duration, events: &mut dyn Events) -> bool {
+    fn poll(&mut self, events: &mut dyn Events) -> bool {
         let mut happened = false;
         for (&peer, path) in &self.paths {
             let (bytes, transferred, error) = {

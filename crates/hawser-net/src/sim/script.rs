@@ -85,7 +85,7 @@ impl Rail for Script {
         Ok(length)
     }
 
-    fn poll(&mut self, _: Duration, events: &mut dyn Events) -> bool {
+    fn poll(&mut self, events: &mut dyn Events) -> bool {
         let said = std::mem::take(&mut self.stage().said);
         for (peer, bytes) in said.iter().filter(|(peer, _)| self.stage().paths.contains(peer)) {
             events.received(*peer, bytes);

@@ -38,7 +38,7 @@ pub(super) struct Grant {
 
 /// The credits between this rank and one peer. A large job has thousands, so it is kept small.
 #[derive(Default)]
-struct Account {
+pub(super) struct Account {
     /// With this rank as the sender.
     under_way: u32,
     own_window: u32,
@@ -70,6 +70,27 @@ fn cost(len: usize) -> u32 {
     (len + UNEXPECTED_OVERHEAD_BYTES) as u32
 }
 
+impl Account {
+    /// Half a window at most, since the receiver may keep up to the other half before it returns any.
+    #[inline]
+    pub fn eager_bytes(&self) -> usize {
+        (self.own_window as usize / 2 - UNEXPECTED_OVERHEAD_BYTES).min(Network::MAX_BODY)
+    }
+
+    #[inline]
+    pub fn takes_eagerly(&self, len: usize) -> bool {
+        len <= self.eager_bytes() && !self.is_congested
+    }
+
+    /// Calls `send` if the window has room for a message with `len` bytes in its frame. Returns whether it has left.
+    #[inline]
+    pub fn spend(&mut self, len: usize, send: impl FnOnce() -> bool) -> bool {
+        let is_sent = self.under_way + cost(len) <= self.own_window && send();
+        self.under_way += if is_sent { cost(len) } else { 0 };
+        is_sent
+    }
+}
+
 impl Credits {
     pub fn new(world_size: u32) -> Self {
         Self {
@@ -90,26 +111,18 @@ impl Credits {
         if peer.0 < self.world_size { self.initial_window } else { MIN_WINDOW_BYTES as u32 }
     }
 
-    fn account(&mut self, peer: Peer) -> &mut Account {
+    #[inline(always)]
+    pub fn account(&mut self, peer: Peer) -> &mut Account {
         let window = self.initial_window(peer);
-        self.accounts.entry(peer).or_insert(Account { own_window: window, window, ..Account::default() })
-    }
-
-    /// Half a window at most, since the receiver may keep up to the other half before it returns any.
-    pub fn eager_bytes(&mut self, to: Peer) -> usize {
-        (self.account(to).own_window as usize / 2 - UNEXPECTED_OVERHEAD_BYTES).min(Network::MAX_BODY)
+        self.accounts.entry(peer).or_insert_with(|| Account {
+            own_window: window,
+            window,
+            ..Account::default()
+        })
     }
 
     pub fn is_congested(&self, peer: Peer) -> bool {
         self.accounts.get(&peer).is_some_and(|account| account.is_congested)
-    }
-
-    /// Calls `send` if the window has room for a message with `len` bytes in its frame. Returns whether it has left.
-    pub fn spend(&mut self, to: Peer, len: usize, send: impl FnOnce() -> bool) -> bool {
-        let account = self.account(to);
-        let is_sent = account.under_way + cost(len) <= account.own_window && send();
-        account.under_way += if is_sent { cost(len) } else { 0 };
-        is_sent
     }
 
     pub fn accept_grant(&mut self, from: Peer, Grant { returned, window, is_congested }: Grant) {
@@ -129,6 +142,7 @@ impl Credits {
         Vec::from_iter(told.map(|(&peer, _)| peer)).into_iter().for_each(|peer| self.make_due(peer));
     }
 
+    #[inline]
     pub fn note_message(&mut self, from: Peer, len: usize) {
         self.messages = self.messages.wrapping_add(1);
         let (number, is_full) = (self.messages, self.is_own_queue_full);
@@ -235,10 +249,10 @@ mod tests {
         /// Sends a message that arrives at once, and returns whether it went eagerly.
         fn send(&mut self, from: u32, len: usize) -> bool {
             let sender = &mut self.ranks[from as usize];
-            let is_eager = len <= sender.eager_bytes(RECEIVER);
+            let is_eager = len <= sender.account(RECEIVER).eager_bytes();
             let in_frame = if is_eager { len } else { 32 };
             assert!(
-                sender.spend(RECEIVER, in_frame, || true),
+                sender.account(RECEIVER).spend(in_frame, || true),
                 "rank {from} waits for a grant that is not coming"
             );
             self.ranks[0].note_message(Peer(from), in_frame);

@@ -117,6 +117,13 @@ pub struct Transports {
     arrivals: u32,
 }
 
+#[inline]
+fn network_header(kind: FrameKind, envelope: Envelope) -> [u8; NETWORK_HEADER_BYTES] {
+    let mut header = [kind as u8; NETWORK_HEADER_BYTES];
+    header[1..].copy_from_slice(envelope.as_bytes());
+    header
+}
+
 impl Transports {
     /// The ranks of the job are peers `0..world_size`. `network` reaches all that `shm` does not.
     pub fn new(me: Peer, world_size: u32, shm: Option<SharedMemory>, network: Option<Network>) -> Self {
@@ -225,7 +232,7 @@ impl Transports {
                 ..alike(shm::EAGER_BYTES)
             },
             Route::Network | Route::Failed => Limits {
-                eager_bytes: self.credits.eager_bytes(peer),
+                eager_bytes: self.credits.account(peer).eager_bytes(),
                 buffered_bytes: NETWORK_BUFFERED_BYTES,
                 ..alike(Network::MAX_BODY)
             },
@@ -284,24 +291,35 @@ impl Transports {
         more: More,
     ) -> Post {
         let envelope = Envelope { context, source, tag };
-        if data.len() > self.limits(to).eager_bytes
-            || self.is_congested(to)
-            || self.prefers_lending(to, &data)
-        {
-            return Post::Refused;
-        }
         match self.route(to) {
-            Route::Network => self.try_network(to, FrameKind::Eager, envelope, &data, more),
+            Route::Network => self.try_eager_by_network(to, envelope, &data, more),
             Route::Failed => Post::Refused,
+            _ if data.len() > self.limits(to).eager_bytes || self.is_congested(to) => Post::Refused,
             _ => self.try_send(to, FrameKind::Eager, envelope, &data),
         }
+    }
+
+    #[inline(never)]
+    fn try_eager_by_network(&mut self, to: Peer, envelope: Envelope, data: &UserBuf, more: More) -> Post {
+        let network = self.network.as_mut().expect("a route across the network has one");
+        let account = self.credits.account(to);
+        if !account.takes_eagerly(data.len()) || network.prefers_reading(to, data) {
+            return Post::Refused;
+        }
+        self.is_coalescing |= more == More::Yes;
+        let header = network_header(FrameKind::Eager, envelope);
+        let is_sent = account.spend(data.len(), || match more {
+            More::Yes => network.send_coalesced(to, &header, data).is_ok(),
+            More::No => network.send(to, &header, Some(data)).is_ok(),
+        });
+        if is_sent { Post::Done } else { Post::Retry }
     }
 
     /// Sends any frame. One for a peer that has failed is dropped.
     pub fn try_send(&mut self, to: Peer, kind: FrameKind, envelope: Envelope, payload: &UserBuf) -> Post {
         match self.route(to) {
             Route::SharedMemory(local) => self.shm().try_send(local.into(), kind, envelope, payload),
-            Route::Network => self.try_network(to, kind, envelope, payload, More::No),
+            Route::Network => self.try_network(to, kind, envelope, payload),
             Route::Loopback => self.loopback.try_send(kind, envelope, payload),
             Route::Failed => Post::Done,
         }
@@ -312,23 +330,11 @@ impl Transports {
         self.try_send(to, kind, envelope, &unsafe { UserBuf::from_slice(payload) })
     }
 
-    fn try_network(
-        &mut self,
-        to: Peer,
-        kind: FrameKind,
-        envelope: Envelope,
-        payload: &UserBuf,
-        more: More,
-    ) -> Post {
-        let mut header = [kind as u8; NETWORK_HEADER_BYTES];
-        header[1..].copy_from_slice(envelope.as_bytes());
+    fn try_network(&mut self, to: Peer, kind: FrameKind, envelope: Envelope, payload: &UserBuf) -> Post {
         let network = self.network.as_mut().expect("a route across the network has one");
-        self.is_coalescing |= more == More::Yes;
-        let mut send = || match more {
-            More::Yes => network.send_coalesced(to, &header, payload).is_ok(),
-            More::No => network.send(to, &header, Some(payload)).is_ok(),
-        };
-        let is_sent = if kind.is_message() { self.credits.spend(to, payload.len(), send) } else { send() };
+        let mut send = || network.send(to, &network_header(kind, envelope), Some(payload)).is_ok();
+        let is_sent =
+            if kind.is_message() { self.credits.account(to).spend(payload.len(), send) } else { send() };
         if is_sent { Post::Done } else { Post::Retry }
     }
 

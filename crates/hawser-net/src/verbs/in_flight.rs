@@ -76,10 +76,11 @@ impl InFlight {
         Some((operation, (0..self.passed).find(is_open).unwrap_or(self.passed)))
     }
 
-    pub fn retire(&mut self, count: usize) -> impl Iterator<Item = Operation> {
-        self.retired = self.retired.wrapping_add(count as u32);
-        self.passed = self.passed.saturating_sub(count);
-        self.operations.drain(..count)
+    #[inline]
+    pub fn retire_oldest(&mut self) -> Operation {
+        self.retired = self.retired.wrapping_add(1);
+        self.passed = self.passed.saturating_sub(1);
+        self.operations.pop_front().expect("only what was posted is retired")
     }
 }
 
@@ -95,7 +96,8 @@ mod tests {
         let mut in_flight = InFlight { operations, retired: first, passed: 0 };
         let mut complete = |index| {
             let (operation, count) = in_flight.complete(first.wrapping_add(index))?;
-            Some((operation, in_flight.retire(count).count()))
+            (0..count).for_each(|_| _ = in_flight.retire_oldest());
+            Some((operation, count))
         };
         assert_eq!(complete(4), Some((send, 1)));
         assert_eq!(complete(1), Some((read, 2)));

@@ -7,12 +7,13 @@
 //!
 //! `opening` opens a port, `pairing` decides which two can talk, `sharing` spreads traffic over them, and `port`
 //! connects queue pairs. `post` sends, `receive` receives, and `credits` keeps the one in step with the other.
-//! `registration` registers user memory, and caches that.
+//! `pace` sizes reads and writes. `registration` registers user memory, and caches that.
 
 mod budget;
 mod credits;
 mod in_flight;
 mod opening;
+mod pace;
 mod pairing;
 mod port;
 mod post;
@@ -35,6 +36,7 @@ use self::budget::CompletionBudget;
 use self::credits::Credits;
 use self::in_flight::{InFlight, Operation};
 pub(crate) use self::opening::{Candidate, open_rail};
+use self::pace::Pace;
 pub use self::pairing::Mismatch;
 pub(crate) use self::pairing::{Pairing, PortInfo, PortPair, mismatch, pairings};
 use self::port::FarPort;
@@ -73,6 +75,10 @@ const RECEIVE: u32 = 0;
 
 fn work_id(serial: u32, number: u32) -> u64 {
     u64::from(serial) << 32 | u64::from(number)
+}
+
+fn serial_of(work_id: u64) -> u32 {
+    (work_id >> 32) as u32
 }
 
 fn lockable_bytes() -> u64 {
@@ -142,6 +148,7 @@ pub(crate) struct VerbsRail {
     /// Set by the first write that could use it. It holds nothing if that has failed.
     arena: Option<Option<RegisteredArena>>,
     budget: CompletionBudget,
+    pace: Pace,
     registrar: Registrar,
     port: Arc<Port>,
 }
@@ -175,6 +182,7 @@ impl VerbsRail {
             slots_per_path: sends / 2,
             arena: (!is_roomy || device.is_iwarp()).then_some(None),
             budget,
+            pace: Pace::NEW,
             registrar: Registrar::new(device),
             port: Arc::new(Port::new(attributes, queues, ProbeMemory::new(device)?)?),
         })
@@ -185,7 +193,7 @@ impl VerbsRail {
     }
 
     fn completed(&mut self, completion: &Completion, events: &mut dyn Events) {
-        let (serial, number) = ((completion.id() >> 32) as u32, completion.id() as u32);
+        let (serial, number) = (serial_of(completion.id()), completion.id() as u32);
         let Some(path) = self.paths.get_mut(&serial) else { return self.port.probed(serial, completion) };
         let Some((operation, count)) = path.in_flight.complete(number) else { return };
         let completed = &mut self.completed_by_far_port[path.far_port];
@@ -200,17 +208,24 @@ impl VerbsRail {
                     // SAFETY: the device has filled the slot, and the target is valid while the path is open.
                     unsafe { into.copy_from_nonoverlapping(self.slots.segment(slot).start, bytes as usize) };
                 }
+                self.pace.finished(completion.id(), bytes as usize, Instant::now);
                 events.transferred(peer, bytes as usize)
             }
-            (Some(peer), Operation::Write { bytes, .. }) => events.transferred(peer, bytes as usize),
+            (Some(peer), Operation::Write { bytes, .. }) => {
+                self.pace.finished(completion.id(), bytes as usize, Instant::now);
+                events.transferred(peer, bytes as usize)
+            }
             _ => {}
         }
         path.retire(count, &mut self.free_slots, &mut self.budget);
     }
 
-    /// Disposes of queue pairs that were stopped at least [`LINGER`] ago. The completion queue must be empty.
+    /// Disposes of queue pairs that were stopped at least [`LINGER`] ago, once the completion queue is empty.
     #[cold]
     fn sweep(&mut self, now: Duration, events: &mut dyn Events) {
+        if self.port.queues.poll(&mut self.completions).is_ok() && !self.completions.is_empty() {
+            return;
+        }
         self.next_sweep = now + LINGER;
         self.registrar.drop_unmapped();
         // Each takes the port along, whose probe memory must outlive it.
@@ -237,7 +252,7 @@ impl VerbsRail {
     /// Whether a stopped pair has flushed all its work in time. The completions are kept for the next poll.
     fn await_flush(&mut self, serial: u32) -> io::Result<bool> {
         let (path, deadline) = (&self.paths[&serial], Instant::now() + FENCE_TIMEOUT);
-        let (id, segment) = (work_id(serial, path.in_flight.next_number()), self.port.probe_memory.local(1));
+        let (id, segment) = (path.next_work_id(), self.port.probe_memory.local(1));
         let marker = Work { id, opcode: path.far.probe(), segment, is_inline: false, is_signalled: true };
         // SAFETY: the probe memory outlives every queue pair of its port.
         unsafe { path.pair.post(&[marker]) }?;
@@ -253,12 +268,13 @@ impl VerbsRail {
         Ok(false)
     }
 
+    #[inline]
     fn drain(&mut self, events: &mut dyn Events) -> io::Result<bool> {
         self.port.queues.poll(&mut self.completions)?;
         let mut outcome = Ok(!self.completions.is_empty());
         for index in 0..self.completions.len() {
             let completion = self.completions[index];
-            if (completion.id() >> 32) as u32 != RECEIVE {
+            if serial_of(completion.id()) != RECEIVE {
                 self.completed(&completion, events);
             } else if let Err(error) = self.received(&completion, events) {
                 outcome = Err(error);
@@ -281,8 +297,10 @@ impl VerbsPath {
     }
 
     /// Forgets the oldest operations, and gives back what they held.
+    #[inline]
     fn retire(&mut self, count: usize, free_slots: &mut Vec<u16>, budget: &mut CompletionBudget) {
-        for operation in self.in_flight.retire(count) {
+        for _ in 0..count {
+            let operation = self.in_flight.retire_oldest();
             budget.give_back(operation);
             let slot = match operation {
                 Operation::Unslotted { .. } | Operation::Probe => None,
@@ -334,6 +352,7 @@ impl Rail for VerbsRail {
         let path = self.paths.get_mut(&serial).expect("an open path has a queue pair");
         path.peer = None;
         path.pair.stop();
+        self.pace.abandon(|id| serial_of(id) == serial);
         self.shared_receives.iter_mut().for_each(|shared| shared.remove_path(&path.credits));
         self.closed[0].push(serial);
         self.early_bytes.retain(|early| early.0 != peer);
@@ -350,6 +369,12 @@ impl Rail for VerbsRail {
         iovecs: &[IoVec],
         arena: &Arc<Pages>,
     ) -> io::Result<usize> {
+        if let &[frame] = iovecs
+            // SAFETY: as the caller promises.
+            && unsafe { self.send_in_place(peer, frame, arena) }?
+        {
+            return Ok(frame.length);
+        }
         // A rank that only ever sends short messages need not pin it.
         if self.arena.is_none()
             && iovecs.iter().any(|iovec| iovec.length > INLINE_BYTES && arena.holds(*iovec))
@@ -361,22 +386,25 @@ impl Rail for VerbsRail {
         unsafe { self.send(peer, iovecs, registered.map(|it| (&**arena, it.region.local_key))) }
     }
 
-    fn poll(&mut self, now: Duration, events: &mut dyn Events) -> bool {
+    fn poll(&mut self, events: &mut dyn Events) -> bool {
         let adopted = !self.early_bytes.is_empty();
-        for (peer, bytes) in self.early_bytes.drain(..) {
-            events.received(peer, &bytes);
+        if adopted {
+            self.early_bytes.drain(..).for_each(|(peer, bytes)| events.received(peer, &bytes));
         }
         let drained = self.drain(events).unwrap_or_else(|error| {
             self.serials.keys().for_each(|&peer| events.failed(peer, io::Error::other(error.to_string())));
             !self.serials.is_empty()
         });
-        if !drained && now >= self.next_sweep {
+        adopted || drained
+    }
+
+    fn tend(&mut self, now: Duration, events: &mut dyn Events) {
+        if now >= self.next_sweep {
             self.sweep(now, events);
         }
         if let Some(notice) = memlock::take_notice() {
             events.met_limit(notice);
         }
-        adopted || drained
     }
 
     fn check_path(&mut self, peer: Peer) -> io::Result<PathStatus> {

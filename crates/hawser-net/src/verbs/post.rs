@@ -5,6 +5,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::time::Instant;
 
 use hawser_proto::Peer;
 use hawser_sys::verbs::{MAX_CHAIN, Opcode, Sge, Work};
@@ -18,8 +19,6 @@ use crate::rail::{Direction, IoVec, RemoteMemory};
 
 /// Shorter frames in a row are cheaper to copy into one message than to send one by one.
 const LEAST_UNCOPIED_BYTES: usize = 1024;
-/// A lost packet repeats the rest of its read, and the liveness check sees only what has completed.
-const TRANSFER_BYTES: usize = 64 << 10;
 
 /// Work requests for one path that have yet to be posted.
 struct Chain {
@@ -30,7 +29,7 @@ struct Chain {
 impl Chain {
     #[inline]
     fn new() -> Self {
-        Self { works: [MaybeUninit::uninit(); MAX_CHAIN], length: 0 }
+        Self { works: [const { MaybeUninit::uninit() }; MAX_CHAIN], length: 0 }
     }
 
     /// The operation is recorded first, so that a sweep reclaims its slot even if the post fails.
@@ -44,8 +43,7 @@ impl Chain {
         operation: Operation,
         (opcode, segment, is_inline): (Opcode, Sge, bool),
     ) -> io::Result<()> {
-        let (id, is_signalled) =
-            (work_id(path.serial, path.in_flight.next_number()), operation.is_signalled());
+        let (id, is_signalled) = (path.next_work_id(), operation.is_signalled());
         path.in_flight.push(operation);
         budget.take(operation);
         self.works[self.length].write(Work { id, opcode, segment, is_inline, is_signalled });
@@ -60,7 +58,9 @@ impl Chain {
     unsafe fn post(&mut self, path: &VerbsPath) -> io::Result<()> {
         match std::mem::take(&mut self.length) {
             0 => Ok(()),
-            // SAFETY: that many were set, and the caller vouches for their segments.
+            // SAFETY: it was set, and the caller vouches for its segment. A lone request needs no loop.
+            1 => unsafe { path.pair.post(&[self.works[0].assume_init()]) },
+            // SAFETY: as above.
             length => unsafe { path.pair.post(self.works[..length].assume_init_ref()) },
         }
     }
@@ -105,6 +105,11 @@ impl Unsent<'_> {
 
 impl VerbsPath {
     #[inline]
+    pub(super) fn next_work_id(&self) -> u64 {
+        work_id(self.serial, self.in_flight.next_number())
+    }
+
+    #[inline]
     fn has_room(&self, budget: &CompletionBudget) -> bool {
         self.in_flight.len() < QUEUE_DEPTH && budget.has_room()
     }
@@ -133,11 +138,50 @@ impl VerbsPath {
 }
 
 impl VerbsRail {
+    /// Sends one whole frame with no copy, or returns false. The doorbell is rung before the books are kept.
+    ///
+    /// # Safety
+    /// As for [`Rail::write_retained`](crate::rail::Rail::write_retained).
+    #[inline]
+    pub(super) unsafe fn send_in_place(
+        &mut self,
+        peer: Peer,
+        frame: IoVec,
+        arena: &Pages,
+    ) -> io::Result<bool> {
+        let path = self.paths.get_mut(&self.serials[&peer]).expect("an open path has a queue pair");
+        let is_inline = frame.length <= path.pair.max_inline();
+        let key = match &self.arena {
+            _ if is_inline => 0,
+            Some(Some(registered)) if frame.length <= SLOT_BYTES && arena.holds(frame) => {
+                registered.region.local_key
+            }
+            _ => return Ok(false),
+        };
+        if !path.credits.allows(true) || !path.has_room(&self.budget) || self.port.queues.device().is_iwarp()
+        {
+            return Ok(false);
+        }
+        let operation = self.budget.unslotted_send(path.in_flight.next_number());
+        let work = Work {
+            id: path.next_work_id(),
+            opcode: Opcode::SendWithImmediate(Header::new(path.far.serial, path.credits.send()).0),
+            segment: Sge { start: frame.start, length: frame.length as u32, key },
+            is_inline,
+            is_signalled: operation.is_signalled(),
+        };
+        // SAFETY: the caller vouches for the frame.
+        let posted = unsafe { path.pair.post(&[work]) };
+        path.in_flight.push(operation);
+        self.budget.take(operation);
+        posted.map(|()| true)
+    }
+
     /// Sends as much as there is room for, or with nothing to send, credits if many are owed.
     ///
     /// # Safety
     /// As for [`Rail::write_retained`](crate::rail::Rail::write_retained). The arena is registered with that key.
-    #[inline]
+    #[inline(never)]
     pub(super) unsafe fn send(
         &mut self,
         peer: Peer,
@@ -208,11 +252,14 @@ impl VerbsRail {
     ) -> io::Result<usize> {
         let path = self.paths.get_mut(&self.serials[&peer]).expect("an open path has a queue pair");
         let (mut chain, mut started, is_read) = (Chain::new(), 0, direction == Direction::Read);
-        let step = if key.is_some() { TRANSFER_BYTES } else { SLOT_BYTES };
         // Short ones may fill half the queue. Long ones keep to what fills a wire, or frames would wait behind them.
         let most = if local.length > SLOT_BYTES { READS_PER_PATH } else { QUEUE_DEPTH / 2 };
         while started < local.length && path.transfers < most && path.has_room(&self.budget) {
-            let (start, length) = (local.start.wrapping_add(started), step.min(local.length - started));
+            let (start, left) = (local.start.wrapping_add(started), local.length - started);
+            let length = match key {
+                Some(_) => self.pace.next_length(path.next_work_id(), left, Instant::now),
+                None => left.min(SLOT_BYTES),
+            };
             let is_inline = !is_read && key.is_none() && length <= path.pair.max_inline();
             let mut segment = Sge { start, length: length as u32, key: key.unwrap_or(0) };
             let mut slot = None;

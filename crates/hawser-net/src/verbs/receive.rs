@@ -67,13 +67,20 @@ impl SharedReceives {
         self.blocks[slot >> self.block_bits].segment((slot & ((1 << self.block_bits) - 1)) as u16)
     }
 
+    #[inline]
     fn give_back(&mut self, queues: &Queues, slot: usize) -> io::Result<()> {
         self.spent.push(slot);
         if self.spent.len() < self.batch {
             return Ok(());
         }
+        self.post_spent(queues)
+    }
+
+    #[inline(never)]
+    fn post_spent(&mut self, queues: &Queues) -> io::Result<()> {
         let receive = |slot| (work_id(RECEIVE, slot as u32), self.segment(slot));
-        let chain: [_; MAX_CHAIN] = std::array::from_fn(|index| receive(self.spent[index % self.batch]));
+        let chain: [_; MAX_CHAIN] =
+            std::array::from_fn(|index| receive(self.spent[index.min(self.batch - 1)]));
         // SAFETY: a slot is not looked at again before its completion.
         let posted = unsafe { queues.post_receives(&chain[..self.batch]) };
         self.spent.clear();

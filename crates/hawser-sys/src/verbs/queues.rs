@@ -300,7 +300,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// Each segment must be valid during the call and, unless it is inline, until its work completes.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&self, works: &[Work]) -> io::Result<()> {
         // SAFETY: the requests are read during the call, and the caller vouches for the segments.
         check(with_send_chain(works, |first| unsafe {

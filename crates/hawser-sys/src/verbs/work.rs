@@ -71,9 +71,9 @@ impl Completion {
 }
 
 /// Gives `post` the first of the linked requests, which last as long as that call.
-#[inline]
+#[inline(always)]
 pub(super) fn with_send_chain(works: &[Work], post: impl FnOnce(*mut ibv_send_wr) -> i32) -> i32 {
-    let mut room = [MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit(); MAX_CHAIN];
+    let mut room = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; MAX_CHAIN];
     let mut next = null_mut();
     for (work, place) in works.iter().zip(&mut room[..works.len()]).rev() {
         // SAFETY: a request of zeroes has null pointers and no flags.
@@ -96,7 +96,7 @@ pub(super) fn with_send_chain(works: &[Work], post: impl FnOnce(*mut ibv_send_wr
 
 /// The same for receives, each with its id.
 pub(super) fn with_receive_chain(receives: &[(u64, Sge)], post: impl FnOnce(*mut ibv_recv_wr) -> i32) -> i32 {
-    let mut room = [MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit(); MAX_CHAIN];
+    let mut room = [const { MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; MAX_CHAIN];
     let mut next = null_mut();
     for (&(wr_id, into), place) in receives.iter().zip(&mut room[..receives.len()]).rev() {
         let (request, segment) =
