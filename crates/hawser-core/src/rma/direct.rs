@@ -6,13 +6,15 @@
 use hawser_data::UserBuf;
 use hawser_net::Direction;
 use hawser_net::transport::OfferKind;
+use hawser_proto::Result;
 use zerocopy::IntoBytes;
 
-use super::Rma;
+use super::memory::Extent;
 use super::traffic::{Pending, Transfer};
 use super::wire::{Header, Opcode};
+use super::{Access, Action, Rma};
 use crate::objects::{RequestId, WinId};
-use crate::p2p::Payload;
+use crate::p2p::{Op, Owner, Payload, Request};
 
 pub(super) struct DirectAccess {
     pub direction: Direction,
@@ -22,23 +24,28 @@ pub(super) struct DirectAccess {
 }
 
 impl Rma<'_> {
-    /// Returns false if the access must go in frames.
-    pub(super) fn try_direct(
-        &mut self,
-        id: WinId,
-        rank: i32,
-        access: DirectAccess,
-        request: Option<RequestId>,
-    ) -> bool {
-        let (peer, window) = (self.windows.peer_of(id, rank), &mut self.windows.table[id.0]);
-        let (at, token) = ((window.context, access.place), self.windows.transfers.next_index());
-        if !self.p2p.transports.try_access(peer, at, access.direction, &access.local, token.into()) {
-            return false;
+    /// Returns the access's request, or `None` if it must go in frames.
+    #[inline(never)]
+    pub(super) fn try_direct(&mut self, access: &Access, extent: Extent) -> Result<Option<RequestId>> {
+        let (direction, local) = match &access.action {
+            _ if extent.datatype.is_some() => return Ok(None),
+            Action::Put(data) if !data.is_empty() => (Direction::Write, data.clone()),
+            Action::Get(into) => (Direction::Read, into.part(0, extent.bytes)),
+            _ => return Ok(None),
+        };
+        let (&Access { window: id, rank, .. }, place) = (access, extent.place as usize);
+        let (peer, token) = (self.windows.peer_of(id, rank), self.windows.transfers.next_index());
+        let window = &mut self.windows.table[id.0];
+        let comm = access.wants_request.then(|| self.comms.get(window.comm)).transpose()?;
+        if !self.p2p.transports.try_access(peer, (window.context, place), direction, &local, token.into()) {
+            return Ok(None);
         }
+        let op = || Op::External { is_kept: false };
+        let request = comm.map(|comm| self.p2p.state.add(Request::new(comm, Owner::User, op())));
         window.target(rank).has_rendezvous = true;
         let pending = self.open(id, rank, request);
-        self.windows.transfers.insert(Transfer::Direct(pending, access));
-        true
+        self.windows.transfers.insert(Transfer::Direct(pending, DirectAccess { direction, place, local }));
+        Ok(Some(request.unwrap_or(RequestId::COMPLETED)))
     }
 
     pub(super) fn repeat_in_frames(&mut self, id: WinId, rank: i32, pending: Pending, access: DirectAccess) {

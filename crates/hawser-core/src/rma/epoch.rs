@@ -207,7 +207,7 @@ impl Rma<'_> {
     #[inline(always)]
     pub fn start_flush(&mut self, id: WinId, rank: Option<i32>, remotely: bool) -> Result<Option<Ticket>> {
         if remotely {
-            self.windows.fence.flush();
+            super::mapped::order_stores_before_loads();
             if !self.windows.get(id)?.unconfirmed.is_empty() {
                 self.ask_for_confirmation(id, rank);
             }

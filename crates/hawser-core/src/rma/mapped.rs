@@ -104,35 +104,9 @@ impl AccessCache {
 }
 
 /// Makes a flush's stores visible before this rank's later loads.
-///
-/// On x86-64 an accumulate starts with a full fence, which is taking its lock, and leaves only its own stores unordered.
-/// The standard lets a program observe that only through another access or `MPI_Win_sync`. So a flush after an
-/// accumulate leaves the fence to the next put or get on any window.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum LazyFence {
-    #[default]
-    AtFlush,
-    AfterUpdate,
-    AtNextAccess,
-}
-
-impl LazyFence {
-    #[inline(always)]
-    pub fn flush(&mut self) {
-        if cfg!(target_arch = "x86_64") && *self == Self::AfterUpdate {
-            *self = Self::AtNextAccess;
-        } else {
-            fence(Ordering::SeqCst);
-            *self = Self::AtFlush;
-        }
-    }
-
-    #[inline(always)]
-    pub fn before_access(&mut self) {
-        if std::mem::take(self) != Self::AtFlush {
-            fence(Ordering::SeqCst);
-        }
-    }
+#[inline(always)]
+pub(super) fn order_stores_before_loads() {
+    fence(Ordering::SeqCst);
 }
 
 impl Windows {
@@ -153,7 +127,6 @@ impl Windows {
     #[inline(always)]
     pub fn try_put(&mut self, place: Location, data: Items) -> Option<()> {
         let (_, target) = self.reach(place, data.bytes)?;
-        self.fence.before_access();
         // SAFETY: the items were vouched for, and the target lies in its part.
         unsafe { move_bytes(data.start, target, data.bytes) };
         Some(())
@@ -162,7 +135,6 @@ impl Windows {
     #[inline(always)]
     pub fn try_get(&mut self, place: Location, into: Items) -> Option<()> {
         let (_, target) = self.reach(place, into.bytes)?;
-        self.fence.before_access();
         // SAFETY: as for a put.
         unsafe { move_bytes(target, into.start, into.bytes) };
         Some(())
@@ -210,7 +182,6 @@ impl Windows {
             4 => update!(u32),
             _ => return None,
         }
-        self.fence = LazyFence::AfterUpdate;
         Some(())
     }
 
@@ -224,7 +195,7 @@ impl Windows {
             return None;
         }
         window.synchronisations = count;
-        self.fence.flush();
+        order_stores_before_loads();
         Some(())
     }
 }

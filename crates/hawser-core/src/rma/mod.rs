@@ -39,7 +39,7 @@ pub use self::epoch::LockKind;
 use self::epoch::{Epoch, LockState};
 pub(crate) use self::lock_queue::FIRST_INSISTENCE;
 use self::lock_queue::LockQueue;
-use self::mapped::{AccessCache, LazyFence};
+use self::mapped::AccessCache;
 pub use self::mapped::{Items, Location};
 pub use self::memory::{MappedPart, PartLocks, WindowMemory};
 use self::origin::Expected;
@@ -153,7 +153,6 @@ pub struct Windows {
     transfers: Table<Transfer>,
     deferred: VecDeque<(WinId, i32, Followup)>,
     has_sent_to_self: bool,
-    fence: LazyFence,
 }
 
 /// The one-sided calls. Whatever one of them defers is done when this is dropped.

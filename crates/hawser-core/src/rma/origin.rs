@@ -1,15 +1,12 @@
 //! Starting an access: checking it, and then doing it on the spot or sending it. Also taking in replies.
 
 use hawser_data::{BuiltinOp, Datatype, Primitive, SLICE_BYTES, UserBuf};
-use hawser_net::Direction;
 use hawser_net::transport::OfferKind;
 use hawser_proto::envelope::parse;
 use hawser_proto::{Error, Result, error};
 use hawser_sys::float_mode::FloatMode;
 use zerocopy::IntoBytes;
 
-use super::direct::DirectAccess;
-use super::mapped::LazyFence;
 use super::memory::{Extent, MappedPart, Update};
 use super::traffic::{Followup, Pending, Transfer};
 use super::wire::{Header, Opcode, SMALL_BYTES, Slice};
@@ -199,6 +196,9 @@ impl Rma<'_> {
             return Err(out_of_range(rank, extent.bounds(), (!dynamic).then_some(shape)));
         }
         let Some(part) = mapped else {
+            if let Some(request) = self.try_direct(access, extent)? {
+                return Ok(Some(Started::Request(request)));
+            }
             return self.send_access(access, extent, update, offset).map(Some);
         };
         // SAFETY: just checked.
@@ -207,14 +207,7 @@ impl Rma<'_> {
             window.accessible.insert(rank, part, shape, is_passive);
         }
         if data.len() > SLICE_BYTES {
-            self.windows.fence.before_access();
             return Ok(Some(Started::Long(Box::new(LongAccess { part, data, update }))));
-        }
-        match action {
-            Action::Put(_) | Action::Get(_) => self.windows.fence.before_access(),
-            Action::Accumulate { .. } | Action::CompareAndSwap { .. } => {
-                self.windows.fence = LazyFence::AfterUpdate
-            }
         }
         action.perform(part, &data, update);
         Ok(Some(Started::Request(RequestId::COMPLETED)))
@@ -239,22 +232,6 @@ impl Rma<'_> {
         let end = extent.bytes.min(offset + step);
         let request = (access.wants_request && end == extent.bytes)
             .then(|| self.p2p.state.add(Request::new(comm, Owner::User, op)));
-        let direct = match action {
-            _ if extent.datatype.is_some() => None,
-            Action::Put(data) if !data.is_empty() => Some((Direction::Write, data.clone())),
-            Action::Get(into) => Some((Direction::Read, into.part(0, extent.bytes))),
-            _ => None,
-        };
-        if let Some((direction, local)) = direct
-            && self.try_direct(
-                id,
-                rank,
-                DirectAccess { direction, place: extent.place as usize, local },
-                request,
-            )
-        {
-            return Ok(Started::Request(request.unwrap_or(RequestId::COMPLETED)));
-        }
         if let Some(datatype) = extent.datatype {
             self.describe(id, rank, datatype);
         }

@@ -9,7 +9,7 @@ use hawser_sys::float_mode::FloatMode;
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::memory::{Extent, Update};
-use super::traffic::Followup;
+use super::traffic::{Followup, Transfer};
 use super::wire::{Header, Opcode, SMALL_BYTES, Slice};
 use super::{LockKind, Window, Windows};
 use crate::objects::WinId;
@@ -51,7 +51,11 @@ impl Window {
 
 impl Client for Windows {
     fn done(&mut self, token: u32) {
-        self.end_transfer(token);
+        match self.transfers.take(token).expect("a transfer ends once") {
+            // Nothing is left to do for it that needs the transports.
+            Transfer::Direct(pending, _) if pending.request.is_none() => self.count_as_closed(&pending),
+            transfer => self.end(transfer),
+        }
     }
 
     fn interrupted(&mut self, token: u32) {

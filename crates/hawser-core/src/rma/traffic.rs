@@ -18,7 +18,7 @@ use crate::p2p::{Frame, Payload};
 pub(super) struct Pending {
     pub window: WinId,
     pub rank: i32,
-    request: Option<RequestId>,
+    pub request: Option<RequestId>,
     /// In the window's count, and in the target's.
     batches: [Batch; 2],
 }
@@ -65,10 +65,24 @@ impl Windows {
     }
 
     pub(super) fn end_transfer(&mut self, token: u32) {
-        match self.transfers.take(token).expect("a transfer ends once") {
+        let transfer = self.transfers.take(token).expect("a transfer ends once");
+        self.end(transfer);
+    }
+
+    pub(super) fn end(&mut self, transfer: Transfer) {
+        match transfer {
             Transfer::Own(pending) | Transfer::Direct(pending, _) => self.defer_close(pending),
             Transfer::Served { window, batch, .. } => self.table[window.0].served.end(batch),
         }
+    }
+
+    #[inline]
+    pub(super) fn count_as_closed(&mut self, &Pending { window, rank, batches, .. }: &Pending) {
+        let window = &mut self.table[window.0];
+        window.outstanding.end(batches[0]);
+        let target = window.target(rank);
+        target.outstanding.end(batches[1]);
+        target.has_rendezvous &= target.outstanding.open > 0;
     }
 
     pub(super) fn repeat_transfer(&mut self, token: u32) {
@@ -129,14 +143,12 @@ impl Rma<'_> {
         }
     }
 
-    fn close(&mut self, Pending { window: id, rank, request, batches }: Pending) {
+    fn close(&mut self, pending: Pending) {
+        self.windows.count_as_closed(&pending);
+        let Pending { window: id, rank, request, .. } = pending;
         let peer = self.windows.peer_of(id, rank);
         self.p2p.transports.end_wait(peer, Urgency::High);
         let (window, failure) = (&mut self.windows.table[id.0], self.p2p.state.failure_of(peer));
-        window.outstanding.end(batches[0]);
-        let target = window.target(rank);
-        target.outstanding.end(batches[1]);
-        target.has_rendezvous &= target.outstanding.open > 0;
         window.refusal = window.refusal.take().or(failure.clone());
         match (request, failure) {
             (Some(request), Some(error)) => self.p2p.state.complete_with_error(request, error),
