@@ -1,4 +1,14 @@
 //! Frames, channels, matching and collective plans, with no I/O, clock, thread or pointer.
+//!
+//! | module | holds |
+//! |---|---|
+//! | [`envelope`] | What one engine says to another, on any transport: eager messages, RTS frames and the rest. |
+//! | [`matching`] | The queues of posted receives and of unexpected messages. |
+//! | [`frame`] | What wraps all that on a network path, and the decoder. |
+//! | [`channel`] | Numbering, acknowledgement and retransmission, which let a stream outlive its path. |
+//! | [`plan`] | Collective algorithms and their cost model. |
+//! | [`knot`] | The search for a deadlock among throttled senders. |
+//! | [`error`](mod@error) | MPI's error classes. |
 #![forbid(unsafe_code)]
 
 pub mod channel;

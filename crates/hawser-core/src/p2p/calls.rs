@@ -50,7 +50,7 @@ pub(crate) fn checked_tag(tag: i32) -> Result<i32> {
 
 /// The peer and the envelope of a valid send to a rank.
 #[inline(always)]
-fn route_send(comm: &Comm, to: i32, tag: i32) -> Option<(Peer, Envelope)> {
+fn address_rank(comm: &Comm, to: i32, tag: i32) -> Option<(Peer, Envelope)> {
     let peer = comm.members.remote.get(to as usize).filter(|_| tag >= 0)?;
     Some((peer, Envelope { context: comm.context.get().point_to_point(), source: comm.rank as i32, tag }))
 }
@@ -59,13 +59,13 @@ fn route_send(comm: &Comm, to: i32, tag: i32) -> Option<(Peer, Envelope)> {
 pub(super) fn address(comm: &Comm, to: Option<i32>, tag: i32) -> Result<Option<(Peer, Envelope)>> {
     checked_tag(tag)?;
     to.map(|rank| comm.members.remote.peer(rank)).transpose()?;
-    Ok(to.and_then(|rank| route_send(comm, rank, tag)))
+    Ok(to.and_then(|rank| address_rank(comm, rank, tag)))
 }
 
 impl Pattern {
     /// The communicator, the peer unless it is a wildcard, and the envelope, if it is valid and not `MPI_PROC_NULL`.
     #[inline(always)]
-    fn route(self, comms: &Communicators) -> Option<(&Comm, Option<Peer>, Envelope)> {
+    fn address(self, comms: &Communicators) -> Option<(&Comm, Option<Peer>, Envelope)> {
         let (comm, tag) =
             (comms.find(self.comm)?, self.tag.map_or(Some(ANY), |tag| (tag >= 0).then_some(tag))?);
         let (peer, source) = match self.source {
@@ -79,7 +79,7 @@ impl Pattern {
     /// The same for any pattern: `None` for `MPI_PROC_NULL`.
     #[inline]
     pub(crate) fn resolve(self, comms: &Communicators) -> Result<Option<(Option<Peer>, Envelope)>> {
-        match self.route(comms) {
+        match self.address(comms) {
             Some((_, peer, envelope)) => Ok(Some((peer, envelope))),
             None => self.check(comms).and(Ok(None)),
         }
@@ -177,7 +177,8 @@ impl P2p<'_> {
     /// A standard send. True if it is complete.
     #[inline(always)]
     pub fn try_send(&mut self, comm: CommId, to: i32, tag: i32, data: &UserBuf, more: More) -> bool {
-        let Some((peer, envelope)) = self.comms.find(comm).and_then(|comm| route_send(comm, to, tag)) else {
+        let Some((peer, envelope)) = self.comms.find(comm).and_then(|comm| address_rank(comm, to, tag))
+        else {
             return false;
         };
         self.own.try_send_to(peer, envelope, data, more)
@@ -233,7 +234,7 @@ impl P2p<'_> {
     /// A blocking receive. Its status, if it is complete.
     #[inline(always)]
     pub fn try_receive(&mut self, pattern: Pattern, into: &UserBuf, linger: Linger) -> Option<Status> {
-        let (_, from, envelope) = pattern.route(self.comms)?;
+        let (_, from, envelope) = pattern.address(self.comms)?;
         // Only a request checks where a short message ends in a scattered datatype.
         let least = if into.contiguous().is_some() { 0 } else { into.len() };
         self.own.try_receive_from(from?, &envelope, into, least, linger).ok()
@@ -241,7 +242,7 @@ impl P2p<'_> {
 
     #[inline(always)]
     pub fn try_start_receive(&mut self, pattern: Pattern, into: UserBuf) -> Option<RequestId> {
-        let (comm, from, envelope) = pattern.route(self.comms)?;
+        let (comm, from, envelope) = pattern.address(self.comms)?;
         let id = RequestId(self.own.state.requests.insert_with(
             #[inline(always)]
             || Request::new(comm, Owner::User, Op::receive(from, envelope, into)),

@@ -107,7 +107,7 @@ impl Cluster {
                 ));
             }
         }
-        let timing = fastrand::Rng::with_seed(seed + u64::from(faults));
+        let timing = fastrand::Rng::with_seed(seed);
         Self { engines, sim, memory: Vec::new(), timing, host_of, trace: DefaultHasher::new() }
     }
 

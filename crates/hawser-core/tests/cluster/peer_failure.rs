@@ -95,6 +95,35 @@ fn a_peer_that_fails_in_mid_rendezvous_fails_only_its_own_requests_and_writes_no
 }
 
 #[test]
+fn a_send_whose_receiver_fails_in_mid_rendezvous_fails_alone() {
+    let mut interrupted = 0;
+    for (seed, victim) in [1, 2, 3].into_iter().flat_map(|seed| VICTIMS.map(|victim| (seed, victim))) {
+        let mut cluster = Cluster::of(&[3, 2], seed, false);
+        let data = cluster.buffer(vec![7; LONG]);
+        let [at_victim, at_other] = [(); 2].map(|()| cluster.buffer(vec![0; LONG]));
+        cluster.receive(victim, 0, &at_victim);
+        let lost = cluster.send(0, victim, &data);
+        while at_victim.to_vec().iter().all(|&byte| byte == 0) {
+            cluster.step();
+        }
+        interrupted += usize::from(at_victim.to_vec().contains(&0));
+        let received = cluster.receive(victim + 1, 0, &at_other);
+        let sent = cluster.send(0, victim + 1, &data);
+
+        cluster.fail_at_rank_0(victim);
+        assert_eq!(cluster.error_at_rank_0(lost), Some(failure()));
+        let open = [(0, sent), (victim + 1, received)];
+        while !open.iter().all(|&(rank, request)| cluster.engines[rank].requests().is_done(request).unwrap())
+        {
+            cluster.step_with_zombie(victim);
+        }
+        assert_eq!(cluster.error_at_rank_0(sent), None);
+        assert!(at_other.to_vec() == data.to_vec(), "seed {seed}, rank {victim}");
+    }
+    assert_eq!(interrupted, 6, "some transfers were over already");
+}
+
+#[test]
 fn a_collective_and_a_partitioned_receive_fail_with_their_peer() {
     for victim in VICTIMS {
         let mut cluster = Cluster::of(&[3, 2], 1, false);
