@@ -7,8 +7,8 @@
  * the batch near or far; it is dropped if the label changed. With more than two ranks the label is "any".
  *
  * Between hosts, PAGE is the folder of a Soft-RoCE port's counters instead. The label is then "any", and two
- * more lines give the "packets" and "sends" of one operation, both ways together. On the model fabric, PAGE is the
- * word "model", and such lines give what the adapters of both hosts were asked to do. */
+ * more lines give the "packets" and "sends" of one operation, both ways together. On the model fabric, PAGE is
+ * "model:" and the file, and such lines give what the adapters of both hosts were asked to do. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <mpi.h>
@@ -289,8 +289,8 @@ int main(int argc, char **argv) {
         show_memory();
     } else if (argc > 3) {
         struct stat page;
-        if ((is_on_model = strcmp(argv[1], "model") == 0)) take_own_cpu();
-        else if (stat(argv[1], &page) == 0 && S_ISDIR(page.st_mode)) port_counters = argv[1];
+        if ((is_on_model = strncmp(argv[1], "model:", 6) == 0)) argv[1] += 6, take_own_cpu();
+        if (stat(argv[1], &page) == 0 && S_ISDIR(page.st_mode)) port_counters = argv[1];
         else line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
         out = aligned_alloc(4 * KIB, POOL), in = aligned_alloc(4 * KIB, POOL);
         if (line == MAP_FAILED || !out || !in) fail("cannot allocate memory or map", argv[1]);

@@ -127,7 +127,7 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
             )?;
         } else if suite == Suite::Model {
             let fabric = options.lab.with_file_name("model-fabric");
-            let job = command.args(["model", BATCHES_PER_TURN]).args(cases);
+            let job = command.arg(format!("model:{}", page.display())).arg(BATCHES_PER_TURN).args(cases);
             *command = runtimes::on_model(&fabric, options.open_mpi_5.as_deref(), job);
         } else {
             command.arg(&page).arg(BATCHES_PER_TURN).args(cases);

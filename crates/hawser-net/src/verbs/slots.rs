@@ -20,7 +20,7 @@ pub(super) struct Slots {
 
 impl Slots {
     pub fn new(device: &Arc<Device>, count: usize, rights: Rights) -> io::Result<Self> {
-        let pages = Pages::new(count * SLOT_BYTES)?;
+        let pages = Pages::huge(count * SLOT_BYTES)?;
         // SAFETY: the pages outlive the region, which is declared before them.
         let region = unsafe { device.register(pages.start, pages.length, rights) }?;
         Ok(Self { region, pages })
