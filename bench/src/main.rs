@@ -35,6 +35,9 @@ const START_CASE: &str = "start to finish";
 const BATCHES_PER_TURN: &str = "4";
 /// A job takes long to start in the lab, so there it is fewer turns and more batches.
 const BATCHES_PER_LAB_TURN: &str = "12";
+/// The model takes page faults on its first lap of a completion queue, which on an adapter is pinned. That lasts for
+/// about four batches, and must not set the median.
+const BATCHES_PER_MODEL_TURN: &str = "16";
 const LAB_COUNTERS: &str = "/sys/class/infiniband/rxe0/ports/1/hw_counters";
 
 #[derive(Parser)]
@@ -127,7 +130,8 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
             )?;
         } else if suite == Suite::Model {
             let fabric = options.lab.with_file_name("model-fabric");
-            let job = command.arg(format!("model:{}", page.display())).arg(BATCHES_PER_TURN).args(cases);
+            let job =
+                command.arg(format!("model:{}", page.display())).arg(BATCHES_PER_MODEL_TURN).args(cases);
             *command = runtimes::on_model(&fabric, options.open_mpi_5.as_deref(), job);
         } else {
             command.arg(&page).arg(BATCHES_PER_TURN).args(cases);

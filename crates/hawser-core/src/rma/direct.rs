@@ -42,8 +42,8 @@ impl Rma<'_> {
         }
         let op = || Op::External { is_kept: false };
         let request = comm.map(|comm| self.p2p.state.add(Request::new(comm, Owner::User, op())));
-        window.target(rank).has_rendezvous = true;
-        let pending = self.open(id, rank, request);
+        let (pending, target) = window.open(id, rank, request);
+        target.has_rendezvous = true;
         self.windows.transfers.insert(Transfer::Direct(pending, DirectAccess { direction, place, local }));
         Ok(Some(request.unwrap_or(RequestId::COMPLETED)))
     }

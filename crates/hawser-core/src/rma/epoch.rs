@@ -228,6 +228,7 @@ impl Rma<'_> {
         self.ticket(id, Scope::Served)
     }
 
+    #[inline]
     fn ticket(&mut self, window: WinId, scope: Scope) -> Result<Option<Ticket>> {
         let batch = self.windows.get(window)?.outstanding_in(scope).seal();
         Ok(batch.map(|batch| Ticket { window, scope, batch }))
@@ -246,6 +247,7 @@ impl Rma<'_> {
         }
     }
 
+    #[inline(always)]
     pub fn is_flushed(&mut self, Ticket { window, scope, batch }: Ticket) -> Result<bool> {
         Ok(self.windows.get(window)?.outstanding_in(scope).has_ended(batch))
     }

@@ -10,7 +10,7 @@ use super::direct::DirectAccess;
 use super::epoch::LockState;
 use super::outstanding::Batch;
 use super::wire::Opcode;
-use super::{Rma, Windows};
+use super::{Rma, Target, Window, Windows};
 use crate::objects::{RequestId, WinId};
 use crate::p2p::{Frame, Payload};
 
@@ -43,6 +43,20 @@ pub(super) enum Followup {
     Pull(Offer, UserBuf, Transfer),
     Repeat(Pending, DirectAccess),
     Close(Pending),
+}
+
+impl Window {
+    /// Only counts the work. [`Rma::open`] also has a silent target on this host woken.
+    #[inline]
+    pub(super) fn open(
+        &mut self,
+        id: WinId,
+        rank: i32,
+        request: Option<RequestId>,
+    ) -> (Pending, &mut Target) {
+        let (of_window, target) = (self.outstanding.begin(), self.target(rank));
+        (Pending { window: id, rank, request, batches: [of_window, target.outstanding.begin()] }, target)
+    }
 }
 
 impl Windows {
@@ -134,13 +148,7 @@ impl Rma<'_> {
 
     pub(super) fn open(&mut self, id: WinId, rank: i32, request: Option<RequestId>) -> Pending {
         self.p2p.transports.begin_wait(self.windows.peer_of(id, rank), Urgency::High);
-        let window = &mut self.windows.table[id.0];
-        Pending {
-            window: id,
-            rank,
-            request,
-            batches: [window.outstanding.begin(), window.target(rank).outstanding.begin()],
-        }
+        self.windows.table[id.0].open(id, rank, request).0
     }
 
     fn close(&mut self, pending: Pending) {

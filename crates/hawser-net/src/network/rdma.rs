@@ -95,7 +95,7 @@ impl RdmaQueue {
     }
 
     /// Starts transfers for as long as the rail has room. Returns whether all have been started.
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, peer: Peer, rdma: &mut dyn Rdma) -> io::Result<bool> {
         while let Some(next) = self.transfers.get_mut(self.started) {
             let start = std::ptr::with_exposed_provenance_mut(next.local + next.started);

@@ -54,15 +54,23 @@ impl Chain {
 
     /// # Safety
     /// Each segment must be valid now and, unless it is inline, until its work completes.
-    #[inline]
+    #[inline(always)]
     unsafe fn post(&mut self, path: &VerbsPath) -> io::Result<()> {
         match std::mem::take(&mut self.length) {
             0 => Ok(()),
             // SAFETY: it was set, and the caller vouches for its segment. A lone request needs no loop.
             1 => unsafe { path.pair.post(&[self.works[0].assume_init()]) },
             // SAFETY: as above.
-            length => unsafe { path.pair.post(self.works[..length].assume_init_ref()) },
+            length => unsafe { self.post_several(path, length) },
         }
+    }
+
+    /// # Safety
+    /// As for [`Self::post`], and that many are set.
+    #[inline(never)]
+    unsafe fn post_several(&self, path: &VerbsPath, length: usize) -> io::Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { path.pair.post(self.works[..length].assume_init_ref()) }
     }
 }
 
