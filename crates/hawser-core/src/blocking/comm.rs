@@ -82,12 +82,13 @@ impl<W: Waiter> Blocking<W> {
 
     /// Joins an intercommunicator's groups. One that is `high` goes after one that is not.
     pub fn merge_comm(&mut self, comm: CommId, high: bool) -> Result<CommId> {
-        let sides = self.comms.get(comm)?.members.sides();
-        let sides = sides.ok_or_else(|| error!(Comm, "the communicator is not an intercommunicator"))?;
+        let groups = self.comms.get(comm)?.members.intercomm_ranges();
+        let groups = groups.ok_or_else(|| error!(Comm, "the communicator is not an intercommunicator"))?;
         let highs = self.gather_from_everyone(comm, u8::from(high))?;
         let order = |side: &std::ops::Range<usize>| (highs[side.start], side.start);
         let Members { group, remote, .. } = self.comms.get(comm)?.members.clone();
-        let merged = Members::between(group, remote, order(&sides.local) < order(&sides.remote)).everyone;
+        let merged =
+            Members::of_intercomm(group, remote, order(&groups.local) < order(&groups.remote)).everyone;
         Ok(self.make_comm(comm, merged.into())?.expect("this process is a member"))
     }
 }

@@ -105,7 +105,7 @@ impl Coll<'_> {
     ) -> Result<RequestId> {
         let (mut schedule, comm) = (self.empty_schedule(id)?, self.comms.get(id)?);
         comm.members.remote.peer(rank)?;
-        let other = comm.members.sides().map_or(0, |sides| sides.remote.start) + rank as usize;
+        let other = comm.members.intercomm_ranges().map_or(0, |groups| groups.remote.start) + rank as usize;
         let (context, source) = (comm.context.get().leaders(), comm.rank_in_union() as i32);
         schedule.envelope = Envelope { context, source, tag: checked_tag(tag)? };
         let (data, into) = (schedule.span(data), schedule.span(into));

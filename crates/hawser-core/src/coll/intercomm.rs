@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use hawser_data::UserBuf;
-use hawser_proto::plan::{Blocks, Layout, Sides};
+use hawser_proto::plan::{Blocks, GroupRanges, Layout};
 use hawser_proto::{Result, error};
 
 use super::schedule::Recipe;
@@ -15,11 +15,11 @@ impl Coll<'_> {
     pub(super) fn intercomm_recipe(
         &self,
         schedule: &mut Schedule,
-        sides: Sides,
+        groups: GroupRanges,
         layout: Rc<Layout>,
         call: Collective,
     ) -> Result<Recipe> {
-        let size = sides.remote.len();
+        let size = groups.remote.len();
         let root_of = |root: i32| match usize::try_from(root) {
             Ok(root) if root < size => Ok(Some(root)),
             _ if root == ROOT_HERE => Ok(None),
@@ -29,12 +29,12 @@ impl Coll<'_> {
         let is_regular = matches!(call, Collective::Gather { .. } | Collective::Scatter { .. });
         let is_gather = matches!(call, Collective::Gather { .. } | Collective::Gatherv { .. });
         let at_root = |all: Blocks| -> Recipe {
-            let remote = sides.remote.clone();
-            Box::new(move |plan| plan.root_between(remote.clone(), all.clone(), is_gather))
+            let remote = groups.remote.clone();
+            Box::new(move |plan| plan.intercomm_root(remote.clone(), all.clone(), is_gather))
         };
         let allgather = |all: Blocks, schedule: &mut Schedule, send| -> Result<Recipe> {
-            let (mine, sides, layout) = (schedule.span(given(send)?), sides.clone(), layout.clone());
-            Ok(Box::new(move |plan| plan.allgather_between(&sides, &layout, mine, all.clone())))
+            let (mine, groups, layout) = (schedule.span(given(send)?), groups.clone(), layout.clone());
+            Ok(Box::new(move |plan| plan.intercomm_allgather(&groups, &layout, mine, all.clone())))
         };
         Ok(match call {
             Collective::Broadcast { root: ROOT_ELSEWHERE, .. }
@@ -44,11 +44,11 @@ impl Coll<'_> {
             | Collective::Scatterv { root: ROOT_ELSEWHERE, .. }
             | Collective::Reduce { root: ROOT_ELSEWHERE, .. } => Box::new(|_| ()),
             Collective::Barrier | Collective::Finalize => {
-                Box::new(move |plan| plan.barrier_between(&sides, &layout))
+                Box::new(move |plan| plan.intercomm_barrier(&groups, &layout))
             }
             Collective::Broadcast { data, root } => {
                 let (data, root) = (schedule.span(data), root_of(root)?);
-                Box::new(move |plan| plan.broadcast_between(&sides, &layout, data, root))
+                Box::new(move |plan| plan.intercomm_broadcast(&groups, &layout, data, root))
             }
             Collective::Gather { receive: all, root: ROOT_HERE, .. }
             | Collective::Scatter { send: all, root: ROOT_HERE, .. } => at_root(even(schedule, all)),
@@ -59,8 +59,8 @@ impl Coll<'_> {
             | Collective::Scatter { receive: own, root, .. }
             | Collective::Scatterv { receive: own, root, .. } => {
                 let (root, mine) =
-                    (sides.remote.start + root_of(root)?.unwrap_or(0), schedule.span(given(own)?));
-                Box::new(move |plan| plan.leaves_between(&layout, mine, root, is_regular, is_gather))
+                    (groups.remote.start + root_of(root)?.unwrap_or(0), schedule.span(given(own)?));
+                Box::new(move |plan| plan.intercomm_leaves(&layout, mine, root, is_regular, is_gather))
             }
             Collective::Allgather { send, receive } => allgather(even(schedule, receive), schedule, send)?,
             Collective::Allgatherv { send, receive } => allgather(schedule.blocks(receive), schedule, send)?,
@@ -70,23 +70,23 @@ impl Coll<'_> {
                         (0..size).map(|rank| all.part(rank * (all.len() / size), all.len() / size)),
                     )
                 };
-                self.alltoall_recipe(schedule, &sides, split(given(send)?), split(receive))?
+                self.alltoall_recipe(schedule, &groups, split(given(send)?), split(receive))?
             }
             Collective::Alltoallv { send, receive } => {
-                self.alltoall_recipe(schedule, &sides, given(send)?, receive)?
+                self.alltoall_recipe(schedule, &groups, given(send)?, receive)?
             }
             Collective::Reduce { reduction, root } => {
                 let root = root_of(root)?;
                 given(reduction.send.as_ref())?;
                 self.reduction_recipe(schedule, reduction, move |plan, operands, output| {
-                    plan.reduce_between(&sides, &layout, operands, output, root);
+                    plan.intercomm_reduce(&groups, &layout, operands, output, root);
                     output.len
                 })?
             }
             Collective::Allreduce(reduction) => {
                 given(reduction.send.as_ref())?;
                 self.reduction_recipe(schedule, reduction, move |plan, operands, output| {
-                    plan.allreduce_between(&sides, &layout, operands, output);
+                    plan.intercomm_allreduce(&groups, &layout, operands, output);
                     output.len
                 })?
             }
@@ -94,7 +94,7 @@ impl Coll<'_> {
                 given(reduction.send.as_ref())?;
                 self.reduction_recipe(schedule, reduction, move |plan, operands, output| {
                     let lengths = counts.iter().map(|count| count * operands.unit);
-                    plan.reduce_scatter_between(&sides, &layout, operands, lengths, output);
+                    plan.intercomm_reduce_scatter(&groups, &layout, operands, lengths, output);
                     output.len
                 })?
             }
@@ -106,13 +106,13 @@ impl Coll<'_> {
     fn alltoall_recipe(
         &self,
         schedule: &mut Schedule,
-        sides: &Sides,
+        groups: &GroupRanges,
         send: Vec<UserBuf>,
         receive: Vec<UserBuf>,
     ) -> Result<Recipe> {
         let [send, receive] = [send, receive].map(|mut blocks| {
-            let at = sides.local.start;
-            blocks.splice(at..at, sides.local.clone().map(|_| UserBuf::EMPTY));
+            let at = groups.local.start;
+            blocks.splice(at..at, groups.local.clone().map(|_| UserBuf::EMPTY));
             blocks
         });
         let layout = self

@@ -107,7 +107,7 @@ impl Coll<'_> {
     #[inline(never)]
     fn prepare(&mut self, id: CommId, call: Collective, blocks: bool) -> Result<Box<Schedule>> {
         let comm = self.comms.get(id)?;
-        let regular = call.regular().filter(|_| comm.members.sides().is_none());
+        let regular = call.regular().filter(|_| comm.members.intercomm_ranges().is_none());
         let (kind, key) = (call.kind(), regular.and_then(|regular| self.key_of(comm, regular, blocks)));
         let mut schedule = match key.and_then(|key| self.own.cache.take(&key)) {
             Some(cached) => self.rebind(cached, &call)?,
@@ -152,9 +152,9 @@ impl Coll<'_> {
             _ => self.comms.layout(comm, |peer| self.p2p.transports.domain_of(peer)),
         };
         // Programs built on other MPIs expect a blocking call with no data to wait for nobody.
-        let is_skipped = blocks && comm.members.sides().is_none() && call.is_empty();
-        let recipe = match comm.members.sides() {
-            Some(sides) => self.intercomm_recipe(&mut schedule, sides, layout, call)?,
+        let is_skipped = blocks && comm.members.intercomm_ranges().is_none() && call.is_empty();
+        let recipe = match comm.members.intercomm_ranges() {
+            Some(groups) => self.intercomm_recipe(&mut schedule, groups, layout, call)?,
             None => self.recipe(&mut schedule, layout, call)?,
         };
         if !is_skipped {

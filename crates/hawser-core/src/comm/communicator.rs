@@ -5,7 +5,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
-use hawser_proto::plan::{Layout, Sides};
+use hawser_proto::plan::{GroupRanges, Layout};
 use rustc_hash::FxHashMap;
 
 use super::{Context, Group};
@@ -31,7 +31,7 @@ impl From<Group> for Members {
 
 impl Members {
     /// Those of an intercommunicator. Exactly one of its two groups says that it `comes_first`.
-    pub fn between(group: Group, remote: Group, comes_first: bool) -> Self {
+    pub fn of_intercomm(group: Group, remote: Group, comes_first: bool) -> Self {
         let (low, high) = if comes_first { (&group, &remote) } else { (&remote, &group) };
         let everyone = low.followed_by(high);
         Self { first: if comes_first { 0 } else { remote.size() }, group, remote, everyone }
@@ -44,20 +44,20 @@ impl Members {
 
     /// What `choose` takes of each group, which it is given as ranks of `everyone`. Nobody, if it leaves one empty.
     pub(crate) fn subset(&self, choose: impl Fn(Range<usize>) -> Group) -> Self {
-        let Some(sides) = self.sides() else { return choose(0..self.group.size()).into() };
-        match [choose(sides.local), choose(sides.remote)] {
+        let Some(groups) = self.intercomm_ranges() else { return choose(0..self.group.size()).into() };
+        match [choose(groups.local), choose(groups.remote)] {
             [group, remote] if group.size() == 0 || remote.size() == 0 => Group::default().into(),
-            [group, remote] => Self::between(group, remote, self.first == 0),
+            [group, remote] => Self::of_intercomm(group, remote, self.first == 0),
         }
     }
 
     /// `None` unless they are an intercommunicator's.
     #[inline(always)]
-    pub(crate) fn sides(&self) -> Option<Sides> {
+    pub(crate) fn intercomm_ranges(&self) -> Option<GroupRanges> {
         let (own, all) = (self.group.size(), self.everyone.size());
         (own < all).then_some(match self.first {
-            0 => Sides { local: 0..own, remote: own..all },
-            first => Sides { local: first..all, remote: 0..first },
+            0 => GroupRanges { local: 0..own, remote: own..all },
+            first => GroupRanges { local: first..all, remote: 0..first },
         })
     }
 }

@@ -109,7 +109,7 @@ impl Communicators {
     #[inline(always)]
     pub fn remote_group(&self, id: CommId) -> Result<Option<&Group>> {
         let members = &self.get(id)?.members;
-        Ok(members.sides().map(|_| &members.remote))
+        Ok(members.intercomm_ranges().map(|_| &members.remote))
     }
 
     /// The group of a communicator that must have only one.
@@ -135,7 +135,7 @@ impl Communicators {
 
     /// The same for both groups as one.
     pub(crate) fn union_layout(&self, comm: &Communicator, domain_of: impl Fn(Peer) -> Domain) -> Rc<Layout> {
-        let layout = &comm.layouts[usize::from(comm.members.sides().is_some())];
+        let layout = &comm.layouts[usize::from(comm.members.intercomm_ranges().is_some())];
         layout.get_or_init(|| self.layout_of(comm, 0..comm.members.everyone.size(), domain_of)).clone()
     }
 

@@ -67,7 +67,7 @@ impl Mpi {
             let network = self.transports().network().expect("a process that has a card has a network");
             remote.peers().for_each(|peer| network.set_disconnected(peer, false));
         }
-        let members = Members::between(group, remote, names[0] < theirs[0]);
+        let members = Members::of_intercomm(group, remote, names[0] < theirs[0]);
         Ok(self.comms.add(members, Context(drawn)).expect("this process is a member"))
     }
 

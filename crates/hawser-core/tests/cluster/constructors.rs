@@ -47,7 +47,7 @@ fn a_split_by_place_leaves_the_host_only_if_a_color_does() {
 fn a_split_of_an_intercommunicator_by_place_needs_both_sides_on_a_host() {
     on_every_rank(|mpi, rank| {
         let side = |parity| Group::from_iter((0..10).filter(|rank| rank % 2 == parity % 2).map(Peer));
-        let members = Members::between(side(rank as u32), side(rank as u32 + 1), rank % 2 == 0);
+        let members = Members::of_intercomm(side(rank as u32), side(rank as u32 + 1), rank % 2 == 0);
         let (both, request) = mpi.coll().start_comm(WORLD, members)?;
         mpi.wait_for_success(request)?;
         let Some(child) = split_by_place(mpi, both.unwrap(), (Some(0), false))? else {

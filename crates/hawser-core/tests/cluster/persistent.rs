@@ -21,7 +21,7 @@ fn intercommunicators(cluster: &mut Cluster) -> Vec<CommId> {
     let [low, high] = [0..1, 1..ranks as u32].map(|ranks| Group::from_iter(ranks.map(Peer)));
     let start = |rank: usize| {
         let (own, other) = if rank == 0 { (&low, &high) } else { (&high, &low) };
-        let members = Members::between(own.clone(), other.clone(), rank == 0);
+        let members = Members::of_intercomm(own.clone(), other.clone(), rank == 0);
         let (comm, request) = cluster.engines[rank].coll().start_comm(WORLD, members).unwrap();
         (comm.unwrap(), Pending { rank, request, buffers: Vec::new() })
     };

@@ -170,12 +170,12 @@ impl Plan {
                 continue;
             };
             // The odd one of the lower half has no partner, and listens to the last of the upper.
-            let speaker = |seat: usize| if seat ^ 1 < ranks.len() { seat ^ 1 } else { seat - 1 };
-            let listeners = [seat ^ 1, seat + 1].into_iter().take(1 + seat % 2);
-            for listener in listeners.filter(|&other| other < ranks.len() && speaker(other) == seat) {
-                self.send(rank_in_seat(ranks.clone(), listener), mine);
+            let sender = |seat: usize| if seat ^ 1 < ranks.len() { seat ^ 1 } else { seat - 1 };
+            let receivers = [seat ^ 1, seat + 1].into_iter().take(1 + seat % 2);
+            for receiver in receivers.filter(|&other| other < ranks.len() && sender(other) == seat) {
+                self.send(rank_in_seat(ranks.clone(), receiver), mine);
             }
-            self.receive(rank_in_seat(ranks.clone(), speaker(seat)), spare);
+            self.receive(rank_in_seat(ranks.clone(), sender(seat)), spare);
             self.wait();
             let (left, right) = if seat % 2 == 0 { (mine, spare) } else { (spare, mine) };
             self.combine(left, right, output);

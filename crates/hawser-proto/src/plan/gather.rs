@@ -40,16 +40,16 @@ fn chunk(bytes: &Range<usize>, number: usize) -> Range<usize> {
 impl Node {
     fn new(layout: &Layout, root: usize, own: Span, is_gather: bool) -> Self {
         let ((root_host, root_index), host) = (layout.locate(root), layout.host);
-        let speaker = |host| root_index % layout.ranks_on(host);
+        let leader = |host| root_index % layout.ranks_on(host);
         let first = layout.positions(host..host + 1).start;
         let alone = |index| first + index..first + index + 1;
         let node =
             Self { is_gather, own: Some((first + layout.index, own)), parent: None, children: Vec::new() };
-        if layout.index != speaker(host) {
-            return Self { parent: Some((layout.neighbour(speaker(host)), alone(layout.index))), ..node };
+        if layout.index != leader(host) {
+            return Self { parent: Some((layout.neighbour(leader(host)), alone(layout.index))), ..node };
         }
         let branch = Branch::new(layout.hosts(), root_host, host);
-        let edge = |other, hosts| (layout.member(other, speaker(other)), layout.positions(hosts));
+        let edge = |other, hosts| (layout.member(other, leader(other)), layout.positions(hosts));
         let neighbours =
             (1..layout.neighbours()).map(|distance| (layout.index + distance) % layout.neighbours());
         let children = branch.children().map(|hosts| edge(hosts.start, hosts));
@@ -181,7 +181,7 @@ impl Plan {
     }
 
     /// The root's side of a gather or scatter with the other group of an intercommunicator, which is `remote`.
-    pub fn root_between(&mut self, remote: Range<usize>, all: Blocks, is_gather: bool) {
+    pub fn intercomm_root(&mut self, remote: Range<usize>, all: Blocks, is_gather: bool) {
         let (is_regular, children) =
             (matches!(all, Blocks::Even { .. }), vec![(remote.start, 0..remote.len())]);
         let in_a_row = Layout::new(remote.clone(), remote.start, |_| 0, |_| Domain::default());
@@ -194,7 +194,7 @@ impl Plan {
     }
 
     /// The other side, whose first rank speaks for it. The root cannot know its hosts, so the stream is in rank order.
-    pub fn leaves_between(
+    pub fn intercomm_leaves(
         &mut self,
         layout: &Rc<Layout>,
         mine: Span,

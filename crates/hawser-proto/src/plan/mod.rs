@@ -6,7 +6,7 @@
 //!
 //! | file | holds |
 //! |---|---|
-//! | `broadcast`, `reduce`, `allgather`, `scan`, `gather`, `alltoall`, `between` | The collectives, in levels: within hosts and between them. |
+//! | `broadcast`, `reduce`, `allgather`, `scan`, `gather`, `alltoall`, `intercomm` | The collectives, in levels: within hosts and between them. |
 //! | `lanes`, `host_tree` | How a host's ranks share the work. |
 //! | `bisection`, `fan`, `circulant`, `balance` | Patterns among a flat set of ranks, which serve at either level. |
 //! | `cost` | The model that chooses among them. |
@@ -16,7 +16,6 @@
 mod allgather;
 mod alltoall;
 mod balance;
-mod between;
 mod bisection;
 mod blocks;
 mod broadcast;
@@ -25,6 +24,7 @@ mod cost;
 mod fan;
 mod gather;
 mod host_tree;
+mod intercomm;
 mod lanes;
 mod layout;
 mod pieces;
@@ -40,8 +40,8 @@ use std::ops::Range;
 
 use rustc_hash::FxHasher;
 
-pub use self::between::Sides;
 pub use self::blocks::{Blocks, Copies};
+pub use self::intercomm::GroupRanges;
 pub use self::layout::{Domain, Layout};
 use self::pieces::Piece;
 pub use self::reduce::Operands;

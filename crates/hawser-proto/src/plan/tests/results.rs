@@ -511,41 +511,41 @@ fn each_group_of_an_intercommunicator_gets_the_others_data() {
     for_each_case(60, |job, len, rng| {
         let (size, low) = (job.size() + 1, rng.usize(1..=job.size()));
         let (len, host_of) = (len.min(1 << 20).max(size * WORD), |rank: usize| job.0[rank % job.size()]);
-        let sides = |rank: usize| match rank < low {
-            true => Sides { local: 0..low, remote: low..size },
-            false => Sides { local: low..size, remote: 0..low },
+        let groups = |rank: usize| match rank < low {
+            true => GroupRanges { local: 0..low, remote: low..size },
+            false => GroupRanges { local: low..size, remote: 0..low },
         };
-        let between = |build: &dyn Fn(&mut Plan, &Sides, &Rc<Layout>)| {
-            let layout = |rank| Layout::new(sides(rank).local, rank, host_of, |_| [0; 2]);
+        let between = |build: &dyn Fn(&mut Plan, &GroupRanges, &Rc<Layout>)| {
+            let layout = |rank| Layout::new(groups(rank).local, rank, host_of, |_| [0; 2]);
             run(
                 size,
                 |rank| noise(rank, len),
                 compose,
-                |plan| build(plan, &sides(plan.rank), &layout(plan.rank)),
+                |plan| build(plan, &groups(plan.rank), &layout(plan.rank)),
             )
             .outputs
         };
         let operands = Operands { input: input(len), unit: WORD, commutes: false };
         let is_even = rng.bool();
         let bytes = |buffer, count| blocks(buffer, &vec![1; count], is_even);
-        between(&|plan, sides, layout| plan.barrier_between(sides, layout));
+        between(&|plan, groups, layout| plan.intercomm_barrier(groups, layout));
         let totals =
-            between(&|plan, sides, layout| plan.allreduce_between(sides, layout, operands, output(len)));
-        let scattered = between(&|plan, sides, layout| match plan.rank {
-            0 => plan.root_between(sides.remote.clone(), bytes(input, sides.remote.len()), false),
+            between(&|plan, groups, layout| plan.intercomm_allreduce(groups, layout, operands, output(len)));
+        let scattered = between(&|plan, groups, layout| match plan.rank {
+            0 => plan.intercomm_root(groups.remote.clone(), bytes(input, groups.remote.len()), false),
             rank if rank < low => {}
-            _ => plan.leaves_between(layout, output(1), 0, is_even, false),
+            _ => plan.intercomm_leaves(layout, output(1), 0, is_even, false),
         });
         assert!((low..size).all(|rank| scattered[rank][0] == noise(0, len)[rank - low]));
-        let gathered = between(&|plan, sides, layout| {
-            plan.allgather_between(sides, layout, input(1), bytes(output, sides.remote.len()))
+        let gathered = between(&|plan, groups, layout| {
+            plan.intercomm_allgather(groups, layout, input(1), bytes(output, groups.remote.len()))
         });
-        let shares = between(&|plan, sides, layout| {
-            plan.reduce_scatter_between(
-                sides,
+        let shares = between(&|plan, groups, layout| {
+            plan.intercomm_reduce_scatter(
+                groups,
                 layout,
                 operands,
-                sides.local.clone().map(|_| WORD),
+                groups.local.clone().map(|_| WORD),
                 output(WORD),
             )
         });
@@ -554,7 +554,7 @@ fn each_group_of_an_intercommunicator_gets_the_others_data() {
         };
         let sums = [sum(low..size).unwrap(), sum(0..low).unwrap()];
         for rank in 0..size {
-            let Sides { local, remote } = sides(rank);
+            let GroupRanges { local, remote } = groups(rank);
             let from_each =
                 |at: usize| Vec::from_iter(remote.clone().map(|from| noise(from, size * WORD)[at]));
             assert!(totals[rank] == sums[usize::from(rank >= low)]);

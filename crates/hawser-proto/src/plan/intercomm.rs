@@ -10,35 +10,47 @@ use super::{Blocks, Layout, Operands, Plan, Span};
 
 /// Where the two groups lie among the plan's ranks.
 #[derive(Clone, Debug)]
-pub struct Sides {
+pub struct GroupRanges {
     pub local: Range<usize>,
     pub remote: Range<usize>,
 }
 
 impl Plan {
-    pub fn barrier_between(&mut self, sides: &Sides, layout: &Rc<Layout>) {
+    pub fn intercomm_barrier(&mut self, groups: &GroupRanges, layout: &Rc<Layout>) {
         self.barrier(layout);
-        if self.rank == sides.local.start {
+        if self.rank == groups.local.start {
             self.wait();
-            self.send(sides.remote.start, Span::EMPTY);
-            self.receive(sides.remote.start, Span::EMPTY);
+            self.send(groups.remote.start, Span::EMPTY);
+            self.receive(groups.remote.start, Span::EMPTY);
         }
         self.wait();
         self.barrier(layout);
     }
 
     /// `root` is a rank of the other group, or `None` at the root itself. The rest of its group does nothing.
-    pub fn broadcast_between(&mut self, sides: &Sides, layout: &Rc<Layout>, data: Span, root: Option<usize>) {
-        let Some(root) = root else { return self.send(sides.remote.start, data) };
-        if self.rank == sides.local.start {
-            self.receive(sides.remote.start + root, data);
+    pub fn intercomm_broadcast(
+        &mut self,
+        groups: &GroupRanges,
+        layout: &Rc<Layout>,
+        data: Span,
+        root: Option<usize>,
+    ) {
+        let Some(root) = root else { return self.send(groups.remote.start, data) };
+        if self.rank == groups.local.start {
+            self.receive(groups.remote.start + root, data);
         }
         self.broadcast(layout, data, 0);
     }
 
     /// `blocks` has one for each rank of the other group.
-    pub fn allgather_between(&mut self, sides: &Sides, layout: &Rc<Layout>, mine: Span, blocks: Blocks) {
-        let (is_regular, size) = (matches!(blocks, Blocks::Even { .. }), sides.remote.len());
+    pub fn intercomm_allgather(
+        &mut self,
+        groups: &GroupRanges,
+        layout: &Rc<Layout>,
+        mine: Span,
+        blocks: Blocks,
+    ) {
+        let (is_regular, size) = (matches!(blocks, Blocks::Even { .. }), groups.remote.len());
         let spans = (0..size).map(move |rank| blocks.get(rank));
         let (all, layout) = (self.room_for(spans.clone()), layout.clone());
         let packed = if is_regular {
@@ -47,11 +59,12 @@ impl Plan {
             Blocks::cut(all, spans.clone().map(|block| block.len))
         };
         // The lower group sends first.
-        for sends in [sides.local.start == 0, sides.local.start > 0] {
-            let (Sides { local, remote }, layout, packed) = (sides.clone(), layout.clone(), packed.clone());
+        for sends in [groups.local.start == 0, groups.local.start > 0] {
+            let (GroupRanges { local, remote }, layout, packed) =
+                (groups.clone(), layout.clone(), packed.clone());
             self.then(move |plan| match sends {
-                true => plan.leaves_between(&layout, mine, remote.start, is_regular, true),
-                false if plan.rank == local.start => plan.root_between(remote, packed, true),
+                true => plan.intercomm_leaves(&layout, mine, remote.start, is_regular, true),
+                false if plan.rank == local.start => plan.intercomm_root(remote, packed, true),
                 false => {}
             });
         }
@@ -62,13 +75,13 @@ impl Plan {
     /// Sends the reduction of this group's inputs to rank `to` of the other, and takes `theirs` meanwhile.
     fn send_total(
         &mut self,
-        sides: &Sides,
+        groups: &GroupRanges,
         layout: &Rc<Layout>,
         operands: Operands,
         to: usize,
         theirs: Option<Span>,
     ) {
-        let (leads, to) = (self.rank == sides.local.start, sides.remote.start + to);
+        let (leads, to) = (self.rank == groups.local.start, groups.remote.start + to);
         let total = self.scratch(if leads { operands.input.len } else { 0 });
         self.reduce(layout, operands, total, 0);
         if leads {
@@ -79,44 +92,44 @@ impl Plan {
         }
     }
 
-    /// `root` is as for [`Self::broadcast_between`].
-    pub fn reduce_between(
+    /// `root` is as for [`Self::intercomm_broadcast`].
+    pub fn intercomm_reduce(
         &mut self,
-        sides: &Sides,
+        groups: &GroupRanges,
         layout: &Rc<Layout>,
         operands: Operands,
         output: Span,
         root: Option<usize>,
     ) {
         match root {
-            Some(root) => self.send_total(sides, layout, operands, root, None),
-            None => self.receive(sides.remote.start, output),
+            Some(root) => self.send_total(groups, layout, operands, root, None),
+            None => self.receive(groups.remote.start, output),
         }
     }
 
-    pub fn allreduce_between(
+    pub fn intercomm_allreduce(
         &mut self,
-        sides: &Sides,
+        groups: &GroupRanges,
         layout: &Rc<Layout>,
         operands: Operands,
         output: Span,
     ) {
-        self.send_total(sides, layout, operands, 0, Some(output));
+        self.send_total(groups, layout, operands, 0, Some(output));
         let layout = layout.clone();
         self.then(move |plan| plan.broadcast(&layout, output, 0));
     }
 
     /// The ranks of this group get `lengths` bytes each of the other group's result.
-    pub fn reduce_scatter_between(
+    pub fn intercomm_reduce_scatter(
         &mut self,
-        sides: &Sides,
+        groups: &GroupRanges,
         layout: &Rc<Layout>,
         operands: Operands,
         lengths: impl Iterator<Item = usize>,
         output: Span,
     ) {
-        let theirs = self.scratch(if self.rank == sides.local.start { operands.input.len } else { 0 });
-        self.send_total(sides, layout, operands, 0, Some(theirs));
+        let theirs = self.scratch(if self.rank == groups.local.start { operands.input.len } else { 0 });
+        self.send_total(groups, layout, operands, 0, Some(theirs));
         let (layout, shares) = (layout.clone(), Blocks::cut(theirs, lengths));
         self.then(move |plan| plan.scatter(&layout, shares, output, 0));
     }
