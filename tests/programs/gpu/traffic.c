@@ -5,7 +5,11 @@
 
 #include "gpu.h"
 
-enum { LONG = 1 << 20, SHORT = 50000 };
+#ifndef SHRINK
+#define SHRINK 1
+#endif
+
+enum { LONG = (1 << 20) / SHRINK, SHORT = 50000 / SHRINK };
 
 static void fill(int *values, int round) {
     int *next = filled(LONG, rank, round);

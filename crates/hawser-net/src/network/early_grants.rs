@@ -8,7 +8,7 @@ use hawser_proto::frame::{EarlyGrant, Grant, Kind};
 use hawser_sys::verbs::Rights;
 
 use super::rdma::is_worth_registering;
-use super::stripe::MIN_SHARE_BYTES;
+use super::stripe::may_use_lanes;
 use super::transfer::GrantState;
 use super::{Network, Offer, State};
 use crate::lane::{LANES, Lane};
@@ -43,7 +43,7 @@ impl Network {
     pub fn grant_early(&mut self, &Offer(offer): &Offer) {
         let Some(offered) = self.state.transfers.offers.get(&offer) else { return };
         let (to, data) = (offered.to, offered.data.clone());
-        for lane in 0..if data.len() >= 2 * MIN_SHARE_BYTES { LANES } else { 1 } {
+        for lane in 0..if may_use_lanes(&data, data.len()) { LANES } else { 1 } {
             let Some(registration) = self.register_for_reads(to.on_lane(lane), &data) else { continue };
             let path =
                 self.state.links.entry(to.on_lane(lane)).path.as_ref().expect("it is registered for one");

@@ -13,7 +13,9 @@ use crate::lane::{LANES, Lane};
 use crate::route::{Purpose, Route};
 
 /// A smaller share saves less time than its own request costs.
-pub(super) const MIN_SHARE_BYTES: usize = 128 << 10;
+const MIN_SHARE_BYTES: usize = 128 << 10;
+/// GPU memory is worth its nearest adapter from here. Below, choosing costs about as much as the distance does.
+const MIN_STEERED_BYTES: usize = 16 << 10;
 /// Shares are whole pages, so that each has the alignment of the buffer.
 const SHARE_UNIT: usize = 4096;
 /// One core cannot keep more rails busy.
@@ -39,12 +41,24 @@ fn wanted<'a>(stripes: &'a [Stripe<'a>]) -> &'a [Stripe<'a>] {
     &stripes[..stripes.iter().take_while(is_wanted).count()]
 }
 
+/// Whether a pull of `data` may take other lanes than the first.
+pub(super) fn may_use_lanes(data: &UserBuf, bytes: usize) -> bool {
+    bytes >= 2 * MIN_SHARE_BYTES || bytes >= MIN_STEERED_BYTES && data.gpu().is_some()
+}
+
 impl Network {
     pub(super) fn start_shares(&mut self, from: Peer, offer: u64, into: &UserBuf, bytes: usize, token: u64) {
         let mut lanes = [from; MAX_SHARES];
-        // A shorter pull has its key only for lane 0, and asking for another would cost more than the distance does.
         let (most, gpu) = (bytes / MIN_SHARE_BYTES, || into.gpu().filter(|_| into.registrable().is_some()));
-        let shares = if most > 1 { self.ready_lanes(from, gpu(), &mut lanes).min(most) } else { 1 };
+        let ready = if may_use_lanes(into, bytes) { self.ready_lanes(from, gpu(), &mut lanes) } else { 1 };
+        let shares = ready.min(most.max(1));
+        // For a short pull, asking for a key would cost more than the distance does.
+        if most <= 1
+            && lanes[0] != from
+            && !self.state.transfers.early_grants.contains_key(&(lanes[0], offer))
+        {
+            lanes[0] = from;
+        }
         let length = bytes.div_ceil(shares).next_multiple_of(SHARE_UNIT);
         for (index, &lane) in lanes[..shares].iter().enumerate() {
             let range = index * length..bytes.min((index + 1) * length);
