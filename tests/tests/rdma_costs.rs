@@ -25,10 +25,9 @@ fn repeat(model: &Model, ranks: u32, device: &str, what: &str, bytes: usize, tim
 #[test]
 fn an_eager_message_rings_one_doorbell_and_a_rendezvous_three() {
     let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &[]) else { return };
-    // A long message takes fewer reads the sooner they finish.
-    for (bytes, doorbells, reads) in
-        [(8, 1, [0, 0]), (4096, 1, [0, 0]), (32 << 10, 3, [1, 1]), (1 << 20, 3, [1, 16])]
-    {
+    // 1 MiB would take 16 reads if they never grew.
+    let cases = [(8, 1, [0, 0]), (4096, 1, [0, 0]), (32 << 10, 3, [1, 1]), (1 << 20, 3, [1, 12])];
+    for (bytes, doorbells, reads) in cases {
         let counts = repeat(&model, 1, "mlx5_0", "pingpong", bytes, TIMES / 2);
         assert!(counts.total("doorbells") <= doorbells * TIMES + SLACK, "{bytes}: {counts:?}");
         assert!(
@@ -37,6 +36,21 @@ fn an_eager_message_rings_one_doorbell_and_a_rendezvous_three() {
         );
         assert!(counts.total("registrations") < 30, "{bytes}: {counts:?}");
     }
+}
+
+#[test]
+fn a_message_just_above_the_eager_limit_is_read_and_not_copied() {
+    let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &[]) else { return };
+    let counts = repeat(&model, 1, "mlx5_0", "pingpong", 62 << 10, TIMES / 2);
+    assert!(counts.total("reads") >= TIMES * 3 / 4, "{counts:?}");
+}
+
+#[test]
+fn reads_stay_short_on_a_link_that_is_slower_than_it_claims() {
+    let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &["--gigabits", "0.25"]) else { return };
+    let counts = repeat(&model, 1, "mlx5_0", "pingpong", 1 << 20, 10);
+    // Each rank's first message may come before its path has a key.
+    assert!(counts.total("reads") >= 18 * 16, "{counts:?}");
 }
 
 #[test]
@@ -59,6 +73,12 @@ fn a_burst_at_a_busy_rank_always_finds_receives() {
         let counts = repeat(&model, 3, device, "burst", 8, 2000);
         assert_eq!((counts.total("rnr_naks"), counts.total("overruns")), (0, 0), "{profile}");
     }
+}
+
+#[test]
+fn under_the_usual_low_memlock_a_burst_from_six_peers_finds_receives() {
+    let Some(model) = Model::new(GROUP, 7, "mlx5-ib", &["--memlock", "8192"]) else { return };
+    assert_eq!(repeat(&model, 1, "mlx5_0,mlx5_1", "burst", 8, 500).total("rnr_naks"), 0);
 }
 
 #[test]

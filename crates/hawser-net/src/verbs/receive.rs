@@ -20,6 +20,8 @@ pub(super) const MAX_OWN_QUEUES: usize = 1024;
 /// With more paths than this holds the windows of, a burst from nearly all at once makes some adapters retry.
 pub(super) const MOST_SHARED_RECEIVES: usize = 1024;
 
+const SLOT_BITS: u32 = u16::BITS;
+
 /// The slot's bytes and their header.
 ///
 /// # Safety
@@ -37,9 +39,9 @@ unsafe fn message<'a>(device: &Device, slot: Sge, completion: &Completion) -> (H
 
 #[derive(Default)]
 pub(super) struct SharedReceives {
-    /// Each has `1 << block_bits` slots.
+    /// A slot's number is that of its block, and then [`SLOT_BITS`] for its place there.
     blocks: Vec<Slots>,
-    block_bits: u32,
+    block_slots: usize,
     most_blocks: usize,
     /// Slots that wait to be posted together, and how many may.
     spent: Vec<usize>,
@@ -49,22 +51,22 @@ pub(super) struct SharedReceives {
 }
 
 impl SharedReceives {
-    /// Starts with about `first` slots, and never has over `most`.
+    /// Starts with `first` slots, and never has over `most`.
     pub fn new(queues: &Queues, first: usize, most: usize) -> io::Result<Self> {
-        let block_bits = first.min(most).ilog2();
-        let batch = ((1 << block_bits) / 8).clamp(1, MAX_CHAIN);
-        let mut receives = Self { block_bits, most_blocks: most >> block_bits, batch, ..Self::default() };
+        let block_slots = first.min(most);
+        let batch = (block_slots / 8).clamp(1, MAX_CHAIN);
+        let mut receives = Self { block_slots, most_blocks: most / block_slots, batch, ..Self::default() };
         receives.grow(queues).map(|()| receives)
     }
 
     fn grow(&mut self, queues: &Queues) -> io::Result<()> {
-        let first = self.blocks.len() << self.block_bits;
-        self.blocks.push(Slots::new(queues.device(), 1 << self.block_bits, Rights::DeviceWrites)?);
-        (first..self.blocks.len() << self.block_bits).try_for_each(|slot| self.give_back(queues, slot))
+        let first = self.blocks.len() << SLOT_BITS;
+        self.blocks.push(Slots::new(queues.device(), self.block_slots, Rights::DeviceWrites)?);
+        (first..first + self.block_slots).try_for_each(|slot| self.give_back(queues, slot))
     }
 
     fn segment(&self, slot: usize) -> Sge {
-        self.blocks[slot >> self.block_bits].segment((slot & ((1 << self.block_bits) - 1)) as u16)
+        self.blocks[slot >> SLOT_BITS].segment(slot as u16)
     }
 
     #[inline]
@@ -89,7 +91,7 @@ impl SharedReceives {
 
     /// Negative if more is promised than is always posted.
     fn spare(&self) -> isize {
-        ((self.blocks.len() << self.block_bits) - (self.batch - 1)) as isize - self.promised as isize
+        (self.blocks.len() * self.block_slots - (self.batch - 1)) as isize - self.promised as isize
     }
 
     pub fn add_path(&mut self, queues: &Queues) {
