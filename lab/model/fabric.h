@@ -33,7 +33,8 @@ enum { PSN_MASK = 0xffffff, DEFAULT_PKEY = 0xffff };
     X(error_completions) X(interrupts) X(bytes_sent) X(rnr_naks) X(timeouts) X(overruns) X(unmapped_accesses) \
     X(pairs_created) X(pairs_destroyed) X(registrations) X(relaxed_registrations) X(gpu_registrations) \
     X(dmabuf_registrations) X(refused_registrations) X(registered_bytes) X(deregistrations) X(opens) \
-    X(port_queries) X(firmware_commands) X(traffic_class) X(bytes_received) X(datagrams_dropped)
+    X(port_queries) X(firmware_commands) X(traffic_class) X(bytes_received) X(datagrams_dropped) \
+    X(pairs_with_ece) X(completion_vector)
 #define COUNT(port, name, more) atomic_fetch_add_explicit(&(port)->counts.name, more, memory_order_relaxed)
 
 struct counts {

@@ -159,6 +159,31 @@ fn roce_has_the_users_traffic_class_or_the_ports_or_that_of_ucx() {
 }
 
 #[test]
+fn connections_use_the_ece_options_that_both_ends_have() {
+    for (profile, has_options) in [("mlx5-roce", true), ("mlx4-ib", false)] {
+        let Some(model) = Model::new(GROUP, 2, profile, &[]) else { return };
+        silently_used(&all_pairs(model.mpirun(1), 8));
+        let counts = model.counts();
+        assert_eq!(
+            [0, 1].map(|host| counts.of_host(host, "pairs_with_ece") > 0),
+            [has_options; 2],
+            "{profile}"
+        );
+    }
+}
+
+#[test]
+fn a_completion_queue_interrupts_the_cpu_of_its_rank() {
+    let cpus = rustix::thread::sched_getaffinity(None).unwrap();
+    for cpu in (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| cpus.is_set(cpu)).take(2) {
+        let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &[]) else { return };
+        let job = model.mpirun(1).args(["--bind-to", "none", "taskset", "-c", &cpu.to_string()]);
+        silently_used(&all_pairs(job, 8));
+        assert_eq!(model.counts().of_port(0, "mlx5_0:1", "completion_vector"), cpu as u64);
+    }
+}
+
+#[test]
 fn a_sites_gid_index_for_roce_costs_nothing_on_infiniband() {
     let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &[]) else { return };
     assert_eq!(silently_used(&all_pairs(model.mpirun(1).env("UCX_IB_GID_INDEX", "3"), 8)), ["rdma mlx5_0:1"]);
@@ -188,19 +213,22 @@ fn a_port_that_comes_up_or_is_plugged_in_is_taken_and_no_other_device_is_asked()
 #[test]
 fn gpu_memory_is_read_through_the_adapter_on_its_switch() {
     let scratch = Scratch::default();
-    for driver in [TestDriver::Cuda, TestDriver::Rocm6] {
+    // Messages of 4 MiB, which could be striped, and of 128 KiB and 32 KiB, which could not.
+    for (driver, shrink) in
+        [(TestDriver::Cuda, 1), (TestDriver::Rocm6, 1), (TestDriver::Cuda, 32), (TestDriver::Cuda, 128)]
+    {
         let Some(model) = Model::new(GROUP, 2, "eight-rails", &["--gpu-memory", "peermem"]) else { return };
         let (program, stop) = (
-            compile_with("gpu/traffic", Abi::Standard, &["-ldl"]),
-            scratch.path().join(format!("{driver:?}")),
+            compile_with("gpu/traffic", Abi::Standard, &["-ldl", &format!("-DSHRINK={shrink}")]),
+            scratch.path().join(format!("{driver:?}-{shrink}")),
         );
         let job = model
             .mpirun(1)
             .env("TEST_GPU_BUS", "0000:74:00.0")
             .arg(program)
             .arg(driver.build(scratch.path()));
-        let mut job = job.arg("100000").arg(&stop).start();
-        let is_used = || model.counts().of_port(0, "mlx5_7:1", "bytes_received") > 16 << 20;
+        let mut job = job.arg("10000000").arg(&stop).start();
+        let is_used = || model.counts().of_port(0, "mlx5_7:1", "bytes_received") > (16 << 20) / shrink;
         assert!(wait_until(Duration::from_secs(60), is_used), "{}", job.stderr());
         let before = model.counts();
         job.expect("checked a round", job.stdout().matches("checked a round").count() + 3);

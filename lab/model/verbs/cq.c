@@ -13,6 +13,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *cq_
     if (!cq) return unpin(pinned_bytes), free(user), failure(ENOMEM);
     cq->capacity = entries, cq->mask = power_of_two(entries) - 1, cq->channel_fd = channel ? channel->fd : -1;
     cq->entries = allocate_zeroed((cq->mask + 1) * sizeof(struct cqe));
+    owner->device->ports->counts.completion_vector = vector;
     cq->is_overrun = false;
     cq->arming = UNARMED;
     cq->head = cq->tail = 0;

@@ -43,6 +43,8 @@ struct user_qp {
     pthread_mutex_t receive_lock;
     size_t pinned_bytes;
     _Atomic uint32_t events_got;
+    /* The options that the next change of state asks for. */
+    uint32_t ece;
     /* For the ibv_wr_ calls, if they were asked for. */
     struct batch *batch;
 };

@@ -135,6 +135,7 @@ int ibv_modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *new, int mask) {
         take_values(qp, new, mask);
         qp->is.route = route;
         verbs->state = qp->is.state = to;
+        if (to == IBV_QPS_RTR && ((struct user_qp *)verbs)->ece) COUNT(qp->is.port, pairs_with_ece, 1);
         if (to == IBV_QPS_ERR) flush_sends(qp), flush_receives(qp);
         if (to == IBV_QPS_RESET) discard_completions(verbs), reset(qp, qp->is.attributes.cap);
     } else {
@@ -175,6 +176,19 @@ int ibv_destroy_qp(struct ibv_qp *verbs) {
     return 0;
 }
 
-/* Enhanced connection establishment is optional. */
-int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece) { return (void)qp, (void)ece, status(EOPNOTSUPP); }
-int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece) { return (void)qp, (void)ece, status(EOPNOTSUPP); }
+/* Enhanced connection establishment, as mlx5's provider has it. The options stand for selective repeat on RoCE. */
+enum { MELLANOX = 0x15b3, ROCE_OPTIONS = 0x20000001 };
+
+int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
+    struct port *port = shared_qp(qp)->is.port;
+    if (port->device->driver.kind != MLX5) return status(EOPNOTSUPP);
+    *ece = (struct ibv_ece){MELLANOX, port->attributes.link_layer == IBV_LINK_LAYER_ETHERNET ? ROCE_OPTIONS : 0, 0};
+    return 0;
+}
+
+int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
+    if (shared_qp(qp)->is.port->device->driver.kind != MLX5) return status(EOPNOTSUPP);
+    if (ece->comp_mask || ece->vendor_id != MELLANOX) return status(EINVAL);
+    ((struct user_qp *)qp)->ece = ece->options;
+    return 0;
+}

@@ -361,6 +361,8 @@ pub(super) mod tests {
         let pairing = pairings(&ours, &[infiniband(9, "fe80", &[0x8005, 0x7fff])])[0].1;
         assert_eq!((pairing.near.partition_index, pairing.far.partition_index), (2, 0));
         assert_eq!(ports(&ours, &[infiniband(9, "fe80", &[0x7fff, 0x0005])]), []);
+        let many = [infiniband(3, "fe80", &Vec::from_iter(0x8001..=0x8009))];
+        assert_eq!(pairings(&many, &[infiniband(9, "fe80", &[0x8009])])[0].1.near.partition_index, 8);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use hawser_boot::Fabric;
 use hawser_sys::verbs::{
-    CmId, Completion, ConnectParams, Destination, Opcode, PortAttributes, QueuePair, Queues, Work,
+    CmId, Completion, ConnectParams, Destination, Ece, Opcode, PortAttributes, QueuePair, Queues, Work,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::PollFlags;
@@ -109,6 +109,7 @@ pub(crate) struct QueuePairInfo {
     probe_memory: (u64, u32),
     /// Where the answering end listens, on iWARP.
     iwarp_port: u16,
+    ece: Option<Ece>,
 }
 
 impl QueuePairInfo {
@@ -180,7 +181,8 @@ impl Port {
         let serial = self.unadopted().serials.take();
         self.unadopted().early.insert(serial, EarlyData::default());
         let probe_memory = self.probe_memory.address_and_key();
-        let identity = QueuePairInfo { queue_pair: pair.number(), serial, probe_memory, iwarp_port: 0 };
+        let identity =
+            QueuePairInfo { queue_pair: pair.number(), serial, probe_memory, iwarp_port: 0, ece: pair.ece() };
         let open = || OwnReceives::open(device, self.number, &pair, serial);
         let own_receives = (own_slots > 0).then(|| with_room_for_connection(open)).transpose();
         let mut connection = Connection {
@@ -290,6 +292,7 @@ impl Connection {
             }),
             retry_timeout: fabric.retry_timeout,
             retry_count: fabric.retry_count,
+            ece: far.ece,
         };
         self.run_blocking(pairing.far.gid.to_bits(), move |pair| pair.connect(&destination)).await
     }

@@ -83,6 +83,7 @@ impl Device {
                 traffic_class: 0,
                 retry_timeout: None,
                 retry_count: None,
+                ece: None,
             })
         })
     }

@@ -86,6 +86,7 @@ structs! {
         send_flags: u32, imm_data: u32, remote_addr as "wr.rdma.remote_addr": u64, rkey as "wr.rdma.rkey": u32,
         unused: [u64; 9],
     }
+    whole ibv_ece { vendor_id: u32, options: u32, comp_mask: u32, }
     whole ibv_srq_init_attr {
         srq_context: Opaque, max_wr as "attr.max_wr": u32, max_sge as "attr.max_sge": u32,
         srq_limit as "attr.srq_limit": u32,

@@ -73,6 +73,8 @@ library! {
     ibv_wc_status_str c"IBVERBS_1.1": fn(u32) -> *const c_char;
     [optional]
     ibv_reg_mr_iova2 c"IBVERBS_1.8": fn(Opaque, *mut c_void, usize, u64, c_int) -> *mut ibv_mr;
+    ibv_query_ece c"IBVERBS_1.10": fn(*mut ibv_qp, *mut ibv_ece) -> c_int;
+    ibv_set_ece c"IBVERBS_1.10": fn(*mut ibv_qp, *mut ibv_ece) -> c_int;
     ibv_reg_dmabuf_mr c"IBVERBS_1.12": fn(Opaque, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 }
 
@@ -187,6 +189,7 @@ mod tests {
         assert!(!handle.is_null(), "libibverbs is not installed");
         let library = Library::resolve(handle).unwrap();
         assert!(library.ibv_reg_mr_iova2.is_some() && library.ibv_reg_dmabuf_mr.is_some());
+        assert!(library.ibv_query_ece.is_some() && library.ibv_set_ece.is_some());
         assert!(ManagerLibrary::get().is_some(), "librdmacm is not installed, or lacks a symbol");
     }
 }

@@ -33,7 +33,7 @@ pub use self::sysfs::{is_meant_for_rdma, port_names};
 const LONGEST_PARTITION_GAP: u16 = 4;
 /// The bit of a partition key that makes its holder a full member.
 pub const FULL_MEMBER: u16 = 0x8000;
-pub use self::queues::{Destination, QueuePair, Queues};
+pub use self::queues::{Destination, Ece, QueuePair, Queues};
 pub use self::work::{Completion, MAX_CHAIN, Opcode, Sge, Work};
 
 /// An open device and its protection domain.

@@ -146,7 +146,12 @@ pub struct Destination {
     /// A try lasts 4.096 µs times 2 to this power. `None` leaves it to what suits the device, as for the next.
     pub retry_timeout: Option<u8>,
     pub retry_count: Option<u8>,
+    /// The other end's [`QueuePair::ece`].
+    pub ece: Option<Ece>,
 }
+
+/// Enhanced connection establishment: a vendor's number, and its bits for options such as selective retransmission.
+pub type Ece = (u32, u32);
 
 pub struct QueuePair {
     queues: Arc<Queues>,
@@ -220,6 +225,22 @@ impl QueuePair {
         self.max_inline
     }
 
+    /// The options that it could have, until it is connected.
+    pub fn ece(&self) -> Option<Ece> {
+        let mut ece = ibv_ece { vendor_id: 0, options: 0, comp_mask: 0 };
+        // SAFETY: the pair is live, and the call only fills in the structure.
+        let status = unsafe { self.queues.device.library.ibv_query_ece?(self.pair, &mut ece) };
+        (status == 0 && ece.options != 0).then_some((ece.vendor_id, ece.options))
+    }
+
+    /// Only the vendor knows what the bits mean, so they are used only between ends that have the same.
+    fn use_ece(&self, (vendor_id, options): Ece) {
+        if let Some(set) = self.queues.device.library.ibv_set_ece {
+            // SAFETY: the pair is live. A refusal leaves it without the options.
+            unsafe { set(self.pair, &mut ibv_ece { vendor_id, options, comp_mask: 0 }) };
+        }
+    }
+
     /// The least that a lost packet costs, if no later one shows the loss.
     pub fn retry_timeout(&self) -> Duration {
         Duration::from_nanos(4096 << self.retry_timeout.load(Ordering::Relaxed))
@@ -227,10 +248,12 @@ impl QueuePair {
 
     /// Makes the pair ready to send. On RoCE this resolves a neighbour, and may block for a second.
     pub fn connect(&self, to: &Destination) -> io::Result<()> {
+        let ece = self.ece().filter(|&own| Some(own) == to.ece);
         self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, |set| {
             (set.pkey_index, set.port_num) = (to.partition_index, to.port);
             set.qp_access_flags = (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) as u32;
         })?;
+        ece.into_iter().for_each(|ece| self.use_ece(ece));
         let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
         self.modify(
             IBV_QPS_RTR,
