@@ -16,6 +16,8 @@ use super::{Blocks, Layout, Merge, Operands, Plan, Span, Step, WORD, fingerprint
 const STAGES: usize = 3;
 /// Lanes do not cut a host's part of a segment into less than this.
 const MIN_PART_BYTES: usize = 2 << 10;
+/// The same where one segment holds all. In one lane that can be the program's buffer, so more cost a pass over it.
+const MIN_PART_OF_WHOLE_BYTES: usize = 8 << 10;
 /// From here a copy of its own costs more than a round for each block.
 const LONG_BLOCK_BYTES: usize = 8 << 10;
 
@@ -33,7 +35,8 @@ impl Parts {
         let (layout, total) = (&stream.layout, stream.start(stream.layout.size()));
         let segments = cost::segments(layout.hosts(), total);
         let load = Load { len: total / segments, unit, is_pipelined: segments > 1 };
-        let lanes = Lanes::new(layout, load, load.len / layout.hosts() / MIN_PART_BYTES.max(unit));
+        let least = if segments == 1 { MIN_PART_OF_WHOLE_BYTES } else { MIN_PART_BYTES };
+        let lanes = Lanes::new(layout, load, load.len / layout.hosts() / least.max(unit));
         // As with `Segments`, the number of segments shows in their length.
         let surplus = (segments - 1) % 61;
         let part_bytes =

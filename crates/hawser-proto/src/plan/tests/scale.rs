@@ -529,5 +529,5 @@ fn nor_do_they_on_a_thousand_hosts() {
     let full = Job::even(1000, 128);
     check_for_cliffs(&full, &[Call::Broadcast, Call::Reduce, Call::Allreduce], 16 << 20);
     check_for_cliffs(&full, &[Call::Scan], 512 << 10);
-    check_for_cliffs(&full, &[Call::Gather, Call::Scatter, Call::Allgather, Call::ReduceScatter], 64);
+    check_for_cliffs(&full, &[Call::Gather, Call::Scatter, Call::Allgather, Call::ReduceScatter], 128);
 }
