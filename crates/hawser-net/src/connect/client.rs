@@ -167,7 +167,7 @@ impl Client {
                 watch.pause();
                 let call = connection.dial(pairing, &self.shared.fabric, far, nonce);
                 let connection = self.shared.connect_pair(pairing, call, &mut watch).await?;
-                let connection = self.await_probe(connection.probe(probes), &watch).await?;
+                let connection = self.await_probe(connection.probe(probes, || watch.stop()), &watch).await?;
                 Ok(Unconfirmed { stream, small_packets: false, rdma: Some((pairing, connection)) })
             }
         }

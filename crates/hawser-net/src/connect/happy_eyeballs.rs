@@ -6,7 +6,7 @@
 //! has reached a stopped peer's kernel waits for as long as that kernel answers.
 //!
 //! Head starts and grace are measured on each attempt's own [`Stopwatch`], which runs only while it waits for its
-//! route. So no lesser route starts, or wins, because an adapter or a process is slow.
+//! route. So no lesser route starts, or wins, because an adapter or a process is slow, or a route is congested.
 
 use std::future::poll_fn;
 use std::io;
@@ -30,6 +30,7 @@ struct Reading {
     before: Duration,
     running_since: Option<Instant>,
     has_long_grace: bool,
+    is_stopped: bool,
 }
 
 impl Stopwatch {
@@ -43,7 +44,16 @@ impl Stopwatch {
     }
 
     pub fn run(&self) {
-        self.reading().running_since.get_or_insert_with(Instant::now);
+        let mut reading = self.reading();
+        if !reading.is_stopped {
+            reading.running_since.get_or_insert_with(Instant::now);
+        }
+    }
+
+    /// The route has answered, so it is at worst congested. Only the attempt's own timeouts can end it now.
+    pub fn stop(&self) {
+        self.pause();
+        self.reading().is_stopped = true;
     }
 
     pub fn pause(&self) {
@@ -134,6 +144,8 @@ mod tests {
         IsAnsweredAndEndsLate(u8),
         /// It waits that long for its route, and then for longer than any grace for its adapter.
         IsSetUpSlowly(Duration),
+        /// Its route answers at once, and then takes longer than any grace.
+        IsCongested,
         MustNotStart,
     }
     use Spec::*;
@@ -159,6 +171,12 @@ mod tests {
                         sleep(3 * KERNEL_GRACE).await;
                         Ok(1)
                     }
+                    IsCongested => {
+                        watch.stop();
+                        watch.run();
+                        sleep(3 * KERNEL_GRACE).await;
+                        Ok(1)
+                    }
                     MustNotStart => Ok(0).inspect(|_| panic!("a lesser route was started")),
                 }
             },
@@ -179,6 +197,11 @@ mod tests {
     fn no_lesser_route_starts_or_wins_while_a_better_one_is_being_set_up() {
         assert_eq!(run(vec![IsSetUpSlowly(Duration::ZERO), MustNotStart], 2 * KERNEL_GRACE).1, Some(1));
         assert_eq!(run(vec![IsSetUpSlowly(Duration::from_millis(1)), Ends(2)], Duration::ZERO).1, Some(1));
+    }
+
+    #[test]
+    fn a_route_that_has_answered_beats_a_faster_one_however_congested_it_is() {
+        assert_eq!(run(vec![IsCongested, Ends(2)], Duration::ZERO).1, Some(1));
     }
 
     #[test]

@@ -311,9 +311,9 @@ impl Connection {
         }
     }
 
-    /// Sends a short message, and then writes a packet of full size to the far end and reads one, so many times. The
-    /// rail must be polled meanwhile.
-    pub async fn probe(self, times: usize) -> io::Result<Self> {
+    /// Sends a short message, and then writes a packet of full size to the far end and reads one, so many times. Each
+    /// success is told to `answered`. The rail must be polled meanwhile.
+    pub async fn probe(self, times: usize, answered: impl Fn()) -> io::Result<Self> {
         let (serial, (far, _)) = (self.identity.serial, self.far.expect("only connected pairs probe"));
         let send =
             if self.port.queues.device().is_iwarp() { Opcode::Send } else { Opcode::SendWithImmediate(0) };
@@ -332,6 +332,7 @@ impl Connection {
                 pair.post(&[Work { id, opcode, segment, is_inline, is_signalled: true }])
             }?;
             timeout(PROBE_TIMEOUT, outcome).await.flatten().ok_or_else(no_answer)??;
+            answered();
             let pair = self.pair.as_ref().expect("only adoption takes the pair");
             retries += usize::from(times == PROBES_TO_FIND_LOSS && start.elapsed() >= pair.retry_timeout());
             if retries > 1 {
