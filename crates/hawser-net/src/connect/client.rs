@@ -27,7 +27,7 @@ use super::stream::HandshakeStream;
 use crate::executor::{no_answer, ready, timeout};
 use crate::lane::Lane;
 use crate::rail::NewPath;
-use crate::verbs::{Connection, Pairing, PortPair};
+use crate::verbs::{CONGESTED_PROBE_TIMEOUT, Connection, Pairing, PortPair};
 
 /// Allows for one lost SYN.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -167,16 +167,25 @@ impl Client {
                 watch.pause();
                 let call = connection.dial(pairing, &self.shared.fabric, far, nonce);
                 let connection = self.shared.connect_pair(pairing, call, &mut watch).await?;
-                let connection = self.await_probe(connection.probe(probes, || watch.stop()), &watch).await?;
+                let connection = self.await_probe(connection, probes, &watch).await?;
                 Ok(Unconfirmed { stream, small_packets: false, rdma: Some((pairing, connection)) })
             }
         }
     }
 
     /// A rank that is busy under the engine's lock polls nothing, and that is not the route's fault.
-    async fn await_probe<T>(&self, probe: impl Future<Output = T>, watch: &Stopwatch) -> T {
-        let mut probe = pin!(probe);
+    async fn await_probe(
+        &self,
+        connection: Connection,
+        probes: usize,
+        watch: &Stopwatch,
+    ) -> io::Result<Connection> {
+        let port = connection.port();
+        let mut probe = pin!(connection.probe(probes, || watch.stop()));
         loop {
+            if port.is_congested() {
+                watch.extend_grace_to(CONGESTED_PROBE_TIMEOUT);
+            }
             watch.run();
             if let Some(outcome) = timeout(PROBE_SLICE, &mut probe).await {
                 return outcome;

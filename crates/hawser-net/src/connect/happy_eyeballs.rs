@@ -29,7 +29,8 @@ pub(super) struct Stopwatch(Arc<Mutex<Reading>>);
 struct Reading {
     before: Duration,
     running_since: Option<Instant>,
-    has_long_grace: bool,
+    /// Zero until it is extended.
+    grace: Duration,
     is_stopped: bool,
 }
 
@@ -40,7 +41,12 @@ impl Stopwatch {
 
     /// From now on the attempt depends on the processes' speed, and not only on the route.
     pub fn extend_grace(&self) {
-        self.reading().has_long_grace = true;
+        self.extend_grace_to(GRACE);
+    }
+
+    pub fn extend_grace_to(&self, grace: Duration) {
+        let mut reading = self.reading();
+        reading.grace = reading.grace.max(grace);
     }
 
     pub fn run(&self) {
@@ -67,7 +73,7 @@ impl Stopwatch {
     }
 
     fn grace(&self) -> Duration {
-        if self.reading().has_long_grace { GRACE } else { KERNEL_GRACE }
+        self.reading().grace.max(KERNEL_GRACE)
     }
 
     /// If not, and the watch runs, the task runs again when it has.

@@ -40,7 +40,7 @@ use self::pace::Pace;
 pub use self::pairing::Mismatch;
 pub(crate) use self::pairing::{Pairing, PortInfo, PortPair, mismatch, pairings};
 use self::port::FarPort;
-pub(crate) use self::port::{Connection, PROBES_TO_FIND_LOSS, Port, QueuePairInfo};
+pub(crate) use self::port::{CONGESTED_PROBE_TIMEOUT, Connection, PROBES_TO_FIND_LOSS, Port, QueuePairInfo};
 use self::receive::{MAX_OWN_QUEUES, MOST_SHARED_RECEIVES, OWN_RECEIVES, OwnReceives, SharedReceives};
 pub use self::registration::caches_host_memory;
 pub use self::registration::memlock::AMPLE_MEMLOCK;

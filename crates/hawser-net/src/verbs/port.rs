@@ -6,6 +6,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -26,8 +27,12 @@ use super::{HEADER_BYTES, Header, INLINE_BYTES, QUEUE_DEPTH, RECEIVE, work_id};
 use crate::connect::PortCapacity;
 use crate::executor::{Sender, Workers, no_answer, oneshot, ready, timeout};
 
-/// Longer than the device takes to give up by itself, which says more.
+/// Longer than Soft-RoCE takes to give up by itself, which says more.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A port counts as congested for a while after a probe has succeeded this late. Its probes then get longer.
+const LATE_PROBE: Duration = Duration::from_millis(300);
+const CONGESTED_FOR: Duration = Duration::from_secs(10);
+pub(crate) const CONGESTED_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// So many rounds tell a route that loses packets from one that is only congested.
 pub(crate) const PROBES_TO_FIND_LOSS: usize = 32;
 /// Allows for one lost SYN.
@@ -47,6 +52,7 @@ pub(crate) struct Port {
     /// On Ethernet, connecting blocks on neighbour discovery or on the connection manager.
     workers: Option<Workers>,
     unadopted: Mutex<Unadopted>,
+    last_late_probe: Mutex<Option<Instant>>,
     // Declared last, so that it is dropped after the queue pairs that may still be reading into it.
     pub(super) probe_memory: ProbeMemory,
 }
@@ -152,6 +158,7 @@ impl Port {
             queues,
             workers,
             unadopted: Mutex::default(),
+            last_late_probe: Mutex::default(),
             probe_memory,
         })
     }
@@ -206,6 +213,27 @@ impl Port {
         if let Some(prober) = prober {
             prober.send(if completion.succeeded() { Ok(()) } else { Err(self.queues.explain(completion)) });
         }
+    }
+
+    pub fn is_congested(&self) -> bool {
+        self.last_late_probe().is_some_and(|time| time.elapsed() < CONGESTED_FOR)
+    }
+
+    fn last_late_probe(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.last_late_probe.lock().expect("no thread panics with the lock")
+    }
+
+    async fn await_answer(&self, outcome: impl Future<Output = Option<io::Result<()>>>) -> io::Result<()> {
+        let (mut outcome, start) = (pin!(outcome), Instant::now());
+        let mut answer = timeout(PROBE_TIMEOUT, &mut outcome).await;
+        if answer.is_none() && self.is_congested() {
+            answer = timeout(CONGESTED_PROBE_TIMEOUT - PROBE_TIMEOUT, outcome).await;
+        }
+        answer.flatten().ok_or_else(no_answer)??;
+        if start.elapsed() >= LATE_PROBE {
+            *self.last_late_probe() = Some(Instant::now());
+        }
+        Ok(())
     }
 
     pub(super) fn unadopted(&self) -> MutexGuard<'_, Unadopted> {
@@ -331,7 +359,7 @@ impl Connection {
                 let segment = self.port.probe_memory.local(length);
                 pair.post(&[Work { id, opcode, segment, is_inline, is_signalled: true }])
             }?;
-            timeout(PROBE_TIMEOUT, outcome).await.flatten().ok_or_else(no_answer)??;
+            self.port.await_answer(outcome).await?;
             answered();
             let pair = self.pair.as_ref().expect("only adoption takes the pair");
             retries += usize::from(times == PROBES_TO_FIND_LOSS && start.elapsed() >= pair.retry_timeout());
@@ -340,6 +368,10 @@ impl Connection {
             }
         }
         Ok(self)
+    }
+
+    pub fn port(&self) -> Arc<Port> {
+        Arc::clone(&self.port)
     }
 
     /// A card that is plugged in again has a new port under the old name.
