@@ -230,7 +230,8 @@ mod tests {
         let (short, long) = (&[0xff, 0xff, 3][..], &[0xff, 0xff, 0xff, 0xff, 15][..]);
         let end = [&[255], short, short, &[255; 17]].concat();
         let (pairing, identity) = postcard::from_bytes(
-            &[&end, &end, short, &[255, 1, 1], long, long, &[255; 9], &[1], long, short].concat(),
+            &[&end, &end, short, &[255, 1, 1], long, long, &[255; 9], &[1], long, short, &[1], long, long]
+                .concat(),
         )
         .unwrap();
         let mut transcript = Transcript::new([1; 32]);
