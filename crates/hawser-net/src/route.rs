@@ -91,6 +91,10 @@ impl Strikes {
         }
     }
 
+    pub fn forgive(&mut self, is_excused: impl Fn(&Route) -> bool) {
+        self.0.retain(|(route, _)| !is_excused(route));
+    }
+
     /// Not counting the first, which may have been a false alarm.
     pub fn against(&self, route: &Route) -> u32 {
         self.0.iter().find(|(known, _)| known == route).map_or(0, |(_, count)| count - 1)

@@ -84,6 +84,9 @@ impl Waiter for Guard {
             || idleness.polls.is_multiple_of(POLLS_PER_CHECK)
         {
             self.give_way(idleness, subject);
+        } else if self.transports().network().is_some() {
+            // Polling a device is pause enough, and in a virtual machine each pause can cost an exit.
+            self.0.unlocked(|| ());
         } else {
             self.0.unlocked(spin_loop);
         }

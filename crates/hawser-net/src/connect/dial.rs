@@ -33,8 +33,12 @@ const LONGEST_WAIT_FOR_START: Duration = Duration::from_millis(500);
 const PROBES_TO_FAIL_BACK: usize = 4;
 
 impl Shared {
-    pub(super) async fn dial(self: &Arc<Self>, dial: Dial) -> ConnectorEvent {
+    pub(super) async fn dial(self: &Arc<Self>, mut dial: Dial) -> ConnectorEvent {
         let (peer, ours) = (dial.peer, self.inventory());
+        if let Purpose::Connect { strikes, .. } = &mut dial.purpose {
+            // Where even probes are slow, a sound path can complete nothing for seconds.
+            strikes.forgive(|route| ours.is_congested(route));
+        }
         let theirs = match self.current_address(&dial, &ours).await {
             Ok(address) => address,
             Err(obstacle) => {

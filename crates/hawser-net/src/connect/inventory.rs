@@ -149,6 +149,12 @@ impl Inventory {
         self.ports.get(index).and_then(Option::as_ref).ok_or_else(device_removed)
     }
 
+    pub fn is_congested(&self, route: &Route) -> bool {
+        let Route::Rdma { port, .. } = route else { return false };
+        let local = self.index_of(port).and_then(|index| self.ports[index].as_ref());
+        local.and_then(|local| local.open.as_ref()).is_some_and(|open| open.is_congested())
+    }
+
     pub fn open_rail(&self, index: usize) -> io::Result<VerbsRail> {
         verbs::open_rail(&self.port(index)?.candidate, count_fastest(&self.address.rdma))
             .map_err(|error| io::Error::other(format!("the port's queues cannot be made: {error}")))

@@ -202,16 +202,12 @@ impl VerbsRail {
             (Some(peer), _) if !completion.succeeded() => {
                 events.failed(peer, self.port.queues.explain(completion))
             }
-            (Some(peer), Operation::Read { bytes, slot, into }) => {
-                if let Some(slot) = slot {
+            (Some(peer), Operation::Read { bytes, .. } | Operation::Write { bytes, .. }) => {
+                if let Operation::Read { slot: Some(slot), into, .. } = operation {
                     let into = std::ptr::with_exposed_provenance_mut::<u8>(into);
                     // SAFETY: the device has filled the slot, and the target is valid while the path is open.
                     unsafe { into.copy_from_nonoverlapping(self.slots.segment(slot).start, bytes as usize) };
                 }
-                self.pace.finished(completion.id(), bytes as usize, Instant::now);
-                events.transferred(peer, bytes as usize)
-            }
-            (Some(peer), Operation::Write { bytes, .. }) => {
                 self.pace.finished(completion.id(), bytes as usize, Instant::now);
                 events.transferred(peer, bytes as usize)
             }
