@@ -9,6 +9,7 @@
 # make scale                time the collectives' plans on a model of 1,000 hosts
 # make iwarp                cut a rail under a job on Soft-iWARP; needs root
 # make model                run the C tests, LAMMPS and link faults on every profile of the model fabric; needs root
+# make libfabric            run the same over the system's libfabric and conda-forge's; needs root and micromamba
 # make bench                time Hawser against its peers, and count what it sends between hosts
 
 PROFILE ?= release
@@ -25,7 +26,7 @@ LINK_CHECK := $(STAGE)/lib/hawser/link-check-standard
 SKIPPED := build/tests/skipped
 RUFF := build/ruff/bin/ruff
 
-.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults scale iwarp model bench clean FORCE
+.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults scale iwarp model libfabric bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries manual
@@ -125,7 +126,11 @@ iwarp: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test lab -- --ignored iwarp
 
 model: test-packages all
-	$(CARGO) test --locked -p hawser-tests --test profiles -- --include-ignored --nocapture --test-threads 1
+	$(CARGO) test --locked -p hawser-tests --test profiles --test datagrams -- --include-ignored --nocapture --test-threads 1
+
+libfabric: test-packages all
+	$(CARGO) test --locked -p hawser-tests --test libfabric -- --include-ignored --nocapture
+	TEST_LIBFABRIC=$$(scripts/fetch-libfabric) $(CARGO) test --locked -p hawser-tests --test libfabric -- --include-ignored --nocapture
 
 bench: all
 	bench/run

@@ -22,6 +22,7 @@ mod namespaces;
 mod scratch;
 mod slurm;
 mod stopped;
+pub mod workloads;
 
 use std::path::{Path, PathBuf};
 

@@ -182,7 +182,7 @@ fn efa_and_unknown_link_layers_are_named_as_such_and_no_provider_is_advised() {
     let row = |kind, why| [format!("rdmap0s6:1 active 100 Gb/s {kind} - - 1 - - no: {why}")];
     assert_eq!(
         rows(tree.devices()),
-        row("EFA", "EFA adapters have no reliable connections, which Hawser needs")
+        row("EFA", "EFA adapters have no reliable connections, and no provider of libfabric drives this one")
     );
     fs::remove_file(tree.0.join("sys/class/infiniband/rdmap0s6/device/driver")).unwrap();
     assert_eq!(rows(tree.devices()), row("unknown", "its link layer is not InfiniBand, RoCE or iWARP"));

@@ -3,98 +3,23 @@
 
 use std::time::Duration;
 
-use hawser_tests::{
-    Abi, Job, Model, Outcome, PROFILES, Running, Scratch, compile, compile_with, have, wait_until,
-};
+use hawser_tests::workloads::{C_TESTS, check_c_tests, check_lammps_figures, printed_over, with_lammps};
+use hawser_tests::{Abi, Model, PROFILES, Running, Scratch, compile, wait_until};
 
 const GROUP: &str = "jobs on the model fabric";
-const MELT: &str = "/usr/share/lammps/examples/melt/in.melt";
-
-/// The programs of `tests/programs/mpi` in which ranks talk to each other, with how many to run.
-const C_TESTS: [(&str, u32); 30] = [
-    ("absent_target", 2),
-    ("collectives", 7),
-    ("communicators", 4),
-    ("datatypes", 3),
-    ("environment", 3),
-    ("errors", 3),
-    ("extents", 2),
-    ("file_calls", 3),
-    ("file_consistency", 4),
-    ("file_errors", 3),
-    ("file_stripes", 3),
-    ("file_views", 4),
-    ("files", 3),
-    ("intercomm", 7),
-    ("lasting_requests", 3),
-    ("lifetimes", 3),
-    ("mismatch", 4),
-    ("neighbours", 5),
-    ("one_sided", 5),
-    ("p2p", 4),
-    ("partitions", 2),
-    ("reductions", 4),
-    ("repeated", 4),
-    ("requests", 4),
-    ("rounding", 2),
-    ("sessions", 3),
-    ("spawn", 2),
-    ("standard_abi", 3),
-    ("threads", 3),
-    ("window_locks", 4),
-];
-
-/// These expect all ranks on one host, where they then talk through its adapter.
-const ON_ONE_HOST: [&str; 2] = ["one_sided", "communicators"];
-
-/// What is wrong with a job that ran with `HAWSER_REPORT=1`. It must say nothing else, and use RDMA and no TCP.
-fn complaint(outcome: &Outcome) -> Option<&str> {
-    let words = ["used these paths:", "hawser:   rdma ", "hawser:   shm: ", "unreceived at MPI_Finalize"];
-    let is_of_report = |line: &str| line.starts_with(' ') || words.iter().any(|words| line.contains(words));
-    let is_fine = (outcome.status, outcome.survivors) == (0, 0)
-        && outcome.stderr.lines().all(is_of_report)
-        && outcome.stderr.contains("hawser:   rdma ");
-    (!is_fine).then_some(&outcome.transcript)
-}
-
-#[track_caller]
-fn printed_over_rdma(job: Job) -> String {
-    let outcome = job.env("HAWSER_REPORT", "1").run();
-    if let Some(transcript) = complaint(&outcome) {
-        panic!("{transcript}");
-    }
-    outcome.stdout
-}
 
 fn c_tests_pass(profile: &str, options: &[&str], tests: &[(&str, u32)]) {
     let Some(model) = Model::new(GROUP, 2, profile, options) else { return };
-    let run = |&(name, ranks): &(&str, u32)| {
-        let scratch = Scratch::default();
-        let program =
-            compile_with(&format!("mpi/{name}"), Abi::Standard, &["-Wno-deprecated-declarations", "-ldl"]);
-        let job = if ON_ONE_HOST.contains(&name) {
-            model.mpirun(ranks).env("HAWSER_TRANSPORTS", "rdma")
-        } else {
-            model.mpirun(4).args(["--map-by", "node"])
-        };
-        let job = job.env("XDG_CACHE_HOME", scratch.path()).args(["-n", &ranks.to_string()]).arg(program);
-        let job = job.args(name.starts_with("file").then_some(scratch.path()));
-        let outcome = job.env("HAWSER_REPORT", "1").deadline(120).run();
-        let unfinished = (outcome.stdout != "passed\n").then_some(&*outcome.transcript);
-        complaint(&outcome).or(unfinished).map(String::from)
-    };
-    let failures = Vec::from_iter(tests.iter().filter_map(run));
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    check_c_tests(&["rdma"], tests, |slots, within_host| {
+        model.mpirun(slots).env("HAWSER_TRANSPORTS", if within_host { "rdma" } else { "" })
+    });
     assert_eq!(["overruns", "unmapped_accesses"].map(|name| model.counts().total(name)), [0, 0]);
 }
 
 fn lammps_gives_its_usual_figures(profile: &str) {
-    let Some(model) = Model::new(GROUP, 2, profile, &[]).filter(|_| have(GROUP, &["lmp", MELT])) else {
-        return;
-    };
-    let printed = printed_over_rdma(model.mpirun(2).args(["lmp", "-in", MELT, "-log", "none"]).deadline(180));
-    let last_row = ["250", "1.6645597", "-4.7774327", "0", "-2.2812174", "5.7526089"];
-    assert!(printed.lines().any(|line| line.split_whitespace().eq(last_row)), "{printed}");
+    let Some(model) = Model::new(GROUP, 2, profile, &[]) else { return };
+    let Some(job) = with_lammps(GROUP, model.mpirun(2)) else { return };
+    check_lammps_figures(&printed_over(&["rdma"], job));
 }
 
 /// Waits until the rails have carried more than probes would. On `eight-rails`, the management port is none of them.
@@ -166,7 +91,7 @@ fn link_faults_are_outlived(profile: &str) {
 fn congested_all_to_all_is_silent_and_keeps_to_rdma(hosts: usize, ranks_per_host: u32, options: &[&str]) {
     let Some(model) = Model::new(GROUP, hosts, "mlx5-ib", options) else { return };
     let job = model.mpirun(ranks_per_host).arg(compile("engine/all_pairs", Abi::Standard)).arg("65536");
-    assert_eq!(printed_over_rdma(job.deadline(600)), "passed\n");
+    assert_eq!(printed_over(&["rdma"], job.deadline(600)), "passed\n");
     let counts = model.counts();
     let blocks = (hosts * (hosts - 1)) as u64 * u64::from(ranks_per_host).pow(2);
     assert!(counts.total("bytes_sent") >= 2 * blocks * 65536);

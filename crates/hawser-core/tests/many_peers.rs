@@ -1,4 +1,4 @@
-//! One real engine in a job of 10,000 ranks, whose other ranks are played by a script.
+//! One real engine in a job of up to 100,001 ranks, whose other ranks are played by a script.
 //!
 //! This file holds one test, because it counts the whole process's allocations.
 
@@ -17,11 +17,13 @@ use zerocopy::IntoBytes;
 #[global_allocator]
 static HEAP: Cap<System> = Cap::new(System, usize::MAX);
 
-const RANKS: u32 = 10_000;
 const BYTES: usize = 200;
-/// What real rails take outside the heap: their pools, and the driver's memory for a queue pair.
+/// What real rails take outside the heap, for their pools.
 const POOL_BYTES: usize = 6 << 20;
-const PATH_BYTES: usize = 20 << 10;
+/// The driver's memory for a queue pair.
+const CONNECTION_BYTES: usize = 20 << 10;
+/// A stream, and the address that the connecting thread keeps for it.
+const STREAM_BYTES: usize = 1 << 10;
 
 /// Each peer acknowledges what it hears, and sends every message back as it came.
 fn echo(script: &Script, heard: &mut [Seq]) {
@@ -38,51 +40,61 @@ fn echo(script: &Script, heard: &mut [Seq]) {
     }
 }
 
-#[test]
-fn talking_to_9999_peers_takes_less_than_32_mib() {
-    let (script, mut heard) = (Script::default(), vec![Seq(0); RANKS as usize]);
-    let mut memory = vec![0u8; 2 * RANKS as usize * BYTES];
+/// Exchanges a message with every other rank twice, with so many `at_once`. Returns the most heap and the most paths.
+fn exchange_with_all(script: Script, ranks: u32, at_once: usize) -> (usize, usize) {
+    let mut heard = vec![Seq(0); ranks as usize];
+    let mut memory = vec![0u8; 2 * ranks as usize * BYTES];
     // SAFETY: the memory outlives the engine, and is reached only through this buffer.
     let memory = unsafe { UserBuf::from_raw(memory.as_mut_ptr(), memory.len()) };
     let [outgoing, incoming] =
-        [0, RANKS].map(|first| memory.part(first as usize * BYTES, RANKS as usize * BYTES));
+        [0, ranks].map(|first| memory.part(first as usize * BYTES, ranks as usize * BYTES));
     let block = |all: &UserBuf, rank: u32| all.part(rank as usize * BYTES, BYTES);
-    let (mut requests, before) = (Vec::with_capacity(2 * RANKS as usize), HEAP.allocated());
+    let (peers, mut requests) = (Vec::from_iter(1..ranks), Vec::with_capacity(2 * at_once));
+    let before = HEAP.allocated();
 
     let mut network = script.network();
     network.limit_connections(384.try_into().unwrap());
-    let mut engine = Engine::new(Transports::new(Peer(0), RANKS, None, Some(network)), 1);
+    let mut engine = Engine::new(Transports::new(Peer(0), ranks, None, Some(network)), 1);
     let (mut most_bytes, mut most_paths) = (0, 0);
     // The second round finds most paths closed, and the channels where they were.
     for round in 0..2 {
-        for rank in 1..RANKS {
-            block(&outgoing, rank).write_at(0, [rank, round].as_bytes());
-            let pattern = Pattern { comm: CommId::WORLD, source: Source::Any, tag: Some(rank as i32) };
-            requests.push(engine.p2p().start_receive(pattern, block(&incoming, rank)).unwrap());
-            let send = engine.p2p().start_send(
-                CommId::WORLD,
-                Some(rank as i32),
-                rank as i32,
-                block(&outgoing, rank),
-                Mode::Standard,
-            );
-            requests.push(send.unwrap());
-        }
-        for step in 0.. {
-            assert!(step < 2000, "{} requests are stuck", requests.len());
-            engine.poll();
-            most_bytes = most_bytes.max(HEAP.allocated() - before);
-            most_paths = most_paths.max(script.open_paths());
-            echo(&script, &mut heard);
-            script.advance(Duration::from_millis(10));
-            requests.retain(|&request| engine.p2p().finish(request).unwrap().is_none());
-            if requests.is_empty() {
-                break;
+        for some in peers.chunks(at_once) {
+            for &rank in some {
+                block(&outgoing, rank).write_at(0, [rank, round].as_bytes());
+                let pattern = Pattern { comm: CommId::WORLD, source: Source::Any, tag: Some(rank as i32) };
+                requests.push(engine.p2p().start_receive(pattern, block(&incoming, rank)).unwrap());
+                let (to, data) = (Some(rank as i32), block(&outgoing, rank));
+                requests.push(
+                    engine.p2p().start_send(CommId::WORLD, to, rank as i32, data, Mode::Standard).unwrap(),
+                );
+            }
+            for step in 0.. {
+                assert!(step < 2000, "{} requests are stuck", requests.len());
+                engine.poll();
+                most_bytes = most_bytes.max(HEAP.allocated() - before);
+                most_paths = most_paths.max(script.open_paths());
+                echo(&script, &mut heard);
+                script.advance(Duration::from_millis(10));
+                requests.retain(|&request| engine.p2p().finish(request).unwrap().is_none());
+                if requests.is_empty() {
+                    break;
+                }
             }
         }
         assert!(incoming.to_vec() == outgoing.to_vec());
     }
-    let total = most_bytes + POOL_BYTES + most_paths * PATH_BYTES;
-    println!("heap {most_bytes}, paths {most_paths}, in all {total}");
-    assert!(most_paths <= 420 && total < 32 << 20);
+    (most_bytes, most_paths)
+}
+
+#[test]
+fn talking_to_9999_peers_over_connections_or_100000_over_datagrams_takes_less_than_32_mib() {
+    for (script, ranks, at_once, path_bytes, path_limit) in [
+        (Script::default(), 10_000, 9999, CONNECTION_BYTES, 420),
+        (Script::connectionless(), 100_001, 1000, STREAM_BYTES, 4096 + 420),
+    ] {
+        let (bytes, paths) = exchange_with_all(script, ranks, at_once);
+        let total = bytes + POOL_BYTES + paths * path_bytes;
+        println!("{ranks} ranks: heap {bytes}, paths {paths}, in all {total}");
+        assert!(paths <= path_limit && total < 32 << 20);
+    }
 }

@@ -1,4 +1,4 @@
-//! Transports: shared memory within a host, and TCP and RDMA verbs between hosts.
+//! Transports: shared memory within a host, and TCP, RDMA verbs and libfabric between hosts.
 //!
 //! [`shm`] has the rings of one host. The rest of the crate is [`Network`], which gives each remote peer reliable,
 //! ordered delivery that survives the failure of a link. It moves data in three ways:
@@ -11,7 +11,8 @@
 //! Nothing moves except in those calls and in [`Network::poll`]. From the top down:
 //!
 //! - `network` keeps the state of each peer: retransmission, rendezvous, failover and the connection cache.
-//! - `rail` is the interface to whatever moves bytes. `tcp`, `verbs` and the seeded simulator `sim` implement it.
+//! - `rail` is the interface to whatever moves bytes. `tcp`, `verbs`, `datagram` and the seeded simulator `sim`
+//!   implement it. `datagram` needs no connections, and runs over a device of `verbs` or of `ofi`.
 //! - `connect` opens the local devices ([`Endpoint`]) and makes connections, on a thread of its own that runs the
 //!   small async executor in `executor`. It shares `places` with the connection cache, to keep within the limit.
 //! - `route` remembers which ways to a host are down, and `link_test` times one for `hawser doctor` and `hawser
@@ -21,9 +22,9 @@
 //!
 //! | word | meaning |
 //! |---|---|
-//! | rail | A local RDMA port, or all of TCP |
+//! | rail | The connections of a local RDMA port, a socket for datagrams, or all of TCP |
 //! | route | One way to reach a host: a pair of RDMA ports, or one of that host's IP addresses |
-//! | path | An open connection over a route: a socket or a queue pair |
+//! | path | An open connection over a route: of TCP, a queue pair, or a stream of datagrams |
 //! | channel | The numbered frames to and from a peer, which outlast any path |
 //! | link | All that is kept for a peer: its channel, at most one path, and its timers |
 //! | lane | A further link to the same peer, over which long transfers are striped |
@@ -31,11 +32,13 @@
 //! | incarnation | A path's number. Of two paths for one link, both ends keep the higher. |
 
 mod connect;
+mod datagram;
 mod executor;
 mod lane;
 mod link_test;
 mod network;
 mod notice;
+mod ofi;
 mod pages;
 mod places;
 mod rail;
@@ -50,8 +53,8 @@ mod verbs;
 mod wait_set;
 
 pub use connect::{
-    BusinessCard, Directory, Endpoint, EndpointConfig, HostInfo, MpiPort, OutOfBand, ProcessName,
-    ProcessTable, RailEnd, Reachability, UsablePort, wire_up,
+    BusinessCard, Directory, Endpoint, EndpointConfig, FabricEndpoint, HostInfo, MpiPort, OutOfBand,
+    ProcessName, ProcessTable, RailEnd, Reachability, UsablePort, wire_up,
 };
 pub use link_test::LinkTest;
 pub use network::{Full, Network, Offer, Sink, Usage};

@@ -14,6 +14,7 @@ struct Table {
     capacity: Option<usize>,
     /// How many more peers get in although the table is full.
     passes: usize,
+    most_promoted: usize,
 }
 
 /// Clones share the table.
@@ -44,6 +45,17 @@ impl Places {
             table.passes = table.passes.checked_sub(1)?;
         }
         Some(self.add(&mut table, peer))
+    }
+
+    pub fn set_most_promoted(&self, most: usize) {
+        self.table().most_promoted = most;
+    }
+
+    /// For a connection that would only replace datagrams. `None` if the rank has its share of those.
+    pub fn try_take_for_promotion(&self, peer: Peer) -> Option<Place> {
+        let mut table = self.table();
+        (table.holders.len() < table.most_promoted || table.holders.contains_key(&peer))
+            .then(|| self.add(&mut table, peer))
     }
 
     /// Even if the table is full.

@@ -1,4 +1,5 @@
-//! The interface between [`Network`](crate::Network) and whatever moves bytes: TCP, verbs or the simulator.
+//! The interface between [`Network`](crate::Network) and whatever moves bytes: TCP, verbs, a socket for datagrams or
+//! the simulator.
 //!
 //! A rail holds at most one path to each peer. A path is a byte stream each way, in order and without holes until
 //! it fails, which it may do at any byte. A rail's completions and errors prove neither delivery nor loss: only the
@@ -38,7 +39,7 @@ impl IoVec {
 #[derive(Clone, Copy)]
 pub(crate) struct RemoteMemory {
     pub address: u64,
-    pub key: u32,
+    pub key: u64,
 }
 
 impl RemoteMemory {
@@ -50,8 +51,18 @@ impl RemoteMemory {
 /// A memory registration. Dropping it gives it back, perhaps to a cache, so that stops no work of the device's:
 /// [`Rdma::close_and_fence`] does.
 pub(crate) trait Registration: Send {
-    fn local_key(&self) -> u32;
-    fn remote_key(&self) -> u32;
+    fn local_key(&self) -> u64;
+
+    /// How a peer names that byte. It may lie outside the registered range.
+    fn remote(&self, byte: *mut u8) -> RemoteMemory;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fence {
+    Finished,
+    /// [`Events::fenced`] follows. Only for a rail that does not write: a late write would have to be ordered before the
+    /// frames of the next path.
+    Pending,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,10 +121,15 @@ pub(crate) trait Rail: Send {
     /// How long a healthy path may be stuck.
     fn stall_timeout(&self) -> Duration;
 
-    /// Makes [`Self::wait_fd`] readable on the next event. False if there is work already.
-    fn arm(&mut self) -> bool;
+    /// Makes [`Self::wait_fd`] readable on the next event, and returns the longest sleep allowed all the same.
+    fn arm(&mut self, now: Duration) -> Option<Duration>;
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Whether its paths take nothing of the device's, and so do not count as connections.
+    fn is_connectionless(&self) -> bool {
+        false
+    }
 
     fn rdma(&mut self) -> Option<&mut dyn Rdma> {
         None
@@ -135,6 +151,11 @@ pub(crate) trait Rdma {
     /// Whether a write finishes only once it has arrived.
     fn confirms_writes(&self) -> bool;
 
+    /// Whether [`Self::start`] takes memory that is not registered.
+    fn can_copy(&self) -> bool {
+        true
+    }
+
     /// `None` if the memory cannot be registered now, for whatever reason.
     ///
     /// # Safety
@@ -152,11 +173,14 @@ pub(crate) trait Rdma {
         direction: Direction,
         remote: RemoteMemory,
         local: IoVec,
-        key: Option<u32>,
+        key: Option<u64>,
     ) -> io::Result<usize>;
 
-    /// Like [`Rail::close`], and waits until the device can touch no memory for this path, on either end's behalf.
-    fn close_and_fence(&mut self, peer: Peer);
+    /// Like [`Rail::close`], and sees to it that the device touches no memory for this path, on either end's behalf.
+    fn close_and_fence(&mut self, peer: Peer) -> Fence;
+
+    /// Makes the fences that are pending take effect now, whatever that costs. They are still reported.
+    fn finish_fences(&mut self) {}
 }
 
 /// What [`Rail::poll`] reports to.
@@ -178,6 +202,12 @@ pub(crate) trait Events {
 
     /// The path has failed. [`Rail::close`] follows.
     fn failed(&mut self, peer: Peer, cause: io::Error);
+
+    /// Every fence that was pending on this rail for `peer` has finished.
+    fn fenced(&mut self, _peer: Peer) {}
+
+    /// A path of datagrams has carried much since this was last said of it.
+    fn is_busy(&mut self, _peer: Peer) {}
 
     /// Passes a resource on to [`Connector::dispose`].
     fn dispose(&mut self, resource: Box<dyn Send>);
@@ -248,7 +278,8 @@ impl DialResult {
 }
 
 pub(crate) enum ConnectorEvent {
-    Accepted(NewPath, Place),
+    /// With its place, unless the rail is connectionless.
+    Accepted(NewPath, Option<Place>),
     Dialled(Box<DialResult>),
     /// A port has been opened, or with `None`, its device has been removed.
     Rail {
@@ -289,6 +320,9 @@ pub(crate) trait Connector: Send {
 
     /// Exactly one event answers it. If the peer's process is stopped, that waits until it runs again.
     fn dial(&mut self, dial: Dial);
+
+    /// The peer's link is dormant, so what is kept for dialling it may go.
+    fn forget(&mut self, _peer: Peer) {}
 
     /// Cheap enough to ask on every poll.
     fn has_events(&self) -> bool;

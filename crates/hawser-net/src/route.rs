@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use hawser_proto::Peer;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use serde::{Deserialize, Serialize};
 
 /// A route that fails sooner than this after its return is flapping.
 const STEADY_AFTER: Duration = Duration::from_secs(60);
@@ -20,8 +21,21 @@ const LONGEST_HOLD: Duration = Duration::from_secs(10);
 /// For ports of different names that have never reached each other. On isolated rails, most pairs never will.
 const LONGEST_HOLD_OF_GUESS: Duration = Duration::from_secs(300);
 
+/// The kinds of rail that have no connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Datagrams {
+    Ud,
+    Ofi,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
+    Datagrams {
+        kind: Datagrams,
+        port: String,
+        far_port: Option<Box<str>>,
+    },
+    /// A reliable connection.
     Rdma {
         port: String,
         /// The peer's port, unless it has the same name.
@@ -41,6 +55,26 @@ impl Route {
         Self::Rdma { port: port.into(), far_port: (port != far_port).then(|| far_port.into()) }
     }
 
+    pub fn datagrams(kind: Datagrams, port: &str, far_port: &str) -> Self {
+        Self::Datagrams { kind, port: port.into(), far_port: (port != far_port).then(|| far_port.into()) }
+    }
+
+    pub fn is_tcp(&self) -> bool {
+        matches!(self, Self::Tcp { .. })
+    }
+
+    pub fn is_ud(&self) -> bool {
+        matches!(self, Self::Datagrams { kind: Datagrams::Ud, .. })
+    }
+
+    /// The local one, unless this is TCP.
+    fn port(&self) -> Option<&str> {
+        match self {
+            Self::Rdma { port, .. } | Self::Datagrams { port, .. } => Some(port),
+            Self::Tcp { .. } => None,
+        }
+    }
+
     pub fn is_rdma(&self) -> bool {
         matches!(self, Self::Rdma { .. })
     }
@@ -48,6 +82,8 @@ impl Route {
     pub fn transport(&self) -> &'static str {
         match self {
             Self::Rdma { .. } => "rdma",
+            Self::Datagrams { kind: Datagrams::Ud, .. } => "ud",
+            Self::Datagrams { kind: Datagrams::Ofi, .. } => "ofi",
             Self::Tcp { .. } => "tcp",
         }
     }
@@ -58,6 +94,13 @@ impl fmt::Display for Route {
         match self {
             Self::Rdma { port, far_port: None } => out.write_str(port),
             Self::Rdma { port, far_port: Some(far_port) } => write!(out, "{port} (to {far_port})"),
+            Self::Datagrams { kind, port, far_port } => {
+                let kind = if *kind == Datagrams::Ud { "datagrams" } else { "libfabric" };
+                match far_port {
+                    Some(far_port) => write!(out, "{port} ({kind} to {far_port})"),
+                    None => write!(out, "{port} ({kind})"),
+                }
+            }
             Self::Tcp { to, interface, small_packets } => {
                 let tcp = if *small_packets { "TCP in small packets" } else { "TCP" };
                 match interface {
@@ -111,6 +154,8 @@ pub(crate) enum Purpose {
     LeaveSlow { from: Route, due: Vec<Route> },
     /// The path works, but these routes are better. With none, the dial only lists the routes.
     Failback { to: Vec<Route> },
+    /// The path is of datagrams, and is busy. Any reliable connection will do whose route is up, or is `due` for a retry.
+    Promote { due: Vec<Route> },
     /// The path works, but either end's address has changed. The dial lists the routes again and makes no path.
     ListRoutes,
 }
@@ -120,14 +165,16 @@ pub(crate) struct Dial {
     pub incarnation: u32,
     pub purpose: Purpose,
     pub health: RouteHealth,
+    /// Reliable connections go before unreliable datagrams, since the link has one or is to get one.
+    pub prefers_connection: bool,
 }
 
 impl Dial {
     /// An RDMA route that keeps stalling may only be congested, as any other would be. So it is probed first, on a fresh
     /// queue pair, and if that loses no packets the dial makes no path.
     pub fn route_on_trial(&self, routes: &[Route]) -> Option<usize> {
-        let Purpose::LeaveSlow { from: from @ Route::Rdma { .. }, .. } = &self.purpose else { return None };
-        routes.iter().position(|route| route == from)
+        let Purpose::LeaveSlow { from, .. } = &self.purpose else { return None };
+        routes.iter().position(|route| route == from && !from.is_tcp())
     }
 
     /// The indices of the `routes` to try, in order of preference. `routes` has the fastest first.
@@ -146,6 +193,8 @@ impl Dial {
                 order.sort_by_cached_key(|&index| down(index).then(|| flaps(index)));
             }
             Purpose::Failback { to } => order.retain(|&index| to.contains(&routes[index])),
+            Purpose::Promote { due } => order
+                .retain(|&index| routes[index].is_rdma() && (!down(index) || due.contains(&routes[index]))),
             Purpose::ListRoutes => order.clear(),
         }
         order
@@ -190,9 +239,8 @@ impl RouteHealth {
 
     fn is_barred(&self, route: &Route) -> bool {
         self.barred.iter().any(|barred| match (barred, route) {
-            (Route::Rdma { port: barred, .. }, Route::Rdma { port, .. }) => barred == port,
             (Route::Tcp { to: barred, .. }, Route::Tcp { to, .. }) => barred == to,
-            _ => false,
+            _ => barred.port() == route.port(),
         })
     }
 
@@ -213,7 +261,11 @@ impl RouteHealth {
                 flaps: 0,
                 held_until: now,
                 is_reported: false,
-                is_guess: matches!(route, Route::Rdma { far_port: Some(_), .. }),
+                is_guess: matches!(
+                    route,
+                    Route::Rdma { far_port: Some(_), .. }
+                        | Route::Datagrams { kind: Datagrams::Ud, far_port: Some(_), .. }
+                ),
             };
             record.hold(now);
             self.table().entry(host.into()).or_default().push(record);
@@ -247,7 +299,7 @@ impl RouteHealth {
         routes: &[Route],
         failures: &[RouteFailure],
     ) -> Option<RouteFailure> {
-        let down = routes.iter().filter(|route| route.is_rdma() && self.is_down(host, route));
+        let down = routes.iter().filter(|route| !route.is_tcp() && self.is_down(host, route));
         let route = down.min_by_key(|route| (route.to_string().len(), route.to_string()))?;
         let failure = failures.iter().find(|failure| failure.route == *route).cloned();
         failure.or_else(|| Some(RouteFailure { route: route.clone(), cause: "it failed earlier".into() }))
@@ -337,7 +389,8 @@ mod tests {
         let (health, routes) = (RouteHealth::default(), routes());
         health.mark_down("far", &routes[0], Duration::ZERO);
         let order = |host, purpose| {
-            Dial { peer: Peer(1), incarnation: 2, purpose, health: health.clone() }.order(host, &routes)
+            Dial { peer: Peer(1), incarnation: 2, purpose, health: health.clone(), prefers_connection: false }
+                .order(host, &routes)
         };
         let connect = |suspect, struck: &[usize]| {
             let mut strikes = Strikes::default();

@@ -225,10 +225,10 @@ impl Rail for TcpRail {
         STALL_TIMEOUT
     }
 
-    fn arm(&mut self) -> bool {
+    fn arm(&mut self, _: Duration) -> Option<Duration> {
         (self.polls_since_arm, self.next_epoll) = (0, Duration::ZERO);
         self.cool(Duration::MAX);
-        self.hot.is_empty()
+        (!self.hot.is_empty()).then_some(Duration::ZERO)
     }
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -384,8 +384,8 @@ mod tests {
             let limit = Timespec { tv_sec, tv_nsec: 0 };
             poll(&mut [PollFd::new(&rail.epoll, PollFlags::IN)], Some(&limit)).unwrap() > 0
         };
-        assert!(rail.arm() && wakes_within(&rail, 30));
+        assert!(rail.arm(Duration::ZERO).is_none() && wakes_within(&rail, 30));
         rail.poll(&mut NoEvents);
-        assert!(rail.arm() && !wakes_within(&rail, 0));
+        assert!(rail.arm(Duration::ZERO).is_none() && !wakes_within(&rail, 0));
     }
 }

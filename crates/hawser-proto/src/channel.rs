@@ -268,6 +268,20 @@ impl<B, S: Storage> Channel<B, S> {
         self.acknowledged = self.next_seq();
     }
 
+    pub fn acknowledged(&self) -> Seq {
+        self.acknowledged
+    }
+
+    /// All that a drained channel with no path must remember: how many frames it has sent, and how many have come.
+    pub fn position(&self) -> [Seq; 2] {
+        [self.oldest, self.expected]
+    }
+
+    /// A drained channel, for which [`Self::restart`] comes next.
+    pub fn at([sent, expected]: [Seq; 2]) -> Self {
+        Self { oldest: sent, acknowledged: sent, expected, ..Self::default() }
+    }
+
     pub fn is_drained(&self) -> bool {
         self.retained.is_empty()
     }

@@ -2,7 +2,7 @@
 //!
 //! A frame is a [`Header`], then `inline` bytes that are handled only once they are all there, then `bulk` bytes
 //! that stream into user memory. An eager message is one [`Kind::Message`]. A rendezvous uses an
-//! [`EarlyGrant`], or [`Request`] and then [`Chunk`] or [`Grant`]; and [`Done`]. One-sided accesses need a [`Key`].
+//! [`Kind::EarlyGrant`], or [`Request`] and then [`Chunk`] or [`Grant`]; and [`Done`]. One-sided accesses need a [`Key`].
 //!
 //! Every length is checked before it is used. Integers are in the host's order: the handshake admits only peers
 //! that share it.
@@ -34,6 +34,7 @@ pub enum Kind {
     Done,
     /// An `Ack` after which its sender closes the path, to make room for another.
     Close,
+    /// A `Grant` of a whole offer that goes ahead of it, so that pulling needs nothing more of the sender.
     EarlyGrant,
     /// Takes back the early grants of the offer whose number follows, unless it is being pulled.
     Recall,
@@ -87,19 +88,12 @@ pub struct Request {
 #[repr(C)]
 pub struct Grant {
     pub offer: u64,
-    /// Where byte 0 of the offer lies in the sender's memory.
+    /// Where byte 0 of the offer lies in the sender's memory, as its rail counts addresses.
     pub address: u64,
-    pub key: u32,
+    pub key: u64,
     pub incarnation: u32,
-}
-
-/// A grant of a whole offer that goes ahead of it, so that pulling needs nothing more of the sender. Those of all lanes
-/// travel on the first.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub struct EarlyGrant {
-    pub grant: Grant,
-    pub lane: u64,
+    /// Early grants all travel on the first lane, whichever they are for.
+    pub lane: u32,
 }
 
 /// Lets the receiver read and write a region by RDMA, on that incarnation of the path.
@@ -108,10 +102,10 @@ pub struct EarlyGrant {
 pub struct Key {
     pub region: u64,
     pub address: u64,
-    pub key: u32,
+    pub key: u64,
     pub incarnation: u32,
     /// Non-zero if it was asked for. Otherwise it may arrive before the receiver knows of the region.
-    pub is_answer: u64,
+    pub is_answer: u32,
 }
 
 /// The frame's bulk is the offer's bytes from `start` on.
@@ -160,9 +154,8 @@ impl Header {
             Kind::Ack | Kind::Close => (inline, bulk) == (0, 0),
             Kind::Message => inline <= MAX_INLINE && bulk == 0,
             Kind::Request => (inline, bulk) == (size_of::<Request>(), 0),
-            Kind::Grant => (inline, bulk) == (size_of::<Grant>(), 0),
+            Kind::Grant | Kind::EarlyGrant => (inline, bulk) == (size_of::<Grant>(), 0),
             Kind::Chunk => inline == size_of::<Chunk>() && (1..=MAX_BULK).contains(&bulk),
-            Kind::EarlyGrant => (inline, bulk) == (size_of::<EarlyGrant>(), 0),
             Kind::Recall | Kind::Recalled | Kind::AskKey => (inline, bulk) == (size_of::<u64>(), 0),
             Kind::Key => (inline, bulk) == (size_of::<Key>(), 0),
             Kind::Done => (inline, bulk) == (size_of::<Done>(), 0),

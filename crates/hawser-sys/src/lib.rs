@@ -2,7 +2,7 @@
 //!
 //! | area | modules |
 //! |---|---|
-//! | Libraries loaded at run time | [`verbs`] (libibverbs, librdmacm), [`gpu`] (CUDA, ROCm), [`pmix`], [`loader`] |
+//! | Libraries loaded at run time | [`verbs`] (libibverbs, librdmacm), [`ofi`] (libfabric), [`gpu`] (CUDA, ROCm), [`pmix`], [`loader`] |
 //! | Memory | [`shared_memory`], [`cross_memory`] (CMA), [`unmap_monitor`] (for the registration cache), [`heap`] |
 //! | Threads | [`thread`], [`tasks`], [`biased_lock`], [`float_mode`], [`sanitizer`] |
 //! | Processes | [`process`], [`spawn`], [`fork`], [`signals`], [`crash`], [`streams`], [`limits`] |
@@ -15,6 +15,7 @@
 pub mod aio;
 pub mod biased_lock;
 pub mod bus_guard;
+mod c_layout;
 pub mod crash;
 pub mod cross_memory;
 mod directory;
@@ -30,6 +31,7 @@ pub mod loader;
 pub mod locality;
 mod lock_parts;
 pub mod lustre;
+pub mod ofi;
 pub mod pmix;
 pub mod proc_stat;
 pub mod process;

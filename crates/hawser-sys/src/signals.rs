@@ -73,6 +73,23 @@ pub fn keep_exit_statuses() {
     set_ignored(Signal::CHILD.as_raw(), false);
 }
 
+/// Puts back what `work` changes of the handlers of fatal signals, as some libraries do when they are loaded.
+pub(crate) fn keeping_handlers<T>(work: impl FnOnce() -> T) -> T {
+    let signals = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGABRT, libc::SIGINT, libc::SIGTERM];
+    // SAFETY: an action is plain data, and with no new one the call only reads.
+    let before = signals.map(|signal| unsafe {
+        let mut action = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        (signal, action)
+    });
+    let outcome = work();
+    for (signal, action) in before {
+        // SAFETY: it was in force a moment ago.
+        unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
+    }
+    outcome
+}
+
 pub fn is_ignored(signal: Signal) -> bool {
     action_of(signal).sa_sigaction == libc::SIG_IGN
 }

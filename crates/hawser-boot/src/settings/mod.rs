@@ -87,7 +87,7 @@ settings! {
     report: bool = "HAWSER_REPORT", "0",
         "Print, once per job, the transports and devices used and the bytes that each carried, and any messages that nobody received.";
     transports: Transports = "HAWSER_TRANSPORTS", "shm,rdma,tcp",
-        "The transports that ranks may use, within one host too: any list of shm, rdma and tcp.";
+        "The transports that ranks may use, within one host too: any list of shm, rdma, ud, ofi and tcp. With ud a job of any size starts on RDMA datagrams, and ofi allows any provider of libfabric.";
     devices: DeviceList = "HAWSER_DEVICES", "all",
         "The RDMA ports and TCP interfaces or subnets that ranks may use; after a ^, those that they may not.";
     single_copy: bool = "HAWSER_SINGLE_COPY", "1",

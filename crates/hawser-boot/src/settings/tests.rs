@@ -30,7 +30,7 @@ fn value(sources: &Sources, name: &str) -> String {
 fn blank_is_unset_and_letter_case_and_spaces_do_not_matter() {
     assert_eq!(with("HAWSER_TRANSPORTS= ").unwrap().transports, Settings::default().transports);
     let transports = with("HAWSER_TRANSPORTS= TCP , Shm,\r").unwrap().transports;
-    assert_eq!(transports, Transports { shm: true, rdma: false, tcp: true });
+    assert_eq!(transports, Transports { shm: true, tcp: true, ..Transports::default() });
     assert!(with("HAWSER_REPORT=Yes ").unwrap().report && !Settings::default().report);
 }
 

@@ -156,22 +156,29 @@ impl Value for PortRange {
 }
 
 /// The transports that a job may use. At least one is allowed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Transports {
     pub shm: bool,
+    /// Whatever suits the adapters and the job: reliable connections, datagrams, or libfabric.
     pub rdma: bool,
+    /// Unreliable datagrams, however small the job.
+    pub ud: bool,
+    /// libfabric, with any provider.
+    pub ofi: bool,
     pub tcp: bool,
 }
 
 impl Value for Transports {
     fn parse(text: &str) -> Result<Transports, String> {
-        const ADVICE: &str = "list any of shm, rdma and tcp, separated by commas";
-        let none = Transports { shm: false, rdma: false, tcp: false };
+        const ADVICE: &str = "list any of shm, rdma, ud, ofi and tcp, separated by commas";
+        let none = Transports::default();
         let mut allowed = none;
         for word in words(text) {
             match word.to_lowercase().as_str() {
                 "shm" => allowed.shm = true,
                 "rdma" => allowed.rdma = true,
+                "ud" => allowed.ud = true,
+                "ofi" => allowed.ofi = true,
                 "tcp" => allowed.tcp = true,
                 _ => return Err(format!("there is no transport {word:?}; {ADVICE}")),
             }

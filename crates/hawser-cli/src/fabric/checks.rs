@@ -118,9 +118,9 @@ fn unused_ports(host: &HostReport, hosts: &[HostReport], is_short_of_memory: boo
             ),
             Use::Unsupported if host.used_ports().count() == 0 => (
                 "tcp-fallback",
-                "Hawser cannot use this kind of adapter, so jobs use TCP.",
+                "Hawser cannot use this adapter, so jobs use TCP.",
                 port.why_unsupported(),
-                "No driver or setting changes that. If TCP is fast enough, HAWSER_TRANSPORTS=shm,tcp ends the notices.",
+                "For EFA, install libfabric with its efa provider. If TCP is fast enough, HAWSER_TRANSPORTS=shm,tcp ends the notices.",
             ),
             Use::Unopenable if !is_short_of_memory => (
                 "create-qp-failed",

@@ -21,14 +21,18 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     let driverless =
         host.driverless_adapters.iter().map(|at| format!("the InfiniBand adapter at {at} has no driver"));
     let notes = Vec::from_iter(notes.chain(driverless).map(|note| printable(&note).into_owned()));
+    let fabric = Vec::from_iter(host.survey.iter().flat_map(|survey| survey.fabric_endpoints()));
+    let has_datagrams =
+        |port: &Port| host.survey.as_ref().is_some_and(|survey| survey.has_datagrams(&port.name));
     if options.json {
         let ports = host.ports.iter().map(|(port, usage)| {
             let mut fields = json!(port);
             (fields["used"], fields["verdict"]) = (usage.is_used().into(), verdict(port, usage).into());
+            fields["datagrams"] = has_datagrams(port).into();
             fields
         });
         let tcp = tcp.map(|(interface, address)| json!({"interface": interface, "address": address}));
-        let all = json!({"ports": Vec::from_iter(ports), "tcp": Vec::from_iter(tcp), "notes": notes});
+        let all = json!({"ports": Vec::from_iter(ports), "libfabric": fabric, "tcp": Vec::from_iter(tcp), "notes": notes});
         return crate::show(format!("{all:#}\n"));
     }
     let heading =
@@ -37,9 +41,14 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         true => b"This host has no RDMA device.\n".to_vec(),
         false => table([heading].into_iter().chain(host.ports.iter().flat_map(rows)))?,
     };
-    let tcp = Vec::from_iter(tcp.map(|(interface, address)| format!("{interface} {address}")));
-    if !tcp.is_empty() {
-        writeln!(text, "\nTCP: {}", tcp.join(", "))?;
+    let datagrams = host.used_ports().filter(|port| has_datagrams(port)).map(|port| port.name.clone());
+    let lists = [
+        ("Datagrams, for large jobs", Vec::from_iter(datagrams)),
+        ("libfabric", Vec::from_iter(fabric.iter().map(|it| format!("{} ({})", it.device, it.provider)))),
+        ("TCP", Vec::from_iter(tcp.map(|(interface, address)| format!("{interface} {address}")))),
+    ];
+    for (heading, list) in lists.iter().filter(|(_, list)| !list.is_empty()) {
+        writeln!(text, "\n{heading}: {}", printable(&list.join(", ")))?;
     }
     notes.iter().try_for_each(|note| writeln!(text, "\nnote: {note}"))?;
     crate::show(text)
@@ -80,6 +89,7 @@ fn verdict(port: &Port, usage: &Use) -> String {
     match usage {
         Use::Used => "yes".into(),
         Use::Standby => "where the faster ports fail or do not lead".into(),
+        Use::Through(provider) => format!("yes, through libfabric's {provider}"),
         Use::Possible => "yes, if it opens".into(),
         Use::NotActive if port.state == "INIT" => "no: no subnet manager has set it up".into(),
         Use::NotActive if port.switched_off => "no: it is switched off".into(),

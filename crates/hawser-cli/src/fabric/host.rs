@@ -21,6 +21,8 @@ pub enum Use {
     Used,
     /// Only where the host's faster ports fail, or do not lead.
     Standby,
+    /// By this provider of libfabric.
+    Through(String),
     /// Usable as far as a copy of sysfs (`--root`) can show.
     Possible,
     NotActive,
@@ -29,7 +31,7 @@ pub enum Use {
     /// Excluded by this setting.
     LeftOut(String),
     DriverGap(String),
-    /// It is up, but its kind of adapter has no reliable connections.
+    /// It is up, but verbs cannot drive its kind of adapter, and libfabric does not.
     Unsupported,
     /// Its queues and pools could not be made.
     Unopenable,
@@ -71,8 +73,8 @@ pub fn endpoint_config(host: &str, rank: u32) -> Result<EndpointConfig> {
         me: Peer(rank),
         local_rank: 0,
         host: host.into(),
-        tcp: settings.transports.tcp,
-        rdma: settings.transports.rdma,
+        transports: settings.transports,
+        remote_peers: 1,
         devices: sources.device_choice(),
         fabric: settings.fabric(),
         ports: settings.tcp_ports.clone(),
@@ -106,6 +108,14 @@ impl HostReport {
                 port.traffic_class = Some(usable.traffic_class).filter(|_| port.link_layer == "RoCE");
                 *usage = if usable.is_standby { Use::Standby } else { Use::Used };
             }
+            for (port, usage) in ports.iter_mut().filter(|(_, usage)| *usage == Use::Unsupported) {
+                // A rank opens only the two nearest of a host's adapters.
+                if let Some(endpoint) =
+                    survey.fabric_endpoints().find(|it| port.link_layer.eq_ignore_ascii_case(it.provider))
+                {
+                    *usage = Use::Through(endpoint.provider.into());
+                }
+            }
         }
         Ok(HostReport {
             name: config.host.clone(),
@@ -113,7 +123,7 @@ impl HostReport {
             kernel: rustix::system::uname().release().to_string_lossy().into(),
             memlock: hawser_sys::limits::memlock_bytes().and(getrlimit(Resource::Memlock).maximum),
             open_files: getrlimit(Resource::Nofile).maximum,
-            wants_rdma: config.rdma,
+            wants_rdma: config.uses_ports(),
             ports,
             driverless_adapters: root.driverless_adapters(),
             survey,
@@ -146,7 +156,7 @@ fn uses_by_sysfs(config: &EndpointConfig, ports: Vec<Port>) -> Result<Vec<(Port,
         config.devices.apply(&Vec::from_iter(all)).0[0]
     };
     let judge = |port: &Port| match &port.driver_gap {
-        _ if !config.rdma => Use::LeftOut("HAWSER_TRANSPORTS".into()),
+        _ if !config.uses_ports() => Use::LeftOut("HAWSER_TRANSPORTS".into()),
         _ if !is_allowed(port) => Use::LeftOut(config.devices.lists_of_ports().join(" or ")),
         _ if !port.is_active() => Use::NotActive,
         _ if !port.is_supported() => Use::Unsupported,

@@ -46,7 +46,8 @@ pub struct Measurement {
     pub rows: Vec<Row>,
     /// The first host's devices that carried a fair share of the bytes.
     path: Vec<String>,
-    is_rdma: bool,
+    /// What carried the most, as `HAWSER_REPORT` names it.
+    carrier: String,
     /// Of those rails together, each at its slower end. `None` if one is not hardware.
     pub link_gigabits: Option<f64>,
     /// Both hosts have RDMA ports that are up and allowed.
@@ -59,7 +60,16 @@ pub struct Measurement {
 
 impl Measurement {
     fn transport(&self) -> &'static str {
-        if self.is_rdma { "RDMA" } else { "TCP" }
+        match self.carrier.as_str() {
+            "rdma" => "RDMA",
+            "ud" => "RDMA datagrams",
+            "ofi" => "libfabric",
+            _ => "TCP",
+        }
+    }
+
+    fn is_rdma(&self) -> bool {
+        self.transport() != "TCP"
     }
 
     pub fn title(&self, near: &str, far: &str) -> String {
@@ -115,8 +125,12 @@ pub fn measure(lockstep: &mut Lockstep, seconds: f64) -> Result<Option<Measureme
     let mut usage = trial.usage();
     let most = usage.iter().map(|usage| usage.bytes).max().unwrap_or(0);
     usage.retain(|usage| usage.bytes >= most / 20);
-    all.is_rdma = usage.iter().any(|usage| usage.transport == "rdma");
-    all.stalls = smallest.iter().filter(|trip| **trip >= stall_time(all.is_rdma)).count();
+    all.carrier = usage
+        .iter()
+        .max_by_key(|usage| (usage.transport != "tcp", usage.bytes))
+        .map_or("", |usage| usage.transport)
+        .into();
+    all.stalls = smallest.iter().filter(|trip| **trip >= stall_time(all.is_rdma())).count();
     all.path = usage.into_iter().map(|usage| usage.device).collect();
     let rails = near.survey.as_ref().zip(far.survey.as_ref()).map(|(ours, theirs)| ours.rails_to(theirs));
     let rate_at =
@@ -231,7 +245,7 @@ pub fn judge(all: &Measurement, doctor: &str) -> Report {
     if !all.mishaps.is_empty() {
         find("link-flap", "A path failed during the measurement.", all.mishaps.join("; "));
     }
-    if all.could_be_rdma && !all.is_rdma {
+    if all.could_be_rdma && !all.is_rdma() {
         find(
             "tcp-fallback",
             "Both hosts have RDMA ports, but a job would use TCP.",
@@ -240,7 +254,7 @@ pub fn judge(all: &Measurement, doctor: &str) -> Report {
     }
     let small = &all.rows[0];
     if is_lossy(all.stalls as u64, small.samples as u64) {
-        let time = stall_time(all.is_rdma).as_millis();
+        let time = stall_time(all.is_rdma()).as_millis();
         let evidence = format!(
             "{} of {} round trips of {} took over {time} ms",
             all.stalls,
@@ -274,7 +288,7 @@ pub fn judge(all: &Measurement, doctor: &str) -> Report {
         format!("Bandwidth peaks at {best:.2} Gb/s, {:.0}% of the link's {link} Gb/s", 100.0 * best / link);
     match best / link {
         FULL_SHARE.. => notes.push(format!("{figures}: the link runs at its full rate.")),
-        _ if !all.is_rdma => notes.push(format!(
+        _ if !all.is_rdma() => notes.push(format!(
             "{figures}. One TCP stream is often held back by a CPU, so this does not accuse the link."
         )),
         POOR_SHARE.. => notes
@@ -299,7 +313,7 @@ mod tests {
         let rows = vec![Row::new(8, trips, gigabits)];
         Measurement {
             rows,
-            is_rdma: true,
+            carrier: "rdma".into(),
             link_gigabits: Some(200.0),
             stalls: slow,
             ..Measurement::default()
@@ -324,7 +338,7 @@ mod tests {
     #[test]
     fn half_the_rate_accuses_an_rdma_link_and_tcp_between_rdma_hosts_is_a_finding_of_its_own() {
         assert_eq!(ids(&measurement(97.0, 0)), ["link-degraded"]);
-        let tcp = Measurement { is_rdma: false, ..measurement(30.0, 0) };
+        let tcp = Measurement { carrier: "tcp".into(), ..measurement(30.0, 0) };
         assert_eq!(ids(&tcp), [""; 0]);
         assert_eq!(ids(&Measurement { could_be_rdma: true, ..tcp }), ["tcp-fallback"]);
     }

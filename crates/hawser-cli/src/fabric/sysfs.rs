@@ -109,7 +109,9 @@ impl Port {
     pub fn why_unsupported(&self) -> String {
         match self.link_layer.as_str() {
             "unknown" => "its link layer is not InfiniBand, RoCE or iWARP".into(),
-            kind => format!("{kind} adapters have no reliable connections, which Hawser needs"),
+            kind => format!(
+                "{kind} adapters have no reliable connections, and no provider of libfabric drives this one"
+            ),
         }
     }
 

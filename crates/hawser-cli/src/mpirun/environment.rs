@@ -9,7 +9,7 @@ use crate::control::{Edit, is_among};
 use crate::step_variables;
 
 /// These need no `-x`.
-const ALWAYS: [&str; 3] = ["HAWSER_*", "OMPI_MCA_*", "UCX_*"];
+const ALWAYS: [&str; 4] = ["HAWSER_*", "OMPI_MCA_*", "UCX_*", "FI_*"];
 /// These describe the host, the login or the task that runs `mpirun`.
 const NEVER: [&str; 20] = [
     "HOST",
@@ -45,6 +45,9 @@ const PER_HOST: [&str; 8] = [
     "TMP",
 ];
 
+/// Slingshot's network and services for the job. A host's own count, since the batch system makes them for each.
+const UNLESS_SET_THERE: [&str; 1] = ["SLINGSHOT_*"];
+
 /// Where the daemons get their own environment from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Daemons {
@@ -64,7 +67,10 @@ pub fn forward(options: &mut Options, variables: &Variables, by_default: bool, d
     let is_per_host = |name: &OsStr| daemons == Daemons::InAllocation && is_among(name, &PER_HOST);
     // What the options set is not forwarded, so that it counts wherever the rest is put.
     let is_left = |name: &OsStr| {
-        !in_step && !is_among(name, &NEVER) && options.environment.iter().all(|(given, _)| given != name)
+        !in_step
+            && !is_among(name, &NEVER)
+            && !is_among(name, &UNLESS_SET_THERE)
+            && options.environment.iter().all(|(given, _)| given != name)
     };
     let (rest, defaults) =
         (pick(&|name| is_left(name) && !is_per_host(name)), pick(&|name| is_left(name) && is_per_host(name)));
@@ -73,6 +79,8 @@ pub fn forward(options: &mut Options, variables: &Variables, by_default: bool, d
     for part in &mut options.parts {
         let app = &mut part.app;
         app.edits.splice(..0, options.edits.iter().cloned());
+        let fallbacks = pick(&|name| is_among(name, &UNLESS_SET_THERE));
+        app.edits.splice(..0, fallbacks.into_iter().map(|(name, value)| Edit::Default(name, value)));
         if part.exports_all.unwrap_or(for_all) {
             let defaults =
                 defaults.iter().filter(|(name, _)| app.environment.iter().all(|(given, _)| given != name));

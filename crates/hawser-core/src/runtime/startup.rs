@@ -162,15 +162,15 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
 }
 
 fn open_endpoint(sources: &Sources, settings: &Settings, single_node: bool) -> io::Result<Endpoint> {
-    let (launcher, hawser_boot::Transports { rdma, tcp, .. }) = (launcher(), settings.transports);
+    let launcher = launcher();
     // The program keeps all the descriptors that its limit gave it.
     hawser_sys::limits::raise(Resource::Nofile, SPARE_DESCRIPTORS);
     Endpoint::open(EndpointConfig {
         me: Peer(launcher.rank()),
         local_rank: launcher.local_ranks().partition_point(|&rank| rank < launcher.rank()),
         host: launcher.host_name().into(),
-        tcp,
-        rdma,
+        transports: settings.transports,
+        remote_peers: launcher.size() as usize - launcher.local_ranks().len(),
         devices: sources.device_choice(),
         fabric: settings.fabric(),
         ports: settings.tcp_ports.clone(),
@@ -192,8 +192,10 @@ fn start_network(
     let peers = limit.get().min(launcher().size() as usize) as u64;
     hawser_sys::limits::raise(Resource::Nofile, DESCRIPTORS_PER_PEER * peers);
     endpoint.share_adapters(segment.clone());
+    let most_promoted = endpoint.most_promoted(limit.get());
     let mut network = endpoint.start(processes.clone(), Arc::new(directory))?;
     network.limit_connections(limit);
+    network.promote_busiest(most_promoted);
     progress_thread.watch(&network);
     Ok(network)
 }
@@ -213,7 +215,8 @@ impl Mpi {
             let sources = Sources::of_process()?;
             let mut settings = sources.settings()?;
             // Two jobs share no memory.
-            settings.transports.tcp |= !settings.transports.rdma;
+            let hawser_boot::Transports { rdma, ud, ofi, .. } = settings.transports;
+            settings.transports.tcp |= !(rdma || ud || ofi);
             let (endpoint, progress_thread) = (
                 open_endpoint(&sources, &settings, false)?,
                 state.progress_thread.as_ref().expect("MPI is running"),

@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use hawser_sys::interfaces::Interface;
 use serde::{Deserialize, Serialize};
 
+use super::sockets::SocketInfo;
 use crate::verbs::PortInfo;
 
 /// Launchers limit the size of what a rank publishes.
@@ -25,6 +26,9 @@ pub(super) struct Address {
     /// Whether it lets TCP carry data. The handshake may use it regardless.
     pub tcp: bool,
     pub rdma: Vec<PortInfo>,
+    /// Whether it lets those ports make reliable connections.
+    pub connects: bool,
+    pub sockets: Vec<SocketInfo>,
     /// The launcher holds version 0. Later ones, after a device has come up, travel with handshakes.
     pub version: u32,
 }
@@ -60,7 +64,7 @@ fn is_private_network(interface: &Interface) -> bool {
 }
 
 /// Whether two hosts that share this interface's subnet can be taken to share a network.
-pub(super) fn leads_to_other_hosts(interface: &Interface) -> bool {
+pub(crate) fn leads_to_other_hosts(interface: &Interface) -> bool {
     let link_local = matches!(interface.address, IpAddr::V4(address) if address.is_link_local());
     !(link_local || is_private_network(interface))
 }

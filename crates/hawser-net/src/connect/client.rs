@@ -1,13 +1,13 @@
 //! The dialling end of the handshake, and what its attempts learn about the peer's host.
 //!
-//! An RDMA route's handshake runs over TCP, to whichever of the peer's addresses answers first. No route counts as
+//! An RDMA route's handshake runs over TCP, to whichever of the peer's addresses answers first, or else over
+//! datagrams. No route counts as
 //! working until a full-sized packet has crossed it each way, since a switch with too small an MTU lets a bare
 //! handshake through.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
-use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -23,11 +23,10 @@ use super::handshake::{self, Hello, Refusal, Reply, Secret, Service, Transcript}
 use super::happy_eyeballs::Stopwatch;
 use super::inventory::Inventory;
 use super::set_up::Doubt;
-use super::stream::HandshakeStream;
+use super::stream::{Carrier, HandshakeStream};
 use crate::executor::{no_answer, ready, timeout};
 use crate::lane::Lane;
-use crate::rail::NewPath;
-use crate::verbs::{CONGESTED_PROBE_TIMEOUT, Connection, Pairing, PortPair};
+use crate::verbs::QueuePairInfo;
 
 /// Allows for one lost SYN.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -38,16 +37,19 @@ const PADDING_IS_LATE: Duration = Duration::from_millis(500);
 const PADDING_TIMEOUT: Duration = Duration::from_secs(3);
 /// A listener that many ranks dial at once drops those whose hellos are late.
 const MAX_HANG_UPS: usize = 8;
-/// How often a probe that is overdue makes sure that its completion is not merely unpolled.
-const PROBE_SLICE: Duration = Duration::from_millis(50);
 /// What every IP network must carry.
 const SMALL_SEGMENT_BYTES: u16 = 536;
 
-/// A route, with all that is needed to connect over it.
-#[derive(Clone, Copy)]
-pub(super) enum RouteSpec {
-    Rdma(PortPair),
-    Tcp { to: IpAddr, small_packets: bool },
+/// How much a route must prove.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effort {
+    /// Nothing is known to be wrong.
+    First,
+    Recovery,
+    /// A working path is to be given up for it.
+    Failback,
+    /// That it loses no packets.
+    Trial,
 }
 
 /// What the attempts of one dial share.
@@ -56,16 +58,15 @@ pub(super) struct Client {
     pub peer: Peer,
     /// The peer's rank in its own job, and that job's secret.
     rank: u32,
-    secret: Secret,
+    pub secret: Secret,
     pub incarnation: u32,
-    port: u16,
+    pub ours: Arc<Inventory>,
+    pub theirs: Address,
+    pub is_promotion: bool,
     /// The likeliest first.
     pub ips: Vec<IpAddr>,
     /// Addresses that are excluded from data, and only show whether the peer lives.
     pub spare_ips: Vec<IpAddr>,
-    far_ports: Vec<String>,
-    /// Our own address, if it is not the published one.
-    update: Vec<u8>,
     responses: Mutex<Responses>,
 }
 
@@ -81,13 +82,6 @@ pub(super) struct Responses {
     pub refused_by_host: bool,
     /// Addresses that small packets reach, while a full one is overdue.
     pub black_holes: Vec<IpAddr>,
-}
-
-/// A route that works. Only the confirmation is left to send, which makes it a path.
-pub(super) struct Unconfirmed {
-    stream: HandshakeStream,
-    small_packets: bool,
-    rdma: Option<(Pairing, Connection)>,
 }
 
 impl Shared {
@@ -115,11 +109,11 @@ impl Shared {
             // Each of two jobs numbers the other's ranks after its own, so both would be odd. The job ids break the
             // tie.
             incarnation: incarnation ^ u32::from(name.job < self.processes.job()),
-            port: theirs.port,
+            ours,
+            theirs: theirs.clone(),
+            is_promotion: false,
             ips,
             spare_ips,
-            far_ports: theirs.rdma.iter().map(|port| port.name.clone()).collect(),
-            update: ours.address.update(),
             responses: Mutex::default(),
         }
     }
@@ -130,18 +124,9 @@ impl Client {
         self.responses.lock().expect("no thread panics with the lock")
     }
 
-    /// Runs the handshake over one route, up to the confirmation.
-    pub async fn attempt(
-        &self,
-        spec: RouteSpec,
-        probes: usize,
-        mut watch: Stopwatch,
-    ) -> io::Result<Unconfirmed> {
-        if self.responses().is_full {
-            return Err(io::ErrorKind::ResourceBusy.into());
-        }
-        let nonce = handshake::nonce()?;
-        let refused = |refusal| match refusal {
+    /// The queue pair that the peer has made, if it was asked for one, or its refusal as an error.
+    pub fn answer_in(&self, reply: Reply) -> io::Result<Option<QueuePairInfo>> {
+        reply.answer.map_err(|refusal| match refusal {
             Refusal::Full => {
                 self.responses().is_full = true;
                 io::ErrorKind::ResourceBusy.into()
@@ -149,59 +134,25 @@ impl Client {
             Refusal::Failed(reason) => io::Error::other(format!("refused: {reason}")),
             Refusal::OutOfMemory => io::ErrorKind::OutOfMemory.into(),
             Refusal::NotYet { .. } => unreachable!("the exchange waits for the next reply"),
-        };
-        match spec {
-            RouteSpec::Tcp { to, small_packets } => {
-                let service = Service::Tcp { small_packets };
-                let (stream, reply) = self.send_hello(vec![to], service, nonce, &watch).await?;
-                reply.answer.map_err(refused).and(Ok(Unconfirmed { stream, small_packets, rdma: None }))
-            }
-            RouteSpec::Rdma(PortPair { pairing, .. }) => {
-                watch.extend_grace();
-                watch.pause();
-                // The queue pair is ready first, because a busy listener does not wait long for the hello.
-                let connection = self.shared.begin_connection(pairing.near.port).await?;
-                let service = Service::Rdma(pairing, connection.identity);
-                let (stream, reply) = self.send_hello(self.ips.clone(), service, nonce, &watch).await?;
-                let far = reply.answer.map_err(refused)?.ok_or_else(handshake::not_authenticated)?;
-                watch.pause();
-                let call = connection.dial(pairing, &self.shared.fabric, far, nonce);
-                let connection = self.shared.connect_pair(pairing, call, &mut watch).await?;
-                let connection = self.await_probe(connection, probes, &watch).await?;
-                Ok(Unconfirmed { stream, small_packets: false, rdma: Some((pairing, connection)) })
-            }
-        }
-    }
-
-    /// A rank that is busy under the engine's lock polls nothing, and that is not the route's fault.
-    async fn await_probe(
-        &self,
-        connection: Connection,
-        probes: usize,
-        watch: &Stopwatch,
-    ) -> io::Result<Connection> {
-        let port = connection.port();
-        let mut probe = pin!(connection.probe(probes, || watch.stop()));
-        loop {
-            if port.is_congested() {
-                watch.extend_grace_to(CONGESTED_PROBE_TIMEOUT);
-            }
-            watch.run();
-            if let Some(outcome) = timeout(PROBE_SLICE, &mut probe).await {
-                return outcome;
-            }
-            watch.pause();
-            self.shared.await_poll().await;
-        }
+        })
     }
 
     /// A handshake that makes no path.
     pub async fn ask(&self, service: Service) -> io::Result<(HandshakeStream, Reply)> {
-        self.send_hello(self.ips.clone(), service, handshake::nonce()?, &Stopwatch::default()).await
+        self.ask_with(service, &Stopwatch::default()).await
+    }
+
+    /// The `watch` stands still while the peer's kernel has answered and its process has not.
+    pub async fn ask_with(
+        &self,
+        service: Service,
+        watch: &Stopwatch,
+    ) -> io::Result<(HandshakeStream, Reply)> {
+        self.send_hello(self.ips.clone(), service, handshake::nonce()?, watch).await
     }
 
     /// Exchanges a hello and a reply over the first of `ips` that leads to the peer.
-    async fn send_hello(
+    pub async fn send_hello(
         &self,
         mut ips: Vec<IpAddr>,
         service: Service,
@@ -209,20 +160,36 @@ impl Client {
         watch: &Stopwatch,
     ) -> io::Result<(HandshakeStream, Reply)> {
         use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
-        let (is_rdma, mut hang_ups) = (matches!(service, Service::Rdma(..)), 0);
+        // For these the connection is only a messenger, and what becomes of it says nothing of the route.
+        let (is_aside, mut hang_ups) = (matches!(service, Service::Rdma { .. } | Service::Poll), 0);
         loop {
             watch.run();
-            let (stream, ip) =
-                self.connect(&ips, matches!(service, Service::Tcp { small_packets: true })).await?;
+            let (carrier, ip) = match service {
+                Service::Rdma { .. } => self.find_carrier(&ips).await?,
+                _ => {
+                    let (stream, ip) =
+                        self.connect(&ips, matches!(service, Service::Tcp { small_packets: true })).await?;
+                    (Carrier::Tcp(stream), Some(ip))
+                }
+            };
             watch.extend_grace();
-            ips.retain(|other| *other != ip);
-            if is_rdma {
+            if is_aside {
                 watch.pause();
             }
-            match self.exchange(stream, ip, service, nonce, watch).await {
-                // That says nothing of the RDMA route, which would lose to TCP for it.
+            let is_padded =
+                matches!(service, Service::Tcp { small_packets: false }) && self.shared.pads_handshakes;
+            let padding_bytes = match &carrier {
+                Carrier::Tcp(stream) if is_padded && !ip.is_some_and(|ip| ip.is_loopback()) => {
+                    tcp::send_queue(stream)?.segment_bytes
+                }
+                _ => 0,
+            };
+            let outcome = self.exchange(carrier, service, nonce, padding_bytes, watch).await;
+            let Some(ip) = ip else { return outcome };
+            ips.retain(|other| *other != ip);
+            match outcome {
                 Err(error)
-                    if is_rdma
+                    if is_aside
                         && matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset)
                         && hang_ups < MAX_HANG_UPS =>
                 {
@@ -235,19 +202,22 @@ impl Client {
         }
     }
 
-    async fn exchange(
+    pub async fn exchange(
         &self,
-        stream: TcpStream,
-        ip: IpAddr,
+        carrier: Carrier,
         service: Service,
         nonce: u128,
+        padding_bytes: u16,
         watch: &Stopwatch,
     ) -> io::Result<(HandshakeStream, Reply)> {
-        let is_padded = matches!(service, Service::Tcp { small_packets: false })
-            && self.shared.pads_handshakes
-            && !ip.is_loopback();
-        let padding_bytes = if is_padded { tcp::send_queue(&stream)?.segment_bytes } else { 0 };
-        let mut stream = HandshakeStream::new(stream, Transcript::new(self.secret))?;
+        let (mut stream, update) =
+            (HandshakeStream::new(carrier, Transcript::new(self.secret))?, self.ours.address.update());
+        let padded_ip = stream
+            .tcp()
+            .filter(|_| padding_bytes > 0)
+            .map(TcpStream::peer_addr)
+            .transpose()?
+            .map(|address| address.ip());
         stream
             .send(Hello {
                 job: self.shared.processes.job(),
@@ -256,15 +226,15 @@ impl Client {
                 incarnation: self.incarnation,
                 nonce,
                 service,
-                update_bytes: self.update.len() as u16,
+                update_bytes: update.len() as u16,
                 padding_bytes,
             })
             .await?;
-        stream.send_update(&self.update).await?;
+        stream.send_update(&update).await?;
         stream.send_padding(padding_bytes).await?;
-        if is_padded
+        if let Some((socket, ip)) = stream.tcp().zip(padded_ip)
             && timeout(PADDING_IS_LATE, stream.readable()).await.is_none()
-            && (1..=padding_bytes.into()).contains(&tcp::send_queue(&stream.socket)?.bytes)
+            && (1..=padding_bytes.into()).contains(&tcp::send_queue(socket)?.bytes)
         {
             self.responses().black_holes.push(ip);
         }
@@ -278,29 +248,15 @@ impl Client {
             }
         };
         self.shared.learn(self.peer, stream.receive_update(reply.update_bytes).await?);
-        if is_padded {
-            self.responses().black_holes.push(ip);
+        if padding_bytes > 0 {
+            self.responses().black_holes.extend(padded_ip);
             let padding = timeout(PADDING_TIMEOUT, stream.receive_padding(padding_bytes))
                 .await
                 .ok_or_else(no_answer)?;
-            self.responses().black_holes.retain(|other| *other != ip);
+            self.responses().black_holes.retain(|other| Some(*other) != padded_ip);
             padding?;
         }
         Ok((stream, reply))
-    }
-
-    pub async fn confirm(
-        &self,
-        Unconfirmed { mut stream, small_packets, rdma }: Unconfirmed,
-    ) -> io::Result<NewPath> {
-        let Some((Pairing { near, far, .. }, connection)) = rdma else {
-            stream.send(()).await?;
-            return self.shared.tcp_path(self.peer, self.incarnation, stream.socket, small_packets);
-        };
-        stream.send(&self.shared.inventory().address.rdma[usize::from(near.port)].name).await?;
-        stream.await_receipt().await?;
-        let far_port = &self.far_ports[usize::from(far.port)];
-        Ok(self.shared.rdma_path(self.peer, self.incarnation, near.port.into(), far_port, connection))
     }
 
     /// Connects to whichever of `ips` accepts first.
@@ -308,7 +264,7 @@ impl Client {
         let (mut untried, mut pending, mut last_error) = (ips.iter(), Vec::new(), None);
         loop {
             if let Some(&ip) = untried.next() {
-                match begin_connecting(SocketAddr::new(ip, self.port), small_packets) {
+                match begin_connecting(SocketAddr::new(ip, self.theirs.port), small_packets) {
                     Ok(stream) => pending.push((stream, ip)),
                     Err(error) => {
                         last_error = Some(self.note_refusal(ip, error));

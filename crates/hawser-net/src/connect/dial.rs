@@ -1,6 +1,6 @@
 //! A dial: listing the routes to a peer, and trying them in parallel.
 //!
-//! RDMA routes rank before TCP, and TCP in small packets is the last resort. Only the best route that works is
+//! TCP in small packets is the last resort. Only the best route that works is
 //! confirmed, so the peer never sees the others as paths.
 
 use std::io;
@@ -10,27 +10,21 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 
 use super::Shared;
-use super::address::{self, Address};
-use super::client::{Client, RouteSpec};
+use super::address::Address;
+use super::client::{Client, Effort};
 use super::handshake::Service;
 use super::happy_eyeballs::{Stopwatch, race};
 use super::inventory::Inventory;
+use super::kinds::RouteSpec;
 use crate::executor::sleep;
 use crate::rail::{ConnectorEvent, DialResult, NewPath, PeerStatus};
 use crate::route::{Dial, Purpose, Route, RouteFailure};
-use crate::verbs::{PROBES_TO_FIND_LOSS, PortPair, mismatch, pairings, stripes};
+use crate::verbs::{PortPair, mismatch, pairings, stripes};
 use crate::{Mismatch, Notice};
 
-/// How long the best route has to itself when nothing is known to be wrong.
-const TCP_HEAD_START: Duration = Duration::from_millis(100);
-const RDMA_HEAD_START: Duration = Duration::from_millis(400);
-/// Every other RDMA route has this long, which is ample for a probe, so that a dial makes few queue pairs in vain.
-const RDMA_STAGGER: Duration = Duration::from_millis(50);
 /// Eight rails make 56 pairs of ports that are not twins. Later dials try those that this leaves out.
 const MAX_ALTERNATIVES: usize = 8;
 const LONGEST_WAIT_FOR_START: Duration = Duration::from_millis(500);
-/// A route that has failed must pass more than one probe before a working path is given up for it.
-const PROBES_TO_FAIL_BACK: usize = 4;
 
 impl Shared {
     pub(super) async fn dial(self: &Arc<Self>, mut dial: Dial) -> ConnectorEvent {
@@ -50,11 +44,11 @@ impl Shared {
             }
         };
         let pairs = pairings(&ours.address.rdma, &theirs.rdma, ours.address.host <= theirs.host);
-        let mut specs = Vec::from_iter(pairs.iter().copied().map(RouteSpec::Rdma));
-        if ours.address.tcp && theirs.tcp {
-            let ips = self.ips_of(peer, &ours, &theirs).into_iter();
-            specs.extend(ips.map(|to| RouteSpec::Tcp { to, small_packets: false }));
-        }
+        let mut client = self.client(peer, dial.incarnation, &theirs);
+        // The routes are named by their places in this inventory.
+        (client.ours, client.is_promotion) =
+            (Arc::clone(&ours), matches!(dial.purpose, Purpose::Promote { .. }));
+        let specs = client.list_routes(&pairs, dial.prefers_connection);
         if specs.is_empty() {
             let reason = nothing_in_common(&ours.address, &theirs);
             return match dial.purpose {
@@ -71,21 +65,27 @@ impl Shared {
         let mut order =
             Vec::from_iter(dial.order(&theirs.host, &routes).into_iter().map(|index| specs[index]));
         let mut room = 0..MAX_ALTERNATIVES;
-        order.retain(|spec| {
-            !matches!(spec, RouteSpec::Rdma(pair) if pair.is_alternative) || room.next().is_some()
-        });
-        let is_first = matches!(dial.purpose, Purpose::Connect { suspect: None, .. });
-        let (client, is_needed) =
-            (self.client(peer, dial.incarnation, &theirs), matches!(dial.purpose, Purpose::Connect { .. }));
-        let probes = if is_needed { 1 } else { PROBES_TO_FAIL_BACK };
+        order.retain(|spec| !spec.is_alternative() || room.next().is_some());
+        let is_needed = matches!(dial.purpose, Purpose::Connect { .. });
+        let is_first =
+            matches!(dial.purpose, Purpose::Connect { suspect: None, .. } | Purpose::Promote { .. });
+        let effort = match (is_first, is_needed) {
+            (true, _) => Effort::First,
+            (false, true) => Effort::Recovery,
+            (false, false) => Effort::Failback,
+        };
+        let place = client.is_promotion.then(|| self.places.try_take_for_promotion(peer));
+        if matches!(place, Some(None)) {
+            order.clear();
+        }
         let mut loss = None;
         if let Some(index) = dial.route_on_trial(&routes) {
-            match client.attempt(specs[index], PROBES_TO_FIND_LOSS, Stopwatch::default()).await {
+            match client.attempt(specs[index], Effort::Trial, Stopwatch::default()).await {
                 Ok(_) => order.clear(),
                 Err(cause) => loss = Some((&specs[index], cause)),
             }
         }
-        let race = client.race(&order, is_first, probes);
+        let race = client.race(&order, effort);
         let outcome = if is_first {
             self.crossings.dial(peer, client.incarnation, race).await
         } else {
@@ -113,21 +113,15 @@ impl Shared {
         );
         if is_needed && path.is_none() {
             let small = responses.black_holes.iter().map(|&to| RouteSpec::Tcp { to, small_packets: true });
-            (_, path) = client.race(&Vec::from_iter(small), true, probes).await;
+            (_, path) = client.race(&Vec::from_iter(small), Effort::First).await;
         }
-        let is_expected = |spec: &&RouteSpec| match **spec {
-            // If no TCP connection could carry its handshake, the RDMA route itself is untried.
-            RouteSpec::Rdma(pair) => pair.reach.is_sure() && !pair.is_alternative && responses.accepted,
-            RouteSpec::Tcp { to, .. } => {
-                ours.interface_towards(to).is_some_and(address::leads_to_other_hosts)
-            }
-        };
+        let is_expected = |spec: &&RouteSpec| spec.is_expected(&ours, responses.accepted);
         let expected = specs.iter().filter(is_expected).map(|spec| spec.route(&ours, &theirs));
         let expected = expected.filter(|route| !lacks_memory.contains(route)).collect();
         let is_full = client.responses().is_full;
         let peer_status = if is_full { PeerStatus::Full } else { client.peer_status(is_needed).await };
         let stripe_routes = self.stripe_routes(&ours, &theirs, &specs, &pairs);
-        if path.is_some() && pairs.is_empty() {
+        if path.as_ref().is_some_and(|path| path.route.is_tcp()) && pairs.is_empty() {
             self.tell_of_mismatch(&ours.address, &theirs);
         }
         ConnectorEvent::Dialled(Box::new(DialResult {
@@ -170,7 +164,7 @@ impl Shared {
         specs: &[RouteSpec],
         pairs: &[PortPair],
     ) -> Vec<Route> {
-        if !pairs.is_empty() {
+        if specs.iter().any(|spec| matches!(spec, RouteSpec::Rdma(_))) {
             let equals = stripes(pairs, &ours.address.rdma, &theirs.rdma);
             return equals.into_iter().map(|pair| RouteSpec::Rdma(pair).route(ours, theirs)).collect();
         }
@@ -207,38 +201,17 @@ impl Shared {
 }
 
 impl Client {
-    /// Returns why each route that was preferred to the path's has failed, and the path. With `is_first`, nothing
-    /// is known to be wrong.
-    async fn race(
-        &self,
-        specs: &[RouteSpec],
-        is_first: bool,
-        probes: usize,
-    ) -> (Vec<io::Error>, Option<NewPath>) {
-        let head_start = |(index, spec): (usize, &RouteSpec)| match (spec, is_first && index == 0) {
-            (RouteSpec::Rdma(_), true) => (*spec, RDMA_HEAD_START),
-            (RouteSpec::Rdma(_), false) => (*spec, RDMA_STAGGER),
-            (RouteSpec::Tcp { .. }, true) => (*spec, TCP_HEAD_START),
-            (RouteSpec::Tcp { .. }, false) => (*spec, Duration::ZERO),
+    /// Returns why each route that was preferred to the path's has failed, and the path.
+    async fn race(&self, specs: &[RouteSpec], effort: Effort) -> (Vec<io::Error>, Option<NewPath>) {
+        let head_start = |(index, spec): (usize, &RouteSpec)| {
+            (*spec, spec.head_start(effort == Effort::First && index == 0))
         };
         let specs = specs.iter().enumerate().map(head_start).collect();
-        let (mut errors, winner) = race(specs, |spec, watch| self.attempt(spec, probes, watch)).await;
+        let (mut errors, winner) = race(specs, |spec, watch| self.attempt(spec, effort, watch)).await;
         // A lesser route may have come just as the peer had room again.
         let Some(unconfirmed) = winner.filter(|_| !self.responses().is_full) else { return (errors, None) };
         let path = self.confirm(unconfirmed).await.map_err(|cause| errors.push(cause)).ok();
         (errors, path)
-    }
-}
-
-impl RouteSpec {
-    fn route(&self, ours: &Inventory, theirs: &Address) -> Route {
-        match *self {
-            Self::Rdma(pair) => {
-                let [near, far] = pair.ports(&ours.address.rdma, &theirs.rdma);
-                Route::rdma(&near.name, &far.name)
-            }
-            Self::Tcp { to, small_packets } => ours.tcp_route(to, small_packets),
-        }
     }
 }
 
@@ -277,8 +250,8 @@ mod tests {
             me: Peer(0),
             local_rank: 0,
             host: "host".into(),
-            tcp: false,
-            rdma: false,
+            transports: Default::default(),
+            remote_peers: 0,
             devices: Default::default(),
             fabric: Default::default(),
             ports: hawser_boot::PortRange(0..=0),
@@ -318,7 +291,13 @@ mod tests {
         let network = network_without_transports();
         let is_final = |purpose| {
             let shared = network.out_of_band().unwrap().0;
-            let dial = Dial { peer: Peer(1), incarnation: 3, purpose, health: Default::default() };
+            let dial = Dial {
+                peer: Peer(1),
+                incarnation: 3,
+                purpose,
+                health: Default::default(),
+                prefers_connection: false,
+            };
             matches!(block_on(async move { shared.dial(dial).await }), ConnectorEvent::NoTransport { .. })
         };
         let connect = |suspect| Purpose::Connect { suspect, strikes: Default::default() };

@@ -5,7 +5,7 @@
 //! replayed, and a listener sends nothing to an unauthenticated client. What follows is not encrypted.
 //!
 //! An end whose address has changed since it was published sends the new one after its first block. For a TCP path,
-//! each end then adds a full-sized packet of padding. The confirmation of an RDMA path names the dialler's port.
+//! each end then adds a full-sized packet of padding. The confirmation of any other path names the dialler's port.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -22,7 +22,7 @@ use crate::verbs::{Pairing, QueuePairInfo};
 const BODY_BYTES: usize = 160;
 pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
 /// Seeds every chain of seals, so that ends with another protocol version or byte order fail to authenticate.
-const PROTOCOL: u32 = 7;
+const PROTOCOL: u32 = 8;
 pub(super) const UPDATE_BYTES_PER_BLOCK: usize = BODY_BYTES - 2;
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
@@ -51,7 +51,16 @@ pub(super) enum Service {
     Tcp {
         small_packets: bool,
     },
-    Rdma(Pairing, QueuePairInfo),
+    /// One that `is_promotion` would only replace datagrams.
+    Rdma {
+        pairing: Pairing,
+        pair: QueuePairInfo,
+        is_promotion: bool,
+    },
+    /// The stream of datagrams that carries the handshake becomes the path.
+    Datagrams,
+    /// The listener answers once its rails have been polled.
+    Poll,
     OutOfBand,
     /// The two ends only tell each other their addresses.
     AddressUpdate,
@@ -242,7 +251,7 @@ mod tests {
             to,
             incarnation,
             nonce: u128::MAX,
-            service: Service::Rdma(pairing, identity),
+            service: Service::Rdma { pairing, pair: identity, is_promotion: true },
             padding_bytes: u16::MAX,
             update_bytes: u16::MAX,
         });

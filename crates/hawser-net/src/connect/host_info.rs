@@ -6,11 +6,14 @@
 use std::io;
 use std::net::IpAddr;
 
+use hawser_boot::Transports;
 use hawser_sys::interfaces::Interface;
 use serde::{Deserialize, Serialize};
 
 use super::address::{self, Address, share_prefix};
+use super::sockets::ofi_pairs;
 use super::{Endpoint, EndpointConfig};
+use crate::route::Datagrams;
 use crate::verbs::{Mismatch, PortInfo, mismatch, pairings};
 
 /// With its headers, a packet of this size crosses any Ethernet.
@@ -21,6 +24,8 @@ const SMALL_MTU_BYTES: u16 = 1024;
 pub enum RailEnd {
     /// As in `mlx5_0:1`.
     Port(String),
+    /// A device that libfabric drives.
+    Fabric(String),
     Interface(String, IpAddr),
     /// For hosts that share no subnet: whichever address answers.
     AnyTcp,
@@ -29,7 +34,7 @@ pub enum RailEnd {
 impl RailEnd {
     pub fn name(&self) -> &str {
         match self {
-            Self::Port(name) | Self::Interface(name, _) => name,
+            Self::Port(name) | Self::Fabric(name) | Self::Interface(name, _) => name,
             Self::AnyTcp => "TCP",
         }
     }
@@ -56,6 +61,13 @@ pub struct UsablePort {
     pub traffic_class: u8,
 }
 
+/// An endpoint of libfabric that a job would open.
+#[derive(Serialize)]
+pub struct FabricEndpoint<'a> {
+    pub provider: &'a str,
+    pub device: &'a str,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostInfo {
     address: Address,
@@ -69,6 +81,8 @@ pub struct HostInfo {
 impl HostInfo {
     /// Opens each port in turn, and leaves out those that a job would fail to open.
     pub fn take(config: &EndpointConfig) -> io::Result<Self> {
+        // As in a job that is large enough for datagrams.
+        let config = &EndpointConfig { remote_peers: usize::MAX, ..config.clone() };
         let Endpoint { inventory, found, .. } = Endpoint::open(config.clone())?;
         let class_if_usable = |index| {
             let port = inventory
@@ -95,6 +109,21 @@ impl HostInfo {
         })
     }
 
+    pub fn fabric_endpoints(&self) -> impl Iterator<Item = FabricEndpoint<'_>> {
+        let sockets = self.address.sockets.iter().filter(|socket| socket.kind == Datagrams::Ofi);
+        sockets.map(|socket| FabricEndpoint { provider: &socket.provider, device: &socket.name })
+    }
+
+    /// Whether that port has opened a queue pair for unreliable datagrams.
+    pub fn has_datagrams(&self, port: &str) -> bool {
+        self.address.socket(Datagrams::Ud, port).is_some()
+    }
+
+    fn interfaces(&self) -> Vec<Interface> {
+        let interface = |(name, address, prefix_bits)| Interface { name, address, prefix_bits };
+        self.interfaces.iter().cloned().map(interface).collect()
+    }
+
     /// The addresses at which peers may send data over TCP, the best first, each with its interface.
     pub fn tcp_addresses(&self) -> impl Iterator<Item = (&str, IpAddr)> {
         self.address.ips.iter().filter(|_| self.address.tcp).filter_map(|&ip| {
@@ -102,9 +131,16 @@ impl HostInfo {
         })
     }
 
-    /// Our end and theirs of each rail, RDMA first. No port is in two.
+    /// Our end and theirs of each rail, TCP last. No port is in two.
     pub fn rails_to(&self, far: &Self) -> Vec<([RailEnd; 2], Reachability)> {
-        let mut rails = self.rdma_rails_to(far);
+        let twins = ofi_pairs(&self.address, &self.interfaces(), &far.address)
+            .into_iter()
+            .filter(|pair| pair.is_sure);
+        let ends = twins.map(|pair| {
+            pair.ends(&self.address, &far.address).map(|socket| RailEnd::Fabric(socket.name.clone()))
+        });
+        let mut rails = Vec::from_iter(ends.map(|ends| (ends, Reachability::Sure)));
+        rails.extend(self.rdma_rails_to(far));
         if self.address.tcp && far.address.tcp {
             let shared = self.subnets_shared_with(far);
             let any = shared.is_empty().then_some([RailEnd::AnyTcp, RailEnd::AnyTcp]);
@@ -139,8 +175,7 @@ impl HostInfo {
     }
 
     fn subnets_shared_with(&self, far: &Self) -> Vec<[RailEnd; 2]> {
-        let interface = |(name, address, prefix_bits)| Interface { name, address, prefix_bits };
-        let ours = Vec::from_iter(self.interfaces.iter().cloned().map(interface));
+        let ours = self.interfaces();
         let mut shared: Vec<[RailEnd; 2]> = Vec::new();
         for ip in address::to_dial(&ours, &far.address.ips) {
             let near = ours.iter().find(|own| share_prefix(own.address, ip, own.prefix_bits));
@@ -162,13 +197,21 @@ impl HostInfo {
 impl Endpoint {
     /// An endpoint that can use only this one rail, so that a fault shows instead of causing a failover.
     pub fn open_on(mut config: EndpointConfig, outlet: &RailEnd) -> io::Result<Self> {
-        (config.rdma, config.tcp) = (outlet.is_port(), !outlet.is_port());
+        let (allowed, none) = (config.transports, Transports::default());
+        config.transports = match outlet {
+            RailEnd::Port(_) => Transports { rdma: !allowed.ud, ud: allowed.ud, ..none },
+            RailEnd::Fabric(_) => Transports { ofi: true, ..none },
+            RailEnd::Interface(..) | RailEnd::AnyTcp => Transports { tcp: true, ..none },
+        };
         if let RailEnd::Port(name) = outlet {
             config.devices.keep_to_port(name);
         }
         let mut endpoint = Self { pads_handshakes: false, ..Self::open(config)? };
         let address = &mut endpoint.inventory.address;
         address.spare_ips.clear();
+        for socket in address.sockets.iter_mut().filter(|socket| socket.kind == Datagrams::Ofi) {
+            socket.carries_data = *outlet == RailEnd::Fabric(socket.name.clone());
+        }
         match outlet {
             RailEnd::Port(name) if !address.rdma.iter().map(|port| &port.name).eq([name]) => {
                 return Err(io::Error::other(format!("{name} is down, or cannot be opened")));

@@ -33,7 +33,7 @@ pub(super) struct DeviceWatch {
 }
 
 fn port_names(config: &EndpointConfig) -> Vec<String> {
-    if config.rdma { verbs::port_names() } else { Vec::new() }
+    if config.uses_ports() { verbs::port_names() } else { Vec::new() }
 }
 
 impl DeviceWatch {
@@ -84,20 +84,24 @@ impl Shared {
     fn close_device(&self, device: &Arc<Device>) {
         let (mut next, mut events) = (Inventory::clone(&self.inventory()), Vec::new());
         next.adapters.close(device);
-        for (index, port) in next.ports.iter_mut().enumerate() {
-            if port.take_if(|port| Arc::ptr_eq(&port.candidate.device, device)).is_some() {
+        for index in 0..next.ports.len() {
+            if let Some(port) = next.ports[index].take_if(|port| Arc::ptr_eq(&port.candidate.device, device))
+            {
                 events.push(ConnectorEvent::Rail { index: rail_of(index), rail: None });
+                events.extend(next.close_ud_socket(&port.candidate.name));
             }
         }
         self.publish(next, events);
     }
 
-    fn add_live(&self, mut next: Inventory, config: &EndpointConfig, live: &[Interface]) {
-        let mut events = Vec::from_iter(next.add_live(config, &self.locality, live).rail);
+    fn add_live(self: &Arc<Self>, mut next: Inventory, config: &EndpointConfig, live: &[Interface]) {
+        let found = next.add_live(config, &self.locality, live);
+        let mut events = Vec::from_iter(found.rail);
         if next.address != self.inventory().address {
             next.address.version += 1;
             events.push(ConnectorEvent::NewRoutes(None));
         }
         self.publish(next, events);
+        found.sockets.into_iter().for_each(|index| self.serve_socket(index));
     }
 }

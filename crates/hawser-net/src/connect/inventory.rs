@@ -16,6 +16,8 @@ use hawser_sys::locality::Locality;
 use super::adapters::{self, Adapters};
 use super::address::{self, Address, share_prefix};
 use super::{EndpointConfig, Shared, rail_of};
+use crate::datagram::Socket;
+use crate::ofi::{self, Discovery};
 use crate::rail::{ConnectorEvent, device_removed};
 use crate::route::Route;
 use crate::verbs::{self, Candidate, Port, PortInfo, VerbsRail};
@@ -29,6 +31,10 @@ pub(super) struct Inventory {
     pub interfaces: Vec<Interface>,
     /// In the order of `address.rdma`. `None` while the device is gone.
     pub ports: Vec<Option<LocalPort>>,
+    /// In the order of `address.sockets`, likewise.
+    pub sockets: Vec<Option<Arc<Socket>>>,
+    /// The adapters that libfabric drives, named as ports are.
+    fabric_ports: Vec<String>,
     pub adapters: Adapters,
     for_tcp: Vec<Interface>,
     listens_on_ipv6: bool,
@@ -44,6 +50,8 @@ pub(super) struct Found {
     /// The rank's first rail, for the network.
     pub rail: Option<ConnectorEvent>,
     pub notices: Vec<String>,
+    /// The sockets that have been opened.
+    pub sockets: Vec<usize>,
 }
 
 /// How many of the ports are as fast as any. The others are only for failover.
@@ -76,27 +84,56 @@ fn add_new<'a>(known: &mut Vec<Interface>, found: impl Iterator<Item = &'a Inter
 
 impl Inventory {
     pub fn empty(config: &EndpointConfig, port: u16, listens_on_ipv6: bool) -> Self {
-        let (host, tcp) = (config.host.clone(), config.tcp);
-        let address =
-            Address { host, port, ips: Vec::new(), spare_ips: Vec::new(), tcp, rdma: Vec::new(), version: 0 };
+        let address = Address {
+            host: config.host.clone(),
+            port,
+            ips: Vec::new(),
+            spare_ips: Vec::new(),
+            tcp: config.transports.tcp,
+            rdma: Vec::new(),
+            connects: config.transports.rdma,
+            sockets: Vec::new(),
+            version: 0,
+        };
         Self {
             address,
             interfaces: Vec::new(),
             ports: Vec::new(),
+            sockets: Vec::new(),
+            fabric_ports: Vec::new(),
             adapters: Adapters::default(),
             for_tcp: Vec::new(),
             listens_on_ipv6,
         }
     }
 
+    /// The first [`Self::add_live`], and libfabric, whose devices are listed only once.
+    pub fn add_first(&mut self, config: &EndpointConfig, locality: &Locality, live: &[Interface]) -> Found {
+        let Discovery { mut offerings, obstacle } = ofi::discover(config, locality, live);
+        let adapters = offerings.iter().filter(|offering| offering.ip.is_none());
+        self.fabric_ports = adapters.map(|offering| format!("{}:1", offering.device)).collect();
+        let mut found = self.add_live(config, locality, live);
+        let mut allowed = adapters::choose(&config.devices, self.fabric_ports.iter(), live).0.into_iter();
+        offerings.retain(|offering| match offering.ip {
+            Some(ip) => ip.is_loopback() || self.for_tcp.iter().any(|interface| interface.address == ip),
+            None => allowed.next() == Some(true),
+        });
+        // Verbs drives Omni-Path too, and nobody has asked for more.
+        let is_missed = config.transports.ofi || self.ports.is_empty();
+        let obstacle = self.open_ofi_sockets(offerings).or(obstacle).filter(|_| is_missed);
+        found.notices.extend(obstacle.map(|obstacle| format!("{obstacle}, so it is not used")));
+        found
+    }
+
     /// Adds what is up and the user allows, the best first.
     pub fn add_live(&mut self, config: &EndpointConfig, locality: &Locality, live: &[Interface]) -> Found {
         let mut ports =
-            if config.rdma { self.adapters.live_ports(config, locality, live) } else { Vec::new() };
-        let (allowed, mut notices) =
-            adapters::choose(&config.devices, ports.iter().map(|port| &port.name), live);
+            if config.uses_ports() { self.adapters.live_ports(config, locality, live) } else { Vec::new() };
+        let names = ports.iter().map(|port| &port.name).chain(&self.fabric_ports);
+        let (mut allowed, mut notices) = adapters::choose(&config.devices, names, live);
+        allowed.drain(ports.len()..ports.len() + self.fabric_ports.len());
         // With RDMA turned off, a list of ports is expected to name nothing.
-        notices.retain(|_| config.rdma);
+        notices.retain(|_| config.uses_ports());
         let mut allowed = allowed.into_iter();
         ports.retain(|_| allowed.next() == Some(true));
         notices.extend(ports.iter_mut().flat_map(|port| port.keep_to(&config.fabric)));
@@ -115,7 +152,7 @@ impl Inventory {
         }
 
         let mut first = None;
-        if self.open_ports().next().is_none() && !ports.is_empty() {
+        if config.transports.rdma && self.open_ports().next().is_none() && !ports.is_empty() {
             first = open_first(&mut ports, config.local_rank);
             notices.extend(verbs::memlock_notice(first.is_some()));
         }
@@ -134,7 +171,11 @@ impl Inventory {
         verbs::set_preferences(&mut self.address.rdma, config.local_rank);
         let rail =
             first.map(|(name, rail)| self.note_open(self.index_of(&name).expect("it was added"), rail));
-        Found { rail, notices }
+        Found { rail, notices, sockets: self.open_ud_sockets(config) }
+    }
+
+    pub fn count_fastest(&self) -> usize {
+        count_fastest(&self.address.rdma)
     }
 
     fn index_of(&self, port: &str) -> Option<usize> {
@@ -156,7 +197,7 @@ impl Inventory {
     }
 
     pub fn open_rail(&self, index: usize) -> io::Result<VerbsRail> {
-        verbs::open_rail(&self.port(index)?.candidate, count_fastest(&self.address.rdma))
+        verbs::open_rail(&self.port(index)?.candidate, self.count_fastest())
             .map_err(|error| io::Error::other(format!("the port's queues cannot be made: {error}")))
     }
 

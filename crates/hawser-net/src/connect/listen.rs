@@ -16,6 +16,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::Shared;
 use super::handshake::{self, BLOCK_BYTES, Hello, Transcript};
+use super::stream::{Carrier, HandshakeStream};
 use crate::executor::{ready, sleep, timeout};
 
 /// Beyond this the oldest is dropped. If that was a rank, it dials again.
@@ -126,6 +127,8 @@ fn admit(incoming: Unauthenticated, shared: &Arc<Shared>) {
     let mut transcript = Transcript::new(shared.processes.secret);
     if let Some(hello) = transcript.open::<Hello>(&incoming.block).filter(|hello| hello.to == shared.me.0) {
         let own = Arc::clone(shared);
-        shared.executor.spawn(async move { _ = own.answer(incoming.stream, transcript, hello).await });
+        if let Ok(stream) = HandshakeStream::new(Carrier::Tcp(incoming.stream), transcript) {
+            shared.executor.spawn(async move { _ = own.answer(stream, hello).await });
+        }
     }
 }

@@ -9,6 +9,8 @@
 //! | `hotplug` | Follows the devices as they come and go |
 //! | `capacity` | How many connections the host can hold |
 //! | `dial`, `happy_eyeballs` | List the routes to a peer, and try them in parallel |
+//! | `kinds` | How each kind of rail lists its routes and makes a path: all that the others need to know of it |
+//! | `sockets`, `over_datagrams` | The sockets for datagrams, and handshakes that travel over them |
 //! | `crossing` | Drops one of two dials that cross |
 //! | `handshake`, `stream` | The authenticated messages that open every connection |
 //! | `client`; `listen`, `server` | The two ends of that handshake |
@@ -18,7 +20,7 @@
 //! | `process_table`, `mpi_port` | The processes of other jobs, and `MPI_Open_port` |
 //! | `host_info` | What `hawser doctor` needs to know about a host |
 //!
-//! Rail 0 is TCP. The RDMA ports follow, in their published order.
+//! Rail 0 is TCP. The RDMA ports have the odd numbers and the sockets the even ones, in their published order.
 
 mod adapters;
 mod address;
@@ -33,12 +35,15 @@ mod happy_eyeballs;
 mod host_info;
 mod hotplug;
 mod inventory;
+mod kinds;
 mod listen;
 mod mpi_port;
 mod out_of_band;
+mod over_datagrams;
 mod process_table;
 mod server;
 mod set_up;
+mod sockets;
 mod stream;
 mod witness;
 
@@ -48,7 +53,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use hawser_boot::{DeviceChoice, Fabric, PortRange};
+use hawser_boot::{DeviceChoice, Fabric, PortRange, Transports};
 use hawser_proto::Peer;
 use hawser_sys::gpu::Gpu;
 use hawser_sys::locality::Locality;
@@ -56,12 +61,12 @@ use hawser_sys::sanitizer::note_lock;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::address::Address;
-pub(crate) use self::address::share_prefix;
+pub(crate) use self::address::{leads_to_other_hosts, share_prefix};
 pub(crate) use self::capacity::PortCapacity;
 use self::crossing::Crossings;
 #[cfg(feature = "sim")]
 pub use self::fuzz::parse_handshake;
-pub use self::host_info::{HostInfo, RailEnd, Reachability, UsablePort};
+pub use self::host_info::{FabricEndpoint, HostInfo, RailEnd, Reachability, UsablePort};
 use self::hotplug::DeviceWatch;
 use self::inventory::{Found, Inventory};
 pub use self::mpi_port::MpiPort;
@@ -89,8 +94,17 @@ pub mod wire_up {
 const TCP_RAIL: usize = 0;
 
 fn rail_of(port: usize) -> usize {
-    1 + port
+    1 + 2 * port
 }
+
+fn rail_of_socket(socket: usize) -> usize {
+    2 + 2 * socket
+}
+
+/// With more peers on other hosts than this, connections to all would overflow the adapter's cache of them.
+const MOST_PEERS_ON_CONNECTIONS: usize = 256;
+/// How many of its peers a rank of a larger job then has connections to.
+const MOST_PROMOTED: usize = 64;
 
 /// Where the addresses of this job's ranks come from, and what else the launcher knows of them.
 pub trait Directory: Send + Sync {
@@ -116,9 +130,10 @@ pub struct EndpointConfig {
     /// Its place among the host's ranks, which take turns at equal ports.
     pub local_rank: usize,
     pub host: String,
-    /// Whether TCP may carry data. It carries handshakes regardless.
-    pub tcp: bool,
-    pub rdma: bool,
+    /// What may carry data. TCP carries handshakes regardless.
+    pub transports: Transports,
+    /// How many of the job's ranks are on other hosts.
+    pub remote_peers: usize,
     pub devices: DeviceChoice,
     pub fabric: Fabric,
     pub ports: PortRange,
@@ -126,6 +141,17 @@ pub struct EndpointConfig {
     pub single_node: bool,
     /// How long to keep trying when no path to a peer works.
     pub patience: Duration,
+}
+
+impl EndpointConfig {
+    /// Whether it uses verbs, in either way.
+    pub fn uses_ports(&self) -> bool {
+        self.transports.rdma || self.transports.ud
+    }
+
+    fn starts_on_datagrams(&self) -> bool {
+        self.transports.ud || self.transports.rdma && self.remote_peers > MOST_PEERS_ON_CONNECTIONS
+    }
 }
 
 /// A rank's open ports, before it knows its peers. Dials that come early wait for [`Self::start`].
@@ -150,7 +176,7 @@ impl Endpoint {
             listen::bind(config.single_node, &config.ports).map_err(cannot("listen for other ranks"))?;
         let (bound, locality) = (listener.local_addr()?, Locality::here());
         let mut inventory = Inventory::empty(&config, bound.port(), bound.is_ipv6());
-        let found = inventory.add_live(&config, &locality, &watch.interfaces);
+        let found = inventory.add_first(&config, &locality, &watch.interfaces);
         if !config.single_node {
             inventory.add_spare_addresses();
         }
@@ -165,7 +191,11 @@ impl Endpoint {
     /// For a rank that is left with TCP, and nothing else to say why: EFA, or a container that lacks the provider.
     fn unusable_port(&self) -> Option<String> {
         let Self { config, inventory, found, watch, .. } = self;
-        let is_on_tcp = config.rdma && config.tcp && !config.single_node && inventory.ports.is_empty();
+        let is_on_tcp = config.uses_ports()
+            && config.transports.tcp
+            && !config.single_node
+            && inventory.ports.is_empty()
+            && inventory.sockets.is_empty();
         (is_on_tcp && found.notices.is_empty()).then_some(())?;
         let allowed = adapters::allowed_ports(&config.devices, &watch.interfaces).into_iter();
         let port = allowed.filter(|port| hawser_sys::verbs::is_meant_for_rdma(port)).min()?;
@@ -186,6 +216,11 @@ impl Endpoint {
         self.inventory.address.port
     }
 
+    /// How many busy peers may get connections in place of datagrams, in a rank that keeps up to `limit` in all.
+    pub fn most_promoted(&self, limit: usize) -> usize {
+        if self.config.transports.rdma { limit.div_ceil(2).min(MOST_PROMOTED) } else { 0 }
+    }
+
     /// Starts to answer dials from those who hold the job's secret.
     pub fn start(self, processes: Arc<ProcessTable>, directory: Arc<dyn Directory>) -> io::Result<Network> {
         let Self { config, locality, watch, inventory, found, segment, listener, pads_handshakes } = self;
@@ -193,8 +228,10 @@ impl Endpoint {
         let rails = vec![Box::new(TcpRail::new()?) as Box<dyn Rail>];
         let (event_fd, (executor, thread)) = (EventFd::new()?, Executor::start("hawser-connect")?);
         let wait_set = WaitSet::new(event_fd.clone(), rails.iter().filter_map(|rail| rail.wait_fd()))?;
+        let (epoch, sockets) = (Instant::now(), inventory.sockets.len());
         let shared = Arc::new(Shared {
             me,
+            epoch,
             processes,
             fabric: config.fabric,
             inventory: Mutex::new(Arc::new(inventory)),
@@ -205,6 +242,7 @@ impl Endpoint {
             lookups: Workers::start("hawser-lookup", 1)?,
             out_of_band_worker: Workers::start("hawser-oob", 1)?,
             disposal: OnceLock::new(),
+            resolvers: OnceLock::new(),
             addresses: Mutex::default(),
             verified_ips: Mutex::default(),
             places: Places::default(),
@@ -218,11 +256,11 @@ impl Endpoint {
         });
         found.rail.into_iter().for_each(|rail| shared.report(rail));
         shared.executor.spawn(listen::serve(listener, Arc::clone(&shared)));
+        (0..sockets).for_each(|index| shared.serve_socket(index));
         if !config.single_node {
             shared.executor.spawn(watch.follow(Arc::clone(&shared), config));
         }
         let connector = Box::new(ThreadConnector { _thread: thread, shared, gpu_distances: Vec::new() });
-        let epoch = Instant::now();
         Ok(Network::new(me, rails, connector, patience, Box::new(move || epoch.elapsed()), Some(wait_set)))
     }
 }
@@ -230,6 +268,8 @@ impl Endpoint {
 /// What the connecting tasks share.
 struct Shared {
     me: Peer,
+    /// Of the network's clock.
+    epoch: Instant,
     processes: Arc<ProcessTable>,
     fabric: Fabric,
     inventory: Mutex<Arc<Inventory>>,
@@ -243,6 +283,8 @@ struct Shared {
     out_of_band_worker: Workers,
     /// Destroys queue pairs. It starts when it is first needed.
     disposal: OnceLock<io::Result<Workers>>,
+    /// Makes address handles where that can block. It too starts when it is first needed.
+    resolvers: OnceLock<io::Result<Workers>>,
     /// What peers have published, kept because the launcher may be out of reach when a link fails.
     addresses: Mutex<FxHashMap<Peer, Vec<u8>>>,
     /// IP addresses at which a handshake has succeeded.
@@ -406,6 +448,17 @@ impl Connector for ThreadConnector {
     fn dial(&mut self, dial: Dial) {
         let shared = Arc::clone(&self.shared);
         self.shared.executor.spawn(async move { shared.report(shared.dial(dial).await) });
+    }
+
+    fn forget(&mut self, peer: Peer) {
+        // The launcher has only the first version.
+        let mut addresses = self.shared.addresses();
+        if addresses
+            .get(&peer)
+            .is_some_and(|bytes| Address::decode(bytes).is_ok_and(|address| address.version == 0))
+        {
+            addresses.remove(&peer);
+        }
     }
 
     fn dispose(&mut self, resources: Vec<Box<dyn Send>>) {

@@ -62,7 +62,8 @@ impl Shared {
             Ok((mut stream, _)) => {
                 stream.send(()).await?;
                 stream.write(opening).await?;
-                handshake::prepare(&stream.socket).and(Ok(stream.socket))
+                let socket = stream.into_tcp()?;
+                handshake::prepare(&socket).and(Ok(socket))
             }
             Err(error) if client.peer_status(false).await == PeerStatus::Dead => {
                 Err(io::Error::new(io::ErrorKind::ConnectionRefused, error))
@@ -75,10 +76,11 @@ impl Shared {
         stream.receive::<()>().await?;
         // A client that is stopped before it sends its query must not block the serving thread.
         timeout(TIMEOUT, stream.readable()).await.ok_or_else(no_answer)?;
-        handshake::prepare(&stream.socket)?;
+        let socket = stream.into_tcp()?;
+        handshake::prepare(&socket)?;
         let shared = Arc::clone(self);
         self.out_of_band_worker
-            .run(0, move || shared.handler.get().map(|answer| answer(stream.socket)).ok_or_else(no_answer))
+            .run(0, move || shared.handler.get().map(|answer| answer(socket)).ok_or_else(no_answer))
             .await
     }
 }

@@ -219,6 +219,31 @@ pub(crate) async fn any(futures: impl IntoIterator<Item: Future<Output = bool>>)
     .await
 }
 
+pub(crate) type BoxedAttempt<'a, T> = Pin<Box<dyn Future<Output = io::Result<T>> + Send + 'a>>;
+
+/// Runs all at once, until one succeeds. If none does, the error is that of the first in the list.
+pub(crate) async fn first_success<T>(attempts: Vec<BoxedAttempt<'_, T>>) -> io::Result<T> {
+    let (mut open, mut error) = (Vec::from_iter(attempts.into_iter().enumerate()), None);
+    poll_fn(move |context| {
+        let mut success = None;
+        open.retain_mut(|(index, attempt)| {
+            let Poll::Ready(outcome) = attempt.as_mut().poll(context) else { return true };
+            match outcome {
+                Ok(value) => _ = success.get_or_insert(value),
+                Err(cause) if *index == 0 => error = Some(cause),
+                Err(_) => {}
+            }
+            false
+        });
+        match success {
+            Some(value) => Poll::Ready(Ok(value)),
+            None if open.is_empty() => Poll::Ready(Err(error.take().unwrap_or_else(no_answer))),
+            None => Poll::Pending,
+        }
+    })
+    .await
+}
+
 #[cfg(test)]
 pub(crate) fn block_on<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
     let ((executor, _thread), (sender, outcome)) = (Executor::start("hawser-test").unwrap(), oneshot());

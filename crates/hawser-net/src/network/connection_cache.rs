@@ -7,6 +7,8 @@
 //! Closing a path keeps its channel, so whichever side next has work dials again and carries on. The peer is sent a
 //! `Close` frame first, which acknowledges all that it has sent. If that is lost, the peer finds the path stalled and
 //! dials the same route again, which the user does not hear of.
+//!
+//! A path on a connectionless rail needs no place. It costs only memory, and has a far higher limit of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -22,12 +24,15 @@ use crate::rail::PathStatus;
 const DEFAULT_LIMIT: usize = 384;
 /// Places whose links have no path yet. Each dial costs the connecting thread descriptors, and time in every turn.
 const MAX_DIALS: usize = 384;
+const CONNECTIONLESS_LIMIT: usize = 4096;
+/// Of those, how many that are in use one review passes over.
+const MOST_PASSED_OVER: usize = 8;
 /// How long an eviction waits for the peer's answer, and how often those that wait are looked at.
 const TICK: Duration = Duration::from_millis(50);
 /// How long a `Close` frame gets to leave, and a peer to send the frame that it has dialled for.
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
-/// Where a link is in the cache. From `Pathless` on, it has a place.
+/// Where a link is in the cache. From `Pathless` on, it has a place, unless its path is connectionless.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Standing {
     #[default]
@@ -58,6 +63,9 @@ pub(super) struct ConnectionCache {
     /// The links of each standing but `Absent` and `Pathless`.
     queued: BTreeMap<u64, Peer>,
     open: BTreeMap<u64, Peer>,
+    /// Those that are `Open` on a connectionless rail.
+    connectionless: BTreeMap<u64, Peer>,
+    most_promoted: usize,
     draining: BTreeSet<Peer>,
     closing: BTreeSet<Peer>,
     /// Since the last tick.
@@ -76,6 +84,8 @@ impl ConnectionCache {
             held: 0,
             queued: BTreeMap::new(),
             open: BTreeMap::new(),
+            connectionless: BTreeMap::new(),
+            most_promoted: 0,
             draining: BTreeSet::new(),
             closing: BTreeSet::new(),
             has_freed: false,
@@ -94,27 +104,46 @@ impl ConnectionCache {
         self.needs_review = self.held > 0;
     }
 
-    /// Whether one more path would evict none.
+    pub fn set_most_promoted(&mut self, most: usize) {
+        self.most_promoted = most;
+        self.places.set_most_promoted(most);
+    }
+
+    /// Where most dials end in a path that needs no place, a few places serve them all in turn.
+    fn limit_beside_datagrams(&self) -> Option<usize> {
+        (!self.connectionless.is_empty()).then(|| self.limit - self.limit.div_ceil(4))
+    }
+
+    /// Whether one more connection would evict none.
     pub fn has_room(&self) -> bool {
-        self.held + self.queued.len() < self.limit
+        self.held + self.queued.len() < self.limit_beside_datagrams().unwrap_or(self.limit)
     }
 
     /// Whether more places are wanted than there will be once the evictions under way have ended.
     fn is_short_of_places(&self) -> bool {
-        self.held + self.queued.len() - self.draining.len() - self.closing.len() > self.limit
+        match self.limit_beside_datagrams() {
+            Some(limit) if self.queued.is_empty() => self.open.len() > limit.max(1),
+            Some(limit) => self.open.len() > limit,
+            None => self.held + self.queued.len() - self.draining.len() - self.closing.len() > self.limit,
+        }
     }
 
     fn move_to(&mut self, link: &mut Link, standing: Standing) {
         match std::mem::replace(&mut link.standing, standing) {
             Standing::Absent | Standing::Pathless => {}
             Standing::Queued { turn } => _ = self.queued.remove(&turn),
-            Standing::Open { last_use } => _ = self.open.remove(&last_use),
+            Standing::Open { last_use } => {
+                _ = self.open.remove(&last_use).or_else(|| self.connectionless.remove(&last_use))
+            }
             Standing::Draining { .. } => _ = self.draining.remove(&link.peer),
             Standing::Closing { .. } => _ = self.closing.remove(&link.peer),
         }
         match standing {
             Standing::Absent | Standing::Pathless => {}
             Standing::Queued { turn } => _ = self.queued.insert(turn, link.peer),
+            Standing::Open { last_use } if link.is_connectionless() => {
+                _ = self.connectionless.insert(last_use, link.peer)
+            }
             Standing::Open { last_use } => _ = self.open.insert(last_use, link.peer),
             Standing::Draining { .. } => _ = self.draining.insert(link.peer),
             Standing::Closing { .. } => _ = self.closing.insert(link.peer),
@@ -128,9 +157,9 @@ impl ConnectionCache {
         self.move_to(link, Standing::Pathless);
     }
 
-    /// Gives the link a place if it has none, even beyond the limit.
+    /// Gives the link a place if it needs one, even beyond the limit.
     pub fn force_in(&mut self, link: &mut Link) {
-        if link.place.is_none() {
+        if link.place.is_none() && !link.is_connectionless() {
             self.give(link, self.places.take(link.peer));
         }
     }
@@ -150,12 +179,15 @@ impl ConnectionCache {
             let turn = self.queued.last_key_value().map_or(0, |(turn, _)| turn + 1);
             self.move_to(link, Standing::Queued { turn });
         }
-        link.place.is_some()
+        link.place.is_some() || link.is_connectionless()
     }
 
     /// For a link that has just got a path, or has just lost one.
     pub fn note_path(&mut self, link: &mut Link) {
         self.force_in(link);
+        if link.is_connectionless() && link.place.take().is_some() {
+            (self.held, self.has_freed) = (self.held - 1, true);
+        }
         let has_path = link.path.is_some();
         self.move_to(
             link,
@@ -165,6 +197,10 @@ impl ConnectionCache {
 }
 
 impl Link {
+    fn is_connectionless(&self) -> bool {
+        self.path.as_ref().is_some_and(|path| path.is_connectionless)
+    }
+
     pub(super) fn is_closing(&self) -> bool {
         matches!(self.standing, Standing::Closing { .. })
     }
@@ -220,6 +256,8 @@ impl Network {
         if self.connections.next_tick.take_if(|due| *due <= now).is_some() {
             self.tick(now);
         }
+        self.evict_connectionless(now);
+        self.state.links.sweep().into_iter().for_each(|peer| self.connector.forget(peer));
         let (links, cache) = (&mut self.state.links, &mut self.connections);
         while cache.is_short_of_places()
             && let Some((&last_use, &peer)) = cache.open.first_key_value()
@@ -251,6 +289,55 @@ impl Network {
             (cache.next_tick, cache.has_freed, cache.has_admitted) = (Some(now + TICK), false, false);
         }
         cache.needs_review = false;
+    }
+
+    fn evict_connectionless(&mut self, now: Duration) {
+        let mut passed_over = 0;
+        while self.connections.connectionless.len() > CONNECTIONLESS_LIMIT && passed_over < MOST_PASSED_OVER {
+            let (&last_use, &peer) =
+                self.connections.connectionless.first_key_value().expect("there are many");
+            let link = self.state.links.entry(peer);
+            if link.last_use != last_use {
+                self.connections.note_path(link);
+            } else if link.is_idle(now) {
+                self.close_at_once(peer);
+            } else {
+                passed_over += 1;
+                self.connections.note_path(self.state.links.touch(peer));
+            }
+        }
+    }
+
+    /// For an idle path. A peer that misses the `Close` frame finds the path stalled, and dials the same route.
+    fn close_at_once(&mut self, peer: Peer) {
+        self.state.links.entry(peer).channel.announce_close();
+        _ = self.feed_path(peer);
+        self.close_path(peer);
+        self.update_standing(peer);
+    }
+
+    /// Whether a busy peer may have a connection now. If all are taken, one that has not been used `since` that number is
+    /// evicted, and the peer gets its turn when it is next busy.
+    pub(super) fn make_room_to_promote(&mut self, since: u64) -> bool {
+        let (links, cache) = (&mut self.state.links, &mut self.connections);
+        if cache.held < cache.most_promoted {
+            return true;
+        }
+        while let Some((&last_use, &peer)) =
+            cache.open.first_key_value().filter(|(last_use, _)| **last_use < since)
+        {
+            let link = links.entry(peer);
+            if link.last_use == last_use {
+                if cache.most_promoted > 0 && link.is_idle((self.clock)()) {
+                    link.channel.announce_close();
+                    cache.move_to(link, Standing::Closing { since: (self.clock)() });
+                    links.enqueue(peer);
+                }
+                break;
+            }
+            cache.note_path(link);
+        }
+        false
     }
 
     /// Ends the evictions whose peers have not answered. Only those under way are looked at.
@@ -301,7 +388,7 @@ impl Network {
     /// told. Should this be lost, it only keeps its end for a tick.
     pub(super) fn answer_close(&mut self, peer: Peer) {
         let link = self.state.links.entry(peer);
-        let is_asked = |path: &Path| path.is_closed_by_peer && self.rails[path.rail].rdma().is_some();
+        let is_asked = |path: &Path| path.is_closed_by_peer && path.route.is_rdma();
         let is_closing = link.is_closing();
         if link.path.as_deref().is_some_and(is_asked) && !is_closing && !link.is_waiting() {
             link.channel.announce_close();

@@ -8,7 +8,8 @@ use crate::lane::Lane;
 impl Network {
     /// The peers that this process has talked to.
     pub fn peers(&self) -> Vec<Peer> {
-        self.state.links.peers_where(|link| link.peer.lane() == 0)
+        let all = self.state.links.peers_where(|_| true).into_iter().chain(self.state.links.dormant_peers());
+        all.filter(|peer| peer.lane() == 0).collect()
     }
 
     /// A disconnected peer may exit without acknowledging what it was sent, and does not fail by doing so.

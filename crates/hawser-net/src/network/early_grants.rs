@@ -4,7 +4,7 @@
 
 use hawser_data::UserBuf;
 use hawser_proto::Peer;
-use hawser_proto::frame::{EarlyGrant, Grant, Kind};
+use hawser_proto::frame::{Grant, Kind};
 use hawser_sys::verbs::Rights;
 
 use super::rdma::is_worth_registering;
@@ -12,7 +12,7 @@ use super::stripe::may_use_lanes;
 use super::transfer::GrantState;
 use super::{Network, Offer, State};
 use crate::lane::{LANES, Lane};
-use crate::rail::{IoVec, LEAST_READ_BYTES, Registration};
+use crate::rail::{IoVec, LEAST_READ_BYTES, Registration, RemoteMemory};
 
 impl Network {
     /// Whether `to` would read an offer of `data` for less than it costs to copy it through a frame.
@@ -47,12 +47,12 @@ impl Network {
             let Some(registration) = self.register_for_reads(to.on_lane(lane), &data) else { continue };
             let path =
                 self.state.links.entry(to.on_lane(lane)).path.as_ref().expect("it is registered for one");
-            let address = data.registrable().expect("it is registered").expose_provenance() as u64;
-            let grant =
-                Grant { offer, address, key: registration.remote_key(), incarnation: path.incarnation };
+            let RemoteMemory { address, key } =
+                registration.remote(data.registrable().expect("it is registered"));
+            let grant = Grant { offer, address, key, incarnation: path.incarnation, lane: lane as u32 };
             let offered = self.state.transfers.offered(offer);
             (offered.grants[lane], offered.may_recall) = (GrantState::new(registration, path, false), true);
-            self.state.push_control(to, Kind::EarlyGrant, &EarlyGrant { grant, lane: lane as u64 });
+            self.state.push_control(to, Kind::EarlyGrant, &grant);
             self.state.links.enqueue(to);
         }
     }
@@ -70,8 +70,8 @@ impl Network {
 }
 
 impl State {
-    pub(super) fn granted_early(&mut self, peer: Peer, EarlyGrant { grant, lane }: EarlyGrant) -> Option<()> {
-        let lane = peer.on_lane(Some(lane as usize).filter(|&lane| lane < LANES)?);
+    pub(super) fn granted_early(&mut self, peer: Peer, grant: Grant) -> Option<()> {
+        let lane = peer.on_lane(Some(grant.lane as usize).filter(|&lane| lane < LANES)?);
         self.transfers.early_grants.insert((lane, grant.offer), grant);
         Some(())
     }

@@ -19,6 +19,7 @@ impl Network {
                 self.reset_link(lane);
             }
         }
+        self.finish_fences(|fencing| fencing.peer.rank() == peer);
         let State { transfers, given_up, .. } = &mut self.state;
         transfers.offers.retain(|_, offered| offered.to != peer);
         transfers.pulls.retain(|(from, _), _| from.rank() != peer);

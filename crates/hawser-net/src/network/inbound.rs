@@ -21,6 +21,8 @@ pub(super) struct Inbound<'a, S> {
     pub sink: &'a mut S,
     pub clock: &'a Clock,
     pub now: Option<Duration>,
+    /// The one that is being polled.
+    pub rail: usize,
 }
 
 impl<S: Sink> Inbound<'_, S> {
@@ -153,6 +155,14 @@ impl<S: Sink> Events for Inbound<'_, S> {
             path.is_broken = true;
             self.state.failed.push((peer, cause));
         }
+    }
+
+    fn fenced(&mut self, peer: Peer) {
+        self.state.end_fences(|fencing| (fencing.peer, fencing.rail) == (peer, self.rail));
+    }
+
+    fn is_busy(&mut self, peer: Peer) {
+        self.state.busy.push(peer);
     }
 
     fn dispose(&mut self, resource: Box<dyn Send>) {

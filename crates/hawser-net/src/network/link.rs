@@ -1,6 +1,7 @@
 //! The state of each peer.
 //!
-//! A peer that was never talked to costs at most one `u32` for each lane in use.
+//! A peer that was never talked to costs at most one `u32` for each lane in use. In a large job, a link that has
+//! neither path nor work goes *dormant*, and then keeps only three numbers.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
@@ -8,16 +9,21 @@ use std::time::Duration;
 
 use hawser_proto::Peer;
 use hawser_proto::channel::Channel;
-use hawser_proto::frame::{Decoder, Grant, Header};
+use hawser_proto::frame::{Decoder, Grant, Header, Seq};
+use rustc_hash::FxHashMap;
 
 use super::coalescing::SendRun;
 use super::connection_cache::Standing;
 use super::frame_pool::FrameBuf;
+use super::promotion::Candidacy;
 use super::rdma::RdmaQueue;
 use super::recovery::Recovery;
 use crate::lane::{LANES, Lane};
 use crate::places::Place;
 use crate::route::Route;
+
+/// So many new links make it worth looking for idle ones.
+const SWEEP_EVERY: usize = 1024;
 
 /// Where in an offer a chunk's data starts.
 pub(super) struct Source {
@@ -64,6 +70,9 @@ pub(super) struct Path {
     pub is_exposed: bool,
     /// The peer has sent a `Close` frame.
     pub is_closed_by_peer: bool,
+    pub is_connectionless: bool,
+    pub candidacy: Candidacy,
+    pub acknowledged_at_check: Seq,
 }
 
 impl Path {
@@ -90,6 +99,9 @@ impl Path {
             rdma: RdmaQueue::default(),
             is_exposed: false,
             is_closed_by_peer: false,
+            is_connectionless: false,
+            candidacy: Candidacy::default(),
+            acknowledged_at_check: Seq(0),
         }
     }
 }
@@ -195,6 +207,10 @@ pub(super) struct LinkTable {
     /// By lane and rank: the link's index in `links` plus one, or zero if there is none.
     places: [Vec<u32>; LANES],
     links: Vec<Link>,
+    /// The channel's position and the incarnation of each link that is dormant.
+    dormant: FxHashMap<Peer, ([Seq; 2], u32)>,
+    /// How many links were left when some last went dormant.
+    awake_at_sweep: usize,
     /// Peers with something to flush.
     queue: VecDeque<Peer>,
     /// Every link that waits for something is here or in `queue`. It may stay until its next timer.
@@ -241,13 +257,45 @@ impl LinkTable {
         if self.links.len() == self.links.capacity() {
             self.links.reserve_exact(self.links.len() / 8 + 4);
         }
-        self.links.push(Link::new(peer));
+        let mut link = Link::new(peer);
+        if let Some((position, incarnation)) = self.dormant.remove(&peer) {
+            (link.channel, link.recovery.incarnation) = (Channel::at(position), incarnation);
+        }
+        self.links.push(link);
         places[rank] = self.links.len() as u32;
         self.links.len() - 1
     }
 
     pub fn is_empty(&self) -> bool {
-        self.links.is_empty()
+        self.links.is_empty() && self.dormant.is_empty()
+    }
+
+    /// Once there are many new links, lets all that can go dormant, and returns their peers.
+    pub fn sweep(&mut self) -> Vec<Peer> {
+        if self.links.len() < self.awake_at_sweep + SWEEP_EVERY.max(self.awake_at_sweep / 4) {
+            return Vec::new();
+        }
+        let can_sleep = |link: &mut Link| {
+            link.standing == Standing::Absent
+                && !(link.is_waiting() || link.has_failed || link.is_active || link.queued)
+                && link.timer.is_none()
+                && link.recovery.is_at_rest()
+        };
+        let mut peers = Vec::new();
+        for Link { peer, channel, recovery, .. } in self.links.extract_if(.., can_sleep) {
+            self.places[peer.lane()][peer.rank().index()] = 0;
+            self.dormant.insert(peer, (channel.position(), recovery.incarnation));
+            peers.push(peer);
+        }
+        for (Link { peer, .. }, place) in self.links.iter().zip(1..) {
+            self.places[peer.lane()][peer.rank().index()] = place;
+        }
+        self.awake_at_sweep = self.links.len();
+        peers
+    }
+
+    pub fn dormant_peers(&self) -> impl Iterator<Item = Peer> {
+        self.dormant.keys().copied()
     }
 
     /// The links that wait for something, some perhaps twice. The others are not looked at.

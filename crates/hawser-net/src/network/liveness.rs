@@ -73,9 +73,21 @@ impl Network {
     fn check_liveness(&mut self, peer: Peer, now: Duration) {
         let link = self.state.links.entry(peer);
         let (Some(path), recovery) = (&mut link.path, &mut link.recovery) else { return };
-        link.channel.request_ack();
         let rail = &mut self.rails[path.rail];
-        let status = match rail.check_path(peer) {
+        // While the peer's own acknowledgements come, there is no need to ask it or its adapter for more.
+        let is_answered = std::mem::replace(&mut path.acknowledged_at_check, link.channel.acknowledged())
+            != link.channel.acknowledged();
+        let status = if is_answered
+            && path.rdma.is_empty()
+            && link.channel.all_frames_written()
+            && recovery.stall_score == 0
+        {
+            Ok(PathStatus::Moving)
+        } else {
+            link.channel.request_ack();
+            rail.check_path(peer)
+        };
+        let status = match status {
             Ok(status) => status,
             Err(cause) => return self.path_failed(peer, &cause, now),
         };

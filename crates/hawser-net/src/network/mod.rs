@@ -10,6 +10,7 @@
 //! | `coalescing` | Lets consecutive short sends leave in one write |
 //! | `connection_cache` | Holds the number of paths to a limit |
 //! | `liveness`, `recovery` | Find that a path has stalled; connect, fail over and fail back |
+//! | `promotion` | Moves the busiest peers from datagrams to connections |
 //! | `failure`, `disconnect` | Peers that have failed, and peers that are free to exit |
 //!
 //! No buffer goes back to its owner while a frame or a device can still touch it.
@@ -28,6 +29,7 @@ mod inbound;
 mod link;
 mod liveness;
 mod outbound;
+mod promotion;
 mod rails;
 mod rdma;
 mod recovery;
@@ -57,6 +59,7 @@ use self::frame_pool::FramePool;
 use self::inbound::Inbound;
 use self::link::{Link, LinkTable};
 use self::rails::Rails;
+use self::rdma::Fencing;
 use self::regions::Regions;
 use self::transfer::{Finished, Transfers};
 use crate::Notice;
@@ -135,6 +138,10 @@ struct State {
     usage: Vec<Usage>,
     /// Paths that failed while their rail was being polled.
     failed: Vec<(Peer, io::Error)>,
+    /// The transfers of closed paths whose fences are pending.
+    fencing: Vec<Fencing>,
+    /// Paths of datagrams that their rails have just found busy.
+    busy: Vec<Peer>,
     /// What the rails have handed over for [`Connector::dispose`] during this poll.
     to_dispose: Vec<Box<dyn Send>>,
     /// The earliest first. An entry that its link's timer no longer matches is passed over.
@@ -165,6 +172,8 @@ impl Network {
             transfers: Transfers::default(),
             usage: Vec::new(),
             failed: Vec::new(),
+            fencing: Vec::new(),
+            busy: Vec::new(),
             to_dispose: Vec::new(),
             timers: BinaryHeap::new(),
             notices: Vec::new(),
@@ -275,8 +284,9 @@ impl Network {
         if !self.state.transfers.recalls.is_empty() {
             self.state.answer_recalls();
         }
-        let mut inbound = Inbound { state: &mut self.state, sink, clock: &self.clock, now: None };
-        for rail in self.rails.iter_mut() {
+        let mut inbound = Inbound { state: &mut self.state, sink, clock: &self.clock, now: None, rail: 0 };
+        for (index, rail) in self.rails.numbered() {
+            inbound.rail = index;
             happened |= rail.poll(&mut inbound);
         }
         self.untimed_polls =
@@ -284,6 +294,9 @@ impl Network {
         let now = (self.untimed_polls == 0).then(|| inbound.now());
         if let Some(now) = now {
             self.rails.iter_mut().for_each(|rail| rail.tend(now, &mut inbound));
+            while let Some(peer) = self.state.busy.pop() {
+                self.consider_promotion(peer, now);
+            }
         }
         while let Some((peer, cause)) = self.state.failed.pop() {
             self.answer_close(peer);
@@ -363,9 +376,9 @@ impl Network {
             wait_set.arm();
         }
         self.just_armed = true;
-        let state = &self.state;
-        let idle = self.rails.iter_mut().all(|rail| rail.arm())
-            && !self.connector.has_events()
+        let (state, now) = (&self.state, (self.clock)());
+        let of_rails = self.rails.iter_mut().filter_map(|rail| rail.arm(now)).min();
+        let idle = !self.connector.has_events()
             && !state.links.any_can_write()
             && !self.connections.needs_review
             && !self.coalescer.holds_any()
@@ -374,12 +387,8 @@ impl Network {
             && state.notices.is_empty()
             && state.given_up.is_empty();
         if idle {
-            state
-                .next_timer()
-                .into_iter()
-                .chain(self.connections.next_tick)
-                .min()
-                .map(|due| due.saturating_sub((self.clock)()))
+            let timers = state.next_timer().into_iter().chain(self.connections.next_tick);
+            timers.map(|due| due.saturating_sub(now)).chain(of_rails).min()
         } else {
             Some(Duration::ZERO)
         }

@@ -16,7 +16,7 @@ use super::link::Source;
 use super::transfer::{GrantState, Offered};
 use super::{Network, State};
 use crate::lane::Lane;
-use crate::rail::{IoVec, Rail};
+use crate::rail::{IoVec, Rail, RemoteMemory};
 
 /// One flush makes this many writes at most, so that a fast reader cannot keep us from other work.
 const WRITES_PER_FLUSH: usize = 4;
@@ -192,8 +192,9 @@ impl State {
             // SAFETY: the range was checked against the offer, which keeps the registration.
             && let Some(lent) = unsafe { rdma.register(memory, Rights::PeerReads) }
         {
-            let address = base.expose_provenance() as u64;
-            let grant = Grant { offer, address, key: lent.remote_key(), incarnation: path.incarnation };
+            let RemoteMemory { address, key } = lent.remote(base);
+            let grant =
+                Grant { offer, address, key, incarnation: path.incarnation, lane: peer.lane() as u32 };
             offered.grants[peer.lane()] = GrantState::new(lent, path, true);
             path.grants += 1;
             link.requests.pop_front();

@@ -21,6 +21,11 @@ impl Rails {
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Box<dyn Rail>> {
         self.0.iter_mut().flatten()
     }
+
+    #[inline]
+    pub fn numbered(&mut self) -> impl Iterator<Item = (usize, &mut Box<dyn Rail>)> {
+        self.0.iter_mut().enumerate().filter_map(|(index, rail)| Some((index, rail.as_mut()?)))
+    }
 }
 
 impl Index<usize> for Rails {
@@ -46,6 +51,7 @@ impl Network {
         {
             self.path_failed(peer, &device_removed(), now);
         }
+        self.finish_fences(|fencing| fencing.rail == index);
         // The device cannot go while it has registrations.
         self.state.regions.forget_rail(index);
         let grants = self.state.transfers.offers.values_mut().flat_map(|offered| &mut offered.grants);
@@ -138,7 +144,11 @@ mod tests {
         let own = connector.dials.lock().unwrap().pop().unwrap();
         let (route, device) = (Route::rdma("a", "a"), "a".into());
         let theirs = NewPath { peer: PEER, incarnation: 2, rail: 0, connection: Box::new(()), route, device };
-        connector.events.lock().unwrap().push(ConnectorEvent::Accepted(theirs, Places::default().take(PEER)));
+        connector
+            .events
+            .lock()
+            .unwrap()
+            .push(ConnectorEvent::Accepted(theirs, Some(Places::default().take(PEER))));
         network.poll(&mut connector);
         let ack = Header { kind: Kind::Ack, ack_now: false, inline: 0, bulk: 0, seq: Seq(0), ack: Seq(1) };
         rail.say(PEER, ack.as_bytes().into());
@@ -166,7 +176,8 @@ mod tests {
             let (route, device) = (route.clone(), "a".into());
             NewPath { peer: PEER, incarnation, rail: 0, connection: Box::new(()), route, device }
         };
-        let theirs = ConnectorEvent::Accepted(path(own.incarnation - 1, &rdma), Places::default().take(PEER));
+        let theirs =
+            ConnectorEvent::Accepted(path(own.incarnation - 1, &rdma), Some(Places::default().take(PEER)));
         let ours = DialResult {
             routes: vec![rdma.clone(), tcp.clone()],
             obstacle: None,

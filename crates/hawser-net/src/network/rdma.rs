@@ -14,7 +14,7 @@ use super::link::Path;
 use super::transfer::Finished;
 use super::{Network, State};
 use crate::lane::Lane;
-use crate::rail::{Direction, IoVec, LEAST_READ_BYTES, Rdma, Registration, RemoteMemory};
+use crate::rail::{Direction, Fence, IoVec, LEAST_READ_BYTES, Rdma, Registration, RemoteMemory};
 
 #[derive(Clone, Copy)]
 pub(super) enum Reason {
@@ -50,11 +50,11 @@ impl RdmaTransfer {
     ) -> Option<Self> {
         let memory = IoVec { start: local.registrable()?, length: local.len() };
         let rights = if direction == Direction::Read { Rights::DeviceWrites } else { Rights::PeerReads };
+        let is_wanted = is_worth_registering(rdma, local) || !rdma.can_copy();
         // SAFETY: as the caller promises.
-        let registration =
-            is_worth_registering(rdma, local).then(|| unsafe { rdma.register(memory, rights) }).flatten();
+        let registration = is_wanted.then(|| unsafe { rdma.register(memory, rights) }).flatten();
         let (address, length) = (memory.start.expose_provenance(), memory.length);
-        (registration.is_some() || local.contiguous().is_some()).then_some(Self {
+        (registration.is_some() || local.contiguous().is_some() && rdma.can_copy()).then_some(Self {
             reason,
             direction,
             remote,
@@ -167,27 +167,61 @@ impl State {
     }
 }
 
+/// The transfers of a path that has been closed, until its device can touch their memory no more.
+pub(super) struct Fencing {
+    pub peer: Peer,
+    pub rail: usize,
+    queue: RdmaQueue,
+}
+
 impl Network {
     /// Closes a path that has been taken from its link, with a fence if its device may be using the program's memory.
-    pub(super) fn close_on_rail(&mut self, peer: Peer, path: &Path) {
+    pub(super) fn close_on_rail(&mut self, peer: Peer, path: Path) {
         let rail = &mut self.rails[path.rail];
-        match rail.rdma().filter(|_| path.is_exposed || !path.rdma.is_empty()) {
-            Some(rdma) => rdma.close_and_fence(peer),
+        match rail
+            .rdma()
+            .filter(|_| path.is_exposed || !path.rdma.is_empty())
+            .map(|rdma| rdma.close_and_fence(peer))
+        {
+            Some(Fence::Finished) => self.state.interrupt_rdma(peer, path.rdma),
+            Some(Fence::Pending) => {
+                self.state.fencing.push(Fencing { peer, rail: path.rail, queue: path.rdma })
+            }
             None => rail.close(peer),
         }
     }
 
-    /// Follows up the transfers of a path that has been closed.
-    pub(super) fn interrupt_rdma(&mut self, peer: Peer, queue: RdmaQueue) {
-        if self.has_failed(peer) {
+    /// For a caller that cannot wait for those fences.
+    pub(super) fn finish_fences(&mut self, is_urgent: impl Fn(&Fencing) -> bool) {
+        for fencing in self.state.fencing.iter().filter(|fencing| is_urgent(fencing)) {
+            self.rails[fencing.rail].rdma().expect("it had transfers").finish_fences();
+        }
+        self.state.end_fences(is_urgent);
+    }
+}
+
+impl State {
+    #[cold]
+    pub(super) fn end_fences(&mut self, has_finished: impl Fn(&Fencing) -> bool) {
+        for Fencing { peer, queue, .. } in
+            Vec::from_iter(self.fencing.extract_if(.., |fencing| has_finished(fencing)))
+        {
+            self.interrupt_rdma(peer, queue);
+            self.links.enqueue(peer);
+        }
+    }
+
+    /// Follows up the transfers of a path that has been fenced.
+    fn interrupt_rdma(&mut self, peer: Peer, queue: RdmaQueue) {
+        if self.links.get(peer.rank()).is_some_and(|link| link.has_failed) {
             return;
         }
         for RdmaTransfer { reason, started, finished, .. } in queue.transfers {
             match reason {
                 // Reads that got nowhere may be what broke the path, so the rest comes as chunks.
-                Reason::Pull(offer) => self.state.request_rest(peer, offer, started == 0 || finished > 0),
+                Reason::Pull(offer) => self.request_rest(peer, offer, started == 0 || finished > 0),
                 Reason::Access(token) => {
-                    self.state.transfers.finished.push((peer.rank(), Finished::Interrupted(token)))
+                    self.transfers.finished.push((peer.rank(), Finished::Interrupted(token)))
                 }
             }
         }

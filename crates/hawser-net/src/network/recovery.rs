@@ -59,7 +59,7 @@ pub(super) struct Recovery {
     /// Set from the first dial or alarm until the link next makes progress.
     pub outage: Option<Box<Outage>>,
     /// The highest incarnation seen or tried.
-    incarnation: u32,
+    pub incarnation: u32,
     /// The route that raised an alarm, until the link has a working path again.
     suspect: Option<Box<RouteFailure>>,
     /// When to list the routes again, after an address has changed.
@@ -96,6 +96,11 @@ impl Recovery {
 
     pub fn is_busy(&self) -> bool {
         self.dialling || self.improving
+    }
+
+    /// Whether it knows nothing that a link without a path would miss, but for the incarnation.
+    pub fn is_at_rest(&self) -> bool {
+        !self.is_busy() && self.outage.is_none() && self.suspect.is_none() && !self.reported_unreachable
     }
 
     pub fn alarms_without_progress(&self) -> u32 {
@@ -150,16 +155,19 @@ impl Network {
     pub(super) fn dial(&mut self, peer: Peer, purpose: Purpose) {
         let link = self.state.links.entry(peer);
         self.connections.force_in(link);
+        let prefers_connection = match &purpose {
+            Purpose::Connect { suspect, .. } => suspect.as_ref().is_some_and(Route::is_rdma),
+            Purpose::Promote { .. } => true,
+            _ => link.working_route().is_some_and(Route::is_rdma),
+        } || peer.lane() > 0;
         let recovery = &mut link.recovery;
         match purpose {
             Purpose::Connect { .. } => recovery.dialling = true,
-            Purpose::LeaveSlow { .. } | Purpose::Failback { .. } | Purpose::ListRoutes => {
-                recovery.improving = true
-            }
+            _ => recovery.improving = true,
         }
         recovery.incarnation = (recovery.incarnation / 2 + 1) * 2 + u32::from(self.state.me < peer.rank());
         let (incarnation, health) = (recovery.incarnation, self.health.clone());
-        self.connector.dial(Dial { peer, incarnation, purpose, health });
+        self.connector.dial(Dial { peer, incarnation, purpose, health, prefers_connection });
     }
 
     pub(super) fn take_events(&mut self) {
@@ -235,7 +243,7 @@ impl Network {
             let is_main_path = peer.lane() == 0 && !is_outranked;
             if is_main_path
                 && recovery.suspect.is_none()
-                && path.as_ref().is_some_and(|path| !path.route.is_rdma())
+                && path.as_ref().is_some_and(|path| path.route.is_tcp())
             {
                 dead.extend(self.health.reason_for_tcp(host, &routes, &failures));
             }
@@ -257,6 +265,8 @@ impl Network {
             // says nothing about which routes are better than that.
             if peer.lane() == 0 && !is_outranked {
                 recovery.better = routes.into_iter().take_while(|route| *route != path.route).collect();
+                // Only being busy earns it a connection again.
+                recovery.better.retain(|better| !(better.is_rdma() && path.route.is_ud()));
             }
             if let Purpose::LeaveSlow { from, .. } = purpose {
                 let cause = "it keeps stalling".into();
@@ -447,11 +457,17 @@ impl Network {
         let NewPath { peer, incarnation, rail, route, device, connection } = new;
         self.close_path(peer);
         let rail_now = self.rails.get_mut(rail).ok_or_else(device_removed);
-        let adopted = rail_now.and_then(|rail| rail.adopt(peer, connection));
+        let adopted =
+            rail_now.and_then(|rail| rail.adopt(peer, connection).map(|()| rail.is_connectionless()));
         let usage = self.state.counter(route.transport(), device);
         let link = self.state.links.touch(peer);
         match adopted {
-            Ok(()) => link.path = Some(Box::new(Path::new(rail, incarnation, route, usage, unused_since))),
+            Ok(is_connectionless) => {
+                let mut path = Path::new(rail, incarnation, route, usage, unused_since);
+                (path.is_connectionless, path.candidacy.busy_at) = (is_connectionless, link.last_use);
+                path.acknowledged_at_check = link.channel.acknowledged();
+                link.path = Some(Box::new(path));
+            }
             Err(cause) => link.recovery.raise_alarm(RouteFailure { route, cause: cause.to_string() }, now),
         }
         link.timer = None;
@@ -467,13 +483,13 @@ impl Network {
         let path = link.path.take()?;
         link.channel.restart();
         self.connections.note_path(link);
-        self.close_on_rail(peer, &path);
-        self.interrupt_rdma(peer, path.rdma);
+        let route = path.route.clone();
+        self.close_on_rail(peer, *path);
         self.state.release_frames(peer);
         self.state.links.entry(peer).shrink();
         // The flush gives up the link's place, unless it seeks another path.
         self.state.links.enqueue(peer);
-        Some(path.route)
+        Some(route)
     }
 }
 

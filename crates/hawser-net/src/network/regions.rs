@@ -47,7 +47,11 @@ impl Network {
         self.state.regions.table.entry(region).or_default().own_part =
             Some(own_part).filter(|part| !part.is_empty());
         let is_near = |peer: Peer| peer.lane() == 0 && is_member(peer);
-        for peer in self.state.links.peers_where(|link| link.place.is_some() && is_near(link.peer)) {
+        for peer in self
+            .state
+            .links
+            .peers_where(|link| (link.place.is_some() || link.path.is_some()) && is_near(link.peer))
+        {
             if self.send_key(peer, region, false).is_some() {
                 self.flush_and_wake(peer);
             }
@@ -77,9 +81,10 @@ impl Network {
         // SAFETY: the part is valid until it is concealed, which drops this.
         let register =
             || unsafe { rdma.register(IoVec { start, length: part.len() }, Rights::PeerReadsAndWrites) };
-        let key = registrations.entry(path.rail).or_insert_with(register).as_ref()?.remote_key();
+        let RemoteMemory { address, key } =
+            registrations.entry(path.rail).or_insert_with(register).as_ref()?.remote(start);
         path.is_exposed = true;
-        let (address, incarnation) = (start.expose_provenance() as u64, path.incarnation);
+        let incarnation = path.incarnation;
         self.state.push_control(
             to,
             Kind::Key,

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hawser_proto::Peer;
@@ -11,11 +12,12 @@ use hawser_sys::verbs::Rights;
 
 use super::Simulator;
 use super::world::{End, Mail, Registered, Transfer};
+use crate::datagram::{Destination, Socket};
 use crate::lane::Lane;
 use crate::places::Places;
 use crate::rail::{
-    Connector, ConnectorEvent, DialResult, Direction, Events, IoVec, LEAST_READ_BYTES, NewPath, PathStatus,
-    Rail, Rdma, Registration, RemoteMemory,
+    Connector, ConnectorEvent, DialResult, Direction, Events, Fence, IoVec, LEAST_READ_BYTES, NewPath,
+    PathStatus, Rail, Rdma, Registration, RemoteMemory,
 };
 use crate::route::Dial;
 
@@ -125,9 +127,9 @@ impl Rail for FakeRail {
         if is_rdma { crate::verbs::STALL_TIMEOUT } else { crate::tcp::STALL_TIMEOUT }
     }
 
-    fn arm(&mut self) -> bool {
+    fn arm(&mut self, _: Duration) -> Option<Duration> {
         let world = self.sim.world();
-        !self.paths.values().any(|path| world.ends[path.end].has_event())
+        self.paths.values().any(|path| world.ends[path.end].has_event()).then_some(Duration::ZERO)
     }
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -150,15 +152,7 @@ impl Rdma for FakeRail {
     }
 
     unsafe fn register(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>> {
-        let mut world = self.sim.world();
-        if world.fault_one_in(8) {
-            return None;
-        }
-        world.last_key += 1;
-        let (key, start) = (world.last_key, memory.start.expose_provenance());
-        let addresses = start..start + memory.length;
-        world.registered.insert(key, Registered { owner: self.me, rail: self.index, addresses, rights });
-        Some(Box::new(FakeRegistration { sim: self.sim.clone(), key }))
+        register(&self.sim, (self.me, self.index), memory, rights)
     }
 
     unsafe fn start(
@@ -167,7 +161,7 @@ impl Rdma for FakeRail {
         direction: Direction,
         remote: RemoteMemory,
         local: IoVec,
-        key: Option<u32>,
+        key: Option<u64>,
     ) -> io::Result<usize> {
         let transfers = &mut self.sim.world().ends[self.paths[&peer].end].transfers;
         let (address, mut started) = (local.start.expose_provenance(), 0);
@@ -186,25 +180,43 @@ impl Rdma for FakeRail {
         Ok(started)
     }
 
-    fn close_and_fence(&mut self, peer: Peer) {
+    fn close_and_fence(&mut self, peer: Peer) -> Fence {
         let end = self.paths[&peer].end;
         self.close(peer);
         self.sim.world().fence(end);
+        Fence::Finished
     }
+}
+
+pub(super) fn register(
+    sim: &Simulator,
+    (owner, rail): (Peer, usize),
+    memory: IoVec,
+    rights: Rights,
+) -> Option<Box<dyn Registration>> {
+    let mut world = sim.world();
+    if world.fault_one_in(8) {
+        return None;
+    }
+    // It has bits that a key of 32 would lose.
+    world.last_key += 1 << 32 | 1;
+    let (key, start) = (world.last_key, memory.start.expose_provenance());
+    world.registered.insert(key, Registered { owner, rail, addresses: start..start + memory.length, rights });
+    Some(Box::new(FakeRegistration { sim: sim.clone(), key }))
 }
 
 struct FakeRegistration {
     sim: Simulator,
-    key: u32,
+    key: u64,
 }
 
 impl Registration for FakeRegistration {
-    fn local_key(&self) -> u32 {
+    fn local_key(&self) -> u64 {
         self.key
     }
 
-    fn remote_key(&self) -> u32 {
-        self.key
+    fn remote(&self, byte: *mut u8) -> RemoteMemory {
+        RemoteMemory { address: byte.expose_provenance() as u64, key: self.key }
     }
 }
 
@@ -217,20 +229,24 @@ impl Drop for FakeRegistration {
 pub(super) struct FakeConnector {
     pub sim: Simulator,
     pub me: Peer,
+    /// Those of the rails after TCP.
+    pub sockets: Vec<Arc<Socket>>,
 }
 
 impl FakeConnector {
     fn path(&self, end: usize) -> NewPath {
-        let world = self.sim.world();
+        let mut world = self.sim.world();
+        world.ends[end].has_stream = true;
         let End { rail, lane, incarnation, .. } = world.ends[end];
-        NewPath {
-            peer: world.ends[end ^ 1].owner.on_lane(lane),
-            incarnation,
-            rail,
-            connection: Box::new(FakeConnection { sim: self.sim.clone(), end }),
-            route: world.route(rail),
-            device: format!("sim{rail}"),
-        }
+        let (peer, route) = (world.ends[end ^ 1].owner.on_lane(lane), world.route(rail));
+        let socket = rail.checked_sub(world.rdma_rails + 1).map(|index| &self.sockets[index]);
+        drop(world);
+        let to = Destination { index: end as u32, detail: 0, packet_bytes: 4096 << (end / 2 % 3) };
+        let connection: Box<dyn Any + Send> = match socket {
+            Some(socket) => Box::new(socket.begin(end as u64 / 2, to)),
+            None => Box::new(FakeConnection { sim: self.sim.clone(), end }),
+        };
+        NewPath { peer, incarnation, rail, connection, route, device: format!("sim{rail}") }
     }
 }
 

@@ -7,6 +7,7 @@ use hawser_proto::{Error, Peer};
 
 use super::Script;
 pub use crate::connect::parse_handshake as handshake;
+pub use crate::datagram::fuzz::{KNOWN_STREAM, packets as datagrams};
 use crate::{Notice, Sink};
 
 const PEER: Peer = Peer(1);

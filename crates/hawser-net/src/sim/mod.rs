@@ -9,10 +9,12 @@
 //! - give one rail or all RDMA rails a [`Fault`] that heals, or stop a rank for a while;
 //! - fail a dial, or complete it at one end only;
 //! - leave a read or write half done, and land its data long after its path has closed, unless it is fenced;
-//! - refuse a registration.
+//! - refuse a registration;
+//! - lose or double a datagram.
 //!
 //! Queues are short and deliveries come in arbitrary pieces at all times.
 
+mod datagrams;
 mod fake;
 pub mod fuzz;
 mod script;
@@ -24,10 +26,12 @@ use std::time::Duration;
 
 use hawser_proto::Peer;
 
+use self::datagrams::FakeDevice;
 use self::fake::{FakeConnector, FakeRail};
 pub use self::script::Script;
 use self::world::World;
 use crate::Network;
+use crate::datagram::{DatagramRail, Socket};
 use crate::rail::Rail;
 
 /// Runs `schedule` for the first `usual` seeds, or for the range in the variable `SEEDS`, like `7..8`.
@@ -76,11 +80,29 @@ impl Simulator {
         Self(Arc::new(Mutex::new(World::new(seed, ranks, rdma_rails))))
     }
 
+    /// Adds rails without connections after the others, which a dial prefers. If they are `reliable`, they can read.
+    pub fn with_datagrams(self, rails: usize, reliable: bool) -> Self {
+        self.world().add_datagram_rails(rails, reliable);
+        self
+    }
+
     /// Call it once for each rank.
     pub fn network(&self, me: Peer) -> Network {
-        let rail = |index| Box::new(FakeRail::new(self.clone(), me, index)) as Box<dyn Rail>;
-        let rails = (0..=self.world().rdma_rails).map(rail).collect();
-        let (connector, clock) = (Box::new(FakeConnector { sim: self.clone(), me }), self.clone());
+        let (tcp, all, is_reliable) = {
+            let world = self.world();
+            (world.rdma_rails, world.rail_faults.len(), world.has_reliable_datagrams)
+        };
+        let socket = |rail| {
+            Socket::new(Box::new(FakeDevice { sim: self.clone(), me, rail, is_reliable })).map(Arc::new)
+        };
+        let sockets: Vec<_> =
+            (tcp + 1..all).map(|rail| socket(rail).expect("it has no descriptor")).collect();
+        let connected =
+            (0..=tcp).map(|index| Box::new(FakeRail::new(self.clone(), me, index)) as Box<dyn Rail>);
+        let rails = connected
+            .chain(sockets.iter().map(|socket| Box::new(DatagramRail::new(Arc::clone(socket), None)) as _))
+            .collect();
+        let (connector, clock) = (Box::new(FakeConnector { sim: self.clone(), me, sockets }), self.clone());
         Network::new(me, rails, connector, Self::PATIENCE, Box::new(move || clock.now()), None)
     }
 
@@ -113,7 +135,7 @@ impl Simulator {
         self.world().connections_of(rank)
     }
 
-    /// Gives a rail a lasting fault, or heals it. The TCP-like rail is the last.
+    /// Gives a rail a lasting fault, or heals it. The TCP-like rail follows those of RDMA.
     pub fn set_rail_fault(&self, rail: usize, fault: Option<Fault>) {
         self.world().rail_faults[rail] = fault;
     }

@@ -17,6 +17,7 @@ use crate::route::{Dial, Route};
 #[derive(Default)]
 struct Stage {
     now: Duration,
+    is_connectionless: bool,
     dials: Vec<Dial>,
     paths: BTreeSet<Peer>,
     written: VecDeque<(Peer, Vec<u8>)>,
@@ -27,6 +28,11 @@ struct Stage {
 pub struct Script(Arc<Mutex<Stage>>);
 
 impl Script {
+    /// Its paths count as those of datagrams.
+    pub fn connectionless() -> Self {
+        Self(Arc::new(Mutex::new(Stage { is_connectionless: true, ..Stage::default() })))
+    }
+
     /// The network of rank 0. Call it once.
     pub fn network(&self) -> Network {
         let clock = self.clone();
@@ -101,8 +107,12 @@ impl Rail for Script {
         crate::tcp::STALL_TIMEOUT
     }
 
-    fn arm(&mut self) -> bool {
-        self.stage().said.is_empty()
+    fn arm(&mut self, _: Duration) -> Option<Duration> {
+        (!self.stage().said.is_empty()).then_some(Duration::ZERO)
+    }
+
+    fn is_connectionless(&self) -> bool {
+        self.stage().is_connectionless
     }
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {

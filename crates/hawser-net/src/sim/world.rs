@@ -9,10 +9,11 @@ use hawser_proto::Peer;
 use hawser_sys::verbs::Rights;
 
 use super::Fault;
+use super::datagrams::Air;
 use crate::lane::Lane;
 use crate::places::{Place, Places};
 use crate::rail::{DialResult, Direction, PathStatus, PeerStatus, RemoteMemory};
-use crate::route::{Dial, Route, RouteFailure};
+use crate::route::{Datagrams, Dial, Purpose, Route, RouteFailure};
 
 /// After this many steps in which nothing moved, time passes faster.
 const LULL_STEPS: u32 = 6;
@@ -24,6 +25,8 @@ pub(super) struct End {
     pub lane: usize,
     pub incarnation: u32,
     pub adopted: bool,
+    /// For datagrams: its owner has heard of it.
+    pub has_stream: bool,
     pub closed: bool,
     /// Written here and still on the wire, of which there is room for `capacity`.
     pub outgoing: VecDeque<u8>,
@@ -49,14 +52,14 @@ pub(super) struct Transfer {
     pub remote: RemoteMemory,
     pub local: usize,
     /// `None` if the rail copies.
-    pub key: Option<u32>,
+    pub key: Option<u64>,
     pub length: usize,
     pub done: usize,
 }
 
 impl Transfer {
     /// Where the rest comes from, and where it goes.
-    fn source_and_target(&self) -> (*const u8, *mut u8) {
+    pub fn source_and_target(&self) -> (*const u8, *mut u8) {
         let (local, remote) = (self.local + self.done, self.remote.address as usize + self.done);
         let (source, target) =
             if self.direction == Direction::Read { (remote, local) } else { (local, remote) };
@@ -80,7 +83,7 @@ pub(super) struct Registered {
 }
 
 pub(super) enum Mail {
-    Accepted { end: usize, place: Place },
+    Accepted { end: usize, place: Option<Place> },
     Dialled { outcome: Box<DialResult>, end: Option<usize> },
 }
 
@@ -94,8 +97,8 @@ pub(super) struct World {
     pub dials: Vec<(Peer, Dial)>,
     pub mailboxes: Vec<Vec<Mail>>,
     pub places: Vec<Places>,
-    pub registered: BTreeMap<u32, Registered>,
-    pub last_key: u32,
+    pub registered: BTreeMap<u64, Registered>,
+    pub last_key: u64,
     /// Ends that may still have something to do.
     active: Vec<usize>,
     in_transit: Vec<(Peer, Mail)>,
@@ -109,10 +112,16 @@ pub(super) struct World {
     pub stopped_until: Vec<Duration>,
     pub dead: Vec<Peer>,
     pub dials_made: usize,
-    quiet_steps: u32,
+    pub quiet_steps: u32,
+    pub has_reliable_datagrams: bool,
+    pub air: Air,
 }
 
 impl End {
+    pub fn is_cut(&self) -> bool {
+        self.cut
+    }
+
     pub fn has_event(&self) -> bool {
         let news = !self.arrived.is_empty() || !self.finished.is_empty() || self.error.is_some();
         self.adopted && !self.closed && (news || self.blocked && self.outgoing.len() < self.capacity)
@@ -144,13 +153,34 @@ impl World {
             dead: Vec::new(),
             dials_made: 0,
             quiet_steps: 0,
+            has_reliable_datagrams: false,
+            air: Air::default(),
         }
+    }
+
+    pub fn add_datagram_rails(&mut self, rails: usize, reliable: bool) {
+        self.has_reliable_datagrams = reliable;
+        self.rail_faults.resize(self.rdma_rails + 1 + rails, None);
+        self.outages.resize(self.rail_faults.len(), (Fault::Silent, Duration::ZERO));
+    }
+
+    /// In the order of a dial's preference.
+    fn rails_for(&self, dial: &Dial) -> Vec<usize> {
+        let mut lists = [self.rdma_rails + 1..self.rail_faults.len(), 0..self.rdma_rails];
+        lists.rotate_left((dial.prefers_connection && !self.has_reliable_datagrams).into());
+        lists.into_iter().flatten().chain([self.rdma_rails]).collect()
     }
 
     pub fn route(&self, rail: usize) -> Route {
         let name = format!("sim{rail}");
         if rail < self.rdma_rails {
             Route::rdma(&name, &name)
+        } else if rail > self.rdma_rails {
+            Route::datagrams(
+                if self.has_reliable_datagrams { Datagrams::Ofi } else { Datagrams::Ud },
+                &name,
+                &name,
+            )
         } else {
             Route::Tcp {
                 to: std::net::Ipv4Addr::UNSPECIFIED.into(),
@@ -176,7 +206,9 @@ impl World {
 
     pub fn is_woken(&self, rank: Peer) -> bool {
         let mut ends = self.active.iter().map(|&end| &self.ends[end]);
-        !self.mailboxes[rank.index()].is_empty() || ends.any(|end| end.owner == rank && end.has_event())
+        !self.mailboxes[rank.index()].is_empty()
+            || self.air.has_mail(rank)
+            || ends.any(|end| end.owner == rank && end.has_event())
     }
 
     pub fn connections_of(&self, rank: Peer) -> Vec<Peer> {
@@ -206,7 +238,7 @@ impl World {
     }
 
     /// Whether nothing gets from this end to the other just now.
-    fn is_blocked(&self, index: usize) -> bool {
+    pub fn is_blocked(&self, index: usize) -> bool {
         let end = &self.ends[index];
         let crawls = self.is_slow(end.rail) && self.now.as_millis() % 300 > 50;
         let is_hollow = matches!(self.fault_on(end.rail), Some(Fault::Hollow | Fault::Resets));
@@ -257,6 +289,7 @@ impl World {
                 self.ends[end].unacknowledged = false;
             }
         }
+        self.carry_datagrams();
         self.active.retain(|&end| !self.ends[end].closed);
         if self.one_in(100)
             && let Some(LateWrite { end, into, bytes }) = self.late_writes.pop()
@@ -273,7 +306,7 @@ impl World {
         let until = self.now + Duration::from_millis(self.rng.u64(..1500));
         let fault = [Fault::Silent, Fault::OneWay { from: rank }, Fault::Crawl][self.rng.usize(..3)];
         match self.rng.u8(..32) {
-            0 | 1 => self.outages[self.rng.usize(..=self.rdma_rails)] = (fault, until),
+            0 | 1 => self.outages[self.rng.usize(..=self.rail_faults.len() - 1)] = (fault, until),
             2 => self.outages[..self.rdma_rails].fill((fault, until)),
             3 => self.stopped_until[rank.index()] = until,
             4 | 5 => {
@@ -303,23 +336,32 @@ impl World {
     fn connect(&mut self, from: Peer, dial: Dial) {
         self.dials_made += 1;
         let (to, host) = (dial.peer.rank(), format!("host{}", dial.peer.rank().0));
-        let routes = Vec::from_iter((0..=self.rdma_rails).map(|rail| self.route(rail)));
+        let rails = self.rails_for(&dial);
+        let routes = Vec::from_iter(rails.iter().map(|&rail| self.route(rail)));
         let (mut failures, mut end, refused) = (Vec::new(), None, self.dead.contains(&to));
         let mut is_full = false;
         let mut order = dial.order(&host, &routes);
         match dial.route_on_trial(&routes) {
-            Some(rail) if matches!(self.fault_on(rail), None | Some(Fault::Congested)) => order.clear(),
-            Some(rail) => {
-                failures.push(RouteFailure { route: routes[rail].clone(), cause: "it loses packets".into() })
+            Some(index) if matches!(self.fault_on(rails[index]), None | Some(Fault::Congested)) => {
+                order.clear()
+            }
+            Some(index) => {
+                failures.push(RouteFailure { route: routes[index].clone(), cause: "it loses packets".into() })
             }
             None => {}
         }
-        for rail in order {
+        for rail in order.into_iter().map(|index| rails[index]) {
             if refused || self.drops(rail, from) || self.drops(rail, to) || self.fault_one_in(6) {
-                failures.push(RouteFailure { route: routes[rail].clone(), cause: "no answer".into() });
+                failures.push(RouteFailure { route: self.route(rail), cause: "no answer".into() });
                 continue;
             }
-            let Some(place) = self.places[to.index()].try_take(from.on_lane(dial.peer.lane())) else {
+            let (places, dialler) = (&self.places[to.index()], from.on_lane(dial.peer.lane()));
+            let place = match dial.purpose {
+                _ if rail > self.rdma_rails => Some(None),
+                Purpose::Promote { .. } => places.try_take_for_promotion(dialler).map(Some),
+                _ => places.try_take(dialler).map(Some),
+            };
+            let Some(place) = place else {
                 (failures, is_full) = (Vec::new(), true);
                 break;
             };
@@ -336,7 +378,7 @@ impl World {
             }
             break;
         }
-        let all_have = |fault| (0..=self.rdma_rails).all(|rail| self.fault_on(rail) == Some(fault));
+        let all_have = |fault| rails.iter().all(|&rail| self.fault_on(rail) == Some(fault));
         let peer_status = match () {
             () if is_full => PeerStatus::Full,
             () if refused => PeerStatus::Dead,
@@ -344,7 +386,8 @@ impl World {
             () if all_have(Fault::Silent) => PeerStatus::Silent,
             () => PeerStatus::Alive,
         };
-        let (purpose, host, stripe_routes) = (dial.purpose, Some(host), routes[..self.rdma_rails].to_vec());
+        let (purpose, host, stripe_routes) =
+            (dial.purpose, Some(host), routes.iter().filter(|route| route.is_rdma()).cloned().collect());
         let outcome = DialResult {
             peer: dial.peer,
             purpose,
@@ -377,6 +420,7 @@ impl World {
             lane: dial.peer.lane(),
             incarnation: dial.incarnation,
             adopted: false,
+            has_stream: false,
             closed: false,
             outgoing: VecDeque::new(),
             capacity: 1 << self.rng.u32(12..21),
@@ -477,15 +521,26 @@ impl World {
         }
     }
 
-    fn allows(&self, end: usize, &Transfer { direction, remote, local, key, length, .. }: &Transfer) -> bool {
-        let is_read = direction == Direction::Read;
+    pub fn allows(
+        &self,
+        end: usize,
+        transfer @ &Transfer { direction, remote, length, .. }: &Transfer,
+    ) -> bool {
         let far = |rights| self.covers(end ^ 1, remote.key, rights, remote.address as usize, length);
-        let near = if is_read { Rights::DeviceWrites } else { Rights::PeerReads };
-        key.is_none_or(|key| self.covers(end, key, near, local, length))
-            && (far(Rights::PeerReadsAndWrites) || is_read && far(Rights::PeerReads))
+        self.allows_locally(end, transfer)
+            && (far(Rights::PeerReadsAndWrites) || direction == Direction::Read && far(Rights::PeerReads))
     }
 
-    fn covers(&self, end: usize, key: u32, rights: Rights, start: usize, length: usize) -> bool {
+    pub fn allows_locally(
+        &self,
+        end: usize,
+        &Transfer { direction, local, key, length, .. }: &Transfer,
+    ) -> bool {
+        let rights = if direction == Direction::Read { Rights::DeviceWrites } else { Rights::PeerReads };
+        key.is_none_or(|key| self.covers(end, key, rights, local, length))
+    }
+
+    fn covers(&self, end: usize, key: u64, rights: Rights, start: usize, length: usize) -> bool {
         self.registered.get(&key).is_some_and(|memory| {
             // On another device the same key could open other memory.
             assert_eq!(memory.rail, self.ends[end].rail, "a key was used on the wrong rail");

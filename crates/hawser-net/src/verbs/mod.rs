@@ -7,7 +7,8 @@
 //!
 //! `opening` opens a port, `pairing` decides which two can talk, `sharing` spreads traffic over them, and `port`
 //! connects queue pairs. `post` sends, `receive` receives, and `credits` keeps the one in step with the other.
-//! `pace` sizes reads and writes. `registration` registers user memory, and caches that.
+//! `pace` sizes reads and writes. `registration` registers user memory, and caches that. `ud` is the device
+//! of a rail that has no connections.
 
 mod budget;
 mod credits;
@@ -21,6 +22,7 @@ mod receive;
 mod registration;
 mod sharing;
 mod slots;
+mod ud;
 
 use std::any::Any;
 use std::io;
@@ -46,11 +48,12 @@ pub use self::registration::caches_host_memory;
 pub use self::registration::memlock::AMPLE_MEMLOCK;
 pub(crate) use self::registration::memlock::notice_at_start as memlock_notice;
 use self::registration::{Registrar, memlock};
-pub(crate) use self::sharing::{set_preferences, stripes};
+pub(crate) use self::sharing::{set_preferences, stripes, turn};
 use self::slots::{ProbeMemory, RegisteredArena, Slots};
+pub(crate) use self::ud::{FEWEST_RECEIVES, UdDevice, ud_address};
 use crate::pages::Pages;
 use crate::rail::{
-    Direction, Events, IoVec, LEAST_READ_BYTES, PathStatus, Rail, Rdma, Registration, RemoteMemory,
+    Direction, Events, Fence, IoVec, LEAST_READ_BYTES, PathStatus, Rail, Rdma, Registration, RemoteMemory,
     device_removed,
 };
 
@@ -421,13 +424,14 @@ impl Rail for VerbsRail {
         STALL_TIMEOUT
     }
 
-    fn arm(&mut self) -> bool {
+    fn arm(&mut self, _: Duration) -> Option<Duration> {
         let queues = &self.port.queues;
         let armed = queues.arm().and_then(|()| queues.poll(&mut self.completions));
         // A failed completion queue counts as work only while a path has yet to be failed for it.
-        (armed.is_ok() || self.serials.is_empty())
+        let is_idle = (armed.is_ok() || self.serials.is_empty())
             && self.completions.is_empty()
-            && self.early_bytes.is_empty()
+            && self.early_bytes.is_empty();
+        (!is_idle).then_some(Duration::ZERO)
     }
 
     fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -463,19 +467,20 @@ impl Rdma for VerbsRail {
         direction: Direction,
         remote: RemoteMemory,
         local: IoVec,
-        key: Option<u32>,
+        key: Option<u64>,
     ) -> io::Result<usize> {
         // SAFETY: as the caller promises.
-        unsafe { self.start_transfer(peer, direction, remote, local, key) }
+        unsafe { self.start_transfer(peer, direction, remote, local, key.map(|key| key as u32)) }
     }
 
     #[cold]
-    fn close_and_fence(&mut self, peer: Peer) {
+    fn close_and_fence(&mut self, peer: Peer) -> Fence {
         let serial = self.serials[&peer];
         self.close(peer);
         if !self.await_flush(serial).unwrap_or(false) {
             self.closed[0].pop();
             drop(self.forget(serial));
         }
+        Fence::Finished
     }
 }

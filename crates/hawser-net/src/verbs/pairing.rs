@@ -5,8 +5,9 @@
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 
+use hawser_boot::Fabric;
 use hawser_sys::interfaces::Interface;
-use hawser_sys::verbs::{FULL_MEMBER, PortAttributes};
+use hawser_sys::verbs::{AddressVector, FULL_MEMBER, PortAttributes};
 use serde::{Deserialize, Serialize};
 
 use crate::connect::share_prefix;
@@ -127,6 +128,17 @@ impl Pairing {
     pub fn reversed(self) -> Self {
         Self { near: self.far, far: self.near, ..self }
     }
+
+    /// From the port of that number, which sends RoCE v2 in `own_class` unless the user has chosen another.
+    pub(super) fn vector(&self, port: u8, own_class: u8, fabric: &Fabric) -> AddressVector {
+        AddressVector {
+            port,
+            lid: self.far.lid,
+            global: self.global.then(|| (self.near.gid_index, self.far.gid.octets())),
+            service_level: fabric.service_level,
+            traffic_class: fabric.traffic_class.unwrap_or(if self.roce_v2 { own_class } else { 0 }),
+        }
+    }
 }
 
 impl PortInfo {
@@ -155,6 +167,12 @@ impl PortInfo {
             partitions: attributes.partition_keys.iter().copied().take(MAX_PARTITIONS).collect(),
             gids,
         }
+    }
+
+    /// The index of the partition of its pair for datagrams, which cannot choose one for each peer. iWARP has none.
+    pub fn datagram_partition(&self) -> Option<u16> {
+        let full = self.partitions.iter().find(|(_, key)| key & FULL_MEMBER != 0);
+        full.or(self.partitions.first()).filter(|_| !self.iwarp).map(|(index, _)| *index)
     }
 
     pub fn megabits(&self) -> u32 {

@@ -285,8 +285,9 @@ impl Connection {
     }
 
     /// On iWARP, waits for the dialler's connection request, or until the `handshake` socket is closed.
-    pub async fn accept(mut self, handshake: BorrowedFd<'_>) -> io::Result<Self> {
+    pub async fn accept(mut self, handshake: Option<BorrowedFd<'_>>) -> io::Result<Self> {
         let Some((listener, params)) = self.listener.take() else { return Ok(self) };
+        let handshake = handshake.ok_or_else(|| io::Error::other("iWARP needs a handshake over TCP"))?;
         if timeout(IWARP_ACCEPT_TIMEOUT, ready(&[listener.as_fd(), handshake], PollFlags::IN)).await
             != Some(0)
         {
@@ -304,20 +305,12 @@ impl Connection {
         packet_number: u32,
     ) -> io::Result<Self> {
         let destination = Destination {
-            port: self.port.number,
+            vector: pairing.vector(self.port.number, self.port.traffic_class, fabric),
             partition_index: pairing.near.partition_index,
             mtu_bytes: pairing.mtu_bytes,
             max_reads: pairing.max_reads,
-            lid: pairing.far.lid,
-            global: pairing.global.then(|| (pairing.near.gid_index, pairing.far.gid.octets())),
             queue_pair: far.queue_pair,
             packet_number: packet_number & 0xff_ffff,
-            service_level: fabric.service_level,
-            traffic_class: fabric.traffic_class.unwrap_or(if pairing.roce_v2 {
-                self.port.traffic_class
-            } else {
-                0
-            }),
             retry_timeout: fabric.retry_timeout,
             retry_count: fabric.retry_count,
             ece: far.ece,

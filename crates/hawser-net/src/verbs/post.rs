@@ -281,6 +281,7 @@ impl VerbsRail {
                 }
             }
             let (bytes, RemoteMemory { address, key }) = (segment.length, remote.plus(started));
+            let key = key as u32;
             let (operation, opcode) = match direction {
                 Direction::Read => (
                     Operation::Read { bytes, slot, into: start.expose_provenance() },

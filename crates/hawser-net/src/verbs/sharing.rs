@@ -20,7 +20,7 @@ pub(crate) fn set_preferences(ports: &mut [PortInfo], local_rank: usize) {
 
 /// The sum of the rank's digits in base `ports`. Its remainder alone would give one port to all ranks of a socket, where
 /// ranks are dealt to the sockets in turn.
-fn turn(rank: usize, ports: usize) -> usize {
+pub(crate) fn turn(rank: usize, ports: usize) -> usize {
     let rests = std::iter::successors(Some(rank), |rest| (ports > 1 && *rest > 0).then(|| rest / ports));
     rests.map(|rest| rest % ports).sum::<usize>() % ports
 }

@@ -16,7 +16,7 @@ fn well_formed_frames_that_make_no_sense_harm_nothing() {
         let mut input = vec![rng.u8(..)];
         for seq in 0..6 {
             let (kind, words) =
-                [(Kind::Message, 1), (Kind::Request, 4), (Kind::Grant, 3), (Kind::Chunk, 2), (Kind::Done, 3)]
+                [(Kind::Message, 1), (Kind::Request, 4), (Kind::Grant, 4), (Kind::Chunk, 2), (Kind::Done, 3)]
                     [rng.usize(..5)];
             let fields = Vec::from_iter((0..words).map(|word| if word == 0 { 1 } else { number(&mut rng) }));
             let bulk = if kind == Kind::Chunk { rng.u32(1..=301) } else { 0 };
@@ -38,6 +38,26 @@ fn random_handshakes_and_addresses_harm_nothing() {
     }
 }
 
+#[test]
+fn random_datagrams_harm_nothing() {
+    for seed in 0..2000 {
+        let (mut rng, mut input) = (fastrand::Rng::with_seed(seed), Vec::new());
+        for _ in 0..40 {
+            let stream = if rng.u8(..4) == 0 { rng.u64(..) } else { fuzz::KNOWN_STREAM };
+            let numbers = [(); 2].map(|()| if rng.bool() { rng.u32(..70) } else { number(&mut rng) as u32 });
+            // Only some get a reset, which ends the stream.
+            let kind = rng.u8(..if seed % 8 == 0 { 8 } else { 6 });
+            let payload = vec![7; rng.usize(..2) * rng.usize(..100)];
+            let packet =
+                [stream.as_bytes(), numbers.as_bytes(), number(&mut rng).as_bytes(), &[kind], &payload]
+                    .concat();
+            let length = if rng.u8(..16) == 0 { rng.usize(..packet.len()) } else { packet.len() };
+            input.extend([&[length as u8], &packet[..length]].concat());
+        }
+        fuzz::datagrams(&input);
+    }
+}
+
 fn frame(kind: Kind, seq: u64, fields: &[u64], bulk: u32) -> Vec<u8> {
     let header =
         Header { kind, ack_now: false, inline: 8 * fields.len() as u16, bulk, seq: Seq(seq), ack: Seq(0) };
@@ -56,7 +76,7 @@ fn answering_one_request_with_both_a_grant_and_chunks_is_an_error() {
     let input = [
         vec![255],
         frame(Kind::Chunk, 0, &[1, 0], 299),
-        frame(Kind::Grant, 1, &[1, 0, 0], 0),
+        frame(Kind::Grant, 1, &[1, 0, 0, 0], 0),
         frame(Kind::Chunk, 2, &[1, 299], 1),
     ]
     .concat();

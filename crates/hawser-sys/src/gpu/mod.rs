@@ -117,6 +117,15 @@ impl Gpu {
         policy().rdma.then(|| self.resident_allocation(address.addr()))?
     }
 
+    pub fn is_cuda(&self) -> bool {
+        VENDORS[self.vendor].name == "CUDA"
+    }
+
+    /// Its number among the devices that its driver shows.
+    pub fn ordinal(&self) -> i32 {
+        self.home.ordinal
+    }
+
     /// As sysfs writes it: `0000:1b:00.0`.
     pub fn pci_address(&self) -> Option<String> {
         let text = driver::stored(|text| self.driver.pci_address(self.home.ordinal, text)).ok()?;

@@ -71,16 +71,18 @@ impl Device {
                 return pair.prepare_for_receives(1);
             }
             pair.connect(&Destination {
-                port: port.number,
+                vector: super::AddressVector {
+                    port: port.number,
+                    lid: port.lid,
+                    global: gid.map(|entry| (entry.index, entry.gid)),
+                    service_level: 0,
+                    traffic_class: 0,
+                },
                 partition_index: port.partition_keys.first().map_or(0, |(index, _)| *index),
                 mtu_bytes: port.mtu_bytes,
                 max_reads: 1,
-                lid: port.lid,
-                global: gid.map(|entry| (entry.index, entry.gid)),
                 queue_pair: pair.number(),
                 packet_number: 0,
-                service_level: 0,
-                traffic_class: 0,
                 retry_timeout: None,
                 retry_count: None,
                 ece: None,

@@ -6,42 +6,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-macro_rules! structs {
-    ($($extent:ident $name:ident { $($field:ident $(as $path:literal)?: $type:ty),* $(,)? })*) => {
-        $(#[repr(C)] #[derive(Clone, Copy)] pub struct $name { $(pub $field: $type),* })*
-
-        /// C expressions that must all be true.
-        #[cfg(test)]
-        fn layout_claims() -> Vec<String> {
-            let mut claims = Vec::new();
-            $(
-                let name = stringify!($name);
-                let relation = if stringify!($extent) == "whole" { "==" } else { ">=" };
-                claims.push(format!("sizeof(struct {name}) {relation} {}", size_of::<$name>()));
-                $(
-                    let field = [$($path,)? stringify!($field)][0];
-                    if !field.starts_with("unused") {
-                        let (offset, size) = (std::mem::offset_of!($name, $field), size_of::<$type>());
-                        claims.push(format!("offsetof(struct {name}, {field}) == {offset}"));
-                        claims.push(format!("sizeof(((struct {name} *)0)->{field}) == {size}"));
-                    }
-                )*
-            )*
-            claims
-        }
-    };
-}
-
-macro_rules! constants {
-    ($($name:ident: $type:ty = $value:expr;)*) => {
-        $(pub const $name: $type = $value;)*
-
-        #[cfg(test)]
-        fn constant_claims() -> Vec<String> {
-            vec![$(format!("{} == {}", stringify!($name), $name)),*]
-        }
-    };
-}
+use crate::c_layout::{constants, structs};
 
 pub type Opaque = *mut c_void;
 
@@ -84,7 +49,7 @@ structs! {
     whole ibv_send_wr {
         wr_id: u64, next: *mut ibv_send_wr, sg_list: *mut ibv_sge, num_sge: c_int, opcode: u32,
         send_flags: u32, imm_data: u32, remote_addr as "wr.rdma.remote_addr": u64, rkey as "wr.rdma.rkey": u32,
-        unused: [u64; 9],
+        remote_qkey as "wr.ud.remote_qkey": u32, unused: [u64; 9],
     }
     whole ibv_ece { vendor_id: u32, options: u32, comp_mask: u32, }
     whole ibv_srq_init_attr {
@@ -140,6 +105,8 @@ constants! {
     IBV_ACCESS_REMOTE_READ: c_int = 4;
     IBV_ACCESS_RELAXED_ORDERING: c_int = 1 << 20;
     IBV_QPT_RC: u32 = 2;
+    IBV_QPT_UD: u32 = 4;
+    IBV_QPS_RESET: u32 = 0;
     IBV_QPS_INIT: u32 = 1;
     IBV_QPS_RTR: u32 = 2;
     IBV_QPS_RTS: u32 = 3;
@@ -148,6 +115,7 @@ constants! {
     IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
     IBV_QP_PKEY_INDEX: c_int = 1 << 4;
     IBV_QP_PORT: c_int = 1 << 5;
+    IBV_QP_QKEY: c_int = 1 << 6;
     IBV_QP_AV: c_int = 1 << 7;
     IBV_QP_PATH_MTU: c_int = 1 << 8;
     IBV_QP_TIMEOUT: c_int = 1 << 9;
@@ -175,21 +143,9 @@ constants! {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-    use std::process::{Command, Stdio};
-
     #[test]
     fn layouts_and_constants_agree_with_the_c_header() {
-        let mut source = String::from("#include <stddef.h>\n#include <rdma/rdma_cma.h>\n");
-        for claim in super::layout_claims().into_iter().chain(super::constant_claims()) {
-            source += &format!("_Static_assert({claim}, \"{claim}\");\n");
-        }
-        let mut compiler =
-            Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
-        compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-        assert!(
-            compiler.wait().unwrap().success(),
-            "see the compiler's messages; the headers are in libibverbs-dev and librdmacm-dev"
-        );
+        let claims = [super::layout_claims(), super::constant_claims()].concat();
+        crate::c_layout::check(&["rdma/rdma_cma.h"], &claims, "libibverbs-dev and librdmacm-dev");
     }
 }

@@ -70,6 +70,8 @@ library! {
     ibv_create_qp c"IBVERBS_1.1": fn(Opaque, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp c"IBVERBS_1.1": fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp c"IBVERBS_1.1": fn(*mut ibv_qp) -> c_int;
+    ibv_create_ah c"IBVERBS_1.1": fn(Opaque, *mut ibv_ah_attr) -> Opaque;
+    ibv_destroy_ah c"IBVERBS_1.1": fn(Opaque) -> c_int;
     ibv_wc_status_str c"IBVERBS_1.1": fn(u32) -> *const c_char;
     [optional]
     ibv_reg_mr_iova2 c"IBVERBS_1.8": fn(Opaque, *mut c_void, usize, u64, c_int) -> *mut ibv_mr;

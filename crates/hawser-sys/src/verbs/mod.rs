@@ -4,6 +4,7 @@
 //! is thread-safe, and so is everything here.
 
 mod benchmark;
+mod datagrams;
 mod ffi;
 mod library;
 mod manager;
@@ -22,6 +23,7 @@ use std::{io, mem};
 use zerocopy::transmute;
 
 pub use self::benchmark::Limits;
+pub use self::datagrams::{AddressHandle, DatagramPair, GRH_BYTES, Recipient};
 use self::ffi::*;
 use self::library::Library;
 pub use self::manager::{CmId, ConnectParams};
@@ -33,7 +35,7 @@ pub use self::sysfs::{is_meant_for_rdma, port_names};
 const LONGEST_PARTITION_GAP: u16 = 4;
 /// The bit of a partition key that makes its holder a full member.
 pub const FULL_MEMBER: u16 = 0x8000;
-pub use self::queues::{Destination, Ece, QueuePair, Queues};
+pub use self::queues::{AddressVector, Destination, Ece, QueuePair, Queues};
 pub use self::work::{Completion, MAX_CHAIN, Opcode, Sge, Work};
 
 /// An open device and its protection domain.

@@ -129,20 +129,38 @@ impl Drop for Queues {
     }
 }
 
-/// All that a queue pair must know to reach its other end.
-pub struct Destination {
+/// The way from a local port to a remote one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct AddressVector {
     pub port: u8,
-    pub partition_index: u16,
-    pub mtu_bytes: u16,
-    pub max_reads: u8,
     pub lid: u16,
     /// The local GID's index and the remote GID, if packets need a global route header.
     pub global: Option<(u8, [u8; 16])>,
+    pub service_level: u8,
+    pub traffic_class: u8,
+}
+
+impl AddressVector {
+    pub(super) fn fill(&self, set: &mut ibv_ah_attr) {
+        (set.dlid, set.sl, set.port_num) = (self.lid, self.service_level, self.port);
+        if let Some((index, gid)) = self.global {
+            let header = &mut set.grh;
+            (header.sgid_index, header.dgid, header.hop_limit) = (index, transmute!(gid), 64);
+            header.traffic_class = self.traffic_class;
+            set.is_global = 1;
+        }
+    }
+}
+
+/// All that a queue pair must know to reach its other end.
+pub struct Destination {
+    pub vector: AddressVector,
+    pub partition_index: u16,
+    pub mtu_bytes: u16,
+    pub max_reads: u8,
     pub queue_pair: u32,
     /// The first packet number, in both directions.
     pub packet_number: u32,
-    pub service_level: u8,
-    pub traffic_class: u8,
     /// A try lasts 4.096 µs times 2 to this power. `None` leaves it to what suits the device, as for the next.
     pub retry_timeout: Option<u8>,
     pub retry_count: Option<u8>,
@@ -154,8 +172,8 @@ pub struct Destination {
 pub type Ece = (u32, u32);
 
 pub struct QueuePair {
-    queues: Arc<Queues>,
-    pair: *mut ibv_qp,
+    pub(super) queues: Arc<Queues>,
+    pub(super) pair: *mut ibv_qp,
     max_inline: usize,
     /// As a power of two, once it is connected.
     retry_timeout: AtomicU8,
@@ -182,6 +200,16 @@ impl QueuePair {
         inline_bytes: usize,
         own_receives: usize,
     ) -> io::Result<Self> {
+        Self::of_type(IBV_QPT_RC, queues, depth, inline_bytes, own_receives)
+    }
+
+    pub(super) fn of_type(
+        kind: u32,
+        queues: Arc<Queues>,
+        depth: usize,
+        inline_bytes: usize,
+        own_receives: usize,
+    ) -> io::Result<Self> {
         let device = &queues.device;
         // The limit on inline data cannot be queried, so it is found by trying.
         let mut max_inline = inline_bytes;
@@ -194,7 +222,7 @@ impl QueuePair {
                 (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (depth as u32, 1);
                 (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) =
                     (own_receives as u32, own_receives.min(1) as u32);
-                (wanted.cap.max_inline_data, wanted.qp_type) = (max_inline as u32, IBV_QPT_RC);
+                (wanted.cap.max_inline_data, wanted.qp_type) = (max_inline as u32, kind);
                 // `sq_sig_all` stays zero. With it, mlx5 would have the CPU copy short reads, into GPU memory too.
                 let pair = created((device.library.ibv_create_qp)(device.domain, &mut wanted));
                 (pair, wanted.cap.max_inline_data as usize)
@@ -250,7 +278,7 @@ impl QueuePair {
     pub fn connect(&self, to: &Destination) -> io::Result<()> {
         let ece = self.ece().filter(|&own| Some(own) == to.ece);
         self.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, |set| {
-            (set.pkey_index, set.port_num) = (to.partition_index, to.port);
+            (set.pkey_index, set.port_num) = (to.partition_index, to.vector.port);
             set.qp_access_flags = (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) as u32;
         })?;
         ece.into_iter().for_each(|ece| self.use_ece(ece));
@@ -262,14 +290,7 @@ impl QueuePair {
                 set.path_mtu = (to.mtu_bytes / 128).trailing_zeros();
                 (set.dest_qp_num, set.rq_psn) = (to.queue_pair, to.packet_number);
                 (set.max_dest_rd_atomic, set.min_rnr_timer) = (to.max_reads, Self::PAUSE_WHEN_NOT_READY);
-                (set.ah_attr.dlid, set.ah_attr.sl, set.ah_attr.port_num) =
-                    (to.lid, to.service_level, to.port);
-                if let Some((index, gid)) = to.global {
-                    let header = &mut set.ah_attr.grh;
-                    (header.sgid_index, header.dgid, header.hop_limit) = (index, transmute!(gid), 64);
-                    header.traffic_class = to.traffic_class;
-                    set.ah_attr.is_global = 1;
-                }
+                to.vector.fill(&mut set.ah_attr);
             },
         )?;
         let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
@@ -309,7 +330,12 @@ impl QueuePair {
         let _ = self.modify(IBV_QPS_ERR, 0, |_| {});
     }
 
-    fn modify(&self, state: u32, mask: i32, fill: impl FnOnce(&mut ibv_qp_attr)) -> io::Result<()> {
+    pub(super) fn modify(
+        &self,
+        state: u32,
+        mask: i32,
+        fill: impl FnOnce(&mut ibv_qp_attr),
+    ) -> io::Result<()> {
         // SAFETY: the attributes are plain integers.
         let mut attributes = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
         fill(&mut attributes);

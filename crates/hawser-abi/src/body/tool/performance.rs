@@ -20,17 +20,17 @@ pub(super) struct Variable {
     read: fn(&mut Mpi) -> u64,
 }
 
-fn bytes_by(mpi: &Mpi, transport: &str) -> u64 {
-    mpi.usage().iter().filter(|usage| usage.transport == transport).map(|usage| usage.bytes).sum()
+fn bytes_by(mpi: &Mpi, transports: &[&str]) -> u64 {
+    mpi.usage().iter().filter(|usage| transports.contains(&usage.transport)).map(|usage| usage.bytes).sum()
 }
 
 #[rustfmt::skip]
 pub(super) static VARIABLES: [Variable; 5] = [
-    Variable { name: "shm_bytes_sent", is_counter: true, read: |mpi| bytes_by(mpi, "shm"),
+    Variable { name: "shm_bytes_sent", is_counter: true, read: |mpi| bytes_by(mpi, &["shm"]),
         help: "Bytes that this rank has sent through shared memory." },
-    Variable { name: "rdma_bytes_sent", is_counter: true, read: |mpi| bytes_by(mpi, "rdma"),
-        help: "Bytes that this rank has sent over RDMA, with framing and replays." },
-    Variable { name: "tcp_bytes_sent", is_counter: true, read: |mpi| bytes_by(mpi, "tcp"),
+    Variable { name: "rdma_bytes_sent", is_counter: true, read: |mpi| bytes_by(mpi, &["rdma", "ud", "ofi"]),
+        help: "Bytes that this rank has sent over RDMA or libfabric, with framing and replays." },
+    Variable { name: "tcp_bytes_sent", is_counter: true, read: |mpi| bytes_by(mpi, &["tcp"]),
         help: "Bytes that this rank has sent over TCP, with framing and replays." },
     Variable { name: "link_changes", is_counter: true, read: Mpi::link_changes,
         help: "How often this rank's traffic has left a path, returned to one, or found none." },

@@ -85,13 +85,14 @@ struct SelfTest {
 type Run = fn(&mut SelfTest) -> Result<Conclusion>;
 
 /// Each with what to do if it fails.
-const CHECKS: [(&str, Run, &str); 9] = [
+const CHECKS: [(&str, Run, &str); 10] = [
     ("links", SelfTest::links, "Run hawser doctor on the same hosts, which has no time limit."),
     ("adapters", SelfTest::adapters, "Run hawser devices on that host, and look in its dmesg."),
     ("speed", SelfTest::speed, "Run hawser perf on the first two hosts."),
     ("messages", |test| test.run_everywhere(&["messages".into()]), REPORT_IT),
     ("collectives", |test| test.run_everywhere(&["collectives".into()]), REPORT_IT),
     ("one-sided", |test| test.run_everywhere(&["one-sided".into()]), REPORT_IT),
+    ("datagrams", SelfTest::datagrams, "Large jobs start on datagrams, so report a bug with this output."),
     ("files", SelfTest::files, "Check that all hosts share the folder, and that you may write to it."),
     (
         "gpu",
@@ -203,6 +204,19 @@ impl SelfTest {
         })
     }
 
+    /// This job is too small to start on them by itself.
+    fn datagrams(&mut self) -> Result<Conclusion> {
+        let has_them = |host: &HostReport| {
+            host.used_ports()
+                .any(|port| host.survey.as_ref().is_some_and(|survey| survey.has_datagrams(&port.name)))
+        };
+        if self.host_reports.is_empty() || !self.host_reports.iter().all(has_them) {
+            return Ok(Conclusion::skipped("not every host has a port for them"));
+        }
+        let ranks = if self.hosts.len() == 1 { "2" } else { "1" };
+        Ok(self.run(&self.hosts, &["-N", ranks, "-x", "HAWSER_TRANSPORTS=ud"], &["messages".into()])?.0)
+    }
+
     fn files(&mut self) -> Result<Conclusion> {
         let Some(folder) = self.options.folder.clone() else {
             return Ok(Conclusion::skipped("name a folder with --dir"));
@@ -221,7 +235,9 @@ impl SelfTest {
             return Ok(self.run(pair, &["-N", "1"], &["failover".into()])?.0);
         }
         let config = super::host::endpoint_config(&self.hosts[0], 0)?;
-        let network = [("rdma", config.rdma), ("tcp", config.tcp)].into_iter().filter(|(_, is_on)| *is_on);
+        let hawser_boot::Transports { rdma, ud, ofi, tcp, .. } = config.transports;
+        let network =
+            [("rdma", rdma), ("ud", ud), ("ofi", ofi), ("tcp", tcp)].into_iter().filter(|(_, is_on)| *is_on);
         let network = Vec::from_iter(network.map(|(name, _)| name)).join(",");
         if network.is_empty() {
             return Ok(Conclusion::skipped("HAWSER_TRANSPORTS allows no network"));

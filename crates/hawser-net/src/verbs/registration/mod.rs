@@ -23,7 +23,7 @@ use self::cache::is_out_of_memory;
 use self::gpu::GpuCache;
 use self::host::HostCache;
 use self::memlock::Loss;
-use crate::rail::{IoVec, Registration};
+use crate::rail::{IoVec, Registration, RemoteMemory};
 
 /// With more than this in the cache, memory that the program frees cannot wait for its next MPI call to be unpinned.
 const MOST_UNSWEPT_BYTES: usize = 256 << 20;
@@ -217,11 +217,11 @@ impl<R> Loan<R> {
 }
 
 impl Registration for Loan<Region> {
-    fn local_key(&self) -> u32 {
-        self.region.local_key
+    fn local_key(&self) -> u64 {
+        self.region.local_key.into()
     }
 
-    fn remote_key(&self) -> u32 {
-        self.region.remote_key
+    fn remote(&self, byte: *mut u8) -> RemoteMemory {
+        RemoteMemory { address: byte.expose_provenance() as u64, key: self.region.remote_key.into() }
     }
 }
