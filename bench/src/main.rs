@@ -52,6 +52,12 @@ struct Options {
     /// A tree with Open MPI 5 and UCX
     #[arg(long)]
     open_mpi_5: Option<PathBuf>,
+    /// A tree with MPICH 5 and libfabric
+    #[arg(long)]
+    mpich_5: Option<PathBuf>,
+    /// The folder of the libfabric that Hawser is to load
+    #[arg(long)]
+    libfabric: Option<PathBuf>,
     /// The program IMB-MPI1, beside a libmpi.so.12 that is MPICH's
     #[arg(long)]
     imb: Option<PathBuf>,
@@ -76,7 +82,8 @@ struct Options {
 fn main() -> Result<()> {
     let options = Options::parse();
     for suite in &options.suites {
-        let has_batches = matches!(suite, Suite::Shm | Suite::Tcp | Suite::Crowded | Suite::Rdma);
+        let has_batches =
+            matches!(suite, Suite::Shm | Suite::Tcp | Suite::Crowded | Suite::Rdma | Suite::Ofi);
         ensure!(
             has_batches
                 || *suite == Suite::Counts
@@ -90,7 +97,7 @@ fn main() -> Result<()> {
     let runtimes = runtimes::build(
         &options.hawser,
         options.baseline.as_deref(),
-        options.open_mpi_5.as_deref(),
+        [options.open_mpi_5.as_deref(), options.mpich_5.as_deref()],
         &source,
         &options.out,
     )?;
@@ -108,6 +115,7 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
         Suite::Start => ("An empty job", &[START_CASE][..]),
         Suite::BigStart => ("An empty job of 256 ranks", &[START_CASE, "memory"][..]),
         Suite::Rdma => ("Soft-RoCE", &["latency:8", "stream:8", "stream:1048576"][..]),
+        Suite::Ofi => ("libfabric's tcp provider on loopback", &["latency:8", "stream:1048576"][..]),
         Suite::Model => ("The model fabric", &MODEL_CASES[..]),
         Suite::Counts | Suite::SlowLinks => return cluster::run(suite, options).and(Ok(String::new())),
         Suite::Netpipe | Suite::Imb | Suite::Applications => {
@@ -135,6 +143,10 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
             *command = runtimes::on_model(&fabric, options.open_mpi_5.as_deref(), job);
         } else {
             command.arg(&page).arg(BATCHES_PER_TURN).args(cases);
+        }
+        if suite == Suite::Ofi {
+            command.envs([("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")]);
+            command.envs(options.libfabric.iter().map(|folder| ("LD_LIBRARY_PATH", folder)));
         }
         command.stdin(Stdio::null());
     }

@@ -33,6 +33,9 @@ pub enum Suite {
     /// Two ranks over one rail of the model fabric's mlx5-ib, beside UCX's rc_verbs, with the adapters' counts for each
     /// operation. It needs root, and runs only when named.
     Model,
+    /// Two ranks over libfabric's tcp provider on loopback, beside Open MPI 5's and MPICH 5's ways to use it. It runs only
+    /// when named.
+    Ofi,
     /// NetPIPE over shared memory, at every size, and a plot of it. This and the next two run only when named.
     Netpipe,
     /// Every benchmark and size of IMB-MPI1, whose binary is built for MPICH alone.
@@ -47,6 +50,8 @@ enum Family {
     /// With the options that choose its messaging layer.
     OpenMpi(&'static str),
     Mpich,
+    /// With libfabric under it.
+    MpichOfi,
 }
 
 /// It comes last, and is no peer.
@@ -54,6 +59,7 @@ pub const BASELINE: &str = "baseline";
 
 const OB1: Family = Family::OpenMpi("--mca pml ob1");
 const OB1_NO_CMA: Family = Family::OpenMpi("--mca pml ob1 --mca smsc ^cma");
+const OFI_MTL: Family = Family::OpenMpi("--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include tcp");
 const UCX: Family = Family::OpenMpi("--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any");
 
 pub struct Runtime {
@@ -67,7 +73,7 @@ pub struct Runtime {
 pub fn build(
     hawser: &Path,
     baseline: Option<&Path>,
-    open_mpi_5: Option<&Path>,
+    [open_mpi_5, mpich_5]: [Option<&Path>; 2],
     source: &Path,
     out: &Path,
 ) -> Result<Vec<Runtime>> {
@@ -77,16 +83,21 @@ pub fn build(
         vec![("Hawser", Family::Hawser, in_tree(hawser)), ("Open MPI 4", OB1, debian("openmpi"))];
     if let Some(tree) = open_mpi_5 {
         wanted.extend(
-            [("Open MPI 5", OB1), ("5, no CMA", OB1_NO_CMA), ("5 + UCX", UCX)]
+            [("Open MPI 5", OB1), ("5, no CMA", OB1_NO_CMA), ("5 + UCX", UCX), ("5 + OFI", OFI_MTL)]
                 .map(|(name, family)| (name, family, in_tree(tree))),
         );
     }
     wanted.push(("MPICH 4", Family::Mpich, debian("mpich")));
+    wanted.extend(mpich_5.map(|tree| ("MPICH 5", Family::MpichOfi, in_tree(tree))));
     wanted.extend(baseline.map(|tree| (BASELINE, Family::Hawser, in_tree(tree))));
     let compile = |(index, (name, family, (compiler, launcher))): (usize, (_, _, (PathBuf, _)))| {
         let program = out.join(format!("cases-{index}"));
         let mut command = Command::new(&compiler);
-        command.env("OMPI_CC", "cc").args(["-O2", "-Wall", "-Werror", "-o"]).arg(&program).arg(source);
+        command
+            .envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")])
+            .args(["-O2", "-Wall", "-Werror", "-o"])
+            .arg(&program)
+            .arg(source);
         let status = command.status().with_context(|| format!("cannot run {}", compiler.display()))?;
         ensure!(status.success(), "the benchmark does not build with {name}");
         Ok(Runtime { name, family, launcher, program })
@@ -132,6 +143,12 @@ impl Runtime {
 
     pub fn command_for(&self, suite: Suite, program: &Path) -> Option<Command> {
         let options = match (self.family, suite) {
+            (Family::Hawser, Suite::Ofi) => "-x HAWSER_TRANSPORTS=ofi -x LD_LIBRARY_PATH",
+            (OFI_MTL, Suite::Ofi) => "",
+            (Family::MpichOfi, Suite::Ofi) => {
+                "-bind-to core -genv MPIR_CVAR_NOLOCAL 1 -genv MPIR_CVAR_CH4_NETMOD ofi"
+            }
+            (_, Suite::Ofi) | (OFI_MTL | Family::MpichOfi, _) => return None,
             // It only spins, which makes it hundreds of times slower with more ranks than cores.
             (Family::Mpich, Suite::Crowded) => return None,
             (OB1_NO_CMA, Suite::Tcp | Suite::Start | Suite::BigStart) => return None,

@@ -74,7 +74,7 @@ fn three_hosts_pass_and_traffic_moves_to_another_interface_and_back() {
     let folder = Scratch::default();
     let job = selftest_in(&cluster, "node[0-2]").arg("--dir").arg(folder.path());
     let report = Report::of(&job.env("HAWSER_DEVICES", "data0,data1").env("HAWSER_GPU", "0").run(), "passed");
-    assert_eq!(report.names("skipped"), ["adapters", "gpu"]);
+    assert_eq!(report.names("skipped"), ["adapters", "datagrams", "gpu"]);
     assert_eq!(report.remark("failover"), "data0 (TCP), then data1 (TCP), and back to data0 (TCP)");
     let figures = Vec::from_iter(report.checks().flat_map(|check| check["figures"].as_array().unwrap()));
     assert!(figures.iter().all(|figure| figure["value"].as_f64().unwrap() > 0.0), "{figures:?}");

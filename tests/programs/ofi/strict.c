@@ -242,9 +242,9 @@ static struct fi_info *real_info(int adapter) {
     struct fi_info *hints = REAL(fi_dupinfo)(NULL), *found = NULL;
     hints->caps = FI_MSG | FI_RMA, hints->addr_format = FI_SOCKADDR_IN, hints->ep_attr->type = FI_EP_RDM;
     hints->fabric_attr->prov_name = strdup("tcp");
-    hints->domain_attr->name = strdup(adapter ? "data1" : "data0");
     DEMAND(REAL(fi_getinfo)(FI_VERSION(1, 17), NULL, NULL, 0, hints, &found) == 0);
     REAL(fi_freeinfo)(hints);
+    while (strcmp(found->domain_attr->name, adapter ? "data1" : "data0") != 0) found = found->next;
     return found;
 }
 

@@ -136,7 +136,10 @@ impl LaunchPlan {
 
     /// Whether `srun` starts its daemon.
     pub fn is_in_step(&self, host: usize) -> bool {
-        self.launch_method.way == Startup::Step && (self.is_outside_job || self.is_remote(host))
+        // Slurm gives each step a virtual network of its own on Slingshot, which ranks outside the step cannot join.
+        let needs_steps_network = || self.map_request.names.len() > 1 && hawser_sys::ofi::has_slingshot();
+        self.launch_method.way == Startup::Step
+            && (self.is_outside_job || self.is_remote(host) || needs_steps_network())
     }
 
     /// The agent's command that starts a daemon there. Only the daemon's path passes through a remote shell.

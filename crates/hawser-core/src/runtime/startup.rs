@@ -195,7 +195,7 @@ fn start_network(
     let most_promoted = endpoint.most_promoted(limit.get());
     let mut network = endpoint.start(processes.clone(), Arc::new(directory))?;
     network.limit_connections(limit);
-    network.promote_busiest(most_promoted);
+    most_promoted.into_iter().for_each(|most| network.promote_busiest(most));
     progress_thread.watch(&network);
     Ok(network)
 }

@@ -161,7 +161,7 @@ impl Client {
     ) -> io::Result<(HandshakeStream, Reply)> {
         use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
         // For these the connection is only a messenger, and what becomes of it says nothing of the route.
-        let (is_aside, mut hang_ups) = (matches!(service, Service::Rdma { .. } | Service::Poll), 0);
+        let (is_aside, mut hang_ups) = (matches!(service, Service::Rdma { .. } | Service::Poll { .. }), 0);
         loop {
             watch.run();
             let (carrier, ip) = match service {

@@ -59,8 +59,10 @@ pub(super) enum Service {
     },
     /// The stream of datagrams that carries the handshake becomes the path.
     Datagrams,
-    /// The listener answers once its rails have been polled.
-    Poll,
+    /// The listener answers once its rails have been polled, and that it is full if this socket of its is swamped.
+    Poll {
+        socket: u8,
+    },
     OutOfBand,
     /// The two ends only tell each other their addresses.
     AddressUpdate,

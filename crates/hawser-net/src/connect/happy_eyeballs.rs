@@ -67,6 +67,11 @@ impl Stopwatch {
         (reading.before, reading.running_since) = (before, None);
     }
 
+    /// For an attempt that counts its own time, in place of running it.
+    pub fn add(&self, time: Duration) {
+        self.reading().before += time;
+    }
+
     fn elapsed(&self) -> Duration {
         let reading = self.reading();
         reading.before + reading.running_since.map_or(Duration::ZERO, |since| since.elapsed())

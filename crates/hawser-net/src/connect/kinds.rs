@@ -126,7 +126,13 @@ impl Client {
             return Err(io::ErrorKind::ResourceBusy.into());
         }
         let (stream, reply) = match spec {
-            RouteSpec::Datagrams(pair) => self.greet_over(pair, effort, &watch).await?,
+            RouteSpec::Datagrams(pair) => match self.greet_over(pair, effort, &watch).await {
+                // A listener gives up on a dialler that was stopped, which says nothing of the route.
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {
+                    self.greet_over(pair, effort, &watch).await?
+                }
+                outcome => outcome?,
+            },
             RouteSpec::Rdma(pair) => return self.connect_pair(pair, effort, watch).await,
             RouteSpec::Tcp { to, small_packets } => {
                 self.send_hello(vec![to], Service::Tcp { small_packets }, handshake::nonce()?, &watch).await?
@@ -267,6 +273,7 @@ impl Shared {
                 self.rdma_path(dialler, hello.incarnation, port, &far_port, connection)
             }
             (Service::Datagrams, _) => {
+                stream.await_peer().await?;
                 let (far_port, key): (String, u64) = stream.receive().await?;
                 if let Carrier::Datagrams { conversation, .. } = &stream.carrier {
                     conversation.set_far_port(key);

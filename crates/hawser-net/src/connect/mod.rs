@@ -77,7 +77,7 @@ use crate::executor::{Executor, ExecutorThread, Sender, Workers, oneshot};
 use crate::lane::Lane;
 use crate::places::Places;
 use crate::rail::{Connector, ConnectorEvent, NewPath, Rail};
-use crate::route::{Dial, Route};
+use crate::route::{Datagrams, Dial, Route};
 use crate::shm::Segment;
 use crate::tcp::TcpRail;
 use crate::verbs::Connection;
@@ -217,8 +217,11 @@ impl Endpoint {
     }
 
     /// How many busy peers may get connections in place of datagrams, in a rank that keeps up to `limit` in all.
-    pub fn most_promoted(&self, limit: usize) -> usize {
-        if self.config.transports.rdma { limit.div_ceil(2).min(MOST_PROMOTED) } else { 0 }
+    /// `None` if it does not start on datagrams.
+    pub fn most_promoted(&self, limit: usize) -> Option<usize> {
+        let has_them =
+            self.inventory.address.sockets.iter().any(|it| it.kind == Datagrams::Ud && it.carries_data);
+        has_them.then_some(if self.config.transports.rdma { limit.div_ceil(2).min(MOST_PROMOTED) } else { 0 })
     }
 
     /// Starts to answer dials from those who hold the job's secret.

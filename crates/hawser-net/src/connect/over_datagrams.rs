@@ -2,7 +2,8 @@
 //! for which TCP does not get through.
 //!
 //! No kernel or adapter answers a datagram for a peer that is stopped. So when a stream stays silent, the dialler asks
-//! the peer over TCP whether it polls, and blames the route only once it does, or TCP is silent too.
+//! the peer over TCP whether it polls, and blames the route only once it does, or TCP is silent too. A peer whose
+//! socket is swamped says that it is full, and is dialled again later.
 
 use std::hash::BuildHasher;
 use std::io;
@@ -72,7 +73,8 @@ impl Client {
         };
         let carrier = Carrier::Datagrams { conversation, socket: pair.near, is_watched: true };
         let exchange = self.exchange(carrier, Service::Datagrams, handshake::nonce()?, padding_bytes, watch);
-        let watchdog = async { silence = Some(self.await_silence(&stream, effort, watch).await) };
+        let watchdog =
+            async { silence = Some(self.await_silence(&stream, pair.far as u8, effort, watch).await) };
         let outcome =
             unless(watchdog, exchange).await.unwrap_or_else(|| Err(silence.unwrap_or_else(no_answer)))?;
         self.responses().accepted = true;
@@ -82,13 +84,20 @@ impl Client {
         Ok(outcome)
     }
 
-    /// Returns once the stream's route has failed. The `watch` runs only while nothing else can explain a silence.
-    async fn await_silence(&self, stream: &StreamRef, effort: Effort, watch: &Stopwatch) -> io::Error {
+    /// Returns once the stream's route has failed. The `watch` counts only the silence that nothing else explains, and in
+    /// checks, since on a busy host these come late.
+    async fn await_silence(
+        &self,
+        stream: &StreamRef,
+        socket: u8,
+        effort: Effort,
+        watch: &Stopwatch,
+    ) -> io::Error {
         let ask_after = if effort == Effort::First { ASK_AFTER_AT_FIRST } else { ASK_AFTER };
         let (mut silence, mut excused, mut has_asked) = (Duration::ZERO, Duration::ZERO, false);
         while silence < CONNECT_TIMEOUT {
-            sleep(SLICE).await;
             watch.pause();
+            sleep(SLICE).await;
             // Our own rank may be busy under the engine's lock.
             self.shared.await_poll().await;
             match stream.check() {
@@ -98,13 +107,20 @@ impl Client {
                 Ok(PathStatus::Congested) if excused < CONGESTED_PATIENCE => excused += SLICE,
                 Ok(PathStatus::Stuck | PathStatus::Congested) => {
                     silence += SLICE;
-                    watch.run();
+                    watch.add(SLICE);
                 }
                 Ok(PathStatus::Moving | PathStatus::Idle) => (silence, has_asked) = (Duration::ZERO, false),
             }
             if silence >= ask_after && !std::mem::replace(&mut has_asked, true) {
                 let began = Instant::now();
-                let polls = self.ask_with(Service::Poll, watch).await.is_ok();
+                let polls = match self
+                    .ask_with(Service::Poll { socket }, watch)
+                    .await
+                    .map(|(_, reply)| self.answer_in(reply))
+                {
+                    Ok(Err(is_swamped)) => return is_swamped,
+                    outcome => outcome.is_ok(),
+                };
                 (silence, excused) =
                     (if polls { ASK_AFTER } else { silence + began.elapsed() }, Duration::ZERO);
             }
@@ -144,6 +160,12 @@ impl Client {
 }
 
 impl Shared {
+    pub(super) async fn is_swamped_after_poll(&self, socket: usize) -> bool {
+        self.await_poll().await;
+        let socket = self.inventory().sockets.get(socket).cloned().flatten();
+        socket.is_some_and(|socket| socket.lock().is_swamped(self.epoch.elapsed()))
+    }
+
     /// For a stream that has just been opened to that socket.
     pub(super) async fn answer_stream(
         self: Arc<Self>,
@@ -154,6 +176,7 @@ impl Shared {
         conversation.answer_to(to)?;
         let carrier = Carrier::Datagrams { conversation, socket, is_watched: false };
         let mut stream = HandshakeStream::new(carrier, Transcript::new(self.processes.secret))?;
+        stream.await_peer().await?;
         let hello: Hello = stream.receive().await?;
         if hello.to == self.me.0 { self.answer(stream, hello).await } else { Ok(()) }
     }

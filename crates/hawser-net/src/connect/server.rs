@@ -34,6 +34,7 @@ impl Shared {
         let place = match hello.service {
             _ if matches!(crossing, Some(None)) => Some(None),
             Service::Rdma { is_promotion: true, .. } => Some(self.places.try_take_for_promotion(dialler)),
+            Service::Poll { socket } if self.is_swamped_after_poll(socket.into()).await => Some(None),
             Service::Rdma { .. } | Service::Tcp { .. } => Some(self.places.try_take(dialler)),
             _ => None,
         };
@@ -41,10 +42,6 @@ impl Shared {
         let verdict = match hello.service {
             _ if is_full => Err(io::ErrorKind::ResourceBusy.into()),
             Service::Witness { rank } if !self.can_reach(rank).await => Err(no_answer()),
-            Service::Poll => {
-                self.await_poll().await;
-                Ok(None)
-            }
             _ => self.prepare_path(&hello, &mut stream).await,
         };
         let answer = match &verdict {

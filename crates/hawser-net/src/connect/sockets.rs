@@ -22,7 +22,7 @@ use crate::route::{Datagrams, Route};
 use crate::verbs::{FEWEST_RECEIVES, PortPair, UdDevice, ud_address};
 
 /// Over a rank's fastest ports, and the fewest for one that carries data.
-const RECEIVE_SLOTS: (usize, usize) = (512, 128);
+const RECEIVE_SLOTS: (usize, usize) = (1024, 256);
 /// The one that a rank prefers and one to fail over to. Each costs it much of the adapter's resources.
 const MOST_ADAPTERS: usize = 2;
 /// Interfaces may each lead to another network.

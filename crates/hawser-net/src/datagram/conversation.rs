@@ -182,6 +182,8 @@ impl Conversation {
     }
 
     pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
+        // What overtakes the opening is dropped, and a reliable device would not send it again.
+        self.wait(|entry| (entry.stream.is_accepted() || !entry.stream.is_reliable).then_some(())).await?;
         let mut pause = SHORTEST_PAUSE;
         while !bytes.is_empty() {
             // SAFETY: it is a slice.

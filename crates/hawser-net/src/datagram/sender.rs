@@ -14,6 +14,8 @@ const REORDERING: u32 = 3;
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(5);
 /// Well under a stall, so that a route has several tries before it is suspected.
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(160);
+/// From there it grows slowly to this, so that the repeats of thousands cannot keep one slow rank from catching up.
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
 /// A first answer needs the peer's connecting thread.
 const FIRST_TIMEOUT: Duration = Duration::from_millis(20);
 
@@ -172,8 +174,8 @@ impl Sender {
         }
     }
 
-    /// Runs the timer, and returns when it is next due. The timeout follows the gaps between arrivals.
-    pub fn tick(&mut self, now: Duration) -> Option<Duration> {
+    /// Runs the timer, and returns when it is next due. The timeout follows the gaps between arrivals, and gets `slack` more.
+    pub fn tick(&mut self, now: Duration, slack: Duration) -> Option<Duration> {
         if std::mem::replace(&mut self.arrivals_at_tick, self.arrivals) != self.arrivals
             && let Some(since) = self.waiting_since.take()
             && !std::mem::take(&mut self.has_timed_out)
@@ -186,10 +188,10 @@ impl Sender {
             self.queue.shrink_to(4);
             return None;
         }
-        if now >= *self.waiting_since.get_or_insert(now) + self.timeout {
+        if now >= *self.waiting_since.get_or_insert(now) + self.timeout + slack {
             self.time_out(now);
         }
-        self.waiting_since.map(|since| since + self.timeout)
+        self.waiting_since.map(|since| since + self.timeout + slack)
     }
 
     /// All that is in flight counts as lost. The window lets only the oldest go again, until an answer says more.
@@ -200,6 +202,7 @@ impl Sender {
         self.unsent += std::mem::take(&mut self.in_flight);
         self.congestion.timed_out();
         (self.waiting_since, self.has_timed_out) = (Some(now), true);
-        self.timeout = LONGEST_TIMEOUT.min(2 * self.timeout);
+        self.timeout =
+            LONGEST_TIMEOUT.min(2 * self.timeout).max(LONGEST_BACK_OFF.min(self.timeout + self.timeout / 4));
     }
 }

@@ -23,6 +23,19 @@ use crate::wait_set::EventFd;
 
 /// Timers are looked at no more often. An acknowledgement waits for one or two of these.
 const TICK: Duration = Duration::from_micros(500);
+/// What is added to every timeout, so that a rank with many peers does not drown them, or itself, in repeats.
+const SLACK_PER_STREAM: Duration = Duration::from_micros(200);
+const LONGEST_SLACK: Duration = Duration::from_secs(2);
+/// It may take this long for the progress thread to notice that the program has left MPI.
+const USUAL_LATENESS: Duration = Duration::from_millis(50);
+const OVERLOAD: Duration = Duration::from_millis(400);
+/// For so long after its timers have run that late, a host counts as overloaded. A silent stream then gets so many checks more.
+const OVERLOADED_FOR: Duration = Duration::from_secs(10);
+const EXCUSED_CHECKS: u16 = 1200;
+/// So many packets have waited at once that others may have found no slot. It counts for as long as that takes to mend.
+const BACKLOG: (usize, Duration) = (128, Duration::from_secs(2));
+/// A poll that gives fewer has emptied the device.
+const FULL_POLL: usize = 24;
 /// What all streams may keep for retransmission and reordering. Beyond that, each has one packet in flight.
 const KEPT_BYTES: usize = 4 << 20;
 /// Streams that have been opened and not yet answered. Beyond that, an opening is dropped if it will be sent again.
@@ -46,6 +59,8 @@ pub(super) struct Entry {
     /// At the last check: its arrivals, the packets that it had heard, and those of its far port.
     at_check: (u32, u32, u32),
     is_pinged: bool,
+    /// Checks that have found it silent while the host was overloaded.
+    excused: u16,
     /// Whether it is in [`Lists::due`], and in [`Lists::timed`].
     is_due: bool,
     is_timed: bool,
@@ -112,6 +127,13 @@ pub(crate) struct Table {
     lists: Lists,
     last_tick: Duration,
     next_timer: Option<Duration>,
+    /// How late the timers have lately been run. A host that is short of CPU has peers that are too.
+    lateness: Duration,
+    overloaded_until: Duration,
+    /// The packets of the full polls in a row.
+    backlog: usize,
+    has_had_backlog: bool,
+    swamped_until: Duration,
     /// Each with its dialler's address.
     pub(super) arrivals: Vec<(u64, Vec<u8>)>,
     pub(super) acceptor: Option<Waker>,
@@ -141,6 +163,11 @@ impl Socket {
             lists: Lists::default(),
             last_tick: Duration::ZERO,
             next_timer: None,
+            lateness: Duration::ZERO,
+            overloaded_until: Duration::ZERO,
+            backlog: 0,
+            has_had_backlog: false,
+            swamped_until: Duration::ZERO,
             arrivals: Vec::new(),
             acceptor: None,
             far_ports: FxHashMap::default(),
@@ -191,6 +218,7 @@ impl Table {
             far_port: None,
             at_check: (0, 0, 0),
             is_pinged: false,
+            excused: 0,
             is_due: false,
             is_timed: false,
             heat: 0,
@@ -253,6 +281,7 @@ impl Table {
     /// The liveness check. The peer's software has to answer it, so silence may also mean that the peer is stopped.
     pub(super) fn check(&mut self, id: u64) -> io::Result<PathStatus> {
         let far_heard = self.streams[&id].far_port.map_or(0, |index| self.heard_by_far_port[index]);
+        let is_overloaded = self.last_tick < self.overloaded_until;
         self.with(id, |entry, device| {
             entry.error().map_or(Ok(()), Err)?;
             let Stream { sender, heard, .. } = &entry.stream;
@@ -261,15 +290,17 @@ impl Table {
             if sender.arrivals != before.0
                 || *heard != before.1 && sender.has_all_arrived() && entry.is_pinged
             {
-                entry.is_pinged = false;
+                (entry.is_pinged, entry.excused) = (false, 0);
                 return Ok(PathStatus::Moving);
             }
             let was_asked = std::mem::replace(&mut entry.is_pinged, true) || sender.needs_timer();
-            if !sender.needs_timer() {
+            let is_excused = is_overloaded && entry.excused < EXCUSED_CHECKS;
+            entry.excused += u16::from(is_excused);
+            if !sender.needs_timer() && (!is_excused || entry.excused % 16 == 1) {
                 entry.stream.signal(device, Kind::Ping);
             }
             device.check_port()?;
-            Ok(match was_asked {
+            Ok(match was_asked && !is_excused {
                 false => PathStatus::Moving,
                 true if far_heard.wrapping_sub(before.2) > entry.at_check.1.wrapping_sub(before.1) => {
                     PathStatus::Congested
@@ -288,12 +319,18 @@ impl Table {
     /// `events` is `None` for a socket that has no rail, and so no path.
     pub fn poll(&mut self, mut events: Option<&mut (dyn Events + '_)>) -> bool {
         let Some(mut device) = self.device.take() else { return false };
+        let mut packets = 0;
         let mut happened = device.poll(&mut |report| match report {
-            Report::Packet(packet) => self.receive(packet, events.as_deref_mut()),
+            Report::Packet(packet) => {
+                packets += 1;
+                self.receive(packet, events.as_deref_mut())
+            }
             Report::Undeliverable(index, cause) => {
                 self.fail_where(|stream| stream.to.is_some_and(|to| to.index == index), &cause)
             }
         });
+        self.backlog = if packets < FULL_POLL { 0 } else { self.backlog + packets };
+        self.has_had_backlog |= self.backlog >= BACKLOG.0;
         if !self.lists.due.is_empty() {
             happened |= self.serve_due(&mut *device, events);
         }
@@ -359,6 +396,11 @@ impl Table {
         happened
     }
 
+    /// Whether it may lately have dropped packets for want of slots.
+    pub fn is_swamped(&self, now: Duration) -> bool {
+        self.has_had_backlog || now < self.swamped_until
+    }
+
     fn tick_due(&self) -> Option<Duration> {
         let soonest = self.last_tick + TICK;
         if self.lists.has_untimed_news { Some(soonest) } else { self.next_timer.map(|due| due.max(soonest)) }
@@ -366,17 +408,29 @@ impl Table {
 
     /// Runs the timers that are due. Only the streams that have one are looked at.
     pub fn tick(&mut self, now: Duration) {
-        if self.tick_due().is_none_or(|due| now < due) {
+        if std::mem::take(&mut self.has_had_backlog) {
+            self.swamped_until = now + BACKLOG.1;
+        }
+        // The acknowledgements that the timers wait for may be in the backlog.
+        if self.tick_due().is_none_or(|due| now < due || self.backlog > 0 && now < due + USUAL_LATENESS) {
             return;
         }
-        (self.last_tick, self.next_timer) = (now, None);
+        let late = self.next_timer.take().map_or(Duration::ZERO, |due| now.saturating_sub(due));
+        let fading = self.lateness.saturating_sub((now - self.last_tick) / 2);
+        (self.last_tick, self.lateness) =
+            (now, fading.max(late.saturating_sub(USUAL_LATENESS)).min(LONGEST_SLACK));
+        if late > OVERLOAD {
+            self.overloaded_until = now + OVERLOADED_FOR;
+        }
+        // The more streams wait, the likelier it is that they wait for each other's packets.
+        let slack = LONGEST_SLACK.min(2 * self.lateness + SLACK_PER_STREAM * self.lists.timed.len() as u32);
         for id in std::mem::take(&mut self.lists.timed) {
             let (Some(entry), Some(device)) = (self.streams.get_mut(&id), self.device.as_deref_mut()) else {
                 continue;
             };
             entry.is_timed = false;
             let mut due = entry.update(id, &mut self.lists, |entry| {
-                let due = entry.stream.tick(now);
+                let due = entry.stream.tick(now, slack);
                 entry.stream.flush(device);
                 due
             });

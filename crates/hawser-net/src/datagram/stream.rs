@@ -14,7 +14,7 @@ pub(super) struct Stream {
     id: u64,
     /// `None` until the dialler's address has been resolved.
     pub to: Option<Destination>,
-    is_reliable: bool,
+    pub is_reliable: bool,
     pub sender: Sender,
     pub receiver: Receiver,
     /// How many packets have come. It wraps.
@@ -31,6 +31,11 @@ impl Stream {
             receiver: Receiver::default(),
             heard: 0,
         }
+    }
+
+    /// Whether the peer is known to have its end.
+    pub fn is_accepted(&self) -> bool {
+        self.heard > 0 || self.receiver.taken > 0
     }
 
     pub fn bytes_kept(&self) -> usize {
@@ -154,8 +159,8 @@ impl Stream {
     }
 
     /// Returns when the next is due. [`Self::flush`] follows.
-    pub fn tick(&mut self, now: Duration) -> Option<Duration> {
-        let due = self.sender.tick(now);
+    pub fn tick(&mut self, now: Duration, slack: Duration) -> Option<Duration> {
+        let due = self.sender.tick(now, slack);
         match self.receiver.owed {
             Owed::Later => {
                 self.receiver.owed = Owed::AtNextTick;

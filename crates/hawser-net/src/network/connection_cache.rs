@@ -24,6 +24,8 @@ use crate::rail::PathStatus;
 const DEFAULT_LIMIT: usize = 384;
 /// Places whose links have no path yet. Each dial costs the connecting thread descriptors, and time in every turn.
 const MAX_DIALS: usize = 384;
+/// The same where they begin on datagrams, whose answers must fit this rank's receive slots.
+const MAX_DIALS_BY_DATAGRAMS: usize = 32;
 const CONNECTIONLESS_LIMIT: usize = 4096;
 /// Of those, how many that are in use one review passes over.
 const MOST_PASSED_OVER: usize = 8;
@@ -65,6 +67,7 @@ pub(super) struct ConnectionCache {
     open: BTreeMap<u64, Peer>,
     /// Those that are `Open` on a connectionless rail.
     connectionless: BTreeMap<u64, Peer>,
+    starts_on_datagrams: bool,
     most_promoted: usize,
     draining: BTreeSet<Peer>,
     closing: BTreeSet<Peer>,
@@ -85,6 +88,7 @@ impl ConnectionCache {
             queued: BTreeMap::new(),
             open: BTreeMap::new(),
             connectionless: BTreeMap::new(),
+            starts_on_datagrams: false,
             most_promoted: 0,
             draining: BTreeSet::new(),
             closing: BTreeSet::new(),
@@ -105,7 +109,7 @@ impl ConnectionCache {
     }
 
     pub fn set_most_promoted(&mut self, most: usize) {
-        self.most_promoted = most;
+        (self.starts_on_datagrams, self.most_promoted) = (true, most);
         self.places.set_most_promoted(most);
     }
 
@@ -166,7 +170,8 @@ impl ConnectionCache {
 
     fn try_admit(&mut self, link: &mut Link) -> bool {
         let dials = self.held - self.open.len() - self.draining.len() - self.closing.len();
-        let has_room = self.held - self.closing.len() < self.limit && dials < MAX_DIALS;
+        let most_dials = if self.starts_on_datagrams { MAX_DIALS_BY_DATAGRAMS } else { MAX_DIALS };
+        let has_room = self.held - self.closing.len() < self.limit && dials < most_dials;
         let Some(place) = has_room.then(|| self.places.try_take(link.peer)).flatten() else { return false };
         self.give(link, place);
         self.has_admitted = true;
@@ -344,7 +349,7 @@ impl Network {
     fn tick(&mut self, now: Duration) {
         // Busy or stopped peers must not shut the others out, so a few get in beyond the limit.
         let (links, cache) = (&mut self.state.links, &mut self.connections);
-        let passes = cache.limit.div_ceil(64);
+        let passes = if cache.starts_on_datagrams { 1 } else { cache.limit.div_ceil(64) };
         if cache.closing.is_empty() {
             cache.places.set_passes(if cache.has_freed { 0 } else { passes });
         }

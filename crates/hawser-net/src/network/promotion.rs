@@ -24,7 +24,7 @@ pub(super) struct Candidacy {
 }
 
 impl Network {
-    /// Lets so many peers have a connection in place of datagrams.
+    /// For a rank that starts on unreliable datagrams: lets so many of its peers have a connection in their place.
     pub fn promote_busiest(&mut self, most: usize) {
         self.connections.set_most_promoted(most);
     }

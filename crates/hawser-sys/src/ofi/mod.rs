@@ -79,11 +79,17 @@ unsafe fn text(string: *const c_char) -> String {
     if string.is_null() { String::new() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy().into() }
 }
 
+fn has(folder: &str, is_device: fn(&str) -> bool) -> bool {
+    entries(folder.as_ref()).any(|name| is_device(&name))
+}
+
+pub fn has_slingshot() -> bool {
+    has("/sys/class/cxi", |name| name.starts_with("cxi"))
+}
+
 /// Whether the host has a Slingshot, EFA or Omni-Path adapter. It loads nothing.
 pub fn has_hardware() -> bool {
-    let has =
-        |folder: &str, is_device: fn(&str) -> bool| entries(folder.as_ref()).any(|name| is_device(&name));
-    has("/sys/class/cxi", |name| name.starts_with("cxi"))
+    has_slingshot()
         || has("/sys/bus/pci/drivers/efa", |name| name.contains(':'))
         || has("/sys/class/hfi1_user", |name| name.starts_with("hfi1"))
 }
