@@ -32,6 +32,20 @@ fn our_own_messages_are_explained_as_they_are_worded_today() {
         (job("launch/mishap", "exit-5"), "rank-left-early"),
         (job("launch/mishap", "abort"), "rank-left-early"),
         (job("launch/mishap", "truncate"), "message-truncated"),
+        (mpirun(1).arg("./absent").start(), "program-not-started"),
+        (mpirun(1).args(["--wdir", "/absent", "true"]).start(), "program-not-started"),
+        (mpirun(1).args(["--nonsense", "true"]).start(), "bad-option"),
+        (mpirun(1).args(["--map-by", "nonsense", "true"]).start(), "bad-option"),
+        (mpirun(1).env("HAWSER_PATIENCE", "soon").arg("true").start(), "bad-option"),
+        (mpirun(1).env("HAWSER_REPROT", "1").arg("true").start(), "bad-option"),
+        (mpirun(1).args(["--timeout", "1", "sleep", "60"]).start(), "rank-killed"),
+        (mpirun(1).args(["sh", "-c", "kill -TERM $$"]).start(), "rank-killed"),
+        (mpirun(1).args(["sh", "-c", "exit 3"]).start(), "unknown-failure"),
+        (mpirun(1).args(["sh", "-c", "sleep 60 >/dev/null 2>&1 &"]).start(), "processes-left-behind"),
+        (
+            tool("mpirun").args(["--nooversubscribe", "-H", "localhost:1", "-n", "2", "true"]).start(),
+            "not-enough-slots",
+        ),
         (mpirun(1).args(["--agent", "false", "-H", "a", "true"]).start(), "daemon-launch-failed"),
     ] {
         let outcome = explain().args(["--json", "-"]).input(job.wait().stderr).run();

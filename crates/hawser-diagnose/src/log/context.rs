@@ -25,6 +25,9 @@ pub fn judge(ports: &[Port], facts: &Observations, drafts: &mut Drafts) {
     if let Some(draft) = drafts.get("openib-init-warning").filter(|_| facts.has("ucx-connected")) {
         draft.remark("UCX is connecting the ranks, so it is harmless here. These lines do not show which device UCX chose.");
     }
+    if facts.has("absent-key") {
+        drafts.note("The key -NONEXIST-KEY is missing on purpose: MPICH asks for it to make a barrier. That error is harmless.");
+    }
     if facts.has("gid-warning-switch") && drafts.has_any(&["openib-no-cpcs"]) {
         drafts.note("btl_openib_warn_default_gid_prefix only switches a warning. The GID's index is btl_openib_gid_index.");
     }
@@ -95,8 +98,7 @@ fn judge_memlock(facts: &Observations, drafts: &mut Drafts) {
         facts.of("locked-kilobytes").map(|limit| (limit, limit.value.parse().ok())).chain(in_bytes)
     {
         // Bug reports include `ulimit -a` whatever the failure, so a low limit alone proves little.
-        let is_relevant = drafts.all.iter().all(|draft| draft.severity != Severity::Fatal)
-            || drafts.has_any(&["memlock-limit", "create-qp-failed"]);
+        let is_relevant = !drafts.has_cause() || drafts.has_any(&["memlock-limit", "create-qp-failed"]);
         match kilobytes {
             Some(kilobytes @ ..=LOW_MEMLOCK) if is_relevant => {
                 let remark = format!("The limit is {kilobytes} KiB. RDMA wants it unlimited.");

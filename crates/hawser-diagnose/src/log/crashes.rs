@@ -30,6 +30,8 @@ names! {
     LIBRARY_SYMBOL = r"_*(uc[pstmc]|ompi|opal|orte|prte|h?mca|pmix\d?|pmpi|mpi[dr]\w*|mpii|mpl|ofi|rxm|fi|hcoll|psm[23i]?|mlx\d|ibv|mxm|ocoms|vmc|psmx[23]?|psmi|vrb|rxd|smr|cxip|efa)_";
     LIBRARY_SOURCE = r"(btl|pml|mtl|osc|uc[ptc]|ompi|opal|orte|prte|pmix|mpi[dr]\w*|ch[34]u?|(ib|rc|dc|ud)_(mlx5|verbs)
         | hcoll|bcol|coll_(base|basic|tuned|han|hcoll|ucc|ml)|ofi|rxm|psmx[23]?|ibv)(_|$)";
+    DEPENDENCY_FILE = r"lib(xml2|numa|udev|pciaccess|nl|opencl|ze_loader|rocm_smi|nvidia-ml|ltdl|munge|slurm|xpmem|gdrapi|cxi)\w*[.-] | hwloc_";
+    STARTING = r"p?mpi_init | ompi_(mpi|rte|mpi_instance)_init | (pmix|orte|opal)_init | mpi[ird]_init | hwloc_topology_load";
     HANDLER = r"ucs_(handle_error|debug_|error_) | for__signal | print_backtrace | error_sighandler | show_stackframe | opal_backtrace
         | _gfortran\w*backtrace | backtrace_handler";
     TRAMPOLINE = r"signalhandlercalled | _*(restore_rt|sigtramp|kernel_rt_sigreturn|kernel_sigtramp|funlockfile|l_unlock) | (__gi_)?_*(killpg|sigaction)";
@@ -76,12 +78,41 @@ fn culprit(trace: &StackTrace) -> Option<&StackFrame> {
     below.skip_while(|frame| trampoline.is_none() && is_handler(frame)).find(|frame| !is_system(frame))
 }
 
+/// Whether the library answers for this frame: it is the library's own, or only the library can have called it.
+/// MPI does call the program back, in a reduction for one, but not while it starts.
+fn is_for_library(frame: &StackFrame, trace: &StackTrace) -> bool {
+    let mut callers = trace.frames.iter().skip_while(|other| !std::ptr::eq(*other, frame)).skip(1);
+    let is_helper = |frame: &StackFrame| is_system(frame) || is(&DEPENDENCY_FILE, &frame.file);
+    is_library(frame)
+        || is_helper(frame) && callers.clone().find(|caller| !is_helper(caller)).is_some_and(is_library)
+        || callers.any(|caller| is(&STARTING, &caller.symbol))
+}
+
+/// What the kind of signal adds to a crash.
+fn describe_signal(facts: &Observations, drafts: &mut Drafts) {
+    for id in ["mpi-library-crash", "app-crash", "crash-no-frames"] {
+        let Some(draft) = drafts.get(id).filter(|draft| !draft.follows) else { continue };
+        if facts.has("illegal-instruction") {
+            draft.remark("An illegal instruction most often means that this code was compiled for a newer processor than the node's.");
+        } else if facts.has("floating-point-trap") {
+            draft.remark(if id == "mpi-library-crash" {
+                "The signal is a floating-point trap. If the program turns traps on (-ffpe-trap, -fpe0, feenableexcept), \
+                 harmless arithmetic in a library sets them off: turn them on after MPI_Init. Otherwise it divided an integer by zero."
+            } else {
+                "The signal is arithmetic: an integer divided by zero, or a floating-point trap that the program turned on."
+            });
+        } else if facts.has("unreadable-mapping") && id == "mpi-library-crash" {
+            draft.remark("The address is mapped but may not be touched, as GPU memory is. If the buffer is a GPU's, this MPI was built without support for that.");
+        }
+    }
+}
+
 pub fn judge(traces: &[StackTrace], facts: &Observations, drafts: &mut Drafts) {
     let topics = ["fault", "bus-error", "abort-signal", "interrupt"];
     let signals: Vec<&Observation> =
         facts.all().iter().filter(|each| topics.contains(&each.sign.topic)).collect();
     let mut is_placed = facts.has("placed-crash");
-    let (mut finalizing, mut stacks) = (0, 0);
+    let (mut finalizing, mut stacks, mut is_in_segment) = (0, 0, false);
     for trace in traces {
         let Some(top) = trace.frames.first() else { continue };
         if facts.of("placed-crash").any(|verdict| (verdict.at()..verdict.at() + NEAR).contains(&top.quote.at))
@@ -111,9 +142,10 @@ pub fn judge(traces: &[StackTrace], facts: &Observations, drafts: &mut Drafts) {
         let Some(frame) = culprit(trace).filter(|_| !is(&ASLEEP, &top.symbol)) else { continue };
         is_placed = true;
         if topic == Some("bus-error") && is_library(frame) {
+            is_in_segment = true;
             continue;
         }
-        let id = if is_library(frame) { "mpi-library-crash" } else { "app-crash" };
+        let id = if is_for_library(frame, trace) { "mpi-library-crash" } else { "app-crash" };
         let is_on_purpose = is_deliberate || topic == Some("abort-signal");
         // A trace whose head is missing may be the end of such an abort.
         let follows = is_on_purpose || signal.is_none() && !trace.is_whole();
@@ -128,7 +160,15 @@ pub fn judge(traces: &[StackTrace], facts: &Observations, drafts: &mut Drafts) {
     if let Some(draft) = drafts.get("finalize-hang").filter(|_| stacks > finalizing) {
         draft.remark(format!("{finalizing} of {stacks} stacks are in MPI_Finalize. Read the others first."));
     }
-    for signal in facts.of("bus-error") {
+    // A bus error has too many causes to blame /dev/shm with nothing else that points there.
+    let may_be_segment = is_in_segment || facts.has("shared-memory");
+    for signal in facts.of("bus-error").filter(|_| !may_be_segment && !is_placed) {
+        drafts.add("crash-no-frames", Severity::Fatal, &signal.quote).remark(
+            "A bus error comes from a mapped file: a full /dev/shm (see `df -h /dev/shm`), a file that shrank, or a \
+             program that was rebuilt while it ran.",
+        );
+    }
+    for signal in facts.of("bus-error").filter(|_| may_be_segment) {
         drafts.add("shm-exhausted", Severity::Fatal, &signal.quote).remark(
             "A bus error is what touching a page of a full /dev/shm gives. The log alone cannot exclude a \
              mapped file that shrank, or a program that was replaced while it ran.",
@@ -137,8 +177,9 @@ pub fn judge(traces: &[StackTrace], facts: &Observations, drafts: &mut Drafts) {
     for signal in facts.of("fault").filter(|_| !is_placed) {
         drafts.add("crash-no-frames", Severity::Fatal, &signal.quote);
     }
+    describe_signal(facts, drafts);
     // An abort is a finding only if the log offers nothing that led to it.
-    let is_explained = facts.has("abort") || drafts.all.iter().any(|draft| draft.severity == Severity::Fatal);
+    let is_explained = facts.has("abort") || drafts.has_cause();
     for signal in facts.of("abort-signal").filter(|_| !is_explained) {
         drafts
             .open("crash-no-frames", Severity::Fatal, true)

@@ -4,6 +4,9 @@
 use super::facts::{Observations, Quote};
 use crate::Severity;
 
+/// The kinds that show a failure, and nothing of its cause.
+pub const SYMPTOMS: [&str; 4] = ["peer-lost", "startup-failed", "mpi-call-failed", "unknown-failure"];
+
 pub struct DraftFinding {
     pub id: &'static str,
     pub severity: Severity,
@@ -13,6 +16,8 @@ pub struct DraftFinding {
     pub place: String,
     /// Whether it may be an echo: each of its signs could follow from an earlier failure.
     pub follows: bool,
+    /// Whether each of its signs gives way to anything more telling.
+    pub is_vague: bool,
 }
 
 impl DraftFinding {
@@ -47,7 +52,13 @@ impl Drafts {
         for observation in facts.all() {
             let sign = observation.sign;
             let Some(severity) = sign.severity else { continue };
-            let draft = drafts.open(sign.topic, severity, sign.follows).quote(&observation.quote);
+            if sign.context.iter().any(|&(clue, is_wanted)| facts.has(clue) != is_wanted) {
+                continue;
+            }
+            let is_vague = sign.is_vague && drafts.get(sign.topic).is_none_or(|draft| draft.is_vague);
+            // A vague sign adds nothing to a sure one, and must not keep that from being an echo.
+            let draft = drafts.open(sign.topic, severity, sign.follows || sign.is_vague);
+            draft.quote(&observation.quote).is_vague = is_vague;
             if let Some(means) = sign.means {
                 draft.remark(means);
             }
@@ -63,17 +74,23 @@ impl Drafts {
     pub fn open(&mut self, id: &'static str, severity: Severity, follows: bool) -> &mut DraftFinding {
         let index = self.all.iter().position(|draft| draft.id == id).unwrap_or_else(|| {
             let (quotes, remarks, place) = Default::default();
-            self.all.push(DraftFinding { id, severity, quotes, remarks, place, follows });
+            self.all.push(DraftFinding { id, severity, quotes, remarks, place, follows, is_vague: false });
             self.all.len() - 1
         });
         let draft = &mut self.all[index];
         draft.severity = draft.severity.min(severity);
         draft.follows &= follows;
+        draft.is_vague = false;
         draft
     }
 
     pub fn get(&mut self, id: &str) -> Option<&mut DraftFinding> {
         self.all.iter_mut().find(|draft| draft.id == id)
+    }
+
+    /// Whether a failure has been found that says more than that the job failed.
+    pub fn has_cause(&self) -> bool {
+        self.all.iter().any(|draft| draft.severity == Severity::Fatal && !SYMPTOMS.contains(&draft.id))
     }
 
     pub fn has_any(&self, ids: &[&str]) -> bool {

@@ -2,8 +2,9 @@
 //! is hidden. Only failures of the same run can echo each other.
 
 use super::Locations;
-use super::draft::{DraftFinding, Drafts};
+use super::draft::{DraftFinding, Drafts, SYMPTOMS};
 use super::facts::Observations;
+use super::table::TABLE;
 use crate::Severity;
 
 /// The kinds in which a rank dies, and the errors that its peers then get.
@@ -30,8 +31,43 @@ fn explains(cause: &DraftFinding, echo: &DraftFinding, facts: &Observations) -> 
         }
 }
 
+/// Whether `other` says more than `vague` does, and is not just what came of it.
+fn is_more_telling(other: &DraftFinding, vague: &DraftFinding) -> bool {
+    if other.is_vague {
+        // A rank that loses its peer often raises an error, so neither of these explains the other.
+        return TABLE.place(other.id) < TABLE.place(vague.id)
+            && (other.id, vague.id) != ("app-error", "peer-lost");
+    }
+    let is_death = DEATHS.contains(&other.id) && other.id != "message-truncated";
+    let comes_of_it = match vague.id {
+        "unknown-failure" => false,
+        "peer-lost" => other.follows && is_death && other.id != "rank-killed",
+        id if SYMPTOMS.contains(&id) => other.follows && is_death,
+        "rank-left-early" => other.follows || is_death || PEER_ERRORS.contains(&other.id),
+        _ => other.follows || is_death,
+    };
+    other.severity == Severity::Fatal && !(comes_of_it && vague.first_line() <= other.first_line())
+}
+
+/// Leaves a vague finding only the runs of which nothing better is known.
+fn drop_the_vague(places: &Locations, drafts: &mut Vec<DraftFinding>) {
+    drafts.sort_by_key(|draft| TABLE.place(draft.id));
+    for index in 0..drafts.len() {
+        let vague = &drafts[index];
+        if !vague.is_vague {
+            continue;
+        }
+        let better = drafts.iter().filter(|other| other.id != vague.id && is_more_telling(other, vague));
+        let runs = Vec::from_iter(better.flat_map(|other| &other.quotes).map(|quote| places.run(quote.at)));
+        drafts[index].quotes.retain(|quote| !runs.contains(&places.run(quote.at)));
+        drafts[index].follows = false;
+    }
+    drafts.retain(|draft| !draft.is_vague || !draft.quotes.is_empty());
+}
+
 pub fn fold(places: &Locations, facts: &Observations, drafts: &mut Drafts) {
     let drafts = &mut drafts.all;
+    drop_the_vague(places, drafts);
     drafts.sort_by_key(DraftFinding::first_line);
     // Go from the last to the first, so that a chain of echoes ends up under its root cause.
     for index in (0..drafts.len()).rev() {
@@ -69,6 +105,9 @@ pub fn fold(places: &Locations, facts: &Observations, drafts: &mut Drafts) {
             draft.remark(format!(
                 "The log cannot tell whether this follows from {id}, which came first. Treat that first."
             ));
+        }
+        if draft.follows && !DEATHS.contains(&draft.id) && draft.id != "rank-left-early" {
+            draft.remark("These lines can also follow from a failure that the log does not show. Look for an earlier error of any rank.");
         }
         if draft.follows
             && draft.id == "rank-killed"

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use super::reasons;
 use super::table::{Sign, TABLE};
 use super::window::TextWindow;
 
@@ -31,6 +32,8 @@ pub struct Observation {
     pub host: String,
     /// The line without its prefix.
     pub words: String,
+    /// For a vague sign, the line near it that most likely gives the reason.
+    pub reason: Option<Quote>,
 }
 
 impl Observation {
@@ -107,7 +110,8 @@ impl Observations {
             }
             let (writer, host, words) = (window.lines[line].writer, window.host(line), window.words(line));
             self.topics.entry(sign.topic).or_default().push(self.observations.len());
-            self.observations.push(Observation { sign, quote, value, writer, host, words });
+            let reason = sign.is_vague.then(|| reasons::near(window, line)).flatten();
+            self.observations.push(Observation { sign, quote, value, writer, host, words, reason });
         }
         block_starts
     }

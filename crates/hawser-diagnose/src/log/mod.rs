@@ -17,6 +17,7 @@ mod lines;
 mod perftest;
 mod ports;
 mod prefix;
+mod reasons;
 mod table;
 mod window;
 
@@ -27,10 +28,10 @@ use regex::bytes::{Regex, RegexBuilder};
 
 use self::commands::LaunchCommand;
 use self::draft::{DraftFinding, Drafts};
-use self::facts::Observations;
+use self::facts::{Observations, Quote};
 use self::table::TABLE;
 use self::window::TextWindow;
-use crate::{Finding, Report, Severity};
+use crate::{Finding, Report};
 
 /// How many lines a finding quotes, how many remarks it makes, and how many notes a report has.
 const QUOTES: usize = 6;
@@ -88,6 +89,8 @@ pub struct LogReader {
     traces: Vec<frames::StackTrace>,
     commands: Vec<LaunchCommand>,
     tables: Vec<perftest::Table>,
+    /// An error among the last lines of an input.
+    last_error: Option<Quote>,
 }
 
 impl LogReader {
@@ -106,6 +109,7 @@ impl LogReader {
         })?;
         window.seal(true);
         self.take(&window);
+        self.last_error = self.last_error.take().or_else(|| reasons::at_end(&window));
         self.lines += lines;
         Ok(())
     }
@@ -138,16 +142,7 @@ impl LogReader {
         echoes::fold(&self.places, facts, &mut drafts);
         drafts.all.sort_by_key(|draft| (draft.severity, draft.first_line()));
         drafts.notes.truncate(NOTES);
-        let error = ["abort", "abort-signal", "other-error"]
-            .iter()
-            .filter_map(|clue| facts.first(clue))
-            .min_by_key(|error| error.at());
-        if let Some(error) =
-            error.filter(|_| drafts.all.iter().all(|draft| draft.severity != Severity::Fatal))
-        {
-            let (place, text) = (self.places.name(error.at()), &error.quote.text);
-            drafts.note(format!("The log holds an error that is of no known kind, so it may not be healthy. The first is at {place}: {text}"));
-        }
+        reasons::add(&self.places, facts, self.last_error.as_ref(), &mut drafts);
         if !self.has_text {
             drafts.note("The input is empty. Errors go to standard error, so a pipe needs `2>&1`.");
         }

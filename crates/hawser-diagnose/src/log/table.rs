@@ -10,12 +10,14 @@ use regex::bytes::Regex;
 use super::window::flatten;
 use crate::Severity;
 
-const FILES: [&str; 6] = [
+const FILES: [&str; 8] = [
     include_str!("../../table/fabric.txt"),
     include_str!("../../table/host.txt"),
     include_str!("../../table/launcher.txt"),
     include_str!("../../table/library.txt"),
+    include_str!("../../table/application.txt"),
     include_str!("../../table/hawser.txt"),
+    include_str!("../../table/symptoms.txt"),
     include_str!("../../table/clues.txt"),
 ];
 
@@ -39,6 +41,10 @@ pub struct Sign {
     pub severity: Option<Severity>,
     /// Whether an earlier failure would explain it.
     pub follows: bool,
+    /// Whether anything more telling in the same run would, before it or after.
+    pub is_vague: bool,
+    /// Clues that the log must have, or lack.
+    pub context: Vec<(&'static str, bool)>,
     pub means: Option<&'static str>,
     conditions: Vec<Condition>,
 }
@@ -76,6 +82,7 @@ impl Table {
                 ("cause", Some(kind), _) => kind.causes.push(text),
                 ("next", Some(kind), _) => kind.next = text,
                 ("means", _, Some(sign)) => sign.means = Some(text),
+                ("with" | "without", _, Some(sign)) => sign.context.push((text, keyword == "with")),
                 ("after" | "before" | "not-after" | "not-before", _, Some(sign)) => {
                     let (is_after, is_wanted) = (keyword.ends_with("after"), !keyword.starts_with("not-"));
                     sign.conditions.push(Condition {
@@ -87,7 +94,7 @@ impl Table {
                 }
                 _ => {
                     let severity = match keyword {
-                        "fatal" | "follows" => Some(Severity::Fatal),
+                        "fatal" | "follows" | "vague" => Some(Severity::Fatal),
                         "warning" => Some(Severity::Warning),
                         "harmless" => Some(Severity::Harmless),
                         "seen" => None,
@@ -100,13 +107,19 @@ impl Table {
                         phrases.push(flat);
                         owners.push(signs.len());
                     }
-                    let follows = keyword == "follows";
-                    signs.push(Sign { topic, severity, follows, means: None, conditions: Vec::new() });
+                    let (follows, is_vague) = (keyword == "follows", keyword == "vague");
+                    let (context, means, conditions) = Default::default();
+                    signs.push(Sign { topic, severity, follows, is_vague, context, means, conditions });
                 }
             }
         }
         let phrases = AhoCorasick::builder().kind(Some(AhoCorasickKind::DFA)).prefilter(false).build(phrases);
         Self { kinds, signs, phrases: phrases.expect("the phrases are few and short"), owners }
+    }
+
+    /// Where the kind stands in the tables.
+    pub fn place(&self, id: &str) -> Option<usize> {
+        self.kinds.iter().position(|kind| kind.id == id)
     }
 
     pub fn kind(&self, id: &str) -> &Kind {

@@ -86,7 +86,38 @@ fn an_echo_is_named_under_its_cause_but_not_across_runs() {
 
 #[test]
 fn an_error_of_no_known_kind_is_not_passed_over_in_silence() {
-    let log = "step 1\nMPI_ABORT was invoked on rank 3 in communicator MPI_COMM_WORLD\n";
-    assert_says(log, &["No findings", "of no known kind", "line 2: MPI_ABORT"]);
+    assert_says(
+        "step 1\nsolver: cannot read the mesh\n",
+        &["of no known kind", "line 2: solver: cannot read"],
+    );
+    assert_says("hawser: a message of a later release\n", &["of no known kind", "line 1: hawser: a message"]);
     assert_says("\n", &["The input is empty"]);
+    for healthy in ["healthy-solver-prints-its-errors", "hawser-report"] {
+        assert_eq!(explain(log(healthy)), Default::default());
+    }
+}
+
+#[test]
+fn a_failure_of_unknown_cause_points_at_the_line_that_may_give_it() {
+    for (name, reason) in [
+        ("exit-status-alone", "line 2: solver: the matrix cannot be factored"),
+        ("program-aborts", "line 1: ERROR: the mesh has no cells"),
+        ("python-raises", "line 3: KeyError: spacing"),
+        ("call-fails-inside-mpich", "line 3: MPIR_Scan_impl(34).: the queue is wedged"),
+        ("init-fails-with-no-launcher-named", "line 3: orte_odls_base_select failed"),
+    ] {
+        assert_says(&log(name), &[&format!("The reason may be at {reason}")]);
+    }
+}
+
+#[test]
+fn a_cause_in_one_run_does_not_explain_the_failure_of_the_next() {
+    let report = explain(log("gfortran-crash") + "$ mpirun -np 2 ./app\n" + &log("exit-status-alone"));
+    assert_eq!(ids(&report), ["app-crash", "unknown-failure"].into());
+}
+
+#[test]
+fn the_signal_and_a_key_that_is_missing_on_purpose_are_explained() {
+    assert_says(&log("fp-trap-in-mpi-init"), &["turn them on after MPI_Init"]);
+    assert_says(&log("pmi2-nonexistent-key"), &["No findings", "missing on purpose"]);
 }

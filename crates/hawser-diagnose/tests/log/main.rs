@@ -43,23 +43,23 @@ fn ids(report: &Report) -> BTreeSet<&'static str> {
 
 #[test]
 fn every_case_gives_its_findings() {
+    let mut wrong = Vec::new();
     for name in names() {
         let found = ids(&explain(log(&name)));
         let (must, not) = (expected(&name, "must "), expected(&name, "not "));
-        assert!(must.iter().all(|id| found.contains(id.as_str())), "{name}: {found:?}");
-        assert!(
-            not.iter().all(|id| kinds().any(|kind| kind == id) && !found.contains(id.as_str())),
-            "{name}: {found:?}"
-        );
-        assert!(found.len() <= if must.is_empty() { 0 } else { must.len() + 2 }, "{name}: {found:?}");
+        let is_right = must.iter().all(|id| found.contains(id.as_str()))
+            && not.iter().all(|id| kinds().any(|kind| kind == id) && !found.contains(id.as_str()))
+            && found.len() <= if must.is_empty() { 0 } else { must.len() + 2 };
+        wrong.extend((!is_right).then_some((name, found)));
     }
+    assert!(wrong.is_empty(), "{wrong:?}");
 }
 
 #[test]
-fn each_of_the_50_kinds_has_a_case() {
+fn each_of_the_74_kinds_has_a_case() {
     let covered: BTreeSet<String> = names().iter().flat_map(|name| expected(name, "must ")).collect();
     assert_eq!(covered, kinds().map(str::to_owned).collect());
-    assert_eq!(covered.len(), 50);
+    assert_eq!(covered.len(), 74);
 }
 
 #[test]
