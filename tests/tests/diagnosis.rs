@@ -44,7 +44,7 @@ const CRASHES: [(&str, &[&str]); 3] = [
         ],
     ),
     ("overflow", &["in the application", "Raise ulimit -s"]),
-    ("overrun-send", &["It crashed inside ", "MPI_Send", "shorter than its count"]),
+    ("overrun-send", &["It crashed inside ", "MPI_Send", "shorter than its count", " MPI_Send in lib"]),
 ];
 
 fn stuck() -> PathBuf {

@@ -3,7 +3,7 @@
 //! Every entry point is unsafe on the same terms: its arguments are what the MPI standard requires of a
 //! C caller, apart from the mistakes that it checks for.
 // Every row is emitted by the same rules, whatever they simplify to.
-#![allow(clippy::all, unsafe_op_in_unsafe_fn, unused_parens, non_upper_case_globals)]
+#![allow(clippy::all, unsafe_op_in_unsafe_fn, unused_parens, non_upper_case_globals, non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_void};
 

@@ -16,6 +16,8 @@ use crate::wire;
 
 /// The job and the rank follow. The number is raised with every change to the messages below.
 pub const SOCKET_PREFIX: &str = "hawser-job3-";
+/// Where Slurm, PBS and LSF give their job's number.
+pub const BATCH_JOB_VARIABLES: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
 /// How many ranks of a group are described one by one.
 const RANKS_IN_DETAIL: usize = 4;
 const MAX_RANGES: usize = 12;

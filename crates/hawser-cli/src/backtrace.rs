@@ -9,15 +9,12 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use addr2line::Loader;
 use anyhow::{Context, Result, bail};
 use object::read::elf::ElfFile64;
-use object::{Endianness, Object, ObjectSegment, ObjectSymbol};
+use object::{Endianness, Object, ObjectSegment};
 
 use crate::binary::open_regular;
-
-/// C++ templates can have names of many kilobytes.
-const MAX_NAME_CHARACTERS: usize = 200;
+use crate::symbols::Symbols;
 
 struct Mapping<'a> {
     addresses: std::ops::Range<u64>,
@@ -47,15 +44,13 @@ pub fn main(arguments: &[String]) -> Result<ExitCode> {
             file: &line[line.find('/')?..],
         })
     }));
-    let mut loaders = HashMap::new();
+    let mut files = HashMap::new();
     for (index, word) in addresses.iter().enumerate() {
         let address = hexadecimal(word).with_context(|| format!("{word:?} is not an address"))?;
         let line = mappings.iter().find(|mapping| mapping.addresses.contains(&address)).and_then(|mapping| {
             let linked = linked_address(mapping.file, address - mapping.addresses.start + mapping.offset)?;
-            let (loader, extents) = loaders.entry(mapping.file).or_insert_with(|| {
-                (Loader::new(mapping.file).ok(), extents(mapping.file).unwrap_or_default())
-            });
-            let place = loader.as_ref().and_then(|loader| name(loader, extents, linked));
+            let symbols = files.entry(mapping.file).or_insert_with(|| Symbols::of(mapping.file));
+            let place = symbols.as_ref().and_then(|symbols| symbols.name(linked));
             let place = place.unwrap_or(format!("{linked:#x}"));
             Some(format!("{place} in {}", Path::new(mapping.file).file_name()?.display()))
         });
@@ -71,34 +66,4 @@ fn linked_address(file: &str, offset: u64) -> Option<u64> {
         let (start, bytes) = segment.file_range();
         (start..start + bytes).contains(&offset).then(|| offset - start + segment.address())
     })
-}
-
-/// Where each symbol ends, by where it starts.
-fn extents(file: &str) -> Option<HashMap<u64, u64>> {
-    let data = open_regular(file.as_ref())?;
-    let program = ElfFile64::<Endianness, _>::parse(&data).ok()?;
-    let symbols = program.symbols().chain(program.dynamic_symbols());
-    let mut extents = Vec::from_iter(
-        symbols.map(|symbol| (symbol.address(), symbol.address().saturating_add(symbol.size()))),
-    );
-    // Of the symbols at one address, the largest wins.
-    extents.sort_unstable();
-    Some(extents.into_iter().collect())
-}
-
-/// The innermost function, which may have been inlined, and its line if the file has debug information.
-fn name(loader: &Loader, extents: &HashMap<u64, u64>, address: u64) -> Option<String> {
-    let frame = loader.find_frames(address).ok().and_then(|mut frames| frames.next().ok()?);
-    let debugged = frame.as_ref().and_then(|frame| frame.function.as_ref()?.demangle().ok());
-    let function = debugged.or_else(|| {
-        // In a stripped file, the nearest symbol below an address may be another function's.
-        let symbol = loader.find_symbol_info(address)?;
-        (address < *extents.get(&symbol.address())?)
-            .then(|| addr2line::demangle_auto(symbol.name().into(), None))
-    })?;
-    let line = frame
-        .as_ref()
-        .and_then(|frame| frame.location.as_ref())
-        .and_then(|at| Some(format!(" at {}:{}", at.file?, at.line?)));
-    Some(function.chars().take(MAX_NAME_CHARACTERS).chain(line.unwrap_or_default().chars()).collect())
 }

@@ -32,7 +32,7 @@ pub const UNHEARD: u8 = 86;
 pub const WHOLE_JOB: u32 = u32::MAX;
 
 /// Raised with every change to the messages below, or to how they travel.
-const REVISION: u32 = 9;
+const REVISION: u32 = 10;
 
 pub fn protocol_version() -> String {
     format!("{} ({}.{REVISION})", crate::VERSION, hawser_boot::wire::VERSION)

@@ -34,7 +34,7 @@ impl LocalJob {
     /// Besides its name, users know a job by the batch system's number, its program, or a process such as `mpirun`.
     fn answers_to(&self, word: &str) -> bool {
         let environment = fs::read(format!("/proc/{}/environ", self.rank.pid)).unwrap_or_default();
-        let numbers = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].map(|name| format!("{name}={word}"));
+        let numbers = status::BATCH_JOB_VARIABLES.map(|name| format!("{name}={word}"));
         [self.name(), self.program()].iter().any(|name| name.eq_ignore_ascii_case(word))
             || lineage(self.rank.pid).any(|process| process.id.to_string() == word)
             || environment

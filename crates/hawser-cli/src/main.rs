@@ -20,7 +20,7 @@
 //! processes are event loops on one thread, around a [`poller`].
 //!
 //! The other commands stand alone: [`compiler`] is the wrappers, [`fabric`] is `devices`, `doctor`, `perf` and
-//! `selftest`, and [`explain`], [`inspect`], [`info`] and [`shell`] are the rest of `hawser`.
+//! `selftest`, and [`explain`], [`inspect`], [`events`], [`info`] and [`shell`] are the rest of `hawser`.
 //!
 //! A *peer* here is another MPI, Open MPI or MPICH, and the *swap* is putting its binaries on Hawser.
 
@@ -33,6 +33,7 @@ mod contact_info;
 mod control;
 mod control_link;
 mod daemon;
+mod events;
 mod explain;
 mod fabric;
 mod framed;
@@ -46,6 +47,7 @@ mod script;
 mod setup;
 mod shell;
 mod step_variables;
+mod symbols;
 mod topology;
 mod tree;
 mod tunnel;
@@ -71,6 +73,7 @@ Usage: hawser COMMAND
   env         Print what puts a shell on Hawser: eval \"$(hawser env)\"; or --csh, --module, --abi=NAME
   explain     Say what went wrong in a log of any MPI, UCX, NCCL, Slurm or fabric tool
   inspect     Show what the ranks of a running job are doing: inspect [--json] [JOB]
+  events      Rank ports and hosts by their link faults across jobs: events [PATH...]
   info        Show every setting, its value and where that is from
   setup       After cargo install, put mpirun and the libraries in a folder: setup DIR
   --version   Show the version
@@ -125,16 +128,24 @@ fn hawser(arguments: &[OsString]) -> Result<ExitCode> {
         _ if words[0] == "explain" => Ok(explain::main(&arguments[1..])),
         _ if words[0] == "check-link" => compiler::mixed_link::check_for_linker(&arguments[1..]),
         _ if words[0] == "backtrace" => backtrace::main(&words[1..]),
-        _ if words[0] == "inspect" => inspect::main(&words[1..]).or_else(|error| {
-            eprintln!("hawser: {error:#}");
-            Ok(ExitCode::from(2))
-        }),
+        _ if words[0] == "inspect" => diagnosed(inspect::main(&words[1..])),
+        _ if words[0] == "events" => diagnosed(events::main(&arguments[1..])),
         _ if fabric::COMMANDS.contains(&&*words[0]) => Ok(fabric::main(&words[0], &arguments[1..])),
         _ if words[0] == "setup" => setup::main(&arguments[1..]),
         _ if words[0] == "manual" => manual::main(&words[1..].join(" ")),
         _ if words[0] == "env" => shell::main(&words[1..]),
         other => bail!("there is no command {other:?}; see hawser --help"),
     }
+}
+
+/// A diagnostic command that fails has status 2, since 1 means findings.
+fn diagnosed(outcome: Result<ExitCode>) -> Result<ExitCode> {
+    outcome.or_else(|error| {
+        let text = format!("{error:#}");
+        let lines = Vec::from_iter(text.lines().map(hawser_diagnose::printable));
+        _ = writeln!(stderr(), "hawser: {}", lines.join("\n"));
+        Ok(hawser_diagnose::Status::Failed.into())
+    })
 }
 
 /// Tools look here for a vendor's name, to learn which options to pass.

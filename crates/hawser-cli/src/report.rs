@@ -52,6 +52,8 @@ pub enum Update {
         key: String,
         value: ByteBuf,
     },
+    /// Each of the host's ranks, and its process.
+    Started(Vec<(u32, u32)>),
     /// Answers [`crate::control::ToDaemon::Publish`].
     Published,
     Arrived(Arrivals),

@@ -2,7 +2,7 @@
 //!
 //! `hawser explain`, `doctor` and `perf` each produce a [`Report`]: a list of [`Finding`]s, printed as text or JSON,
 //! which gives an exit [`Status`]. [`verdict`] puts measured bandwidth and latency into words, and [`printable`] makes
-//! foreign text safe for a terminal.
+//! foreign text safe for a terminal. [`events`] ranks ports and hosts by their faults.
 //!
 //! [`LogReader`] finds failures in the output of any MPI, launcher or fabric tool. Its rules are the files in `table/`:
 //!
@@ -15,8 +15,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod events;
 mod finding;
 mod log;
+mod table;
 mod terminal;
 pub mod verdict;
 

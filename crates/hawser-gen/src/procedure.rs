@@ -116,10 +116,10 @@ impl Procedure {
         self.module.strip_prefix("no ")
     }
 
-    /// The name of the entry point in the archive that all ABIs share.
+    /// The name of the entry point in the archive that all ABIs share. Stack traces show it, so it begins as the
+    /// procedure's does.
     pub fn symbol(&self, abi: Abi) -> String {
-        let extension = if self.prefix == "MPI" || self.is("alias") { "" } else { "x_" };
-        format!("hawser_{}_{extension}{}", abi.name(), self.name.to_lowercase())
+        format!("{}_{}.{}", if self.is("alias") { "MPI" } else { self.prefix }, self.name, abi.name())
     }
 
     /// Open MPI's ABI is that of MPI 3.1, and programs that probe for large counts hold it to that. Its

@@ -5,7 +5,7 @@
 //! | Libraries loaded at run time | [`verbs`] (libibverbs, librdmacm), [`ofi`] (libfabric), [`gpu`] (CUDA, ROCm), [`pmix`], [`loader`] |
 //! | Memory | [`shared_memory`], [`cross_memory`] (CMA), [`unmap_monitor`] (for the registration cache), [`heap`] |
 //! | Threads | [`thread`], [`tasks`], [`biased_lock`], [`float_mode`], [`sanitizer`] |
-//! | Processes | [`process`], [`spawn`], [`fork`], [`signals`], [`crash`], [`streams`], [`limits`] |
+//! | Processes | [`process`], [`spawn`], [`fork`], [`signals`], [`crash`], [`streams`], [`limits`], [`mpir`] (for debuggers) |
 //! | The host | [`hardware`], [`locality`], [`interfaces`], [`tcp`], [`random`] |
 //! | Files | [`file_system`], [`range_lock`], [`lustre`], [`bus_guard`] |
 //!
@@ -31,6 +31,7 @@ pub mod loader;
 pub mod locality;
 mod lock_parts;
 pub mod lustre;
+pub mod mpir;
 pub mod ofi;
 pub mod pmix;
 pub mod proc_stat;

@@ -19,7 +19,7 @@ pub use self::devices::{Device, DeviceChoice, DeviceList};
 pub use self::peers::REFUSED_PML;
 pub use self::sources::{Origin, Sources, read_text};
 use self::value::{Auto, Value};
-pub use self::value::{InitialErrhandler, OnDeadlock, PortRange, Transports, is_off};
+pub use self::value::{EventSink, InitialErrhandler, OnDeadlock, PortRange, Transports, is_off};
 use crate::BootError;
 
 pub struct Setting {
@@ -86,6 +86,8 @@ macro_rules! settings {
 settings! {
     report: bool = "HAWSER_REPORT", "0",
         "Print, once per job, the transports and devices used and the bytes that each carried, and any messages that nobody received.";
+    event_log: EventSink = "HAWSER_EVENT_LOG", "",
+        "Where link events also go, as JSON lines: the absolute path of a folder, syslog, or syslog:SOCKET.";
     transports: Transports = "HAWSER_TRANSPORTS", "shm,rdma,tcp",
         "The transports that ranks may use, within one host too: any list of shm, rdma, ud, ofi and tcp. With ud a job of any size starts on RDMA datagrams, and ofi allows any provider of libfabric.";
     devices: DeviceList = "HAWSER_DEVICES", "all",

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -137,6 +138,37 @@ impl Value for InitialErrhandler {
     fn parse(text: &str) -> Result<Self, String> {
         Self::named(text)
             .ok_or_else(|| "use mpi_errors_are_fatal, mpi_errors_abort or mpi_errors_return".into())
+    }
+}
+
+/// Where link events are logged.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum EventSink {
+    #[default]
+    None,
+    Folder(PathBuf),
+    /// With its socket.
+    Syslog(PathBuf),
+}
+
+impl Value for EventSink {
+    fn parse(text: &str) -> Result<EventSink, String> {
+        match text.strip_prefix("syslog:") {
+            _ if text.is_empty() || is_off(text) => Ok(EventSink::None),
+            _ if text == "syslog" => Ok(EventSink::Syslog("/dev/log".into())),
+            _ if text.starts_with('/') => Ok(EventSink::Folder(text.into())),
+            Some(socket) if socket.starts_with('/') => Ok(EventSink::Syslog(socket.into())),
+            _ => Err("give the absolute path of a folder, syslog, or syslog:/PATH/OF/SOCKET".into()),
+        }
+    }
+}
+
+impl std::fmt::Display for EventSink {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::None => out.write_str("nowhere"),
+            Self::Folder(path) | Self::Syslog(path) => write!(out, "{path:?}"),
+        }
     }
 }
 

@@ -370,6 +370,9 @@ impl Daemon {
                 }
             }
         }
+        let processes =
+            launch.ranks.iter().zip(&self.ranks).filter_map(|(spec, rank)| Some((spec.rank, rank.pid?)));
+        self.outbox.hold(Update::Started(processes.collect()));
         self.has_children = !self.ranks.is_empty();
         self.launch = Some(launch);
         self.next_scan = Some(Instant::now() + unswapped::SHORTEST_SCAN_GAP);

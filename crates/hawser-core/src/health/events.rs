@@ -6,14 +6,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use hawser_boot::Launcher;
 use hawser_net::{Notice, PathEvent};
 use hawser_proto::Peer;
+use hawser_records::event::stamp;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
+use super::EventLog;
 use crate::{Engine, News};
 
 /// Ranks notice one event within this time of each other, if they are talking at all.
@@ -93,6 +95,9 @@ pub(crate) struct EventAggregator {
     patience: Duration,
     start: Instant,
     pairs: FxHashMap<[String; 2], HostPair>,
+    /// At a host's first rank: the log, and what this host alone has seen of each other one.
+    pub log: Option<EventLog>,
+    own_view: FxHashMap<String, HostPair>,
     limits: FxHashSet<String>,
     unpaired: FxHashSet<[String; 2]>,
     events: Vec<String>,
@@ -105,13 +110,10 @@ pub(crate) struct EventAggregator {
 }
 
 impl EventAggregator {
-    pub fn new(launcher: &Launcher, patience: Duration) -> Self {
+    pub fn new(launcher: &Launcher, patience: Duration, log: EventLog) -> Self {
         let (me, first) = (launcher.rank(), launcher.local_ranks()[0]);
-        Self::with(
-            launcher.host_name(),
-            (me != 0).then_some(Peer(if me == first { 0 } else { first })),
-            patience,
-        )
+        let upstream = (me != 0).then_some(Peer(if me == first { 0 } else { first }));
+        Self { log: (me == first).then_some(log), ..Self::with(launcher.host_name(), upstream, patience) }
     }
 
     fn with(host: &str, upstream: Option<Peer>, patience: Duration) -> Self {
@@ -121,6 +123,8 @@ impl EventAggregator {
             patience,
             start: Instant::now(),
             pairs: FxHashMap::default(),
+            log: None,
+            own_view: FxHashMap::default(),
             limits: FxHashSet::default(),
             unpaired: FxHashSet::default(),
             events: Vec::new(),
@@ -210,6 +214,11 @@ impl EventAggregator {
             Notice::Unpaired { far_host, reason } => return self.record_unpaired(host, far_host, reason),
             Notice::Link { far_host, change } => (far_host, change),
         };
+        if let Some(log) = self.log.as_mut().filter(|_| host == self.host)
+            && self.own_view.entry(far_host.clone()).or_default().is_new(now, host, change)
+        {
+            log.add(host, far_host, change);
+        }
         let key = [host.min(far_host), host.max(far_host)].map(String::from);
         if !self.pairs.entry(key).or_default().is_new(now, host, change) {
             return None;
@@ -236,10 +245,11 @@ impl EventAggregator {
             ),
         };
         self.event_count += 1;
+        let time = stamp(SystemTime::now());
         if self.upstream.is_none() && self.events.len() < MAX_SUMMARY_LINES {
-            self.events.push(format!("at {:.1} s: {event}", now.as_secs_f64()));
+            self.events.push(format!("{time}, at {:.1} s: {event}", now.as_secs_f64()));
         }
-        Some(format!("hawser: {event}{outlook}\n"))
+        Some(format!("hawser: {event}{outlook} [{time}]\n"))
     }
 
     fn record_unpaired(&mut self, host: &str, far_host: &str, reason: &str) -> Option<String> {
@@ -328,10 +338,7 @@ mod tests {
         ]);
         assert_eq!(told, [0, 3, 5, 7]);
         assert!(summary.starts_with("hawser: the job outlived 4 link events"), "{summary}");
-        assert!(
-            summary
-                .contains("\nhawser:   at 2.0 s: a cannot reach c over x (silence); traffic moved to y.\n")
-        );
+        assert!(summary.contains("Z, at 2.0 s: a cannot reach c over x (silence); traffic moved to y.\n"));
     }
 
     #[test]

@@ -6,13 +6,15 @@
 //! - `hang_report` collects what every rank is doing. [`calls`] records the current MPI call for it,
 //!   and `waits` puts what a thread waits for into words.
 //! - `crash` is the handler of fatal signals.
-//! - `events` aggregates link faults, so that rank 0 prints each once. `link_changes` passes them to `MPI_T` tools.
+//! - `events` aggregates link faults, so that rank 0 prints each once. `link_changes` passes them to `MPI_T` tools,
+//!   and `event_log` to the site.
 //! - `final_report` is what `HAWSER_REPORT` prints at `MPI_Finalize`.
 
 pub mod calls;
 mod connected_jobs;
 mod crash;
 mod deadlock;
+mod event_log;
 mod events;
 pub(crate) mod final_report;
 mod hang_report;
@@ -22,6 +24,7 @@ mod monitor;
 mod waits;
 
 pub(crate) use connected_jobs::note_other_job;
+pub(crate) use event_log::EventLog;
 pub(crate) use events::EventAggregator;
 pub use link_changes::{LinkChange, subscribe_to_link_changes};
 pub(crate) use monitor::{Monitor, claim_error_report};

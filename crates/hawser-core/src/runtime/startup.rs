@@ -15,7 +15,7 @@ use rustix::process::{Resource, Signal};
 use super::gpu_detection::GpuDetection;
 use super::progress::ProgressThread;
 use super::{Mpi, State, launcher, lock, names, spawn};
-use crate::health::{EventAggregator, Monitor, final_report};
+use crate::health::{EventAggregator, EventLog, Monitor, final_report};
 use crate::{Engine, News};
 
 pub(crate) const DOORBELL_KEY: &str = "doorbell";
@@ -137,7 +137,8 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let out_of_band = engine.transports().network().and_then(|network| network.out_of_band());
     hawser_sys::thread::keep_spare_stacks();
     let monitor = Monitor::start(processes.job(), out_of_band, settings.on_deadlock)?;
-    let mut events = EventAggregator::new(launcher, settings.patience);
+    let log = EventLog::new(settings.event_log.clone(), processes.job());
+    let mut events = EventAggregator::new(launcher, settings.patience, log);
     events.pass_on(news, &mut engine);
     Ok(State {
         engine,

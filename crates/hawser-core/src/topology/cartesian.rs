@@ -115,7 +115,7 @@ pub fn fill_dimensions(ranks: i32, lengths: &mut [i32], balance: Balance) -> Res
     }
     let fixed = lengths.iter().fold(1i64, |product, &length| product.saturating_mul(length.max(1).into()));
     let mut open = vec![1; lengths.iter().filter(|&&length| length == 0).count()];
-    if i64::from(ranks) % fixed != 0 || (open.is_empty() && fixed != ranks.into()) {
+    if i64::from(ranks) % fixed != 0 || (open.is_empty() && fixed != i64::from(ranks)) {
         return Err(error!(Dims, "{ranks} ranks do not fill dimensions {lengths:?}"));
     }
     let primes = prime_factors(ranks / fixed as i32);

@@ -20,6 +20,14 @@ fn signature(procedure: &Procedure) -> String {
     Vec::from_iter(procedure.parameters.iter().map(|each| declaration(each, procedure.large))).join(", ")
 }
 
+/// The head of a function with the procedure's parameters, which has `symbol` in the archive.
+fn head(procedure: &Procedure, symbol: &str, function: &str, result: &str) -> String {
+    format!(
+        "#[unsafe(export_name = {symbol:?})]\npub unsafe extern \"C\" fn {function}({}) -> {result}",
+        signature(procedure)
+    )
+}
+
 fn names(procedure: &Procedure) -> String {
     Vec::from_iter(procedure.parameters.iter().map(|parameter| parameter.name)).join(", ")
 }
@@ -35,17 +43,16 @@ fn refusal(procedure: &Procedure, feature: &str, abi: Abi) -> String {
         _ => ("*mut c_void", ";\nstd::ptr::null_mut()"),
     };
     format!(
-        "#[allow(unused_variables)]\n#[unsafe(no_mangle)]\npub unsafe extern \"C\" fn {}({}) -> {result} {{\n{clear}\
+        "#[allow(unused_variables)]\n{} {{\n{clear}\
          raise::<A>({:?}, {}, crate::body::extension::absent({feature:?}).into()){end}\n}}\n\n",
-        procedure.symbol(abi),
-        signature(procedure),
+        head(procedure, &procedure.symbol(abi), &procedure.whole_name(), result),
         procedure.whole_name(),
         owner(procedure),
     )
 }
 
 /// What a call that starts, completes or frees requests does first, for the sake of Fortran's array sections.
-fn staging(procedure: &Procedure, abi: Abi) -> Option<String> {
+fn staging(procedure: &Procedure) -> Option<String> {
     let purpose = match procedure.name.as_str() {
         _ if procedure.module != "request" => return None,
         "Cancel" => return None,
@@ -64,7 +71,7 @@ fn staging(procedure: &Procedure, abi: Abi) -> Option<String> {
     Some(format!(
         "if staging::is_in_use() && let Some(code) = staging::around::<A>({requests}, Purpose::{purpose}, \
          &move || {}({})) {{ return code; }}\n",
-        procedure.symbol(abi),
+        procedure.whole_name(),
         names(procedure),
     ))
 }
@@ -107,7 +114,7 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     let generic = if procedure.is("generic") || procedure.is("tool") { "::<A>" } else { "" };
     let body =
         format!("crate::body::{}::{}{generic}({})", procedure.module, procedure.body, arguments.join(", "));
-    let (whole_name, staging) = (procedure.whole_name(), staging(procedure, abi));
+    let (whole_name, staging) = (procedure.whole_name(), staging(procedure));
     let (result, code) = match procedure.returns {
         Returns::Double => ("f64".to_owned(), body),
         Returns::Value(kind) => (
@@ -144,9 +151,9 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     };
     let if_unstaged = if staging.is_some() { "if staging::is_in_use() { None } else " } else { "" };
     let code = staging.unwrap_or_default() + &code;
-    let (symbol, signature) = (procedure.symbol(abi), signature(procedure));
-    let exported =
-        format!("#[unsafe(no_mangle)]\npub unsafe extern \"C\" fn {symbol}({signature}) -> {result}");
+    let symbol = procedure.symbol(abi);
+    let exported = head(procedure, &symbol, &whole_name, &result);
+    let general = head(procedure, &format!("{symbol}.general"), "general", &result);
     if !procedure.is("fast") || matches!(procedure.mode, Some(Mode::Nonblocking | Mode::Persistent)) {
         return format!("{exported} {{\n{code}\n}}\n\n");
     }
@@ -164,9 +171,10 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     );
     format!(
         "{exported} {{\ncalls::enter(c{whole_name:?});\n\
-         let Some(outcome) = {} else {{ std::hint::cold_path(); return general_{symbol}({names}) }};\n{finish}\n}}\n\n\
-         #[inline(never)]\nunsafe extern \"C\" fn general_{symbol}({signature}) -> {result} {{\n\
-         if hawser_sys::gpu::is_loaded() && let Some(outcome) = {} {{\nreturn {{ {finish} }};\n}}\n{code}\n}}\n\n",
+         let Some(outcome) = {} else {{ std::hint::cold_path(); return general({names}) }};\n\
+         #[inline(never)]\n{general} {{\n\
+         if hawser_sys::gpu::is_loaded() && let Some(outcome) = {} {{\nreturn {{ {finish} }};\n}}\n{code}\n}}\n\
+         {finish}\n}}\n\n",
         attempt(false),
         attempt(true),
     )

@@ -25,8 +25,7 @@ fn functions(abi: Abi) -> Vec<(String, String)> {
         functions.extend(procedure.prefixes(abi).into_iter().map(named));
     }
     if abi == Abi::OpenMpi {
-        functions
-            .push(("ompi_op_set_cxx_callback".to_owned(), "hawser_openmpi_x_set_cxx_function".to_owned()));
+        functions.push(("ompi_op_set_cxx_callback".to_owned(), "Hawser_set_cxx_function.openmpi".to_owned()));
         for callback in OPENMPI_CALLBACKS {
             let symbol = format!("hawser_{}", callback.to_lowercase());
             functions.extend(

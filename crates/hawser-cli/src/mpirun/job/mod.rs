@@ -3,6 +3,7 @@
 //! The first failure decides the exit status and is the only one that the user hears of. It is printed
 //! last, after all that the ranks wrote.
 
+mod debugger;
 mod ending;
 mod reports;
 mod silence;
@@ -87,6 +88,8 @@ struct Job {
     relays: Relays,
     /// By rank. Empty until every daemon has answered.
     placements: Vec<Placement>,
+    /// Ranks and their processes, until all are known.
+    processes: Vec<(u32, u32)>,
     kvs: KeyValueStore,
     signals: Signals,
     printer: Printer,
@@ -146,6 +149,7 @@ pub fn run(mut plan: LaunchPlan) -> Result<i32> {
         may_tell_of_unswapped: plan.settings.swap && !plan.options.is_quiet,
         plan,
         placements: Vec::new(),
+        processes: Vec::new(),
         kvs: KeyValueStore::default(),
         signals,
         printer: Printer::start()?,

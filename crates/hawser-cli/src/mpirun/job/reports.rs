@@ -69,6 +69,7 @@ impl Job {
             }
             Update::InputTaken { wants_more } => self.input.taken(host, wants_more),
             Update::Put { rank, key, value } => self.kvs.put(self.host_of(rank), rank, key, value),
+            Update::Started(processes) => self.note_processes(processes),
             Update::Published => {
                 for (sender, question) in std::mem::take(&mut self.nodes[host].inbox.questions) {
                     let answers = vec![self.kvs.answer(Some(host), question)];
