@@ -10,6 +10,7 @@
 # make iwarp                cut a rail under a job on Soft-iWARP; needs root
 # make model                run the C tests, LAMMPS and link faults on every profile of the model fabric; needs root
 # make libfabric            run the same over the system's libfabric and conda-forge's; needs root and micromamba
+# make browser              load the profile's page in Chromium, and its trace in Perfetto
 # make bench                time Hawser against its peers, and count what it sends between hosts
 
 PROFILE ?= release
@@ -26,7 +27,7 @@ LINK_CHECK := $(STAGE)/lib/hawser/link-check-standard
 SKIPPED := build/tests/skipped
 RUFF := build/ruff/bin/ruff
 
-.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults scale iwarp model libfabric bench clean FORCE
+.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults scale iwarp model libfabric browser bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries manual
@@ -131,6 +132,12 @@ model: test-packages all
 libfabric: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test libfabric -- --include-ignored --nocapture
 	TEST_LIBFABRIC=$$(scripts/fetch-libfabric) $(CARGO) test --locked -p hawser-tests --test libfabric -- --include-ignored --nocapture
+
+browser: test-packages all
+	scripts/install-packages scripts/browser-packages.txt
+	python3 -m venv build/browser
+	build/browser/bin/pip install --quiet --disable-pip-version-check playwright==1.55.0 viztracer==1.1.1
+	$(CARGO) test --locked -p hawser-tests --test report -- --ignored
 
 bench: all
 	bench/run

@@ -38,7 +38,8 @@ ILP64 := $(PRIVATE)/mpich/libmpi_ilp64.so.4
 BOOKMARK := $(PRIVATE)/libhawser-bookmark.so
 SELFTEST := $(PRIVATE)/selftest
 
-GLUE_FLAGS := -std=gnu11 $(if $(filter dev,$(PROFILE)),-O0,-O2) $(C_WARNINGS) -fPIC -fno-plt -Ifortran
+# A profile finds the caller of the bindings at a fixed distance up the stack, so their frames have fixed sizes.
+GLUE_FLAGS := -std=gnu11 $(if $(filter dev,$(PROFILE)),-O0,-O2) $(C_WARNINGS) -Wvla -fPIC -fno-plt -Ifortran
 FORTRAN_SOURCES := fortran/callbacks.c fortran/descriptor.c fortran/marshal.c fortran/sections.c
 
 .PHONY: libraries

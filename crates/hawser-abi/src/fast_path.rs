@@ -8,11 +8,11 @@
 )]
 //!
 //! Each is made twice. An entry point has the one without `ASKS_GPU`, which saves no registers for a call to a driver. The
-//! general path tries the other first, once a driver is loaded.
+//! general path tries the other first, once a driver is loaded or while calls are profiled.
 
 use std::ffi::{c_int, c_void};
 
-use hawser_core::runtime::lock_quickly;
+use hawser_core::runtime::{Mpi, lock_quickly, lock_unless_profiled};
 use hawser_core::{CommId, Items, Location, More, OpId, Pattern, Regular, RequestId, Source, TypeId, WinId};
 use hawser_data::{BuiltinOp, Primitive};
 use hawser_proto::Result;
@@ -27,6 +27,12 @@ pub trait Count: Into<i64> + Copy {}
 
 impl Count for c_int {}
 impl Count for i64 {}
+
+/// An entry point's own attempt fails while calls are profiled, and so leads to the twin that times the call.
+#[inline(always)]
+fn lock<const ASKS_GPU: bool>() -> Option<Mpi> {
+    if ASKS_GPU { lock_quickly() } else { lock_unless_profiled() }
+}
 
 #[inline(always)]
 fn pattern<A: Abi>(comm: Handle<A, CommId>, source: Source, tag: c_int) -> Option<Pattern> {
@@ -66,7 +72,7 @@ pub unsafe fn send<A: Abi, const ASKS_GPU: bool>(
 ) -> Option<Result<()>> {
     let (data, comm) =
         (items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?, comm.likely(CommId::WORLD)?);
-    lock_quickly()?.p2p().attempt(
+    lock::<ASKS_GPU>()?.p2p().attempt(
         #[inline(always)]
         |p2p| p2p.try_send(comm, to, tag, &data.buffer(), More::No).then_some(Ok(())),
     )
@@ -87,7 +93,7 @@ pub unsafe fn isend<A: Abi, const ASKS_GPU: bool>(
         comm.likely(CommId::WORLD)?,
         request.as_mut()?,
     );
-    lock_quickly()?.p2p().attempt(
+    lock::<ASKS_GPU>()?.p2p().attempt(
         #[inline(always)]
         |p2p| p2p.try_send(comm, to, tag, &data.buffer(), More::Yes).then_some(()),
     )?;
@@ -109,7 +115,7 @@ pub unsafe fn recv<A: Abi, const ASKS_GPU: bool>(
         items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?,
         pattern(comm, Source::Rank(from), tag)?,
     );
-    let received = lock_quickly()?.try_receive(pattern, &into.buffer())?;
+    let received = lock::<ASKS_GPU>()?.try_receive(pattern, &into.buffer())?;
     report(CStatus::wanted(status), received);
     Some(Ok(()))
 }
@@ -126,7 +132,7 @@ pub unsafe fn irecv<A: Abi, const ASKS_GPU: bool>(
 ) -> Option<Result<()>> {
     let (into, request) = (items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?, request.as_mut()?);
     let pattern = pattern(comm, if from == A::ANY_SOURCE { Source::Any } else { Source::Rank(from) }, tag)?;
-    let id = lock_quickly()?.p2p().attempt(
+    let id = lock::<ASKS_GPU>()?.p2p().attempt(
         #[inline(always)]
         |p2p| p2p.try_start_receive(pattern, into.buffer()),
     )?;
@@ -140,7 +146,7 @@ pub unsafe fn wait<A: Abi, const ASKS_GPU: bool>(
     status: *mut CStatus<A>,
 ) -> Option<Result<()>> {
     let request = request.as_mut()?;
-    let finished = lock_quickly()?.p2p().attempt(
+    let finished = lock::<ASKS_GPU>()?.p2p().attempt(
         #[inline(always)]
         |p2p| p2p.try_finish(request.known()?),
     )?;
@@ -152,7 +158,7 @@ pub unsafe fn wait<A: Abi, const ASKS_GPU: bool>(
 #[inline(always)]
 pub unsafe fn barrier<A: Abi, const ASKS_GPU: bool>(comm: Handle<A, CommId>) -> Option<Result<()>> {
     let comm = comm.likely(CommId::WORLD)?;
-    lock_quickly()?.try_collective(comm, Regular::barrier())
+    lock::<ASKS_GPU>()?.try_collective(comm, Regular::barrier())
 }
 
 #[inline(always)]
@@ -165,7 +171,7 @@ pub unsafe fn bcast<A: Abi, const ASKS_GPU: bool>(
 ) -> Option<Result<()>> {
     let data = items::<A, ASKS_GPU>(buffer, count, datatype.recognised()?)?;
     let comm = comm.likely(CommId::WORLD)?;
-    lock_quickly()?.try_collective(comm, Regular::broadcast(&data.buffer(), root))
+    lock::<ASKS_GPU>()?.try_collective(comm, Regular::broadcast(&data.buffer(), root))
 }
 
 #[inline(always)]
@@ -186,7 +192,8 @@ pub unsafe fn allreduce<A: Abi, const ASKS_GPU: bool>(
     let input =
         if send.addr() == A::IN_PLACE { output } else { items::<A, ASKS_GPU>(send, count, datatype)? };
     let (comm, op) = (comm.likely(CommId::WORLD)?, op.likely(OpId::of(BuiltinOp::Sum))?);
-    lock_quickly()?.try_collective(comm, Regular::allreduce(&input.buffer(), &output.buffer(), op, datatype))
+    lock::<ASKS_GPU>()?
+        .try_collective(comm, Regular::allreduce(&input.buffer(), &output.buffer(), op, datatype))
 }
 
 macro_rules! transfers {
@@ -199,7 +206,7 @@ macro_rules! transfers {
             window: Handle<A, WinId>,
         ) -> Option<Result<()>> {
             let origin = items::<A, ASKS_GPU>(origin, count, datatype.recognised()?).filter(|_| count.into() == target_count.into() && datatype.is(target_type))?;
-            lock_quickly()?.windows.$method(Location { window: window.known()?, rank, displacement }, origin).map(Ok)
+            lock::<ASKS_GPU>()?.windows.$method(Location { window: window.known()?, rank, displacement }, origin).map(Ok)
         }
     )+};
 }
@@ -221,7 +228,7 @@ pub unsafe fn fetch_and_op<A: Abi, const ASKS_GPU: bool>(
         items::<A, ASKS_GPU>(result, 1, datatype)?,
         Location { window: window.known()?, rank, displacement },
     );
-    lock_quickly()?
+    lock::<ASKS_GPU>()?
         .windows
         .try_fetch_and_op(
             place,
@@ -237,5 +244,5 @@ pub unsafe fn win_flush<A: Abi, const ASKS_GPU: bool>(
     rank: c_int,
     window: Handle<A, WinId>,
 ) -> Option<Result<()>> {
-    lock_quickly()?.windows.try_flush(window.known()?, rank).map(Ok)
+    lock::<ASKS_GPU>()?.windows.try_flush(window.known()?, rank).map(Ok)
 }

@@ -8,6 +8,7 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use hawser_core::health::calls;
+use hawser_core::profile::{self, Call, Class, Procedure, Target, Traffic};
 use hawser_core::{CommId, GroupId, MessageId, OpId, RequestId, TypeId, WinId};
 use hawser_data::{BuiltinOp, Primitive};
 use hawser_proto::ErrorClass;
@@ -24,6 +25,7 @@ use crate::body::session::SessionId;
 use crate::body::staging::{self, Purpose};
 use crate::failure::Outcome;
 use crate::handle::{Handle, Predefined};
+use crate::profiled::{choose, started};
 use crate::status::CStatus;
 
 pub use facts::Facts;

@@ -17,6 +17,7 @@ mod generated;
 mod handle;
 mod language;
 mod ordered;
+mod profiled;
 mod registry;
 mod status;
 

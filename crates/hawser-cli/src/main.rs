@@ -20,7 +20,7 @@
 //! processes are event loops on one thread, around a [`poller`].
 //!
 //! The other commands stand alone: [`compiler`] is the wrappers, [`fabric`] is `devices`, `doctor`, `perf` and
-//! `selftest`, and [`explain`], [`inspect`], [`events`], [`info`] and [`shell`] are the rest of `hawser`.
+//! `selftest`, and [`explain`], [`inspect`], [`profile`], [`events`], [`info`] and [`shell`] are the rest of `hawser`.
 //!
 //! A *peer* here is another MPI, Open MPI or MPICH, and the *swap* is putting its binaries on Hawser.
 
@@ -42,6 +42,7 @@ mod inspect;
 mod manual;
 mod mpirun;
 mod poller;
+mod profile;
 mod report;
 mod script;
 mod setup;
@@ -73,6 +74,7 @@ Usage: hawser COMMAND
   env         Print what puts a shell on Hawser: eval \"$(hawser env)\"; or --csh, --module, --abi=NAME
   explain     Say what went wrong in a log of any MPI, UCX, NCCL, Slurm or fabric tool
   inspect     Show what the ranks of a running job are doing: inspect [--json] [JOB]
+  report      Say why a job was slow, from the profile of mpirun --profile DIR: report DIR
   events      Rank ports and hosts by their link faults across jobs: events [PATH...]
   info        Show every setting, its value and where that is from
   setup       After cargo install, put mpirun and the libraries in a folder: setup DIR
@@ -129,6 +131,7 @@ fn hawser(arguments: &[OsString]) -> Result<ExitCode> {
         _ if words[0] == "check-link" => compiler::mixed_link::check_for_linker(&arguments[1..]),
         _ if words[0] == "backtrace" => backtrace::main(&words[1..]),
         _ if words[0] == "inspect" => diagnosed(inspect::main(&words[1..])),
+        _ if words[0] == "report" => diagnosed(profile::main(&arguments[1..])),
         _ if words[0] == "events" => diagnosed(events::main(&arguments[1..])),
         _ if fabric::COMMANDS.contains(&&*words[0]) => Ok(fabric::main(&words[0], &arguments[1..])),
         _ if words[0] == "setup" => setup::main(&arguments[1..]),

@@ -12,7 +12,8 @@
 //!
 //! They reach other ranks only through [`hawser_net::transport`]. [`blocking`] strings their steps into the calls that
 //! wait, over any [`blocking::Waiter`]. [`runtime`] owns the process's one engine, and adds the lock, the progress
-//! thread and start-up. [`health`] explains hangs and crashes; [`io`] and [`topology`] are built on the calls above.
+//! thread and start-up. [`health`] explains hangs and crashes, and [`profile`] where the time goes;
+//! [`io`] and [`topology`] are built on the calls above.
 
 pub mod blocking;
 mod coll;
@@ -22,6 +23,7 @@ pub mod health;
 pub mod io;
 mod objects;
 mod p2p;
+pub mod profile;
 mod rma;
 pub mod runtime;
 pub mod topology;

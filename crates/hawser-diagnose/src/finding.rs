@@ -113,12 +113,15 @@ impl Report {
     /// Writes `{"findings": [...]}`, with `"notes"` if there are any. The strings are made printable here
     /// too, since `jq -r` hands them to a terminal as they are.
     pub fn write_json(&self, mut out: impl Write) -> io::Result<()> {
-        let safe = Self {
+        serde_json::to_writer_pretty(&mut out, &self.printable())?;
+        writeln!(out)
+    }
+
+    pub(crate) fn printable(&self) -> Self {
+        Self {
             findings: self.findings.iter().map(Finding::printable).collect(),
             notes: self.notes.iter().map(|note| printable(note).into_owned()).collect(),
-        };
-        serde_json::to_writer_pretty(&mut out, &safe)?;
-        writeln!(out)
+        }
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! `hawser explain`, `doctor` and `perf` each produce a [`Report`]: a list of [`Finding`]s, printed as text or JSON,
 //! which gives an exit [`Status`]. [`verdict`] puts measured bandwidth and latency into words, and [`printable`] makes
-//! foreign text safe for a terminal. [`events`] ranks ports and hosts by their faults.
+//! foreign text safe for a terminal. [`events`] ranks ports and hosts by their faults, and [`profile`] says why a
+//! job was slow.
 //!
 //! [`LogReader`] finds failures in the output of any MPI, launcher or fabric tool. Its rules are the files in `table/`:
 //!
@@ -18,6 +19,7 @@
 pub mod events;
 mod finding;
 mod log;
+pub mod profile;
 mod table;
 mod terminal;
 pub mod verdict;

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod event;
+pub mod profile;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

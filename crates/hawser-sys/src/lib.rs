@@ -4,9 +4,9 @@
 //! |---|---|
 //! | Libraries loaded at run time | [`verbs`] (libibverbs, librdmacm), [`ofi`] (libfabric), [`gpu`] (CUDA, ROCm), [`pmix`], [`loader`] |
 //! | Memory | [`shared_memory`], [`cross_memory`] (CMA), [`unmap_monitor`] (for the registration cache), [`heap`] |
-//! | Threads | [`thread`], [`tasks`], [`biased_lock`], [`float_mode`], [`sanitizer`] |
+//! | Threads | [`thread`], [`tasks`], [`biased_lock`], [`float_mode`], [`sanitizer`], [`callers`] |
 //! | Processes | [`process`], [`spawn`], [`fork`], [`signals`], [`crash`], [`streams`], [`limits`], [`mpir`] (for debuggers) |
-//! | The host | [`hardware`], [`locality`], [`interfaces`], [`tcp`], [`random`] |
+//! | The host | [`hardware`], [`locality`], [`interfaces`], [`tcp`], [`random`], [`ticks`] |
 //! | Files | [`file_system`], [`range_lock`], [`lustre`], [`bus_guard`] |
 //!
 //! This code runs inside someone else's program, which shapes most of it. Our threads take no signals and keep out
@@ -16,6 +16,7 @@ pub mod aio;
 pub mod biased_lock;
 pub mod bus_guard;
 mod c_layout;
+pub mod callers;
 pub mod crash;
 pub mod cross_memory;
 mod directory;
@@ -48,5 +49,6 @@ pub mod streams;
 pub mod tasks;
 pub mod tcp;
 pub mod thread;
+pub mod ticks;
 pub mod unmap_monitor;
 pub mod verbs;

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -18,6 +18,15 @@ const LOADER_PATIENCE: Duration = Duration::from_millis(50);
 /// The library of a dropped marker, for the next `renew` to close. The drop may happen under the engine's lock, and
 /// the loader's lock must never be taken after that one.
 static DROPPED: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+static WORDS: [AtomicUsize; 2] = [AtomicUsize::new(0), AtomicUsize::new(1)];
+/// Relaxed: it is set before the first marker is made, under the lock that guards markers.
+static HAS_DETOUR: AtomicBool = AtomicBool::new(false);
+
+/// Makes every later marker report an obstacle. So a fast path can be turned off at no cost while it is on.
+pub fn order_detour() {
+    HAS_DETOUR.store(true, Ordering::Relaxed);
+}
 
 /// The public start of `struct link_map`.
 #[repr(C)]
@@ -29,6 +38,8 @@ struct LinkMap {
 /// Marks what was the end of the loader's list.
 pub struct LoadMarker {
     successor: NonNull<AtomicUsize>,
+    /// The same word, or one that is always set if there is a detour.
+    obstacle: NonNull<AtomicUsize>,
     library: Option<NonNull<c_void>>,
     /// Where its replacement will be, once a thread of ours has got the loader's lock.
     awaited: Option<Arc<Mailbox>>,
@@ -43,8 +54,19 @@ unsafe impl Send for LoadMarker {}
 impl LoadMarker {
     /// A marker that is in no list, and always gives this answer.
     pub fn fixed(has_new_library: bool) -> Self {
-        static WORDS: [AtomicUsize; 2] = [AtomicUsize::new(0), AtomicUsize::new(1)];
-        Self { successor: NonNull::from(&WORDS[usize::from(has_new_library)]), library: None, awaited: None }
+        Self::on(&WORDS[usize::from(has_new_library)], None)
+    }
+
+    fn on(successor: &AtomicUsize, library: Option<NonNull<c_void>>) -> Self {
+        let obstacle = if HAS_DETOUR.load(Ordering::Relaxed) { &WORDS[1] } else { successor };
+        Self { successor: successor.into(), obstacle: obstacle.into(), library, awaited: None }
+    }
+
+    /// Whether there is a new library, or a detour has been ordered.
+    #[inline(always)]
+    pub fn has_obstacle(&self) -> bool {
+        // SAFETY: as in `has_new_library`.
+        unsafe { self.obstacle.as_ref() }.load(Ordering::Relaxed) != 0
     }
 
     #[inline(always)]
@@ -101,11 +123,7 @@ impl LoadMarker {
             unsafe {
                 let library = NonNull::new(libc::dlopen(PATH.as_ref()?.as_ptr(), libc::RTLD_LAZY))?;
                 libc::dlinfo(library.as_ptr(), libc::RTLD_DI_LINKMAP, (&raw mut entry).cast());
-                Some(Self {
-                    successor: NonNull::from(&entry.as_ref()?.next),
-                    library: Some(library),
-                    awaited: None,
-                })
+                Some(Self::on(&entry.as_ref()?.next, Some(library)))
             }
         };
         if let Some(library) = NonNull::new(DROPPED.swap(std::ptr::null_mut(), Ordering::Acquire)) {
@@ -165,9 +183,9 @@ pub fn loads() -> u64 {
     loads
 }
 
-/// The addresses of the program or library that `address` is in.
-fn extent_around(address: usize) -> Range<usize> {
-    let mut found = 0..0;
+/// Shows `look` the program or library that `address` is in, and its addresses.
+fn look_around<T>(address: usize, look: impl Fn(&libc::dl_phdr_info, Range<usize>) -> T) -> Option<T> {
+    let mut found = None;
     for_each_library(|library| {
         // SAFETY: the loader gives every library that many headers.
         let headers = unsafe { std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) };
@@ -175,13 +193,23 @@ fn extent_around(address: usize) -> Range<usize> {
         let ends = segments.flat_map(|header| [header.p_vaddr, header.p_vaddr + header.p_memsz]);
         let ends = ends.map(|end| library.dlpi_addr.wrapping_add(end) as usize);
         let extent = ends.clone().min().unwrap_or(0)..ends.max().unwrap_or(0);
-        let is_it = extent.contains(&address);
-        if is_it {
-            found = extent;
-        }
-        !is_it
+        found = extent.contains(&address).then(|| look(library, extent));
+        found.is_none()
     });
     found
+}
+
+fn extent_around(address: usize) -> Range<usize> {
+    look_around(address, |_, extent| extent).unwrap_or(0..0)
+}
+
+/// The library that `address` is in, and the address that the linker gave it there. The program's name is empty.
+pub fn object_around(address: usize) -> Option<(PathBuf, usize)> {
+    look_around(address, |library, _| {
+        // SAFETY: the loader gives every library a name, which may be empty.
+        let path = path_of(unsafe { CStr::from_ptr(library.dlpi_name) });
+        (path.into(), address.wrapping_sub(library.dlpi_addr as usize))
+    })
 }
 
 /// Those of the file that has this code.

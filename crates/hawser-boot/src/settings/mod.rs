@@ -18,7 +18,7 @@ pub use self::assignments::read_assignments;
 pub use self::devices::{Device, DeviceChoice, DeviceList};
 pub use self::peers::REFUSED_PML;
 pub use self::sources::{Origin, Sources, read_text};
-use self::value::{Auto, Value};
+use self::value::{Auto, TraceLength, Value};
 pub use self::value::{EventSink, InitialErrhandler, OnDeadlock, PortRange, Transports, is_off};
 use crate::BootError;
 
@@ -86,6 +86,10 @@ macro_rules! settings {
 settings! {
     report: bool = "HAWSER_REPORT", "0",
         "Print, once per job, the transports and devices used and the bytes that each carried, and any messages that nobody received.";
+    profile: String = "HAWSER_PROFILE", "",
+        "The folder in which ranks record where their time goes, for hawser report.";
+    profile_trace: TraceLength = "HAWSER_PROFILE_TRACE", "0",
+        "How many of each rank's first calls a profile also keeps one by one, for hawser report --trace. At most 1,000,000.";
     event_log: EventSink = "HAWSER_EVENT_LOG", "",
         "Where link events also go, as JSON lines: the absolute path of a folder, syslog, or syslog:SOCKET.";
     transports: Transports = "HAWSER_TRANSPORTS", "shm,rdma,tcp",

@@ -141,6 +141,19 @@ impl Value for InitialErrhandler {
     }
 }
 
+/// A number of calls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TraceLength(pub usize);
+
+impl Value for TraceLength {
+    fn parse(text: &str) -> Result<TraceLength, String> {
+        match text.parse() {
+            Ok(calls @ ..=1_000_000) => Ok(TraceLength(calls)),
+            _ => Err("give a number of calls from 0 to 1000000".into()),
+        }
+    }
+}
+
 /// Where link events are logged.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum EventSink {

@@ -154,6 +154,8 @@ pub struct PointToPoint {
     last_probe: Option<Pattern>,
     /// The processes of other jobs that have finalized.
     finalized: FxHashSet<Peer>,
+    /// The size of all the long messages from each peer. It is kept only for a profile.
+    pub(crate) pulled_bytes: FxHashMap<Peer, u64>,
 }
 
 impl PointToPoint {
@@ -182,7 +184,12 @@ impl PointToPoint {
             claimed: Table::from_iter([None]),
             last_probe: None,
             finalized: FxHashSet::default(),
+            pulled_bytes: FxHashMap::default(),
         }
+    }
+
+    pub(crate) fn last_probe(&self) -> Option<Pattern> {
+        self.last_probe
     }
 
     /// Takes in what has arrived, and sends what has waited. Returns whether anything happened.

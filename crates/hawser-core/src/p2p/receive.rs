@@ -374,6 +374,9 @@ impl PointToPoint {
         let (bytes, Receive { source, target, .. }) = (request.status.bytes, request.as_receive());
         let (from, into, reduce) =
             (source.expect("it has matched"), target.buffer.part(0, bytes), target.reduce.take());
+        if crate::profile::is_on() {
+            *self.pulled_bytes.entry(from).or_default() += bytes as u64;
+        }
         if let Some(error) = self.state.failure_of(from) {
             self.state.complete_with_error(id, error);
         } else if self.transports.pull(from, offer, into, reduce, FIRST_OWN_TOKEN + u64::from(id.0)) {

@@ -42,6 +42,11 @@ impl GpuDetection {
     pub fn is_due(&self) -> bool {
         self.marker.has_new_library()
     }
+
+    #[inline(always)]
+    pub fn has_obstacle(&self) -> bool {
+        self.marker.has_obstacle()
+    }
 }
 
 #[cold]

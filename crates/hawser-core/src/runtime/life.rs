@@ -53,7 +53,10 @@ pub fn init() -> Result<()> {
         return Err(error!(Other, "MPI has been initialized already"));
     }
     start_unless_running()?;
-    await_all_ranks().map(|()| STAGE.store(Stage::Running as u8, Ordering::Release))
+    await_all_ranks()?;
+    crate::profile::restart_clock();
+    STAGE.store(Stage::Running as u8, Ordering::Release);
+    Ok(())
 }
 
 fn await_all_ranks() -> Result<()> {

@@ -73,6 +73,9 @@ pub(crate) struct State {
     pub allows_threads: bool,
     report: bool,
     pub events: EventAggregator,
+    pub profile: Option<Box<crate::profile::Recorder>>,
+    /// Kept while the rank is profiled or inspected.
+    pub waits: Option<Box<crate::profile::waits::Waits>>,
     pub processes: Arc<ProcessTable>,
     /// That of this rank's endpoint, once it has one.
     address: Option<Vec<u8>>,
@@ -141,6 +144,13 @@ pub fn lock() -> Result<Mpi> {
 pub fn lock_quickly() -> Option<Mpi> {
     let state = STATE.lock_if_owner()?;
     state.as_ref().is_some_and(|state| !state.gpu_detection.is_due()).then(|| Blocking(Guard(state)))
+}
+
+/// The same at the same cost, but never while calls are profiled.
+#[inline(always)]
+pub fn lock_unless_profiled() -> Option<Mpi> {
+    let state = STATE.lock_if_owner()?;
+    state.as_ref().is_some_and(|state| !state.gpu_detection.has_obstacle()).then(|| Blocking(Guard(state)))
 }
 
 #[cold]

@@ -140,6 +140,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let log = EventLog::new(settings.event_log.clone(), processes.job());
     let mut events = EventAggregator::new(launcher, settings.patience, log);
     events.pass_on(news, &mut engine);
+    let profile = crate::profile::start(&settings, processes.job())?;
     Ok(State {
         engine,
         gpu_detection: GpuDetection::new(&settings),
@@ -155,6 +156,8 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         allows_threads: true,
         report: settings.report,
         events,
+        waits: profile.is_some().then(crate::profile::waits::Waits::new),
+        profile,
         processes,
         address,
         sessions: 0,
@@ -255,6 +258,7 @@ fn check_neighbours_agree(launcher: &Launcher, shm: bool) -> std::result::Result
 
 /// Stops the engine, once every rank has come this far.
 pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
+    crate::profile::finish(&mut mpi);
     names::unpublish_all();
     spawn::note_connected_children(&mpi);
     mpi.p2p.announce_finalize();

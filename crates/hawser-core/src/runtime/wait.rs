@@ -106,6 +106,9 @@ impl Waiter for Guard {
                     Subject::Unknown,
                     away.is_some_and(|away| away < LONGEST_SPIN),
                 );
+                if self.state().waits.is_some() {
+                    self.state().note_tests(idleness.since, away);
+                }
             } else if idleness.polls.wrapping_add(1).is_multiple_of(POLLS_PER_CHECK) {
                 idleness.returned_at = Some(Instant::now());
             }
@@ -199,10 +202,14 @@ impl Guard {
     fn give_way(&mut self, idleness: &mut Idleness, subject: Subject) {
         let (idle, is_oversubscribed) =
             (self.check_if_stuck(idleness, subject, true), self.state().is_oversubscribed);
+        let since = idleness.since;
         if idle >= if is_oversubscribed { SLEEP_AFTER_IF_OVERSUBSCRIBED } else { SLEEP_AFTER } {
             self.sleep(idleness, subject);
         } else if is_oversubscribed || idle >= YIELD_AFTER || !self.0.is_biased() {
             self.0.unlocked(std::thread::yield_now);
+        }
+        if self.state().waits.is_some() {
+            self.state().note_wait(subject, since);
         }
     }
 

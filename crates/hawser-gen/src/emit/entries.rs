@@ -70,8 +70,7 @@ fn staging(procedure: &Procedure) -> Option<String> {
     };
     Some(format!(
         "if staging::is_in_use() && let Some(code) = staging::around::<A>({requests}, Purpose::{purpose}, \
-         &move || {}({})) {{ return code; }}\n",
-        procedure.whole_name(),
+         &move || general({})) {{ return code; }}\n",
         names(procedure),
     ))
 }
@@ -151,13 +150,24 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
     };
     let if_unstaged = if staging.is_some() { "if staging::is_in_use() { None } else " } else { "" };
     let code = staging.unwrap_or_default() + &code;
-    let symbol = procedure.symbol(abi);
+    let (symbol, names) = (procedure.symbol(abi), names(procedure));
     let exported = head(procedure, &symbol, &whole_name, &result);
-    let general = head(procedure, &format!("{symbol}.general"), "general", &result);
-    if !procedure.is("fast") || matches!(procedure.mode, Some(Mode::Nonblocking | Mode::Persistent)) {
+    let inner = |function| head(procedure, &format!("{symbol}.{function}"), function, &result);
+    let Some(timed) = super::profiled::body(procedure, &names) else {
         return format!("{exported} {{\n{code}\n}}\n\n");
+    };
+    // The entry point, or a fast one's fallback, jumps to one of these two. A module names them for the procedure.
+    let twins = |general: &str, chooser: &str| {
+        format!(
+            "mod {whole_name} {{\nuse super::*;\n#[inline(never)]\n{} {{\n{general}\n}}\n#[inline(never)]\n{} {timed}\
+             #[unsafe(naked)]\n{chooser} {{ choose!(profiled, general) }}\n}}\n\n",
+            inner("general"),
+            inner("profiled"),
+        )
+    };
+    if !procedure.is("fast") || matches!(procedure.mode, Some(Mode::Nonblocking | Mode::Persistent)) {
+        return twins(&code, &exported);
     }
-    let names = names(procedure);
     let name = procedure.name.to_lowercase();
     let attempt = |asks_gpu: bool| {
         format!(
@@ -169,14 +179,15 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
         "calls::leave();\nmatch outcome {{\nOk(()) => 0,\nErr(failure) => raise::<A>({whole_name:?}, {}, failure.into()),\n}}",
         owner(procedure),
     );
+    let general = format!(
+        "if (hawser_sys::gpu::is_loaded() || profile::is_on()) && let Some(outcome) = {} {{\nreturn {{ {finish} }};\n}}\n{code}",
+        attempt(true),
+    );
     format!(
         "{exported} {{\ncalls::enter(c{whole_name:?});\n\
-         let Some(outcome) = {} else {{ std::hint::cold_path(); return general({names}) }};\n\
-         #[inline(never)]\n{general} {{\n\
-         if hawser_sys::gpu::is_loaded() && let Some(outcome) = {} {{\nreturn {{ {finish} }};\n}}\n{code}\n}}\n\
-         {finish}\n}}\n\n",
+         let Some(outcome) = {} else {{ std::hint::cold_path(); return {whole_name}::fallback({names}) }};\n{finish}\n}}\n\n{}",
         attempt(false),
-        attempt(true),
+        twins(&general, &inner("fallback")),
     )
 }
 

@@ -4,3 +4,4 @@ pub mod entries;
 pub mod facts;
 pub mod header;
 pub mod link;
+mod profiled;

@@ -67,7 +67,7 @@ flags! {
     };
 
     "enable-x" () "" |r, _| r.ignore("use --agent 'ssh -X'");
-    "profile" "print-all-exitcodes" () "" |r, _| r.ignore(NO_LOG);
+    "-profile" "print-all-exitcodes" () "" |r, _| r.ignore(NO_LOG);
     "nameserver" ("HOST:PORT") "" |r, _| r.ignore(NO_SERVER);
     "topolib" "demux" ("NAME") "" |r, _| r.ignore("it tunes hydra");
     "pmi-port" () "" |r, _| r.ignore("it tunes hydra");

@@ -47,7 +47,8 @@ fn all() -> impl Iterator<Item = &'static Flag> + Clone {
 /// The option that `word` names. As in Open MPI 5, the start of a name will do.
 pub fn find(word: &str) -> Result<&'static Flag> {
     let name = word.trim_start_matches('-');
-    if let Some(flag) = all().find(|flag| flag.names.contains(&name)) {
+    // Hydra's -profile is not our --profile, so its row has the dash.
+    if let Some(flag) = [word, name].iter().find_map(|name| all().find(|flag| flag.names.contains(name))) {
         return Ok(flag);
     }
     let started =

@@ -50,6 +50,8 @@ flags! {
     "timeout" ("SECONDS") "End the job after this long; so does MPIEXEC_TIMEOUT" |r, v| r.options.timeout = time_limit(v.0[0])?;
     "report-state-on-timeout" "get-stack-traces" () "First show what each rank is doing" |r, _| r.options.surveys_at_timeout = true;
     "report-pid" ("WHERE") "Write mpirun's process id to a file, - (stdout) or + (stderr)" |r, v| r.options.pid_file = Some(v.0[0].into());
+    "profile" ("DIR") "Record where the time goes, for hawser report DIR; needs two dashes" |r, v| r.set("HAWSER_PROFILE", std::path::absolute(v.0[0])?);
+    "profile-trace" ("CALLS") "Also keep that many calls of each rank one by one" |r, v| r.set("HAWSER_PROFILE_TRACE", v.0[0]);
     "v" "verbose" () "Show the paths that the job used" |r, _| r.set("HAWSER_REPORT", "1");
     "q" "quiet" () "Leave out notices" |r, _| r.options.is_quiet = true;
     "V" "version" () "Show the version" |r, _| r.answer = Some(Command::Version);

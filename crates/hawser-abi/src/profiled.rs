@@ -1,0 +1,44 @@
+//! What the entry points use for profiling, beyond `hawser_core::profile`.
+
+use std::ffi::c_int;
+
+use hawser_core::RequestId;
+
+use crate::abi::Abi;
+use crate::handle::Handle;
+
+/// The body of a naked function that jumps to `$profiled` if profiling is on, and else to `$general`. In Rust,
+/// the compiler might copy every argument that is on the stack.
+macro_rules! choose {
+    ($profiled:path, $general:path) => {
+        cfg_select! {
+            target_arch = "x86_64" => {
+                std::arch::naked_asm!(
+                    "cmp byte ptr [rip + {is_on}], 0", "jne {profiled}", "jmp {general}",
+                    is_on = sym hawser_core::profile::IS_ON, profiled = sym $profiled, general = sym $general,
+                )
+            }
+            target_arch = "aarch64" => {
+                std::arch::naked_asm!(
+                    "adrp x16, {is_on}", "ldrb w16, [x16, :lo12:{is_on}]", "cbnz w16, 2f", "b {general}",
+                    "2: b {profiled}",
+                    is_on = sym hawser_core::profile::IS_ON, profiled = sym $profiled, general = sym $general,
+                )
+            }
+        }
+    };
+}
+
+pub(crate) use choose;
+
+/// The requests that a call has started.
+///
+/// # Safety
+/// The call has succeeded with these arguments, and the array outlives the result.
+pub unsafe fn started<A: Abi>(
+    requests: *const Handle<A, RequestId>,
+    count: c_int,
+) -> impl Iterator<Item = RequestId> {
+    // SAFETY: the caller's promise, as every index is below `count`.
+    (0..count as usize).filter_map(move |index| unsafe { requests.add(index).read() }.id())
+}
