@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::wire;
 
 /// The job and the rank follow. The number is raised with every change to the messages below.
-pub const SOCKET_PREFIX: &str = "hawser-job3-";
+pub const SOCKET_PREFIX: &str = "hawser-job4-";
 /// Where Slurm, PBS and LSF give their job's number.
 pub const BATCH_JOB_VARIABLES: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
 /// How many ranks of a group are described one by one.
@@ -28,7 +28,8 @@ pub enum Question {
     Alive,
     /// Asks for the right to report why the job ends. Only the first asker gets it.
     MayReport,
-    /// Answered with a list of [`Status`]. Unless `is_thorough`, a busy rank's engine is not locked for details.
+    /// Answered with a list of [`Status`]. Unless `is_thorough`, a busy rank's engine is not locked for details,
+    /// and no [`Sample`] is begun.
     Status { scope: Scope, is_thorough: bool },
 }
 
@@ -89,6 +90,14 @@ pub enum OtherThreads {
     },
 }
 
+/// Where a rank's time has gone since the last thorough question, as shares of that time.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub in_mpi: f32,
+    /// The ranks that it has waited for, the longest wait first.
+    pub awaited: Vec<(u32, f32)>,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub rank: u32,
@@ -105,6 +114,7 @@ pub struct Status {
     pub rest: Option<Quiescence>,
     pub paths: Vec<String>,
     pub events: Vec<String>,
+    pub sample: Option<Sample>,
 }
 
 fn address(job: u64, rank: u32) -> io::Result<SocketAddr> {

@@ -73,7 +73,7 @@ Usage: hawser COMMAND
   perf        Measure latency and bandwidth between two hosts: hawser perf A B
   env         Print what puts a shell on Hawser: eval \"$(hawser env)\"; or --csh, --module, --abi=NAME
   explain     Say what went wrong in a log of any MPI, UCX, NCCL, Slurm or fabric tool
-  inspect     Show what the ranks of a running job are doing: inspect [--json] [JOB]
+  inspect     Show what the ranks of a running job are doing, and whom they wait for: inspect [--json] [JOB]
   report      Say why a job was slow, from the profile of mpirun --profile DIR: report DIR
   events      Rank ports and hosts by their link faults across jobs: events [PATH...]
   info        Show every setting, its value and where that is from

@@ -93,7 +93,10 @@ impl Shared {
             ..Status::default()
         };
         if is_thorough || matches!(activity, Activity::InCall | Activity::Finished) {
-            STATE.visit().iter_mut().for_each(|state| state.describe(&mut status));
+            for state in STATE.visit().iter_mut() {
+                state.describe(&mut status);
+                status.sample = is_thorough.then(|| super::sampler::take(state)).flatten();
+            }
         }
         status
     }

@@ -4,7 +4,7 @@
 //!   `heartbeat` finds a dead rank where the launcher does not, `connected_jobs` finds a connected job that has
 //!   ended, and `deadlock` proves a deadlock from two hang reports.
 //! - `hang_report` collects what every rank is doing. [`calls`] records the current MPI call for it,
-//!   and `waits` puts what a thread waits for into words.
+//!   and `waits` puts what a thread waits for into words. `sampler` adds where the rank's time goes.
 //! - `crash` is the handler of fatal signals.
 //! - `events` aggregates link faults, so that rank 0 prints each once. `link_changes` passes them to `MPI_T` tools,
 //!   and `event_log` to the site.
@@ -21,6 +21,7 @@ mod hang_report;
 mod heartbeat;
 mod link_changes;
 mod monitor;
+mod sampler;
 mod waits;
 
 pub(crate) use connected_jobs::note_other_job;

@@ -1,5 +1,8 @@
 //! `hawser inspect`: what the ranks of a running job are doing. It asks one of them on this host, which asks the rest.
 
+mod shares;
+mod slurm;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::process::ExitCode;
@@ -14,6 +17,10 @@ use serde_json::json;
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How long a survey of the whole job may take, allowing for nodes that do not answer.
 const SURVEY_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The ranks sample themselves between two surveys, this far apart.
+const SAMPLE_TIME: Duration = Duration::from_secs(1);
+const NO_JOB: &str = "no job of yours";
 
 /// A job of this user's with a rank on this host.
 struct LocalJob {
@@ -68,28 +75,47 @@ fn jobs_here() -> Result<(Vec<LocalJob>, usize)> {
 }
 
 pub fn main(arguments: &[String]) -> Result<ExitCode> {
-    let as_json = arguments.iter().any(|word| word == "--json");
-    let wanted = match Vec::from_iter(arguments.iter().filter(|word| *word != "--json"))[..] {
+    let options = ["--json", "--local"];
+    let [as_json, is_local] = options.map(|option| arguments.iter().any(|word| word == option));
+    let wanted = match Vec::from_iter(arguments.iter().filter(|word| !options.contains(&word.as_str())))[..] {
         [] => None,
-        [word] if !word.starts_with('-') => Some(word),
-        _ => bail!("use hawser inspect [--json] [JOB]"),
+        [word] if !word.starts_with('-') => Some(word.as_str()),
+        _ => bail!("use hawser inspect [--json] [--local] [JOB]"),
     };
-    let (job, statuses) = survey(wanted.map(String::as_str))?;
+    let (jobs, silent) = jobs_called(wanted)?;
+    if let Some(word) = wanted.filter(|_| jobs.is_empty() && !is_local)
+        && let Some(answer) = slurm::inspect(word, as_json)?
+    {
+        return crate::show(answer);
+    }
+    let job = only(jobs, silent, wanted)?;
+    let mut first = survey(&job)?;
+    // These are of an earlier command's making.
+    first.iter_mut().for_each(|status| status.sample = None);
+    std::thread::sleep(SAMPLE_TIME);
+    // The job may have ended meanwhile.
+    let statuses = survey(&job).unwrap_or(first);
     crate::show(if as_json { in_json(&job, &statuses) } else { in_words(&job, &statuses) })
 }
 
-/// For `mpirun`, about the job that `word` names.
+/// For `mpirun`, about the job that `word` names. It does not wait for a sample.
 pub fn describe(word: &str) -> Result<String> {
-    survey(Some(word)).map(|(job, statuses)| in_words(&job, &statuses))
+    let (jobs, silent) = jobs_called(Some(word))?;
+    let job = only(jobs, silent, Some(word))?;
+    survey(&job).map(|statuses| in_words(&job, &statuses))
 }
 
-fn survey(wanted: Option<&str>) -> Result<(LocalJob, Vec<Status>)> {
+fn jobs_called(wanted: Option<&str>) -> Result<(Vec<LocalJob>, usize)> {
     let (mut jobs, silent) = jobs_here()?;
     jobs.retain(|job| wanted.is_none_or(|word| job.answers_to(word)));
-    let job = match &jobs[..] {
-        [_] => jobs.remove(0),
+    Ok((jobs, silent))
+}
+
+fn only(mut jobs: Vec<LocalJob>, silent: usize, wanted: Option<&str>) -> Result<LocalJob> {
+    match &jobs[..] {
+        [_] => Ok(jobs.remove(0)),
         [] => bail!(
-            "no job of yours{} has a rank on this host; run this on one of the job's hosts{}",
+            "{NO_JOB}{} has a rank on this host; run this on one of the job's hosts{}",
             wanted.map(|word| format!(" called {word:?}")).unwrap_or_default(),
             if silent > 0 { format!(". {silent} here are stopped or another user's") } else { String::new() }
         ),
@@ -99,7 +125,10 @@ fn survey(wanted: Option<&str>) -> Result<(LocalJob, Vec<Status>)> {
             };
             bail!("name one of your jobs on this host:{}", jobs.iter().map(line).collect::<String>())
         }
-    };
+    }
+}
+
+fn survey(job: &LocalJob) -> Result<Vec<Status>> {
     let question = Question::Status { scope: Scope::Job, is_thorough: true };
     let answers: Vec<Status> = status::call(job.id, job.rank.rank, SURVEY_PATIENCE)
         .and_then(|line| status::ask(line, question))
@@ -109,7 +138,7 @@ fn survey(wanted: Option<&str>) -> Result<(LocalJob, Vec<Status>)> {
         let place = statuses.get_mut(answer.rank as usize).context("the job's answer makes no sense")?;
         *place = answer;
     }
-    Ok((job, statuses))
+    Ok(statuses)
 }
 
 fn in_words(job: &LocalJob, statuses: &[Status]) -> String {
@@ -124,6 +153,7 @@ fn in_words(job: &LocalJob, statuses: &[Status]) -> String {
         job.program()
     )];
     lines.extend(status::describe(statuses));
+    lines.extend(shares::describe(statuses));
     lines.extend(users.iter().map(|(path, ranks)| format!("path {path}: used by {}", name_ranks(ranks))));
     lines.extend(statuses[0].events.iter().map(|event| format!("event {event}")));
     lines.iter().map(|line| format!("{}\n", printable(line))).collect()
@@ -131,15 +161,22 @@ fn in_words(job: &LocalJob, statuses: &[Status]) -> String {
 
 fn in_json(job: &LocalJob, statuses: &[Status]) -> String {
     let clean = |texts: &[String]| Vec::from_iter(texts.iter().map(|text| printable(text).to_string()));
+    let rounded = |share: f32| (f64::from(share.min(1.0)) * 1000.0).round() / 1000.0;
+    let awaited = |&(rank, share): &(u32, f32)| json!({"rank": rank, "share": rounded(share)});
     let rank = |one: &Status| {
         json!({
             "rank": one.rank, "host": printable(&one.host), "pid": one.pid, "activity": one.activity, "call": one.call,
             "seconds": one.seconds, "waits": one.waits, "notes": one.notes, "paths": clean(&one.paths),
+            "in_mpi": one.sample.as_ref().map(|sample| rounded(sample.in_mpi)),
+            "awaited": Vec::from_iter(one.sample.iter().flat_map(|sample| &sample.awaited).map(awaited)),
         })
     };
     let ranks = Vec::from_iter(statuses.iter().map(rank));
     format!(
         "{:#}\n",
-        json!({"job": job.name(), "program": printable(&job.program()), "ranks": ranks, "events": clean(&statuses[0].events)})
+        json!({
+            "job": job.name(), "program": printable(&job.program()), "ranks": ranks,
+            "events": clean(&statuses[0].events), "waited_for": shares::waited_for(statuses),
+        })
     )
 }
