@@ -14,8 +14,11 @@ use serde_json::Value;
 const GROUP: &str = "profiles";
 const MPI4PY: &str = "/usr/lib/python3/dist-packages/mpi4py";
 
-/// The argument that plants each cause, the hosts and the ranks on each, and the finding with the start of its place.
-const CAUSES: [(&str, u32, u32, &[(&str, &str)]); 8] = [
+/// Each finding's id, and the start of its place.
+type Expected = &'static [(&'static str, &'static str)];
+
+/// The argument that plants each cause, the number of hosts, and of ranks on each.
+const CAUSES: [(&str, u32, u32, Expected); 8] = [
     ("none", 2, 2, &[]),
     ("work", 2, 2, &[("load-imbalance", "rank 3")]),
     ("host", 2, 2, &[("slow-host", "node1")]),
