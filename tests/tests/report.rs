@@ -61,6 +61,12 @@ fn profiles(folder: &Path) -> Vec<RankProfile> {
     all
 }
 
+/// The findings, less a true one that no test has planted: on a busy machine, the kernel does keep ranks from their CPUs.
+fn planted<'a>(all: &'a Value, folder: &Path) -> Vec<(&'a str, &'a str)> {
+    let was_busy = profiles(folder).iter().any(|rank| rank.run_queue_ns >= rank.elapsed_ns / 5);
+    findings(all).into_iter().filter(|(id, _)| !(was_busy && *id == "shared-cores")).collect()
+}
+
 fn profiled(ranks: u32, folder: &Scratch) -> Job {
     mpirun(ranks).arg("--profile").arg(folder.path())
 }
@@ -87,8 +93,9 @@ fn each_cause_is_named_and_nothing_else(cluster: &Cluster, launch: impl Fn(u32, 
                 scratch.file("stop", "");
             }
             job.wait_for_all().succeeded();
-            let all = json(&scratch.path().join("profile"));
-            let found = findings(&all);
+            let folder = scratch.path().join("profile");
+            let all = json(&folder);
+            let found = if cause == "cores" { findings(&all) } else { planted(&all, &folder) };
             let agree = |(found, expected): (&(&str, &str), &(&str, &str))| {
                 found.0 == expected.0 && found.1.starts_with(expected.1)
             };
@@ -185,7 +192,7 @@ fn a_job_whose_every_process_is_killed_leaves_a_profile() {
     job.processes().into_iter().for_each(|process| _ = kill_process(process, Signal::KILL));
     job.wait_for_all();
     let all = json(folder.path());
-    assert_eq!(findings(&all), [("load-imbalance", "rank 1")]);
+    assert_eq!(planted(&all, folder.path()), [("load-imbalance", "rank 1")]);
     assert!(all["notes"][0].as_str().unwrap().starts_with("The job did not finish"), "{all:#}");
 }
 
@@ -201,8 +208,7 @@ fn nobody_is_accused_in_even_runs_of_lammps_and_hpcc() {
         folder.file("hpccinf.txt", fs::read(input).unwrap());
         profiled(ranks, &folder).args(command).directory(folder.path()).deadline(600).run().healthy();
         let all = json(folder.path());
-        // The ranks do share cores, if this machine has few or is busy.
-        assert!(findings(&all).iter().all(|(id, _)| *id == "shared-cores"), "{all:#}");
+        assert_eq!(planted(&all, folder.path()), [], "{all:#}");
         assert!(all["sites"].as_array().unwrap().len() > 5, "{all:#}");
     }
 }

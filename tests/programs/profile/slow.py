@@ -4,7 +4,14 @@ import os
 import sys
 import time
 
-from mpi4py import MPI
+import mpi4py
+
+# Loading mpi4py and ending Python take CPU time, which is not to be part of the run.
+mpi4py.rc.initialize = False
+from mpi4py import MPI  # noqa: E402
+
+MPI.pickle.dumps(0)
+MPI.Init()
 
 STEP = 0.03
 LONG_BYTES = 1 << 20
@@ -67,3 +74,4 @@ def until_stopped():
     "tiny": tiny_messages,
     "files": write_a_file,
 }[sys.argv[1]]()
+MPI.Finalize()
