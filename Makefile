@@ -6,6 +6,7 @@
 # make check-dist           install each package outside the checkout, and run programs on it
 # make conformance          run the suites of MPICH and mpi4py whole, rsmpi's examples, more applications; needs micromamba
 # make faults               measure the stalls that link faults cause; needs root
+# make deaths               kill ranks and hosts: 100,000 simulated schedules, and jobs between namespaces; needs root
 # make scale                time the collectives' plans on a model of 1,000 hosts
 # make iwarp                cut a rail under a job on Soft-iWARP; needs root
 # make model                run the C tests, LAMMPS and link faults on every profile of the model fabric; needs root
@@ -27,7 +28,7 @@ LINK_CHECK := $(STAGE)/lib/hawser/link-check-standard
 SKIPPED := build/tests/skipped
 RUFF := build/ruff/bin/ruff
 
-.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults scale iwarp model libfabric browser bench clean FORCE
+.PHONY: all launcher cargo-build libraries run install test test-packages lint conformance faults deaths scale iwarp model libfabric browser bench clean FORCE
 .DELETE_ON_ERROR:
 
 all: launcher libraries manual
@@ -119,6 +120,10 @@ faults: test-packages all
 	$(CARGO) test --locked -p hawser-tests --test link_faults -- --nocapture --test-threads 1 outage
 	lab/faults
 	lab/diagnoses
+
+deaths: test-packages all
+	SEEDS=0..100000 $(CARGO) test --locked -p hawser-core --test cluster deaths::
+	$(CARGO) test --locked -p hawser-tests --test survival --test restarts -- --ignored --nocapture --test-threads 1
 
 scale:
 	$(CARGO) test --locked --release -p hawser-proto --lib -- --ignored plan::

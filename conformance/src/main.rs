@@ -82,7 +82,7 @@ fn main() -> Result<ExitCode> {
         options.only.is_empty() || options.only.iter().any(|start| line.path().starts_with(start))
     });
     lines.retain(|line| options.every.is_none() || !line.is_heavy());
-    let xfail = lines.extract_if(.., |line| line.option("xfail").is_some()).count();
+    let xfail = lines.extract_if(.., |line| line.is_excused()).count();
     ensure!(!lines.is_empty(), "no line of the suite is chosen");
     lines.sort_by_key(Line::path);
     let programs = lines.chunk_by(|a, b| a.path() == b.path()).step_by(options.every.map_or(1, usize::from));

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 /// What the suite's `configure` would put in its lists. Any other `@name@` comments its line out, as it does
-/// for C++, fault tolerance, checkpoints, timings, and tests that need more than 2 GB a rank.
+/// for C++, checkpoints, timings, and tests that need more than 2 GB a rank.
 const CHOICES: [(&str, &str); 15] = [
     ("partdir", "part"),
     ("rmadir", "rma"),
@@ -25,6 +25,9 @@ const CHOICES: [(&str, &str); 15] = [
     ("ALLOCMEMF", "allocmemf 1"),
     ("ALLOCMEMFC", "allocmemf90 1"),
 ];
+
+/// The tests of fault tolerance. MPICH has shut the folder off and marked most of it `xfail`, but here all of it counts.
+const FAULTS: &str = "ft";
 
 pub struct Line {
     pub folder: String,
@@ -46,6 +49,10 @@ impl Line {
         self.values(key).next()
     }
 
+    pub fn is_excused(&self) -> bool {
+        self.option("xfail").is_some() && self.folder != FAULTS
+    }
+
     pub fn is_heavy(&self) -> bool {
         self.option("mem").or(self.option("timeLimit")).is_some()
     }
@@ -58,7 +65,7 @@ impl fmt::Display for Line {
 }
 
 pub fn read(suite: &Path) -> Result<Vec<Line>> {
-    let (mut lines, mut folders) = (Vec::new(), vec![String::new()]);
+    let (mut lines, mut folders) = (Vec::new(), vec![String::new(), FAULTS.into()]);
     while let Some(folder) = folders.pop() {
         let list = suite.join(&folder).join("testlist");
         let text = fs::read_to_string(list.with_extension("in")).or_else(|_| fs::read_to_string(&list));

@@ -5,14 +5,15 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{Abi, Job, Scratch, cannot_run, compile, have, prefix, wait_until};
+use crate::{Abi, Job, Running, Scratch, cannot_run, compile, have, prefix, wait_until};
 
 /// The interfaces of every host. The agent's connections run over the first.
 pub const NETWORKS: [&str; 3] = ["mgmt", "data0", "data1"];
@@ -141,6 +142,28 @@ impl Cluster {
             Cut::Down => ip(&self.namespace(host), &format!("link set {network} down")),
             Cut::Silent => ip(&self.switch(), &format!("link set {network}-{host} nomaster")),
         };
+    }
+
+    /// The live processes of `job` that run on `host`.
+    pub fn processes_on(&self, host: usize, job: &Running) -> Vec<Pid> {
+        let number = |path: String| fs::metadata(path).ok().map(|namespace| namespace.ino());
+        let wanted = number(format!("/run/netns/{}", self.namespace(host)));
+        let is_there = |pid: &Pid| number(format!("/proc/{}/ns/net", pid.as_raw_pid())) == wanted;
+        job.processes().into_iter().filter(is_there).collect()
+    }
+
+    /// Ends them at one stroke, so that none can report the end of another.
+    pub fn crash(&self, host: usize, job: &Running) {
+        let victims = self.processes_on(host, job);
+        assert!(!victims.is_empty(), "the job has no process on host {host}");
+        for signal in [Signal::STOP, Signal::KILL] {
+            victims.iter().for_each(|pid| _ = kill_process(*pid, signal));
+        }
+    }
+
+    /// Cuts `host` off from every network in silence.
+    pub fn isolate(&self, host: usize) {
+        NETWORKS.iter().for_each(|network| self.cut(host, network, Cut::Silent));
     }
 
     /// Limits what each host sends and receives on `network`. The queues are long enough to drop nothing.

@@ -135,12 +135,9 @@ fn every_option_in_hydras_help_is_taken() {
 
 #[test]
 fn one_line_names_all_that_is_ignored() {
-    let line = "--enable-recovery --launch-agent orted -disable-auto-cleanup --runtime-options recoverable,show-progress=false";
+    let line = "--enable-recovery --launch-agent orted --continuous --runtime-options recoverable,show-progress=false";
     let outcome = mpirun(2).args(line.split(' ')).args(["echo", "ran"]).run();
-    outcome.failed(
-        0,
-        &["ignored: --enable-recovery (", "--launch-agent", "-disable-auto-cleanup", "recoverable"],
-    );
+    outcome.failed(0, &["ignored: --enable-recovery (", "--launch-agent", "--continuous", "recoverable"]);
     assert_eq!((outcome.stdout.as_str(), outcome.stderr.lines().count()), ("ran\nran\n", 1));
     let dry = mpirun(1).args(["--map-by", ":DONOTLAUNCH", "--bind-to", "core:REPORT", "false"]);
     dry.run().failed(0, &["rank 0 on ", "is bound to"]);

@@ -31,6 +31,10 @@ pub enum Question {
     /// Answered with a list of [`Status`]. Unless `is_thorough`, a busy rank's engine is not locked for details,
     /// and no [`Sample`] is begun.
     Status { scope: Scope, is_thorough: bool },
+    /// Whether that rank's host answers the one that is asked.
+    Reaches(u32),
+    /// The rank is cut off from most of its job, which is about to go on without it. It ends, and gives no answer.
+    DropOut,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

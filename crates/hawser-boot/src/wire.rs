@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::NodeMap;
 
 /// Raised with every change to the messages below. [`Request::Hello`] and [`Reply::Refused`] stay as they are.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 pub const HEADER_BYTES: usize = size_of::<u32>();
 
 /// The variable that holds a rank's [`Ticket`].
@@ -20,6 +20,8 @@ pub const TICKET_VARIABLE: &str = "HAWSER_TICKET";
 /// A copy of the `PMI_FD`, `PMI_RANK` and `PMI_SIZE` that our daemon set. If they differ, a nested launcher has set
 /// them.
 pub const OWN_PMI_VARIABLE: &str = "PMI_HAWSER";
+/// How often `mpirun --restarts` has started the job again.
+pub const RESTART_VARIABLE: &str = "HAWSER_RESTART";
 /// Starts each key that our library puts through PMI.
 pub const PMI_KEY_PREFIX: &str = "hawser.";
 /// Gives `mpirun --spawned` the port that its job connects to.
@@ -130,6 +132,8 @@ pub enum Reply {
         key: String,
         value: Option<Vec<u8>>,
     },
+    /// Comes unasked, in a job with fault tolerance: these ranks are gone.
+    Died(Vec<u32>),
 }
 
 pub fn frame(message: &impl Serialize) -> Vec<u8> {

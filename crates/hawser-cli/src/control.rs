@@ -32,7 +32,7 @@ pub const UNHEARD: u8 = 86;
 pub const WHOLE_JOB: u32 = u32::MAX;
 
 /// Raised with every change to the messages below, or to how they travel.
-const REVISION: u32 = 10;
+const REVISION: u32 = 11;
 
 pub fn protocol_version() -> String {
     format!("{} ({}.{REVISION})", crate::VERSION, hawser_boot::wire::VERSION)
@@ -63,6 +63,8 @@ pub enum ToDaemon {
     /// Only to be acknowledged.
     Heartbeat,
     Fenced,
+    /// These ranks are gone, and the job goes on.
+    Died(Vec<u32>),
     Replies(Replies),
     /// Report the values that have been put so far. Another host needs one before the fence.
     Publish,
@@ -114,6 +116,8 @@ pub struct Launch {
     pub hosts_in_branch: usize,
     /// [`ToDaemon::Parent`] has come, or will unless the parent cannot listen.
     pub has_parent: bool,
+    /// Present if `mpirun` may go on without this host. Its ranks must then not outlast so long an outage.
+    pub lease: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -57,6 +57,10 @@ pub enum Update {
     /// Answers [`crate::control::ToDaemon::Publish`].
     Published,
     Arrived(Arrivals),
+    /// A rank has ended while it waited at the fence that follows so many others.
+    Withdrawn {
+        fences: u32,
+    },
     Expect {
         rank: u32,
     },

@@ -2,6 +2,7 @@
 //!
 //! It owns four parts, each of which depends only on those before it: [`comm`](crate::comm), [`p2p`](crate::p2p), and
 //! then [`coll`](crate::coll) and [`rma`](crate::rma). It lends each what it needs, and polls them.
+//! [`recovery`](crate::recovery) acts on all four after a death.
 
 use hawser_net::Usage;
 use hawser_net::transport::Transports;
@@ -11,6 +12,7 @@ use crate::coll::{Coll, Collectives};
 use crate::comm::{Communicators, Groups};
 use crate::objects::{CommId, Datatypes, Operations, RequestId, WinId};
 use crate::p2p::{Attachment, Event, Op, P2p, Phase, PointToPoint};
+use crate::recovery::Recovery;
 use crate::rma::{Rma, Windows};
 
 pub struct Engine {
@@ -21,7 +23,8 @@ pub struct Engine {
     pub(crate) p2p: PointToPoint,
     pub(crate) coll: Collectives,
     pub windows: Windows,
-    events: Vec<Event>,
+    pub(crate) recovery: Recovery,
+    pub(crate) events: Vec<Event>,
 }
 
 // SAFETY: only counted communicators, and plans with their counted parts, keep it from being `Send`. No public call
@@ -40,6 +43,7 @@ impl Engine {
             ops: Operations::default(),
             coll: Collectives::default(),
             windows: Windows::default(),
+            recovery: Recovery::default(),
             events: Vec::new(),
         }
     }
@@ -99,13 +103,26 @@ impl Engine {
     }
 
     #[cold]
-    fn note(&mut self, events: Vec<Event>) {
-        for mut event in events {
-            if let Event::PeerFailed { peer, error, is_heard } = &mut event {
-                let was_awaited = self.rma().fail_peer(*peer, error);
-                *is_heard |= was_awaited || self.p2p().has_lost_probe();
+    pub(crate) fn note(&mut self, mut events: Vec<Event>) {
+        loop {
+            events.into_iter().for_each(|event| self.note_one(event));
+            let has_acted = self.act_on_deaths();
+            events = self.p2p.take_events().unwrap_or_default();
+            if events.is_empty() && !has_acted {
+                return;
             }
-            self.events.push(event);
+        }
+    }
+
+    fn note_one(&mut self, event: Event) {
+        match event {
+            Event::Recovery { from, piece, is_last } => self.accept_recovery(from, piece, is_last),
+            Event::PeerFailed { peer, error, is_heard } => {
+                let was_awaited = self.rma().fail_peer(peer, &error);
+                let is_heard = is_heard || was_awaited || self.p2p().has_lost_probe();
+                self.events.push(Event::PeerFailed { peer, error, is_heard });
+            }
+            event => self.events.push(event),
         }
     }
 
@@ -154,7 +171,12 @@ impl Engine {
 
     /// It lasts until its requests have ended.
     pub fn free_comm(&mut self, id: CommId) -> Result<()> {
+        let is_given_up = self.comms.get(id).is_ok_and(|comm| comm.is_revoked.get() || comm.is_broken.get());
+        let own = self.comms.get(id)?.context.get();
         for context in self.comms.release(id)? {
+            if is_given_up && context == own {
+                self.drop_messages_of(context);
+            }
             (context.point_to_point()..=context.leaders())
                 .for_each(|traffic| self.p2p.state.matcher.close(traffic));
         }

@@ -10,6 +10,8 @@
 //! | `coll` | Collectives, as cached plans of point-to-point steps. |
 //! | `rma` | Windows and one-sided calls. It does not use `coll`. |
 //!
+//! `recovery` is fault tolerance, which acts on all four.
+//!
 //! They reach other ranks only through [`hawser_net::transport`]. [`blocking`] strings their steps into the calls that
 //! wait, over any [`blocking::Waiter`]. [`runtime`] owns the process's one engine, and adds the lock, the progress
 //! thread and start-up. [`health`] explains hangs and crashes, and [`profile`] where the time goes;
@@ -24,6 +26,7 @@ pub mod io;
 mod objects;
 mod p2p;
 pub mod profile;
+mod recovery;
 mod rma;
 pub mod runtime;
 pub mod topology;
@@ -36,4 +39,5 @@ pub use objects::{CommId, GroupId, MessageId, OpId, RequestId, TypeId, UserFunct
 pub use p2p::{
     Attachment, Completion, Disposal, Event, MAX_TAG, Mode, News, Pattern, Source, Status, Subject,
 };
+pub use recovery::Tidings;
 pub use rma::{Access, Action, Items, Location, LockKind, Shape, WindowMemory};

@@ -59,11 +59,30 @@ pub fn constants() -> Vec<Constant> {
 }
 
 pub fn error_classes() -> Vec<ErrorClass> {
+    read_classes(include_str!("../table/errors.txt"))
+}
+
+/// Those of fault tolerance, which are an extension.
+pub fn fault_classes() -> Vec<ErrorClass> {
+    read_classes(include_str!("../table/fault_errors.txt"))
+}
+
+/// The whole names that `abi` gives those, each with its value.
+pub fn fault_constants(abi: Abi) -> Vec<(String, i32)> {
+    let prefixes: &[&str] = if abi == Abi::OpenMpi { &["MPI", "MPIX"] } else { &["MPIX"] };
+    let named = |ErrorClass { constant, .. }| {
+        let value = constant.value(abi).expect("every ABI has them");
+        prefixes.iter().map(move |prefix| (format!("{prefix}_{}", constant.name), value))
+    };
+    fault_classes().into_iter().flat_map(named).collect()
+}
+
+fn read_classes(table: &'static str) -> Vec<ErrorClass> {
     let class = |line: &'static str| {
         let mut words = line.split_whitespace();
         ErrorClass { constant: constant(&mut words), text: words.collect::<Vec<_>>().join(" ") }
     };
-    lines(include_str!("../table/errors.txt")).map(class).collect()
+    lines(table).map(class).collect()
 }
 
 pub fn predefined() -> Vec<Predefined> {

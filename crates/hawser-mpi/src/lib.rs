@@ -17,6 +17,7 @@
 //! - A buffer is a slice of [`Plain`] values: numbers, arrays, and structs that derive it.
 //! - A [`Comm`] has the messages and the collectives. Their nonblocking forms are named `start_`, and need a [`scope`].
 //! - A [`Window`] has one-sided access, and a [`File`] has MPI-IO.
+//! - With fault tolerance, [`Comm::revoke`], [`Comm::agree`] and [`Comm::shrink`] let the ranks that live go on.
 //! - Every failure of a call is an [`Error`]. Dropping a value never waits for another rank.
 
 #![warn(missing_docs)]
@@ -28,6 +29,7 @@ mod job;
 mod message;
 pub mod op;
 mod plain;
+mod recovery;
 mod request;
 mod window;
 
@@ -39,6 +41,7 @@ pub use hawser_proto::{Error, ErrorClass, Result};
 pub use job::{abort, run};
 pub use message::{ANY_SOURCE, ANY_TAG, Status};
 pub use plain::{Integer, Layout, Number, Plain};
+pub use recovery::Agreed;
 pub use request::{Request, Scope, scope, wait_any};
 pub use window::{Epoch, Window};
 

@@ -52,6 +52,8 @@ pub enum FrameKind {
     Notice,
     /// From a process of another job: it has finalized, so its end is no error.
     Finalized,
+    /// A piece of a message about a death, a revocation or an agreement. The tag is 1 if more pieces follow.
+    Recovery,
     /// For the window that `context` names. The tag is the opcode.
     OneSided,
     /// Returns eager credits across a network. From here on, kinds are the transports' own.

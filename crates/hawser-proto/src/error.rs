@@ -68,6 +68,12 @@ pub enum ErrorClass {
     Session,
     Errhandler,
     Abi,
+    /// A process that the call depends on has died, in a job with fault tolerance.
+    ProcFailed,
+    /// The same for a wildcard receive, which stays pending.
+    ProcFailedPending,
+    /// The communicator has been revoked.
+    Revoked,
 }
 
 /// One pointer wide, so that a `Result<()>` comes back in a register.
@@ -92,6 +98,11 @@ impl Error {
 
     pub fn code(&self) -> Option<i32> {
         self.0.2
+    }
+
+    /// Whether it is one that a program with fault tolerance recovers from.
+    pub fn is_fault(&self) -> bool {
+        matches!(self.class(), ErrorClass::ProcFailed | ErrorClass::Revoked)
     }
 
     pub fn class(&self) -> ErrorClass {

@@ -44,7 +44,6 @@ pub mod sanitizer;
 pub mod shared_memory;
 pub mod signals;
 pub mod spawn;
-pub mod spin_lock;
 pub mod streams;
 pub mod tasks;
 pub mod tcp;

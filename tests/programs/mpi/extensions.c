@@ -21,13 +21,13 @@ static void absent(char **names) {
         EQUAL(code, strcmp(*names, "MPIX_Async_get_state") ? MPI_ERR_UNSUPPORTED_OPERATION : 0);
     }
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_ARE_FATAL);
-#if defined OPEN_MPI || defined MPICH
+#ifdef MPICH
     /* The handler is that of the call's own communicator. */
-    int MPIX_Comm_revoke(MPI_Comm comm);
+    int MPIX_Threadcomm_start(MPI_Comm comm);
     MPI_Comm own;
     MPI_Comm_dup(WORLD, &own);
     MPI_Comm_set_errhandler(own, MPI_ERRORS_RETURN);
-    FAILS(MPIX_Comm_revoke(own), MPI_ERR_UNSUPPORTED_OPERATION);
+    FAILS(MPIX_Threadcomm_start(own), MPI_ERR_UNSUPPORTED_OPERATION);
     MPI_Comm_free(&own);
 #endif
 }

@@ -30,7 +30,7 @@ fn subject<A: Abi>(request: Request<A>) -> Subject {
 #[inline(always)]
 fn finish<A: Abi>(mpi: &mut Mpi, request: &mut Request<A>) -> Result<Option<Completion>> {
     let id = id_of(*request)?;
-    let completion = mpi.finish(id)?;
+    let completion = mpi.finish_unless_stalled(id)?;
     match completion.as_ref().map(|completion| completion.disposal) {
         None | Some(Disposal::Inactive) => {}
         Some(Disposal::Freed) => request.clear(),

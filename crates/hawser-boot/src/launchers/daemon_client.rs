@@ -92,6 +92,13 @@ impl Backend for DaemonClient {
         self.send(&Request::Expect(rank))
     }
 
+    fn await_deaths(&self) -> Option<Vec<u32>> {
+        match self.0.wait_for(|reply| matches!(reply, Reply::Died(_))) {
+            Ok(Reply::Died(ranks)) => Some(ranks),
+            _ => None,
+        }
+    }
+
     fn abort(&self, status: i32, cause: &str, tell_user: &dyn Fn()) -> bool {
         let cause = cause[..cause.floor_char_boundary(MAX_VALUE_BYTES)].into();
         self.send(&Request::Abort { status, cause }).inspect_err(|_| tell_user()).is_ok()

@@ -77,6 +77,10 @@ trait Backend: Send + Sync {
         Ok(())
     }
 
+    fn await_deaths(&self) -> Option<Vec<u32>> {
+        None
+    }
+
     /// A name that tells this job from the others on its host.
     fn job(&self) -> Option<&str> {
         None
@@ -228,6 +232,11 @@ impl Launcher {
     /// Makes it an error for `rank` to end without having started MPI.
     pub fn expect(&self, rank: u32) -> Result<(), BootError> {
         Ok(self.backend.expect(rank)?)
+    }
+
+    /// Waits for news of ranks that have died. `None` if there will be none, as from any launcher but our own.
+    pub fn await_deaths(&self) -> Option<Vec<u32>> {
+        self.backend.await_deaths()
     }
 
     /// What `rank` has put under `key`.

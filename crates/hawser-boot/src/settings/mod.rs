@@ -101,7 +101,9 @@ settings! {
     connections: Option<NonZeroUsize> = "HAWSER_CONNECTIONS", "auto",
         "How many network connections a rank keeps before it closes the least recently used. Auto is its share of what the host and its adapters can hold.";
     patience: Duration = "HAWSER_PATIENCE", "1000",
-        "For how many seconds to keep trying when no path leads to a host, or a host does not start, before the job is ended. From 1 to 1,000,000.";
+        "For how many seconds to keep trying when no path leads to a host, or a host does not start, before the job is ended. From 1 to 1,000,000. With fault tolerance or restarts the default is 60, after which the host counts as lost.";
+    tolerates_faults: bool = "HAWSER_FAULT_TOLERANCE", "0",
+        "Whether the job goes on when ranks or hosts die, for a program that uses MPIX_Comm_shrink and its kin.";
     on_deadlock: OnDeadlock = "HAWSER_DEADLOCK", "end",
         "What to do about a proven deadlock: end the job, only warn, or off.";
     initial_errhandler: InitialErrhandler = "HAWSER_INITIAL_ERRHANDLER", "mpi_errors_are_fatal",

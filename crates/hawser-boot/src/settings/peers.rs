@@ -10,7 +10,8 @@ pub const REFUSED_PML: &str = "replaced_by_hawser.";
 pub(super) type Meaning = (&'static str, String);
 
 /// Settings for which a peer has a variable that takes the same values.
-const SYNONYMS: [(&str, &[&str]); 12] = [
+const SYNONYMS: [(&str, &[&str]); 13] = [
+    ("HAWSER_FAULT_TOLERANCE", &["OMPI_MCA_mpi_ft_enable"]),
     ("HAWSER_INITIAL_ERRHANDLER", &["OMPI_MCA_mpi_initial_errhandler"]),
     ("HAWSER_GID_INDEX", &["UCX_IB_GID_INDEX", "OMPI_MCA_btl_openib_gid_index"]),
     ("HAWSER_PARTITION", &["UCX_IB_PKEY", "OMPI_MCA_btl_openib_pkey"]),

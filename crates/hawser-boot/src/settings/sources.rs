@@ -16,7 +16,8 @@ use crate::BootError;
 const PREFIXES: [&str; 3] = ["HAWSER_", "OMPI_MCA_", "UCX_"];
 const MAX_FILE_BYTES: u64 = 64 << 20;
 /// `HAWSER_` variables that are not settings, and so are no misspellings.
-const OTHER_VARIABLES: [&str; 6] = [
+const OTHER_VARIABLES: [&str; 7] = [
+    crate::wire::RESTART_VARIABLE,
     crate::wire::TICKET_VARIABLE,
     "HAWSER_ABI",
     "HAWSER_DEFAULT_ABI",
@@ -114,10 +115,22 @@ impl Sources {
         let Some((variable, value)) =
             own.into_iter().chain(theirs).min_by_key(|(variable, _)| source(variable))
         else {
-            return (setting.default.into(), None);
+            return (self.default_of(setting).into(), None);
         };
         let file = source(variable).checked_sub(1).map(|index| self.files[index].as_path());
         (value, Some(Origin { variable, file }))
+    }
+
+    fn default_of(&self, setting: &Setting) -> &'static str {
+        // A job that can go on without a host gains nothing by waiting long for it.
+        if setting.name == "HAWSER_PATIENCE" && self.outlives_hosts() { "60" } else { setting.default }
+    }
+
+    /// Whether the job has fault tolerance, or may be started again.
+    pub fn outlives_hosts(&self) -> bool {
+        let setting = SETTINGS.iter().find(|setting| setting.name == "HAWSER_FAULT_TOLERANCE");
+        self.variable(crate::wire::RESTART_VARIABLE).is_some()
+            || setting.is_some_and(|setting| setting.read(self).unwrap_or(false))
     }
 
     pub fn device_choice(&self) -> DeviceChoice {

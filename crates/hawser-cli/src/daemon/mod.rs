@@ -26,7 +26,7 @@ use std::io::{Write, stdin, stdout};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use hawser_boot::wire::{self, RankInfo, Reply, Request};
@@ -49,7 +49,7 @@ use crate::control::{self, Exit, Launch, RankSpec, ToDaemon, ToMpirun, WHOLE_JOB
 use crate::control_link::{ControlLink, ControlListener, Credentials, ExpectedPeer, LinkEvent, Role};
 use crate::framed::Framed;
 use crate::poller::{Poller, is_due, raise_descriptor_limit};
-use crate::report::{Answer, Update};
+use crate::report::{Answer, Batch, Update};
 use crate::topology::Topology;
 use crate::tree::Tree;
 
@@ -58,6 +58,9 @@ const MEANT_FOR_RANKS: [Signal; 11] = {
     use Signal as S;
     [S::INT, S::QUIT, S::ABORT, S::USR1, S::USR2, S::ALARM, S::XCPU, S::VTALARM, S::PROF, S::IO, S::POWER]
 };
+
+/// Under a lease, how often a login that is the only path is tried. No keepalive would show its loss.
+const HEARTBEAT: Duration = Duration::from_secs(2);
 
 pub fn main(arguments: &[OsString]) -> Result<ExitCode> {
     if arguments == ["relay"] {
@@ -119,6 +122,9 @@ struct Daemon {
     next_scan: Option<Instant>,
     exec_monitor: Option<ExecMonitor>,
     exec_seen_at: Option<Instant>,
+    next_heartbeat: Option<Instant>,
+    /// The ranks that the job has outlived.
+    dead: Vec<u32>,
     shutdown: Shutdown,
 }
 
@@ -154,6 +160,8 @@ impl Daemon {
             next_scan: None,
             exec_monitor: None,
             exec_seen_at: None,
+            next_heartbeat: None,
+            dead: Vec::new(),
             shutdown: Shutdown::default(),
         })
     }
@@ -248,6 +256,7 @@ impl Daemon {
             poller.until(rank.deadline);
         }
         poller.until(self.next_scan);
+        poller.until(self.next_heartbeat);
         poller.until(self.shutdown.deadline().filter(|_| self.has_children));
         poller.wait()
     }
@@ -280,6 +289,11 @@ impl Daemon {
                         rank.reply(&Reply::Fenced);
                         rank.pmi.pass_barrier();
                     }
+                }
+                ToDaemon::Died(ranks) => {
+                    self.dead.extend(&ranks);
+                    let news = Reply::Died(ranks);
+                    self.ranks.iter_mut().for_each(|rank| rank.reply(&news));
                 }
                 ToDaemon::Replies(replies) => {
                     let answers = self.uplink.accept(replies);
@@ -355,6 +369,10 @@ impl Daemon {
         self.store.start(&launch);
         self.outbox.set_ranks(launch.ranks.len());
         self.uplink.start(&launch);
+        if let Some(lease) = launch.lease {
+            self.link.limit_silence_of_login(lease);
+            self.next_heartbeat = Some(Instant::now() + HEARTBEAT);
+        }
         if !Path::new(&launch.directory).is_dir() {
             launch.directory = std::env::current_dir()?.into();
             self.outbox.send(Update::NoDirectory(launch.directory.clone()));
@@ -417,7 +435,11 @@ impl Daemon {
         };
         // The rank's previous program may have ended since we last looked.
         self.serve(index);
+        let had_program = self.ranks[index].has_program();
         self.ranks[index].admit(client, place);
+        if !had_program && !self.dead.is_empty() {
+            self.ranks[index].reply(&Reply::Died(self.dead.clone()));
+        }
     }
 
     fn serve(&mut self, index: usize) {
@@ -466,6 +488,12 @@ impl Daemon {
     fn meet_deadlines(&mut self) {
         for rank in self.ranks.iter_mut().filter(|rank| is_due(rank.deadline)) {
             rank.end(Exit::Unseen, &mut self.outbox);
+        }
+        if is_due(self.next_heartbeat) {
+            self.next_heartbeat = self.link.has_only_login().then(|| Instant::now() + HEARTBEAT);
+            if !self.is_done && self.link.has_only_login() && self.link.is_delivered() {
+                self.link.send(&ToMpirun::Batch(Batch::default()));
+            }
         }
         if is_due(self.next_scan) {
             self.scan();

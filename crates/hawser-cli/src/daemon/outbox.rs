@@ -24,6 +24,7 @@ pub struct Outbox {
     settled: HashSet<u32>,
     ended: HashSet<u32>,
     is_complete: bool,
+    fences: u32,
     /// Its count is of the ranks that `mpirun` has not been told of.
     arrivals: Arrivals,
     expected: HashSet<u32>,
@@ -46,8 +47,9 @@ impl Outbox {
 
     pub fn send(&mut self, update: Update) {
         if let Update::Ended { rank, .. } = update {
-            self.ended.insert(rank);
-            self.settle(rank);
+            if self.ended.insert(rank) && !self.settle(rank) {
+                self.send(Update::Withdrawn { fences: self.fences });
+            }
         }
         match update {
             Update::Put { .. } => self.hold(update),
@@ -93,6 +95,7 @@ impl Outbox {
 
     pub fn pass_fence(&mut self) {
         (self.settled, self.arrivals) = (self.ended.clone(), Arrivals::default());
+        self.fences += 1;
         self.expected.clear();
         self.held.retain(|update| !matches!(update, Update::Expect { .. }));
     }

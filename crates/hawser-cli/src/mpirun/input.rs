@@ -18,20 +18,20 @@ const FOREGROUND_CHECK: Duration = Duration::from_millis(500);
 pub struct Input {
     /// Those that have a rank which still reads.
     pub hosts: BTreeSet<usize>,
-    /// How many of them have yet to take the last piece.
-    behind: usize,
+    /// Those of them that have yet to take the last piece.
+    behind: BTreeSet<usize>,
 }
 
 impl Input {
     pub fn taken(&mut self, host: usize, wants_more: bool) {
-        self.behind -= 1;
+        self.behind.remove(&host);
         if !wants_more {
             self.hosts.remove(&host);
         }
     }
 
     pub fn watch<Label>(&self, poller: &mut Poller<'_, Label>, label: Label) {
-        match self.behind == 0 && !self.hosts.is_empty() {
+        match self.behind.is_empty() && !self.hosts.is_empty() {
             true if in_background() => poller.until(Some(Instant::now() + FOREGROUND_CHECK)),
             true => poller.readable(stdin(), label),
             false => {}
@@ -45,7 +45,7 @@ impl Input {
         if in_background() || rustix::io::read(stdin(), spare_capacity(&mut piece)) == Err(Errno::AGAIN) {
             return None;
         }
-        self.behind = self.hosts.len();
+        self.behind = self.hosts.clone();
         Some(piece)
     }
 }

@@ -14,6 +14,8 @@ pub struct KeyValueStore {
     /// Since the last fence.
     agreed: HashMap<String, Vec<u8>>,
     at_fence: Arrivals,
+    /// How many of those ranks each host has.
+    arrived: HashMap<usize, usize>,
     ended: BTreeSet<u32>,
     /// The ranks that others count on to start MPI before the next fence, and the first of them to have ended.
     expected: HashSet<u32>,
@@ -49,9 +51,32 @@ impl KeyValueStore {
     }
 
     /// Returns a rank on Hawser and one that is not, if they wait together.
-    pub fn arrive(&mut self, arrivals: Arrivals) -> Option<(u32, u32)> {
+    pub fn arrive(&mut self, host: usize, arrivals: Arrivals) -> Option<(u32, u32)> {
+        *self.arrived.entry(host).or_default() += arrivals.ranks;
         self.at_fence = self.at_fence.and(arrivals);
         self.mismatch()
+    }
+
+    /// For a rank that has died at the fence, after so many `fences`. It will count as one that has ended.
+    pub fn withdraw(&mut self, host: usize, fences: u32) {
+        if let Some(arrived) = self.arrived.get_mut(&host).filter(|_| fences == self.fences) {
+            *arrived -= 1;
+            self.at_fence.ranks -= 1;
+        }
+    }
+
+    /// The same for all the ranks of a host.
+    pub fn withdraw_host(&mut self, host: usize) {
+        self.at_fence.ranks -= self.arrived.remove(&host).unwrap_or(0);
+    }
+
+    /// Whether ranks wait at a fence that excuses nobody.
+    pub fn is_fence_for_all(&self) -> bool {
+        self.at_fence.needs_all
+    }
+
+    pub fn has_ended(&self, rank: u32) -> bool {
+        self.ended.contains(&rank)
     }
 
     fn mismatch(&self) -> Option<(u32, u32)> {
@@ -65,6 +90,7 @@ impl KeyValueStore {
         let complete = ranks > 0 && ranks + excused == size && self.mismatch().is_none();
         if complete {
             (self.fences, self.at_fence) = (self.fences + 1, Arrivals::default());
+            self.arrived.clear();
             self.agreed.clear();
             self.expected.clear();
         }

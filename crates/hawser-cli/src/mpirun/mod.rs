@@ -25,6 +25,7 @@ mod placement;
 mod plan;
 mod printer;
 mod query;
+mod restart;
 mod slot_server;
 pub mod slurm_signals;
 mod spawned;
@@ -53,7 +54,8 @@ pub fn main(arguments: Vec<OsString>) -> Result<ExitCode> {
                 report_pid(file).with_context(|| format!("--report-pid cannot write {file:?}"))?;
             }
             let is_spawned = options.parent.is_some();
-            let status = hawser_boot::exit_status(job::run(plan::LaunchPlan::new(*options, &variables)?)?);
+            let plan = plan::LaunchPlan::new(*options, &variables)?;
+            let status = hawser_boot::exit_status(restart::run_to_end(plan)?);
             if is_spawned {
                 // A parent that ignores SIGCHLD, or collects its children itself, learns our status only so.
                 _ = rustix::io::write(rustix::stdio::stdin(), &[status]);

@@ -64,6 +64,11 @@ pub struct Options {
     pub timeout: Option<Duration>,
     pub surveys_at_timeout: bool,
     pub pid_file: Option<PathBuf>,
+    /// How often the job may be started again after the loss of a host, and with how few ranks.
+    pub restarts: u32,
+    pub least_ranks: Option<u32>,
+    /// As with hydra, a death that the job outlives still decides the exit status.
+    pub fails_by_deaths: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

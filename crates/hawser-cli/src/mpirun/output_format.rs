@@ -29,6 +29,8 @@ pub struct OutputFormat {
     pub tag: Option<Tag>,
     pub has_time: bool,
     pub merges: bool,
+    /// The files have the output of an earlier start of this job.
+    pub appends: bool,
     /// For each stream, hydra's pattern for the files that take it in place of our own.
     pub redirections: [Option<String>; 2],
     /// The only rank whose output is printed.
@@ -192,7 +194,10 @@ impl OutputFormatter {
     fn append(&mut self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         let opened = match self.begun.contains(path) {
             true => File::options().append(true).open(path),
-            false => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(path)),
+            false => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| {
+                let appends = self.output_format.appends;
+                File::options().create(true).write(true).append(appends).truncate(!appends).open(path)
+            }),
         };
         let written =
             opened.inspect(|_| _ = self.begun.insert(path.into())).and_then(|mut file| file.write_all(bytes));

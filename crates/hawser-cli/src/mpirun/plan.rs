@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use hawser_boot::wire::SLOTS_VARIABLE;
@@ -36,6 +37,11 @@ pub struct LaunchPlan {
     pub parent: Parent,
     grants: Grants,
     pub daemon: PathBuf,
+    /// The time limit covers all starts together.
+    pub ends_at: Option<Instant>,
+    pub restarts_done: u32,
+    /// What a host is taken to be like when a restart is planned.
+    pub usual_machine: Option<Machine>,
 }
 
 impl LaunchPlan {
@@ -113,7 +119,10 @@ impl LaunchPlan {
                 app.arguments.splice(..0, arguments.iter().cloned().chain([program]));
             }
         }
-        Ok(LaunchPlan {
+        let plan = LaunchPlan {
+            ends_at: options.timeout.map(|limit| Instant::now() + limit),
+            restarts_done: 0,
+            usual_machine: None,
             directory: working_directory()?,
             daemon: tree.daemon(),
             is_under_slurm: system == Some(System::Slurm),
@@ -126,7 +135,13 @@ impl LaunchPlan {
             settings,
             this_host,
             options,
-        })
+        };
+        plan.check_restarts().and(Ok(plan))
+    }
+
+    /// Whether something goes on after the loss of a host.
+    pub fn outlives_hosts(&self) -> bool {
+        self.settings.tolerates_faults || self.has_restart_left()
     }
 
     pub fn is_remote(&self, host: usize) -> bool {
@@ -217,6 +232,7 @@ impl LaunchPlan {
                 slots: None,
                 hosts_in_branch: 1,
                 has_parent: false,
+                lease: (self.outlives_hosts() && self.is_remote(host)).then_some(self.settings.patience),
             };
             (host, launch)
         })

@@ -96,6 +96,16 @@ impl SlotServer {
         SlotServer(Arc::new(Mutex::new(SlotTable { hosts, slots, own, spawned })))
     }
 
+    /// For a rank of the first job that has died, so that a replacement can have its slot.
+    pub fn free_one(&self, host: usize) {
+        self.0.lock().expect("a panic ends the job").own[host] -= 1;
+    }
+
+    /// For a host that is lost.
+    pub fn withdraw(&self, host: usize) {
+        self.0.lock().expect("a panic ends the job").slots[host] = 0;
+    }
+
     /// Serves one client on a thread. If none can be started, the client stays on its own host.
     pub fn serve(&self, mut wire: Framed) {
         let table = self.0.clone();

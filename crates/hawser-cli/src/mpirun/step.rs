@@ -70,8 +70,10 @@ fn srun(plan: &LaunchPlan, hosts: &[&str], options: Vec<String>, role: &str, ope
         "--export=ALL",
         "--input=all",
         "--output=all",
-        "--kill-on-bad-exit",
     ];
+    let on_loss: &[&str] =
+        if plan.outlives_hosts() { &["--no-kill", "--kill-on-bad-exit=0"] } else { &["--kill-on-bad-exit"] };
+    let fixed = fixed.iter().chain(on_loss).copied();
     let words =
         plan.launch_method.agent.iter().cloned().chain(fixed.map(String::from)).chain(shape).chain(options);
     let words = words.map(OsString::from);

@@ -34,6 +34,13 @@ impl<W: Waiter> Blocking<W> {
         self.wait_for_success(request).and(Ok(copy))
     }
 
+    /// A duplicate for messages of our own. The program cannot revoke it, so a death does.
+    pub(crate) fn duplicate_for_library(&mut self, comm: CommId) -> Result<CommId> {
+        let copy = self.duplicate_comm(comm)?;
+        self.comms.get(copy)?.is_fragile.set(true);
+        Ok(copy)
+    }
+
     /// `color` is `None` for `MPI_UNDEFINED`.
     pub fn split_comm(&mut self, comm: CommId, color: Option<i32>, key: i32) -> Result<Option<CommId>> {
         if let Some(color @ ..0) = color {

@@ -7,6 +7,7 @@ mod agreement;
 mod coll;
 mod comm;
 mod p2p;
+mod recovery;
 mod values;
 mod window;
 mod window_memory;
@@ -123,6 +124,12 @@ impl<W: Waiter> Blocking<W> {
     #[inline(always)]
     pub fn finish(&mut self, request: RequestId) -> Result<Option<Completion>> {
         self.p2p.finish(request)
+    }
+
+    /// The same, but a wildcard receive that a death has stalled reports that and stays pending.
+    #[inline(always)]
+    pub fn finish_unless_stalled(&mut self, request: RequestId) -> Result<Option<Completion>> {
+        self.p2p.finish_unless_stalled(request)
     }
 
     #[inline(always)]

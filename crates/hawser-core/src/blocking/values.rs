@@ -101,7 +101,7 @@ impl<W: Waiter> Blocking<W> {
         self.collective(comm, Collective::ReduceScatter { reduction, counts: vec![1; size] })?;
 
         // On a communicator of their own, a wildcard matches none of the program's messages.
-        let private = self.duplicate_comm(comm)?;
+        let private = self.duplicate_for_library(comm)?;
         let sends = Vec::from_iter(lists.iter_mut().map(|(&rank, list)| {
             // SAFETY: waited for below, whatever fails.
             self.p2p().start_send(private, Some(rank), 0, unsafe { lend(list) }, Mode::Standard)

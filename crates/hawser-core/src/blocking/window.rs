@@ -97,8 +97,23 @@ impl<W: Waiter> Blocking<W> {
 
     /// Returns once no rank and no device will touch this rank's memory again. The window can then be removed.
     pub fn quiesce_window(&mut self, window: WinId) -> Result<()> {
-        self.complete_everywhere(window, false)?;
+        if self.tolerates_faults() {
+            self.complete_among_survivors(window)?;
+        } else {
+            self.complete_everywhere(window, false)?;
+        }
         self.await_return(window)
+    }
+
+    /// A barrier would end early after a death, while other survivors still need this rank's replies.
+    fn complete_among_survivors(&mut self, window: WinId) -> Result<()> {
+        // A call that has failed may have left its epoch open.
+        if self.rma().check_intact(window).is_ok() {
+            self.rma().mark_fence(window, false)?;
+        }
+        self.settle(window, None, true)?;
+        let comm = self.rma().window_comm(window)?;
+        self.agree_on_flag(comm, &mut 0).or_else(|error| if error.is_fault() { Ok(()) } else { Err(error) })
     }
 
     pub fn detach_memory(&mut self, window: WinId, base: *mut u8) -> Result<()> {
@@ -122,6 +137,7 @@ impl<W: Waiter> Blocking<W> {
                 .acquire_with_permit(window, rank)
                 .map(|()| EXCLUSIVE_LOCKS.set(EXCLUSIVE_LOCKS.get() + 1)),
         }
+        .inspect_err(|_| self.rma().abandon_lock(window, Some(rank)))
     }
 
     /// It keeps neither the permit nor the lock from others while it waits for the other one.
@@ -187,7 +203,10 @@ impl<W: Waiter> Blocking<W> {
             mpi.rma().claim_permit(window, kind, waited)
         };
         if !claim(self, true)? {
-            self.wait_for(|mpi| Ok(claim(mpi, false)?.then_some(())))?;
+            self.wait_for(|mpi| {
+                mpi.rma().check_intact(window)?;
+                Ok(claim(mpi, false)?.then_some(()))
+            })?;
         }
         if self.rma().has_permit(window)? {
             return Ok(());
@@ -224,6 +243,7 @@ impl<W: Waiter> Blocking<W> {
     pub fn lock_whole_window(&mut self, window: WinId, checked: bool) -> Result<()> {
         self.rma().open_lock_all(window, checked)?;
         if checked { self.await_permit(window, LockKind::Shared) } else { Ok(()) }
+            .inspect_err(|_| self.rma().abandon_lock(window, None))
     }
 
     /// `None` ends the epoch of [`Self::lock_whole_window`].

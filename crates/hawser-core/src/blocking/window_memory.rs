@@ -14,6 +14,7 @@ use hawser_net::shm::Doorbell;
 use hawser_proto::{Error, Result, error};
 use hawser_sys::random::random_bytes;
 use hawser_sys::shared_memory::{self, Mapping};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::param::page_size;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -53,6 +54,23 @@ impl<W: Waiter> Blocking<W> {
     /// A rank whose arguments are wrong passes the failure as its `shape`, and all ranks then fail.
     pub fn create_window(&mut self, parent: CommId, shape: Result<Shape>, origin: Origin) -> Result<WinId> {
         self.comms.only_group(parent)?;
+        let window = self.make_window(parent, shape, origin);
+        if !self.tolerates_faults() {
+            return window;
+        }
+        // A death can fail the collectives of some ranks only, and freeing a window takes all that live.
+        let mut is_made = window.is_ok().into();
+        match (self.agree_on_flag(parent, &mut is_made), window) {
+            (Ok(()), Ok(window)) if is_made != 0 => Ok(window),
+            (agreed, Ok(window)) => {
+                self.free_window(window).and(agreed)?;
+                Err(error!(ProcFailed, "a death has kept another rank from making the window"))
+            }
+            (_, failed) => failed,
+        }
+    }
+
+    fn make_window(&mut self, parent: CommId, shape: Result<Shape>, origin: Origin) -> Result<WinId> {
         let comm = self.duplicate_comm(parent)?;
         let is_shared = matches!(origin, Origin::Shared { .. });
         let shapes = self.learn_shapes(comm, shape, is_shared);
@@ -153,7 +171,10 @@ impl<W: Waiter> Blocking<W> {
             return prepared.and(Ok(None));
         }
         let (socket, file) = prepared?;
-        if file.is_none() {
+        let tolerates_faults = self.tolerates_faults();
+        if file.is_none() && tolerates_faults {
+            self.wait_for(|mpi| mpi.check_for_deaths(node).and(Ok(is_readable(&socket).then_some(()))))?;
+        } else if file.is_none() {
             self.0.await_readable(socket.as_fd());
         }
         let file = self.0.unlocked(|| {
@@ -161,7 +182,9 @@ impl<W: Waiter> Blocking<W> {
             for (rank, each) in ranks.iter().zip(&all).skip(1) {
                 let name = Doorbell::name_of(each.socket_name);
                 // The receiver waits for nothing else, so there is no way to tell it.
-                if let Err(failure) = socket.deliver(name.as_bytes(), file.as_fd(), secret) {
+                if let Err(failure) = socket.deliver(name.as_bytes(), file.as_fd(), secret)
+                    && !(tolerates_faults && failure.kind() == io::ErrorKind::ConnectionRefused)
+                {
                     abort(1, &format!("cannot share a window's memory with its rank {rank}: {failure}"));
                 }
             }
@@ -186,6 +209,10 @@ impl<W: Waiter> Blocking<W> {
         });
         memory.map(Some)
     }
+}
+
+fn is_readable(socket: &Doorbell) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
 fn private_memory(bytes: usize) -> Result<WindowMemory> {

@@ -77,6 +77,11 @@ impl PlanCache {
         schedule
     }
 
+    /// Drops the plans of a communicator, so that its calls miss the fast path.
+    pub fn forget(&mut self, context: u64) {
+        self.schedules.retain(|schedule| schedule.key.is_none_or(|key| key.context != context));
+    }
+
     pub fn take_unused(&mut self) -> Box<Schedule> {
         self.unused.take().unwrap_or_default()
     }

@@ -239,6 +239,11 @@ impl Coll<'_> {
     pub(crate) fn restart(&mut self, id: RequestId) {
         let slot = self.slot_of(id);
         self.own.running[slot].iter_mut().for_each(|schedule| schedule.mode = FloatMode::current());
+        if self.p2p.state.has_faults
+            && let Some(error) = self.obstacle(self.schedule_of(id))
+        {
+            self.p2p.state.set_error(id, error);
+        }
         self.advance(id);
         self.settle();
     }
@@ -278,7 +283,7 @@ impl Coll<'_> {
         if *self.open_transfers(id) > 0 {
             return self.own.running[slot] = Some(schedule);
         }
-        self.conclude(id, &comm, &schedule);
+        self.conclude(id, &comm, &mut schedule);
         if self.p2p.state.requests[id.0].is_persistent {
             schedule.rewind();
             self.own.running[slot] = Some(schedule);
@@ -306,7 +311,9 @@ impl Coll<'_> {
         let goes_on = match step {
             Step::Wait => *self.open_transfers(id) == 1,
             _ if self.p2p.state.requests[id.0].error.is_some() => {
-                self.give_up_step(comm, schedule, step);
+                if self.fault_of(id).is_none() {
+                    self.give_up_step(comm, schedule, step);
+                }
                 true
             }
             _ if schedule

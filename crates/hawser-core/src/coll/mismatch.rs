@@ -32,6 +32,9 @@ impl Coll<'_> {
     /// The ranks of a collective that has failed may not agree on its plan, so it waits for no more messages.
     #[cold]
     pub(super) fn abandon(&mut self, id: RequestId) {
+        if let Some(fault) = self.fault_of(id) {
+            self.p2p.interrupt(|part| part.owner == Owner::Collective(id), &fault);
+        }
         for receive in self.posted_receives(id) {
             let request = &mut self.p2p.state.requests[receive.0];
             (request.owner, request.as_receive().target) = (Owner::Abandoned, UserBuf::EMPTY.into());
@@ -57,10 +60,13 @@ impl Coll<'_> {
     }
 
     /// For a schedule whose last step has ended.
-    pub(super) fn conclude(&mut self, id: RequestId, comm: &Comm, schedule: &Schedule) {
+    pub(super) fn conclude(&mut self, id: RequestId, comm: &Comm, schedule: &mut Schedule) {
         let request = &self.p2p.state.requests[id.0];
         if request.error.is_none() {
             return self.check_for_leftovers(id, comm, schedule.envelope);
+        }
+        if self.fault_of(id).is_some() {
+            return self.rule_out_later_calls(comm, schedule);
         }
         comm.has_failed_collective.set(true);
         if !request.is_persistent && schedule.group.size() <= MAX_TOLD_OF_FAILURE {

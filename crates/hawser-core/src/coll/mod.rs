@@ -10,6 +10,7 @@ mod call;
 mod context;
 mod execute;
 mod intercomm;
+mod interruption;
 mod mismatch;
 mod planning;
 mod regular;
@@ -78,7 +79,7 @@ impl Coll<'_> {
     /// stalls. `None` if nothing has been done; `Some(None)` if the call is complete.
     #[inline(always)]
     pub(crate) fn try_run(&mut self, id: CommId, call: Regular, linger: Linger) -> Option<Option<Stalled>> {
-        let (comm, [main, own]) = (self.comms.find(id)?, call.plain_starts()?);
+        let (comm, [main, own]) = (self.comms.find_unrevoked(id)?, call.plain_starts()?);
         let key = self.key_of(comm, call, true)?;
         let schedule = self.own.cache.find(&key)?;
         let starts = [schedule.scratch.as_ref()?.as_ptr(), main, own, own];
@@ -100,7 +101,11 @@ impl Coll<'_> {
 
     /// Runs any blocking call as far as that needs no request. `None` if it is complete.
     pub(crate) fn run(&mut self, id: CommId, call: Collective, linger: Linger) -> Result<Option<Stalled>> {
-        self.prepare(id, call, true).map(|schedule| self.resume(schedule, linger))
+        let schedule = self.prepare(id, call, true)?;
+        if self.p2p.state.has_faults && self.obstacle(&schedule).is_some() {
+            return Ok(Some(Stalled { schedule, miss: Miss::NeedsPoll }));
+        }
+        Ok(self.resume(schedule, linger))
     }
 
     /// Takes the call's turn, and gives its schedule.

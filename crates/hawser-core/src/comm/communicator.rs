@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use hawser_proto::plan::{GroupRanges, Layout};
+use hawser_proto::{Error, error};
 use rustc_hash::FxHashMap;
 
 use super::{Context, Group};
@@ -78,6 +79,15 @@ pub(crate) struct Communicator {
     pub persistent_collectives: Cell<i32>,
     /// A collective on it has failed here, and may have left messages behind.
     pub has_failed_collective: Cell<bool>,
+    pub is_revoked: Cell<bool>,
+    /// A death has failed one of its collectives here. The others are out of step then, so all later ones fail.
+    pub is_broken: Cell<bool>,
+    /// The death of a member revokes it.
+    pub is_fragile: Cell<bool>,
+    /// How many deaths of its members the program has acknowledged.
+    pub acknowledged: Cell<usize>,
+    /// Counts its agreements, which take no turn among the collectives.
+    pub agreements: Cell<u64>,
     /// Counts partitioned requests by whether they send, rank and tag. Those with equal numbers match.
     pub partitioned: RefCell<FxHashMap<(bool, i32, i32), u64>>,
     /// How many of its requests go on with nobody waiting for them.
@@ -100,12 +110,26 @@ impl Communicator {
             collectives: Default::default(),
             persistent_collectives: Cell::new(0),
             has_failed_collective: Cell::new(false),
+            is_revoked: Cell::new(false),
+            is_broken: Cell::new(false),
+            is_fragile: Cell::new(false),
+            acknowledged: Cell::new(0),
+            agreements: Cell::new(0),
             partitioned: RefCell::default(),
             detached: Cell::new(0),
             interface_data: RefCell::default(),
             is_released: Cell::new(false),
             layouts: Default::default(),
         }
+    }
+
+    /// The error of all communication on it, if it has been revoked.
+    #[inline]
+    pub fn revocation(&self) -> Option<Error> {
+        self.is_revoked.get().then(|| match self.is_fragile.get() {
+            true => error!(ProcFailed, "a process that takes part in the call has died"),
+            false => error!(Revoked, "the communicator has been revoked"),
+        })
     }
 
     /// This process's rank among both groups.

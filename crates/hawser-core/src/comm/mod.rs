@@ -5,7 +5,7 @@ mod context;
 mod directory;
 mod group;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -26,6 +26,8 @@ const CHECKED_PER_RELEASE: usize = 2;
 pub struct Communicators {
     me: Peer,
     table: Table<Comm>,
+    /// Those that are revoked. They keep their ids, but leave the table, so that no fast path need ask.
+    revoked: BTreeMap<CommId, Comm>,
     /// Those that the program has freed, and that requests may still hold. Their ids are not free yet.
     released: VecDeque<CommId>,
     /// The node of each rank of this job. Empty if that is not known.
@@ -45,6 +47,7 @@ impl Communicators {
         let mut comms = Self {
             me,
             table: Table::default(),
+            revoked: BTreeMap::new(),
             released: VecDeque::new(),
             node_of: Vec::new(),
             directory: None,
@@ -72,8 +75,41 @@ impl Communicators {
     }
 
     #[inline(always)]
-    pub(crate) fn find(&self, id: CommId) -> Option<&Comm> {
+    pub(crate) fn find_unrevoked(&self, id: CommId) -> Option<&Comm> {
         self.table.get(id.0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn find(&self, id: CommId) -> Option<&Comm> {
+        self.find_unrevoked(id).or_else(|| self.find_revoked(id))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_revoked(&self, id: CommId) -> Option<&Comm> {
+        self.revoked.get(&id)
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Comm> {
+        self.table.iter().chain(self.revoked.values())
+    }
+
+    pub(crate) fn mark_revoked(&mut self, id: CommId) {
+        if let Some(comm) = self.table.set_aside(id.0) {
+            comm.is_revoked.set(true);
+            self.revoked.insert(id, comm);
+        }
+    }
+
+    /// Gives a communicator that has not been used yet its final members and context.
+    pub(crate) fn redefine(&mut self, id: CommId, members: Members, context: Context) {
+        let rank = members.group.rank_of(self.me).expect("this process is a member");
+        let Some(old) = self.table.get(id.0) else { return };
+        let new = Communicator::new(id, members, rank, context);
+        new.interface_data.swap(&old.interface_data);
+        new.is_released.set(old.is_released.get());
+        self.publish(&new, true);
+        self.table[id.0] = Rc::new(new);
     }
 
     #[inline(always)]
@@ -83,11 +119,11 @@ impl Communicators {
 
     /// `MPI_COMM_SELF`.
     pub(crate) fn own(&self) -> &Comm {
-        &self.table[CommId::SELF.0]
+        self.find(CommId::SELF).expect("it is never freed")
     }
 
     pub(crate) fn with_context(&self, context: Context) -> Option<&Comm> {
-        self.table.iter().find(|comm| comm.context.get() == context)
+        self.all().find(|comm| comm.context.get() == context)
     }
 
     #[inline(always)]
@@ -182,7 +218,7 @@ impl Communicators {
 
     /// How many that the program has not freed have `peer` in them.
     pub(crate) fn count_with(&self, peer: Peer) -> usize {
-        let live = self.table.iter().filter(|comm| !comm.is_released.get());
+        let live = self.all().filter(|comm| !comm.is_released.get());
         live.filter(|comm| comm.members.everyone.rank_of(peer).is_some()).count()
     }
 
@@ -214,14 +250,17 @@ impl Communicators {
         let mut gone = Vec::new();
         for _ in 0..CHECKED_PER_RELEASE {
             let Some(id) = self.released.pop_front() else { break };
-            let comm = &self.table[id.0];
+            let comm = self.find(id).expect("its id is not free yet");
             if Rc::strong_count(comm) > 1 {
                 self.released.push_back(id);
                 continue;
             }
             gone.push(comm.context.get());
             self.publish(comm, false);
-            self.table.remove(id.0);
+            match self.revoked.remove(&id) {
+                Some(_) => self.table.forget(id.0),
+                None => self.table.remove(id.0),
+            }
         }
         Ok(gone)
     }
@@ -229,6 +268,6 @@ impl Communicators {
 
 impl Drop for Communicators {
     fn drop(&mut self) {
-        self.table.iter().for_each(|comm| self.publish(comm, false));
+        self.all().for_each(|comm| self.publish(comm, false));
     }
 }

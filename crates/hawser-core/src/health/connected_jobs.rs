@@ -38,7 +38,7 @@ pub(crate) fn check_on_other_jobs() {
         let waits_in_vain =
             is_at_rest && subjects.iter().any(|subject| state.engine.p2p().waits_for_finished_job(*subject));
         let awaited = state.engine.p2p().awaited_in_other_jobs(&subjects);
-        for peer in awaited {
+        for peer in awaited.into_iter().chain(state.engine.voters_in_other_jobs()) {
             state.events.send_keepalive(peer, &mut state.engine);
         }
         waits_in_vain

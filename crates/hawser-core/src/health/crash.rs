@@ -81,7 +81,10 @@ fn is_reporter(crash: &Crash) -> bool {
 fn report(crash: &Crash) {
     let launcher = launcher();
     // Ranks often crash together. The later ones must not end the job before the first has printed its report.
-    if !launcher.is_first_to_fail() || !launcher.has_daemon() && launcher.size() > 1 && !is_reporter(crash) {
+    if !crate::runtime::survival::tolerates_faults()
+        && (!launcher.is_first_to_fail()
+            || !launcher.has_daemon() && launcher.size() > 1 && !is_reporter(crash))
+    {
         return std::thread::sleep(4 * QUERY_TIMEOUT);
     }
     let (Some(context), Ok(mut room)) = (CONTEXT.get(), BUFFERS.try_lock()) else { return };

@@ -37,7 +37,7 @@ impl Shared {
                 if answer.is_ok() && checks_so_far == CHECKS_BEFORE_CONNECTING {
                     ping(next);
                 }
-                refuses(answer) && ignores_a_ping(next) && refuses(call())
+                refuses(answer) && ignore_a_ping(&[next], CHECKS_FOR_A_PONG) && refuses(call())
             }
         };
         // No rank leaves before all have finished.
@@ -58,9 +58,10 @@ fn ping(rank: u32) -> Option<u64> {
     while_running(|state| state.events.ping(Peer(rank), &mut state.engine))
 }
 
-fn ignores_a_ping(rank: u32) -> bool {
-    let Some(before) = ping(rank) else { return false };
-    (0..CHECKS_FOR_A_PONG).all(|_| {
+/// Whether none of `ranks` answers within so many `checks`.
+pub(super) fn ignore_a_ping(ranks: &[u32], checks: u32) -> bool {
+    let Some(before) = ranks.iter().map(|rank| ping(*rank)).min().flatten() else { return false };
+    (0..checks).all(|_| {
         std::thread::sleep(TICK / 10);
         while_running(|state| state.events.pongs()) == Some(before)
     })

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use hawser_boot::OnDeadlock;
 use hawser_boot::status::{self, Question};
+use hawser_boot::{OnDeadlock, Settings};
 use hawser_net::OutOfBand;
 use hawser_proto::Peer;
 use hawser_sys::crash::Trap;
@@ -22,7 +22,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 
 use super::{calls, connected_jobs, crash, deadlock};
-use crate::runtime::launcher;
+use crate::runtime::{launcher, survival};
 
 pub(super) const TICK: Duration = Duration::from_secs(1);
 /// How long one rank has to answer.
@@ -38,6 +38,7 @@ pub(super) struct Shared {
     /// The name of the next rank's doorbell socket, if that rank is on this node. It exists while the rank lives.
     pub next_doorbell: OnceLock<Option<Vec<u8>>>,
     pub on_deadlock: OnDeadlock,
+    pub patience: Duration,
     /// When the program was last seen to have begun or ended a call.
     changed_at: Mutex<Instant>,
     /// The rank is in `MPI_Finalize`, and only waits for the others to get there.
@@ -59,14 +60,15 @@ trait Connection: Read + Write + Send {}
 impl<T: Read + Write + Send> Connection for T {}
 
 impl Monitor {
-    pub fn start(job: u64, out_of_band: Option<OutOfBand>, on_deadlock: OnDeadlock) -> io::Result<Self> {
+    pub fn start(job: u64, out_of_band: Option<OutOfBand>, settings: &Settings) -> io::Result<Self> {
         let [is_finished, is_stopping, report_is_claimed] = Default::default();
         let changed_at = Mutex::new(Instant::now());
         let shared = Arc::new(Shared {
             job,
             out_of_band,
             next_doorbell: OnceLock::new(),
-            on_deadlock,
+            on_deadlock: settings.on_deadlock,
+            patience: settings.patience,
             changed_at,
             is_finished,
             is_stopping,
@@ -111,6 +113,12 @@ pub(crate) fn claim_error_report() -> bool {
     answered.recv_timeout(QUERY_TIMEOUT).unwrap_or(true)
 }
 
+/// See [`Shared::get_to_know_next_hosts`].
+pub(crate) fn get_to_know_next_hosts() {
+    let shared = CURRENT.lock().expect("a panic ends the job").upgrade();
+    shared.into_iter().for_each(|shared| shared.get_to_know_next_hosts());
+}
+
 impl Shared {
     fn run(self: Arc<Self>, listener: UnixListener, trap: Trap, stop_receiver: &UnixStream) {
         let (mut answers, mut helpers): (Vec<JoinHandle<()>>, [Option<JoinHandle<()>>; 3]) =
@@ -150,11 +158,15 @@ impl Shared {
             let [heartbeat, deadlock_check, keepalives] = helpers
                 .each_mut()
                 .map(|helper| helper.as_ref().is_none_or(JoinHandle::is_finished).then_some(helper));
-            if let Some(slot) = heartbeat
-                .filter(|_| !launcher().has_daemon() && !launcher().is_starting() && launcher().size() > 1)
-            {
-                *slot = self.start_helper(move |shared| shared.check_on_next_rank(checks));
-                checks += 1;
+            match heartbeat.filter(|_| !launcher().has_daemon() && launcher().size() > 1) {
+                Some(slot) if survival::tolerates_faults() => {
+                    *slot = self.start_helper(Self::watch_for_deaths)
+                }
+                Some(slot) if !launcher().is_starting() => {
+                    *slot = self.start_helper(move |shared| shared.check_on_next_rank(checks));
+                    checks += 1;
+                }
+                _ => {}
             }
             if let Some(slot) = keepalives.filter(|_| connected_jobs::has_other_jobs()) {
                 *slot = self.start_helper(|_| connected_jobs::check_on_other_jobs());
@@ -201,6 +213,8 @@ impl Shared {
     fn answer(&self, mut connection: impl Read + Write) {
         _ = hawser_boot::wire::read(&mut connection).and_then(|question| match question {
             Question::Alive => status::send(connection, &()),
+            Question::Reaches(rank) => status::send(connection, &self.reaches(rank)),
+            Question::DropOut => survival::drop_out(),
             Question::MayReport => {
                 status::send(connection, &!self.report_is_claimed.swap(true, Ordering::Relaxed))
             }

@@ -154,8 +154,8 @@ impl File {
         let marks = mpi.gather_from_everyone(parent, host_mark())?;
         Ok(Self {
             local,
-            comm: mpi.duplicate_comm(parent)?,
-            background: mpi.duplicate_comm(parent)?,
+            comm: mpi.duplicate_for_library(parent)?,
+            background: mpi.duplicate_for_library(parent)?,
             rank,
             size,
             leaders: (0..size).filter(|&rank| hosts.insert(marks[rank])).collect(),

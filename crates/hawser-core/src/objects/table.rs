@@ -79,7 +79,12 @@ impl<T> Table<T> {
         self.entries.get_mut(index as usize)?.take().inspect(|_| self.free.push(index))
     }
 
-    /// Frees the place of an entry that is there, and has nothing to drop.
+    /// Takes an entry out, but keeps its place until [`Self::forget`].
+    pub fn set_aside(&mut self, index: u32) -> Option<T> {
+        self.entries.get_mut(index as usize)?.take()
+    }
+
+    /// Frees the place of an entry that has nothing to drop, or has been set aside.
     #[inline(always)]
     pub fn forget(&mut self, index: u32) {
         std::mem::forget(self.entries[index as usize].take());

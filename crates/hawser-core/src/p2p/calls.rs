@@ -67,7 +67,7 @@ impl Pattern {
     #[inline(always)]
     fn address(self, comms: &Communicators) -> Option<(&Comm, Option<Peer>, Envelope)> {
         let (comm, tag) =
-            (comms.find(self.comm)?, self.tag.map_or(Some(ANY), |tag| (tag >= 0).then_some(tag))?);
+            (comms.find_unrevoked(self.comm)?, self.tag.map_or(Some(ANY), |tag| (tag >= 0).then_some(tag))?);
         let (peer, source) = match self.source {
             Source::Rank(rank) => (Some(comm.members.remote.get(rank as usize)?), rank),
             Source::Any => (None, ANY),
@@ -81,7 +81,7 @@ impl Pattern {
     pub(crate) fn resolve(self, comms: &Communicators) -> Result<Option<(Option<Peer>, Envelope)>> {
         match self.address(comms) {
             Some((_, peer, envelope)) => Ok(Some((peer, envelope))),
-            None => self.check(comms).and(Ok(None)),
+            None => self.check(comms).and_then(|()| comms.get(self.comm)?.revocation().map_or(Ok(None), Err)),
         }
     }
 
@@ -149,6 +149,8 @@ impl PointToPoint {
             Op::Partitioned(_) => self.start_partitioned(id),
             _ => {
                 request.status = Status::NO_PROC;
+                let revocation = request.comm.revocation();
+                revocation.into_iter().for_each(|error| self.state.set_error(id, error));
                 self.state.complete(id);
             }
         }
@@ -160,7 +162,7 @@ impl PointToPoint {
         match (phase, op) {
             (_, Op::Collective { .. }) => return Err(error!(Request, "a collective cannot be cancelled")),
             (Phase::Active, Op::Send(_)) => self.cancel_send(id),
-            (Phase::Active, Op::Receive(_)) => _ = self.cancel_receive(id),
+            (Phase::Active | Phase::Stalled, Op::Receive(_)) => _ = self.cancel_receive(id),
             (Phase::Active, Op::SendReceive(_)) => self.cancel_parts(id),
             _ => {}
         }
@@ -177,7 +179,8 @@ impl P2p<'_> {
     /// A standard send. True if it is complete.
     #[inline(always)]
     pub fn try_send(&mut self, comm: CommId, to: i32, tag: i32, data: &UserBuf, more: More) -> bool {
-        let Some((peer, envelope)) = self.comms.find(comm).and_then(|comm| address_rank(comm, to, tag))
+        let Some((peer, envelope)) =
+            self.comms.find_unrevoked(comm).and_then(|comm| address_rank(comm, to, tag))
         else {
             return false;
         };
@@ -225,7 +228,13 @@ impl P2p<'_> {
         mode: Mode,
     ) -> Result<RequestId> {
         let comm = self.comms.get(comm)?;
-        let Some((peer, envelope)) = address(comm, to, tag)? else { return Ok(RequestId::COMPLETED) };
+        let Some((peer, envelope)) = address(comm, to, tag)? else {
+            return if comm.is_revoked.get() {
+                self.end_with_nobody(comm.id)
+            } else {
+                Ok(RequestId::COMPLETED)
+            };
+        };
         let id = self.state.add(Request::new(comm, Owner::User, Op::send(peer, envelope, data, mode)));
         self.send_in_order(id);
         Ok(id)
@@ -255,14 +264,18 @@ impl P2p<'_> {
     pub fn start_receive(&mut self, pattern: Pattern, into: UserBuf) -> Result<RequestId> {
         match self.try_start_receive(pattern, into) {
             Some(id) => Ok(id),
-            None => pattern.check(self.comms).and_then(|()| self.receive_from_nobody(pattern.comm)),
+            None => pattern.check(self.comms).and_then(|()| self.end_with_nobody(pattern.comm)),
         }
     }
 
+    /// A request that is done: one with `MPI_PROC_NULL`, or any on a communicator that is revoked.
     #[cold]
-    fn receive_from_nobody(&mut self, comm: CommId) -> Result<RequestId> {
-        let request = Request::new(self.comms.get(comm)?, Owner::User, Op::Null);
-        Ok(self.state.add(Request { phase: Phase::Done, status: Status::NO_PROC, ..request }))
+    fn end_with_nobody(&mut self, comm: CommId) -> Result<RequestId> {
+        let comm = self.comms.get(comm)?;
+        let request = Request::new(comm, Owner::User, Op::Null);
+        let id = self.state.add(Request { phase: Phase::Done, status: Status::NO_PROC, ..request });
+        comm.revocation().into_iter().for_each(|error| self.state.set_error(id, error));
+        Ok(id)
     }
 
     /// Makes an inactive persistent send.
@@ -318,7 +331,7 @@ impl P2p<'_> {
 
     pub fn start_matched_receive(&mut self, id: MessageId, into: UserBuf) -> Result<RequestId> {
         if id == MessageId::NO_PROC {
-            return self.receive_from_nobody(CommId::SELF);
+            return self.end_with_nobody(CommId::SELF);
         }
         let claimed = self.claimed.take(id.0).flatten();
         let (comm, envelope, message) =

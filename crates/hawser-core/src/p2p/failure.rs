@@ -1,7 +1,7 @@
 //! Peers that are gone: those that have failed, and the processes of other jobs, which finalize when they please.
 
 use hawser_proto::envelope::{Envelope, FrameKind};
-use hawser_proto::{Error, Peer, Result};
+use hawser_proto::{Error, ErrorClass, Peer, Result};
 
 use super::{Event, Op, Owner, P2p, Phase, PointToPoint, Request, State};
 use crate::comm::Comm;
@@ -21,11 +21,20 @@ impl State {
         match source {
             Some(peer) => self.failure_of(peer),
             None if self.failed.is_empty() => None,
+            None if self.tolerates_faults => self.unacknowledged_death(comm),
             None => {
                 let (_, error) = self.failed.iter().find(|(peer, _)| senders.rank_of(**peer).is_some())?;
                 senders.peers().all(|sender| sender.0 >= self.world_size).then(|| error.clone())
             }
         }
+    }
+}
+
+impl State {
+    /// Why a transfer on `comm` with that peer, or with any, cannot begin.
+    #[inline]
+    pub fn obstacle(&self, comm: &Comm, peer: Option<Peer>) -> Option<Error> {
+        if self.has_faults { comm.revocation().or_else(|| self.failure_of_source(comm, peer)) } else { None }
     }
 }
 
@@ -42,6 +51,15 @@ impl Request {
 }
 
 impl PointToPoint {
+    /// For a peer that the network cannot reach. One of this job that may still be running is not taken for dead. For
+    /// another job nobody else can tell, and its hosts end their ranks sooner than the network gives up.
+    pub(super) fn give_up_on(&mut self, peer: Peer, error: Error) {
+        let is_dead = error.class() == ErrorClass::ProcFailed || self.transports.is_of_other_job(peer);
+        let class =
+            if is_dead && self.state.tolerates_faults { ErrorClass::ProcFailed } else { ErrorClass::Other };
+        self.fail_peer(peer, Error::new(class, error));
+    }
+
     /// Ends every transfer with `peer` in `error`, and later ones too. Their buffers are not touched again. Eager
     /// messages that have come from it can still be received, and a wildcard receive waits on for the rest of this job.
     pub(crate) fn fail_peer(&mut self, peer: Peer, error: Error) {
@@ -49,6 +67,8 @@ impl PointToPoint {
             return;
         }
         self.state.failed.insert(peer, error.clone());
+        self.state.has_faults = true;
+        self.state.deaths.extend(error.is_fault().then_some(peer));
         // A receive whose pull is still deferred must fail only once.
         self.run_deferred();
         self.transports.fail_peer(peer);
@@ -78,8 +98,10 @@ impl PointToPoint {
             match request.map(|request| &request.op) {
                 Some(Op::Partitioned(_)) => self.state.fail_partitioned(id, error.clone()),
                 Some(Op::Receive(_)) => {
-                    self.state.unpost(id);
-                    self.state.complete_with_error(id, error.clone());
+                    if !self.state.try_stall(id) {
+                        self.state.unpost(id);
+                        self.state.complete_with_error(id, error.clone());
+                    }
                 }
                 Some(_) => self.state.complete_with_error(id, error.clone()),
                 None => {}

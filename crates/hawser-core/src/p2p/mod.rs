@@ -14,6 +14,7 @@
 //! | `lending` | Short sends that the receiver reads by RDMA. |
 //! | `bsend`, `partitioned` | Buffered and partitioned sends. |
 //! | `failure` | Peers that have failed or finalized. |
+//! | `interruption` | Transfers that a revocation ends, and wildcards that a death stalls. |
 //!
 //! Collectives and one-sided communication are built on this, and it knows neither.
 
@@ -23,6 +24,7 @@ mod calls;
 mod compound;
 mod failure;
 mod flow;
+mod interruption;
 mod lending;
 mod partitioned;
 mod receive;
@@ -86,6 +88,14 @@ pub enum Event {
     },
     /// A request that the program had freed has failed, which can only end the job (MPI 5.0, section 3.7.3).
     Unheard(Error),
+    /// The other processes take this one for dead, so it must end.
+    Expelled,
+    /// A piece of a message that the engine handles itself.
+    Recovery {
+        from: Peer,
+        piece: Vec<u8>,
+        is_last: bool,
+    },
 }
 
 /// Work that needs the transports, and came up while they were busy with a poll.
@@ -138,6 +148,11 @@ pub(crate) struct State {
     /// The partitioned receives that expect more, by context.
     partitioned: FxHashMap<u64, RequestId>,
     failed: FxHashMap<Peer, Error>,
+    /// Those of them that the job outlives, in the order in which this rank has heard of them.
+    pub deaths: Vec<Peer>,
+    pub tolerates_faults: bool,
+    /// Set for good by the first failed peer or revocation. Until then nobody need look for either.
+    pub has_faults: bool,
     /// Peers from this number on are of other jobs.
     world_size: u32,
     /// Set for good by the first error of a request. Until then nobody need look for failed ones.
@@ -174,6 +189,9 @@ impl PointToPoint {
             buffers: Buffers::default(),
             partitioned: FxHashMap::default(),
             failed: FxHashMap::default(),
+            deaths: Vec::new(),
+            tolerates_faults: false,
+            has_faults: false,
             world_size: transports.world_size(),
             has_errors: false,
         };
@@ -232,7 +250,7 @@ impl PointToPoint {
                 Deferred::ReceiveRuns(context) => self.state.receive_runs(context),
                 Deferred::ShowCongestion => self.transports.set_congested(self.state.flow.is_congested()),
                 Deferred::Finalized(peer) => self.note_finalized(peer),
-                Deferred::Fail(peer, error) => self.fail_peer(peer, error),
+                Deferred::Fail(peer, error) => self.give_up_on(peer, error),
             }
         }
     }
@@ -245,6 +263,17 @@ impl PointToPoint {
     /// Makes a few kilobytes at most turn up as news at another rank.
     pub fn relay(&mut self, to: Peer, notice: Vec<u8>) {
         self.send_control(to, FrameKind::Notice, Envelope::default(), &notice);
+    }
+
+    /// Sends a message of any length, which turns up as [`Event::Recovery`].
+    pub(crate) fn send_for_recovery(&mut self, to: Peer, message: &[u8]) {
+        let mut pieces = message.chunks(self.transports.limits(to).frame_bytes).peekable();
+        while let Some(piece) = pieces.next() {
+            let envelope = Envelope { tag: pieces.peek().is_some().into(), ..Envelope::default() };
+            self.send_control(to, FrameKind::Recovery, envelope, piece);
+        }
+        // Others wait for it to pass the message on, whatever its program is doing.
+        self.transports.wake(to);
     }
 
     /// Whether anything waits for a poll of this rank to leave.

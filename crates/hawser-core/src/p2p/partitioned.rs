@@ -210,10 +210,8 @@ impl PointToPoint {
                 self.state.requests[id.0].status = Status::of(&Envelope { context, source: rank, tag }, 0);
                 self.state.partitioned.insert(context, id);
                 self.state.receive_runs(context);
-                self.state
-                    .failure_of(peer)
-                    .into_iter()
-                    .for_each(|error| self.state.fail_partitioned(id, error));
+                let obstacle = self.state.obstacle(&self.state.requests[id.0].comm, Some(peer));
+                obstacle.into_iter().for_each(|error| self.state.fail_partitioned(id, error));
             }
             (false, None) => {
                 self.state.requests[id.0].status = Status::NO_PROC;

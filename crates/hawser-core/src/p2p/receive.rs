@@ -11,7 +11,7 @@ use slotmap::{Key, KeyData};
 
 use super::send::SendKey;
 use super::{
-    Client, Deferred, Event, News, Op, Owner, PointToPoint, Receive, Request, State, Status, Target,
+    Client, Deferred, Event, News, Op, Owner, Phase, PointToPoint, Receive, Request, State, Status, Target,
 };
 use crate::comm::{Comm, Context};
 use crate::objects::RequestId;
@@ -181,6 +181,19 @@ impl State {
         Some((envelope, message.from, message.bytes))
     }
 
+    /// Drops the eager messages of a context in which nothing more will be received. Each RTS stays until its sender
+    /// cancels it.
+    pub fn drop_eager_messages(&mut self, context: u64) {
+        let mut kept = Vec::new();
+        while let Some((envelope, message)) =
+            self.matcher.take_message(&Envelope { context, source: ANY, tag: ANY })
+        {
+            self.forget_unexpected(&message);
+            kept.extend(message.rts().map(|_| (envelope, message)));
+        }
+        kept.into_iter().for_each(|(envelope, message)| self.queue_unexpected(&envelope, message));
+    }
+
     /// Returns whether to read on, which is so unless the frame needs an answer.
     #[inline(never)]
     fn accept_other(
@@ -219,6 +232,9 @@ impl State {
             }
             FrameKind::Notice => self.events.push(Event::News(News::Relayed(payload.into()))),
             FrameKind::Finalized => self.deferred.push_back(Deferred::Finalized(from)),
+            FrameKind::Recovery => {
+                self.events.push(Event::Recovery { from, piece: payload.into(), is_last: envelope.tag == 0 })
+            }
             FrameKind::OneSided => client.frame(from, envelope, payload),
             other => unreachable!("{other:?} is handled below this"),
         }
@@ -248,7 +264,7 @@ impl State {
 
     #[inline(always)]
     pub(super) fn begin_receive(&mut self, id: RequestId, from: Option<Peer>, pattern: Envelope) {
-        if self.matcher.has_no_messages(pattern.context) && self.failed.is_empty()
+        if self.matcher.has_no_messages(pattern.context) && !self.has_faults
             || !self.match_at_once(id, from, pattern)
         {
             self.requests[id.0].as_receive().place = self.matcher.post(&pattern, id);
@@ -262,8 +278,13 @@ impl State {
             self.deliver_unexpected(id, &envelope, message);
             return true;
         }
-        let failure = self.failure_of_source(&self.requests[id.0].comm, from);
-        failure.map(|error| self.complete_with_error(id, error)).is_some()
+        self.has_faults && self.fail_at_once(id, from)
+    }
+
+    #[cold]
+    fn fail_at_once(&mut self, id: RequestId, from: Option<Peer>) -> bool {
+        let obstacle = self.obstacle(&self.requests[id.0].comm, from).filter(|_| !self.try_stall(id));
+        obstacle.map(|error| self.complete_with_error(id, error)).is_some()
     }
 
     /// Whether a receive is still unmatched.
@@ -309,7 +330,8 @@ impl State {
             }
             Data::Offered { offer, .. } => {
                 self.note_match(receive, from, envelope, bytes);
-                self.requests[receive.0].as_receive().source = Some(from);
+                let request = &mut self.requests[receive.0];
+                (request.phase, request.as_receive().source) = (Phase::Active, Some(from));
                 self.deferred.push_back(Deferred::Pull { receive, offer });
             }
         }

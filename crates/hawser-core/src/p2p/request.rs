@@ -45,7 +45,7 @@ pub struct Completion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Disposal {
     Freed,
-    /// It is persistent.
+    /// It is persistent, or a wildcard receive that is still pending.
     Inactive,
     /// See [`super::P2p::start_external`].
     Kept,
@@ -55,6 +55,8 @@ pub enum Disposal {
 pub(crate) enum Phase {
     Inactive,
     Active,
+    /// Only for a wildcard receive, which is still posted: see [`super::interruption`].
+    Stalled,
     Done,
 }
 
@@ -201,7 +203,7 @@ impl State {
                 comm.detached.update(|count| count - 1);
                 match op {
                     Op::Send(Send { copy: Some(copy), data, .. }) => self.release_copy(id, &copy, data.len()),
-                    _ => self.events.extend(error.map(Event::Unheard)),
+                    _ => self.events.extend(error.filter(|error| !error.is_fault()).map(Event::Unheard)),
                 }
             }
             Owner::Collective(collective) => {
@@ -279,7 +281,9 @@ impl PointToPoint {
     /// Whether one of `requests` has ended with an error. It costs nothing in a job that has had none.
     #[inline(always)]
     pub fn any_failed(&self, mut requests: impl Iterator<Item = RequestId>) -> bool {
-        let failed = |request: &Request| request.phase == Phase::Done && request.error.is_some();
+        let failed = |request: &Request| {
+            request.phase == Phase::Done && request.error.is_some() || request.phase == Phase::Stalled
+        };
         self.state.has_errors && requests.any(|id| self.request(id).is_ok_and(failed))
     }
 
@@ -290,7 +294,10 @@ impl PointToPoint {
 
     /// What a request that is done has come to, leaving it as it is.
     pub fn peek(&self, id: RequestId) -> Result<Completion> {
-        let Request { status, error, comm, .. } = self.request(id)?;
+        let Request { status, error, comm, phase, .. } = self.request(id)?;
+        if *phase == Phase::Stalled {
+            return Ok(self.state.report_stall(id));
+        }
         Ok(Completion { status: *status, error: error.clone(), comm: comm.id, disposal: Disposal::Kept })
     }
 
@@ -324,6 +331,17 @@ impl PointToPoint {
     /// Ends a request if it is done. An inactive one gives an empty status.
     #[inline(always)]
     pub fn finish(&mut self, id: RequestId) -> Result<Option<Completion>> {
+        self.finish_as::<false>(id)
+    }
+
+    /// The same, but a wildcard receive that a death has stalled reports that and stays pending, as C's calls have it.
+    #[inline(always)]
+    pub fn finish_unless_stalled(&mut self, id: RequestId) -> Result<Option<Completion>> {
+        self.finish_as::<true>(id)
+    }
+
+    #[inline(always)]
+    fn finish_as<const KEEPS_STALLED: bool>(&mut self, id: RequestId) -> Result<Option<Completion>> {
         if let Some(status) = self.try_finish(id) {
             return Ok(Some(Completion {
                 status,
@@ -332,11 +350,17 @@ impl PointToPoint {
                 disposal: Disposal::Freed,
             }));
         }
-        Ok(self.is_done(id)?.then(|| self.conclude(id)))
+        Ok(self.is_done(id)?.then(|| self.conclude::<KEEPS_STALLED>(id)))
     }
 
     #[inline(never)]
-    fn conclude(&mut self, id: RequestId) -> Completion {
+    fn conclude<const KEEPS_STALLED: bool>(&mut self, id: RequestId) -> Completion {
+        if self.state.has_faults && self.state.requests[id.0].phase == Phase::Stalled {
+            if KEEPS_STALLED {
+                return self.state.report_stall(id);
+            }
+            self.state.fail_stalled(id);
+        }
         let request = &mut self.state.requests[id.0];
         let (status, error, comm) = (request.status, request.error.take(), request.comm.id);
         let disposal = if request.is_persistent {
@@ -354,7 +378,7 @@ impl PointToPoint {
     /// An active request carries on, and goes away when it is done.
     pub(crate) fn free(&mut self, id: RequestId) -> Result<()> {
         let Request { phase, op, comm, .. } = self.request(id)?;
-        let is_active = *phase == Phase::Active;
+        let is_active = matches!(phase, Phase::Active | Phase::Stalled);
         match op {
             _ if id == RequestId::COMPLETED => self.transports.flush(),
             Op::Collective { .. } if is_active => {

@@ -154,7 +154,9 @@ impl PointToPoint {
     pub(super) fn send_in_order(&mut self, id: RequestId) {
         let Send { peer: to, mode, .. } = *self.state.requests[id.0].as_send();
         assert_ne!(mode, Mode::Buffered, "a buffered send starts from its copy");
-        if let Some(error) = self.state.failure_of(to) {
+        if self.state.has_faults
+            && let Some(error) = self.state.obstacle(&self.state.requests[id.0].comm, Some(to))
+        {
             return self.state.complete_with_error(id, error);
         }
         let left = if self.backlogs.has(to) { Some(Queued::Send(id)) } else { self.transmit(id) };

@@ -163,6 +163,9 @@ impl Windows {
     }
 
     pub(super) fn accept_grant(&mut self, id: WinId, rank: i32) {
+        if self.table[id.0].death().is_some() {
+            return;
+        }
         let lock = &mut self.table[id.0].target(rank).lock;
         let LockState::Asked(open) = std::mem::replace(lock, LockState::Granted) else {
             unreachable!("a lock is granted on request")
@@ -171,7 +174,44 @@ impl Windows {
     }
 }
 
+impl Window {
+    /// Stops waiting for the grant of a rank's lock, and returns the work that this ends.
+    pub(super) fn stop_asking(&mut self, rank: i32) -> Option<Pending> {
+        let lock = &mut self.target(rank).lock;
+        match std::mem::replace(lock, LockState::Wanted) {
+            LockState::Asked(pending) => return Some(pending),
+            other => *lock = other,
+        }
+        None
+    }
+
+    #[cold]
+    fn report(&mut self, refusal: Error) -> Error {
+        // The dead rank's accesses may be half done, so no later synchronisation vouches for the window either.
+        self.refusal = self.death();
+        refusal
+    }
+}
+
 impl Rma<'_> {
+    /// Fails if a member has died, in a job with fault tolerance.
+    pub fn check_intact(&mut self, id: WinId) -> Result<()> {
+        self.windows.get(id)?.death().map_or(Ok(()), Err)
+    }
+
+    /// Closes the epoch of a lock, or for `None` of all locks, that a death has kept from being granted.
+    #[cold]
+    pub fn abandon_lock(&mut self, id: WinId, rank: Option<i32>) {
+        let Some(window) = self.windows.get(id).ok().filter(|window| window.death().is_some()) else {
+            return;
+        };
+        let Some(rank) = rank else { return window.begin(Epoch::Closed) };
+        let pending = window.stop_asking(rank);
+        window.target(rank).lock = LockState::Free;
+        window.locked_ranks -= 1;
+        pending.into_iter().for_each(|pending| self.windows.defer_close(pending));
+    }
+
     /// Sends a frame with no payload.
     fn signal(&mut self, id: WinId, rank: i32, opcode: Opcode) {
         if let Err(failure) = self.check_alive(id, rank) {
@@ -260,7 +300,7 @@ impl Rma<'_> {
         let window = self.windows.get(id)?;
         window.synchronisations = window.synchronisations.wrapping_add(1);
         match window.refusal.take() {
-            Some(refusal) => Err(refusal),
+            Some(refusal) => Err(window.report(refusal)),
             None => {
                 Ok(!window.is_all_mapped || window.synchronisations.is_multiple_of(SYNCHRONISATIONS_PER_POLL))
             }
@@ -406,7 +446,9 @@ impl Rma<'_> {
     pub fn take_post(&mut self, id: WinId, rank: i32) -> Result<bool> {
         let posts = &mut self.windows.get(id)?.target(rank).posts;
         let is_taken = posts.checked_sub(1).inspect(|&rest| *posts = rest).is_some();
-        self.check_alive(id, rank).and(Ok(is_taken))
+        // A target that has heard of a death may never post.
+        let may_come = if is_taken { Ok(()) } else { self.check_intact(id) };
+        self.check_alive(id, rank).and(may_come).and(Ok(is_taken))
     }
 
     /// Closes the epoch that [`Self::open_start`] opened. Returns its targets, and whether they may refuse.

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use hawser_data::{BuiltinOp, Datatype, Kernel, Primitive, UserBuf};
 use hawser_proto::{Result, error};
-use hawser_sys::spin_lock::SpinLock;
 
 use super::LockKind;
+use super::spin_lock::SpinLock;
 
 /// An accumulate gives up the lock after this much, which is also the room that it needs on the stack.
 const STAGE_BYTES: usize = 8192;

@@ -12,7 +12,7 @@
 //! | `direct` | Puts and gets by RDMA. |
 //! | `target` | Executing what other ranks send. |
 //! | `epoch`, `permit`, `lock_queue` | Synchronisation. |
-//! | `memory` | A window's memory, and the locks that all who touch it obey. |
+//! | `memory`, `spin_lock` | A window's memory, and the locks that all who touch it obey. |
 //! | `traffic`, `wire`, `outstanding` | Frames and transfers, and counting those that are unfinished. |
 
 mod direct;
@@ -23,6 +23,7 @@ mod memory;
 mod origin;
 mod outstanding;
 mod permit;
+mod spin_lock;
 mod target;
 mod traffic;
 mod wire;
@@ -47,6 +48,7 @@ pub(crate) use self::origin::Started;
 pub use self::origin::{Access, Action};
 use self::outstanding::Outstanding;
 use self::permit::{Coordinator, Permit};
+pub(crate) use self::spin_lock::hold_locks_as;
 use self::target::OriginState;
 use self::traffic::{Followup, Transfer};
 use self::wire::Opcode;
@@ -135,6 +137,11 @@ impl Window {
     /// Passes on whether a wait is over, unless it is not and may never be.
     fn unless_hopeless(&self, is_over: bool) -> Result<bool> {
         self.failure.clone().filter(|_| !is_over).map_or(Ok(is_over), Err)
+    }
+
+    /// With fault tolerance, the death of a member. The window is then good only for freeing.
+    fn death(&self) -> Option<Error> {
+        self.failure.clone().filter(Error::is_fault)
     }
 
     fn own(&self) -> MappedPart {

@@ -7,7 +7,6 @@ use hawser_proto::{Error, Peer, Result};
 use zerocopy::IntoBytes;
 
 use super::direct::DirectAccess;
-use super::epoch::LockState;
 use super::outstanding::Batch;
 use super::wire::Opcode;
 use super::{Rma, Target, Window, Windows};
@@ -250,14 +249,16 @@ impl Rma<'_> {
             window.unconfirmed.retain(|&other| other != rank);
             let target = window.target(rank);
             let mut lost = Vec::from_iter(target.expected.drain(..).map(|expected| expected.pending));
-            if matches!(target.lock, LockState::Asked(_))
-                && let LockState::Asked(pending) = std::mem::replace(&mut target.lock, LockState::Wanted)
-            {
-                lost.push(pending);
-            }
             if std::mem::take(&mut target.unconfirmed) {
                 window.refusal.get_or_insert_with(|| error.clone());
                 is_heard = true;
+            }
+            lost.extend(window.stop_asking(rank));
+            if error.is_fault() {
+                // It may have held any of the locks. The fast path of a flush would not report it.
+                let targets = Vec::from_iter(window.targets.keys().copied());
+                lost.extend(targets.into_iter().filter_map(|rank| window.stop_asking(rank)));
+                (window.refusal, window.is_all_mapped) = (Some(error.clone()), false);
             }
             is_heard |= !lost.is_empty();
             lost.into_iter().for_each(|pending| windows.defer_close(pending));

@@ -54,6 +54,7 @@ pub fn init() -> Result<()> {
     }
     start_unless_running()?;
     await_all_ranks()?;
+    super::survival::prepare_watch()?;
     crate::profile::restart_clock();
     STAGE.store(Stage::Running as u8, Ordering::Release);
     Ok(())
@@ -77,7 +78,14 @@ pub fn finalize() -> Result<()> {
             .map_err(|failure| error!(Other, "{failure}"))
     };
     let has_session = mpi.state().sessions > 0 && propose(&mut mpi, true)?;
-    mpi.collective(CommId::WORLD, Collective::Finalize)?;
+    if mpi.tolerates_faults() {
+        mpi.finalize_among_survivors()?;
+    } else if let Err(failure) = mpi.collective(CommId::WORLD, Collective::Finalize)
+        // On a world that has been revoked, the last fence must do.
+        && !failure.is_fault()
+    {
+        return Err(failure);
+    }
     let is_kept = has_session || propose(&mut mpi, false)?;
     let outcome = (!is_kept).then_some(mpi).map_or(Ok(()), startup::leave_job);
     STAGE.store(Stage::Finalized as u8, Ordering::Release);

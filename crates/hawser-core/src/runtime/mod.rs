@@ -10,6 +10,7 @@ mod ports;
 mod progress;
 mod spawn;
 mod startup;
+pub(crate) mod survival;
 mod wait;
 mod worker;
 
@@ -101,6 +102,12 @@ impl State {
         for event in events {
             match event {
                 Event::News(item) => news.push(item),
+                Event::PeerFailed { peer, error, .. } if error.is_fault() => {
+                    let is_ours = !self.engine.transports().is_of_other_job(peer);
+                    survival::dead_ranks().extend(is_ours.then_some(peer.0));
+                }
+                Event::Expelled => survival::drop_out(),
+                Event::Recovery { .. } => unreachable!("the engine handles these"),
                 // The end of another job is an error of the calls that wait for it, and their handlers decide.
                 Event::PeerFailed { peer, is_heard: true, .. }
                     if self.engine.transports().is_of_other_job(peer) => {}

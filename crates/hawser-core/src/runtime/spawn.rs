@@ -127,6 +127,7 @@ fn supervise(command: Command, child: &Child) {
     _ = child.ending.set(ending.clone());
     if let Ok(status) = outcome
         && !status.success()
+        && !super::survival::tolerates_faults()
         && child
             .stayed_connected
             .get()

@@ -14,7 +14,7 @@ use rustix::process::{Resource, Signal};
 
 use super::gpu_detection::GpuDetection;
 use super::progress::ProgressThread;
-use super::{Mpi, State, launcher, lock, names, spawn};
+use super::{Mpi, State, launcher, lock, names, spawn, survival};
 use crate::health::{EventAggregator, EventLog, Monitor, final_report};
 use crate::{Engine, News};
 
@@ -80,7 +80,8 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let neighbours = if shm { launcher.local_ranks() } else { std::slice::from_ref(&me) };
     let single_node = launcher.local_ranks().len() == size as usize;
 
-    let doorbell = Doorbell::open(u64::from_ne_bytes(random_bytes()?))?;
+    let doorbell_number = u64::from_ne_bytes(random_bytes()?);
+    let doorbell = Doorbell::open(doorbell_number)?;
     launcher.put(DOORBELL_KEY, doorbell.name())?;
     let endpoint = (neighbours.len() < size as usize)
         .then(|| open_endpoint(&sources, &settings, single_node))
@@ -134,9 +135,12 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         Engine::new(Transports::new(Peer(me), size, shm, network), u64::from_ne_bytes(random_bytes()?));
     engine.comms.publish_in(&super::RANKS);
     engine.comms.set_nodes((0..size).map(|rank| launcher.node_of(rank)).collect());
+    if settings.tolerates_faults {
+        survival::begin(&mut engine, doorbell_number)?;
+    }
     let out_of_band = engine.transports().network().and_then(|network| network.out_of_band());
     hawser_sys::thread::keep_spare_stacks();
-    let monitor = Monitor::start(processes.job(), out_of_band, settings.on_deadlock)?;
+    let monitor = Monitor::start(processes.job(), out_of_band, &settings)?;
     let log = EventLog::new(settings.event_log.clone(), processes.job());
     let mut events = EventAggregator::new(launcher, settings.patience, log);
     events.pass_on(news, &mut engine);
@@ -179,7 +183,10 @@ fn open_endpoint(sources: &Sources, settings: &Settings, single_node: bool) -> i
         fabric: settings.fabric(),
         ports: settings.tcp_ports.clone(),
         single_node,
-        patience: settings.patience,
+        patience: match sources.outlives_hosts() {
+            true => survival::network_patience(settings.patience),
+            false => settings.patience,
+        },
     })
 }
 
@@ -260,6 +267,7 @@ fn check_neighbours_agree(launcher: &Launcher, shm: bool) -> std::result::Result
 pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
     crate::profile::finish(&mut mpi);
     names::unpublish_all();
+    mpi.wait_for(|mpi| Ok((!mpi.holds_decisions()).then_some(())))?;
     spawn::note_connected_children(&mpi);
     mpi.p2p.announce_finalize();
     mpi.wait_for(|mpi| Ok((!mpi.p2p.owes_other_jobs()).then_some(())))?;
@@ -267,7 +275,10 @@ pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
     if events.send_unreceived(engine) {
         mpi.wait_for(|mpi| Ok((!mpi.p2p.has_unsent()).then_some(())))?;
     }
-    if let Some(network) = mpi.transports().network() {
+    let has_last_fence = launcher().has_daemon() || !mpi.tolerates_faults();
+    if !has_last_fence {
+        mpi.part_from_survivors()?;
+    } else if let Some(network) = mpi.transports().network() {
         network.request_acks();
         mpi.wait_for(|engine| {
             Ok(engine.transports().network().is_none_or(|network| network.is_drained()).then_some(()))
@@ -285,11 +296,13 @@ pub(super) fn leave_job(mut mpi: Mpi) -> Result<()> {
         let launcher = launcher();
         final_report::publish(launcher, &usage)?;
         // The progress thread answers slower ranks until all are drained.
-        launcher.last_fence()?;
+        if has_last_fence {
+            launcher.last_fence()?;
+        }
         progress_thread.stop();
         monitor.stop();
         tell_user(&lock()?.last_words());
-        if reports && launcher.rank() == 0 {
+        if reports && has_last_fence && launcher.rank() == 0 {
             tell_user(&final_report::collect(launcher)?);
         }
         Ok(launcher.finalize()?)

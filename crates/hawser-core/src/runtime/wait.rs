@@ -165,6 +165,7 @@ impl Guard {
             state.busy_polls = state.busy_polls.wrapping_add(1);
             if state.busy_polls.is_multiple_of(BUSY_POLLS_PER_CHECK) {
                 self.p2p().suspect_deadlock(clock());
+                self.review_faults(clock);
             }
             if !self.0.is_biased() {
                 self.state().presence().wake();
@@ -191,7 +192,10 @@ impl Guard {
         // Other threads may wait for other things, or be at work.
         let (subject, is_sure) =
             if self.0.has_one_user() { (subject, only_waits) } else { (Subject::Unknown, false) };
-        if has_failed || self.p2p().search_for_deadlock(subject, is_sure, clock()) {
+        if has_failed
+            || self.review_faults(clock)
+            || self.p2p().search_for_deadlock(subject, is_sure, clock())
+        {
             *idleness = Idleness::default();
             return Duration::ZERO;
         }

@@ -6,6 +6,7 @@
 
 mod collectives;
 mod constructors;
+mod deaths;
 mod messages;
 mod one_host;
 mod one_sided;

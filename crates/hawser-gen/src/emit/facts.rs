@@ -1,7 +1,7 @@
 //! Each ABI's constants, error classes and predefined handles, as Rust.
 
 use crate::Abi;
-use crate::constant::{Constant, Predefined, constants, error_classes, predefined};
+use crate::constant::{Constant, Predefined, constants, error_classes, fault_classes, predefined};
 use crate::kind::{HANDLES, HandleKind};
 
 /// The constants that every ABI has, which are the ones that a body can use.
@@ -43,13 +43,14 @@ pub fn facts(abi: Abi) -> String {
     }
 
     text += "const ERROR_CLASSES: &[ClassRow] = &[\n";
-    for class in error_classes() {
+    let standard = error_classes().into_iter().map(|class| ("MPI", class));
+    for (prefix, class) in standard.chain(fault_classes().into_iter().map(|class| ("MPIX", class))) {
         let Some(code) = class.constant.value(abi) else { continue };
         let name = class.constant.name;
         let variant: String =
             name.split('_').skip(1).map(|word| word[..1].to_owned() + &word[1..].to_lowercase()).collect();
         text += &format!(
-            "ClassRow {{ class: ErrorClass::{variant}, code: {code}, name: \"MPI_{name}\", text: {:?} }},\n",
+            "ClassRow {{ class: ErrorClass::{variant}, code: {code}, name: \"{prefix}_{name}\", text: {:?} }},\n",
             class.text
         );
     }

@@ -1,7 +1,7 @@
 //! Each ABI's `mpi.h`, and C prototypes.
 
 use crate::Abi;
-use crate::constant::{Constant, constants, error_classes, predefined};
+use crate::constant::{Constant, constants, error_classes, fault_constants, predefined};
 use crate::kind::{HANDLES, HandleKind, Kind};
 use crate::procedure::{Direction, Parameter, Procedure, Returns, Shape, extensions, procedures};
 
@@ -12,6 +12,9 @@ pub fn mpi_h(abi: Abi) -> String {
     let macros =
         constants.iter().filter(|each| !each.c.as_deref().is_some_and(|c| enumerations.contains(&c)));
     let mut defined: String = macros.filter_map(|constant| definition(constant, abi)).collect();
+    if abi == Abi::OpenMpi {
+        defined += &fault_definitions(abi, "MPI_");
+    }
     for c in enumerations {
         let members = constants.iter().filter(|constant| constant.c.as_deref() == Some(c));
         let members: Vec<_> = members
@@ -59,10 +62,13 @@ pub fn mpi_ext_h(abi: Abi) -> String {
 fn working_extensions(abi: Abi) -> String {
     let mut working = extensions(abi);
     working.retain(|procedure| procedure.prefix == "MPIX" && procedure.absent_feature().is_none());
-    working
-        .iter()
-        .flat_map(|procedure| ["MPIX", "PMPIX"].map(|prefix| prototype(procedure, prefix)))
-        .collect()
+    let prototypes = working.iter().flat_map(|each| ["MPIX", "PMPIX"].map(|prefix| prototype(each, prefix)));
+    fault_definitions(abi, "MPIX_") + "\n" + &prototypes.collect::<String>()
+}
+
+fn fault_definitions(abi: Abi, prefix: &str) -> String {
+    let named = fault_constants(abi).into_iter().filter(|(name, _)| name.starts_with(prefix));
+    named.map(|(name, value)| format!("#define {name} {value}\n")).collect()
 }
 
 fn definition(constant: &Constant, abi: Abi) -> Option<String> {

@@ -1,9 +1,9 @@
 //! `mpif.h`, and the source of the modules `mpi` and `mpi_f08`, which the user's compiler builds.
 
 use super::symbols::{SIZES, callbacks};
-use super::{Argument, FortranProcedure, Role, bindings};
+use super::{Argument, FortranProcedure, Role, bindings, fault_bindings};
 use crate::Abi;
-use crate::constant::{constants, error_classes, predefined};
+use crate::constant::{constants, error_classes, fault_constants, predefined};
 use crate::kind::HANDLES;
 use crate::procedure::{Direction, Returns, Shape};
 
@@ -57,6 +57,9 @@ fn integers(abi: Abi) -> String {
             None if name.starts_with("MAX_") => parameter("integer", name, value - 1),
             None => parameter("integer", name, value + i32::from(is_mpich_key)),
         };
+    }
+    for (name, value) in fault_constants(abi) {
+        text += &format!("      integer {name}\n      parameter ({name}={value})\n");
     }
     text
 }
@@ -114,7 +117,7 @@ pub fn mpif_h(abi: Abi) -> String {
 }
 
 pub fn modules(abi: Abi) -> String {
-    let bindings = bindings();
+    let bindings = Vec::from_iter(bindings().into_iter().chain(fault_bindings(abi)));
     let handle_types = HANDLES
         .iter()
         .map(|kind| format!("type, bind(C) :: MPI_{}\n  integer :: MPI_VAL\nend type\n", kind.c));
@@ -184,10 +187,14 @@ fn size_of() -> String {
     SIZES.map(specific).concat()
 }
 
+fn prefixes(binding: &FortranProcedure) -> [String; 2] {
+    ["", "P"].map(|profiling| format!("{profiling}{}", binding.procedure.prefix))
+}
+
 fn use_mpi(bindings: &[FortranProcedure]) -> String {
     let mut text = String::new();
     for binding in bindings.iter().filter(|binding| !binding.is_large()) {
-        for name in ["MPI", "PMPI"].map(|prefix| format!("{prefix}_{}", binding.stem())) {
+        for name in prefixes(binding).map(|prefix| format!("{prefix}_{}", binding.stem())) {
             let plain = body(binding, &name, Interface::UseMpi);
             // Only an interface that is not generic lets an element stand for the rest of its array.
             text += &if binding.has(Role::Address) {
@@ -221,7 +228,7 @@ fn f08(bindings: &[FortranProcedure], interface: Interface) -> String {
         }
         let suffix =
             if interface == Interface::F08Descriptors && binding.has(Role::Choice) { "f08ts" } else { "f08" };
-        for prefix in ["MPI", "PMPI"] {
+        for prefix in prefixes(binding) {
             let specific = body(binding, &format!("{prefix}_{}_{suffix}", binding.procedure.name), interface);
             text += &format!("interface {prefix}_{generic}\n{specific}end interface\n");
         }

@@ -75,7 +75,18 @@ pub fn bindings() -> Vec<FortranProcedure> {
     bind(procedures())
 }
 
-/// The peers' modules declare these, and ours do not.
+/// The only extensions that our modules declare.
+fn fault_bindings(abi: Abi) -> Vec<FortranProcedure> {
+    let mut bindings = extension_bindings(abi);
+    bindings.retain(|binding| binding.procedure.module == "survivors");
+    // The table makes an array of an agreement's flag only so that the body gets its address.
+    bindings
+        .iter_mut()
+        .flat_map(|binding| &mut binding.arguments)
+        .for_each(|each| each.shape = Shape::Scalar);
+    bindings
+}
+
 fn extension_bindings(abi: Abi) -> Vec<FortranProcedure> {
     bind(extensions(abi))
 }

@@ -34,6 +34,11 @@ impl Padded {
 
 /// In a rank, runs `body` and exits. Otherwise runs the calling test as a job, in an empty folder.
 fn launch(transport: &str, body: impl FnOnce(&Comm) -> Result<()>) -> Outcome {
+    launch_with(&[], transport, body)
+}
+
+/// The same, with more `options` for `mpirun`.
+fn launch_with(options: &[&str], transport: &str, body: impl FnOnce(&Comm) -> Result<()>) -> Outcome {
     if std::env::var_os(RANK_MARK).is_some() {
         hawser_mpi::run(body).unwrap();
         println!("finished");
@@ -42,6 +47,7 @@ fn launch(transport: &str, body: impl FnOnce(&Comm) -> Result<()>) -> Outcome {
     let (test, folder) = (std::thread::current(), Scratch::default());
     let job =
         mpirun(RANKS as u32).env(RANK_MARK, "1").env("HAWSER_TRANSPORTS", transport).directory(folder.path());
+    let job = job.args(options);
     job.arg(std::env::current_exe().unwrap()).args(["--exact", "--nocapture", test.name().unwrap()]).run()
 }
 

@@ -1,9 +1,9 @@
 //! How a job ends when one of its ranks goes wrong.
 
-use hawser_mpi::{Comm, Result, Window, op};
+use hawser_mpi::{ANY_SOURCE, Agreed, Comm, ErrorClass, Result, Window, op};
 use hawser_tests::{Outcome, mpirun};
 
-use crate::{example, launch};
+use crate::{example, launch, launch_with};
 
 /// The other ranks wait for a message that never comes.
 fn with_rank_one(mishap: impl FnOnce(&Comm) -> Result<()>) -> Outcome {
@@ -49,4 +49,27 @@ fn a_panic_in_a_reduction_cannot_be_caught() {
 #[test]
 fn a_deadlock_names_the_calls() {
     mpirun(2).arg(example("stuck")).run().failed(1, &["deadlock", "MPI_Recv", "MPI_Barrier"]);
+}
+
+#[test]
+fn with_fault_tolerance_the_others_shrink_and_go_on() {
+    let outcome = launch_with(&["--with-ft", "ulfm"], "shm", |world| {
+        if world.rank() == 0 {
+            std::process::exit(1);
+        }
+        let class = |outcome: Result<()>| outcome.map_err(|error| error.class());
+        assert_eq!(class(world.receive(&mut [0], ANY_SOURCE, 0).map(drop)), Err(ErrorClass::ProcFailed));
+        assert_eq!(world.agree(world.rank() as i32 | 4)?, Agreed { flag: 4, has_new_failure: true });
+        assert_eq!((world.failed_ranks()?, world.acknowledge_failed(usize::MAX)?), (vec![0], 1));
+        assert_eq!(world.agree(1)?, Agreed { flag: 1, has_new_failure: false });
+        if world.rank() == 1 {
+            world.revoke()?;
+        }
+        assert_eq!(class(world.receive(&mut [0], 1, 0).map(drop)), Err(ErrorClass::Revoked));
+        assert!(world.is_revoked()?);
+        assert_eq!(world.shrink()?.all_reduce_one(1, op::Sum)?, 2);
+        Ok(())
+    });
+    outcome.failed(0, &["rank 0", "the job goes on"]);
+    assert_eq!(outcome.stdout.matches("finished").count(), 2, "{}", outcome.transcript);
 }

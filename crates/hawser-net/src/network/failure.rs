@@ -1,10 +1,13 @@
 //! Failing one peer, while traffic with the others goes on. A failed peer never comes back.
 
-use hawser_proto::{Peer, error};
+use hawser_proto::{Error, ErrorClass, Peer};
 
 use super::recovery::Recovery;
 use super::{Network, Sink, State};
 use crate::lane::{LANES, Lane};
+
+/// The one problem that shows a death, and not just a peer out of reach.
+pub(super) const HAS_ENDED: &str = "it has ended: its host answers, but refuses connections to it";
 
 impl Network {
     /// Closes the connections to `peer`, and drops its unacknowledged frames, offers and pulls.
@@ -54,10 +57,9 @@ impl Network {
                 false => format!("rank {}", peer.0),
             };
             let host = self.state.links.entry(peer).host.as_ref().map(|host| format!(" on {host}"));
-            sink.peer_failed(
-                peer,
-                error!(Other, "cannot talk to {who}{}: {problem}", host.unwrap_or_default()),
-            );
+            let class = if problem == HAS_ENDED { ErrorClass::ProcFailed } else { ErrorClass::Other };
+            let cause = format!("cannot talk to {who}{}: {problem}", host.unwrap_or_default());
+            sink.peer_failed(peer, Error::new(class, cause));
         }
     }
 }

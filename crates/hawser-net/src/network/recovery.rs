@@ -359,8 +359,7 @@ impl Network {
             && route.is_none_or(|route| outage.strikes.against(&route) > 0);
         if is_dead {
             if outage.refused_for >= DEAD_PEER_GRACE {
-                let problem = "it has ended: its host answers, but refuses connections to it";
-                self.state.give_up(peer, problem.into());
+                self.state.give_up(peer, super::failure::HAS_ENDED.into());
             }
         } else if is_hopeless {
             let tried = failures.iter().map(|failure| format!("{}: {}", failure.route, failure.cause));

@@ -299,6 +299,10 @@ impl SharedMemory {
         self.wakeups.check(&self.segment, frames, (self.clock)());
     }
 
+    pub(crate) fn has_frame_from(&mut self, rank: usize) -> bool {
+        self.receivers.await_next(rank, 1).is_some()
+    }
+
     pub(crate) fn fail_peer(&mut self, rank: usize) {
         self.bulk.fail_peer(rank);
         self.wakeups.forget(rank);

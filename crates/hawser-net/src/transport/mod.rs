@@ -395,6 +395,11 @@ impl Transports {
         self.shm.iter_mut().for_each(SharedMemory::wake_silent_peers);
     }
 
+    /// Whether `peer` has left a frame in shared memory, which a poll would deliver even once it has been given up.
+    pub fn has_frame_from(&mut self, peer: Peer) -> bool {
+        matches!(self.route(peer), Route::SharedMemory(local) if self.shm().has_frame_from(local.into()))
+    }
+
     /// Gives a peer up. From here on frames for it are dropped, and no buffer of its offers and pulls is touched
     /// or reported. Other peers are not affected.
     pub fn fail_peer(&mut self, peer: Peer) {

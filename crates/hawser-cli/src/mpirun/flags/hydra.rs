@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, bail};
 
-use super::open_mpi::{NO_LOG, NO_RECOVERY, NO_SERVER};
+use super::open_mpi::{NO_LOG, NO_SERVER};
 use crate::control::Edit;
 use crate::mpirun::options::{Command, HostOrder, Reader};
 use crate::mpirun::output_format::Tag;
@@ -58,7 +58,7 @@ flags! {
     "launcher" "bootstrap" ("NAME") "" |r, v| launcher(r, &v.text(0))?;
     "launcher-exec" "bootstrap-exec" ("CMD") "" |r, v| r.reach_by(v.0[0]);
     "rmk" ("NAME") "" |r, v| r.set("OMPI_MCA_ras", batch_system(&v.text(0))?);
-    "disable-auto-cleanup" () "" |r, _| r.ignore(NO_RECOVERY);
+    "disable-auto-cleanup" () "" |r, _| { r.set("HAWSER_FAULT_TOLERANCE", "1"); r.options.fails_by_deaths = true };
 
     // These ask for what Hawser does anyway.
     "enable-auto-cleanup" "disable-x" "enable-hostname-propagation" () "" |_, _| ();

@@ -33,6 +33,20 @@ pub fn switch(text: &str) -> Result<bool> {
     }
 }
 
+pub fn restarts(reader: &mut Reader, text: &str) -> Result<()> {
+    let count = text.trim().parse().ok();
+    reader.options.restarts = count.with_context(|| format!("a whole number is needed, not {text:?}"))?;
+    reader.set(hawser_boot::wire::RESTART_VARIABLE, "0");
+    Ok(())
+}
+
+pub fn fault_tolerance(reader: &mut Reader, how: &str) -> Result<()> {
+    let is_named = ["ulfm", "mpi"].contains(&how.to_lowercase().as_str());
+    let is_on = is_named || switch(how).ok().with_context(|| format!("it takes ulfm or no, not {how:?}"))?;
+    reader.set("HAWSER_FAULT_TOLERANCE", if is_on { "1" } else { "0" });
+    Ok(())
+}
+
 /// The standard's name for it.
 fn error_handler(text: &str) -> Result<&'static str> {
     InitialErrhandler::named(text.trim()).map(InitialErrhandler::name).with_context(|| {

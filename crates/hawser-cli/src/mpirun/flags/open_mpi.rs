@@ -9,7 +9,7 @@ use crate::mpirun::options::{Command, time_limit};
 use crate::mpirun::output_format::Tag;
 use crate::mpirun::placement::count;
 
-pub(super) const NO_RECOVERY: &str = "a rank that fails ends the job";
+pub(super) const NO_RECOVERY: &str = "see --with-ft and --restarts";
 pub(super) const NO_DEBUGGER: &str = "put the debugger before the program";
 pub(super) const NO_LOG: &str = "the launcher keeps no such log";
 pub(super) const NO_SERVER: &str = "names are published without a server";
@@ -49,6 +49,9 @@ flags! {
     "initial-errhandler" ("NAME") "mpi_errors_are_fatal, mpi_errors_abort or mpi_errors_return" |r, v| lists::initial_handler(r, v)?;
     "timeout" ("SECONDS") "End the job after this long; so does MPIEXEC_TIMEOUT" |r, v| r.options.timeout = time_limit(v.0[0])?;
     "report-state-on-timeout" "get-stack-traces" () "First show what each rank is doing" |r, _| r.options.surveys_at_timeout = true;
+    "restarts" ("N") "Start the job again, up to N times, when a host is lost" |r, v| lists::restarts(r, &v.text(0))?;
+    "min-ranks" ("M") "Let a restart have fewer ranks, down to M" |r, v| r.options.least_ranks = Some(count(&v.text(0))?);
+    "with-ft" ("HOW") "With ulfm, the job goes on when ranks or hosts die" |r, v| lists::fault_tolerance(r, &v.text(0))?;
     "report-pid" ("WHERE") "Write mpirun's process id to a file, - (stdout) or + (stderr)" |r, v| r.options.pid_file = Some(v.0[0].into());
     "profile" ("DIR") "Record where the time goes, for hawser report DIR; needs two dashes" |r, v| r.set("HAWSER_PROFILE", std::path::absolute(v.0[0])?);
     "profile-trace" ("CALLS") "Also keep that many calls of each rank one by one" |r, v| r.set("HAWSER_PROFILE_TRACE", v.0[0]);
@@ -98,7 +101,6 @@ flags! {
     // These ask for what Hawser does anyway.
     "allow-run-as-root" "hetero-nodes" "uniform-nodes" "novm" "do-not-resolve" "disable-recovery" () "" |_, _| ();
     "noprefix" "no-app-prefix" "no-ready-msg" () "" |_, _| ();
-    "with-ft" ("HOW") "" |r, v| if lists::switch(&v.text(0)).unwrap_or(true) { r.ignore(NO_RECOVERY) };
     "personality" ("LIST") "" |r, v| if v.text(0) != "ompi" { r.ignore("Hawser runs only MPI") };
 
     "enable-recovery" "continuous" () "" |r, _| r.ignore(NO_RECOVERY);

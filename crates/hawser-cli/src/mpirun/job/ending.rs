@@ -80,6 +80,7 @@ impl Job {
 
     /// For a signal to `mpirun` that ends the job.
     pub(super) fn interrupt(&mut self, signal: Signal) {
+        self.losses.is_final = true;
         // A second Ctrl-C does not wait.
         if signal == Signal::INT && is_due(self.impatient_from) {
             self.leave_at.get_or_insert(Instant::now() + PATIENCE);
@@ -109,6 +110,7 @@ impl Job {
 
     pub(super) fn hear_of_term(&mut self, host: usize, rank: Option<u32>) {
         let (name, hint) = (&self.plan.map_request.names[host], self.sender_of_term());
+        self.losses.is_final |= rank.is_none();
         let who = rank.map_or("the daemon".into(), |rank| format!("the script of rank {rank}"));
         self.fail(TERMINATED, Some(format!("{who} on {name} got SIGTERM{hint}, which ends the job")));
         self.let_ranks_save();
@@ -119,7 +121,16 @@ impl Job {
     }
 
     pub(super) fn judge(&mut self, rank: u32, exit: Exit, phase: Phase) {
-        if let Some(failure) = verdict::judge(exit, phase, self.plan.settings.fails_fast) {
+        let mut failure = verdict::judge(exit, phase, self.plan.settings.fails_fast);
+        let is_survived = phase != Phase::BeforeInit && self.may_survive();
+        if let Some(death) = failure.take_if(|failure| failure.ends_job && is_survived) {
+            self.tell_of_death(rank, death.status, &death.cause);
+            self.announce_deaths(vec![rank]);
+        }
+        if let Some(failure) = failure {
+            if self.failure.is_none() && exit == Exit::Signal(Signal::KILL.as_raw()) {
+                self.losses.killed_on = Some(self.placements[rank as usize].host);
+            }
             // A batch system may signal a rank before its daemon.
             let is_terminated = exit == Exit::Signal(Signal::TERM.as_raw());
             let hint = if failure.status == TERMINATED { self.sender_of_term() } else { "" };
@@ -131,7 +142,11 @@ impl Job {
                 self.end(Some(Signal::TERM), self.grace_after_loss());
             }
         }
-        self.kvs.end(rank);
+        self.note_ended([rank]);
+    }
+
+    pub(super) fn note_ended(&mut self, ranks: impl IntoIterator<Item = u32>) {
+        ranks.into_iter().for_each(|rank| self.kvs.end(rank));
         self.check_fence();
         if self.kvs.ended() == self.placements.len() {
             self.end(None, GRACE);

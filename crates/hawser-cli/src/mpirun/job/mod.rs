@@ -5,9 +5,11 @@
 
 mod debugger;
 mod ending;
+mod losses;
 mod reports;
 mod silence;
 mod start;
+mod survival;
 mod time_limit;
 
 use std::collections::HashMap;
@@ -84,6 +86,8 @@ struct Job {
     steps: Vec<Agent>,
     start: start::Start,
     silence: silence::Silence,
+    losses: losses::Losses,
+    deaths: survival::Deaths,
     /// Declared after `nodes`, and so dropped after them: the relays run until the nodes' links close.
     relays: Relays,
     /// By rank. Empty until every daemon has answered.
@@ -125,8 +129,13 @@ struct Job {
     printed_all: bool,
 }
 
-/// Returns the exit status.
-pub fn run(mut plan: LaunchPlan) -> Result<i32> {
+pub enum Ending {
+    Status(i32),
+    /// No rank runs any more, and this is the plan of the next start.
+    Restart(Box<LaunchPlan>),
+}
+
+pub fn run(mut plan: LaunchPlan) -> Result<Ending> {
     if !plan.settings.swap {
         // The daemons and the guard read no file of settings.
         plan.options.environment.push((crate::daemon::swap::SWITCH.into(), "0".into()));
@@ -141,9 +150,11 @@ pub fn run(mut plan: LaunchPlan) -> Result<i32> {
         steps: Vec::new(),
         start: start::Start::default(),
         silence: silence::Silence::new(),
+        losses: losses::Losses::default(),
+        deaths: survival::Deaths::default(),
         relays: Relays::default(),
         nodes: plan.map_request.names.iter().map(|_| Node::default()).collect(),
-        out_of_time_at: plan.options.timeout.map(|limit| Instant::now() + limit),
+        out_of_time_at: plan.ends_at,
         survey: None,
         traffic: plan.options.shows_traffic.then(Traffic::default),
         may_tell_of_unswapped: plan.settings.swap && !plan.options.is_quiet,
@@ -170,22 +181,32 @@ pub fn run(mut plan: LaunchPlan) -> Result<i32> {
         printed_all: false,
     };
     job.start_daemons()?;
-    while job.nodes.iter().any(|node| node.link.is_some() || node.is_awaited) && !is_due(job.leave_at) {
+    while job.may_have_processes() && !is_due(job.leave_at) {
         job.turn()?;
     }
     job.steps.iter_mut().for_each(|srun| _ = srun.await_exit(PATIENCE));
     job.traffic.iter().for_each(|traffic| job.printer.say(traffic.to_string()));
-    let final_message = job.final_message();
+    job.judge_deaths();
+    let restart = job.plan_restart();
+    let restarts = restart.is_some();
+    let final_message = restart.or_else(|| job.final_message());
     job.printer.finish(final_message);
     job.leave_at = (job.leave_at.is_some() || job.is_saving).then(|| Instant::now() + GRACE / 4);
     job.is_saving = false;
     while !job.printed_all && !is_due(job.leave_at) {
         job.turn()?;
     }
-    Ok(job.failure.map_or(job.output_lost.into(), |(status, _)| status))
+    if restarts && job.is_restarting() {
+        return Ok(Ending::Restart(Box::new(job.plan)));
+    }
+    Ok(Ending::Status(job.failure.map_or(job.output_lost.into(), |(status, _)| status)))
 }
 
 impl Job {
+    fn may_have_processes(&self) -> bool {
+        self.nodes.iter().any(|node| node.link.is_some() || node.is_awaited) || self.next_fencing().is_some()
+    }
+
     fn turn(&mut self) -> Result<()> {
         self.flush();
         let mut poller = Poller::new();
@@ -206,6 +227,7 @@ impl Job {
         poller.until(self.out_of_time_at.filter(|_| self.kill_at.is_none()));
         poller.until(self.leave_at);
         poller.until(self.next_silence_check());
+        poller.until(self.next_fencing());
         for event in poller.wait()? {
             match event {
                 Event::Node(host, part) => self.attend(host, part),
@@ -230,6 +252,7 @@ impl Job {
             self.report_outage(host);
             self.retire_if_gone(host);
         }
+        self.check_fencing();
         self.check_silence();
         Ok(())
     }
@@ -317,11 +340,12 @@ impl Job {
     }
 
     fn retire_if_gone(&mut self, host: usize) {
-        let node = &mut self.nodes[host];
+        let (is_restarting, node) = (self.is_restarting(), &mut self.nodes[host]);
         let Some(link) = &mut node.link else { return };
         if let Some(Loss::Unreachable(outage)) = link.loss().filter(|_| !node.done) {
             let message = verdict::unreachable(&self.plan.map_request.names[host], outage);
-            return self.give_up(host, message);
+            let reason = format!("out of reach for {} s", outage.length.as_secs_f64());
+            return self.give_up(host, &reason, message);
         }
         let hung_up = node.done || !link.is_open();
         // What a login leaves in the background can hold the link open when the agent is long gone.
@@ -345,8 +369,9 @@ impl Job {
         {
             // Its ranks are still saving their work.
             node.deadline = self.ending.map(|silence| Instant::now() + silence);
-        } else if !self.is_aborting || self.unprinted_bytes > 0 {
-            // It may be stopped, or out of reach for a while, or silent only because our reader is.
+        } else if !self.is_aborting || self.unprinted_bytes > 0 || is_restarting && node.machine.is_some() {
+            // It may be stopped, or out of reach for a while, or silent only because our reader is. A restart must
+            // know that its ranks have ended.
             node.deadline = Some(Instant::now() + PATIENCE);
         } else {
             self.lose(host, "it does not answer");
@@ -363,10 +388,13 @@ impl Job {
                 format!("lost the daemon on {}, which ends the job", self.plan.map_request.names[host])
             }
         };
-        self.give_up(host, format!("{what}: {reason}"));
+        self.give_up(host, reason, format!("{what}: {reason}"));
     }
 
-    fn give_up(&mut self, host: usize, message: String) {
+    fn give_up(&mut self, host: usize, reason: &str, message: String) {
+        if self.outlive_host(host, reason) {
+            return;
+        }
         self.nodes[host].link = None;
         self.fail(1, Some(message));
         self.end(Some(Signal::TERM), self.grace_after_loss());
@@ -409,6 +437,7 @@ impl Job {
                 }
                 // As for any program in a pipeline whose reader has seen enough.
                 Progress::ReaderGone => {
+                    self.losses.is_final = true;
                     self.fail(128 + Signal::PIPE.as_raw(), None);
                     self.end(Some(Signal::TERM), GRACE);
                 }

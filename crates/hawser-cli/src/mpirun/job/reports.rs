@@ -36,7 +36,9 @@ impl Job {
         for report in reports {
             let host = report.host.unwrap_or(sender);
             replies.receipts.extend((host != sender).then_some((host, report.number)));
-            let Some(node) = self.nodes.get_mut(host) else { continue };
+            let Some(node) = self.nodes.get_mut(host).filter(|_| !self.losses.hosts.contains(&host)) else {
+                continue;
+            };
             node.deadline = self.ending.map(|silence| Instant::now() + silence).or(node.deadline);
             node.inbox.accept(report).into_iter().for_each(|update| self.update(host, update));
         }
@@ -70,13 +72,9 @@ impl Job {
             Update::InputTaken { wants_more } => self.input.taken(host, wants_more),
             Update::Put { rank, key, value } => self.kvs.put(self.host_of(rank), rank, key, value),
             Update::Started(processes) => self.note_processes(processes),
-            Update::Published => {
-                for (sender, question) in std::mem::take(&mut self.nodes[host].inbox.questions) {
-                    let answers = vec![self.kvs.answer(Some(host), question)];
-                    self.send(sender, &ToDaemon::Replies(Replies { receipts: Vec::new(), answers }));
-                }
-            }
-            Update::Arrived(arrivals) => self.arrive(arrivals),
+            Update::Published => self.answer_questions_about(host),
+            Update::Arrived(arrivals) => self.arrive(host, arrivals),
+            Update::Withdrawn { fences } => self.kvs.withdraw(host, fences),
             Update::Expect { rank } => {
                 self.kvs.expect(rank);
                 self.check_fence();
@@ -94,6 +92,9 @@ impl Job {
             Update::Abort { rank, status, cause } => {
                 self.blame(rank, status, &cause);
                 self.end(Some(Signal::TERM), GRACE);
+            }
+            Update::Crashed { rank, signal, report } if self.may_survive() => {
+                self.tell_of_death(rank, 128 + signal, &crash_message(signal, &report).to_string())
             }
             // The job ends once the rank has, so that it can finish its core file.
             Update::Crashed { rank, signal, report } => {
@@ -116,8 +117,15 @@ impl Job {
         }
     }
 
-    fn arrive(&mut self, arrivals: Arrivals) {
-        if let Some((ours, theirs)) = self.kvs.arrive(arrivals) {
+    pub(super) fn answer_questions_about(&mut self, host: usize) {
+        for (sender, question) in std::mem::take(&mut self.nodes[host].inbox.questions) {
+            let answers = vec![self.kvs.answer(Some(host), question)];
+            self.send(sender, &ToDaemon::Replies(Replies { receipts: Vec::new(), answers }));
+        }
+    }
+
+    fn arrive(&mut self, host: usize, arrivals: Arrivals) {
+        if let Some((ours, theirs)) = self.kvs.arrive(host, arrivals) {
             let cause = format!(
                 "its MPI cannot be swapped, while rank {ours} runs on Hawser, and the two cannot form one job; \
                  link both to a shared MPI library, or set HAWSER_SWAP=0"

@@ -229,6 +229,14 @@ impl Job {
         Ok(Some(text))
     }
 
+    pub(super) fn free_slot(&self, host: usize) {
+        self.start.slot_server.iter().for_each(|server| server.free_one(host));
+    }
+
+    pub(super) fn withdraw_slots(&self, host: usize) {
+        self.start.slot_server.iter().for_each(|server| server.withdraw(host));
+    }
+
     fn launch(&mut self) -> Result<()> {
         self.start.caller = None;
         let map_request = &self.plan.map_request;

@@ -32,6 +32,7 @@ impl Job {
             let state = state.unwrap_or_else(|error| format!("The ranks' state is not known: {error:#}"));
             state.lines().for_each(|line| message.extend(["\n        ", line]));
         }
+        self.losses.is_final = true;
         self.fail(OUT_OF_TIME, Some(message));
         self.end(Some(Signal::TERM), self.grace());
     }

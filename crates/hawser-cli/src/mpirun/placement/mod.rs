@@ -5,6 +5,7 @@ mod pattern;
 mod policy;
 pub mod rankfile;
 pub mod rankmap;
+mod refit;
 mod round_robin;
 #[cfg(test)]
 mod tests;
