@@ -53,7 +53,7 @@ pub enum ToDaemon {
         host: usize,
         address: ListenAddress,
     },
-    Launch(Launch),
+    Launch(Box<Launch>),
     /// A piece of standard input, for the [`Readers`]. An empty one is the end of input.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
     Printed {

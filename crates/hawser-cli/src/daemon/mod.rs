@@ -275,7 +275,7 @@ impl Daemon {
                         .for_each(|listener| self.link.send(&ToMpirun::Routes(listener.address.clone())));
                 }
                 ToDaemon::Parent { host, address } => self.uplink.set_parent(host, &address),
-                ToDaemon::Launch(launch) => self.start_ranks(launch)?,
+                ToDaemon::Launch(launch) => self.start_ranks(*launch)?,
                 ToDaemon::Input(piece) => self.input.accept(piece),
                 ToDaemon::Printed { source, bytes } => {
                     let index = self.index(source.rank)?;

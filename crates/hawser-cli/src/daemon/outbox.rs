@@ -46,10 +46,11 @@ impl Outbox {
     }
 
     pub fn send(&mut self, update: Update) {
-        if let Update::Ended { rank, .. } = update {
-            if self.ended.insert(rank) && !self.settle(rank) {
-                self.send(Update::Withdrawn { fences: self.fences });
-            }
+        if let Update::Ended { rank, .. } = update
+            && self.ended.insert(rank)
+            && !self.settle(rank)
+        {
+            self.send(Update::Withdrawn { fences: self.fences });
         }
         match update {
             Update::Put { .. } => self.hold(update),

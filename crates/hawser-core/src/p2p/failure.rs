@@ -98,7 +98,8 @@ impl PointToPoint {
             match request.map(|request| &request.op) {
                 Some(Op::Partitioned(_)) => self.state.fail_partitioned(id, error.clone()),
                 Some(Op::Receive(_)) => {
-                    if !self.state.try_stall(id) {
+                    let stays_posted = self.state.try_stall(id);
+                    if !stays_posted {
                         self.state.unpost(id);
                         self.state.complete_with_error(id, error.clone());
                     }

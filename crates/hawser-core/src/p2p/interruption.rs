@@ -89,7 +89,8 @@ impl PointToPoint {
                     self.cancel_send(id);
                 }
                 Some(Op::Receive(_)) => {
-                    if self.state.unpost(id) {
+                    let was_posted = self.state.unpost(id);
+                    if was_posted {
                         self.state.complete_with_error(id, error.clone());
                     }
                 }

@@ -293,7 +293,10 @@ impl Job {
             self.input
                 .hosts
                 .extend(launch.ranks.iter().any(|slot| launch.readers.include(slot.rank)).then_some(host));
-            self.nodes[host].session().expect("a lost daemon ends the job").send(&ToDaemon::Launch(launch));
+            self.nodes[host]
+                .session()
+                .expect("a lost daemon ends the job")
+                .send(&ToDaemon::Launch(Box::new(launch)));
         }
         self.placements = placements;
         Ok(())
