@@ -205,6 +205,12 @@ impl Trial<'_> {
         let (mut job, recovery) = self.lose(self.under_srun(slurm), loss, host, seed);
         assert!(job.stderr().contains("hawser: the job goes on without rank"), "{}", job.stderr());
         self.heal(host);
+        if loss == Loss::SilentHost {
+            // srun has missed the exits on that host, and would wait for them. The ranks must end without its help.
+            let is_rank = |pid: &Pid| job.stdout().contains(&format!(" is process {}\n", pid.as_raw_pid()));
+            assert!(wait_until(Duration::from_secs(30), || !job.processes().iter().any(is_rank)));
+            return recovery;
+        }
         job.wait();
         assert!(wait_until(Duration::from_secs(30), || job.processes().is_empty()));
         recovery
@@ -255,9 +261,17 @@ fn campaign_under_mpirun(loss: Loss) {
 }
 
 fn campaign_under_srun(loss: Loss, host: usize) {
-    let Some(slurm) = Slurm::start("fault tolerance under Slurm", 6) else { return };
-    let trial = Trial { cluster: &slurm.cluster, hosts: 6, ranks_per_host: 4 };
-    campaign(&format!("{loss:?} under srun"), |seed| trial.outlive_under_srun(&slurm, loss, host, seed));
+    let start = || Slurm::start("fault tolerance under Slurm", 6);
+    let Some(first) = start() else { return };
+    let mut kept = Some(first);
+    campaign(&format!("{loss:?} under srun"), |seed| {
+        let slurm = kept.take().or_else(start).expect("it has started before");
+        let trial = Trial { cluster: &slurm.cluster, hosts: 6, ranks_per_host: 4 };
+        let recovery = trial.outlive_under_srun(&slurm, loss, host, seed);
+        // A step that has lost a silent host keeps its nodes.
+        kept = (loss != Loss::SilentHost).then_some(slurm);
+        recovery
+    });
 }
 
 #[test]
