@@ -69,11 +69,12 @@ fn ranks_on_different_sockets_meet_on_one_rail_and_open_no_port_that_they_do_not
     let outcome = all_pairs(on_socket(model.mpirun(1), "1 - OMPI_COMM_WORLD_RANK"), 1024);
     assert_eq!(silently_used(&outcome), ["rdma mlx5_5:1"]);
     let counts = model.counts();
-    let opened = |host| {
-        Vec::from_iter(
-            (0..=8).filter(|port| counts.of_port(host, &format!("mlx5_{port}:1"), "registrations") > 0),
-        )
+    // Each InfiniBand port has a few slots in one region, for handshakes that IP cannot carry.
+    let is_idle = |host, port: &str| {
+        counts.of_port(host, port, "registrations") <= 1
+            && counts.of_port(host, port, "registered_bytes") <= 128 << 10
     };
+    let opened = |host| Vec::from_iter((0..=8).filter(|port| !is_idle(host, &format!("mlx5_{port}:1"))));
     assert_eq!([0, 1].map(opened), [vec![5], vec![1, 5]]);
 }
 

@@ -54,6 +54,16 @@ fn cgroup_memory_bytes(root: &Path, groups: &str) -> Option<u64> {
     groups.lines().filter_map(limit_of).min()
 }
 
+/// Whether so many threads want each CPU that one which is ready may not run for a good part of a second.
+pub fn is_overloaded() -> bool {
+    const THREADS_PER_CPU: i64 = 16;
+    let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let runnable = load.split([' ', '/']).nth(3).and_then(|count| count.parse::<i64>().ok()).unwrap_or(0);
+    // SAFETY: the call has no preconditions.
+    runnable > THREADS_PER_CPU
+        && runnable > THREADS_PER_CPU * unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

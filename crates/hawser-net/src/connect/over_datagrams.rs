@@ -27,7 +27,7 @@ use crate::rail::{NewPath, PathStatus};
 use crate::route::Route;
 use crate::verbs::pairings;
 
-/// How often a silent stream is checked.
+/// How often a silent stream is checked. That of a first dial is less often.
 const SLICE: Duration = Duration::from_millis(50);
 /// After how much silence the peer is asked whether it polls. At a job's start many are slow to.
 const ASK_AFTER: Duration = Duration::from_millis(100);
@@ -93,21 +93,24 @@ impl Client {
         effort: Effort,
         watch: &Stopwatch,
     ) -> io::Error {
-        let ask_after = if effort == Effort::First { ASK_AFTER_AT_FIRST } else { ASK_AFTER };
+        let (slice, ask_after) =
+            if effort == Effort::First { (4 * SLICE, ASK_AFTER_AT_FIRST) } else { (SLICE, ASK_AFTER) };
         let (mut silence, mut excused, mut has_asked) = (Duration::ZERO, Duration::ZERO, false);
         while silence < CONNECT_TIMEOUT {
             watch.pause();
-            sleep(SLICE).await;
+            sleep(slice).await;
             // Our own rank may be busy under the engine's lock.
-            self.shared.await_poll().await;
+            if !(silence + excused).is_zero() {
+                self.shared.await_poll().await;
+            }
             match stream.check() {
                 // The exchange has seen why, or will.
                 Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {}
                 Err(cause) => return cause,
-                Ok(PathStatus::Congested) if excused < CONGESTED_PATIENCE => excused += SLICE,
+                Ok(PathStatus::Congested) if excused < CONGESTED_PATIENCE => excused += slice,
                 Ok(PathStatus::Stuck | PathStatus::Congested) => {
-                    silence += SLICE;
-                    watch.add(SLICE);
+                    silence += slice;
+                    watch.add(slice);
                 }
                 Ok(PathStatus::Moving | PathStatus::Idle) => (silence, has_asked) = (Duration::ZERO, false),
             }

@@ -219,6 +219,7 @@ impl Shared {
     pub(super) fn serve_socket(self: &Arc<Self>, index: usize) {
         let Ok(socket) = self.inventory().socket(index) else { return };
         socket.lock().listen(self.processes.secret);
+        socket.lock().heed_load();
         let (shared, driven, epoch) = (Arc::clone(self), Arc::clone(&socket), self.epoch);
         self.executor.spawn(async move { _ = driven.drive(epoch).await });
         self.executor.spawn(async move {

@@ -140,7 +140,8 @@ impl StreamRef {
     }
 
     pub fn check(&self) -> io::Result<PathStatus> {
-        self.lock_and_wake(|table| table.check(self.id))
+        let mut table = self.socket.lock();
+        if table.has(self.id) { table.check(self.id) } else { Err(io::ErrorKind::NotConnected.into()) }
     }
 
     /// How often later packets have shown that some were lost.

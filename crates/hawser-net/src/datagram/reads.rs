@@ -104,9 +104,8 @@ impl Reads {
             let local =
                 IoVec { start: std::ptr::with_exposed_provenance_mut(read.local), length: read.length };
             // SAFETY: the memory is kept until the read has been reported, or its path fenced.
-            if posted.len() >= MOST_READS
-                || !unsafe { reader.read(read.id, read.from, read.remote, local, read.key) }?
-            {
+            let mut post = || unsafe { reader.read(read.id, read.from, read.remote, local, read.key) };
+            if posted.len() >= MOST_READS || !post()? {
                 return Ok(false);
             }
             read.state = State::Posted;

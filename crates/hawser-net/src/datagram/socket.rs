@@ -28,9 +28,9 @@ const SLACK_PER_STREAM: Duration = Duration::from_micros(200);
 const LONGEST_SLACK: Duration = Duration::from_secs(2);
 /// It may take this long for the progress thread to notice that the program has left MPI.
 const USUAL_LATENESS: Duration = Duration::from_millis(50);
-const OVERLOAD: Duration = Duration::from_millis(400);
-/// For so long after its timers have run that late, a host counts as overloaded. A silent stream then gets so many checks more.
-const OVERLOADED_FOR: Duration = Duration::from_secs(10);
+/// How long it is believed that the host is overloaded, and that it is not.
+const LOAD_HOLDS: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(200));
+/// On an overloaded host, whose peers will be too, a silent stream gets so many checks more.
 const EXCUSED_CHECKS: u16 = 1200;
 /// So many packets have waited at once that others may have found no slot. It counts for as long as that takes to mend.
 const BACKLOG: (usize, Duration) = (128, Duration::from_secs(2));
@@ -125,11 +125,14 @@ pub(crate) struct Table {
     secret: Option<Secret>,
     streams: FxHashMap<u64, Entry>,
     lists: Lists,
+    /// As its driver last gave it.
+    now: Duration,
     last_tick: Duration,
     next_timer: Option<Duration>,
     /// How late the timers have lately been run. A host that is short of CPU has peers that are too.
     lateness: Duration,
-    overloaded_until: Duration,
+    /// Whether the host is overloaded, and when to ask again. `None` where nobody is to ask.
+    load: Option<(bool, Duration)>,
     /// The packets of the full polls in a row.
     backlog: usize,
     has_had_backlog: bool,
@@ -161,10 +164,11 @@ impl Socket {
             secret: None,
             streams: FxHashMap::default(),
             lists: Lists::default(),
+            now: Duration::ZERO,
             last_tick: Duration::ZERO,
             next_timer: None,
             lateness: Duration::ZERO,
-            overloaded_until: Duration::ZERO,
+            load: None,
             backlog: 0,
             has_had_backlog: false,
             swamped_until: Duration::ZERO,
@@ -278,10 +282,23 @@ impl Table {
         }
     }
 
+    pub fn heed_load(&mut self) {
+        self.load = Some((false, Duration::ZERO));
+    }
+
+    fn is_overloaded(&mut self) -> bool {
+        let Some((is_overloaded, until)) = &mut self.load else { return false };
+        if self.now >= *until {
+            *is_overloaded = hawser_sys::limits::is_overloaded();
+            *until = self.now + if *is_overloaded { LOAD_HOLDS.0 } else { LOAD_HOLDS.1 };
+        }
+        *is_overloaded
+    }
+
     /// The liveness check. The peer's software has to answer it, so silence may also mean that the peer is stopped.
     pub(super) fn check(&mut self, id: u64) -> io::Result<PathStatus> {
         let far_heard = self.streams[&id].far_port.map_or(0, |index| self.heard_by_far_port[index]);
-        let is_overloaded = self.last_tick < self.overloaded_until;
+        let is_overloaded = self.is_overloaded();
         self.with(id, |entry, device| {
             entry.error().map_or(Ok(()), Err)?;
             let Stream { sender, heard, .. } = &entry.stream;
@@ -408,6 +425,7 @@ impl Table {
 
     /// Runs the timers that are due. Only the streams that have one are looked at.
     pub fn tick(&mut self, now: Duration) {
+        self.now = now;
         if std::mem::take(&mut self.has_had_backlog) {
             self.swamped_until = now + BACKLOG.1;
         }
@@ -419,9 +437,6 @@ impl Table {
         let fading = self.lateness.saturating_sub((now - self.last_tick) / 2);
         (self.last_tick, self.lateness) =
             (now, fading.max(late.saturating_sub(USUAL_LATENESS)).min(LONGEST_SLACK));
-        if late > OVERLOAD {
-            self.overloaded_until = now + OVERLOADED_FOR;
-        }
         // The more streams wait, the likelier it is that they wait for each other's packets.
         let slack = LONGEST_SLACK.min(2 * self.lateness + SLACK_PER_STREAM * self.lists.timed.len() as u32);
         for id in std::mem::take(&mut self.lists.timed) {
