@@ -111,10 +111,7 @@ impl Traffic {
             (Scratch::default(), format!("{before} echo $$ >$(hostname); exec \"$0\" 200 stop 2>&1"));
         let job =
             mpirun.env("HAWSER_REPORT", "1").args(["sh", "-c", &line]).arg(compile("soak", Abi::Standard));
-        let mut job = job
-            .directory(scratch.path())
-            .deadline(std::env::var("D").map_or(90, |d| d.parse().unwrap()))
-            .start();
+        let mut job = job.directory(scratch.path()).deadline(90).start();
         job.expect_while_running("connected");
         Self { job, scratch }
     }

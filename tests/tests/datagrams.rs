@@ -134,10 +134,7 @@ fn the_tools_know_datagrams() {
 fn eight_hosts_of_56_all_talk_over_one_queue_pair_a_port() {
     let Some(model) = Model::new(GROUP, 8, "mlx5-ib", &[]) else { return };
     let job = model.mpirun(56).arg(compile("engine/all_pairs", Abi::Standard)).arg("1024");
-    assert_eq!(
-        printed_over(&["ud", "rdma"], job.deadline(std::env::var("D").map_or(900, |d| d.parse().unwrap()))),
-        "passed\n"
-    );
+    assert_eq!(printed_over(&["ud", "rdma"], job.deadline(900)), "passed\n");
     let counts = model.counts();
     println!(
         "{} queue pairs, {} sends, {} dropped",
@@ -146,5 +143,5 @@ fn eight_hosts_of_56_all_talk_over_one_queue_pair_a_port() {
         counts.total("datagrams_dropped")
     );
     // A connection for each peer would make 392 a rank. The few that there may be are for the collectives' partners.
-    assert!(counts.total("pairs_created") <= 8 * 56 * 4 && counts.total("overruns") == 0);
+    assert!(counts.total("pairs_created") <= 8 * 56 * 3 && counts.total("overruns") == 0);
 }
