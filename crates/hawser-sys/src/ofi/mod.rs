@@ -126,8 +126,7 @@ impl Offering {
         // SAFETY: the library allocates the hints with all their parts, and the list, and each is freed once.
         unsafe {
             let Some(hints) = (library.dupinfo)(null()).as_mut() else { return Vec::new() };
-            hints.caps =
-                FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_REMOTE_READ | FI_REMOTE_COMM | more_caps;
+            hints.caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_REMOTE_READ | more_caps;
             hints.mode = FI_CONTEXT | FI_CONTEXT2;
             (*hints.ep_attr).kind = FI_EP_RDM;
             let domain = &mut *hints.domain_attr;
@@ -149,6 +148,8 @@ impl Offering {
             let all = std::iter::successors(first.as_ref(), |info| info.next.as_ref());
             // That one has only what the adapter does by itself, and so no long messages.
             let usable = all.filter(|info| text((*info.fabric_attr).name) != "efa-direct");
+            // It is not among the hints, for which the tcp provider of 2.6 would name no interface.
+            let usable = usable.filter(|info| info.caps & (FI_LOCAL_COMM | FI_REMOTE_COMM) != FI_LOCAL_COMM);
             let found = usable.filter_map(|info| Self::copy(library, info)).collect();
             (library.freeinfo)(first);
             found
