@@ -51,8 +51,8 @@ impl Job {
 
     /// Takes the loss of a host in hand, or returns false if it ends the job for good.
     pub(super) fn outlive_host(&mut self, host: usize, reason: &str) -> bool {
-        // We end the logins that are under way when a start is given up.
-        if self.ending.is_some() && self.nodes[host].machine.is_none() {
+        // We end the logins that are under way when a start is given up. One may have answered meanwhile.
+        if self.ending.is_some() && (self.placements.is_empty() || self.nodes[host].machine.is_none()) {
             return false;
         }
         let name = &self.plan.map_request.names[host];
