@@ -148,8 +148,12 @@ impl Offering {
             let all = std::iter::successors(first.as_ref(), |info| info.next.as_ref());
             // That one has only what the adapter does by itself, and so no long messages.
             let usable = all.filter(|info| text((*info.fabric_attr).name) != "efa-direct");
-            // It is not among the hints, for which the tcp provider of 2.6 would name no interface.
-            let usable = usable.filter(|info| info.caps & (FI_LOCAL_COMM | FI_REMOTE_COMM) != FI_LOCAL_COMM);
+            // Shared memory is no network, but loopback is one. With this among the hints, the tcp provider of 2.6
+            // would name no interface.
+            let usable = usable.filter(|info| {
+                (FI_SOCKADDR..=FI_SOCKADDR_IN6).contains(&info.addr_format)
+                    || info.caps & (FI_LOCAL_COMM | FI_REMOTE_COMM) != FI_LOCAL_COMM
+            });
             let found = usable.filter_map(|info| Self::copy(library, info)).collect();
             (library.freeinfo)(first);
             found
