@@ -97,7 +97,8 @@ impl Schedule {
         buffer: impl Fn(&Self, Span) -> UserBuf,
     ) -> std::result::Result<(), Miss> {
         let mut steps = self.plan.steps()[self.next..].iter();
-        while let Some(step) = steps.next() {
+        // With no request under way, there is nothing to wait for.
+        while let Some(step) = steps.find(|step| !matches!(step, Step::Wait)) {
             if let Err(miss) = self.try_step(
                 p2p,
                 envelope,
