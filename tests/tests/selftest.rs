@@ -64,7 +64,7 @@ fn one_host_passes_with_no_other_program_at_hand_and_leaves_no_file() {
     for words in ["HAWSER_TRANSPORTS=shm,tcp\n", "2 of 2 ranks used CUDA memory", "4 MiB within a host"] {
         assert!(text.contains(words), "{words}: {text}");
     }
-    assert!(text.ends_with("Verdict: passed. Not checked: adapters, speed.\n"), "{text}");
+    assert!(text.ends_with("Verdict: passed. Not checked: adapters, speed, datagrams.\n"), "{text}");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 
