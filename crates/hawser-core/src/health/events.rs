@@ -20,6 +20,8 @@ use crate::{Engine, News};
 
 /// Ranks notice one event within this time of each other, if they are talking at all.
 const SAME_EVENT_WITHIN: Duration = Duration::from_secs(5);
+/// Silence takes this long to notice, so one that is reported sooner after a link's return began before it.
+const LATE_VIEW_WITHIN: Duration = Duration::from_millis(250);
 /// A link that flaps for a week must not fill memory, or the summary.
 const MAX_SUMMARY_LINES: usize = 1000;
 /// In a job across two fabrics, half of all pairs of hosts have none in common.
@@ -57,6 +59,13 @@ struct HostPair {
 impl HostPair {
     /// Updates the state, and returns whether `change` is a new event and not another rank's view of a known one.
     fn is_new(&mut self, now: Duration, host: &str, change: &PathEvent) -> bool {
+        if let Some((at, reporter, PathEvent::FailedBack { to })) = &self.last
+            && matches!(change, PathEvent::FailedOver { from, .. } if from == to)
+            && reporter != host
+            && now - *at < LATE_VIEW_WITHIN
+        {
+            return false;
+        }
         let is_duplicate = self.last.as_ref().is_some_and(|(at, reporter, told)| {
             now - *at < SAME_EVENT_WITHIN
                 && match (told, change) {
@@ -339,6 +348,18 @@ mod tests {
         assert_eq!(told, [0, 3, 5, 7]);
         assert!(summary.starts_with("hawser: the job outlived 4 link events"), "{summary}");
         assert!(summary.contains("Z, at 2.0 s: a cannot reach c over x (silence); traffic moved to y.\n"));
+    }
+
+    #[test]
+    fn a_short_cut_is_told_once_though_one_end_notices_it_after_the_other_has_returned() {
+        let (told, _) = told(&[
+            (1, "a", "b", moved("x", "y")),
+            (2, "a", "b", returned("x")),
+            (2, "b", "a", moved("x", "y")),
+            (2, "b", "a", returned("x")),
+            (3, "b", "a", moved("x", "y")),
+        ]);
+        assert_eq!(told, [0, 1, 4]);
     }
 
     #[test]
