@@ -128,6 +128,19 @@ fn a_path_is_slow_beside_the_others_and_its_sender_is_not_late() {
 }
 
 #[test]
+fn tiny_messages_are_named_though_the_language_takes_longer_to_make_the_calls_than_they_do() {
+    let profiles = |messages: u64| {
+        let mut profiles = ring(&[85, 85]);
+        for site in profiles.iter_mut().flat_map(|profile| &mut profile.sites) {
+            (site.class, site.messages, site.small_messages) = (Class::Send, messages, messages);
+        }
+        profiles
+    };
+    assert_eq!(found(profiles(RUN_NS / 1000)), ["tiny-messages "]);
+    assert_eq!(found(profiles(RUN_NS / 20_000)), [""; 0]);
+}
+
+#[test]
 fn names_from_the_job_stay_text() {
     let hostile = "<script>\"'&\x1b[2J\u{202e}";
     let mut profiles = ring(&[10, 100]);

@@ -25,6 +25,9 @@ const SLOWER_THAN_MOST: f64 = 4.0;
 /// Messages are too many from this number for each rank, with less work than this between them.
 const MANY_MESSAGES: f64 = 5000.0;
 const LITTLE_WORK_SECONDS: f64 = 50e-6;
+/// With less than this between messages, the program does little but make the calls, which in Python takes longer than
+/// the messages do.
+const MERE_CALLING_SECONDS: f64 = 5e-6;
 /// How many of a kind a finding lists.
 const LISTED: usize = 5;
 /// How many ranks are named at each end of a long chain of waits.
@@ -293,10 +296,11 @@ fn tiny_messages(job: &Job, blame: &Blame) -> Option<Finding> {
         (share.min(1.0) - held.map_or(0.0, |held| held.loss)).max(0.0)
     };
     let cost = job.ranks.iter().zip(&blame.held).map(own_cost).sum::<f64>() / job.ranks.len() as f64;
-    (small >= MANY_MESSAGES && work <= LITTLE_WORK_SECONDS && cost >= 1.5 * MUCH).then(|| {
+    let with_calling = cost + if work <= MERE_CALLING_SECONDS { work * small / job.seconds } else { 0.0 };
+    (small >= MANY_MESSAGES && work <= LITTLE_WORK_SECONDS && with_calling >= 1.5 * MUCH).then(|| {
         let summary = format!(
-            "There are many tiny messages. A rank sends {small:.0} of at most {SMALL_BYTES} bytes, and they take {} of the run.",
-            percent(cost)
+            "There are many tiny messages. A rank sends {small:.0} of at most {SMALL_BYTES} bytes, and making them takes {} of the run.",
+            percent(with_calling)
         );
         let evidence = format!("each costs {}, with {} of work between them", seconds(cost * job.seconds / small), seconds(work));
         let advice = ["Send fewer and larger messages: the call sites show where. A faster network would not help much."];
