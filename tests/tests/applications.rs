@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::Mutex;
 
-use hawser_tests::{Outcome, Scratch, have, mpirun};
+use hawser_tests::{Abi, Outcome, Scratch, compile_with, have, mpirun};
 
 const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 
@@ -125,7 +125,8 @@ fn scalapack_passes_its_tests_of_lu_factorization() {
     if have("ScaLAPACK", &[&program]) {
         let scratch = Scratch::default();
         scratch.file("LU.dat", fs::read(format!("{folder}/LU.dat")).unwrap());
-        let outcome = run(4, "shm", &scratch, &[&program]);
+        let mend = compile_with("engine/pdlacon", Abi::Standard, &["-shared", "-fPIC", "-Wl,--as-needed"]);
+        let outcome = run(4, "shm", &scratch, &["-x", &format!("LD_PRELOAD={}", mend.display()), &program]);
         for line in [" 240 tests completed and passed", " 0 tests completed and failed"] {
             assert!(outcome.stdout.contains(line), "{}", outcome.transcript);
         }

@@ -5,7 +5,7 @@ use std::fs;
 
 use hawser_tests::{Abi, Job, Scratch, cannot_run, compile, have, mpirun, prefix, repository};
 
-/// The most instructions for one operation on 8 bytes, the caller's loop included: a fifth above today's.
+/// The most instructions for one operation on 8 bytes, the caller's loop included: at most a fifth above today's.
 const BUDGETS: [(&str, u64); 9] = [
     ("allreduce", 590),
     ("fetch", 295),
