@@ -151,8 +151,7 @@ impl Offering {
             // Shared memory is no network, but loopback is one. With this among the hints, the tcp provider of 2.6
             // would name no interface.
             let usable = usable.filter(|info| {
-                (FI_SOCKADDR..=FI_SOCKADDR_IN6).contains(&info.addr_format)
-                    || info.caps & (FI_LOCAL_COMM | FI_REMOTE_COMM) != FI_LOCAL_COMM
+                uses_ip(info) || info.caps & (FI_LOCAL_COMM | FI_REMOTE_COMM) != FI_LOCAL_COMM
             });
             let found = usable.filter_map(|info| Self::copy(library, info)).collect();
             (library.freeinfo)(first);
@@ -166,8 +165,7 @@ impl Offering {
         // SAFETY: as the caller promises, so it has all its parts, and an address of that length.
         unsafe {
             let info = (library.dupinfo)(info).as_mut()?;
-            let is_ip =
-                (FI_SOCKADDR..=FI_SOCKADDR_IN6).contains(&info.addr_format) && !info.src_addr.is_null();
+            let is_ip = uses_ip(info) && !info.src_addr.is_null();
             let ip = is_ip.then(|| ip_of(std::slice::from_raw_parts(info.src_addr.cast(), info.src_addrlen)));
             let device = text((*info.domain_attr).name).trim_end_matches("-rdm").into();
             Some(Self {
@@ -183,6 +181,10 @@ impl Offering {
     pub fn is_hardware(&self) -> bool {
         HARDWARE_PROVIDERS.contains(&self.provider.as_str())
     }
+}
+
+fn uses_ip(info: &fi_info) -> bool {
+    (FI_SOCKADDR..=FI_SOCKADDR_IN6).contains(&info.addr_format)
 }
 
 fn ip_of(socket_address: &[u8]) -> Option<IpAddr> {
