@@ -1,5 +1,7 @@
 //! Events for the user. Every rank raises its own, and the runtime aggregates them.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 /// A failover, or its end. Routes are named as this host knows them: `mlx5_0:1`, or `eth0 (TCP)`.
@@ -15,8 +17,8 @@ pub enum PathEvent {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
-    /// Something happened between this host and another.
-    Link { far_host: String, change: PathEvent },
+    /// Something happened between this host and another. A fault began `age` before it was noticed.
+    Link { far_host: String, change: PathEvent, age: Duration },
     /// Both hosts have live RDMA ports, but no two can talk, so TCP is used.
     Unpaired { far_host: String, reason: String },
     /// A limit or a setting of this host slows the job. The text does not name the host, so that the notices of

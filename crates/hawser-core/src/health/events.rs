@@ -20,8 +20,6 @@ use crate::{Engine, News};
 
 /// Ranks notice one event within this time of each other, if they are talking at all.
 const SAME_EVENT_WITHIN: Duration = Duration::from_secs(5);
-/// Silence takes this long to notice, so one that is reported sooner after a link's return began before it.
-const LATE_VIEW_WITHIN: Duration = Duration::from_millis(250);
 /// A link that flaps for a week must not fill memory, or the summary.
 const MAX_SUMMARY_LINES: usize = 1000;
 /// In a job across two fabrics, half of all pairs of hosts have none in common.
@@ -33,7 +31,7 @@ const MAX_UNRECEIVED_LINES: usize = 20;
 /// What one rank passes to another.
 #[derive(Serialize, Deserialize)]
 enum Message {
-    Notice { host: String, notice: Notice },
+    Notice { host: String, notice: Notice, seen: SystemTime },
     Unreceived { rank: u32, count: usize, first: Vec<String> },
     Ping { from: u32 },
     Pong,
@@ -52,35 +50,41 @@ struct HostPair {
     /// Devices that traffic has left, by name: hosts of one cluster are cabled alike.
     down: FxHashSet<String>,
     unreachable: bool,
-    /// The last event that was passed on: when, from which host, and what.
-    last: Option<(Duration, String, PathEvent)>,
+    last: Option<Told>,
+}
+
+/// An event that was passed on.
+struct Told {
+    at: Duration,
+    reporter: String,
+    began: SystemTime,
+    change: PathEvent,
 }
 
 impl HostPair {
     /// Updates the state, and returns whether `change` is a new event and not another rank's view of a known one.
-    fn is_new(&mut self, now: Duration, host: &str, change: &PathEvent) -> bool {
-        if let Some((at, reporter, PathEvent::FailedBack { to })) = &self.last
-            && matches!(change, PathEvent::FailedOver { from, .. } if from == to)
-            && reporter != host
-            && now - *at < LATE_VIEW_WITHIN
-        {
-            return false;
-        }
-        let is_duplicate = self.last.as_ref().is_some_and(|(at, reporter, told)| {
-            now - *at < SAME_EVENT_WITHIN
-                && match (told, change) {
-                    // The other end may have other names for the same two links.
-                    (PathEvent::FailedOver { from: a, to, .. }, PathEvent::FailedOver { from: b, .. }) => {
-                        a == b || (reporter != host && to != b)
-                    }
-                    (PathEvent::FailedBack { to: a }, PathEvent::FailedBack { to: b }) => {
-                        a == b || reporter != host
-                    }
-                    (PathEvent::FailedOver { from: a, .. }, PathEvent::Unreachable { from: b, .. }) => a == b,
-                    _ => false,
-                }
+    /// Only recent events are compared, so hosts whose clocks differ lose no later ones.
+    fn is_new(&mut self, now: Duration, host: &str, change: &PathEvent, began: SystemTime) -> bool {
+        let recent = self.last.as_ref().filter(|told| now - told.at < SAME_EVENT_WITHIN);
+        let is_duplicate = recent.is_some_and(|told| match (&told.change, change) {
+            // The other end may have other names for the same two links.
+            (PathEvent::FailedOver { from: a, to, .. }, PathEvent::FailedOver { from: b, .. }) => {
+                a == b || (told.reporter != host && to != b)
+            }
+            (PathEvent::FailedBack { to: a }, PathEvent::FailedBack { to: b }) => {
+                a == b || told.reporter != host
+            }
+            (PathEvent::FailedOver { from: a, .. }, PathEvent::Unreachable { from: b, .. }) => a == b,
+            _ => false,
         });
+        // After a short cut, one rank can be back on the link before another has noticed its stall.
+        let is_over = |device: &String| {
+            recent.is_some_and(|told| {
+                began < told.began && matches!(&told.change, PathEvent::FailedBack { to } if to == device)
+            })
+        };
         let changed = match change {
+            PathEvent::FailedOver { from, .. } if is_over(from) => false,
             PathEvent::FailedOver { from, to, .. } => {
                 let fresh = self.down.insert(from.clone());
                 self.down.remove(to);
@@ -91,7 +95,7 @@ impl HostPair {
             PathEvent::Unreachable { .. } => !std::mem::replace(&mut self.unreachable, true),
         };
         if changed && !is_duplicate {
-            self.last = Some((now, host.into(), change.clone()));
+            self.last = Some(Told { at: now, reporter: host.into(), began, change: change.clone() });
         }
         changed && !is_duplicate
     }
@@ -150,11 +154,11 @@ impl EventAggregator {
     pub fn pass_on(&mut self, news: Vec<News>, engine: &mut Engine) {
         self.link_changes += super::link_changes::publish(&news);
         for item in news {
-            let (host, notice) = match item {
-                News::Own(notice) => (self.host.clone(), notice),
+            let (host, notice, seen) = match item {
+                News::Own(notice) => (self.host.clone(), notice, SystemTime::now()),
                 News::Relayed(bytes) => {
                     match postcard::from_bytes(&bytes).expect("the peer's notice is well formed") {
-                        Message::Notice { host, notice } => (host, notice),
+                        Message::Notice { host, notice, seen } => (host, notice, seen),
                         Message::Unreceived { rank, count, first } => {
                             self.note_unreceived(rank, count, first);
                             continue;
@@ -171,9 +175,9 @@ impl EventAggregator {
                     }
                 }
             };
-            let Some(line) = self.record(self.start.elapsed(), &host, &notice) else { continue };
+            let Some(line) = self.record(self.start.elapsed(), &host, &notice, seen) else { continue };
             match self.upstream {
-                Some(peer) => engine.p2p.relay(peer, Message::Notice { host, notice }.encode()),
+                Some(peer) => engine.p2p.relay(peer, Message::Notice { host, notice, seen }.encode()),
                 None => hawser_sys::process::tell_user(&line),
             }
         }
@@ -215,21 +219,21 @@ impl EventAggregator {
     }
 
     /// Records a notice. Returns the message for the user, unless it is a duplicate.
-    fn record(&mut self, now: Duration, host: &str, notice: &Notice) -> Option<String> {
-        let (far_host, change) = match notice {
+    fn record(&mut self, now: Duration, host: &str, notice: &Notice, seen: SystemTime) -> Option<String> {
+        let (far_host, change, began) = match notice {
             Notice::Limit(text) => {
                 return self.limits.insert(text.clone()).then(|| format!("hawser: on {host}, {text}\n"));
             }
             Notice::Unpaired { far_host, reason } => return self.record_unpaired(host, far_host, reason),
-            Notice::Link { far_host, change } => (far_host, change),
+            Notice::Link { far_host, change, age } => (far_host, change, seen - *age),
         };
         if let Some(log) = self.log.as_mut().filter(|_| host == self.host)
-            && self.own_view.entry(far_host.clone()).or_default().is_new(now, host, change)
+            && self.own_view.entry(far_host.clone()).or_default().is_new(now, host, change, began)
         {
             log.add(host, far_host, change);
         }
         let key = [host.min(far_host), host.max(far_host)].map(String::from);
-        if !self.pairs.entry(key).or_default().is_new(now, host, change) {
+        if !self.pairs.entry(key).or_default().is_new(now, host, change, began) {
             return None;
         }
         let (event, outlook) = match change {
@@ -321,14 +325,17 @@ mod tests {
         PathEvent::FailedBack { to: to.into() }
     }
 
-    /// Plays (second, near host, far host, change), and returns the indexes of those that were told.
+    /// Plays (second, near host, far host, change), and returns the indexes of those that were told. Each fault takes
+    /// half a second to notice.
     fn told(script: &[(u64, &str, &str, PathEvent)]) -> (Vec<usize>, String) {
         let mut events = EventAggregator::with("a", None, Duration::from_secs(120));
         let told = (0..script.len()).filter(|&index| {
             let (second, near, far, change) = script[index].clone();
-            events
-                .record(Duration::from_secs(second), near, &Notice::Link { far_host: far.into(), change })
-                .is_some()
+            let age =
+                Duration::from_millis(if matches!(change, PathEvent::FailedOver { .. }) { 500 } else { 0 });
+            let (now, notice) =
+                (Duration::from_secs(second), Notice::Link { far_host: far.into(), change, age });
+            events.record(now, near, &notice, SystemTime::UNIX_EPOCH + now).is_some()
         });
         (told.collect(), events.summary())
     }
@@ -351,15 +358,17 @@ mod tests {
     }
 
     #[test]
-    fn a_short_cut_is_told_once_though_one_end_notices_it_after_the_other_has_returned() {
-        let (told, _) = told(&[
-            (1, "a", "b", moved("x", "y")),
-            (2, "a", "b", returned("x")),
-            (2, "b", "a", moved("x", "y")),
-            (2, "b", "a", returned("x")),
-            (3, "b", "a", moved("x", "y")),
-        ]);
-        assert_eq!(told, [0, 1, 4]);
+    fn a_short_cut_is_told_once_though_a_rank_at_either_end_notices_it_after_another_has_returned() {
+        for (near, far) in [("a", "b"), ("b", "a")] {
+            let (told, _) = told(&[
+                (1, "a", "b", moved("x", "y")),
+                (2, "a", "b", returned("x")),
+                (2, near, far, moved("x", "y")),
+                (2, near, far, returned("x")),
+                (3, near, far, moved("x", "y")),
+            ]);
+            assert_eq!(told, [0, 1, 4]);
+        }
     }
 
     #[test]
@@ -370,6 +379,7 @@ mod tests {
                 Duration::ZERO,
                 near,
                 &Notice::Unpaired { far_host: far.into(), reason: "x".into() },
+                SystemTime::now(),
             )
         };
         assert!(told("a", "b").is_some() && told("b", "a").is_none());

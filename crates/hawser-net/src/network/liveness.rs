@@ -47,11 +47,11 @@ impl Network {
                 continue;
             }
             if link.is_waiting() {
-                self.check_liveness(peer, now);
+                self.check_liveness(peer, due, now);
                 self.state.links.enqueue(peer);
             } else if let Some(path) = &mut link.path {
                 path.stuck_checks = 0;
-                link.recovery.stall_score = link.recovery.stall_score.saturating_sub(1);
+                link.recovery.note_moving();
                 if std::mem::take(&mut path.is_stalled) {
                     self.resolve_alarm(peer, now);
                 }
@@ -70,7 +70,7 @@ impl Network {
         }
     }
 
-    fn check_liveness(&mut self, peer: Peer, now: Duration) {
+    fn check_liveness(&mut self, peer: Peer, due: Duration, now: Duration) {
         let link = self.state.links.entry(peer);
         let (Some(path), recovery) = (&mut link.path, &mut link.recovery) else { return };
         let rail = &mut self.rails[path.rail];
@@ -96,12 +96,13 @@ impl Network {
         }
         if matches!(status, PathStatus::Idle | PathStatus::Moving) {
             path.stuck_checks = 0;
-            recovery.stall_score = recovery.stall_score.saturating_sub(1);
+            recovery.note_moving();
             if std::mem::take(&mut path.is_stalled) {
                 self.resolve_alarm(peer, now);
             }
             return;
         }
+        recovery.note_stuck(due.saturating_sub(CHECK_EVERY));
         if path.is_stalled {
             return self.dial_if_due(peer, now);
         }

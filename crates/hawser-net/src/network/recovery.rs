@@ -62,6 +62,8 @@ pub(super) struct Recovery {
     pub incarnation: u32,
     /// The route that raised an alarm, until the link has a working path again.
     suspect: Option<Box<RouteFailure>>,
+    /// When the stall began that may raise an alarm, or has.
+    stuck_since: Option<Duration>,
     /// When to list the routes again, after an address has changed.
     list_routes_at: Option<Duration>,
     reported_unreachable: bool,
@@ -88,6 +90,15 @@ impl Recovery {
         outage.alarms += 1;
         outage.strikes.add(&failure.route);
         self.suspect.get_or_insert(Box::new(failure));
+    }
+
+    pub fn note_stuck(&mut self, since: Duration) {
+        self.stuck_since.get_or_insert(since);
+    }
+
+    pub fn note_moving(&mut self) {
+        self.stall_score = self.stall_score.saturating_sub(1);
+        self.stuck_since.take_if(|_| self.suspect.is_none());
     }
 
     pub fn seeks_better(&self) -> bool {
@@ -305,7 +316,8 @@ impl Network {
                 cause: cause.clone(),
                 to: in_use.to_string(),
             };
-            self.state.report(rank, change);
+            // It was dead when the dial began.
+            self.state.report(rank, change, LONGEST_ROUND);
         }
     }
 
@@ -386,7 +398,7 @@ impl Network {
         {
             let change =
                 PathEvent::Unreachable { from: route.to_string(), cause: cause.clone(), host_is_silent };
-            self.state.report(peer, change);
+            self.state.report(peer, change, Duration::ZERO);
         }
     }
 
@@ -401,21 +413,20 @@ impl Network {
             recovery.better.truncate(place);
         }
         let was_unreachable = std::mem::take(&mut recovery.reported_unreachable);
-        let change = match recovery.suspect.take().filter(|suspect| suspect.route != route) {
+        let stuck_for = recovery.stuck_since.take().map_or(Duration::ZERO, |since| now - since);
+        match recovery.suspect.take().filter(|suspect| suspect.route != route) {
             Some(failure) => {
                 self.health.mark_down(host, &failure.route, now);
                 recovery.stall_score = 0;
                 self.health.mark_reported(host, &failure.route);
-                PathEvent::FailedOver {
-                    from: failure.route.to_string(),
-                    cause: failure.cause,
-                    to: route.to_string(),
-                }
+                let (from, cause, to) = (failure.route.to_string(), failure.cause, route.to_string());
+                self.state.report(peer, PathEvent::FailedOver { from, cause, to }, stuck_for);
             }
-            None if was_left || was_unreachable => PathEvent::FailedBack { to: route.to_string() },
-            None => return,
-        };
-        self.state.report(peer, change);
+            None if was_left || was_unreachable => {
+                self.state.report(peer, PathEvent::FailedBack { to: route.to_string() }, Duration::ZERO)
+            }
+            None => {}
+        }
     }
 
     /// Closes a path that has reported an error, and dials if the link has work.
@@ -493,9 +504,9 @@ impl Network {
 }
 
 impl State {
-    fn report(&mut self, peer: Peer, change: PathEvent) {
+    fn report(&mut self, peer: Peer, change: PathEvent, age: Duration) {
         if let Some(far_host) = self.links.entry(peer).host.clone() {
-            self.notices.push(Notice::Link { far_host, change });
+            self.notices.push(Notice::Link { far_host, change, age });
         }
     }
 
