@@ -115,7 +115,7 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
         Suite::Start => ("An empty job", &[START_CASE][..]),
         Suite::BigStart => ("An empty job of 256 ranks", &[START_CASE, "memory"][..]),
         Suite::Rdma => ("Soft-RoCE", &["latency:8", "stream:8", "stream:1048576"][..]),
-        Suite::Ofi => ("libfabric's tcp provider on loopback", &["latency:8", "stream:1048576"][..]),
+        Suite::Ofi => ("libfabric's tcp provider", &["latency:8", "stream:1048576"][..]),
         Suite::Model => ("The model fabric", &MODEL_CASES[..]),
         Suite::Counts | Suite::SlowLinks => return cluster::run(suite, options).and(Ok(String::new())),
         Suite::Netpipe | Suite::Imb | Suite::Applications => {
@@ -145,7 +145,8 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
             command.arg(&page).arg(BATCHES_PER_TURN).args(cases);
         }
         if suite == Suite::Ofi {
-            command.envs([("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")]);
+            *command = runtimes::with_interface(command);
+            command.envs([("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "data0")]);
             command.envs(options.libfabric.iter().map(|folder| ("LD_LIBRARY_PATH", folder)));
         }
         command.stdin(Stdio::null());

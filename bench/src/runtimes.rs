@@ -33,8 +33,8 @@ pub enum Suite {
     /// Two ranks over one rail of the model fabric's mlx5-ib, beside UCX's rc_verbs, with the adapters' counts for each
     /// operation. It needs root, and runs only when named.
     Model,
-    /// Two ranks over libfabric's tcp provider on loopback, beside Open MPI 5's and MPICH 5's ways to use it. It runs only
-    /// when named.
+    /// Two ranks over libfabric's tcp provider within one network namespace, beside Open MPI 5's and MPICH 5's ways to
+    /// use it. It needs root, and runs only when named.
     Ofi,
     /// NetPIPE over shared memory, at every size, and a plot of it. This and the next two run only when named.
     Netpipe,
@@ -112,6 +112,15 @@ pub fn in_lab(lab: &Path, command: &Command) -> Result<Command> {
     let mut remote = Command::new(lab);
     remote.args(["exec", "node0"]).arg(OsStr::from_bytes(&line));
     Ok(remote)
+}
+
+/// The same command, in a namespace of its own with one interface. Open MPI's libfabric path refuses loopback's.
+pub fn with_interface(command: &Command) -> Command {
+    const SET_UP: &str = "ip link add data0 type veth && ip address add 10.0.0.1/24 dev data0 && \
+                          for name in lo veth0 data0; do ip link set $name up; done && exec \"$@\"";
+    let mut isolated = Command::new("unshare");
+    isolated.args(["--net", "sh", "-c", SET_UP, "sh"]).arg(command.get_program()).args(command.get_args());
+    isolated
 }
 
 /// The same command, run on the first host of a model fabric of its own.
