@@ -133,8 +133,8 @@ fn the_tools_know_datagrams() {
 #[ignore = "it takes minutes: make model runs it"]
 fn eight_hosts_of_56_all_talk_over_one_queue_pair_a_port() {
     let Some(model) = Model::new(GROUP, 8, "mlx5-ib", &[]) else { return };
-    let job = model.mpirun(56).arg(compile("engine/all_pairs", Abi::Standard)).arg("1024");
-    assert_eq!(printed_over(&["ud", "rdma"], job.deadline(900)), "passed\n");
+    let job = model.mpirun(56).arg(compile("engine/all_pairs", Abi::Standard)).args(["1024", "redials"]);
+    assert_eq!(printed_over(&["ud", "rdma"], job.deadline(900)), "0 redials\npassed\n");
     let counts = model.counts();
     println!(
         "{} queue pairs, {} sends, {} dropped",

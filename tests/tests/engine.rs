@@ -104,6 +104,14 @@ fn idle_connections_are_closed_and_come_back_without_a_word() {
 }
 
 #[test]
+fn connections_that_come_back_are_counted() {
+    let job = job(8, "engine/all_pairs", "tcp").args(["8", "redials"]).env("HAWSER_CONNECTIONS", "2");
+    let outcome = job.run();
+    let (count, _) = outcome.healthy().split_once(" redials").unwrap();
+    assert!(count.parse::<u32>().unwrap() > 0);
+}
+
+#[test]
 fn the_report_names_each_path_once_with_its_bytes() {
     for (transports, path) in [("shm,rdma,tcp", "shm"), ("tcp", "tcp lo")] {
         let outcome = job(3, "engine/ring", transports).env("HAWSER_REPORT", "1").run();

@@ -136,6 +136,7 @@ struct State {
     transfers: Transfers,
     regions: Regions,
     usage: Vec<Usage>,
+    redials: u64,
     /// Paths that failed while their rail was being polled.
     failed: Vec<(Peer, io::Error)>,
     /// The transfers of closed paths whose fences are pending.
@@ -171,6 +172,7 @@ impl Network {
             regions: Regions::default(),
             transfers: Transfers::default(),
             usage: Vec::new(),
+            redials: 0,
             failed: Vec::new(),
             fencing: Vec::new(),
             busy: Vec::new(),
@@ -400,6 +402,10 @@ impl Network {
         let fd = self.wait_fd().expect("only a simulated network has no descriptor");
         let woken = poll(&mut [PollFd::new(&fd, PollFlags::IN)], Timespec::try_from(time).ok().as_ref());
         woken != Ok(0) || time < limit
+    }
+
+    pub fn redials(&self) -> u64 {
+        self.state.redials
     }
 
     pub fn usage(&self) -> Vec<Usage> {

@@ -15,6 +15,7 @@ use std::io;
 use std::time::Duration;
 
 use hawser_proto::Peer;
+use hawser_proto::frame::Seq;
 use rustc_hash::FxBuildHasher;
 
 use super::link::{Link, Path};
@@ -173,7 +174,10 @@ impl Network {
         } || peer.lane() > 0;
         let recovery = &mut link.recovery;
         match purpose {
-            Purpose::Connect { .. } => recovery.dialling = true,
+            Purpose::Connect { .. } => {
+                recovery.dialling = true;
+                self.state.redials += u64::from(link.channel.position() != [Seq(0); 2]);
+            }
             _ => recovery.improving = true,
         }
         recovery.incarnation = (recovery.incarnation / 2 + 1) * 2 + u32::from(self.state.me < peer.rank());

@@ -436,6 +436,11 @@ impl Transports {
         self.arrivals.wrapping_add(self.shm.as_ref().map_or(0, SharedMemory::frames_received))
     }
 
+    /// The dials for a path in place of one that had carried something, and was evicted or suspected.
+    pub fn redials(&self) -> u64 {
+        self.network.iter().map(Network::redials).sum()
+    }
+
     /// The bytes that each transport and device has carried from this rank.
     pub fn usage(&self) -> Vec<Usage> {
         let shm = self.shm.iter().flat_map(SharedMemory::usage);

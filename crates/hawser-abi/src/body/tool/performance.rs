@@ -25,7 +25,7 @@ fn bytes_by(mpi: &Mpi, transports: &[&str]) -> u64 {
 }
 
 #[rustfmt::skip]
-pub(super) static VARIABLES: [Variable; 5] = [
+pub(super) static VARIABLES: [Variable; 6] = [
     Variable { name: "shm_bytes_sent", is_counter: true, read: |mpi| bytes_by(mpi, &["shm"]),
         help: "Bytes that this rank has sent through shared memory." },
     Variable { name: "rdma_bytes_sent", is_counter: true, read: |mpi| bytes_by(mpi, &["rdma", "ud", "ofi"]),
@@ -36,6 +36,8 @@ pub(super) static VARIABLES: [Variable; 5] = [
         help: "How often this rank's traffic has left a path, returned to one, or found none." },
     Variable { name: "pending_requests", is_counter: false, read: |mpi| mpi.requests().pending_requests() as u64,
         help: "Operations of this rank that have started and not ended." },
+    Variable { name: "redials", is_counter: true, read: |mpi| mpi.transports().redials(),
+        help: "How often this rank has needed a new path to a peer that it had reached before." },
 ];
 
 impl Variable {
