@@ -98,6 +98,10 @@ pub fn build(
             .args(["-O2", "-Wall", "-Werror", "-o"])
             .arg(&program)
             .arg(source);
+        // Its wrapper records no path to its library.
+        if let Some(tree) = mpich_5.filter(|_| family == Family::MpichOfi) {
+            command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(tree.join("lib"));
+        }
         let status = command.status().with_context(|| format!("cannot run {}", compiler.display()))?;
         ensure!(status.success(), "the benchmark does not build with {name}");
         Ok(Runtime { name, family, launcher, program })
