@@ -33,6 +33,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const LATE_PROBE: Duration = Duration::from_millis(300);
 const CONGESTED_FOR: Duration = Duration::from_secs(10);
 pub(crate) const CONGESTED_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Where ranks wait seconds for a CPU, a late answer says nothing of the route. The adapter still gives a dead one up.
+const OVERLOADED_PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// So many rounds tell a route that loses packets from one that is only congested.
 pub(crate) const PROBES_TO_FIND_LOSS: usize = 32;
 /// Allows for one lost SYN.
@@ -227,7 +229,10 @@ impl Port {
         let (mut outcome, start) = (pin!(outcome), Instant::now());
         let mut answer = timeout(PROBE_TIMEOUT, &mut outcome).await;
         if answer.is_none() && self.is_congested() {
-            answer = timeout(CONGESTED_PROBE_TIMEOUT - PROBE_TIMEOUT, outcome).await;
+            answer = timeout(CONGESTED_PROBE_TIMEOUT - PROBE_TIMEOUT, &mut outcome).await;
+        }
+        if answer.is_none() && hawser_sys::limits::is_overloaded() {
+            answer = timeout(OVERLOADED_PROBE_TIMEOUT, outcome).await;
         }
         answer.flatten().ok_or_else(no_answer)??;
         if start.elapsed() >= LATE_PROBE {
