@@ -186,6 +186,28 @@ impl Cluster {
         self.on(host, "nft").args(["-f", "-"]).input(table).run().healthy();
     }
 
+    /// Changes a byte in one of every hundred TCP packets that `host` receives on `network`, in place of any
+    /// [filter](Self::filter). It is at each of `offsets` in the payload in turn. A virtual link checks no TCP checksum.
+    pub fn corrupt(&self, host: usize, network: &str, offsets: &[usize]) {
+        // Otherwise a packet is up to 64 KiB.
+        for sender in 0..self.hosts {
+            ip(&self.namespace(sender), &format!("link set {network} gso_max_segs 1"));
+        }
+        let mut rules = format!("iifname != {network} accept\nmeta l4proto != tcp accept\n");
+        // Short packets are counted apart, or those of long messages would take nearly every turn. Bare acknowledgements
+        // have 52 bytes.
+        for (lengths, most) in [("53-199", 147), ("200-65535", usize::MAX)] {
+            let offsets = Vec::from_iter(offsets.iter().filter(|&&offset| offset < most));
+            let period = 100 * offsets.len().max(1);
+            rules += &format!("meta length {lengths} meta mark set numgen inc mod {period} offset 1\n");
+            for (turn, offset) in offsets.into_iter().enumerate() {
+                let (mark, byte) = (100 * (turn + 1), format!("@ih,{},8", 8 * offset));
+                rules += &format!("meta length {lengths} meta mark {mark} {byte} set 0xa5\n");
+            }
+        }
+        self.filter(host, &rules);
+    }
+
     /// Ends either kind of cut.
     pub fn heal(&self, host: usize, network: &str) {
         ip(&self.switch(), &format!("link set {network}-{host} master {network}"));

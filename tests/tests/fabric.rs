@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
-use hawser_tests::{Cluster, Cut, Job, Outcome, Scratch, Slurm, prefix, tool};
+use hawser_tests::{Cluster, Cut, Job, Outcome, Scratch, Slurm, have, prefix, tool};
 use serde_json::{Value, json};
 
 const GROUP: &str = "the doctor between namespaces";
@@ -301,6 +301,14 @@ fn doctor_names_the_one_interface_whose_link_is_silently_cut() {
     cluster.cut(1, "data1", Cut::Silent);
     let doctor = hawser_in(&cluster, "doctor node[0-2] --json").env("HAWSER_DEVICES", "^data0");
     assert_eq!(findings(&doctor.deadline(120).run()), ["tcp-wrong-interface at node1 data1"]);
+}
+
+#[test]
+fn doctor_names_the_one_interface_whose_link_changes_bytes() {
+    let Some(cluster) = have(GROUP, &["nft"]).then(|| Cluster::new(GROUP, 3)).flatten() else { return };
+    cluster.corrupt(1, "data1", &[800]);
+    let doctor = hawser_in(&cluster, "doctor node[0-2] --json").env("HAWSER_DEVICES", "^data0");
+    assert_eq!(findings(&doctor.deadline(120).run()), ["link-corruption at node1 data1"]);
 }
 
 #[test]

@@ -16,11 +16,12 @@ const DIALLED: usize = NETWORKS.len() + 1;
 const DEADLINE: Duration = Duration::from_secs(30);
 /// Longer than it takes to give up on a silent host, with `HAWSER_PATIENCE=1`.
 const BEYOND_PATIENCE: Duration = Duration::from_secs(8);
+const PRELUDE: &str =
+    r#"go() { until [ -e "$0/go" ]; do sleep 0.02; done; }; echo "ready $(hostname) $PPID""#;
 
 /// Runs `script` as one rank on each host. Its `go` waits for [`go`], and `$0` is a folder.
 fn shell(cluster: &Cluster, scratch: &Scratch, script: &str) -> Job {
-    let prelude = r#"go() { until [ -e "$0/go" ]; do sleep 0.02; done; }; echo "ready $(hostname) $PPID""#;
-    cluster.mpirun(1).args(["bash", "-c", &format!("{prelude}\n{script}")]).arg(scratch.path())
+    cluster.mpirun(1).args(["bash", "-c", &format!("{PRELUDE}\n{script}")]).arg(scratch.path())
 }
 
 fn go(scratch: &Scratch) {
@@ -108,6 +109,26 @@ fn a_healthy_job_is_silent_and_its_interface_options_reach_every_host() {
     let script = "echo $(hostname) $OMPI_MCA_btl_tcp_if_include $OMPI_MCA_btl_tcp_if_exclude";
     let outcome = cluster.mpirun(1).args(options).args(["sh", "-c", script]).run();
     assert_eq!(outcome.sorted_lines(), [0, 1, 2].map(|host| format!("node{host} data0,10.77.2.0/24 lo")));
+}
+
+#[test]
+fn input_and_output_arrive_unchanged_over_a_network_that_changes_bytes() {
+    for (receiver, sender) in [(0, 1), (1, 0)] {
+        let Some(cluster) = have(GROUP, &["nft"]).then(|| Cluster::new(GROUP, 2)).flatten() else { return };
+        let (scratch, (input, mut feed)) = (Scratch::default(), std::io::pipe().unwrap());
+        let script = "go; if [ $(hostname) = node1 ]; then cat; fi";
+        let job = cluster.mpirun(1).args(["--stdin", "1", "bash", "-c", &format!("{PRELUDE}\n{script}")]);
+        let job = start(&cluster, job.arg(scratch.path()).stdin(input).deadline(120));
+        cluster.corrupt(receiver, "mgmt", &[800]);
+        go(&scratch);
+        let lines = String::from_iter((1..=100_000).map(|line| format!("{line}\n")));
+        let feeder = std::thread::spawn(move || feed.write_all(lines.as_bytes()));
+        let outcome = finish(job);
+        expect_numbers(outcome.succeeded(), 100_000);
+        feeder.join().unwrap().unwrap();
+        let told = format!("node{receiver} received damaged control traffic from node{sender} over ");
+        assert!(outcome.stderr.contains(&told), "{}", outcome.stderr);
+    }
 }
 
 #[test]

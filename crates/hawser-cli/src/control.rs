@@ -32,7 +32,7 @@ pub const UNHEARD: u8 = 86;
 pub const WHOLE_JOB: u32 = u32::MAX;
 
 /// Raised with every change to the messages below, or to how they travel.
-const REVISION: u32 = 11;
+const REVISION: u32 = 12;
 
 pub fn protocol_version() -> String {
     format!("{} ({}.{REVISION})", crate::VERSION, hawser_boot::wire::VERSION)
@@ -86,9 +86,14 @@ pub enum ToDaemon {
 
 #[derive(Serialize, Deserialize)]
 pub enum ToMpirun {
-    Ready { topology: Topology, cpus: u32 },
+    Ready {
+        topology: Topology,
+        cpus: u32,
+    },
     Routes(ListenAddress),
     Batch(Batch),
+    /// The path of that name has changed bytes on their way to the daemon.
+    Damaged(String),
     Done,
 }
 

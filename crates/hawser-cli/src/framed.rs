@@ -1,11 +1,15 @@
 //! Messages over a socket or a pair of pipes, in the frames of [`hawser_boot::wire`]. Only `receive` blocks.
+//!
+//! Between hosts, each frame follows the checksums of its header and of its body. The header has its own, so that a
+//! damaged length is never waited for.
 
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hawser_boot::wire::{self, HEADER_BYTES};
+use hawser_proto::checksum::{DAMAGED, crc};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio, read, write};
 use serde::Serialize;
@@ -14,6 +18,16 @@ use serde::de::DeserializeOwned;
 use crate::poller::{Poller, is_due};
 
 const READ_BYTES: usize = 32 << 10;
+const SUMS_BYTES: usize = 2 * size_of::<u32>();
+
+fn damaged() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, DAMAGED)
+}
+
+/// Whether that error of [`Framed::take`] means a wrong checksum.
+pub fn is_damage(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::InvalidData
+}
 
 pub struct Framed {
     input: OwnedFd,
@@ -50,6 +64,11 @@ impl Framed {
         self.max_frame_bytes = max_frame_bytes;
     }
 
+    /// From the next message on, in both directions. The other end must start at the same point.
+    pub fn start_checksums(&mut self) {
+        self.decoder.has_checksums = true;
+    }
+
     fn output(&self) -> BorrowedFd<'_> {
         self.output.as_ref().unwrap_or(&self.input).as_fd()
     }
@@ -75,7 +94,12 @@ impl Framed {
 
     /// Queues `message` for the next [`Framed::flush`].
     pub fn send(&mut self, message: &impl Serialize) {
-        self.unsent.extend(wire::frame(message));
+        let frame = wire::frame(message);
+        if self.decoder.has_checksums {
+            let (header, body) = frame.split_at(HEADER_BYTES);
+            self.unsent.extend([header, body].map(|part| crc(part).to_le_bytes()).as_flattened());
+        }
+        self.unsent.extend(frame);
     }
 
     pub fn flush(&mut self) {
@@ -134,7 +158,12 @@ impl Framed {
 
     /// The next message, if all of it has been read.
     pub fn take<Message: DeserializeOwned>(&mut self) -> io::Result<Option<Message>> {
-        self.decoder.take(self.max_frame_bytes)
+        let message = self.decoder.take(self.max_frame_bytes);
+        if message.as_ref().is_err_and(is_damage) {
+            // Closing then resets a connection. An orderly end would be taken for our death.
+            _ = rustix::net::sockopt::set_socket_linger(&self.input, Some(Duration::ZERO));
+        }
+        message
     }
 
     /// Waits for the next message. `None` if the other end closes, or `deadline` passes.
@@ -163,6 +192,7 @@ pub struct Decoder {
     received: Vec<u8>,
     /// How much of `received` has been handed out.
     consumed: usize,
+    has_checksums: bool,
 }
 
 impl Decoder {
@@ -180,15 +210,57 @@ impl Decoder {
     }
 
     pub fn take<Message: DeserializeOwned>(&mut self, max_bytes: usize) -> io::Result<Option<Message>> {
-        let Some((header, rest)) = self.received[self.consumed..].split_first_chunk() else {
+        let sums_bytes = if self.has_checksums { SUMS_BYTES } else { 0 };
+        let Some((sums, frame)) = self.received[self.consumed..].split_at_checked(sums_bytes) else {
             return Ok(None);
         };
+        let Some((header, rest)) = frame.split_first_chunk::<HEADER_BYTES>() else { return Ok(None) };
+        let mut sums = sums.chunks(size_of::<u32>());
+        let mut check = |part: &[u8]| {
+            sums.next().is_none_or(|sum| sum == crc(part).to_le_bytes()).then_some(()).ok_or_else(damaged)
+        };
+        check(header)?;
         let length = wire::body_length(*header);
         if length > max_bytes {
             return Err(io::Error::other(format!("a message of {length} bytes is over the limit")));
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
-        self.consumed += HEADER_BYTES + length;
+        check(body)?;
+        self.consumed += sums_bytes + HEADER_BYTES + length;
         wire::decode(body).map(Some)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_change_to_any_byte_is_found_with_no_further_input() {
+        let pair = || {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let mut wire = Framed::new(ours.into(), None, usize::MAX).unwrap();
+            wire.start_checksums();
+            (wire, theirs)
+        };
+        let ((mut sender, mut tap), mut sent) = (pair(), Vec::new());
+        sender.send(&"a rank's output");
+        sender.hang_up();
+        tap.read_to_end(&mut sent).unwrap();
+        let take = |bytes: &[u8]| {
+            let (mut receiver, mut feed) = pair();
+            feed.write_all(bytes).unwrap();
+            receiver.fill();
+            receiver.take::<String>()
+        };
+        assert_eq!(take(&sent).unwrap().unwrap(), "a rank's output");
+        for at in 0..sent.len() {
+            let mut changed = sent.clone();
+            changed[at] ^= 0x20;
+            assert!(take(&changed).is_err_and(|error| is_damage(&error)), "byte {at}");
+        }
     }
 }

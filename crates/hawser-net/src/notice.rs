@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// A failover, or its end. Routes are named as this host knows them: `mlx5_0:1`, or `eth0 (TCP)`.
+/// A failover, its end, or damage. Routes are named as this host knows them: `mlx5_0:1`, or `eth0 (TCP)`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PathEvent {
     /// Traffic has left a failed device for another path.
@@ -13,6 +13,8 @@ pub enum PathEvent {
     FailedBack { to: String },
     /// No path works, and all are being tried.
     Unreachable { from: String, cause: String, host_is_silent: bool },
+    /// The route has changed bytes for the first time, and they are sent again.
+    Damaged { over: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -203,6 +203,9 @@ pub(crate) trait Events {
     /// The path has failed. [`Rail::close`] follows.
     fn failed(&mut self, peer: Peer, cause: io::Error);
 
+    /// The rail has dropped a packet of the path over a wrong checksum.
+    fn damaged(&mut self, _peer: Peer) {}
+
     /// Every fence that was pending on this rail for `peer` has finished.
     fn fenced(&mut self, _peer: Peer) {}
 
@@ -306,6 +309,16 @@ pub(crate) trait Connector: Send {
 
     fn is_of_other_job(&self, _peer: Peer) -> bool {
         false
+    }
+
+    /// Whether what this end sends over the route gets checksums.
+    fn wants_checksums(&self, route: &Route) -> bool {
+        !route.is_rdma()
+    }
+
+    /// Known soon after the peer's first path, even if the peer has made that.
+    fn host_of(&self, _peer: Peer) -> Option<String> {
+        None
     }
 
     /// How far the route's local port is from a GPU, for comparison with other routes.

@@ -21,6 +21,11 @@ const LONGEST_HOLD: Duration = Duration::from_secs(10);
 /// For ports of different names that have never reached each other. On isolated rails, most pairs never will.
 const LONGEST_HOLD_OF_GUESS: Duration = Duration::from_secs(300);
 
+/// A link that damages so many frames, each within `SHUNNED_FOR` of the last, is left for that long. A dial cannot
+/// tell whether it has healed, since it passes most handshakes all along.
+const DAMAGE_LIMIT: u32 = 3;
+const SHUNNED_FOR: Duration = Duration::from_secs(600);
+
 /// The kinds of rail that have no connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Datagrams {
@@ -72,6 +77,14 @@ impl Route {
         match self {
             Self::Rdma { port, .. } | Self::Datagrams { port, .. } => Some(port),
             Self::Tcp { .. } => None,
+        }
+    }
+
+    /// Whether both leave through one port, or are TCP to one address.
+    fn shares_link(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Tcp { to, .. }, Self::Tcp { to: other, .. }) => to == other,
+            _ => self.port() == other.port(),
         }
     }
 
@@ -152,6 +165,8 @@ pub(crate) enum Purpose {
     /// The path works but keeps stalling. Any other route will do that is up, or is down and `due` for a retry.
     /// Of those that are down, the one that has flapped least goes first.
     LeaveSlow { from: Route, due: Vec<Route> },
+    /// The same, for a path that keeps changing bytes.
+    LeaveDamaging { from: Route, due: Vec<Route> },
     /// The path works, but these routes are better. With none, the dial only lists the routes.
     Failback { to: Vec<Route> },
     /// The path is of datagrams, and is busy. Any reliable connection will do whose route is up, or is `due` for a retry.
@@ -185,7 +200,7 @@ impl Dial {
             Purpose::Connect { suspect, strikes } => order.sort_by_cached_key(|&index| {
                 (strikes.against(&routes[index]), down(index), suspect.as_ref() != Some(&routes[index]))
             }),
-            Purpose::LeaveSlow { from, due } => {
+            Purpose::LeaveSlow { from, due } | Purpose::LeaveDamaging { from, due } => {
                 order.retain(|&index| {
                     routes[index] != *from && (!down(index) || due.contains(&routes[index]))
                 });
@@ -224,24 +239,75 @@ impl Record {
     }
 }
 
+/// Stands for all routes that share its link. Otherwise traffic could move from a port's datagrams, which have our
+/// checksums, to its connections, which may not.
+struct DamageRecord {
+    route: Route,
+    count: u32,
+    latest: Duration,
+}
+
 /// The routes that have ever failed, by host. Clones share the records.
 #[derive(Clone, Default)]
 pub(crate) struct RouteHealth {
     records: Arc<Mutex<FxHashMap<String, Vec<Record>>>>,
+    damage: Arc<Mutex<FxHashMap<String, Vec<DamageRecord>>>>,
     /// For `hawser selftest`: the local devices of these count as down, and are not retried.
     pub barred: Arc<Vec<Route>>,
 }
 
 impl RouteHealth {
     pub fn is_down(&self, host: &str, route: &Route) -> bool {
-        self.is_barred(route) || self.with(host, route, |record| record.up_since.is_none()).unwrap_or(false)
+        self.is_barred(route)
+            || self.is_shunned(host, route)
+            || self.with(host, route, |record| record.up_since.is_none()).unwrap_or(false)
     }
 
     fn is_barred(&self, route: &Route) -> bool {
-        self.barred.iter().any(|barred| match (barred, route) {
-            (Route::Tcp { to: barred, .. }, Route::Tcp { to, .. }) => barred == to,
-            _ => barred.port() == route.port(),
-        })
+        self.barred.iter().any(|barred| barred.shares_link(route))
+    }
+
+    /// Counts a damaged frame. Returns whether it is the first on that link.
+    pub fn note_damage(&self, host: &str, route: &Route, now: Duration) -> bool {
+        self.forgive_old_damage(host, route, now);
+        let known = self.with_damage(host, route, |record| {
+            (record.count, record.latest) = (record.count.saturating_add(1), now)
+        });
+        if known.is_none() {
+            let record = DamageRecord { route: route.clone(), count: 1, latest: now };
+            self.damage_table().entry(host.into()).or_default().push(record);
+        }
+        known.is_none()
+    }
+
+    /// Whether the route's link keeps changing bytes. It then counts as down, however well it connects.
+    pub fn is_shunned(&self, host: &str, route: &Route) -> bool {
+        self.with_damage(host, route, |record| record.count >= DAMAGE_LIMIT).unwrap_or(false)
+    }
+
+    fn forgive_old_damage(&self, host: &str, route: &Route, now: Duration) {
+        self.with_damage(host, route, |record| {
+            if now >= record.latest + SHUNNED_FOR {
+                record.count = 0;
+            }
+        });
+    }
+
+    fn with_damage<T>(
+        &self,
+        host: &str,
+        route: &Route,
+        action: impl FnOnce(&mut DamageRecord) -> T,
+    ) -> Option<T> {
+        self.damage_table()
+            .get_mut(host)?
+            .iter_mut()
+            .find(|record| record.route.shares_link(route))
+            .map(action)
+    }
+
+    fn damage_table(&self) -> MutexGuard<'_, FxHashMap<String, Vec<DamageRecord>>> {
+        self.damage.lock().expect("no thread panics with the lock")
     }
 
     /// Marks the route as down. However many links report one failure, it counts once.
@@ -288,7 +354,7 @@ impl RouteHealth {
             record.is_guess = false;
             std::mem::take(&mut record.is_reported)
         };
-        self.with(host, route, update).unwrap_or(false)
+        !self.is_shunned(host, route) && self.with(host, route, update).unwrap_or(false)
     }
 
     /// The one failure that the user is told of when TCP is taken in place of RDMA. All ranks name the same route,
@@ -321,7 +387,10 @@ impl RouteHealth {
             }
             due || record.up_since.is_some()
         };
-        !self.is_barred(route) && self.with(host, route, claim).unwrap_or(true)
+        self.forgive_old_damage(host, route, now);
+        !self.is_barred(route)
+            && !self.is_shunned(host, route)
+            && self.with(host, route, claim).unwrap_or(true)
     }
 
     /// The routes that are down and due for a retry, each claimed as by [`Self::claim`].

@@ -13,7 +13,7 @@ use std::ops::DerefMut;
 
 use zerocopy::IntoBytes;
 
-use crate::frame::{HEADER_BYTES, Header, Kind, Seq, Violation};
+use crate::frame::{HEADER_BYTES, Header, Kind, Seq, Sums, Violation, seal};
 
 /// The memory that one peer's unacknowledged messages may hold.
 pub const WINDOW_BYTES: usize = 1 << 20;
@@ -83,6 +83,8 @@ pub struct Channel<B, S = Vec<u8>> {
     asked_until: Seq,
     /// Earlier paths have taken the frames before this one.
     replay_until: Seq,
+    /// The path wants checksums.
+    seals: bool,
 }
 
 impl<B, S> Default for Channel<B, S> {
@@ -103,6 +105,7 @@ impl<B, S> Default for Channel<B, S> {
             wants_ack: false,
             asked_until: Seq(0),
             replay_until: Seq(0),
+            seals: false,
         }
     }
 }
@@ -120,8 +123,12 @@ impl<B, S: Storage> Channel<B, S> {
             bulk: (frame.length() - frame.bytes.len()) as u32,
             seq: self.next_seq(),
             ack: self.expected,
+            sums: Sums::NONE,
         };
         frame.bytes[..HEADER_BYTES].copy_from_slice(header.as_bytes());
+        if self.seals {
+            seal(&mut frame.bytes);
+        }
         // This frame carries the acknowledgement that we owe, unless it has to wait behind unwritten ones.
         self.owes_ack &= !self.all_frames_written();
         self.retained.push_back(frame);
@@ -137,8 +144,19 @@ impl<B, S: Storage> Channel<B, S> {
         let ack_now = self.wants_ack && self.all_frames_written();
         if (self.owes_ack || ack_now) && self.offset == 0 && self.bare_left == 0 {
             let kind = if self.leaving { Kind::Close } else { Kind::Ack };
-            let header = Header { kind, ack_now, inline: 0, bulk: 0, seq: Seq(0), ack: self.expected };
+            let header = Header {
+                kind,
+                ack_now,
+                inline: 0,
+                bulk: 0,
+                seq: Seq(0),
+                ack: self.expected,
+                sums: Sums::NONE,
+            };
             self.bare.copy_from_slice(header.as_bytes());
+            if self.seals {
+                seal(&mut self.bare);
+            }
             self.bare_left = HEADER_BYTES;
             self.owes_ack = false;
             self.wants_ack &= !ack_now;
@@ -225,6 +243,18 @@ impl<B, S: Storage> Channel<B, S> {
         (self.cursor, self.offset, self.bare_left, self.leaving) = (0, 0, 0, false);
         self.owes_ack = self.expected > Seq(0);
         self.wants_ack = self.asked_until > self.acknowledged;
+    }
+
+    /// Says whether frames get checksums from now on, the retained ones too. Call it before a new path has taken any.
+    pub fn set_sealing(&mut self, seals: bool) {
+        if seals && !self.seals {
+            self.retained.iter_mut().for_each(|frame| seal(&mut frame.bytes));
+        }
+        self.seals = seals;
+    }
+
+    pub fn is_sealing(&self) -> bool {
+        self.seals
     }
 
     /// Whether the next frame may have arrived by an earlier path. If not, it and all later ones are released only after

@@ -4,12 +4,17 @@
 //! that stream into user memory. An eager message is one [`Kind::Message`]. A rendezvous uses an
 //! [`Kind::EarlyGrant`], or [`Request`] and then [`Chunk`] or [`Grant`]; and [`Done`]. One-sided accesses need a [`Key`].
 //!
+//! A *sealed* frame has two checksums. The header has its own, so that a damaged length is never waited for. Long data
+//! has a third in its [`Chunk`] or [`Grant`], and is mended with [`Resend`] and [`Patch`].
+//!
 //! Every length is checked before it is used. Integers are in the host's order: the handshake admits only peers
 //! that share it.
 
 use std::fmt;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
+
+use crate::checksum::{DAMAGED, DataSum, crc};
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
 /// The longest head of a message from the layer above.
@@ -20,6 +25,8 @@ pub const MAX_INLINE: usize = MAX_HEAD + MAX_BODY;
 const _: () = assert!(MAX_INLINE <= u16::MAX as usize, "a header holds that length in 16 bits");
 /// The longest chunk. Other frames wait behind at most this much, and a failover retransmits whole chunks.
 pub const MAX_BULK: usize = 1 << 20;
+/// The most data in a [`Patch`]: few enough packets to have a good chance on a link that damages many.
+pub const MAX_PATCH: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(u8)]
@@ -43,6 +50,8 @@ pub enum Kind {
     /// Asks for the key of the region whose number follows.
     AskKey,
     Key,
+    Resend,
+    Patch,
 }
 
 /// A frame's position in one direction of a channel.
@@ -69,6 +78,32 @@ pub struct Header {
     pub seq: Seq,
     /// Every frame before this one has been accepted.
     pub ack: Seq,
+    pub sums: Sums,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Sums {
+    inline: u32,
+    /// Of all of the header before this.
+    header: u32,
+}
+
+impl Sums {
+    /// Marks a frame that is not sealed, so the two ends need not agree on a setting. A flag or zeroes would not do,
+    /// since damage could make those.
+    pub const NONE: Self = Self { inline: 0x9e37_79b9, header: 0x7f4a_7c15 };
+}
+
+const SUMS_AT: usize = std::mem::offset_of!(Header, sums);
+const HEADER_SUM_AT: usize = SUMS_AT + std::mem::offset_of!(Sums, header);
+
+/// Fills in the checksums of a header that is followed by its inline bytes.
+pub fn seal(frame: &mut [u8]) {
+    let (header, inline) = frame.split_at_mut(HEADER_BYTES);
+    header[SUMS_AT..HEADER_SUM_AT].copy_from_slice(crc(inline).as_bytes());
+    let (covered, sum) = header.split_at_mut(HEADER_SUM_AT);
+    sum.copy_from_slice(crc(covered).as_bytes());
 }
 
 /// Clear to send: the receiver asks for bytes `start..end` of an offer.
@@ -94,6 +129,8 @@ pub struct Grant {
     pub incarnation: u32,
     /// Early grants all travel on the first lane, whichever they are for.
     pub lane: u32,
+    /// Of the requested range. An early grant has none.
+    pub sum: DataSum,
 }
 
 /// Lets the receiver read and write a region by RDMA, on that incarnation of the path.
@@ -114,6 +151,24 @@ pub struct Key {
 pub struct Chunk {
     pub offer: u64,
     pub start: u64,
+    pub sum: DataSum,
+}
+
+/// Bytes `start..end` of an offer have arrived with a wrong sum. The answer is patches, in order.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Resend {
+    pub offer: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+/// The rest of the inline bytes are the offer's from `start` on.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Patch {
+    pub offer: u64,
+    pub start: u64,
 }
 
 /// The end of a rendezvous: the receiver has all that it wants of an offer.
@@ -130,14 +185,20 @@ pub struct Done {
 /// Why a path's bytes cannot be trusted any further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Violation {
+    /// A checksum is wrong.
+    Damaged,
     Malformed,
-    Skipped { expected: Seq, got: Seq },
+    Skipped {
+        expected: Seq,
+        got: Seq,
+    },
     AcknowledgedUnsent(Seq),
 }
 
 impl fmt::Display for Violation {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Damaged => out.write_str(DAMAGED),
             Self::Malformed => out.write_str("a malformed frame arrived"),
             Self::Skipped { expected, got } => write!(out, "frame {} arrived before {}", got.0, expected.0),
             Self::AcknowledgedUnsent(ack) => write!(out, "{} frames were acknowledged but not sent", ack.0),
@@ -148,6 +209,11 @@ impl fmt::Display for Violation {
 impl Header {
     #[inline(always)]
     fn parse(bytes: &[u8]) -> Result<Self, Violation> {
+        if bytes[SUMS_AT..HEADER_BYTES] != *Sums::NONE.as_bytes()
+            && bytes[HEADER_SUM_AT..HEADER_BYTES] != *crc(&bytes[..HEADER_SUM_AT]).as_bytes()
+        {
+            return Err(Violation::Damaged);
+        }
         let header = Self::try_read_from_bytes(&bytes[..HEADER_BYTES]).map_err(|_| Violation::Malformed)?;
         let (inline, bulk) = (usize::from(header.inline), header.bulk as usize);
         let fits = match header.kind {
@@ -159,8 +225,22 @@ impl Header {
             Kind::Recall | Kind::Recalled | Kind::AskKey => (inline, bulk) == (size_of::<u64>(), 0),
             Kind::Key => (inline, bulk) == (size_of::<Key>(), 0),
             Kind::Done => (inline, bulk) == (size_of::<Done>(), 0),
+            Kind::Resend => (inline, bulk) == (size_of::<Resend>(), 0),
+            Kind::Patch => (1..=MAX_PATCH).contains(&inline.saturating_sub(size_of::<Patch>())) && bulk == 0,
         };
         if fits { Ok(header) } else { Err(Violation::Malformed) }
+    }
+
+    #[inline]
+    pub fn is_sealed(&self) -> bool {
+        self.sums != Sums::NONE
+    }
+
+    /// Call it before acting on the inline bytes. The decoder checks only headers, so that damage to a duplicate, which
+    /// is dropped anyway, costs no path.
+    #[inline]
+    pub fn check(&self, inline: &[u8]) -> Result<(), Violation> {
+        if self.is_sealed() && self.sums.inline != crc(inline) { Err(Violation::Damaged) } else { Ok(()) }
     }
 
     fn length_without_bulk(&self) -> usize {
@@ -256,9 +336,16 @@ mod tests {
     use super::*;
 
     fn frame(kind: Kind, inline: &[u8], bulk: &[u8]) -> Vec<u8> {
-        let (seq, ack) = (Seq(3), Seq(4));
-        let header =
-            Header { kind, ack_now: false, inline: inline.len() as u16, bulk: bulk.len() as u32, seq, ack };
+        let (seq, ack, sums) = (Seq(3), Seq(4), Sums::NONE);
+        let header = Header {
+            kind,
+            ack_now: false,
+            inline: inline.len() as u16,
+            bulk: bulk.len() as u32,
+            seq,
+            ack,
+            sums,
+        };
         [header.as_bytes(), inline, bulk].concat()
     }
 
@@ -268,7 +355,10 @@ mod tests {
         for mut piece in stream.chunks(step) {
             while let Some(item) = decoder.next(&mut piece)? {
                 match item {
-                    Item::Frame(header, inline) => out.extend([header.as_bytes(), inline].concat()),
+                    Item::Frame(header, inline) => {
+                        header.check(inline)?;
+                        out.extend([header.as_bytes(), inline].concat())
+                    }
                     Item::Bulk(bulk) => out.extend(bulk),
                 }
             }
@@ -280,7 +370,7 @@ mod tests {
         let frames = [
             frame(Kind::Message, b"hello", &[]),
             frame(Kind::Ack, &[], &[]),
-            frame(Kind::Chunk, &[7; 16], &[9; 50]),
+            frame(Kind::Chunk, &[7; 24], &[9; 50]),
             frame(Kind::Message, &[], &[]),
         ];
         frames.concat()
@@ -302,17 +392,35 @@ mod tests {
             frame(Kind::Message, &[], &[0]),
             frame(Kind::Request, &[0; 31], &[]),
             frame(Kind::Grant, &[0; 25], &[]),
-            frame(Kind::Chunk, &[0; 16], &[]),
-            frame(Kind::Chunk, &[0; 16], &vec![0; MAX_BULK + 1]),
+            frame(Kind::Chunk, &[0; 24], &[]),
+            frame(Kind::Chunk, &[0; 24], &vec![0; MAX_BULK + 1]),
             frame(Kind::Done, &[], &[]),
             frame(Kind::EarlyGrant, &[0; 24], &[]),
             frame(Kind::Recall, &[], &[]),
             frame(Kind::Key, &[0; 8], &[]),
-            vec![0; HEADER_BYTES],
+            frame(Kind::Resend, &[0; 16], &[]),
+            frame(Kind::Patch, &[0; 16], &[]),
+            frame(Kind::Patch, &[0; 17 + MAX_PATCH], &[]),
+            [&[0; SUMS_AT], Sums::NONE.as_bytes()].concat(),
         ] {
             assert_eq!(reencode(&stream, usize::MAX), Err(Violation::Malformed));
             assert_eq!(reencode(&stream, 5), Err(Violation::Malformed));
         }
+    }
+
+    /// Nothing follows the frame, so a decoder that trusted a longer length would wait, and report nothing.
+    #[test]
+    fn any_change_to_any_byte_of_a_sealed_frame_is_found_with_no_further_input() {
+        let mut sealed = frame(Kind::Message, b"hello", &[]);
+        seal(&mut sealed);
+        assert_eq!(reencode(&sealed, 7), Ok(sealed.clone()));
+        for (at, flips) in (0..sealed.len()).flat_map(|at| (1..=u8::MAX).map(move |flips| (at, flips))) {
+            let mut changed = sealed.clone();
+            changed[at] ^= flips;
+            assert_eq!([7, 100].map(|step| reencode(&changed, step).err()), [Some(Violation::Damaged); 2]);
+        }
+        sealed[SUMS_AT..HEADER_BYTES].fill(0);
+        assert_eq!(reencode(&sealed, 100), Err(Violation::Damaged));
     }
 
     #[test]

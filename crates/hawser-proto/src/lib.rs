@@ -6,12 +6,14 @@
 //! | [`matching`] | The queues of posted receives and of unexpected messages. |
 //! | [`frame`] | What wraps all that on a network path, and the decoder. |
 //! | [`channel`] | Numbering, acknowledgement and retransmission, which let a stream outlive its path. |
+//! | [`checksum`] | The CRC that shows whether a link has changed any of it. |
 //! | [`plan`] | Collective algorithms and their cost model. |
 //! | [`knot`] | The search for a deadlock among throttled senders. |
 //! | [`error`](mod@error) | MPI's error classes. |
 #![forbid(unsafe_code)]
 
 pub mod channel;
+pub mod checksum;
 pub mod envelope;
 pub mod error;
 pub mod frame;

@@ -26,6 +26,8 @@ pub enum Change {
     FailedBack,
     /// `port` has failed, and no other path works.
     Unreachable,
+    /// Data has arrived on `port` with changed bytes.
+    Damaged,
     /// One that a later release has added.
     #[default]
     #[serde(other)]
@@ -67,7 +69,7 @@ impl LinkEvent {
     }
 
     pub fn is_fault(&self) -> bool {
-        matches!(self.event, Change::FailedOver | Change::Unreachable)
+        matches!(self.event, Change::FailedOver | Change::Unreachable | Change::Damaged)
     }
 }
 

@@ -19,7 +19,7 @@ pub use self::devices::{Device, DeviceChoice, DeviceList};
 pub use self::peers::REFUSED_PML;
 pub use self::sources::{Origin, Sources, read_text};
 use self::value::{Auto, TraceLength, Value};
-pub use self::value::{EventSink, InitialErrhandler, OnDeadlock, PortRange, Transports, is_off};
+pub use self::value::{Checksums, EventSink, InitialErrhandler, OnDeadlock, PortRange, Transports, is_off};
 use crate::BootError;
 
 pub struct Setting {
@@ -102,6 +102,8 @@ settings! {
         "How many network connections a rank keeps before it closes the least recently used. Auto is its share of what the host and its adapters can hold.";
     patience: Duration = "HAWSER_PATIENCE", "1000",
         "For how many seconds to keep trying when no path leads to a host, or a host does not start, before the job is ended. From 1 to 1,000,000. With fault tolerance or restarts the default is 60, after which the host counts as lost.";
+    checksums: Checksums = "HAWSER_CHECKSUMS", "auto",
+        "Which traffic between ranks carries a checksum: auto, all or off. Auto leaves out RDMA connections and libfabric's hardware providers, whose adapters have a CRC of their own.";
     tolerates_faults: bool = "HAWSER_FAULT_TOLERANCE", "0",
         "Whether the job goes on when ranks or hosts die, for a program that uses MPIX_Comm_shrink and its kin.";
     on_deadlock: OnDeadlock = "HAWSER_DEADLOCK", "end",

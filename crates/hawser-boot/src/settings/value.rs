@@ -91,6 +91,26 @@ impl Value for Option<Duration> {
     }
 }
 
+/// Which network paths carry our checksums.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Checksums {
+    /// Those whose adapters keep no CRC of their own from end to end.
+    Auto,
+    All,
+    Off,
+}
+
+impl Value for Checksums {
+    fn parse(text: &str) -> Result<Checksums, String> {
+        match (text.to_lowercase().as_str(), bool::parse(text)) {
+            ("auto", _) => Ok(Checksums::Auto),
+            ("all", _) | (_, Ok(true)) => Ok(Checksums::All),
+            (_, Ok(false)) => Ok(Checksums::Off),
+            _ => Err("use auto, all or off".into()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OnDeadlock {
     End,

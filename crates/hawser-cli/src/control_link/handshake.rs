@@ -154,6 +154,7 @@ impl Handshake {
 
     pub fn finish(mut self) -> Connection {
         self.wire.set_limit(MAX_MESSAGE_BYTES);
+        self.wire.start_checksums();
         let [near, far] = self.ends;
         let interface = live_interfaces().into_iter().flatten().find(|interface| interface.address == near);
         let name = format!("{} ({far})", interface.map_or(near.to_string(), |interface| interface.name));

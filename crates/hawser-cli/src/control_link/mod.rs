@@ -8,6 +8,7 @@
 //!   The stream fails over only to a path that answers while its own does not.
 //! - The peer is dead if its kernel closes a spare or a [lifeline] with a `FIN`, and no path answers. A reset or a
 //!   refusal proves nothing, since firewalls send those too. That is an *outage*, like silence on every route.
+//! - A path that brings a wrong checksum is closed, so the stream moves and sends again what that has carried.
 //! - Where no spare can connect, as behind a firewall, the link ends with the login. Silence there may be a
 //!   stopped peer as well as an outage, so it counts only at an end that has asked for that.
 
@@ -35,7 +36,7 @@ use self::lifeline::Lifelines;
 pub use self::listener::{ControlListener, ListenAddress};
 pub use self::sealed::Sealed;
 use self::stream::MessageStream;
-use crate::framed::Framed;
+use crate::framed::{Framed, is_damage};
 use crate::poller::{Poller, is_due};
 
 /// How long an acknowledgement may take before a probe starts.
@@ -140,10 +141,14 @@ pub struct ControlLink {
     loss: Option<Loss>,
     /// The path that the stream was on before it moved, and when to report that.
     previous_path: Option<(PathId, String, Instant)>,
+    /// The names of the paths that have changed bytes, and how many of those have been reported.
+    damaging: Vec<String>,
+    damaging_reported: usize,
 }
 
 impl ControlLink {
-    pub fn new(login: Framed, name: String) -> ControlLink {
+    pub fn new(mut login: Framed, name: String) -> ControlLink {
+        login.start_checksums();
         let paths =
             [(LOGIN, Path { wire: login, name: name.clone(), route: None, has_ping_pending: false })].into();
         let mut session =
@@ -216,6 +221,11 @@ impl ControlLink {
         let cause = if id == LOGIN && !self.has_login() { "has closed" } else { "does not answer" };
         // A new connection over the same interface is no news.
         (from != self.in_use_name).then(|| Failover { from, cause, to: self.in_use_name.clone() })
+    }
+
+    /// The name of each path that has changed bytes on their way here, once.
+    pub fn take_damage(&mut self) -> Option<String> {
+        self.damaging.get(self.damaging_reported).cloned().inspect(|_| self.damaging_reported += 1)
     }
 
     /// True once an outage has become notable, and false once the other end answers again.
@@ -386,6 +396,9 @@ impl ControlLink {
 
     fn close(&mut self, id: PathId, error: &io::Error) {
         let path = self.paths.remove(&id).expect("only an open path is read");
+        if is_damage(error) && !self.damaging.contains(&path.name) {
+            self.damaging.push(path.name.clone());
+        }
         if let Some(index) = path.route {
             self.routes[index].close(describe(error));
         }

@@ -224,6 +224,9 @@ impl Daemon {
         self.link.meet_deadlines();
         // mpirun reports failovers, so ours are dropped.
         _ = self.link.take_failover(false);
+        while let Some(path) = self.link.take_damage() {
+            self.link.send(&ToMpirun::Damaged(path));
+        }
         self.handle_mpirun()?;
         self.meet_deadlines();
         Ok(())

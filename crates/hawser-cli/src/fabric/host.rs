@@ -79,6 +79,7 @@ pub fn endpoint_config(host: &str, rank: u32) -> Result<EndpointConfig> {
         fabric: settings.fabric(),
         ports: settings.tcp_ports.clone(),
         single_node: false,
+        checksums: settings.checksums,
         patience: settings.patience,
     })
 }

@@ -109,6 +109,14 @@ fn kind(test: &Test) -> FaultKind {
                 "If other jobs were loading the link, check its flow control (PFC, ECN), and test again when it is idle.",
             ]),
         ),
+        (_, Outcome::Damaging(_)) => (
+            "link-corruption",
+            "changes bytes in transit",
+            strings([
+                "A cable's errors would fail the link's own CRC, so suspect the adapter, its offloads and PCIe slot, or a switch.",
+                "Until it is mended, leave it out with HAWSER_DEVICES. Programs without checksums may get wrong data over it.",
+            ]),
+        ),
         _ if is_rdma => (
             "transport-retry-exceeded",
             "is up, but its packets do not arrive, in one direction or both",
@@ -132,7 +140,8 @@ fn kind(test: &Test) -> FaultKind {
 pub fn judge(hosts: &[HostReport], tests: &[Test], report: &mut Report) {
     let place = |end: &TestEnd| hosts[end.host].place(end.outlet.name());
     let hosts_of = |test: &Test| test.ends.each_ref().map(|end| end.host);
-    let works = |test: &&Test| matches!(test.outcome, Outcome::Sound | Outcome::Lossy(_));
+    let works =
+        |test: &&Test| matches!(test.outcome, Outcome::Sound | Outcome::Lossy(_) | Outcome::Damaging(_));
     let joined = BTreeSet::from_iter(
         tests.iter().filter(works).map(|test| (hosts_of(test), test.ends[0].outlet.is_port())),
     );
@@ -149,7 +158,7 @@ pub fn judge(hosts: &[HostReport], tests: &[Test], report: &mut Report) {
                     test.ends.each_ref().map(|end| keys(end).unwrap_or_default()).join(" against ")
                 )
             }
-            (Outcome::Dead(detail) | Outcome::Lossy(detail), _) => detail.clone(),
+            (Outcome::Dead(detail) | Outcome::Lossy(detail) | Outcome::Damaging(detail), _) => detail.clone(),
             _ => "only small packets arrive".into(),
         };
         format!("{} to {}: {detail}", place(&test.ends[0]), place(&test.ends[1]))

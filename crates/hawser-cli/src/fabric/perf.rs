@@ -148,6 +148,7 @@ pub fn measure(lockstep: &mut Lockstep, seconds: f64) -> Result<Option<Measureme
         PathEvent::Unreachable { from, cause, .. } => {
             Some(format!("{from} failed ({cause}), and no other path worked"))
         }
+        PathEvent::Damaged { over } => Some(format!("{over} changed bytes, which were sent again")),
         PathEvent::FailedBack { .. } => None,
     }));
     lockstep.serve(Some(&mut trial))?;

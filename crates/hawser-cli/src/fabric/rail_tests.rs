@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use hawser_net::{Endpoint, LinkTest, RailEnd, Reachability};
+use hawser_boot::Checksums;
+use hawser_net::{Endpoint, EndpointConfig, LinkTest, RailEnd, Reachability};
 use serde::{Deserialize, Serialize};
 
 use super::host::{self, HostReport};
@@ -48,6 +49,8 @@ pub enum Outcome {
     OnlySmallPackets,
     /// With the signs.
     Lossy(String),
+    /// With the count.
+    Damaging(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,6 +76,7 @@ struct Reading {
     stalls: u32,
     failure: Option<String>,
     sequence_errors: Option<u64>,
+    damaged: u64,
 }
 
 /// A round trip that takes this long has waited for a packet to be sent again.
@@ -198,7 +202,8 @@ fn run_pass(
             say_progress(format!("{label}, round {} of {}", round + 1, parts.len()))?;
         }
         let open = |part: &TestRole| {
-            let mut endpoint = Endpoint::open_on(lockstep.config.clone(), &part.outlet)?;
+            let config = EndpointConfig { checksums: Checksums::All, ..lockstep.config.clone() };
+            let mut endpoint = Endpoint::open_on(config, &part.outlet)?;
             if small_packets {
                 endpoint.shrink_packets();
             }
@@ -213,13 +218,14 @@ fn run_pass(
         }
         lockstep.serve(trial.as_mut().and_then(|trial| trial.as_mut().ok()))?;
         reading.sequence_errors = count().zip(before).map(|(after, before)| after.saturating_sub(before));
+        reading.damaged = trial.iter().flatten().flat_map(LinkTest::usage).map(|usage| usage.damaged).sum();
         own.extend(part.as_ref().map(|part| (part.test, part.drives, reading)));
     }
     let mut all = lockstep.gather(&own)?.concat();
     all.sort_by_key(|(test, drives, _)| (*test, !drives));
     let merge = |both: &[(usize, bool, Reading)]| {
         let sequence_errors = both.iter().map(|end| end.2.sequence_errors).sum();
-        Reading { sequence_errors, ..both[0].2.clone() }
+        Reading { sequence_errors, damaged: both.iter().map(|end| end.2.damaged).sum(), ..both[0].2.clone() }
     };
     Ok(all.chunks(2).map(merge).collect())
 }
@@ -241,7 +247,13 @@ fn drive(trial: &mut LinkTest, is_rdma: bool, reading: &mut Reading) -> Result<(
 }
 
 fn judge(reading: &Reading, is_rdma: bool) -> Outcome {
-    let &Reading { connected, trips, stalls, sequence_errors, .. } = reading;
+    let &Reading { connected, trips, stalls, sequence_errors, damaged, .. } = reading;
+    // Unlike loss, this is never chance or load.
+    if damaged > 0 {
+        return Outcome::Damaging(format!(
+            "{damaged} of the frames of {trips} round trips had a wrong checksum"
+        ));
+    }
     // A busy host stalls too, so time is the measure only where the driver counts nothing.
     if is_lossy(sequence_errors.unwrap_or(stalls.into()), trips.into()) && trips > 0 {
         let gaps =
@@ -292,7 +304,8 @@ mod tests {
     #[test]
     fn loss_is_judged_by_the_counters_if_there_are_any_and_by_stalls_if_not() {
         let is_lossy = |stalls, sequence_errors| {
-            let reading = Reading { connected: true, trips: 500, stalls, failure: None, sequence_errors };
+            let reading =
+                Reading { connected: true, trips: 500, stalls, sequence_errors, ..Reading::default() };
             matches!(judge(&reading, true), Outcome::Lossy(_))
         };
         assert!(is_lossy(0, Some(40)) && is_lossy(20, None));

@@ -44,6 +44,7 @@ impl EventLog {
             PathEvent::FailedOver { from, cause, to } => (Change::FailedOver, from, &to[..], &cause[..]),
             PathEvent::FailedBack { to } => (Change::FailedBack, to, "", ""),
             PathEvent::Unreachable { from, cause, .. } => (Change::Unreachable, from, "", &cause[..]),
+            PathEvent::Damaged { over } => (Change::Damaged, over, "", hawser_proto::checksum::DAMAGED),
         };
         let batch_job =
             hawser_boot::status::BATCH_JOB_VARIABLES.iter().find_map(|name| std::env::var(name).ok());

@@ -50,6 +50,8 @@ struct HostPair {
     /// Devices that traffic has left, by name: hosts of one cluster are cabled alike.
     down: FxHashSet<String>,
     unreachable: bool,
+    /// Devices that have changed bytes.
+    damaging: FxHashSet<String>,
     last: Option<Told>,
 }
 
@@ -85,6 +87,7 @@ impl HostPair {
         };
         let changed = match change {
             PathEvent::FailedOver { from, .. } if is_over(from) => false,
+            PathEvent::Damaged { over } => return self.damaging.insert(over.clone()),
             PathEvent::FailedOver { from, to, .. } => {
                 let fresh = self.down.insert(from.clone());
                 self.down.remove(to);
@@ -237,6 +240,13 @@ impl EventAggregator {
             return None;
         }
         let (event, outlook) = match change {
+            PathEvent::Damaged { over } => (
+                format!("{host} received damaged data from {far_host} over {over}."),
+                format!(
+                    " A checksum caught it, and it is sent again. A link that keeps doing so is left if another works. \
+                     To check it: hawser doctor {host} {far_host}."
+                ),
+            ),
             PathEvent::FailedOver { from, cause, to } => (
                 format!("{host} cannot reach {far_host} over {from} ({cause}); traffic moved to {to}."),
                 " Nothing was lost. The link is retried in the background.".into(),

@@ -30,14 +30,15 @@ pub(crate) fn tell_failure_note() {
 
 /// Puts this rank's byte counts in the launcher's store. Every rank does, so that only rank 0 needs the setting.
 pub(crate) fn publish(launcher: &Launcher, usage: &[Usage]) -> Result<(), BootError> {
-    let lines =
-        usage.iter().map(|Usage { transport, device, bytes }| format!("{bytes} {transport} {device}\n"));
+    let lines = usage.iter().map(|Usage { transport, device, bytes, damaged }| {
+        format!("{bytes} {damaged} {transport} {device}\n")
+    });
     launcher.put(USAGE_KEY, lines.collect::<String>().as_bytes())
 }
 
 /// Adds up what all ranks published before the last fence.
 pub(crate) fn collect(launcher: &Launcher) -> Result<String, BootError> {
-    let mut totals = BTreeMap::<String, (u64, u32)>::new();
+    let mut totals = BTreeMap::<String, (u64, u32, u64)>::new();
     for rank in 0..launcher.size() {
         let usage = match launcher.get(rank, USAGE_KEY) {
             // It has never started MPI.
@@ -45,11 +46,13 @@ pub(crate) fn collect(launcher: &Launcher) -> Result<String, BootError> {
             usage => usage?,
         };
         for line in String::from_utf8_lossy(&usage).lines() {
-            if let Some((bytes, path)) = line.split_once(' ')
-                && let Ok(bytes @ 1..) = bytes.parse::<u64>()
+            if let Some((bytes, rest)) = line.split_once(' ')
+                && let Some((damaged, path)) = rest.split_once(' ')
+                && let (Ok(bytes), Ok(damaged)) = (bytes.parse::<u64>(), damaged.parse::<u64>())
+                && bytes + damaged > 0
             {
                 let total = totals.entry(path.trim_end().into()).or_default();
-                *total = (total.0 + bytes, total.1 + 1);
+                *total = (total.0 + bytes, total.1 + 1, total.2 + damaged);
             }
         }
     }
@@ -57,8 +60,16 @@ pub(crate) fn collect(launcher: &Launcher) -> Result<String, BootError> {
     let mut text =
         format!("hawser: {} on {}", counted(launcher.size() as usize, "rank"), counted(hosts, "host"));
     text += if totals.is_empty() { " sent no data between ranks\n" } else { " used these paths:\n" };
-    for (path, (bytes, ranks)) in totals {
-        let _ = writeln!(text, "hawser:   {path}: {bytes} bytes from {}", counted(ranks as usize, "rank"));
+    for (path, (bytes, ranks, damaged)) in totals {
+        let damage = match damaged {
+            0 => String::new(),
+            _ => format!("; {} arrived damaged", counted(damaged as usize, "frame")),
+        };
+        let _ = writeln!(
+            text,
+            "hawser:   {path}: {bytes} bytes from {}{damage}",
+            counted(ranks as usize, "rank")
+        );
     }
     Ok(text)
 }

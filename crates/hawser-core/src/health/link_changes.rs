@@ -33,7 +33,8 @@ pub(crate) fn publish(news: &[News]) -> u64 {
         let kind = match change {
             PathEvent::FailedBack { .. } => 1,
             PathEvent::Unreachable { .. } => 2,
-            _ => 0,
+            PathEvent::FailedOver { .. } => 0,
+            PathEvent::Damaged { .. } => continue,
         };
         let change = LinkChange { at: Instant::now(), kind };
         SUBSCRIBERS

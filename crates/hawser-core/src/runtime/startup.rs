@@ -183,6 +183,7 @@ fn open_endpoint(sources: &Sources, settings: &Settings, single_node: bool) -> i
         fabric: settings.fabric(),
         ports: settings.tcp_ports.clone(),
         single_node,
+        checksums: settings.checksums,
         patience: match sources.outlives_hosts() {
             true => survival::network_patience(settings.patience),
             false => settings.patience,

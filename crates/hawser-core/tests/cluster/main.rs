@@ -79,10 +79,11 @@ impl Cluster {
         Self::of(&Vec::from_iter(hosts), seed, faults)
     }
 
-    /// `hosts` has the number of ranks on each.
+    /// `hosts` has the number of ranks on each. For every fifth seed, faults also change bytes.
     fn of(hosts: &[u32], seed: u64, faults: bool) -> Self {
         let host_of = Vec::from_iter((0..).zip(hosts).flat_map(|(host, &ranks)| vec![host; ranks as usize]));
         let (sim, mut engines) = (Simulator::new(seed, host_of.len(), seed as usize % 3), Vec::new());
+        let sim = if seed % 5 == 3 { sim.with_corruption() } else { sim };
         sim.set_faults(faults);
         for &ranks in hosts {
             let peers = Vec::from_iter((engines.len() as u32..).take(ranks as usize).map(Peer));

@@ -251,6 +251,7 @@ pub fn describe_event(event: &LinkEvent) -> String {
         }
         Change::FailedBack => format!("{host} reached {far_host} over {port} again"),
         Change::Unreachable => format!("{host} lost {far_host} over {port} ({cause}), and had no other path"),
+        Change::Damaged => format!("{host} received damaged data from {far_host} over {port}"),
         Change::Other => format!("{host} saw a change on {port}, towards {far_host}"),
     }
 }
@@ -258,7 +259,8 @@ pub fn describe_event(event: &LinkEvent) -> String {
 fn failover(job: &Job) -> Option<Finding> {
     let events = job.events();
     let mut counts = BTreeMap::<_, usize>::new();
-    let faults = Vec::from_iter(events.iter().filter(|(_, event)| event.is_fault()));
+    let is_failure = |event: &LinkEvent| event.is_fault() && event.event != Change::Damaged;
+    let faults = Vec::from_iter(events.iter().filter(|(_, event)| is_failure(event)));
     faults.iter().for_each(|(_, event)| *counts.entry((&event.host, &event.port)).or_default() += 1);
     let ((host, port), _) = counts.iter().max_by_key(|(_, count)| **count)?;
     let summary = format!(

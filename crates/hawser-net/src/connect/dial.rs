@@ -256,6 +256,7 @@ mod tests {
             fabric: Default::default(),
             ports: hawser_boot::PortRange(0..=0),
             single_node: true,
+            checksums: hawser_boot::Checksums::Auto,
             patience: Duration::ZERO,
         })
         .unwrap();

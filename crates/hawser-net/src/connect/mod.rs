@@ -53,10 +53,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use hawser_boot::{DeviceChoice, Fabric, PortRange, Transports};
+use hawser_boot::{Checksums, DeviceChoice, Fabric, PortRange, Transports};
 use hawser_proto::Peer;
 use hawser_sys::gpu::Gpu;
 use hawser_sys::locality::Locality;
+use hawser_sys::ofi::HARDWARE_PROVIDERS;
 use hawser_sys::sanitizer::note_lock;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -139,6 +140,7 @@ pub struct EndpointConfig {
     pub ports: PortRange,
     /// Listen on the loopback interface only.
     pub single_node: bool,
+    pub checksums: Checksums,
     /// How long to keep trying when no path to a peer works.
     pub patience: Duration,
 }
@@ -237,6 +239,7 @@ impl Endpoint {
             epoch,
             processes,
             fabric: config.fabric,
+            checksums: config.checksums,
             inventory: Mutex::new(Arc::new(inventory)),
             locality,
             directory,
@@ -275,6 +278,7 @@ struct Shared {
     epoch: Instant,
     processes: Arc<ProcessTable>,
     fabric: Fabric,
+    checksums: Checksums,
     inventory: Mutex<Arc<Inventory>>,
     locality: Locality,
     directory: Arc<dyn Directory>,
@@ -431,6 +435,22 @@ impl Connector for ThreadConnector {
 
     fn is_of_other_job(&self, peer: Peer) -> bool {
         self.shared.processes.own_rank(peer.0).is_none()
+    }
+
+    fn wants_checksums(&self, route: &Route) -> bool {
+        match (self.shared.checksums, route) {
+            (Checksums::Off, _) | (Checksums::Auto, Route::Rdma { .. }) => false,
+            (Checksums::Auto, Route::Datagrams { kind: Datagrams::Ofi, port, .. }) => {
+                let address = &self.shared.inventory().address;
+                let provider = address.socket(Datagrams::Ofi, port).map(|it| &*address.sockets[it].provider);
+                !provider.is_some_and(|provider| HARDWARE_PROVIDERS.contains(&provider))
+            }
+            (Checksums::Auto | Checksums::All, _) => true,
+        }
+    }
+
+    fn host_of(&self, peer: Peer) -> Option<String> {
+        Some(Address::decode(self.shared.addresses().get(&peer.rank())?).ok()?.host)
     }
 
     fn distance_from(&mut self, gpu: &'static Gpu, route: &Route) -> u8 {

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::packet::{HEADER_BYTES, WINDOW};
+use super::packet::{HEADER_BYTES, WINDOW, set_checksum};
 use super::{Destination, Device, Prepared, Report, Resolution, Sleep, Socket};
 use crate::rail::IoVec;
 
@@ -60,7 +60,10 @@ pub fn packets(mut input: &[u8]) {
         _ = unsafe { table.write(KNOWN_STREAM, &[IoVec::of(&[0; 1000])]) };
         table.poll(None);
         let before = sent();
-        wire.lock().expect("a panic ends the run").incoming = Some(packet.into());
+        // Few would get past the checksum by chance.
+        let mut mended = packet.to_vec();
+        mended.first_chunk_mut().filter(|_| length % 32 != 0).into_iter().for_each(set_checksum);
+        wire.lock().expect("a panic ends the run").incoming = Some(mended);
         table.poll(None);
         assert!(table.arrivals.is_empty(), "a stream was opened without the secret");
         assert!(

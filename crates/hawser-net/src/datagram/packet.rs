@@ -2,13 +2,16 @@
 //!
 //! A stream is known at both ends by one random number. So a packet from outside the job names no stream, and is
 //! dropped unanswered. Only an [`Kind::Open`] can make one, and that must be sealed with the listener's secret.
+//!
+//! A header has a checksum. A payload needs none here: frames have their own, and handshakes a seal.
 
+use hawser_proto::checksum::crc;
 use hmac_sha256::HMAC;
 use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use crate::connect::wire_up::Secret;
 
-pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
+pub(crate) const HEADER_BYTES: usize = size_of::<Header>() + size_of::<u32>();
 /// How many packets a stream may be ahead of what its reader has taken: one for each bit of [`Header::held`].
 pub(super) const WINDOW: u32 = u64::BITS;
 const SEAL_BYTES: usize = 32;
@@ -42,8 +45,37 @@ pub(super) struct Header {
     pub kind: Kind,
 }
 
+impl Header {
+    #[inline]
+    pub fn with_checksum(self) -> [u8; HEADER_BYTES] {
+        let mut bytes = [0; HEADER_BYTES];
+        bytes[..size_of::<Self>()].copy_from_slice(self.as_bytes());
+        set_checksum(&mut bytes);
+        bytes
+    }
+}
+
+#[inline]
+pub(super) fn set_checksum(header: &mut [u8; HEADER_BYTES]) {
+    let (covered, sum) = header.split_at_mut(size_of::<Header>());
+    sum.copy_from_slice(crc(covered).as_bytes());
+}
+
+#[inline]
+fn is_intact(header: &[u8; HEADER_BYTES]) -> bool {
+    let (covered, sum) = header.split_at(size_of::<Header>());
+    sum == crc(covered).as_bytes()
+}
+
+/// The stream that a packet names, if its checksum is wrong.
+pub(super) fn damaged_stream(packet: &[u8]) -> Option<u64> {
+    let header = packet.first_chunk().filter(|header| !is_intact(header))?;
+    header.first_chunk().copied().map(u64::from_ne_bytes)
+}
+
 pub(super) fn parse(packet: &[u8]) -> Option<(Header, &[u8])> {
-    let (header, payload) = Header::try_read_from_prefix(packet).ok()?;
+    let (header, payload) = packet.split_first_chunk().filter(|(header, _)| is_intact(header))?;
+    let (header, _) = Header::try_read_from_prefix(header).ok()?;
     let is_numbered = matches!(header.kind, Kind::Open | Kind::Data | Kind::UrgentData);
     (is_numbered != payload.is_empty()).then_some((header, payload))
 }

@@ -11,6 +11,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use hawser_proto::Peer;
+use hawser_proto::checksum::DAMAGED;
 use rustc_hash::FxHashMap;
 
 use super::packet::{self, Kind};
@@ -275,7 +276,7 @@ impl Table {
         let Some(mut entry) = self.streams.remove(&id) else { return };
         self.lists.kept_bytes -= entry.stream.bytes_kept();
         if let Some((device, to)) = self.device.as_deref_mut().zip(entry.stream.to) {
-            if entry.failure.is_none() {
+            if entry.failure.as_ref().is_none_or(|(_, cause)| &**cause == DAMAGED) {
                 entry.stream.signal(device, Kind::Reset);
             }
             device.forget(to);
@@ -357,7 +358,7 @@ impl Table {
 
     #[inline]
     fn receive(&mut self, packet: &[u8], events: Option<&mut (dyn Events + '_)>) {
-        let Some((header, payload)) = packet::parse(packet) else { return };
+        let Some((header, payload)) = packet::parse(packet) else { return self.refuse(packet, events) };
         let (id, has_room) = (header.stream, self.lists.kept_bytes < KEPT_BYTES);
         let Some(entry) = self.streams.get_mut(&id) else { return self.accept(header, payload) };
         if let Some(index) = entry.far_port {
@@ -377,6 +378,20 @@ impl Table {
                 entry.wake();
             }
         });
+    }
+
+    /// A damaged packet counts as lost. A reliable device's is never sent again, so its stream fails: at once, or by
+    /// stalling if it is the stream's number that has changed.
+    #[cold]
+    fn refuse(&mut self, packet: &[u8], events: Option<&mut (dyn Events + '_)>) {
+        let Some(id) = packet::damaged_stream(packet) else { return };
+        let Some(entry) = self.streams.get_mut(&id) else { return };
+        if let (Owner::Path(peer), Some(events)) = (&entry.owner, events) {
+            events.damaged(*peer);
+        }
+        if self.is_reliable {
+            entry.update(id, &mut self.lists, |entry| entry.fail(&io::Error::other(DAMAGED)));
+        }
     }
 
     #[cold]

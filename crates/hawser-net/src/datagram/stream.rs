@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use zerocopy::{IntoBytes, TryFromBytes};
+use zerocopy::TryFromBytes;
 
 use super::packet::{HEADER_BYTES, Header, Kind};
 use super::receiver::{Owed, Receiver};
@@ -70,7 +70,8 @@ impl Stream {
             let length = (HEADER_BYTES + all - taken).min(to.packet_bytes as usize);
             scratch.clear();
             scratch.reserve_exact(length);
-            scratch.extend(self.header(if room == 1 { Kind::UrgentData } else { Kind::Data }).as_bytes());
+            scratch
+                .extend(self.header(if room == 1 { Kind::UrgentData } else { Kind::Data }).with_checksum());
             while scratch.len() < length {
                 if piece.length == 0 {
                     piece = *rest.next().expect("their lengths were added up");
@@ -91,7 +92,7 @@ impl Stream {
 
     pub fn open(&mut self, device: &mut dyn Device, opening: &[u8]) {
         let to = self.to.expect("a dialler knows whom it dials");
-        self.send_new(device, to, &mut [self.header(Kind::Open).as_bytes(), opening].concat());
+        self.send_new(device, to, &mut [&self.header(Kind::Open).with_checksum(), opening].concat());
     }
 
     #[inline]
@@ -105,7 +106,7 @@ impl Stream {
 
     /// Sends a packet that has no number, and is never sent again.
     pub fn signal(&mut self, device: &mut dyn Device, kind: Kind) {
-        if self.to.is_some_and(|to| device.send(to, self.header(kind).as_bytes())) {
+        if self.to.is_some_and(|to| device.send(to, &self.header(kind).with_checksum())) {
             self.receiver.acknowledged();
         }
     }
@@ -150,7 +151,7 @@ impl Stream {
             let (first, _) = Header::try_read_from_prefix(packet).expect("it is ours");
             let kind = if first.kind == Kind::Open { Kind::Open } else { latest.kind };
             packet[..HEADER_BYTES]
-                .copy_from_slice(Header { number: first.number, kind, ..latest }.as_bytes());
+                .copy_from_slice(&Header { number: first.number, kind, ..latest }.with_checksum());
             device.send(to, packet)
         });
         if self.receiver.owed == Owed::Now {

@@ -4,6 +4,7 @@
 
 use hawser_data::UserBuf;
 use hawser_proto::Peer;
+use hawser_proto::checksum::DataSum;
 use hawser_proto::frame::{Grant, Kind};
 use hawser_sys::verbs::Rights;
 
@@ -44,12 +45,23 @@ impl Network {
         let Some(offered) = self.state.transfers.offers.get(&offer) else { return };
         let (to, data) = (offered.to, offered.data.clone());
         for lane in 0..if may_use_lanes(&data, data.len()) { LANES } else { 1 } {
+            // A grant's sum is of the range that is pulled, which only a request tells.
+            if self.state.links.get(to.on_lane(lane)).is_some_and(|link| link.channel.is_sealing()) {
+                continue;
+            }
             let Some(registration) = self.register_for_reads(to.on_lane(lane), &data) else { continue };
             let path =
                 self.state.links.entry(to.on_lane(lane)).path.as_ref().expect("it is registered for one");
             let RemoteMemory { address, key } =
                 registration.remote(data.registrable().expect("it is registered"));
-            let grant = Grant { offer, address, key, incarnation: path.incarnation, lane: lane as u32 };
+            let grant = Grant {
+                offer,
+                address,
+                key,
+                incarnation: path.incarnation,
+                lane: lane as u32,
+                sum: DataSum::NONE,
+            };
             let offered = self.state.transfers.offered(offer);
             (offered.grants[lane], offered.may_recall) = (GrantState::new(registration, path, false), true);
             self.state.push_control(to, Kind::EarlyGrant, &grant);

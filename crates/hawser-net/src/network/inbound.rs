@@ -1,6 +1,6 @@
 //! Turns a rail's events into deliveries, and into work for the next flush.
 //!
-//! Bytes that do not decode as frames fail the path, and the channel retransmits on a new one. A well-formed frame
+//! Bytes that do not decode as frames, or have a wrong checksum, fail the path, and the channel retransmits on a new one. A well-formed frame
 //! that names no transfer, or a range outside it, would be retransmitted for ever, so it fails the peer.
 
 use std::io;
@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use hawser_proto::Peer;
 use hawser_proto::channel::Admit;
+use hawser_proto::checksum::DataSum;
 use hawser_proto::frame::{Chunk, Done, Grant, Header, Item, Kind, Request, Violation};
 use zerocopy::FromBytes;
 
-use super::link::{IncomingChunk, Link, OpenRequest, Path};
+use super::link::{Answer, IncomingChunk, Link, OpenRequest, Path};
+use super::repair::add_memory;
 use super::{Clock, Sink, State};
 use crate::lane::Lane;
 use crate::rail::{Events, IoVec};
@@ -38,6 +40,7 @@ impl<S: Sink> Inbound<'_, S> {
         while let Some((header, message)) = path.decoder.next_whole_message(&mut bytes) {
             (link.last_use, path.unused_since) = (uses.next(), None);
             if link.channel.admit(&header)? == Admit::Deliver {
+                header.check(message)?;
                 link.channel.accept(&header);
                 self.sink.frame(peer.rank(), message);
             }
@@ -77,6 +80,7 @@ impl<S: Sink> Inbound<'_, S> {
             }
             return Ok(());
         }
+        header.check(inline)?;
         if header.kind != Kind::Chunk {
             channel.accept(&header);
         }
@@ -101,6 +105,8 @@ impl<S: Sink> Inbound<'_, S> {
             }
             Kind::Key => state.accept_key(peer, fields(inline)),
             Kind::Done => state.peer_is_done(peer, fields(inline)),
+            Kind::Resend => state.asked_to_resend(peer, fields(inline)),
+            Kind::Patch => state.patched(peer, inline),
         };
         if understood.is_none() {
             state.give_up(peer, format!("it sent a {:?} frame that fits no transfer", header.kind));
@@ -124,6 +130,9 @@ impl<S: Sink> Events for Inbound<'_, S> {
             rest => rest.and_then(|rest| self.decode(peer, rest)),
         };
         if let Err(violation) = outcome {
+            if violation == Violation::Damaged {
+                self.damaged(peer);
+            }
             self.failed(peer, io::Error::other(violation.to_string()));
         }
         self.state.release_frames(peer);
@@ -138,7 +147,13 @@ impl<S: Sink> Events for Inbound<'_, S> {
     }
 
     fn placed(&mut self, peer: Peer, bytes: usize) {
-        self.state.live_path(peer).expect("a landing has a path").decoder.skip_bulk(bytes);
+        let target = self.bulk_target(peer).expect("a landing has a target");
+        let path = self.state.live_path(peer).expect("a landing has a path");
+        path.decoder.skip_bulk(bytes);
+        if let Some(sum) = path.arriving.as_mut().and_then(|arriving| arriving.sum.as_mut()) {
+            // SAFETY: the rail has just filled that much of it.
+            unsafe { add_memory(sum, IoVec { length: bytes, ..target }) };
+        }
         self.state.bulk_arrived(peer, bytes);
         self.state.links.enqueue(peer);
     }
@@ -154,6 +169,12 @@ impl<S: Sink> Events for Inbound<'_, S> {
         if let Some(path) = self.state.live_path(peer) {
             path.is_broken = true;
             self.state.failed.push((peer, cause));
+        }
+    }
+
+    fn damaged(&mut self, peer: Peer) {
+        if let Some(origin) = self.state.live_path(peer).map(|path| path.origin()) {
+            self.state.note_damage(peer, origin);
         }
     }
 
@@ -190,7 +211,8 @@ impl State {
         }
         // The peer has stopped reading, or has no use for an early grant.
         self.end_grant(peer, request.offer);
-        let wanted = OpenRequest { offer: request.offer, range, may_read: request.may_read != 0 };
+        let answer = if request.may_read != 0 { Answer::Grant } else { Answer::Chunks };
+        let wanted = OpenRequest { offer: request.offer, range, answer };
         self.links.entry(peer).requests.push_back(wanted);
         Some(())
     }
@@ -218,13 +240,18 @@ impl State {
         if chunk.start != left.start as u64 || left.end > pull.bytes || pull.granted {
             return None;
         }
-        self.live_path(peer)?.arriving = Some(IncomingChunk { header, offer: chunk.offer, left });
+        // A chunk that was made for a path without checksums, and is replayed on one with them, has no sum. It fails
+        // the check, and so is sent again with no blame.
+        let sum = header.is_sealed().then(DataSum::default);
+        self.live_path(peer)?.arriving =
+            Some(IncomingChunk { header, offer: chunk.offer, left, claimed: chunk.sum, sum });
         Some(())
     }
 
     fn copy_bulk(&mut self, peer: Peer, bulk: &[u8]) {
         // The data of a duplicate chunk is dropped.
-        let Some(arriving) = self.live_path(peer).and_then(|path| path.arriving.as_ref()) else { return };
+        let Some(arriving) = self.live_path(peer).and_then(|path| path.arriving.as_mut()) else { return };
+        arriving.sum.iter_mut().for_each(|sum| sum.add(bulk));
         let (offer, start) = (arriving.offer, arriving.left.start);
         let pull = self.transfers.pull(peer, offer);
         pull.pipeline.write(&pull.into, start, bulk);
@@ -238,14 +265,14 @@ impl State {
             arriving.left.start += bytes;
             arriving.left.is_empty()
         });
-        let Some(IncomingChunk { header, offer, left }) = whole else { return };
+        let Some(IncomingChunk { header, offer, left, claimed, sum }) = whole else { return };
         link.channel.accept(&header);
         link.recovery.outage = None;
-        let pull = self.transfers.pull(peer, offer);
-        pull.received = left.end;
-        if pull.received == pull.bytes {
-            self.finish_pull(peer, offer);
+        let start = std::mem::replace(&mut self.transfers.pull(peer, offer).received, left.end);
+        if sum.is_some_and(|sum| sum != claimed) {
+            self.begin_repair(peer, offer, start..left.end, claimed);
         }
+        self.finish_pull_if_whole(peer, offer);
     }
 
     fn peer_is_done(&mut self, peer: Peer, done: Done) -> Option<()> {

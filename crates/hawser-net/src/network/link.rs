@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use hawser_proto::Peer;
 use hawser_proto::channel::Channel;
+use hawser_proto::checksum::DataSum;
 use hawser_proto::frame::{Decoder, Grant, Header, Seq};
 use rustc_hash::FxHashMap;
 
@@ -35,7 +36,15 @@ pub(super) struct Source {
 pub(super) struct OpenRequest {
     pub offer: u64,
     pub range: Range<usize>,
-    pub may_read: bool,
+    pub answer: Answer,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Answer {
+    /// Or else chunks.
+    Grant,
+    Chunks,
+    Patches,
 }
 
 /// A chunk whose header has arrived, and whose data is still arriving.
@@ -43,6 +52,9 @@ pub(super) struct IncomingChunk {
     pub header: Header,
     pub offer: u64,
     pub left: Range<usize>,
+    pub claimed: DataSum,
+    /// Of what has come, if that is to be checked.
+    pub sum: Option<DataSum>,
 }
 
 pub(super) struct Path {

@@ -7,6 +7,8 @@
 //! | `outbound`, `inbound` | Write to a path, and handle what arrives on it |
 //! | `transfer`, `stripe` | The rendezvous protocol, and its striping over several rails |
 //! | `early_grants`, `regions`, `rdma` | Keys for offers and for one-sided accesses, and the reads and writes that use them |
+//! | `packing` | Finds the bytes of a chunk, wherever its offer lies |
+//! | `repair`, `damage` | Mend long data that has a wrong checksum; count damage, tell of it, and leave its link |
 //! | `coalescing` | Lets consecutive short sends leave in one write |
 //! | `connection_cache` | Holds the number of paths to a limit |
 //! | `liveness`, `recovery` | Find that a path has stalled; connect, fail over and fail back |
@@ -20,6 +22,7 @@
 
 mod coalescing;
 mod connection_cache;
+mod damage;
 mod disconnect;
 mod drill;
 mod early_grants;
@@ -29,11 +32,13 @@ mod inbound;
 mod link;
 mod liveness;
 mod outbound;
+mod packing;
 mod promotion;
 mod rails;
 mod rdma;
 mod recovery;
 mod regions;
+mod repair;
 mod stripe;
 mod transfer;
 
@@ -58,13 +63,14 @@ use self::connection_cache::ConnectionCache;
 use self::frame_pool::FramePool;
 use self::inbound::Inbound;
 use self::link::{Link, LinkTable};
+use self::packing::Packer;
 use self::rails::Rails;
 use self::rdma::Fencing;
 use self::regions::Regions;
 use self::transfer::{Finished, Transfers};
 use crate::Notice;
 use crate::rail::{Connector, Events, Rail};
-use crate::route::RouteHealth;
+use crate::route::{Route, RouteHealth};
 use crate::wait_set::WaitSet;
 
 /// A poll with news hands it over without looking at the clock, but only so many in a row do.
@@ -104,6 +110,8 @@ pub struct Usage {
     pub transport: &'static str,
     pub device: String,
     pub bytes: u64,
+    /// How many frames, packets and reads have arrived through it with changed bytes.
+    pub damaged: u64,
 }
 
 /// The time since some fixed moment.
@@ -124,8 +132,7 @@ pub struct Network {
     /// The next poll must poll the rails even if there are no links, to clear whatever woke the sleeping thread.
     just_armed: bool,
     untimed_polls: u8,
-    /// Where non-contiguous bulk is packed on its way to a rail.
-    scratch: Vec<u8>,
+    packer: Packer,
 }
 
 /// The part of a [`Network`] that a rail's events can change, and so is borrowed while the rails are.
@@ -139,6 +146,8 @@ struct State {
     redials: u64,
     /// Paths that failed while their rail was being polled.
     failed: Vec<(Peer, io::Error)>,
+    /// Damage that has yet to be held against its route.
+    damage: Vec<(Peer, Route)>,
     /// The transfers of closed paths whose fences are pending.
     fencing: Vec<Fencing>,
     /// Paths of datagrams that their rails have just found busy.
@@ -174,6 +183,7 @@ impl Network {
             usage: Vec::new(),
             redials: 0,
             failed: Vec::new(),
+            damage: Vec::new(),
             fencing: Vec::new(),
             busy: Vec::new(),
             to_dispose: Vec::new(),
@@ -194,7 +204,7 @@ impl Network {
             wait_set,
             just_armed: false,
             untimed_polls: 0,
-            scratch: Vec::new(),
+            packer: Packer::default(),
         }
     }
 
@@ -299,6 +309,9 @@ impl Network {
             while let Some(peer) = self.state.busy.pop() {
                 self.consider_promotion(peer, now);
             }
+        }
+        if !self.state.damage.is_empty() {
+            self.judge_damage((self.clock)());
         }
         while let Some((peer, cause)) = self.state.failed.pop() {
             self.answer_close(peer);
@@ -409,7 +422,7 @@ impl Network {
     }
 
     pub fn usage(&self) -> Vec<Usage> {
-        self.state.usage.iter().filter(|usage| usage.bytes > 0).cloned().collect()
+        self.state.usage.iter().filter(|usage| usage.bytes + usage.damaged > 0).cloned().collect()
     }
 
     /// Flushes what the caller has just queued for `peer`.

@@ -8,12 +8,15 @@ use std::mem::MaybeUninit;
 
 use hawser_proto::Peer;
 use hawser_proto::channel::{Frame, Piece};
-use hawser_proto::frame::{Chunk, Grant, Kind, MAX_BULK};
+use hawser_proto::checksum::DataSum;
+use hawser_proto::frame::{Chunk, Grant, Kind, MAX_BULK, MAX_PATCH, Patch};
 use hawser_sys::verbs::Rights;
 use zerocopy::IntoBytes;
 
-use super::link::Source;
-use super::transfer::{GrantState, Offered};
+use super::link::{Answer, Source};
+use super::packing::Packer;
+use super::repair::{add_memory, sum_of};
+use super::transfer::GrantState;
 use super::{Network, State};
 use crate::lane::Lane;
 use crate::rail::{IoVec, Rail, RemoteMemory};
@@ -21,8 +24,8 @@ use crate::rail::{IoVec, Rail, RemoteMemory};
 /// One flush makes this many writes at most, so that a fast reader cannot keep us from other work.
 const WRITES_PER_FLUSH: usize = 4;
 pub(super) const IOVECS_PER_WRITE: usize = 64;
-/// Packing more at once would waste work whenever the rail takes only a part.
-const PACK_BYTES: usize = 128 << 10;
+/// A chunk that is summed is still in the core's cache when the kernel copies it, and the other way round.
+const SUMMED_CHUNK_BYTES: usize = 256 << 10;
 
 impl Network {
     /// Flushes each queued link once, and returns whether any wrote something.
@@ -98,12 +101,12 @@ impl Network {
         let (mut total, mut blocked) = (0, false);
         for _ in 0..WRITES_PER_FLUSH {
             if state.links.entry(peer).channel.all_frames_written() {
-                state.answer_request(peer, rail);
+                state.answer_request(peer, rail, &mut self.packer);
             }
             if !state.links.entry(peer).channel.has_unwritten() {
                 break;
             }
-            let (offered, taken) = state.write(peer, rail, &mut self.scratch)?;
+            let (offered, taken) = state.write(peer, rail, &mut self.packer)?;
             state.usage[usage].bytes += taken as u64;
             total += taken;
             blocked = taken < offered;
@@ -124,12 +127,7 @@ impl Network {
 
 impl State {
     /// Makes one write. Returns how much the rail was offered and how much it took.
-    fn write(
-        &mut self,
-        peer: Peer,
-        rail: &mut dyn Rail,
-        scratch: &mut Vec<u8>,
-    ) -> io::Result<(usize, usize)> {
+    fn write(&mut self, peer: Peer, rail: &mut dyn Rail, packer: &mut Packer) -> io::Result<(usize, usize)> {
         let channel = &mut self.links.entry(peer).channel;
         let is_replaying = channel.is_replaying();
         let mut iovecs = [const { MaybeUninit::uninit() }; IOVECS_PER_WRITE];
@@ -138,18 +136,9 @@ impl State {
             let (iovec, packed) = match piece {
                 Piece::Bytes(bytes) => (IoVec::of(bytes), false),
                 Piece::Bulk { source, skip, length } => {
-                    let Offered { data, pipelines, .. } = self.transfers.offered(source.offer);
-                    let start = source.start + skip;
-                    if let Some(base) = data.contiguous() {
-                        (IoVec { start: base.wrapping_add(start), length }, false)
-                    } else if let Some(staged) = pipelines[peer.lane()].read(data, start..data.len()) {
-                        (IoVec::of(&staged[..length.min(staged.len())]), true)
-                    } else {
-                        scratch.resize(PACK_BYTES, 0);
-                        let part = &mut scratch[..length.min(PACK_BYTES)];
-                        data.read_at(start, part);
-                        (IoVec::of(part), true)
-                    }
+                    let (offered, start) = (self.transfers.offered(source.offer), source.start + skip);
+                    let iovec = packer.front(source.offer, offered, peer.lane(), start..start + length);
+                    (iovec, offered.data.contiguous().is_none())
                 }
             };
             iovecs[count].write(iovec);
@@ -159,7 +148,7 @@ impl State {
                 break;
             }
         }
-        // SAFETY: that many were set. Each lies in a retained frame, in `scratch`, or in an offer or its pipeline,
+        // SAFETY: that many were set. Each lies in a retained frame, in the packer, or in an offer or its pipeline,
         // which live while a chunk refers to them. None of those has changed since the loop above. A frame that is no
         // replay is kept until this path has delivered it, or is closed.
         let taken = unsafe {
@@ -174,8 +163,8 @@ impl State {
         Ok((offered, taken))
     }
 
-    /// Answers the oldest open request with a grant, or with its next chunk.
-    fn answer_request(&mut self, peer: Peer, rail: &mut dyn Rail) {
+    /// Answers the oldest open request with a grant, or with its next chunk or patch.
+    fn answer_request(&mut self, peer: Peer, rail: &mut dyn Rail, packer: &mut Packer) {
         let link = self.links.entry(peer);
         let Some(wanted) = link.requests.front_mut() else { return };
         let (offer, start) = (wanted.offer, wanted.range.start);
@@ -183,7 +172,15 @@ impl State {
             link.requests.clear();
             return self.give_up(peer, "it ended a transfer that it was still asking for".into());
         };
-        if std::mem::take(&mut wanted.may_read)
+        if wanted.answer == Answer::Patches {
+            let data = offered.data.part(start, wanted.range.len().min(MAX_PATCH));
+            wanted.range.start += data.len();
+            link.requests.pop_front_if(|wanted| wanted.range.is_empty());
+            let bytes = self.pool.take(Patch { offer, start: start as u64 }.as_bytes(), Some(&data));
+            return link.channel.push(Kind::Patch, Frame { bytes, bulk: None });
+        }
+        let is_summed = link.channel.is_sealing();
+        if std::mem::replace(&mut wanted.answer, Answer::Chunks) == Answer::Grant
             && let Some(rdma) = rail.rdma()
             && let Some(path) = &mut link.path
             && (offered.data.gpu().is_some() || wanted.range.len() >= rdma.zero_copy_bytes())
@@ -193,20 +190,30 @@ impl State {
             && let Some(lent) = unsafe { rdma.register(memory, Rights::PeerReads) }
         {
             let RemoteMemory { address, key } = lent.remote(base);
+            let sum =
+                if is_summed { sum_of(&offered.data.part(start, memory.length)) } else { DataSum::NONE };
             let grant =
-                Grant { offer, address, key, incarnation: path.incarnation, lane: peer.lane() as u32 };
+                Grant { offer, address, key, incarnation: path.incarnation, lane: peer.lane() as u32, sum };
             offered.grants[peer.lane()] = GrantState::new(lent, path, true);
             path.grants += 1;
             link.requests.pop_front();
             return self.push_control(peer, Kind::Grant, &grant);
         }
-        let length = wanted.range.len().min(MAX_BULK);
+        let (length, sum) = if is_summed {
+            let range = start..wanted.range.end.min(start + SUMMED_CHUNK_BYTES);
+            let (front, mut sum) = (packer.front(offer, offered, peer.lane(), range), DataSum::default());
+            // SAFETY: it has just been found.
+            unsafe { add_memory(&mut sum, front) };
+            (front.length, sum)
+        } else {
+            (wanted.range.len().min(MAX_BULK), DataSum::NONE)
+        };
         wanted.range.start += length;
         if wanted.range.is_empty() {
             link.requests.pop_front();
         }
         offered.chunks += 1;
-        let bytes = self.pool.take(Chunk { offer, start: start as u64 }.as_bytes(), None);
+        let bytes = self.pool.take(Chunk { offer, start: start as u64, sum }.as_bytes(), None);
         link.channel.push(Kind::Chunk, Frame { bytes, bulk: Some((Source { offer, start }, length)) });
     }
 }

@@ -78,7 +78,7 @@ mod tests {
     use std::sync::atomic::{AtomicU64, Ordering};
     use std::sync::{Arc, Mutex};
 
-    use hawser_proto::frame::{Header, Kind, Seq};
+    use hawser_proto::frame::{Header, Kind, Seq, Sums};
     use hawser_proto::{Error, Peer};
     use zerocopy::IntoBytes;
 
@@ -150,7 +150,15 @@ mod tests {
             .unwrap()
             .push(ConnectorEvent::Accepted(theirs, Some(Places::default().take(PEER))));
         network.poll(&mut connector);
-        let ack = Header { kind: Kind::Ack, ack_now: false, inline: 0, bulk: 0, seq: Seq(0), ack: Seq(1) };
+        let ack = Header {
+            kind: Kind::Ack,
+            ack_now: false,
+            inline: 0,
+            bulk: 0,
+            seq: Seq(0),
+            ack: Seq(1),
+            sums: Sums::NONE,
+        };
         rail.say(PEER, ack.as_bytes().into());
         network.poll(&mut connector);
         network.send(PEER, &[2], None).unwrap();

@@ -8,9 +8,11 @@ use std::io;
 
 use hawser_data::UserBuf;
 use hawser_proto::Peer;
+use hawser_proto::checksum::DataSum;
 use hawser_sys::verbs::Rights;
 
 use super::link::Path;
+use super::repair::sum_of;
 use super::transfer::Finished;
 use super::{Network, State};
 use crate::lane::Lane;
@@ -20,6 +22,8 @@ use crate::rail::{Direction, Fence, IoVec, LEAST_READ_BYTES, Rdma, Registration,
 pub(super) enum Reason {
     /// Of that offer.
     Pull(u64),
+    /// The same, with a sum to check at the end. Until then none of it counts as received.
+    SummedPull(u64, DataSum),
     /// With its token.
     Access(u64),
 }
@@ -126,9 +130,12 @@ impl State {
             let pull = self.transfers.pull(peer, grant.offer);
             let rest = pull.into.part(pull.received, pull.bytes - pull.received);
             let from = RemoteMemory { address: grant.address, key: grant.key }.plus(pull.received);
+            let reason = match grant.sum {
+                DataSum::NONE => Reason::Pull(grant.offer),
+                sum => Reason::SummedPull(grant.offer, sum),
+            };
             // SAFETY: the pull ends only after its transfer.
-            match unsafe { RdmaTransfer::new(rdma, Reason::Pull(grant.offer), Direction::Read, from, &rest) }
-            {
+            match unsafe { RdmaTransfer::new(rdma, reason, Direction::Read, from, &rest) } {
                 Some(transfer) => path.rdma.push(transfer),
                 None => self.request_rest(peer, grant.offer, false),
             }
@@ -155,8 +162,18 @@ impl State {
                 pull.received += bytes;
                 pull.bytes_read += bytes;
                 if is_over {
-                    self.finish_pull(peer, offer);
+                    self.finish_pull_if_whole(peer, offer);
                 }
+            }
+            Reason::SummedPull(..) if !is_over => {}
+            Reason::SummedPull(offer, claimed) => {
+                let pull = self.transfers.pull(peer, offer);
+                let range = std::mem::replace(&mut pull.received, pull.bytes)..pull.bytes;
+                pull.bytes_read += range.len();
+                if sum_of(&pull.into.part(range.start, range.len())) != claimed {
+                    self.begin_repair(peer, offer, range, claimed);
+                }
+                self.finish_pull_if_whole(peer, offer);
             }
             // The target never hears of a get, so the origin counts that too.
             Reason::Access(token) => {
@@ -220,6 +237,8 @@ impl State {
             match reason {
                 // Reads that got nowhere may be what broke the path, so the rest comes as chunks.
                 Reason::Pull(offer) => self.request_rest(peer, offer, started == 0 || finished > 0),
+                // A second read would start from the beginning, and might never end on a link that keeps failing.
+                Reason::SummedPull(offer, _) => self.request_rest(peer, offer, started == 0),
                 Reason::Access(token) => {
                     self.transfers.finished.push((peer.rank(), Finished::Interrupted(token)))
                 }

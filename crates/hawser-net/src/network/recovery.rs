@@ -15,6 +15,7 @@ use std::io;
 use std::time::Duration;
 
 use hawser_proto::Peer;
+use hawser_proto::checksum::DAMAGED;
 use hawser_proto::frame::Seq;
 use rustc_hash::FxBuildHasher;
 
@@ -283,9 +284,13 @@ impl Network {
                 // Only being busy earns it a connection again.
                 recovery.better.retain(|better| !(better.is_rdma() && path.route.is_ud()));
             }
-            if let Purpose::LeaveSlow { from, .. } = purpose {
-                let cause = "it keeps stalling".into();
-                recovery.suspect.get_or_insert(Box::new(RouteFailure { route: from, cause }));
+            let left = match purpose {
+                Purpose::LeaveSlow { from, .. } => Some((from, "it keeps stalling")),
+                Purpose::LeaveDamaging { from, .. } => Some((from, DAMAGED)),
+                _ => None,
+            };
+            if let Some((route, cause)) = left {
+                recovery.suspect.get_or_insert(Box::new(RouteFailure { route, cause: cause.into() }));
             }
             self.adopt_path(path, None, now);
         } else if matches!(purpose, Purpose::ListRoutes) {
@@ -477,6 +482,7 @@ impl Network {
         let link = self.state.links.touch(peer);
         match adopted {
             Ok(is_connectionless) => {
+                link.channel.set_sealing(self.connector.wants_checksums(&route));
                 let mut path = Path::new(rail, incarnation, route, usage, unused_since);
                 (path.is_connectionless, path.candidacy.busy_at) = (is_connectionless, link.last_use);
                 path.acknowledged_at_check = link.channel.acknowledged();
@@ -519,7 +525,7 @@ impl State {
         let known =
             self.usage.iter().position(|usage| usage.transport == transport && usage.device == device);
         known.unwrap_or_else(|| {
-            self.usage.push(Usage { transport, device, bytes: 0 });
+            self.usage.push(Usage { transport, device, bytes: 0, damaged: 0 });
             self.usage.len() - 1
         })
     }

@@ -106,6 +106,10 @@ impl Network {
         token: u64,
     ) -> bool {
         let link = self.state.links.touch(peer);
+        // Only the peer's software can take a sum.
+        if link.channel.is_sealing() {
+            return false;
+        }
         let is_closing = link.is_closing();
         let Some(path) = link.path.as_mut().filter(|path| !path.is_stalled && !is_closing) else {
             return false;

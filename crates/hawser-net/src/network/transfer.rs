@@ -12,6 +12,7 @@
 //! An early grant takes the place of the Request and the Grant. Each lane's share of a striped pull is
 //! one such exchange, and the buffers go back to their owners when the last has ended.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use hawser_data::{Pipeline, UserBuf};
@@ -23,6 +24,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::State;
 use super::link::Path;
+use super::repair::Repair;
 use crate::lane::{LANES, Lane};
 use crate::rail::{LEAST_READ_BYTES, Registration};
 
@@ -67,8 +69,9 @@ pub(super) struct Pull {
     pub bytes: usize,
     shares: usize,
     token: u64,
-    /// All of the share before this is in place, or in the pipeline.
+    /// All of the share before this is in place, in the pipeline, or in `repairs`.
     pub received: usize,
+    pub repairs: VecDeque<Repair>,
     pub pipeline: Pipeline,
     pub bytes_read: usize,
     /// The latest request has been answered with a grant, so nothing else may answer it.
@@ -148,6 +151,7 @@ impl State {
             shares,
             token,
             received: range.start,
+            repairs: VecDeque::new(),
             pipeline: Pipeline::default(),
             bytes_read: 0,
             granted: grant.is_some(),
@@ -172,7 +176,14 @@ impl State {
         self.push_control(from, Kind::Request, &request);
     }
 
-    pub(super) fn finish_pull(&mut self, from: Peer, offer: u64) {
+    pub(super) fn finish_pull_if_whole(&mut self, from: Peer, offer: u64) {
+        let pull = self.transfers.pull(from, offer);
+        if pull.received == pull.bytes && pull.repairs.is_empty() {
+            self.finish_pull(from, offer);
+        }
+    }
+
+    fn finish_pull(&mut self, from: Peer, offer: u64) {
         let pull = self.transfers.pulls.remove(&(from, offer)).expect("a pull finishes once");
         pull.pipeline.finish_writing(&pull.into);
         self.links.entry(from).pulls -= 1;

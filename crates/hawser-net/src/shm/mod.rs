@@ -313,7 +313,7 @@ impl SharedMemory {
     }
 
     pub(crate) fn usage(&self) -> impl Iterator<Item = Usage> {
-        let usage = |transport, bytes| Usage { transport, device: String::new(), bytes };
+        let usage = |transport, bytes| Usage { transport, device: String::new(), bytes, damaged: 0 };
         let (read, on_gpu) = self.bulk.bytes_past_rings();
         std::iter::once(usage("shm", self.senders.bytes_sent() + self.bytes_shared + read))
             .chain((on_gpu > 0).then(|| usage("gpu-ipc", on_gpu)))

@@ -44,7 +44,7 @@ impl World {
     }
 
     pub(super) fn carry_datagrams(&mut self) {
-        for (end, packet) in std::mem::take(&mut self.air.packets) {
+        for (end, mut packet) in std::mem::take(&mut self.air.packets) {
             let is_lossy = !self.has_reliable_datagrams;
             // A reliable device keeps trying for as long as its connection lasts. A real dial ends at its listener first.
             let is_early = !self.ends[end ^ 1].has_stream && !self.ends[end ^ 1].closed;
@@ -59,6 +59,8 @@ impl World {
                     self.air.packets.push((end, packet.clone()));
                 }
                 self.quiet_steps = 0;
+                // SAFETY: it is ours.
+                unsafe { self.corrupt(end, packet.as_mut_ptr(), packet.len()) };
                 self.inbox(end ^ 1).packets.push(packet);
             }
         }
@@ -72,7 +74,10 @@ impl World {
                 let ((source, target), bytes) =
                     (read.source_and_target(), self.some_of(read.length - read.done));
                 // SAFETY: both ranges are registered, and so their owners keep them valid.
-                unsafe { source.copy_to(target, bytes) };
+                unsafe {
+                    source.copy_to(target, bytes);
+                    self.corrupt(end, target, bytes);
+                }
                 (read.done, self.quiet_steps) = (read.done + bytes, 0);
             }
             if is_allowed && read.done < read.length {

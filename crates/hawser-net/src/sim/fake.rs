@@ -19,7 +19,7 @@ use crate::rail::{
     Connector, ConnectorEvent, DialResult, Direction, Events, Fence, IoVec, LEAST_READ_BYTES, NewPath,
     PathStatus, Rail, Rdma, Registration, RemoteMemory,
 };
-use crate::route::Dial;
+use crate::route::{Dial, Route};
 
 const TRANSFERS_PER_PATH: usize = 3;
 const TRANSFER_BYTES: usize = 64 << 10;
@@ -251,6 +251,14 @@ impl FakeConnector {
 }
 
 impl Connector for FakeConnector {
+    fn wants_checksums(&self, route: &Route) -> bool {
+        !route.is_rdma() || self.sim.world().corrupts
+    }
+
+    fn host_of(&self, peer: Peer) -> Option<String> {
+        Some(format!("host{}", peer.rank().0))
+    }
+
     fn places(&self) -> Places {
         self.sim.world().places[self.me.index()].clone()
     }

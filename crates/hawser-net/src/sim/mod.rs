@@ -10,10 +10,12 @@
 //! - fail a dial, or complete it at one end only;
 //! - leave a read or write half done, and land its data long after its path has closed, unless it is fenced;
 //! - refuse a registration;
-//! - lose or double a datagram.
+//! - lose or double a datagram;
+//! - change a byte, after [`Simulator::with_corruption`].
 //!
 //! Queues are short and deliveries come in arbitrary pieces at all times.
 
+mod corruption;
 mod datagrams;
 mod fake;
 pub mod fuzz;
@@ -67,6 +69,8 @@ pub enum Fault {
     Resets,
     /// As a firewall does: connections are reset, and dials refused.
     Refuses,
+    /// One packet in a hundred has a byte changed.
+    Corrupts,
 }
 
 #[derive(Clone)]
@@ -84,6 +88,17 @@ impl Simulator {
     pub fn with_datagrams(self, rails: usize, reliable: bool) -> Self {
         self.world().add_datagram_rails(rails, reliable);
         self
+    }
+
+    /// Lets the seeded faults change bytes on every rail. The ranks act as with `HAWSER_CHECKSUMS=all`.
+    pub fn with_corruption(self) -> Self {
+        self.world().corrupts = true;
+        self
+    }
+
+    /// How many bytes faults have changed so far.
+    pub fn changed_bytes(&self) -> usize {
+        self.world().changed_bytes
     }
 
     /// Call it once for each rank.

@@ -93,6 +93,9 @@ pub(super) struct World {
     pub rdma_rails: usize,
     pub faulty: bool,
     pub cuts: usize,
+    /// Seeded faults change bytes too, and RDMA has checksums.
+    pub corrupts: bool,
+    pub changed_bytes: usize,
     pub ends: Vec<End>,
     pub dials: Vec<(Peer, Dial)>,
     pub mailboxes: Vec<Vec<Mail>>,
@@ -138,6 +141,8 @@ impl World {
             rdma_rails,
             faulty: false,
             cuts: 0,
+            corrupts: false,
+            changed_bytes: 0,
             ends: Vec::new(),
             dials: Vec::new(),
             mailboxes: (0..ranks).map(|_| Vec::new()).collect(),
@@ -233,7 +238,8 @@ impl World {
         match self.fault_on(rail) {
             Some(Fault::Silent | Fault::Refuses) => true,
             Some(Fault::OneWay { from: mute }) => from == mute,
-            Some(Fault::Crawl | Fault::Congested | Fault::Hollow | Fault::Resets) | None => false,
+            Some(Fault::Crawl | Fault::Congested | Fault::Hollow | Fault::Resets | Fault::Corrupts)
+            | None => false,
         }
     }
 
@@ -491,9 +497,12 @@ impl World {
             return;
         }
         let length = self.some_of(self.ends[index].outgoing.len());
-        let [near, far] = self.ends.get_disjoint_mut([index, index ^ 1]).expect("a wire has two ends");
-        far.arrived.extend(&near.outgoing.make_contiguous()[..length]);
-        near.outgoing.drain(..length);
+        let outgoing = &mut self.ends[index].outgoing;
+        let mut bytes = outgoing.make_contiguous()[..length].to_vec();
+        outgoing.drain(..length);
+        // SAFETY: they are ours.
+        unsafe { self.corrupt(index, bytes.as_mut_ptr(), length) };
+        self.ends[index ^ 1].arrived.extend(&bytes);
     }
 
     /// Advances the oldest transfer.
@@ -512,7 +521,10 @@ impl World {
         }
         let bytes = self.some_of(length - done);
         // SAFETY: each range is registered or is the rail's to copy, and so its owner keeps it valid.
-        unsafe { source.copy_to(target, bytes) };
+        unsafe {
+            source.copy_to(target, bytes);
+            self.corrupt(index, target, bytes);
+        }
         let end = &mut self.ends[index];
         end.transfers[0].done += bytes;
         if done + bytes == length {

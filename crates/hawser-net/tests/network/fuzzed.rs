@@ -1,7 +1,7 @@
 //! A seeded sample of what the fuzz targets do.
 
 use hawser_net::sim::fuzz;
-use hawser_proto::frame::{Header, Kind, Seq};
+use hawser_proto::frame::{HEADER_BYTES, Header, Kind, Seq, Sums, seal};
 use zerocopy::IntoBytes;
 
 /// Mostly small numbers, which name real transfers and ranges, and sometimes extreme ones.
@@ -15,12 +15,23 @@ fn well_formed_frames_that_make_no_sense_harm_nothing() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut input = vec![rng.u8(..)];
         for seq in 0..6 {
-            let (kind, words) =
-                [(Kind::Message, 1), (Kind::Request, 4), (Kind::Grant, 4), (Kind::Chunk, 2), (Kind::Done, 3)]
-                    [rng.usize(..5)];
+            let (kind, words) = [
+                (Kind::Message, 1),
+                (Kind::Request, 4),
+                (Kind::Grant, 5),
+                (Kind::Chunk, 3),
+                (Kind::Done, 3),
+                (Kind::Resend, 3),
+                (Kind::Patch, 3),
+            ][rng.usize(..7)];
             let fields = Vec::from_iter((0..words).map(|word| if word == 0 { 1 } else { number(&mut rng) }));
             let bulk = if kind == Kind::Chunk { rng.u32(1..=301) } else { 0 };
-            input.extend(frame(kind, seq, &fields, bulk));
+            let mut frame = frame(kind, seq, &fields, bulk);
+            // The sum of a sealed chunk is wrong, so it opens a repair.
+            if rng.bool() {
+                seal(&mut frame[..HEADER_BYTES + 8 * words]);
+            }
+            input.extend(frame);
         }
         if seed % 4 == 0 {
             let at = rng.usize(..input.len());
@@ -48,9 +59,14 @@ fn random_datagrams_harm_nothing() {
             // Only some get a reset, which ends the stream.
             let kind = rng.u8(..if seed % 8 == 0 { 8 } else { 6 });
             let payload = vec![7; rng.usize(..2) * rng.usize(..100)];
-            let packet =
-                [stream.as_bytes(), numbers.as_bytes(), number(&mut rng).as_bytes(), &[kind], &payload]
-                    .concat();
+            let packet = [
+                stream.as_bytes(),
+                numbers.as_bytes(),
+                number(&mut rng).as_bytes(),
+                &[kind, 0, 0, 0, 0],
+                &payload,
+            ]
+            .concat();
             let length = if rng.u8(..16) == 0 { rng.usize(..packet.len()) } else { packet.len() };
             input.extend([&[length as u8], &packet[..length]].concat());
         }
@@ -59,8 +75,15 @@ fn random_datagrams_harm_nothing() {
 }
 
 fn frame(kind: Kind, seq: u64, fields: &[u64], bulk: u32) -> Vec<u8> {
-    let header =
-        Header { kind, ack_now: false, inline: 8 * fields.len() as u16, bulk, seq: Seq(seq), ack: Seq(0) };
+    let header = Header {
+        kind,
+        ack_now: false,
+        inline: 8 * fields.len() as u16,
+        bulk,
+        seq: Seq(seq),
+        ack: Seq(0),
+        sums: Sums::NONE,
+    };
     [header.as_bytes(), fields.as_bytes(), &vec![7; bulk as usize]].concat()
 }
 
@@ -75,9 +98,9 @@ fn ending_a_transfer_that_is_still_asked_for_is_an_error() {
 fn answering_one_request_with_both_a_grant_and_chunks_is_an_error() {
     let input = [
         vec![255],
-        frame(Kind::Chunk, 0, &[1, 0], 299),
-        frame(Kind::Grant, 1, &[1, 0, 0, 0], 0),
-        frame(Kind::Chunk, 2, &[1, 299], 1),
+        frame(Kind::Chunk, 0, &[1, 0, 0], 299),
+        frame(Kind::Grant, 1, &[1, 0, 0, 0, 0], 0),
+        frame(Kind::Chunk, 2, &[1, 299, 0], 1),
     ]
     .concat();
     assert!(fuzz::frames(&input).unwrap().ends_with("it sent a Chunk frame that fits no transfer"));

@@ -103,6 +103,7 @@ impl Job {
                 PathEvent::FailedOver { from, to, .. } => format!("{from} to {to}"),
                 PathEvent::FailedBack { to } => format!("back to {to}"),
                 PathEvent::Unreachable { from, .. } => format!("{from} to nowhere"),
+                PathEvent::Damaged { over } => format!("damage on {over}"),
             }));
         told.dedup();
         told

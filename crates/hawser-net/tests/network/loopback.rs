@@ -39,6 +39,7 @@ fn open(rank: usize, tcp: bool) -> Endpoint {
         remote_peers: 0,
         devices: Default::default(),
         single_node: true,
+        checksums: hawser_boot::Checksums::Auto,
         patience: DEADLINE,
     })
     .unwrap()

@@ -187,6 +187,7 @@ fn a_return_is_told_whichever_lane_makes_it() {
                     PathEvent::FailedOver { from, .. } => down.insert(from),
                     PathEvent::FailedBack { to } => down.remove(&to),
                     PathEvent::Unreachable { .. } => panic!("TCP works throughout"),
+                    PathEvent::Damaged { .. } => panic!("no byte is changed"),
                 };
             }
             assert!(down.is_empty(), "seed {seed}: the user still believes {down:?} to be down");

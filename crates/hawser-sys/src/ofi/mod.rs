@@ -22,7 +22,7 @@ use crate::directory::entries;
 /// The newest interface that this code knows. From it on, EFA reads by RDMA unasked.
 const API_VERSION: u32 = 1 << 16 | 18;
 /// Those that drive adapters which verbs cannot, or only at a fraction of their speed.
-const HARDWARE_PROVIDERS: [&str; 4] = ["cxi", "efa", "opx", "psm2"];
+pub const HARDWARE_PROVIDERS: [&str; 4] = ["cxi", "efa", "opx", "psm2"];
 
 struct Library {
     version: unsafe extern "C" fn() -> u32,

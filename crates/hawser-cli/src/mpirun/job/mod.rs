@@ -249,6 +249,9 @@ impl Job {
         for host in 0..self.nodes.len() {
             self.listen(host);
             self.report_move(host);
+            while let Some(path) = self.nodes[host].session().and_then(ControlLink::take_damage) {
+                self.report_damage(host, &path, false);
+            }
             self.report_outage(host);
             self.retire_if_gone(host);
         }
@@ -290,6 +293,15 @@ impl Job {
         }
     }
 
+    fn report_damage(&mut self, host: usize, path: &str, is_at_daemon: bool) {
+        let (here, there) = (&self.plan.this_host, &self.plan.map_request.names[host]);
+        let (near, far) = if is_at_daemon { (there, here) } else { (here, there) };
+        self.printer.say(format!(
+            "{near} received damaged control traffic from {far} over {path}. A checksum caught it, and it is sent again. \
+             To check it: hawser doctor {near} {far}."
+        ));
+    }
+
     fn report_outage(&mut self, host: usize) {
         if let Some(is_silent) = self.nodes[host].session().and_then(ControlLink::take_outage_news) {
             let name = &self.plan.map_request.names[host];
@@ -325,6 +337,7 @@ impl Job {
                 Vec::from_iter(children).into_iter().for_each(|child| self.introduce_parent(child));
             }
             ToMpirun::Batch(batch) => self.take_batch(host, batch),
+            ToMpirun::Damaged(path) => self.report_damage(host, &path, true),
             ToMpirun::Done => self.nodes[host].done = true,
         }
     }
