@@ -1,6 +1,6 @@
-//! Jobs between two network namespaces whose links change a byte in 1 % of their packets.
+//! Checksums, mostly between two network namespaces whose links change a byte in 1 % of their packets.
 
-use hawser_tests::{Abi, Cluster, Job, Scratch, compile, have, tool};
+use hawser_tests::{Abi, Cluster, Job, Model, Scratch, compile, have, tool};
 
 const GROUP: &str = "links that change bytes";
 /// In a packet that starts with a frame: the header's kind, lengths, number, acknowledgement and sums; the envelope; and
@@ -51,4 +51,19 @@ fn a_link_that_keeps_changing_bytes_is_left_for_another() {
     scratch.file("stop", "");
     let outcome = job.wait();
     assert!(outcome.succeeded().contains("the job outlived"), "{}", outcome.transcript);
+}
+
+#[test]
+fn checksums_on_sound_rdma_connections_find_nothing_and_send_nothing_twice() {
+    let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &[]) else { return };
+    let job = model.mpirun(1).env("HAWSER_CHECKSUMS", "all").env("HAWSER_REPORT", "1").deadline(300);
+    let outcome = job.arg(compile("checked", Abi::Standard)).run();
+    assert_eq!(outcome.succeeded(), "all is right\n");
+    assert!(!outcome.stderr.contains("damaged"), "{}", outcome.transcript);
+    // What is read with a wrong sum is sent again, which would add 4 MiB to the 8 that the program moves.
+    let sent = outcome
+        .stderr
+        .lines()
+        .filter_map(|line| line.strip_prefix("hawser:   rdma ")?.split(' ').nth(1)?.parse::<u64>().ok());
+    assert!((7 << 20..10 << 20).contains(&sent.sum::<u64>()), "{}", outcome.transcript);
 }
