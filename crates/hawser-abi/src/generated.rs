@@ -7,6 +7,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use hawser_core::check::{Arguments, Flow, Manner, Role, Synchronisation};
 use hawser_core::health::calls;
 use hawser_core::profile::{self, Call, Class, Procedure, Target, Traffic};
 use hawser_core::{CommId, GroupId, MessageId, OpId, RequestId, TypeId, WinId};
@@ -23,6 +24,7 @@ use crate::body::file::FileId;
 use crate::body::info::InfoId;
 use crate::body::session::SessionId;
 use crate::body::staging::{self, Purpose};
+use crate::checked::{self, Outputs};
 use crate::failure::Outcome;
 use crate::handle::{Handle, Predefined};
 use crate::profiled::{choose, started};

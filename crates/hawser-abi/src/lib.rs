@@ -10,6 +10,7 @@
 mod abi;
 mod arg;
 mod body;
+mod checked;
 mod drill;
 mod failure;
 mod fast_path;

@@ -7,22 +7,25 @@ use hawser_core::RequestId;
 use crate::abi::Abi;
 use crate::handle::Handle;
 
-/// The body of a naked function that jumps to `$profiled` if profiling is on, and else to `$general`. In Rust,
+/// The body of a naked function that jumps to `$profiled` or `$checked` if the job is, and else to `$general`. In Rust,
 /// the compiler might copy every argument that is on the stack.
 macro_rules! choose {
-    ($profiled:path, $general:path) => {
+    ($profiled:path, $checked:path, $general:path) => {
         cfg_select! {
             target_arch = "x86_64" => {
                 std::arch::naked_asm!(
-                    "cmp byte ptr [rip + {is_on}], 0", "jne {profiled}", "jmp {general}",
-                    is_on = sym hawser_core::profile::IS_ON, profiled = sym $profiled, general = sym $general,
+                    "cmp byte ptr [rip + {observer}], 1", "jae 2f", "jmp {general}",
+                    "2: je {profiled}", "jmp {checked}",
+                    observer = sym hawser_core::profile::OBSERVER,
+                    profiled = sym $profiled, checked = sym $checked, general = sym $general,
                 )
             }
             target_arch = "aarch64" => {
                 std::arch::naked_asm!(
-                    "adrp x16, {is_on}", "ldrb w16, [x16, :lo12:{is_on}]", "cbnz w16, 2f", "b {general}",
-                    "2: b {profiled}",
-                    is_on = sym hawser_core::profile::IS_ON, profiled = sym $profiled, general = sym $general,
+                    "adrp x16, {observer}", "ldrb w16, [x16, :lo12:{observer}]", "cbnz w16, 2f", "b {general}",
+                    "2: tbnz w16, #1, 3f", "b {profiled}", "3: b {checked}",
+                    observer = sym hawser_core::profile::OBSERVER,
+                    profiled = sym $profiled, checked = sym $checked, general = sym $general,
                 )
             }
         }

@@ -34,8 +34,8 @@ pub use launchers::{
 };
 pub use node_map::NodeMap;
 pub use settings::{
-    Checksums, Device, DeviceChoice, DeviceList, EventSink, Fabric, InitialErrhandler, OnDeadlock, Origin,
-    PortRange, REFUSED_PML, SETTINGS, Setting, Settings, Sources, Transports, is_off, read_assignments,
-    read_text,
+    Checksums, Device, DeviceChoice, DeviceList, EventSink, Fabric, InitialErrhandler, OnDeadlock, OnMistake,
+    Origin, PortRange, REFUSED_PML, SETTINGS, Setting, Settings, Sources, Transports, is_off,
+    read_assignments, read_text,
 };
 pub use tree::tree_of_library;

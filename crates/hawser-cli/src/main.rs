@@ -47,11 +47,13 @@ mod report;
 mod script;
 mod setup;
 mod shell;
+mod source_line;
 mod step_variables;
 mod symbols;
 mod topology;
 mod tree;
 mod tunnel;
+mod variables;
 
 use std::ffi::OsString;
 use std::io::{Write, stderr, stdout};
@@ -130,6 +132,8 @@ fn hawser(arguments: &[OsString]) -> Result<ExitCode> {
         _ if words[0] == "explain" => Ok(explain::main(&arguments[1..])),
         _ if words[0] == "check-link" => compiler::mixed_link::check_for_linker(&arguments[1..]),
         _ if words[0] == "backtrace" => backtrace::main(&words[1..]),
+        _ if words[0] == "source-line" => source_line::main(&words[1..]),
+        _ if words[0] == "variables" => variables::main(&words[1..]),
         _ if words[0] == "inspect" => diagnosed(inspect::main(&words[1..])),
         _ if words[0] == "report" => diagnosed(profile::main(&arguments[1..])),
         _ if words[0] == "events" => diagnosed(events::main(&arguments[1..])),

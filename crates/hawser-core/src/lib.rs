@@ -14,10 +14,12 @@
 //!
 //! They reach other ranks only through [`hawser_net::transport`]. [`blocking`] strings their steps into the calls that
 //! wait, over any [`blocking::Waiter`]. [`runtime`] owns the process's one engine, and adds the lock, the progress
-//! thread and start-up. [`health`] explains hangs and crashes, and [`profile`] where the time goes;
+//! thread and start-up. [`health`] explains hangs and crashes, [`profile`] where the time goes, and [`check`] the
+//! program's mistakes;
 //! [`io`] and [`topology`] are built on the calls above.
 
 pub mod blocking;
+pub mod check;
 mod coll;
 mod comm;
 mod engine;

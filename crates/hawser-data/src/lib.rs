@@ -8,6 +8,7 @@
 //! - [`UserBuf`] is a buffer, a count and a datatype. It is the only way in to user memory, and packs and unpacks.
 //!   `on_gpu` and [`Pipeline`] do that for GPU memory.
 //! - [`Kernel`] is a predefined reduction on one [`Primitive`], vectorised for this processor.
+//! - [`Signature`] is the sequence of types in a message, for comparing with another rank's.
 //! - [`external32`] is the portable representation of MPI-IO.
 //! - `cache_line` and `non_temporal` are copies tuned for shared memory between cores.
 
@@ -22,6 +23,7 @@ mod on_gpu;
 mod pipeline;
 mod primitive;
 mod reduce;
+mod signature;
 mod user_buf;
 mod vectors;
 
@@ -32,4 +34,5 @@ pub use external::{Prefix, external32};
 pub use pipeline::Pipeline;
 pub use primitive::Primitive;
 pub use reduce::{BuiltinOp, Kernel};
+pub use signature::{Number, Signature};
 pub use user_buf::{SLICE_BYTES, Scratch, UserBuf, copy_bytes};

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use hawser_boot::{InitialErrhandler, Settings};
+use hawser_core::check;
 use hawser_core::{CommId, WinId};
 use hawser_proto::{Result, error};
 
@@ -207,7 +208,8 @@ pub fn raise<A: Abi>(procedure: &str, owner: Owner, Failure(failure): Failure) -
     let code = failure.error.code().unwrap_or(row.code);
     let owner = if failure.comm.is_some() { Owner::Comm(failure.comm) } else { owner };
     invoke::<A>(failure.handler.unwrap_or_else(|| responsible::<A>(owner)), code, &|| {
-        format!("{procedure}: {} ({})", failure.error, row.name)
+        let place = if check::is_on() { check::explain_error(failure.error.class()) } else { String::new() };
+        format!("{procedure}: {} ({}){place}", failure.error, row.name)
     })
 }
 

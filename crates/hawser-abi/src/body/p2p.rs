@@ -52,9 +52,9 @@ fn init_send(
 }
 
 sends! {
-    Mpi::send => () { send Standard, ssend Synchronous }
-    start_send => RequestId { isend Standard, issend Synchronous }
-    init_send => RequestId { send_init Standard, ssend_init Synchronous, bsend_init Buffered }
+    Mpi::send => () { send Standard, ssend Synchronous, unbuffered_send Unbuffered }
+    start_send => RequestId { isend Standard, issend Synchronous, unbuffered_isend Unbuffered }
+    init_send => RequestId { send_init Standard, ssend_init Synchronous, bsend_init Buffered, unbuffered_send_init Unbuffered }
 }
 
 pub fn bsend(

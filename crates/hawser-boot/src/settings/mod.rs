@@ -19,7 +19,9 @@ pub use self::devices::{Device, DeviceChoice, DeviceList};
 pub use self::peers::REFUSED_PML;
 pub use self::sources::{Origin, Sources, read_text};
 use self::value::{Auto, TraceLength, Value};
-pub use self::value::{Checksums, EventSink, InitialErrhandler, OnDeadlock, PortRange, Transports, is_off};
+pub use self::value::{
+    Checksums, EventSink, InitialErrhandler, OnDeadlock, OnMistake, PortRange, Transports, is_off,
+};
 use crate::BootError;
 
 pub struct Setting {
@@ -90,6 +92,10 @@ settings! {
         "The folder in which ranks record where their time goes, for hawser report.";
     profile_trace: TraceLength = "HAWSER_PROFILE_TRACE", "0",
         "How many of each rank's first calls a profile also keeps one by one, for hawser report --trace. At most 1,000,000.";
+    check: OnMistake = "HAWSER_CHECK", "0",
+        "Look for the program's MPI mistakes. With 1 the first ends the job, and with warn each is printed once and the job goes on.";
+    check_handles: bool = "HAWSER_CHECK_HANDLES", "0",
+        "Let HAWSER_CHECK also report communicators, datatypes, groups, operations and windows that are not freed, which the standard allows.";
     event_log: EventSink = "HAWSER_EVENT_LOG", "",
         "Where link events also go, as JSON lines: the absolute path of a folder, syslog, or syslog:SOCKET.";
     transports: Transports = "HAWSER_TRANSPORTS", "shm,rdma,tcp",

@@ -130,6 +130,23 @@ impl Value for OnDeadlock {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnMistake {
+    End,
+    Warn,
+    Off,
+}
+
+impl Value for OnMistake {
+    fn parse(text: &str) -> Result<OnMistake, String> {
+        Ok(match OnDeadlock::parse(text).map_err(|_| "use 1, warn or 0")? {
+            OnDeadlock::End => OnMistake::End,
+            OnDeadlock::Warn => OnMistake::Warn,
+            OnDeadlock::Off => OnMistake::Off,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum InitialErrhandler {
     Fatal,
     Abort,

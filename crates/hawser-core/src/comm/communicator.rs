@@ -88,6 +88,8 @@ pub(crate) struct Communicator {
     pub acknowledged: Cell<usize>,
     /// Counts its agreements, which take no turn among the collectives.
     pub agreements: Cell<u64>,
+    /// Counts the collectives that `HAWSER_CHECK` has compared.
+    pub checked_turns: Cell<u64>,
     /// Counts partitioned requests by whether they send, rank and tag. Those with equal numbers match.
     pub partitioned: RefCell<FxHashMap<(bool, i32, i32), u64>>,
     /// How many of its requests go on with nobody waiting for them.
@@ -115,6 +117,7 @@ impl Communicator {
             is_fragile: Cell::new(false),
             acknowledged: Cell::new(0),
             agreements: Cell::new(0),
+            checked_turns: Cell::new(0),
             partitioned: RefCell::default(),
             detached: Cell::new(0),
             interface_data: RefCell::default(),

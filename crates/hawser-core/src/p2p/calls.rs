@@ -20,6 +20,8 @@ pub enum Mode {
     Standard,
     Synchronous,
     Buffered,
+    /// A standard send for `HAWSER_CHECK`, which is throttled even while its receiver has room.
+    Unbuffered,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,7 +14,8 @@ use hawser_proto::envelope::{Envelope, FrameKind};
 use hawser_proto::knot::{Search, Step, Wait, outranks};
 
 use super::send::{Packed, SendKey};
-use super::{Deferred, Owner, P2p, PointToPoint, State, Subject};
+use super::{Deferred, Mode, Op, Owner, P2p, PointToPoint, State, Subject};
+use crate::objects::RequestId;
 
 /// The unexpected queue is full above this, until it is below half of it.
 const QUEUE_BYTES: usize = 12 << 20;
@@ -31,6 +32,8 @@ const TRICKLE_BYTES: usize = 1 << 20;
 /// How long it must have lasted: this, and as much again for each `SLOWING_BYTES` that have been buffered.
 const TRICKLE_AFTER: Duration = Duration::from_millis(400);
 const SLOWING_BYTES: u64 = 32 << 20;
+/// Under `HAWSER_CHECK` a suspicion must not get ahead of the proof, which is what finds the mistake.
+const TRICKLE_AFTER_IF_CHECKED: Duration = Duration::from_secs(5);
 /// Lets a few short sends through to a receiver whose queue others have filled.
 const RESERVE_BYTES: usize = 4 << 10;
 const BETWEEN_SEARCHES: Duration = Duration::from_millis(2);
@@ -66,6 +69,8 @@ pub(super) struct Flow {
     /// The overdraft that another rank's search has granted.
     granted_bytes: usize,
     overdrafts: u64,
+    /// Under `HAWSER_CHECK`, the unbuffered sends that this rank has proved to be in a deadlock.
+    deadlocked_sends: Option<Vec<RequestId>>,
     pub may_have_lent: bool,
     pub next_lending_check: Duration,
 }
@@ -101,6 +106,10 @@ impl Flow {
     /// Whether time alone will let a throttled send end.
     pub fn expects_overdraft(&self) -> bool {
         self.trickle.is_some()
+    }
+
+    pub fn has_overdraft(&self) -> bool {
+        self.overdraft_bytes > 0
     }
 
     /// Whether a message may go to a receiver whose queue is full.
@@ -177,6 +186,25 @@ impl State {
 }
 
 impl PointToPoint {
+    pub(crate) fn watch_for_deadlocked_sends(&mut self) {
+        self.state.flow.deadlocked_sends = Some(Vec::new());
+    }
+
+    pub(crate) fn take_deadlocked_sends(&mut self) -> Vec<RequestId> {
+        self.state.flow.deadlocked_sends.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    fn note_deadlocked_sends(&mut self, subject: Subject) {
+        let Some(mut sends) = self.state.flow.deadlocked_sends.take() else { return };
+        let awaited = self.throttled_sends().filter(|&send| self.awaits_send(send, subject));
+        sends.extend(awaited.map(|send| self.state.rendezvous[send].request));
+        sends.retain(|id| {
+            let op = self.state.requests.get(id.0).map(|request| &request.op);
+            !matches!(op, Some(Op::Send(send)) if send.mode != Mode::Unbuffered)
+        });
+        self.state.flow.deadlocked_sends = Some(sends);
+    }
+
     /// For a program that polls something other than messages, such as a window or a file. Any rank could be the one
     /// that it waits for, and it may not be waiting at all.
     #[inline(always)]
@@ -380,11 +408,18 @@ impl P2p<'_> {
     }
 
     fn continue_search(&mut self, subject: Subject, now: Duration) {
-        while let Flow { search: Some(Searching { search, own_mark, .. }), trickle, searches, .. } =
-            &mut self.own.state.flow
+        while let Flow {
+            search: Some(Searching { search, own_mark, .. }),
+            trickle,
+            searches,
+            deadlocked_sends,
+            ..
+        } = &mut self.own.state.flow
         {
             if let Some((ranks, buffered)) = search.suspicion() {
-                let due = now + TRICKLE_AFTER.mul_f64(1.0 + buffered as f64 / SLOWING_BYTES as f64);
+                let patience =
+                    if deadlocked_sends.is_some() { TRICKLE_AFTER_IF_CHECKED } else { TRICKLE_AFTER };
+                let due = now + patience.mul_f64(1.0 + buffered as f64 / SLOWING_BYTES as f64);
                 trickle.get_or_insert((due, TRICKLE_BYTES / ranks.div_ceil(4)));
             }
             let own_mark = *own_mark;
@@ -398,6 +433,7 @@ impl P2p<'_> {
                     throttled
                         .into_iter()
                         .for_each(|peer| self.send_numbered(peer, FrameKind::Overdraft, bytes as u64, &[]));
+                    self.note_deadlocked_sends(subject);
                     self.grant_overdraft(subject, bytes);
                 }
             }

@@ -60,6 +60,9 @@ pub use self::waits::Subject;
 use crate::comm::{Comm, Communicators};
 use crate::objects::{RequestId, Table};
 
+/// Tells a note of `HAWSER_CHECK` from other notices.
+const NOTE_CONTEXT: u64 = 1;
+
 /// The layer that one-sided frames and transfers belong to. It names its work by tokens of its own.
 pub(crate) trait Client {
     fn frame(&mut self, from: Peer, envelope: Envelope, payload: &[u8]);
@@ -139,6 +142,8 @@ pub(crate) struct State {
     pub wakeups: VecDeque<Wakeup>,
     deferred: VecDeque<Deferred>,
     events: Vec<Event>,
+    /// Pieces of the notes of `HAWSER_CHECK`, each with whether it is the last.
+    pub notes: VecDeque<(Peer, Vec<u8>, bool)>,
     /// The sends whose RTS is out.
     rendezvous: SlotMap<SendKey, Rendezvous>,
     /// Where each unmatched RTS lies in the unexpected queue, by its sender and id.
@@ -183,6 +188,7 @@ impl PointToPoint {
             wakeups: VecDeque::new(),
             deferred: VecDeque::new(),
             events: Vec::new(),
+            notes: VecDeque::new(),
             rendezvous: SlotMap::default(),
             unexpected_rts: FxHashMap::default(),
             flow: Flow::default(),
@@ -267,13 +273,30 @@ impl PointToPoint {
 
     /// Sends a message of any length, which turns up as [`Event::Recovery`].
     pub(crate) fn send_for_recovery(&mut self, to: Peer, message: &[u8]) {
-        let mut pieces = message.chunks(self.transports.limits(to).frame_bytes).peekable();
-        while let Some(piece) = pieces.next() {
-            let envelope = Envelope { tag: pieces.peek().is_some().into(), ..Envelope::default() };
-            self.send_control(to, FrameKind::Recovery, envelope, piece);
-        }
+        self.send_in_pieces(to, FrameKind::Recovery, 0, message);
         // Others wait for it to pass the message on, whatever its program is doing.
         self.transports.wake(to);
+    }
+
+    /// Sends a message of any length, which turns up in [`State::notes`].
+    pub(crate) fn send_note(&mut self, to: Peer, note: Vec<u8>) {
+        if to == self.transports.me() {
+            self.state.notes.push_back((to, note, true));
+        } else {
+            self.send_in_pieces(to, FrameKind::Notice, NOTE_CONTEXT, &note);
+        }
+    }
+
+    fn send_in_pieces(&mut self, to: Peer, kind: FrameKind, context: u64, message: &[u8]) {
+        let mut pieces = message.chunks(self.transports.limits(to).frame_bytes).peekable();
+        while let Some(piece) = pieces.next() {
+            self.send_control(
+                to,
+                kind,
+                Envelope { context, source: 0, tag: pieces.peek().is_some().into() },
+                piece,
+            );
+        }
     }
 
     /// Whether anything waits for a poll of this rank to leave.

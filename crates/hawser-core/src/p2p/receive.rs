@@ -230,6 +230,9 @@ impl State {
             kind @ (FrameKind::WaitQuery | FrameKind::WaitReply | FrameKind::Overdraft) => {
                 self.flow.accept(from, kind, envelope.context, payload)
             }
+            FrameKind::Notice if envelope.context == super::NOTE_CONTEXT => {
+                self.notes.push_back((from, payload.into(), envelope.tag == 0))
+            }
             FrameKind::Notice => self.events.push(Event::News(News::Relayed(payload.into()))),
             FrameKind::Finalized => self.deferred.push_back(Deferred::Finalized(from)),
             FrameKind::Recovery => {

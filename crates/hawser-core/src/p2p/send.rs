@@ -173,6 +173,7 @@ impl PointToPoint {
         let (fits, is_congested) = (len <= limits.eager_bytes, self.transports.is_congested(send.peer));
         let is_watched = !matches!(owner, Owner::Detached | Owner::Abandoned);
         match owner {
+            _ if send.mode == Mode::Unbuffered && is_watched && !flow.has_overdraft() => Protocol::Throttled,
             _ if is_watched && !is_congested && self.transports.prefers_lending(send.peer, &send.data) => {
                 Protocol::Lent
             }

@@ -22,6 +22,8 @@ pub enum Subject {
     LockPermit {
         is_exclusive: bool,
     },
+    /// For a note of `HAWSER_CHECK`.
+    Peer(Peer),
     /// Any of the pending requests.
     Unknown,
 }
@@ -79,6 +81,9 @@ impl<'a> Partners<'a> {
 impl P2p<'_> {
     /// The partners of each transfer or probe that `subject` waits for.
     fn partners_in(&self, subject: Subject) -> Vec<Partners<'_>> {
+        if let Subject::Peer(peer) = subject {
+            return vec![Partners::One(peer)];
+        }
         let Subject::Probe(Pattern { comm, source, .. }) = subject else {
             return self.awaited_requests(subject).filter_map(Partners::of).collect();
         };

@@ -19,7 +19,7 @@ pub(crate) mod waits;
 
 use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use hawser_boot::Settings;
 pub use hawser_records::profile::Class;
@@ -27,14 +27,34 @@ pub use hawser_records::profile::Class;
 pub use self::call::{Call, Procedure, Target, Traffic};
 use self::output::Output;
 pub(crate) use self::recorder::Recorder;
+pub(crate) use self::sites::{CallingFrame, Sites, calling_frame};
 use crate::runtime::{Mpi, launcher, lock};
 
-/// Entry points read it in assembly. Relaxed: the engine's lock guards all that it leads to.
-pub static IS_ON: AtomicBool = AtomicBool::new(false);
+/// Zero, or an [`Observer`]. Entry points read it in assembly. Relaxed: the engine's lock guards all that it leads to.
+pub static OBSERVER: AtomicU8 = AtomicU8::new(0);
+
+/// Whom the entry points' detour leads to.
+#[derive(Clone, Copy)]
+pub(crate) enum Observer {
+    Profiler = 1,
+    Checker = 2,
+}
+
+impl Observer {
+    pub fn install(self) {
+        hawser_sys::loader::order_detour();
+        OBSERVER.store(self as u8, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn is_present(self) -> bool {
+        OBSERVER.load(Ordering::Relaxed) == self as u8
+    }
+}
 
 #[inline(always)]
 pub fn is_on() -> bool {
-    IS_ON.load(Ordering::Relaxed)
+    Observer::Profiler.is_present()
 }
 
 /// Begins a profile, if one is wanted. Call it before the engine's state is made.
@@ -42,11 +62,14 @@ pub(crate) fn start(settings: &Settings, job: u64) -> io::Result<Option<Box<Reco
     if settings.profile.is_empty() || hawser_boot::is_off(&settings.profile) {
         return Ok(None);
     }
-    if hawser_sys::process::is_part_of_program() {
+    let obstacle = match () {
+        () if hawser_sys::process::is_part_of_program() => Some("the Rust API's calls are not profiled"),
+        () if Observer::Checker.is_present() => Some("a job that is checked is not profiled"),
+        () => None,
+    };
+    if let Some(reason) = obstacle {
         if launcher().rank() == 0 {
-            hawser_sys::process::tell_user(
-                "hawser: ignored: HAWSER_PROFILE (the Rust API's calls are not profiled)\n",
-            );
+            hawser_sys::process::tell_user(&format!("hawser: ignored: HAWSER_PROFILE ({reason})\n"));
         }
         return Ok(None);
     }
@@ -56,8 +79,7 @@ pub(crate) fn start(settings: &Settings, job: u64) -> io::Result<Option<Box<Reco
             settings.profile
         ))
     })?;
-    hawser_sys::loader::order_detour();
-    IS_ON.store(true, Ordering::Relaxed);
+    Observer::Profiler.install();
     Ok(Some(Box::new(Recorder::new(output, job, settings.profile_trace.0))))
 }
 

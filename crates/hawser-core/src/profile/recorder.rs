@@ -15,6 +15,7 @@ use super::sites::Sites;
 use crate::Engine;
 use crate::runtime::{State, launcher};
 
+const MAX_SITES: usize = 512;
 /// A record lists this many of the peers that get the most bytes, and as many of those that are most waited for.
 const MAX_PEERS: usize = 64;
 
@@ -61,7 +62,16 @@ pub(crate) struct Recorder {
 impl Recorder {
     pub(super) fn new(output: Arc<Output>, job: u64, trace_length: usize) -> Self {
         let (sent, waited_ns, trace) = Default::default();
-        Self { output, sites: Sites::new(), job, origin: Origin::now(), sent, waited_ns, trace, trace_length }
+        Self {
+            output,
+            sites: Sites::new(MAX_SITES),
+            job,
+            origin: Origin::now(),
+            sent,
+            waited_ns,
+            trace,
+            trace_length,
+        }
     }
 
     pub(super) fn restart_if_unused(&mut self) {

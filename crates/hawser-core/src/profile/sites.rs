@@ -19,8 +19,6 @@ use rustc_hash::FxHashMap;
 
 use super::call::{Call, Procedure};
 
-/// Beyond these, a procedure's new sites count as one, which has no place.
-const MAX_SITES: usize = 512;
 const MAX_BINDING_FRAMES: usize = 4;
 const NO_ADDRESS: usize = 0;
 
@@ -32,13 +30,15 @@ enum Meaning {
     Binding(usize),
 }
 
-pub(super) struct Sites {
+pub(crate) struct Sites {
     /// Their `ns` are in ticks.
     pub all: Vec<Site>,
     pub objects: Vec<Object>,
     /// By the procedure's address, and the return address.
     meanings: FxHashMap<(usize, usize), Meaning>,
     own_code: Range<usize>,
+    /// Beyond these, a procedure's new sites count as one, which has no place.
+    most: usize,
 }
 
 fn key(procedure: &Procedure, address: usize) -> (usize, usize) {
@@ -50,10 +50,55 @@ fn is_binding(file: &Path) -> bool {
     name.starts_with(b"libhawser-") || name.starts_with(b"libmpi_ilp64.")
 }
 
+fn whole_path(file: PathBuf) -> String {
+    // The loader has no name for the program.
+    let file = if file.as_os_str().is_empty() { std::env::current_exe() } else { std::path::absolute(file) };
+    file.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The program's function that has made the call which this thread is in.
+pub(crate) struct CallingFrame {
+    /// Its file, and the address that the linker gave the call.
+    pub place: (String, u64),
+    /// What the loader has added to that file's addresses.
+    pub load_bias: usize,
+    /// Its canonical frame address.
+    pub top: Option<usize>,
+}
+
+/// It always unwinds.
+pub(crate) fn calling_frame() -> Option<CallingFrame> {
+    let (anchor, own_code, mut found) = (0, loader::own_extent(), None::<CallingFrame>);
+    callers::above(&anchor, &mut |caller| {
+        if let Some(frame) = &mut found {
+            // Only here does a frame end with its return address.
+            let offset = caller.offset.filter(|_| cfg!(target_arch = "x86_64"));
+            frame.top = offset.map(|offset| from_ref(&anchor).addr() + offset + size_of::<usize>());
+            return false;
+        }
+        let address = caller.return_address.wrapping_sub(1);
+        let object = loader::object_around(address)
+            .filter(|(file, _)| !own_code.contains(&address) && !is_binding(file));
+        found = object.map(|(file, linked)| CallingFrame {
+            place: (whole_path(file), linked as u64),
+            load_bias: address.wrapping_sub(linked),
+            top: None,
+        });
+        true
+    });
+    found
+}
+
 impl Sites {
-    pub fn new() -> Self {
+    pub fn new(most: usize) -> Self {
         let (all, objects, meanings) = Default::default();
-        Self { all, objects, meanings, own_code: loader::own_extent() }
+        Self { all, objects, meanings, own_code: loader::own_extent(), most }
+    }
+
+    /// A site's procedure, its file, and the address that the linker gave it.
+    pub fn describe(&self, site: u32) -> (String, Option<(String, u64)>) {
+        let Site { call, at, .. } = &self.all[site as usize];
+        (call.clone(), at.map(|(object, address)| (self.objects[object as usize].path.clone(), address)))
     }
 
     /// # Safety
@@ -79,7 +124,7 @@ impl Sites {
     #[cold]
     fn unwind(&mut self, call: &Call) -> u32 {
         let procedure = call.procedure;
-        if self.all.len() >= MAX_SITES {
+        if self.all.len() >= self.most {
             return self.site(procedure, NO_ADDRESS);
         }
         let (mut found, mut binding) = (NO_ADDRESS, None);
@@ -115,10 +160,7 @@ impl Sites {
     }
 
     fn object(&mut self, file: PathBuf) -> u32 {
-        // The loader has no name for the program.
-        let file =
-            if file.as_os_str().is_empty() { std::env::current_exe() } else { std::path::absolute(file) };
-        let path = file.unwrap_or_default().to_string_lossy().into_owned();
+        let path = whole_path(file);
         self.objects.iter().position(|object| object.path == path).unwrap_or_else(|| {
             let (bytes, modified) =
                 std::fs::metadata(&path).map_or((0, 0), |file| (file.size(), file.mtime()));

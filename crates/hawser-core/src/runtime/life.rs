@@ -70,6 +70,7 @@ pub fn finalize() -> Result<()> {
     if !is_initialized() || is_finalized() {
         return Err(super::not_running());
     }
+    crate::check::finalize(&mut mpi);
     // A rank with a session proposes before the barrier, and so before all that have none.
     let propose = |mpi: &mut Mpi, keeps: bool| {
         let first = mpi.unlocked(|| launcher().propose("keeps-engine", &[keeps.into()]));

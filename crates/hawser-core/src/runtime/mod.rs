@@ -75,6 +75,7 @@ pub(crate) struct State {
     report: bool,
     pub events: EventAggregator,
     pub profile: Option<Box<crate::profile::Recorder>>,
+    pub checker: Option<Box<crate::check::Checker>>,
     /// Kept while the rank is profiled or inspected.
     pub waits: Option<Box<crate::profile::waits::Waits>>,
     pub processes: Arc<ProcessTable>,

@@ -144,6 +144,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
     let log = EventLog::new(settings.event_log.clone(), processes.job());
     let mut events = EventAggregator::new(launcher, settings.patience, log);
     events.pass_on(news, &mut engine);
+    let checker = crate::check::start(&settings, &mut engine);
     let profile = crate::profile::start(&settings, processes.job())?;
     Ok(State {
         engine,
@@ -162,6 +163,7 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
         events,
         waits: profile.is_some().then(crate::profile::waits::Waits::new),
         profile,
+        checker,
         processes,
         address,
         sessions: 0,

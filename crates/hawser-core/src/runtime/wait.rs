@@ -192,6 +192,10 @@ impl Guard {
         // Other threads may wait for other things, or be at work.
         let (subject, is_sure) =
             if self.0.has_one_user() { (subject, only_waits) } else { (Subject::Unknown, false) };
+        // A checked job reports its deadlocks, so a rank that may also wait for something else is not sure.
+        let is_vague =
+            crate::check::is_on() && matches!(subject, Subject::Unknown) && !self.state().is_checked_wait();
+        let is_sure = is_sure && !is_vague;
         if has_failed
             || self.review_faults(clock)
             || self.p2p().search_for_deadlock(subject, is_sure, clock())
@@ -208,6 +212,9 @@ impl Guard {
             (self.check_if_stuck(idleness, subject, true), self.state().is_oversubscribed);
         let since = idleness.since;
         if idle >= if is_oversubscribed { SLEEP_AFTER_IF_OVERSUBSCRIBED } else { SLEEP_AFTER } {
+            if crate::check::is_on() {
+                self.state().check_while_idle(idle);
+            }
             self.sleep(idleness, subject);
         } else if is_oversubscribed || idle >= YIELD_AFTER || !self.0.is_biased() {
             self.0.unlocked(std::thread::yield_now);

@@ -10,13 +10,14 @@ use regex::bytes::Regex;
 use super::window::flatten;
 use crate::Severity;
 
-const FILES: [&str; 8] = [
+const FILES: [&str; 9] = [
     include_str!("../../table/fabric.txt"),
     include_str!("../../table/host.txt"),
     include_str!("../../table/launcher.txt"),
     include_str!("../../table/library.txt"),
     include_str!("../../table/application.txt"),
     include_str!("../../table/hawser.txt"),
+    include_str!("../../table/check.txt"),
     include_str!("../../table/symptoms.txt"),
     include_str!("../../table/clues.txt"),
 ];

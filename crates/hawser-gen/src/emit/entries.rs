@@ -90,7 +90,8 @@ struct EntryPoint {
     stores: String,
 }
 
-fn entry(procedure: &Procedure, abi: Abi) -> String {
+/// The result's type, and the statements that do all of a procedure's work.
+fn general_body(procedure: &Procedure) -> (String, String) {
     let mut call = EntryPoint { hot: procedure.is("hot"), ..EntryPoint::default() };
     for parameter in &procedure.parameters {
         call.add(parameter, procedure.large);
@@ -148,21 +149,32 @@ fn entry(procedure: &Procedure, abi: Abi) -> String {
             ("c_int".to_owned(), code)
         }
     };
-    let if_unstaged = if staging.is_some() { "if staging::is_in_use() { None } else " } else { "" };
-    let code = staging.unwrap_or_default() + &code;
+    (result, staging.unwrap_or_default() + &code)
+}
+
+fn entry(procedure: &Procedure, abi: Abi) -> String {
+    let ((result, code), whole_name) = (general_body(procedure), procedure.whole_name());
+    let if_unstaged =
+        if staging(procedure).is_some() { "if staging::is_in_use() { None } else " } else { "" };
     let (symbol, names) = (procedure.symbol(abi), names(procedure));
     let exported = head(procedure, &symbol, &whole_name, &result);
     let inner = |function| head(procedure, &format!("{symbol}.{function}"), function, &result);
-    let Some(timed) = super::profiled::body(procedure, &names) else {
+    let Some(checked) = super::checked::body(procedure, &names) else {
         return format!("{exported} {{\n{code}\n}}\n\n");
     };
-    // The entry point, or a fast one's fallback, jumps to one of these two. A module names them for the procedure.
+    let function = |name, body: &str| format!("#[inline(never)]\n{} {{\n{body}\n}}\n", inner(name));
+    let timed = super::profiled::body(procedure, &names).map(|body| function("profiled", &body));
+    let unbuffered =
+        super::checked::unbuffered(procedure).map(|twin| function("unbuffered", &general_body(&twin).1));
+    let profiled = if timed.is_some() { "profiled" } else { "general" };
+    let observers =
+        function("checked", &checked) + &timed.unwrap_or_default() + &unbuffered.unwrap_or_default();
+    // The entry point, or a fast one's fallback, jumps to one of the twins. A module names them for the procedure.
     let twins = |general: &str, chooser: &str| {
         format!(
-            "mod {whole_name} {{\nuse super::*;\n#[inline(never)]\n{} {{\n{general}\n}}\n#[inline(never)]\n{} {timed}\
-             #[unsafe(naked)]\n{chooser} {{ choose!(profiled, general) }}\n}}\n\n",
-            inner("general"),
-            inner("profiled"),
+            "mod {whole_name} {{\nuse super::*;\n{}{observers}\
+             #[unsafe(naked)]\n{chooser} {{ choose!({profiled}, checked, general) }}\n}}\n\n",
+            function("general", general),
         )
     };
     if !procedure.is("fast") || matches!(procedure.mode, Some(Mode::Nonblocking | Mode::Persistent)) {

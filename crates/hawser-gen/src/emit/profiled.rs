@@ -4,7 +4,7 @@ use crate::kind::Kind;
 use crate::procedure::{Direction, Mode, Procedure, Returns, Shape};
 
 /// The variant of `hawser_core::profile::Class`. `None` for a procedure that neither communicates nor waits.
-fn class(procedure: &Procedure) -> Option<&'static str> {
+pub(super) fn class(procedure: &Procedure) -> Option<&'static str> {
     let (name, has) =
         (procedure.name.as_str(), |wanted| procedure.parameters.iter().any(|each| each.name == wanted));
     let makes_jointly = procedure.parameters.iter().any(|each| {
@@ -68,8 +68,8 @@ fn traffic(procedure: &Procedure) -> String {
 /// The body of the function that times `general`, if the procedure is profiled. `names` are its arguments.
 pub fn body(procedure: &Procedure, names: &str) -> Option<String> {
     Some(format!(
-        "{{\nstatic PROCEDURE: Procedure = Procedure::new({:?}, Class::{});\nlet call = Call::begin(&PROCEDURE);\n\
-         let code = general({names});\nif code == 0 {{ call.end({}) }} else {{ call.end(Traffic::Unknown) }}\ncode\n}}\n",
+        "static PROCEDURE: Procedure = Procedure::new({:?}, Class::{});\nlet call = Call::begin(&PROCEDURE);\n\
+         let code = general({names});\nif code == 0 {{ call.end({}) }} else {{ call.end(Traffic::Unknown) }}\ncode",
         procedure.whole_name(),
         class(procedure)?,
         traffic(procedure),

@@ -53,6 +53,7 @@ flags! {
     "min-ranks" ("M") "Let a restart have fewer ranks, down to M" |r, v| r.options.least_ranks = Some(count(&v.text(0))?);
     "with-ft" ("HOW") "With ulfm, the job goes on when ranks or hosts die" |r, v| lists::fault_tolerance(r, &v.text(0))?;
     "report-pid" ("WHERE") "Write mpirun's process id to a file, - (stdout) or + (stderr)" |r, v| r.options.pid_file = Some(v.0[0].into());
+    "check" () "Look for the program's MPI mistakes, and end the job at the first" |r, _| r.set("HAWSER_CHECK", "1");
     "profile" ("DIR") "Record where the time goes, for hawser report DIR; needs two dashes" |r, v| r.set("HAWSER_PROFILE", std::path::absolute(v.0[0])?);
     "profile-trace" ("CALLS") "Also keep that many calls of each rank one by one" |r, v| r.set("HAWSER_PROFILE_TRACE", v.0[0]);
     "v" "verbose" () "Show the paths that the job used" |r, _| r.set("HAWSER_REPORT", "1");

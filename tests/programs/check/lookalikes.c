@@ -1,0 +1,97 @@
+/* Valid uses of MPI that come close to the mistakes of mistakes.c. It takes 3 ranks. */
+#include <unistd.h>
+
+#include "mpi/check.h"
+
+#define NO_STATUS MPI_STATUS_IGNORE
+
+static int ints[64], more[64], memory[64];
+static double doubles[64];
+
+/* One envelope carries two types, and the later receive ends first. */
+static void ends_out_of_order(void) {
+    MPI_Request sends[2], first;
+    MPI_Isend(ints, 2, MPI_INT, right, 0, WORLD, &sends[0]);
+    MPI_Isend(doubles, 1, MPI_DOUBLE, right, 0, WORLD, &sends[1]);
+    MPI_Irecv(more, 8, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &first);
+    MPI_Recv(doubles + 1, 8, MPI_DOUBLE, left, 0, WORLD, NO_STATUS);
+    MPI_Wait(&first, NO_STATUS);
+    MPI_Waitall(2, sends, MPI_STATUSES_IGNORE);
+}
+
+static void cancelled_send(void) {
+    MPI_Request request;
+    MPI_Isend(ints, 2, MPI_INT, left, 5, WORLD, &request);
+    MPI_Cancel(&request);
+    MPI_Wait(&request, NO_STATUS);
+    MPI_Barrier(WORLD);
+    MPI_Sendrecv(doubles, 1, MPI_DOUBLE, left, 5, doubles + 1, 1, MPI_DOUBLE, right, 5, WORLD, NO_STATUS);
+}
+
+static void interleaved_buffers(void) {
+    MPI_Datatype every_other;
+    MPI_Request request;
+    MPI_Type_vector(8, 1, 2, MPI_INT, &every_other);
+    MPI_Irecv(ints, 1, committed(&every_other), left, 0, WORLD, &request);
+    MPI_Send(ints + 1, 1, every_other, right, 0, WORLD);
+    ints[1]++;
+    MPI_Wait(&request, NO_STATUS);
+    MPI_Type_free(&every_other);
+}
+
+static void other_names_and_shapes(void) {
+    MPI_Sendrecv(ints, 2, MPI_2INT, right, 0, more, 9, MPI_INT32_T, left, 0, WORLD, NO_STATUS);
+    MPI_Bcast(doubles, rank ? 16 : 2, rank ? MPI_BYTE : MPI_DOUBLE, 0, WORLD);
+    MPI_Gather(rank ? ints : MPI_IN_PLACE, 2, MPI_INT, more, rank ? -1 : 1, rank ? MPI_DATATYPE_NULL : MPI_2INT, 0, WORLD);
+}
+
+/* The send waits for a rank that sleeps, while the others wait for the sender. */
+static void late_receiver(void) {
+    if (rank == 0) MPI_Send(ints, 1, MPI_INT, 1, 0, WORLD);
+    if (rank == 1) usleep(100000), MPI_Recv(ints, 1, MPI_INT, 0, 0, WORLD, NO_STATUS);
+}
+
+static void ordered_accesses(void) {
+    MPI_Win win;
+    MPI_Win_create(memory, sizeof memory, sizeof(int), MPI_INFO_NULL, WORLD, &win);
+    MPI_Win_fence(0, win);
+    MPI_Accumulate(ints, 1, MPI_INT, 1, 0, 1, MPI_INT, MPI_SUM, win);
+    MPI_Put(ints, 1, MPI_INT, 1, 1 + rank, 1, MPI_INT, win);
+    MPI_Win_fence(0, win);
+    MPI_Get(more, 4, MPI_INT, 1, 0, 4, MPI_INT, win);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, win);
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, win);
+    MPI_Put(ints, 1, MPI_INT, 1, 0, 1, MPI_INT, win);
+    MPI_Win_unlock(1, win);
+    MPI_Barrier(WORLD);
+    if (rank == 2) MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, NO_STATUS);
+    if (rank != 1) {
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, win);
+        MPI_Put(ints, 1, MPI_INT, 1, 0, 1, MPI_INT, win);
+        MPI_Win_unlock(1, win);
+    }
+    if (rank == 0) MPI_Send(NULL, 0, MPI_INT, 2, 0, WORLD);
+    MPI_Win_free(&win);
+}
+
+static int free_request(MPI_Comm comm, int key, void *request, void *state) { return MPI_Request_free(request); }
+
+static void freed_by_finalize(void) {
+    static MPI_Request request;
+    int key;
+    MPI_Recv_init(ints, 1, MPI_INT, left, 0, WORLD, &request);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, free_request, &key, NULL);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key, &request);
+}
+
+int main(void) {
+    start();
+    RUN(ends_out_of_order());
+    RUN(interleaved_buffers());
+    RUN(other_names_and_shapes());
+    RUN(late_receiver());
+    RUN(ordered_accesses());
+    RUN(cancelled_send());
+    RUN(freed_by_finalize());
+    return finish();
+}
