@@ -82,6 +82,7 @@ fn buffers_in_flight_may_not_overlap_or_change() {
     finds("overlap", "buffer-overlap", &["@first_receive", "@second_receive"]);
     finds("changed_send", "buffer-changed", &["rank 0: MPI_Isend", "@lend", "@take_back"]);
     finds("changed_receive", "buffer-changed", &["rank 0: MPI_Irecv", "@filled"]);
+    finds("same_buffer", "buffer-changed", &["rank 0: MPI_Irecv", "@same_buffer"]);
     finds("changed_get", "buffer-changed", &["@get", "@unlock"]);
 }
 
@@ -181,11 +182,11 @@ fn fortran_gets_its_own_source_lines() {
 fn valid_programs_raise_no_alarm() {
     for transports in ["shm", "tcp"] {
         let passes = |program: PathBuf| {
-            let outcome = checked().env("HAWSER_TRANSPORTS", transports).arg(program).run();
+            let outcome = mpirun(4).arg("--check").env("HAWSER_TRANSPORTS", transports).arg(program).run();
             assert_eq!(outcome.healthy(), "passed\n", "{}", outcome.transcript);
         };
         Abi::available().into_iter().for_each(|abi| passes(compile("check/lookalikes", abi)));
-        for name in ["collectives", "reductions", "neighbours", "intercomm", "partitions"] {
+        for name in ["p2p", "requests", "one_sided", "neighbours", "intercomm"] {
             passes(compile_with(
                 &format!("mpi/{name}"),
                 Abi::Standard,
@@ -193,6 +194,13 @@ fn valid_programs_raise_no_alarm() {
             ));
         }
     }
+}
+
+#[test]
+fn a_send_may_wait_for_a_thread_that_has_made_no_call_yet() {
+    let outcome =
+        mpirun(4).arg("--check").arg(compile("check/lookalikes", Abi::Standard)).arg("threads").run();
+    assert_eq!(outcome.healthy(), "passed\n");
 }
 
 #[test]

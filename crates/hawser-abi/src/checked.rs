@@ -26,9 +26,9 @@ pub fn integers<T: Copy + TryInto<i64>>(start: *mut T) -> Option<List<i64>> {
 }
 
 pub fn datatypes<A: Abi>(start: *mut Handle<A, TypeId>) -> Option<List<Option<TypeId>>> {
-    // SAFETY: as above.
     Some(List {
         start: start.cast(),
+        // SAFETY: as above.
         element: |start, index| unsafe { id(start.cast::<Handle<A, _>>().add(index)) },
     })
 }

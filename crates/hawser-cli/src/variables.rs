@@ -2,7 +2,7 @@
 //! is checked. It prints nothing for a file with no debug information.
 //!
 //! A line is `BASE OFFSET BYTES CLASS WIDTH NAME`. The base is `stack`, which is the calling function's canonical frame
-//! address, or `static`. The class is `integer`, `float` or `other`, and the width is that of one element.
+//! address, or `static`. The class is `signed`, `unsigned`, `float` or `other`, and the width is that of one element.
 
 use std::borrow::Cow;
 use std::process::ExitCode;
@@ -34,6 +34,8 @@ struct Shape {
 struct Lister<'a, 'b> {
     unit: UnitRef<'b, Bytes<'a>>,
     address: u64,
+    /// Optimised C++ gives the places of variables to temporaries too, and does not describe those.
+    has_temporaries: bool,
     lines: String,
 }
 
@@ -77,9 +79,9 @@ impl<'a> Lister<'a, '_> {
                 let bytes = number(&entry, gimli::DW_AT_byte_size)?;
                 let class = match entry.attr_value(gimli::DW_AT_encoding).ok()? {
                     _ if entry.tag() != gimli::DW_TAG_base_type || bytes == 1 => "other",
-                    Some(AttributeValue::Encoding(gimli::DW_ATE_signed | gimli::DW_ATE_unsigned)) => {
-                        "integer"
-                    }
+                    Some(AttributeValue::Encoding(gimli::DW_ATE_signed)) => "signed",
+                    Some(AttributeValue::Encoding(gimli::DW_ATE_unsigned)) => "unsigned",
+
                     Some(AttributeValue::Encoding(gimli::DW_ATE_float)) => "float",
                     _ => "other",
                 };
@@ -95,7 +97,9 @@ impl<'a> Lister<'a, '_> {
             Operation::Address { address } => ("static", address.try_into().ok()?),
             _ => return None,
         };
-        let Shape { bytes, class, width } = self.type_of(entry, MAX_DEPTH)?;
+        // One that cannot be told may share its place with others, so it must fit any buffer.
+        let unknown = (base == "stack").then_some(Shape { bytes: u32::MAX.into(), class: "other", width: 0 });
+        let Shape { bytes, class, width } = self.type_of(entry, MAX_DEPTH).or(unknown)?;
         // A static structure may end in an array whose length only its initialiser gives.
         (base == "stack" || class != "other" || width == 1).then_some(())?;
         let name = self.unit.attr_string(self.attribute(entry, gimli::DW_AT_name)?).ok()?.to_string_lossy();
@@ -122,7 +126,7 @@ impl<'a> Lister<'a, '_> {
         while let Some(child) = children.next()?.filter(|_| depth > 0) {
             let entry = child.entry();
             match entry.tag() {
-                gimli::DW_TAG_variable => {
+                gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter => {
                     let line = self.describe(entry, frame_base);
                     self.lines.extend(line);
                 }
@@ -137,7 +141,7 @@ impl<'a> Lister<'a, '_> {
                         Some(Operation::Register { register: gimli::X86_64::RBP }) => Some(-16),
                         _ => None,
                     };
-                    self.list(child, frame_base, depth - 1)?
+                    self.list(child, frame_base.filter(|_| !self.has_temporaries), depth - 1)?
                 }
                 _ => {}
             }
@@ -151,6 +155,17 @@ fn is_c_or_cxx(language: Option<AttributeValue<Bytes>>) -> bool {
     let Some(AttributeValue::Language(language)) = language else { return false };
     let name = language.static_string().unwrap_or_default().trim_start_matches("DW_LANG_");
     name.strip_prefix('C').is_some_and(|rest| !rest.starts_with(|next: char| next.is_ascii_alphabetic()))
+}
+
+/// Only GCC records its options.
+fn may_have_temporaries(producer: &str, unit: &Entry) -> gimli::Result<bool> {
+    let Some(AttributeValue::Language(language)) = unit.attr_value(gimli::DW_AT_language)? else {
+        return Ok(true);
+    };
+    let level = producer.split(' ').rfind(|word| word.starts_with("-O"));
+    let is_unoptimised =
+        producer.starts_with("GNU") && producer.contains(" -g") && level.is_none_or(|level| level == "-O0");
+    Ok(language.static_string().is_some_and(|name| name.contains("plus_plus")) && !is_unoptimised)
 }
 
 pub fn main(arguments: &[String]) -> Result<ExitCode> {
@@ -168,10 +183,18 @@ pub fn main(arguments: &[String]) -> Result<ExitCode> {
     let (mut headers, mut lines) = (dwarf.units(), String::new());
     while let Some(header) = headers.next()? {
         let unit = dwarf.unit(header)?;
-        let (mut lister, mut tree) =
-            (Lister { unit: unit.unit_ref(&dwarf), address, lines }, unit.entries_tree(None)?);
+        let (mut lister, mut tree) = (
+            Lister { unit: unit.unit_ref(&dwarf), address, has_temporaries: false, lines },
+            unit.entries_tree(None)?,
+        );
         let root = tree.root()?;
         if is_c_or_cxx(root.entry().attr_value(gimli::DW_AT_language)?) && lister.covers(root.entry())? {
+            let producer =
+                root.entry().attr_value(gimli::DW_AT_producer)?.map(|name| lister.unit.attr_string(name));
+            lister.has_temporaries = may_have_temporaries(
+                &producer.transpose()?.map(|name| name.to_string_lossy()).unwrap_or_default(),
+                root.entry(),
+            )?;
             lister.list(root, None, MAX_DEPTH)?;
         }
         lines = lister.lines;

@@ -34,5 +34,5 @@ pub use external::{Prefix, external32};
 pub use pipeline::Pipeline;
 pub use primitive::Primitive;
 pub use reduce::{BuiltinOp, Kernel};
-pub use signature::{Number, Signature};
+pub use signature::{Number, NumberClass, Signature};
 pub use user_buf::{SLICE_BYTES, Scratch, UserBuf, copy_bytes};

@@ -34,19 +34,32 @@ impl fmt::Display for Signature {
     }
 }
 
-/// How a plain number is stored, but for its sign.
+#[derive(Clone, Copy, PartialEq)]
+pub enum NumberClass {
+    Signed,
+    Unsigned,
+    Float,
+}
+
+/// How a plain number is stored.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Number {
-    pub is_float: bool,
+    pub class: NumberClass,
     pub bytes: usize,
 }
 
 impl Primitive {
     /// `None` for the types of one byte too, in which programs send anything.
     pub fn number(self) -> Option<Number> {
-        let is_float = matches!(self.kind(), Kind::Float(_));
-        ((is_float || self.is_integer()) && self.size() > 1)
-            .then_some(Number { is_float, bytes: self.size() })
+        let class = match self.kind() {
+            // Its sign differs between processors.
+            _ if self == Self::Wchar => return None,
+            Kind::Float(_) => NumberClass::Float,
+            Kind::Integer(Scalar::U16 | Scalar::U32 | Scalar::U64) => NumberClass::Unsigned,
+            Kind::Integer(_) => NumberClass::Signed,
+            _ => return None,
+        };
+        (self.size() > 1).then_some(Number { class, bytes: self.size() })
     }
 }
 

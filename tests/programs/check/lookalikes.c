@@ -1,4 +1,5 @@
-/* Valid uses of MPI that come close to the mistakes of mistakes.c. It takes 3 ranks. */
+/* Valid uses of MPI that come close to the mistakes of mistakes.c. It takes 4 ranks. */
+#include <pthread.h>
 #include <unistd.h>
 
 #include "mpi/check.h"
@@ -39,6 +40,13 @@ static void interleaved_buffers(void) {
     MPI_Type_free(&every_other);
 }
 
+static void discarded_data(void) {
+    MPI_Request requests[4];
+    EACH(i, 4) MPI_Irecv(more, 4, MPI_INT, left, 0, WORLD, &requests[i]);
+    EACH(i, 4) MPI_Send(ints, 4, MPI_INT, right, 0, WORLD);
+    MPI_Waitall(4, requests, MPI_STATUSES_IGNORE);
+}
+
 static void other_names_and_shapes(void) {
     MPI_Sendrecv(ints, 2, MPI_2INT, right, 0, more, 9, MPI_INT32_T, left, 0, WORLD, NO_STATUS);
     MPI_Bcast(doubles, rank ? 16 : 2, rank ? MPI_BYTE : MPI_DOUBLE, 0, WORLD);
@@ -49,6 +57,30 @@ static void other_names_and_shapes(void) {
 static void late_receiver(void) {
     if (rank == 0) MPI_Send(ints, 1, MPI_INT, 1, 0, WORLD);
     if (rank == 1) usleep(100000), MPI_Recv(ints, 1, MPI_INT, 0, 0, WORLD, NO_STATUS);
+}
+
+/* Two ranks wait for each other, but the sender's part of the collective goes on once rank 0 has come. */
+static void late_member(int sender, int receiver) {
+    static int sums[20000];
+    MPI_Request request;
+    if (rank == 0) usleep(50000);
+    MPI_Iallreduce(MPI_IN_PLACE, sums, LENGTH(sums), MPI_INT, MPI_SUM, WORLD, &request);
+    if (rank == sender) MPI_Send(ints, 1, MPI_INT, receiver, 0, WORLD);
+    MPI_Wait(&request, NO_STATUS);
+    if (rank == receiver) MPI_Recv(ints, 1, MPI_INT, sender, 0, WORLD, NO_STATUS);
+}
+
+static void *receive_late(void *unused) {
+    usleep(100000);
+    MPI_Recv(more, 1, MPI_INT, rank, 0, WORLD, NO_STATUS);
+    return NULL;
+}
+
+static void late_thread(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, receive_late, NULL);
+    MPI_Send(ints, 1, MPI_INT, rank, 0, WORLD);
+    pthread_join(thread, NULL);
 }
 
 static void ordered_accesses(void) {
@@ -65,7 +97,7 @@ static void ordered_accesses(void) {
     MPI_Win_unlock(1, win);
     MPI_Barrier(WORLD);
     if (rank == 2) MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, NO_STATUS);
-    if (rank != 1) {
+    if (rank == 0 || rank == 2) {
         MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, win);
         MPI_Put(ints, 1, MPI_INT, 1, 0, 1, MPI_INT, win);
         MPI_Win_unlock(1, win);
@@ -84,12 +116,18 @@ static void freed_by_finalize(void) {
     MPI_Comm_set_attr(MPI_COMM_SELF, key, &request);
 }
 
-int main(void) {
-    start();
+/* With an argument it uses threads, after which less is checked. */
+int main(int argc, char **argv) {
+    int level;
+    MPI_Init_thread(NULL, NULL, argc > 1 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
+    learn_ranks();
+    if (argc > 1) RUN(late_thread());
     RUN(ends_out_of_order());
     RUN(interleaved_buffers());
+    RUN(discarded_data());
     RUN(other_names_and_shapes());
     RUN(late_receiver());
+    EACH(i, 3) EACH(j, 3) if (i != j) RUN(late_member(1 + i, 1 + j));
     RUN(ordered_accesses());
     RUN(cancelled_send());
     RUN(freed_by_finalize());

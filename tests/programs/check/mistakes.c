@@ -102,6 +102,14 @@ static void changed_receive(void) {
     if (rank == 0) MPI_Wait(&request, NO_STATUS);
 }
 
+static void same_buffer(void) {
+    MPI_Request both[2];
+    if (rank != 0) MPI_Send(&rank, 1, MPI_INT, 0, 0, WORLD);
+    if (rank != 0) return;
+    EACH(i, 2) MPI_Irecv(ints, 1, MPI_INT, 1 + i, 0, WORLD, &both[i]); /* @same_buffer */
+    MPI_Waitall(2, both, MPI_STATUSES_IGNORE);
+}
+
 static void changed_get(void) {
     MPI_Win win = window();
     MPI_Win_lock_all(0, win);
@@ -213,7 +221,7 @@ int main(int argc, char **argv) {
         CASE(changed_send), CASE(changed_receive), CASE(changed_get), CASE(no_epoch), CASE(open_epoch),
         CASE(fence_conflict), CASE(lock_conflict), CASE(post_conflict), CASE(own_conflict), CASE(leaked_request),
         CASE(leaked_file), CASE(leaked_communicator), CASE(unreceived), CASE(buffered), CASE(buffered_past_barrier),
-        CASE(deadlock), CASE(repeated),
+        CASE(same_buffer), CASE(deadlock), CASE(repeated),
     };
     start();
     EACH(i, LENGTH(cases)) if (strcmp(argv[1], cases[i].name) == 0) cases[i].make();

@@ -64,7 +64,8 @@ fn difference(first: &(Site, Share), second: &(Site, Share), is_block: bool) -> 
     };
     let has = |share: &Share| share.signature.map(|signature| format!("has {signature}")).unwrap_or_default();
     Some(if one_site.call.trim_end_matches("_c") != other_site.call.trim_end_matches("_c") {
-        mistake("the ranks of a communicator call different collectives", &|_| "is its next".into()).fatal()
+        mistake("the ranks of a communicator call different collectives", &|_| "is its next one".into())
+            .fatal()
     } else if one.root != other.root {
         let root = |share: &Share| format!("has root {}", share.root.unwrap_or_default());
         mistake("the ranks give a collective different roots", &root).fatal()

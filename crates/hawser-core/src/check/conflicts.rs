@@ -24,10 +24,13 @@ pub(super) type Era = (u64, u64);
 /// Whichever exposure epoch is open. An origin's list comes before its completion does.
 pub(super) const EXPOSURE: Era = (0, u64::MAX);
 
+/// With its bytes in the window.
+type Access = (Site, Use, Range<usize>);
+
 /// Accesses, by their targets and the contexts of their windows.
 #[derive(Default)]
 pub(super) struct Log {
-    lists: BTreeMap<(Peer, u64), Vec<(Site, Use, Range<usize>)>>,
+    lists: BTreeMap<(Peer, u64), Vec<Access>>,
     ranges: usize,
 }
 
@@ -94,7 +97,7 @@ impl Check<'_> {
     }
 
     /// The accesses are all one origin's, which has compared them with each other.
-    pub fn compare_accesses(&mut self, window: u64, era: Era, accesses: Vec<(Site, Use, Range<usize>)>) {
+    pub fn compare_accesses(&mut self, window: u64, era: Era, accesses: Vec<Access>) {
         let eras = &mut self.own.conflicts.eras;
         let known =
             eras.iter().position(|(key, _)| *key == (window, era)).and_then(|index| eras.remove(index));

@@ -73,6 +73,14 @@ impl<T> Ledger<T> {
         })
     }
 
+    /// Who has made an entry for exactly this.
+    pub fn user_of(&self, usage: Use, range: &Range<usize>) -> Option<&T> {
+        let (log, start) = (range.len().ilog2(), range.start);
+        let (_, (end, user)) =
+            self.entries.range((usage, log, start, 0)..(usage, log, start + 1, 0)).next()?;
+        (*end == range.end).then_some(user)
+    }
+
     /// `range` is not empty.
     pub fn enter(&mut self, usage: Use, range: Range<usize>, user: T) -> Entry {
         self.entered += 1;
@@ -105,12 +113,13 @@ pub(super) fn ranges(data: &Data) -> Vec<Range<usize>> {
     ranges
 }
 
-/// Of what the buffer holds now, unless that is on a GPU.
+/// Of what the buffer holds now, unless that is on a GPU. A longer one counts only with its start.
 pub(super) fn digest(buffer: &UserBuf) -> Option<u64> {
     const PIECE_BYTES: usize = 2048;
+    const MAX_BYTES: usize = 16 << 20;
     let (mut hasher, mut piece) = (FxHasher::default(), [0; PIECE_BYTES]);
     buffer.gpu().is_none().then(|| {
-        for offset in (0..buffer.len()).step_by(PIECE_BYTES) {
+        for offset in (0..buffer.len().min(MAX_BYTES)).step_by(PIECE_BYTES) {
             let piece = &mut piece[..PIECE_BYTES.min(buffer.len() - offset)];
             buffer.read_at(offset, piece);
             hasher.write(piece);

@@ -245,8 +245,7 @@ impl Check<'_> {
         }
         let received = || digest(&posted.data.buffer.part(0, announcement.signature.bytes));
         if may_read && announcement.digest.is_some_and(|sent| received().is_some_and(|here| here != sent)) {
-            let what =
-                "a message's buffer was changed, at one end or the other, before the request had ended";
+            let what = "the program or another receive changed a message's buffer, at either end, while MPI was still using it";
             let mistake = Mistake::new(Kind::BufferChanged, what).with(site, "sends it");
             self.report(mistake.with(&posted.site, "has ended with other data than was sent"));
         }

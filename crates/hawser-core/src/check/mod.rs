@@ -8,6 +8,7 @@
 //! | `requests`, `ledger` | The operations under way, and the memory that they hold. |
 //! | `one_sided`, `conflicts` | Accesses to windows, at the origin and at the target. |
 //! | `variables` | Comparing a buffer with the variable that it is in. |
+//! | `waits` | What a rank does and says while it waits. |
 //! | `report` | Mistakes, with their source lines. |
 //!
 //! It reports only what is sure to be a mistake. Where it cannot follow the program, it stops looking. All of it is kept
@@ -23,12 +24,13 @@ mod one_sided;
 mod report;
 mod requests;
 mod variables;
+mod waits;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Instant;
 
 use hawser_boot::{OnMistake, Settings};
 use hawser_proto::ErrorClass;
@@ -45,8 +47,6 @@ use crate::runtime::{self, Mpi, State, launcher};
 use crate::{CommId, Engine};
 
 const MAX_SITES: usize = 1 << 16;
-/// A wait that has lasted this long may be part of a deadlock, whose report should have its source line.
-const NAME_WAIT_AFTER: Duration = Duration::from_millis(300);
 /// The polls in which `MPI_Finalize` takes in the last notes. Other jobs could keep it busy for ever.
 const LAST_POLLS: usize = 100_000;
 
@@ -60,7 +60,11 @@ thread_local! {
 struct Current {
     site: Site,
     role: Role,
+    /// It is a blocking collective.
+    waits_for_all: bool,
     is_named: bool,
+    /// When it was last asked whether other threads of the program could act, and the answer.
+    threads_awake: Option<(Instant, bool)>,
 }
 
 pub(crate) struct Checker {
@@ -254,27 +258,6 @@ impl State {
     fn check(&mut self) -> Option<Check<'_>> {
         Some(Check { own: self.checker.as_mut()?, engine: &mut self.engine })
     }
-
-    /// Whether the call that this rank is in can only be ended by one of its requests.
-    pub(crate) fn is_checked_wait(&self) -> bool {
-        self.checker
-            .as_ref()
-            .and_then(|checker| checker.current.as_ref())
-            .is_some_and(|call| call.role == Role::Wait)
-    }
-
-    /// For a wait that is about to sleep.
-    #[cold]
-    pub(crate) fn check_while_idle(&mut self, idle: Duration) {
-        let Some(mut check) = self.check() else { return };
-        check.read_notes();
-        let Checker { current: Some(current), names, depth: 1, .. } = check.own else { return };
-        if idle >= NAME_WAIT_AFTER && !std::mem::replace(&mut current.is_named, true) {
-            let name =
-                || &*Box::leak(CString::new(current.site.name()).unwrap_or_default().into_boxed_c_str());
-            calls::enter(names.entry(current.site.number).or_insert_with(name));
-        }
-    }
 }
 
 impl Check<'_> {
@@ -313,7 +296,15 @@ impl Check<'_> {
             _ => false,
         };
         let site = self.own.sites[number as usize].clone();
-        let current = Current { site: site.clone(), role: arguments.role, is_named: false };
+        let waits_for_all =
+            matches!((arguments.role, arguments.manner), (Role::Collective(_), Manner::Blocking));
+        let current = Current {
+            site: site.clone(),
+            role: arguments.role,
+            waits_for_all,
+            is_named: false,
+            threads_awake: None,
+        };
         (site, self.own.current.replace(current))
     }
 

@@ -28,6 +28,8 @@ struct Pending {
     in_window: Ledger<Site>,
     /// Those that fetch, and so are complete at the target once they are here.
     fetches: Vec<Entry>,
+    /// The accumulates that do not. One that does comes after them, so its end may be what shows theirs.
+    updates: Vec<Entry>,
     /// How many ranges have been entered, in both ledgers.
     ranges: usize,
 }
@@ -77,7 +79,7 @@ impl Check<'_> {
         self.compare_with_variables(site, buffers.iter().flat_map(|(_, data)| data));
         for (usage, data) in buffers {
             let Some(data) = data else { continue };
-            ranges(&data).into_iter().for_each(|range| self.look_for_overlap(site, usage, range));
+            ranges(&data).into_iter().for_each(|range| self.look_for_overlap(site, usage, range, true));
             let (from, into) = if usage == Use::Read { (&data, &target) } else { (&target, &data) };
             let sent = from.signature();
             if sent.bytes > into.buffer.len() || !into.datatype.signature(sent.bytes).fits(&sent) {
@@ -131,13 +133,20 @@ impl Check<'_> {
                 peer,
             ))
         });
+        if fetches && usage != Use::Read {
+            pending.in_window.remove(&std::mem::take(&mut pending.updates));
+        }
         // The end of a request frees its buffers, and is not seen if it ends at once.
         if pending.ranges < MAX_RANGES && !(has_request && fetches) {
             pending.ranges += places.len();
             let entries = Vec::from_iter(
                 places.into_iter().map(|range| pending.in_window.enter(usage, range, site.clone())),
             );
-            pending.fetches.extend(entries.into_iter().filter(|_| fetches));
+            match usage {
+                _ if fetches => pending.fetches.extend(entries),
+                Use::AtomicWrite => pending.updates.extend(entries),
+                _ => {}
+            }
             for (usage, data) in [read, written].into_iter().filter(|_| !has_request) {
                 let Some(data) = data else { continue };
                 let ledger = &mut self.own.requests.buffers;
@@ -198,7 +207,11 @@ impl Check<'_> {
                 window.unfenced = None;
                 self.complete(site, &mut window, None, true);
                 let turn = self.engine.comms.find(comm).map_or(0, |comm| comm.checked_turns.get());
-                self.publish((context, turn.wrapping_sub(1)), std::mem::take(&mut window.log));
+                // The fences of a window that spans jobs take no turns.
+                let (opening, log) = (turn.checked_sub(1), std::mem::take(&mut window.log));
+                if let Some(opening) = opening {
+                    self.publish((context, opening), log);
+                }
             }
             Lock => {
                 window.locks.insert(rank, site.clone());

@@ -4,7 +4,7 @@
 
 use std::fmt::Display;
 
-use hawser_data::{Constructor, Datatype, Number};
+use hawser_data::{Constructor, Datatype, Number, NumberClass};
 use rustc_hash::FxHashSet;
 
 use super::Check;
@@ -37,8 +37,10 @@ fn parse<'a>(line: &'a str, frame: &CallingFrame) -> Option<Variable<'a>> {
         return None;
     };
     let base = if base == "stack" { frame.top? } else { frame.load_bias };
-    let number =
-        (class != "other").then_some(Number { is_float: class == "float", bytes: width.parse().ok()? });
+    let classes =
+        [("signed", NumberClass::Signed), ("unsigned", NumberClass::Unsigned), ("float", NumberClass::Float)];
+    let (class, width) = (classes.into_iter().find(|(known, _)| *known == class), width.parse().ok()?);
+    let number = class.map(|(_, class)| Number { class, bytes: width });
     Some(Variable {
         start: base.wrapping_add_signed(offset.parse().ok()?),
         bytes: bytes.parse().ok()?,
@@ -66,7 +68,11 @@ impl Variable<'_> {
         let deed = |fact: &dyn Display| format!("has {} in `{name}`, which {fact}", data.signature());
         match (self.number, datatype.sole_primitive().and_then(|primitive| primitive.number())) {
             (Some(declared), Some(given)) if declared != given => {
-                let class = if declared.is_float { "floating-point numbers" } else { "integers" };
+                let class = match declared.class {
+                    NumberClass::Signed => "signed integers",
+                    NumberClass::Unsigned => "unsigned integers",
+                    NumberClass::Float => "floating-point numbers",
+                };
                 let fact = format_args!("holds {class} of {} bytes", declared.bytes);
                 Some(("a datatype is not that of its buffer", deed(&fact)))
             }

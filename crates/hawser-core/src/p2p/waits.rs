@@ -105,7 +105,14 @@ impl P2p<'_> {
             Partners::One(_) => true,
             Partners::AnyOf(group) => seen.insert(group.identity()),
         };
-        let all = [subject].into_iter().chain(probe).flat_map(|subject| self.partners_in(subject));
+        let mut all =
+            Vec::from_iter([subject].into_iter().chain(probe).flat_map(|subject| self.partners_in(subject)));
+        // A collective goes on in the background, and may free others once any of its partners has acted.
+        if crate::check::is_on() && !all.is_empty() {
+            let parts = self.state.requests.iter().filter(|part| matches!(part.owner, Owner::Collective(_)));
+            all.extend(parts.filter_map(Partners::of));
+        }
+        let all = all.into_iter();
         let peers =
             BTreeSet::from_iter(all.filter(is_new).flat_map(|each| each.peers().take(MAX_AWAITED + 1)));
         (1..=MAX_AWAITED).contains(&peers.len()).then(|| Vec::from_iter(peers))

@@ -15,6 +15,7 @@ use super::sites::Sites;
 use crate::Engine;
 use crate::runtime::{State, launcher};
 
+/// Beyond these, calls are counted without their places.
 const MAX_SITES: usize = 512;
 /// A record lists this many of the peers that get the most bytes, and as many of those that are most waited for.
 const MAX_PEERS: usize = 64;

@@ -192,10 +192,7 @@ impl Guard {
         // Other threads may wait for other things, or be at work.
         let (subject, is_sure) =
             if self.0.has_one_user() { (subject, only_waits) } else { (Subject::Unknown, false) };
-        // A checked job reports its deadlocks, so a rank that may also wait for something else is not sure.
-        let is_vague =
-            crate::check::is_on() && matches!(subject, Subject::Unknown) && !self.state().is_checked_wait();
-        let is_sure = is_sure && !is_vague;
+        let is_sure = is_sure && (!crate::check::is_on() || self.state().is_surely_blocked(subject, now));
         if has_failed
             || self.review_faults(clock)
             || self.p2p().search_for_deadlock(subject, is_sure, clock())
