@@ -42,7 +42,7 @@ fn expect(outcome: &Outcome, words: &[&str]) {
 fn finds(case: &str, kind: &str, words: &[&str]) {
     let outcome = mistake(checked(), Abi::Standard, case);
     expect(&outcome, &[&[&*format!("check found {kind}:")], words].concat());
-    let explained = tool("hawser").arg("explain").input(&outcome.stderr).run();
+    let explained = tool("hawser").args(["explain", "-"]).input(&outcome.stderr).run();
     assert!(explained.stdout.contains(kind), "{}", explained.transcript);
 }
 
@@ -66,7 +66,7 @@ fn the_ranks_of_a_collective_are_compared() {
     finds("roots", "collective-mismatch", &["@roots", "has root 0", "has root 1"]);
     finds("operations", "collective-mismatch", &["@operations", "MPI_MAX", "MPI_SUM"]);
     finds("counts", "collective-mismatch", &["@counts", "has 3 MPI_INT", "has 2 MPI_INT"]);
-    finds("blocks", "collective-mismatch", &["@blocks", "rank 2: MPI_Gatherv", "has 1 MPI_UNSIGNED"]);
+    finds("blocks", "collective-mismatch", &["@blocks", "rank 2: MPI_Gatherv", "has 1 MPI_FLOAT"]);
 }
 
 #[test]

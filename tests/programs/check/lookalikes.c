@@ -40,6 +40,11 @@ static void interleaved_buffers(void) {
     MPI_Type_free(&every_other);
 }
 
+static void empty_token(void) {
+    MPI_Send(NULL, 0, MPI_INT, right, 0, WORLD);
+    MPI_Recv(NULL, 0, MPI_INT, left, 0, WORLD, NO_STATUS);
+}
+
 static void discarded_data(void) {
     MPI_Request requests[4];
     EACH(i, 4) MPI_Irecv(more, 4, MPI_INT, left, 0, WORLD, &requests[i]);
@@ -124,6 +129,7 @@ int main(int argc, char **argv) {
     if (argc > 1) RUN(late_thread());
     RUN(ends_out_of_order());
     RUN(interleaved_buffers());
+    RUN(empty_token());
     RUN(discarded_data());
     RUN(other_names_and_shapes());
     RUN(late_receiver());

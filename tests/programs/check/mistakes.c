@@ -66,8 +66,9 @@ static void operations(void) {
 static void counts(void) { MPI_Allreduce(ints, more, rank ? 2 : 3, MPI_INT, MPI_SUM, WORLD); /* @counts */ }
 
 static void blocks(void) {
-    MPI_Datatype type = rank == 2 ? MPI_UNSIGNED : MPI_INT;
-    MPI_Gatherv(ints, 1, type, more, (int[]){1, 1, 1}, (int[]){0, 1, 2}, MPI_INT, 0, WORLD); /* @blocks */
+    MPI_Datatype type = rank == 2 ? MPI_FLOAT : MPI_INT;
+    void *own = rank == 2 ? (void *)floats : ints;
+    MPI_Gatherv(own, 1, type, more, (int[]){1, 1, 1}, (int[]){0, 1, 2}, MPI_INT, 0, WORLD); /* @blocks */
 }
 
 static void too_small(void) {

@@ -340,7 +340,7 @@ impl P2p<'_> {
         if flow.search.is_none() && flow.next_search <= now {
             self.begin_search(Subject::Unknown, now);
         }
-        self.continue_search(Subject::Unknown, now);
+        self.continue_search(Subject::Unknown, false, now);
     }
 
     #[inline(never)]
@@ -366,7 +366,7 @@ impl P2p<'_> {
             self.begin_search(subject, now);
         }
         self.answer_queries(subject, is_sure);
-        self.continue_search(subject, now);
+        self.continue_search(subject, is_sure, now);
     }
 
     fn describe_wait(&mut self, subject: Subject) -> Wait {
@@ -407,7 +407,7 @@ impl P2p<'_> {
         }
     }
 
-    fn continue_search(&mut self, subject: Subject, now: Duration) {
+    fn continue_search(&mut self, subject: Subject, is_sure: bool, now: Duration) {
         while let Flow {
             search: Some(Searching { search, own_mark, .. }),
             trickle,
@@ -433,7 +433,10 @@ impl P2p<'_> {
                     throttled
                         .into_iter()
                         .for_each(|peer| self.send_numbered(peer, FrameKind::Overdraft, bytes as u64, &[]));
-                    self.note_deadlocked_sends(subject);
+                    // A search takes its own rank's wait for granted.
+                    if is_sure {
+                        self.note_deadlocked_sends(subject);
+                    }
                     self.grant_overdraft(subject, bytes);
                 }
             }

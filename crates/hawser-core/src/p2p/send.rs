@@ -173,7 +173,10 @@ impl PointToPoint {
         let (fits, is_congested) = (len <= limits.eager_bytes, self.transports.is_congested(send.peer));
         let is_watched = !matches!(owner, Owner::Detached | Owner::Abandoned);
         match owner {
-            _ if send.mode == Mode::Unbuffered && is_watched && !flow.has_overdraft() => Protocol::Throttled,
+            // An empty message needs no buffer on any MPI, and programs pass tokens that way.
+            _ if send.mode == Mode::Unbuffered && len > 0 && is_watched && !flow.has_overdraft() => {
+                Protocol::Throttled
+            }
             _ if is_watched && !is_congested && self.transports.prefers_lending(send.peer, &send.data) => {
                 Protocol::Lent
             }
