@@ -117,7 +117,7 @@ fn a_port_whose_completion_queue_has_failed_is_opened_anew() {
 fn a_path_that_fails_under_puts_alone_is_reported_with_its_error() {
     let Some(model) = Model::new(GROUP, 2, "mlx5-ib", &["--gigabits", "0.5"]) else { return };
     let job = model.mpirun(1).arg(compile("engine/repeat", Abi::Standard));
-    let mut job = job.args(["put", "1048576", "100"]).start();
+    let mut job = job.args(["put", "1048576", "600"]).start();
     assert!(wait_until(Duration::from_secs(60), || model.counts().of_host(0, "writes") > 100));
     model.fault("overrun node0 all");
     let outcome = job.wait();
