@@ -4,7 +4,7 @@
 
 use crate::{Abi, Job, Outcome, Running, Scratch, compile, compile_with, have};
 
-const MELT: &str = "/usr/share/lammps/examples/melt/in.melt";
+pub const MELT: &str = "/usr/share/lammps/examples/melt/in.melt";
 
 /// The programs of `tests/programs/mpi` in which ranks talk to each other, with how many to run.
 pub const C_TESTS: [(&str, u32); 30] = [
@@ -41,7 +41,7 @@ pub const C_TESTS: [(&str, u32); 30] = [
 ];
 
 /// These expect all ranks on one host, where they then talk through its network.
-const ON_ONE_HOST: [&str; 2] = ["one_sided", "communicators"];
+pub const ON_ONE_HOST: [&str; 2] = ["one_sided", "communicators"];
 
 /// What is wrong with a job that ran with `HAWSER_REPORT=1`. It must say nothing else.
 fn complaint<'a>(outcome: &'a Outcome, transports: &[&str]) -> Option<&'a str> {

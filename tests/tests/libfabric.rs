@@ -8,7 +8,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use hawser_tests::workloads::{
-    C_TESTS, Traffic, check_c_tests, check_lammps_figures, printed_over, with_lammps,
+    C_TESTS, MELT, ON_ONE_HOST, Traffic, check_c_tests, check_lammps_figures, printed_over, with_lammps,
 };
 use hawser_tests::{Abi, Cluster, Cut, Job, Scratch, compile, have, prefix, repository};
 
@@ -74,9 +74,18 @@ fn while_links_fail<T: Send>(cluster: &Cluster, work: impl FnOnce() -> T + Send)
 fn the_c_tests_and_lammps_pass_while_links_are_cut() {
     let Some(cluster) = cluster() else { return };
     let Some(lammps) = with_lammps(GROUP, over(&cluster, "tcp", "shm,ofi", 2)) else { return };
-    let programs = C_TESTS.iter().filter(|(name, _)| !["one_sided", "communicators"].contains(name));
+    let programs = C_TESTS.iter().filter(|(name, _)| !ON_ONE_HOST.contains(name));
     let outcomes = while_links_fail(&cluster, || {
-        check_lammps_figures(lammps.run().succeeded());
+        // One run could be over between two cuts.
+        let (scratch, repeats) = (Scratch::default(), 20);
+        let input = format!(
+            "variable i loop {repeats}\nlabel again\nclear\ninclude {MELT}\nnext i\njump SELF again\n"
+        );
+        let outcome = lammps.arg("-in").arg(scratch.file("in.repeated", input)).run();
+        let runs = Vec::from_iter(outcome.succeeded().split("Per MPI rank memory").skip(1));
+        assert_eq!(runs.len(), repeats);
+        runs.into_iter().for_each(check_lammps_figures);
+        assert!(outcome.stderr.contains("traffic moved to"), "no cut was met: {}", outcome.transcript);
         Vec::from_iter(programs.map(|&(name, ranks)| {
             let (scratch, flags) = (Scratch::default(), ["-Wno-deprecated-declarations", "-ldl"]);
             let job =
