@@ -7,7 +7,8 @@
  *   cxi   A region is bound to an endpoint and enabled, is read by offset, has a key of 4 bytes and keeps its endpoint
  *         from closing. A domain needs the job's SLINGSHOT_VNIS.
  *   efa   Every local buffer needs a region, which is read by address and has a key of 8 bytes. An address vector serves
- *         one endpoint, nothing can be injected, and the fabric that is listed first has no long messages. */
+ *         one endpoint, nothing can be injected, and the fabric that is listed first has no long messages. An endpoint
+ *         needs an event queue, where errors turn up that must be read. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <rdma/fi_cm.h>
@@ -30,16 +31,17 @@ struct proxy {
         struct fid_domain domain;
         struct fid_av av;
         struct fid_cq cq;
+        struct fid_eq eq;
         struct fid_ep ep;
         struct fid_mr mr;
     };
     void *real;
-    struct proxy *parent, *bound_to;
+    struct proxy *parent, *bound_to, *events;
     /* The objects that were made from it or are bound to it. */
     int users;
     atomic_int is_entered;
     bool is_enabled;
-    unsigned calls;
+    unsigned calls, errors;
     struct fi_info *info;
     const char *start;
     size_t length;
@@ -78,6 +80,7 @@ static int close_object(struct fid *fid) {
         DEMAND(fi_close(self->real) == 0);
         if (self->parent) self->parent->users--;
         if (self->bound_to) self->bound_to->users--;
+        if (self->events) self->events->users--;
     }
     free(object);
     return 0;
@@ -87,6 +90,7 @@ static int bind_object(struct fid *fid, struct fid *to, uint64_t flags) {
     ENTER(fid);
     struct proxy *other = (struct proxy *)to;
     DEMAND(!self->is_enabled);
+    if (to->fclass == FI_CLASS_EQ) return self->events = other, other->users++, 0;
     DEMAND(is_cxi() || to->fclass != FI_CLASS_AV || other->users == 0);
     if (to->fclass != FI_CLASS_CQ) self->bound_to = other, other->users++;
     if (fid->fclass != FI_CLASS_MR) return fi_ep_bind(self->real, other->real, flags);
@@ -97,6 +101,7 @@ static int bind_object(struct fid *fid, struct fid *to, uint64_t flags) {
 static int control(struct fid *fid, int command, void *argument) {
     ENTER(fid);
     DEMAND(command == FI_ENABLE && self->bound_to);
+    DEMAND(is_cxi() || self->events);
     self->is_enabled = true;
     if (fid->fclass != FI_CLASS_MR) return fi_enable(self->real);
     self->mr.key = self->key;
@@ -120,6 +125,7 @@ static bool is_refused(struct proxy *ep, const void *buffer, size_t length, stru
                        (const char *)buffer + length <= region->start + region->length));
     DEMAND(!region || !is_cxi() || region->bound_to == ep);
     if (++ep->calls % 13 == 0) return true;
+    if (ep->events && ep->calls % 100 == 0) DEMAND(++ep->events->errors < 200);
     memset(context, 0xee, sizeof(struct fi_context2));
     return false;
 }
@@ -261,8 +267,25 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
     return 0;
 }
 
+static ssize_t read_event_error(struct fid_eq *eq, struct fi_eq_err_entry *entry, uint64_t flags) {
+    ENTER(eq);
+    if (self->errors == 0) return -FI_EAGAIN;
+    self->errors--;
+    *entry = (struct fi_eq_err_entry){.err = FI_EIO};
+    return sizeof *entry;
+}
+
+static int open_eq(struct fid_fabric *fabric, struct fi_eq_attr *attributes, struct fid_eq **eq, void *context) {
+    static struct fi_ops_eq ops = {sizeof ops, .readerr = read_event_error};
+    ENTER(fabric);
+    DEMAND(attributes->wait_obj == FI_WAIT_NONE && fi_eq_open(self->real, attributes, eq, context) == 0);
+    *eq = &wrap(self, FI_CLASS_EQ, *eq)->eq;
+    (*eq)->ops = &ops;
+    return 0;
+}
+
 int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context) {
-    static struct fi_ops_fabric ops = {sizeof ops, open_domain};
+    static struct fi_ops_fabric ops = {sizeof ops, open_domain, .eq_open = open_eq};
     DEMAND(strcmp(attributes->name, "efa-direct") != 0);
     DEMAND(REAL(fi_fabric)(real_info(0)->fabric_attr, fabric, context) == 0);
     *fabric = &wrap(NULL, FI_CLASS_FABRIC, *fabric)->fabric;

@@ -79,6 +79,9 @@ pub(crate) trait Device: Send {
     /// The stream to it has ended.
     fn forget(&mut self, _destination: Destination) {}
 
+    /// Nothing of that stream ever arrived, so what was resolved for it may be out of date.
+    fn doubt(&mut self, _destination: Destination) {}
+
     /// Copies the packet. False if there is no room for it now.
     fn send(&mut self, to: Destination, packet: &[u8]) -> bool;
 
@@ -108,6 +111,10 @@ pub(crate) trait Reader {
     unsafe fn register(&mut self, memory: IoVec, rights: Rights) -> Option<Box<dyn Registration>>;
 
     fn longest_read(&self) -> usize;
+
+    fn registers_slowly(&self) -> bool {
+        false
+    }
 
     /// False if there is no room for it now.
     ///

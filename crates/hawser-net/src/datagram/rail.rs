@@ -16,6 +16,7 @@ use super::socket::{Owner, Socket};
 use crate::rail::{
     Direction, Events, Fence, IoVec, PathStatus, Rail, Rdma, Registration, RemoteMemory, device_removed,
 };
+use crate::verbs::UNCACHED_ZERO_COPY_BYTES;
 use crate::wait_set::EventFd;
 
 const STALL_TIMEOUT: Duration = Duration::from_millis(500);
@@ -39,6 +40,7 @@ pub(crate) struct DatagramRail {
     paths: FxHashMap<Peer, DatagramPath>,
     /// `None` on a device that cannot read.
     reads: Option<Reads>,
+    zero_copy_bytes: usize,
     /// The paths written to since they were last looked at. Only those can have become busy.
     written: Vec<Peer>,
     next_look: Duration,
@@ -50,9 +52,19 @@ impl DatagramRail {
         let mut table = socket.lock();
         table.wake_driver();
         (table.has_rail, table.driver) = (true, wakes);
-        let reads = table.device.as_mut().and_then(|device| device.reader()).map(|_| Reads::default());
+        let reader = table.device.as_mut().and_then(|device| device.reader());
+        let reads = reader.is_some().then(Reads::default);
+        let is_slow = reader.is_some_and(|reader| reader.registers_slowly());
+        let zero_copy_bytes = if is_slow { UNCACHED_ZERO_COPY_BYTES } else { ZERO_COPY_BYTES };
         drop(table);
-        Self { socket, paths: FxHashMap::default(), reads, written: Vec::new(), next_look: Duration::ZERO }
+        Self {
+            socket,
+            paths: FxHashMap::default(),
+            reads,
+            zero_copy_bytes,
+            written: Vec::new(),
+            next_look: Duration::ZERO,
+        }
     }
 
     fn remove(&mut self, peer: Peer) -> bool {
@@ -166,7 +178,7 @@ impl Rail for DatagramRail {
 
 impl Rdma for DatagramRail {
     fn zero_copy_bytes(&self) -> usize {
-        ZERO_COPY_BYTES
+        self.zero_copy_bytes
     }
 
     /// Nothing could stop a peer's late write, short of closing the endpoint under all the others.

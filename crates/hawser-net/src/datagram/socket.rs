@@ -279,6 +279,9 @@ impl Table {
             if entry.failure.as_ref().is_none_or(|(_, cause)| &**cause == DAMAGED) {
                 entry.stream.signal(device, Kind::Reset);
             }
+            if entry.stream.sender.arrivals == 0 {
+                device.doubt(to);
+            }
             device.forget(to);
         }
     }

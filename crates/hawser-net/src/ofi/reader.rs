@@ -3,7 +3,7 @@
 //! Only closing an endpoint stops its reads. So they have one of their own, which no peer knows by name, and which can
 //! be closed and opened again while messages go on.
 //!
-//! Each transfer is registered by itself. The providers for which that is slow have caches of their own.
+//! Each transfer is registered by itself. Where the provider has no cache for that, only long ones are read.
 
 use std::io;
 use std::rc::Rc;
@@ -136,6 +136,10 @@ impl Reader for OfiDevice {
         };
         reading.registered.insert(loan.number, registered);
         Some(Box::new(loan))
+    }
+
+    fn registers_slowly(&self) -> bool {
+        self.terms.registers_slowly
     }
 
     fn longest_read(&self) -> usize {

@@ -69,7 +69,7 @@ const LINGER: Duration = Duration::from_millis(500);
 const FENCE_TIMEOUT: Duration = Duration::from_millis(100);
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_millis(500);
 /// Without a cache, each end registers for each transfer, at some 16 µs and 0.06 ns a byte.
-const UNCACHED_ZERO_COPY_BYTES: usize = 256 << 10;
+pub(crate) const UNCACHED_ZERO_COPY_BYTES: usize = 256 << 10;
 /// Under a lower `memlock` the pools keep their first size, and frames are sent from copies.
 const ROOMY_MEMLOCK: u64 = 64 << 20;
 /// A work request's id holds a serial and the operation's number. A receive has this serial, and its slot's index.

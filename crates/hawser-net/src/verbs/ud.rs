@@ -12,7 +12,7 @@ use hawser_sys::verbs::{
     AddressHandle, AddressVector, Completion, DatagramPair, GRH_BYTES, MAX_CHAIN, Queues, Recipient, Region,
     Rights, Sge,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::registration::with_room;
@@ -50,6 +50,10 @@ pub(crate) struct UdDevice {
     /// One for each remote port, which all the ranks there share.
     handles: Vec<AddressHandle>,
     vectors: FxHashMap<AddressVector, u32>,
+    /// Those to make anew for the next stream. On Ethernet a handle holds the next hop's MAC address, which can change.
+    doubted: FxHashSet<u32>,
+    /// Those that were replaced, each with the count of sends that may use it.
+    retired: Vec<(u64, AddressHandle)>,
     region: Region,
     /// The receive slots, and then those of sends.
     slots: Pages,
@@ -95,6 +99,8 @@ impl UdDevice {
             queues,
             handles: Vec::new(),
             vectors: FxHashMap::default(),
+            doubted: FxHashSet::default(),
+            retired: Vec::new(),
             region,
             slots,
             slot_bytes,
@@ -118,6 +124,7 @@ impl UdDevice {
     fn start(&mut self) -> io::Result<()> {
         self.pair.start()?;
         (self.posted, self.completed) = (0, 0);
+        self.retired.clear();
         self.spent = (0..self.receives).collect();
         self.post_spent()
     }
@@ -172,7 +179,8 @@ impl Device for UdDevice {
         let packet_bytes =
             pairing.mtu_bytes.min(far.mtu_bytes).clamp(LEAST_MTU_BYTES, self.name.mtu_bytes).into();
         let vector = pairing.vector(attributes.number, attributes.traffic_class, &self.fabric);
-        if !self.vectors.contains_key(&vector) {
+        let known = self.vectors.get(&vector).copied();
+        if known.is_none_or(|index| self.doubted.contains(&index)) {
             let handle = match prepared {
                 Some(handle) => *handle.downcast().expect("it is what was asked for"),
                 None if !attributes.ethernet => AddressHandle::new(device, &vector)?,
@@ -182,11 +190,22 @@ impl Device for UdDevice {
                     return Ok(Resolution::Needs(pairing.far.gid.to_bits(), Box::new(make)));
                 }
             };
-            self.vectors.insert(vector, self.handles.len() as u32);
-            self.handles.push(handle);
+            if let Some(index) = known {
+                self.doubted.remove(&index);
+                self.retired.retain(|(sends, _)| *sends > self.completed);
+                self.retired
+                    .push((self.posted, std::mem::replace(&mut self.handles[index as usize], handle)));
+            } else {
+                self.vectors.insert(vector, self.handles.len() as u32);
+                self.handles.push(handle);
+            }
         }
         let detail = u64::from(far.queue_pair) << 32 | u64::from(far.key);
         Ok(Resolution::Done(Destination { index: self.vectors[&vector], detail, packet_bytes }))
+    }
+
+    fn doubt(&mut self, destination: Destination) {
+        self.doubted.extend(self.port.attributes.ethernet.then_some(destination.index));
     }
 
     fn send(&mut self, to: Destination, packet: &[u8]) -> bool {
@@ -209,7 +228,7 @@ impl Device for UdDevice {
         let id = self.posted.is_multiple_of(self.sends / 4).then_some(SEND | self.posted);
         let handle = &self.handles[to.index as usize];
         let recipient = Recipient { handle, queue_pair: (to.detail >> 32) as u32, key: to.detail as u32 };
-        // SAFETY: the handles and the slots outlive the pair, and this slot is not used again before a later completion.
+        // SAFETY: a handle outlives its sends and the slots the pair, and this slot is not used again before a later completion.
         let outcome = unsafe { self.pair.send(recipient, segment, is_inline, id) };
         self.note(outcome);
         true

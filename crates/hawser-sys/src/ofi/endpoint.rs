@@ -1,5 +1,6 @@
 //! An endpoint, with a completion queue and an address vector of its own: EFA lets no two endpoints share a vector.
 
+use std::cell::Cell;
 use std::ptr::null_mut;
 use std::rc::Rc;
 use std::{io, mem};
@@ -40,6 +41,10 @@ pub struct Completion {
 pub struct Endpoint {
     pub(super) endpoint: Handle<fid_ep>,
     completions: Handle<fid_cq>,
+    /// EFA aborts the process at a failure of its own traffic, unless it has this to report to.
+    errors: Option<Handle<fid_eq>>,
+    /// It wraps, and then the errors are discarded.
+    polls: Cell<u8>,
     addresses: Handle<fid_av>,
     pub(super) domain: Rc<Domain>,
     name: Vec<u8>,
@@ -55,7 +60,11 @@ impl Endpoint {
             let addresses = Handle::open(library, |into| (ops.av_open)(raw, &mut vector, into, null_mut()))?;
             let mut queue = fi_cq_attr { size: most_completions, format: FI_CQ_FORMAT_MSG, ..mem::zeroed() };
             let completions = Handle::open(library, |into| (ops.cq_open)(raw, &mut queue, into, null_mut()))?;
+            let (fabric, mut events) = (domain.fabric.0, mem::zeroed());
+            let open_events = |into| ((*(*fabric).ops).eq_open)(fabric, &mut events, into, null_mut());
+            let errors = domain.offering.is_efa().then(|| Handle::open(library, open_events)).transpose()?;
             let endpoint = Handle::open(library, |into| (ops.endpoint)(raw, info, into, null_mut()))?;
+            errors.iter().try_for_each(|errors| library.check(endpoint.bind(errors, 0)))?;
             library.check(endpoint.bind(&addresses, 0))?;
             library.check(endpoint.bind(&completions, FI_SEND | FI_RECV))?;
             library.check(endpoint.enable())?;
@@ -64,6 +73,8 @@ impl Endpoint {
             Ok(Self {
                 endpoint,
                 completions,
+                errors,
+                polls: Cell::new(0),
                 addresses,
                 domain: Rc::clone(domain),
                 name: name[..length].into(),
@@ -152,9 +163,27 @@ impl Endpoint {
         })
     }
 
+    /// They name no peer. A path that one has harmed stalls, and is replaced.
+    #[cold]
+    fn discard_errors(queue: &Handle<fid_eq>) {
+        let next = || {
+            // SAFETY: the queue is open, and the entry is plain data with room for all that is written.
+            unsafe {
+                let mut entry: Roomy<fi_eq_err_entry> = mem::zeroed();
+                ((*(*queue.0).ops).readerr)(queue.0, (&raw mut entry).cast(), 0)
+            }
+        };
+        while next() > 0 {}
+    }
+
     /// Lets the provider make progress, and appends some of what has completed.
     #[inline]
     pub fn poll(&self, into: &mut Vec<Completion>) {
+        if let Some(errors) = &self.errors
+            && self.polls.replace(self.polls.get().wrapping_add(1)) == 0
+        {
+            Self::discard_errors(errors);
+        }
         let queue = self.completions.0;
         // SAFETY: the calls fill as many entries as they return. A context is null, as after an injection that has
         // failed, or is one that its owner has kept.

@@ -18,7 +18,16 @@ structs! {
         control: unsafe extern "C" fn(*mut fid, c_int, Opaque) -> c_int,
     }
     prefix fid_fabric { fid: fid, ops: *const fi_ops_fabric }
-    prefix fi_ops_fabric { size: usize, domain: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Opaque) -> c_int }
+    prefix fi_ops_fabric {
+        size: usize,
+        domain: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Opaque) -> c_int,
+        unused: usize,
+        eq_open: unsafe extern "C" fn(*mut fid_fabric, *mut fi_eq_attr, *mut *mut fid_eq, Opaque) -> c_int,
+    }
+    prefix fid_eq { fid: fid, ops: *const fi_ops_eq }
+    prefix fi_ops_eq { unused: [usize; 2], readerr: unsafe extern "C" fn(*mut fid_eq, *mut fi_eq_err_entry, u64) -> isize }
+    whole fi_eq_attr { size: usize, flags: u64, wait_obj: c_int, signaling_vector: c_int, wait_set: Opaque }
+    prefix fi_eq_err_entry { unused: [u64; 3], err: c_int }
     prefix fid_domain { fid: fid, ops: *const fi_ops_domain, mr: *const fi_ops_mr }
     prefix fi_ops_domain {
         size: usize,

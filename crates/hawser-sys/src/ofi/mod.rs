@@ -178,6 +178,10 @@ impl Offering {
         }
     }
 
+    fn is_efa(&self) -> bool {
+        self.provider == "efa"
+    }
+
     pub fn is_hardware(&self) -> bool {
         HARDWARE_PROVIDERS.contains(&self.provider.as_str())
     }
@@ -242,6 +246,8 @@ pub struct Terms {
     /// A peer names memory by its address. Otherwise it does by the offset in its region.
     pub has_virtual_addresses: bool,
     pub takes_gpu_memory: bool,
+    /// Each registration pins its pages anew, since the provider caches only its own.
+    pub registers_slowly: bool,
     pub inject_bytes: usize,
     pub message_bytes: usize,
     pub receives: usize,
@@ -249,7 +255,7 @@ pub struct Terms {
 
 pub struct Domain {
     domain: Handle<fid_domain>,
-    _fabric: Handle<fid_fabric>,
+    fabric: Handle<fid_fabric>,
     offering: Offering,
 }
 
@@ -264,7 +270,7 @@ impl Domain {
                 Handle::open(library, |into| ((*(*fabric.0).ops).domain)(fabric.0, info, into, null_mut()))?;
             (fabric, domain)
         };
-        Ok(Rc::new(Self { domain, _fabric: fabric, offering }))
+        Ok(Rc::new(Self { domain, fabric, offering }))
     }
 
     fn attributes(&self) -> &fi_domain_attr {
@@ -282,6 +288,7 @@ impl Domain {
             needs_local_regions: self.attributes().mr_mode & FI_MR_LOCAL != 0,
             has_virtual_addresses: self.attributes().mr_mode & FI_MR_VIRT_ADDR != 0,
             takes_gpu_memory: info.caps & FI_HMEM != 0,
+            registers_slowly: self.offering.is_efa(),
             inject_bytes: sends.inject_size,
             message_bytes: endpoint.max_msg_size,
             receives: receives.size,
