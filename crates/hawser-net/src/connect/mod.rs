@@ -78,7 +78,7 @@ use crate::executor::{Executor, ExecutorThread, Sender, Workers, oneshot};
 use crate::lane::Lane;
 use crate::places::Places;
 use crate::rail::{Connector, ConnectorEvent, NewPath, Rail};
-use crate::route::{Datagrams, Dial, Route};
+use crate::route::{Datagrams, Dial, Purpose, Route};
 use crate::shm::Segment;
 use crate::tcp::TcpRail;
 use crate::verbs::Connection;
@@ -469,8 +469,19 @@ impl Connector for ThreadConnector {
     }
 
     fn dial(&mut self, dial: Dial) {
-        let shared = Arc::clone(&self.shared);
-        self.shared.executor.spawn(async move { shared.report(shared.dial(dial).await) });
+        let (shared, peer) = (Arc::clone(&self.shared), dial.peer);
+        let is_first = matches!(dial.purpose, Purpose::Connect { suspect: None, .. });
+        if is_first {
+            let is_path = |event: &_| matches!(event, ConnectorEvent::Accepted(path, _) if path.peer == peer);
+            shared.crossings.expect_dial(peer, || shared.events().iter().any(is_path));
+        }
+        self.shared.executor.spawn(async move {
+            let outcome = shared.dial(dial).await;
+            if is_first {
+                shared.crossings.forget_dial(peer);
+            }
+            shared.report(outcome)
+        });
     }
 
     fn forget(&mut self, peer: Peer) {
