@@ -7,6 +7,19 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 /// What the user is told of a connection that is closed over a wrong checksum.
 pub const DAMAGED: &str = "it changes bytes";
 
+#[derive(Debug, thiserror::Error)]
+#[error("{DAMAGED}")]
+struct Damage;
+
+/// The error for a wrong checksum.
+pub fn damaged() -> std::io::Error {
+    std::io::Error::new(std::io::ErrorKind::InvalidData, Damage)
+}
+
+pub fn is_damage(error: &std::io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<Damage>())
+}
+
 #[inline]
 pub fn crc(bytes: &[u8]) -> u32 {
     crc32fast::hash(bytes)

@@ -62,6 +62,8 @@ pub(super) enum Service {
     /// The listener answers once its rails have been polled, and that it is full if this socket of its is swamped.
     Poll {
         socket: u8,
+        /// For how long the dialler's stream to it has not moved.
+        silent_ms: u16,
     },
     OutOfBand,
     /// The two ends only tell each other their addresses.

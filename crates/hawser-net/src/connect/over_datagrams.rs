@@ -3,7 +3,7 @@
 //!
 //! No kernel or adapter answers a datagram for a peer that is stopped. So when a stream stays silent, the dialler asks
 //! the peer over TCP whether it polls, and blames the route only once it does, or TCP is silent too. A peer whose
-//! socket is swamped says that it is full, and is dialled again later.
+//! socket has been swamped during that silence says that it is full, and is dialled again later.
 
 use std::hash::BuildHasher;
 use std::io;
@@ -32,6 +32,8 @@ const SLICE: Duration = Duration::from_millis(50);
 /// After how much silence the peer is asked whether it polls. At a job's start many are slow to.
 const ASK_AFTER: Duration = Duration::from_millis(100);
 const ASK_AFTER_AT_FIRST: Duration = Duration::from_millis(800);
+/// What is added to a silence for the question's own journey.
+const TRAVEL_TIME: Duration = Duration::from_millis(200);
 /// Silence that does not count, while other streams to the same port move.
 const CONGESTED_PATIENCE: Duration = Duration::from_secs(5);
 /// How long TCP has to itself, to carry the handshake of an RDMA connection.
@@ -96,6 +98,7 @@ impl Client {
         let (slice, ask_after) =
             if effort == Effort::First { (4 * SLICE, ASK_AFTER_AT_FIRST) } else { (SLICE, ASK_AFTER) };
         let (mut silence, mut excused, mut has_asked) = (Duration::ZERO, Duration::ZERO, false);
+        let mut moved_at = Instant::now();
         while silence < CONNECT_TIMEOUT {
             watch.pause();
             sleep(slice).await;
@@ -112,12 +115,15 @@ impl Client {
                     silence += slice;
                     watch.add(slice);
                 }
-                Ok(PathStatus::Moving | PathStatus::Idle) => (silence, has_asked) = (Duration::ZERO, false),
+                Ok(PathStatus::Moving | PathStatus::Idle) => {
+                    (silence, has_asked, moved_at) = (Duration::ZERO, false, Instant::now())
+                }
             }
             if silence >= ask_after && !std::mem::replace(&mut has_asked, true) {
                 let began = Instant::now();
+                let silent_ms = (began - moved_at + TRAVEL_TIME).as_millis().try_into().unwrap_or(u16::MAX);
                 let polls = match self
-                    .ask_with(Service::Poll { socket }, watch)
+                    .ask_with(Service::Poll { socket, silent_ms }, watch)
                     .await
                     .map(|(_, reply)| self.answer_in(reply))
                 {
@@ -163,10 +169,12 @@ impl Client {
 }
 
 impl Shared {
-    pub(super) async fn is_swamped_after_poll(&self, socket: usize) -> bool {
+    /// A backlog from before the silence, such as the traffic that a fault has cut, does not explain it.
+    pub(super) async fn is_swamped_after_poll(&self, socket: usize, silent_ms: u16) -> bool {
+        let since = self.epoch.elapsed().saturating_sub(Duration::from_millis(silent_ms.into()));
         self.await_poll().await;
         let socket = self.inventory().sockets.get(socket).cloned().flatten();
-        socket.is_some_and(|socket| socket.lock().is_swamped(self.epoch.elapsed()))
+        socket.is_some_and(|socket| socket.lock().was_swamped_since(since))
     }
 
     /// For a stream that has just been opened to that socket.

@@ -34,7 +34,11 @@ impl Shared {
         let place = match hello.service {
             _ if matches!(crossing, Some(None)) => Some(None),
             Service::Rdma { is_promotion: true, .. } => Some(self.places.try_take_for_promotion(dialler)),
-            Service::Poll { socket } if self.is_swamped_after_poll(socket.into()).await => Some(None),
+            Service::Poll { socket, silent_ms }
+                if self.is_swamped_after_poll(socket.into(), silent_ms).await =>
+            {
+                Some(None)
+            }
             Service::Rdma { .. } | Service::Tcp { .. } => Some(self.places.try_take(dialler)),
             _ => None,
         };

@@ -11,7 +11,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use hawser_proto::Peer;
-use hawser_proto::checksum::DAMAGED;
+use hawser_proto::checksum::damaged;
 use rustc_hash::FxHashMap;
 
 use super::packet::{self, Kind};
@@ -33,8 +33,8 @@ const USUAL_LATENESS: Duration = Duration::from_millis(50);
 const LOAD_HOLDS: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(200));
 /// On an overloaded host, whose peers will be too, a silent stream gets so many checks more.
 const EXCUSED_CHECKS: u16 = 1200;
-/// So many packets have waited at once that others may have found no slot. It counts for as long as that takes to mend.
-const BACKLOG: (usize, Duration) = (128, Duration::from_secs(2));
+/// When so many packets have waited at once, others may have found no slot.
+const BACKLOG: usize = 128;
 /// A poll that gives fewer has emptied the device.
 const FULL_POLL: usize = 24;
 /// What all streams may keep for retransmission and reordering. Beyond that, each has one packet in flight.
@@ -137,7 +137,7 @@ pub(crate) struct Table {
     /// The packets of the full polls in a row.
     backlog: usize,
     has_had_backlog: bool,
-    swamped_until: Duration,
+    last_backlog: Option<Duration>,
     /// Each with its dialler's address.
     pub(super) arrivals: Vec<(u64, Vec<u8>)>,
     pub(super) acceptor: Option<Waker>,
@@ -172,7 +172,7 @@ impl Socket {
             load: None,
             backlog: 0,
             has_had_backlog: false,
-            swamped_until: Duration::ZERO,
+            last_backlog: None,
             arrivals: Vec::new(),
             acceptor: None,
             far_ports: FxHashMap::default(),
@@ -276,7 +276,7 @@ impl Table {
         let Some(mut entry) = self.streams.remove(&id) else { return };
         self.lists.kept_bytes -= entry.stream.bytes_kept();
         if let Some((device, to)) = self.device.as_deref_mut().zip(entry.stream.to) {
-            if entry.failure.as_ref().is_none_or(|(_, cause)| &**cause == DAMAGED) {
+            if entry.failure.as_ref().is_none_or(|(kind, _)| *kind == damaged().kind()) {
                 entry.stream.signal(device, Kind::Reset);
             }
             if entry.stream.sender.arrivals == 0 {
@@ -351,7 +351,7 @@ impl Table {
             }
         });
         self.backlog = if packets < FULL_POLL { 0 } else { self.backlog + packets };
-        self.has_had_backlog |= self.backlog >= BACKLOG.0;
+        self.has_had_backlog |= self.backlog >= BACKLOG;
         if !self.lists.due.is_empty() {
             happened |= self.serve_due(&mut *device, events);
         }
@@ -393,7 +393,7 @@ impl Table {
             events.damaged(*peer);
         }
         if self.is_reliable {
-            entry.update(id, &mut self.lists, |entry| entry.fail(&io::Error::other(DAMAGED)));
+            entry.update(id, &mut self.lists, |entry| entry.fail(&damaged()));
         }
     }
 
@@ -431,9 +431,9 @@ impl Table {
         happened
     }
 
-    /// Whether it may lately have dropped packets for want of slots.
-    pub fn is_swamped(&self, now: Duration) -> bool {
-        self.has_had_backlog || now < self.swamped_until
+    /// Whether it may have dropped packets for want of slots, at that time or after.
+    pub fn was_swamped_since(&self, time: Duration) -> bool {
+        self.has_had_backlog || self.last_backlog.is_some_and(|last| last >= time)
     }
 
     fn tick_due(&self) -> Option<Duration> {
@@ -445,7 +445,7 @@ impl Table {
     pub fn tick(&mut self, now: Duration) {
         self.now = now;
         if std::mem::take(&mut self.has_had_backlog) {
-            self.swamped_until = now + BACKLOG.1;
+            self.last_backlog = Some(now);
         }
         // The acknowledgements that the timers wait for may be in the backlog.
         if self.tick_due().is_none_or(|due| now < due || self.backlog > 0 && now < due + USUAL_LATENESS) {
