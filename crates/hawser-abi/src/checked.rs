@@ -136,8 +136,9 @@ pub unsafe fn around<A: Abi>(
     let mut own = Vec::new();
     // SAFETY: the caller's promise.
     if outputs.statuses.is_some_and(|given| unsafe { CStatus::wanted(given) }.is_none()) {
+        // `MPI_Waitany` writes a status even for no requests.
         // SAFETY: a status is made of integers.
-        own.resize_with(requests.unwrap_or(1), || unsafe { std::mem::zeroed::<CStatus<A>>() });
+        own.resize_with(requests.unwrap_or(1).max(1), || unsafe { std::mem::zeroed::<CStatus<A>>() });
         outputs.statuses = Some(own.as_mut_ptr());
     }
     // SAFETY: the caller's promise.

@@ -111,6 +111,54 @@ static void ordered_accesses(void) {
     MPI_Win_free(&win);
 }
 
+/* Each rank has a communicator of its own from one split, and a message orders the puts. */
+static void teams_that_take_turns(void) {
+    MPI_Comm team;
+    MPI_Win win;
+    MPI_Comm_split(WORLD, rank, 0, &team);
+    MPI_Win_create(memory, sizeof memory, sizeof(int), MPI_INFO_NULL, WORLD, &win);
+    if (rank == 1) MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, NO_STATUS);
+    if (rank < 2) {
+        MPI_Barrier(team);
+        MPI_Win_lock(MPI_LOCK_SHARED, 2, 0, win);
+        MPI_Put(ints, 1, MPI_INT, 2, 0, 1, MPI_INT, win);
+        MPI_Win_unlock(2, win);
+    }
+    if (rank == 0) MPI_Send(NULL, 0, MPI_INT, 1, 0, WORLD);
+    MPI_Win_free(&win);
+    MPI_Comm_free(&team);
+}
+
+static void exposures_in_turn(void) {
+    MPI_Group all, partner;
+    MPI_Win win;
+    MPI_Win_create(memory, sizeof memory, sizeof(int), MPI_INFO_NULL, WORLD, &win);
+    MPI_Comm_group(WORLD, &all);
+    EACH(origin, 2) {
+        if (rank != origin && rank != 2) continue;
+        MPI_Group_incl(all, 1, (int[]){rank == 2 ? origin : 2}, &partner);
+        if (rank == 2) MPI_Win_post(partner, 0, win), MPI_Win_wait(win);
+        else MPI_Win_start(partner, 0, win), MPI_Put(ints, 1, MPI_INT, 2, 0, 1, MPI_INT, win), MPI_Win_complete(win);
+        MPI_Group_free(&partner);
+    }
+    MPI_Group_free(&all);
+    MPI_Win_free(&win);
+}
+
+/* After this the checker no longer follows the rank. */
+static void failed_send(void) {
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    CHECK(MPI_Send(ints, 1, MPI_INT, size, 0, WORLD) != MPI_SUCCESS);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+}
+
+static void no_requests(void) {
+    MPI_Request none = MPI_REQUEST_NULL;
+    int index, flag;
+    MPI_Waitany(0, &none, &index, NO_STATUS);
+    MPI_Testany(0, &none, &index, &flag, NO_STATUS);
+}
+
 static int free_request(MPI_Comm comm, int key, void *request, void *state) { return MPI_Request_free(request); }
 
 static void freed_by_finalize(void) {
@@ -135,6 +183,10 @@ int main(int argc, char **argv) {
     RUN(late_receiver());
     EACH(i, 3) EACH(j, 3) if (i != j) RUN(late_member(1 + i, 1 + j));
     RUN(ordered_accesses());
+    RUN(teams_that_take_turns());
+    RUN(no_requests());
+    if (argc > 1) RUN(failed_send());
+    RUN(exposures_in_turn());
     RUN(cancelled_send());
     RUN(freed_by_finalize());
     return finish();

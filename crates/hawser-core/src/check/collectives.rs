@@ -262,7 +262,7 @@ pub(super) fn compare(mpi: &mut Mpi, site: &Site, comm: CommId, description: &De
     let [next, previous] = [rank + 1, rank + size - 1].map(|rank| (everyone.at(rank % size), share));
     with(mpi, |check| {
         if is_blocking {
-            check.begin_era((call.context, call.turn));
+            check.begin_era((call.context, everyone.at(0).0, call.turn));
         }
         check.exchange(site, call, vec![next], &[previous]);
     });

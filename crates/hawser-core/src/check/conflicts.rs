@@ -19,10 +19,11 @@ pub(super) const MAX_RANGES: usize = 4096;
 /// Lists from different origins do not come in order, so a target keeps this many eras.
 const KEPT_ERAS: usize = 8;
 
-/// The context and the turn of the collective that began it.
-pub(super) type Era = (u64, u64);
+/// The collective that began it: the context and the first member of its communicator, since the colours of a split share
+/// a context, and its turn.
+pub(super) type Era = (u64, u32, u64);
 /// Whichever exposure epoch is open. An origin's list comes before its completion does.
-pub(super) const EXPOSURE: Era = (0, u64::MAX);
+pub(super) const EXPOSURE: Era = (0, 0, u64::MAX);
 
 /// With its bytes in the window.
 type Access = (Site, Use, Range<usize>);

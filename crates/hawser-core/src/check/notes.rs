@@ -96,6 +96,8 @@ impl Check<'_> {
             }
             Note::Retraction => self.forget_messages_of(from),
             Note::Collective { site, meeting, share } => self.meet(from, meeting, known(site), share),
+            // It would miss the ends of exposure epochs.
+            Note::Accesses { .. } if self.own.has_lost_track => {}
             Note::Accesses { window, era, accesses } => {
                 let accesses = accesses.into_iter().map(|(site, usage, range)| (known(site), usage, range));
                 self.compare_accesses(window, era, Vec::from_iter(accesses));

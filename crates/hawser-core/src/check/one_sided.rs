@@ -206,11 +206,13 @@ impl Check<'_> {
             Fence | Free => {
                 window.unfenced = None;
                 self.complete(site, &mut window, None, true);
-                let turn = self.engine.comms.find(comm).map_or(0, |comm| comm.checked_turns.get());
+                let comm = self.engine.comms.find(comm);
+                let (first, turn) =
+                    comm.map_or((0, 0), |comm| (comm.members.group.at(0).0, comm.checked_turns.get()));
                 // The fences of a window that spans jobs take no turns.
                 let (opening, log) = (turn.checked_sub(1), std::mem::take(&mut window.log));
                 if let Some(opening) = opening {
-                    self.publish((context, opening), log);
+                    self.publish((context, first, opening), log);
                 }
             }
             Lock => {

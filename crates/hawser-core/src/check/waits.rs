@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use hawser_sys::tasks::{self, Occupation};
 
-use super::{Checker, Role};
+use super::{Check, Checker, Role};
 use crate::Subject;
 use crate::health::calls;
 use crate::p2p::{Op, Phase, Request};
@@ -46,6 +46,12 @@ impl State {
         call.threads_awake
             .take_if(|(asked, were_awake)| *were_awake && now - *asked > BETWEEN_LOOKS_AT_THREADS);
         !call.threads_awake.get_or_insert_with(|| (now, are_other_threads_awake())).1
+    }
+
+    /// For a rank that serves others without pause, and so is never idle.
+    #[cold]
+    pub(crate) fn check_while_busy(&mut self) {
+        self.check().iter_mut().for_each(Check::read_notes);
     }
 
     /// For a wait that is about to sleep.

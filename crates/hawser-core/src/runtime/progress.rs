@@ -162,6 +162,7 @@ fn visit(linger: Duration) -> Option<Duration> {
         };
         let now = Instant::now();
         if any {
+            state.check_while_busy();
             state.presence().wake();
             last_event = now;
         } else if now - last_event >= linger {

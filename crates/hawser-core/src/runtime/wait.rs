@@ -166,6 +166,7 @@ impl Guard {
             if state.busy_polls.is_multiple_of(BUSY_POLLS_PER_CHECK) {
                 self.p2p().suspect_deadlock(clock());
                 self.review_faults(clock);
+                self.state().check_while_busy();
             }
             if !self.0.is_biased() {
                 self.state().presence().wake();
