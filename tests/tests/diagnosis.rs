@@ -112,10 +112,20 @@ fn a_thread_that_sends_without_leave_costs_a_warning_unless_a_peers_variable_rai
 
 #[test]
 fn under_srun_a_firewall_that_refuses_new_connections_is_not_taken_for_a_death() {
+    outlive_a_firewall("0");
+}
+
+#[test]
+fn nor_is_it_with_fault_tolerance() {
+    outlive_a_firewall("1");
+}
+
+fn outlive_a_firewall(fault_tolerance: &str) {
     const GROUP: &str = "diagnosis under Slurm";
     let Some(slurm) = Slurm::start(GROUP, 2).filter(|_| have(GROUP, &["nft"])) else { return };
     let scratch = Scratch::default();
     let job = slurm.on(0, "srun").args(["-Q", "--mpi=pmi2", "-N2", "-n2"]).arg(stuck()).arg("until-stop");
+    let job = job.env("HAWSER_FAULT_TOLERANCE", fault_tolerance);
     let mut job = job.env("HAWSER_TCP_PORTS", "30000-30009").directory(scratch.path()).start();
     job.expect("ready", 2);
     let nft = |rules: &str| slurm.on(1, "nft").args(["-f", "-"]).input(rules).run().healthy().to_owned();

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use hawser_tests::{
-    Abi, Cluster, Job, NETWORKS, Outcome, Running, Scratch, Slurm, build_folder, compile, have, mpirun,
+    Abi, Cluster, Cut, Job, NETWORKS, Outcome, Running, Scratch, Slurm, build_folder, compile, have, mpirun,
     prefix, repository, tool, wait_until,
 };
 use rustix::process::{Pid, Signal, kill_process};
@@ -132,6 +132,14 @@ enum Loss {
     Rank,
     KilledHost,
     SilentHost,
+    /// Its interfaces go down, so its own connections fail at once.
+    UnpluggedHost,
+}
+
+impl Loss {
+    fn is_certain(self) -> bool {
+        matches!(self, Self::Rank | Self::KilledHost)
+    }
 }
 
 /// The program `survive` on hosts that are all alike.
@@ -158,8 +166,10 @@ impl Trial<'_> {
     fn lose(&self, launcher: Job, loss: Loss, host: usize, seed: u64) -> (Running, Duration) {
         let (mut rng, ranks) = (fastrand::Rng::with_seed(seed), self.hosts * self.ranks_per_host);
         let left = ranks - if loss == Loss::Rank { 1 } else { self.ranks_per_host };
+        // Long enough that a side which counted it at half speed would outlast the other's margin.
+        let patience = if loss == Loss::UnpluggedHost { "25" } else { "1" };
         let job = launcher.arg(compile("faults/survive", Abi::Standard)).arg(left.to_string());
-        let job = job.env("HAWSER_PATIENCE", "1").deadline(120).start();
+        let job = job.env("HAWSER_PATIENCE", patience).deadline(120).start();
         job.expect(" is process ", ranks);
         std::thread::sleep(Duration::from_micros(rng.u64(..300_000)));
         match loss {
@@ -173,6 +183,9 @@ impl Trial<'_> {
             }
             Loss::KilledHost => self.cluster.crash(host, &job),
             Loss::SilentHost => self.cluster.isolate(host),
+            Loss::UnpluggedHost => {
+                NETWORKS.iter().for_each(|network| self.cluster.cut(host, network, Cut::Down))
+            }
         }
         let lost_at = Instant::now();
         job.expect("shrunk to ", 1);
@@ -205,7 +218,7 @@ impl Trial<'_> {
         let (mut job, recovery) = self.lose(self.under_srun(slurm), loss, host, seed);
         assert!(job.stderr().contains("hawser: the job goes on without rank"), "{}", job.stderr());
         self.heal(host);
-        if loss == Loss::SilentHost {
+        if !loss.is_certain() {
             // srun has missed the exits on that host, and would wait for them. The ranks must end without its help.
             let is_rank = |pid: &Pid| job.stdout().contains(&format!(" is process {}\n", pid.as_raw_pid()));
             assert!(wait_until(Duration::from_secs(30), || !job.processes().iter().any(is_rank)));
@@ -241,15 +254,16 @@ fn under_srun_the_ranks_find_the_dead_themselves() {
 }
 
 /// Runs `trial` for each of `TEST_RUNS` seeds, or of 50, and prints how long the survivors took.
-fn campaign(name: &str, mut trial: impl FnMut(u64) -> Duration) {
+fn campaign(loss: Loss, launcher: &str, mut trial: impl FnMut(u64) -> Duration) {
     let runs = std::env::var("TEST_RUNS").map_or(50, |runs| runs.parse().expect("TEST_RUNS is a number"));
     let mut times = Vec::from_iter((0..runs).map(&mut trial));
     times.sort();
     println!(
-        "{name}: {runs} runs shrank in {:.2?} at the median, and {:.2?} at most",
+        "{loss:?} under {launcher}: {runs} runs shrank in {:.2?} at the median, and {:.2?} at most",
         times[times.len() / 2],
         times[times.len() - 1]
     );
+    assert!(!loss.is_certain() || times[times.len() - 1] <= Duration::from_secs(2));
 }
 
 fn campaign_under_mpirun(loss: Loss) {
@@ -257,19 +271,19 @@ fn campaign_under_mpirun(loss: Loss) {
     let trial = Trial { cluster: &cluster, hosts: 6, ranks_per_host: 4 };
     // Host 0 has mpirun.
     let host = |seed| if loss == Loss::Rank { seed % 6 } else { 1 + seed % 5 } as usize;
-    campaign(&format!("{loss:?} under mpirun"), |seed| trial.outlive_under_mpirun(loss, host(seed), seed));
+    campaign(loss, "mpirun", |seed| trial.outlive_under_mpirun(loss, host(seed), seed));
 }
 
 fn campaign_under_srun(loss: Loss, host: usize) {
     let start = || Slurm::start("fault tolerance under Slurm", 6);
     let Some(first) = start() else { return };
     let mut kept = Some(first);
-    campaign(&format!("{loss:?} under srun"), |seed| {
+    campaign(loss, "srun", |seed| {
         let slurm = kept.take().or_else(start).expect("it has started before");
         let trial = Trial { cluster: &slurm.cluster, hosts: 6, ranks_per_host: 4 };
         let recovery = trial.outlive_under_srun(&slurm, loss, host, seed);
         // A step that has lost a silent host keeps its nodes.
-        kept = (loss != Loss::SilentHost).then_some(slurm);
+        kept = loss.is_certain().then_some(slurm);
         recovery
     });
 }
@@ -302,4 +316,29 @@ fn six_hosts_under_srun_lose_the_host_of_rank_0() {
 #[ignore = "make deaths runs it"]
 fn six_hosts_under_srun_lose_a_silent_host() {
     campaign_under_srun(Loss::SilentHost, 2);
+}
+
+#[test]
+#[ignore = "make deaths runs it"]
+fn under_srun_an_unplugged_host_ends_its_ranks_before_the_others_go_on() {
+    let Some(slurm) = Slurm::start("fault tolerance under Slurm", 3) else { return };
+    let trial = Trial { cluster: &slurm.cluster, hosts: 3, ranks_per_host: 2 };
+    trial.outlive_under_srun(&slurm, Loss::UnpluggedHost, 1, 0);
+}
+
+#[test]
+#[ignore = "make deaths runs it"]
+fn under_srun_a_host_whose_ranks_are_stopped_is_not_dead() {
+    let Some(slurm) = Slurm::start("fault tolerance under Slurm", 3) else { return };
+    let job = Trial { cluster: &slurm.cluster, hosts: 3, ranks_per_host: 1 }.under_srun(&slurm);
+    let job = job.arg(compile("faults/survive", Abi::Standard)).arg("2");
+    let job = job.env("HAWSER_PATIENCE", "1").deadline(120).start();
+    job.expect(" is process ", 3);
+    let pid = job.stdout().lines().find_map(|line| line.strip_prefix("rank 1 is process ")?.parse().ok());
+    let signal = |signal| kill_process(pid.and_then(Pid::from_raw).unwrap(), signal).unwrap();
+    signal(Signal::STOP);
+    let was_given_up = wait_until(Duration::from_secs(35), || job.stderr().contains("goes on without"));
+    signal(Signal::KILL);
+    assert!(!was_given_up, "{}", job.stderr());
+    job.expect("finished", 2);
 }

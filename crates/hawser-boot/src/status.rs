@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::wire;
 
 /// The job and the rank follow. The number is raised with every change to the messages below.
-pub const SOCKET_PREFIX: &str = "hawser-job4-";
+pub const SOCKET_PREFIX: &str = "hawser-job5-";
 /// Where Slurm, PBS and LSF give their job's number.
 pub const BATCH_JOB_VARIABLES: [&str; 3] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"];
 /// How many ranks of a group are described one by one.
@@ -153,11 +153,11 @@ pub fn call(job: u64, rank: u32, limit: Duration) -> io::Result<UnixStream> {
 }
 
 pub fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
-    stream.write_all(&wire::frame(message))
+    stream.write_all(&wire::summed_frame(message))
 }
 
 pub fn ask<T: DeserializeOwned>(mut stream: impl Read + Write, question: Question) -> io::Result<T> {
-    send(&mut stream, &question).and_then(|()| wire::read(stream))
+    send(&mut stream, &question).and_then(|()| wire::read_summed(stream))
 }
 
 /// Ascending numbers, as in `ranks 0-3,8`.

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::io::Read;
 
+use hawser_proto::checksum::{crc, damaged};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -143,6 +144,25 @@ pub fn frame(message: &impl Serialize) -> Vec<u8> {
     frame
 }
 
+/// A frame that may cross a network: it follows the checksums of its header and of its body. The header has its own, so
+/// that a damaged length is never waited for.
+pub fn summed_frame(message: &impl Serialize) -> Vec<u8> {
+    let frame = frame(message);
+    let (header, body) = frame.split_at(HEADER_BYTES);
+    [[header, body].map(|part| crc(part).to_le_bytes()).as_flattened(), &frame].concat()
+}
+
+/// Waits for one message of [`summed_frame`].
+pub fn read_summed<T: DeserializeOwned>(mut stream: impl Read) -> std::io::Result<T> {
+    let (mut words, mut body) = ([[0; HEADER_BYTES]; 3], Vec::new());
+    stream.read_exact(words.as_flattened_mut())?;
+    let [header_sum, body_sum, header] = words;
+    let check = |bytes: &[u8], sum| if crc(bytes).to_le_bytes() == sum { Ok(()) } else { Err(damaged()) };
+    check(&header, header_sum)?;
+    stream.take(body_length(header) as u64).read_to_end(&mut body)?;
+    check(&body, body_sum).and_then(|()| decode(&body))
+}
+
 /// All of a [`Request::Crash`]'s frame but the bytes of its report, made without allocating.
 pub(crate) fn head_of_crash<'a>(signal: i32, report: &str, room: &'a mut [u8; 32]) -> &'a [u8] {
     const VARIANT: u32 = 7;
@@ -182,6 +202,19 @@ mod tests {
         let report = "#0 main".repeat(100);
         let pieces = [head_of_crash(11, &report, &mut [0; _]), report.as_bytes()].concat();
         assert_eq!(pieces, frame(&Request::Crash { signal: 11, report }));
+    }
+
+    #[test]
+    fn a_summed_frame_with_any_bit_changed_is_refused() {
+        let frame = summed_frame(&(7u8, "seven"));
+        assert_eq!(read_summed::<(u8, String)>(&frame[..]).unwrap(), (7, "seven".into()));
+        for bit in 0..8 * frame.len() {
+            let mut changed = frame.clone();
+            changed[bit / 8] ^= 1 << (bit % 8);
+            assert!(hawser_proto::checksum::is_damage(
+                &read_summed::<(u8, String)>(&changed[..]).unwrap_err()
+            ));
+        }
     }
 
     #[test]

@@ -1,7 +1,6 @@
 //! Messages over a socket or a pair of pipes, in the frames of [`hawser_boot::wire`]. Only `receive` blocks.
 //!
-//! Between hosts, each frame follows the checksums of its header and of its body. The header has its own, so that a
-//! damaged length is never waited for.
+//! Between hosts, the frames have checksums.
 
 use std::collections::VecDeque;
 use std::io;
@@ -9,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use hawser_boot::wire::{self, HEADER_BYTES};
-use hawser_proto::checksum::{DAMAGED, crc};
+use hawser_proto::checksum::{crc, damaged, is_damage};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio, read, write};
 use serde::Serialize;
@@ -19,15 +18,6 @@ use crate::poller::{Poller, is_due};
 
 const READ_BYTES: usize = 32 << 10;
 const SUMS_BYTES: usize = 2 * size_of::<u32>();
-
-fn damaged() -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, DAMAGED)
-}
-
-/// Whether that error of [`Framed::take`] means a wrong checksum.
-pub fn is_damage(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::InvalidData
-}
 
 pub struct Framed {
     input: OwnedFd,
@@ -94,12 +84,11 @@ impl Framed {
 
     /// Queues `message` for the next [`Framed::flush`].
     pub fn send(&mut self, message: &impl Serialize) {
-        let frame = wire::frame(message);
-        if self.decoder.has_checksums {
-            let (header, body) = frame.split_at(HEADER_BYTES);
-            self.unsent.extend([header, body].map(|part| crc(part).to_le_bytes()).as_flattened());
-        }
-        self.unsent.extend(frame);
+        self.unsent.extend(if self.decoder.has_checksums {
+            wire::summed_frame(message)
+        } else {
+            wire::frame(message)
+        });
     }
 
     pub fn flush(&mut self) {

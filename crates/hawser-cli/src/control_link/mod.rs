@@ -25,6 +25,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use hawser_net::wire_up;
+use hawser_proto::checksum::is_damage;
 use hawser_sys::interfaces::live_interfaces;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -36,7 +37,7 @@ use self::lifeline::Lifelines;
 pub use self::listener::{ControlListener, ListenAddress};
 pub use self::sealed::Sealed;
 use self::stream::MessageStream;
-use crate::framed::{Framed, is_damage};
+use crate::framed::Framed;
 use crate::poller::{Poller, is_due};
 
 /// How long an acknowledgement may take before a probe starts.
@@ -132,6 +133,8 @@ pub struct ControlLink {
     /// The first spare to answer the current probe, and when to fail over to it.
     fail_over_at: Option<(PathId, Instant)>,
     gone_at: Option<Instant>,
+    /// The peer's kernel has shown a sign of its death, and it has not answered since.
+    seems_dead: bool,
     /// Whether the link outlives its login: a spare has connected, and the login has not since been the only path that
     /// works.
     relies_on_spares: bool,
@@ -212,6 +215,11 @@ impl ControlLink {
     /// Set once, when the control link is over.
     pub fn loss(&self) -> Option<&Loss> {
         self.loss.as_ref()
+    }
+
+    /// Whether the other end is known to have died. Otherwise it may only be cut off: a login can close at our end alone.
+    pub fn has_died(&self) -> bool {
+        self.seems_dead && self.loss == Some(Loss::Gone)
     }
 
     /// Each move, once it has settled or if it is `now_or_never`.
@@ -375,7 +383,8 @@ impl ControlLink {
                     }
                 }
                 Some(Packet::Pong) => {
-                    (path.has_ping_pending, self.gone_at, self.outage) = (false, None, None);
+                    (path.has_ping_pending, self.seems_dead, self.gone_at, self.outage) =
+                        (false, false, None, None);
                     self.answered(id);
                 }
             }
@@ -423,6 +432,7 @@ impl ControlLink {
     }
 
     fn suspect_death(&mut self) {
+        self.seems_dead = true;
         self.gone_at.get_or_insert(Instant::now() + DEATH_TIMEOUT);
         self.start_probing();
     }

@@ -10,18 +10,20 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use hawser_boot::status::{Question, name_ranks};
-use hawser_boot::wire;
+use hawser_boot::wire::summed_frame;
 use hawser_net::shm::Doorbell;
 use hawser_proto::Peer;
 use hawser_sys::process::tell_user;
 
-use super::heartbeat::ignore_a_ping;
+use super::heartbeat::{ignore_a_ping, ping};
 use super::monitor::{QUERY_TIMEOUT, Shared};
 use crate::runtime::{DOORBELL_KEY, launcher, survival};
 
 const ROUND: Duration = Duration::from_millis(100);
 /// A rank of another host costs a connection, and is asked in every so many rounds.
 const ROUNDS_PER_CALL: u64 = 2;
+/// Between the pings that keep a path open to it, for when a firewall refuses new connections.
+const BETWEEN_PINGS: Duration = Duration::from_secs(5);
 const CHECKS_FOR_A_PONG: u32 = 4;
 /// How much later than one side of a cut the other may come to its verdict, and act on it.
 const MARGIN: Duration = Duration::from_secs(15);
@@ -45,8 +47,11 @@ struct Watch {
     doorbells: BTreeMap<u32, Option<Vec<u8>>>,
     /// For how long each node has been silent.
     silence: BTreeMap<u32, Duration>,
+    /// When the silence was last counted.
+    counted_at: Option<Instant>,
     /// How many were known at the last look.
     deaths: usize,
+    last_ping: Option<(u32, Instant)>,
 }
 
 fn is_near(rank: u32) -> bool {
@@ -72,7 +77,6 @@ impl Shared {
     pub(super) fn watch_for_deaths(&self) {
         let mut watch = Watch::default();
         for round in (0u64..).take_while(|_| !self.is_stopping.load(Ordering::Relaxed)) {
-            let began = Instant::now();
             std::thread::sleep(ROUND);
             let is_due = |next: &u32| is_near(*next) || round.is_multiple_of(ROUNDS_PER_CALL);
             let Some(next) = others().next().filter(|next| !launcher().is_starting() && is_due(next)) else {
@@ -81,13 +85,17 @@ impl Shared {
             match self.sign_of(next, &mut watch) {
                 Sign::Alive => {
                     watch.silence.clear();
+                    let is_fresh = |(rank, at): (u32, Instant)| rank == next && at.elapsed() < BETWEEN_PINGS;
+                    if !is_near(next) && !watch.last_ping.is_some_and(is_fresh) {
+                        watch.last_ping = ping(next).map(|_| (next, Instant::now()));
+                    }
                     let deaths = survival::dead_ranks().len();
                     if std::mem::replace(&mut watch.deaths, deaths) != deaths && !is_near(next) {
                         self.get_to_know_next_hosts();
                     }
                 }
                 Sign::Gone => self.confirm_deaths(next, &mut watch),
-                Sign::Silent => self.count_silence(began, &mut watch),
+                Sign::Silent => self.count_silence(&mut watch),
             }
         }
     }
@@ -126,15 +134,18 @@ impl Shared {
         }
     }
 
-    /// Asks all of `ranks` at once, which are on other hosts. Returns those whose host has answered.
+    /// Asks all of `ranks` at once, which are on other hosts. Returns those whose host's kernel has answered.
     fn call_all(&self, ranks: impl Iterator<Item = u32>, question: Question) -> Vec<u32> {
         let Some(out_of_band) = &self.out_of_band else { return Vec::new() };
         let deadline = Instant::now() + QUERY_TIMEOUT;
-        let call = |rank| (rank, out_of_band.begin_connect(Peer(rank), wire::frame(&question), deadline));
+        let call = |rank| (rank, out_of_band.begin_connect(Peer(rank), summed_frame(&question), deadline));
         let outcomes =
             Vec::from_iter(ranks.map(call)).into_iter().map(|(rank, outcome)| (rank, outcome().err()));
-        let answered = outcomes
-            .filter(|(_, error)| error.as_ref().is_none_or(|it| it.kind() == ErrorKind::ConnectionRefused));
+        let answered = outcomes.filter(|(_, error)| {
+            error
+                .as_ref()
+                .is_none_or(|it| matches!(it.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock))
+        });
         answered.map(|(rank, _)| rank).collect()
     }
 
@@ -142,16 +153,18 @@ impl Shared {
         rank < launcher().size() && !self.call_all([rank].into_iter(), Question::Alive).is_empty()
     }
 
-    fn count_silence(&self, since: Instant, watch: &mut Watch) {
+    fn count_silence(&self, watch: &mut Watch) {
         let (me, mut nodes) = (launcher().rank(), BTreeMap::<u32, Vec<u32>>::new());
         others().chain([me]).for_each(|rank| nodes.entry(launcher().node_of(rank)).or_default().push(rank));
-        // Two ranks speak for a host, since one may be stopped.
+        // Two ranks speak for a host, since a stopped one's backlog fills up in the end.
         let spokesmen = nodes.values().flat_map(|ranks| ranks.iter().copied().take(2));
         let heard = self.call_all(spokesmen.filter(|rank| !is_near(*rank)), Question::Alive);
         let heard = BTreeMap::from_iter(heard.into_iter().map(|rank| (launcher().node_of(rank), rank)));
         let silent =
             nodes.keys().filter(|node| !heard.contains_key(node) && **node != launcher().node_of(me));
-        let round = since.elapsed().min(LONGEST_ROUND);
+        // All the time counts, or a side whose connections fail at once would be slower than one that waits for them.
+        let since = watch.counted_at.replace(Instant::now());
+        let round = since.map_or(Duration::ZERO, |since| since.elapsed().min(LONGEST_ROUND));
         // The first round may have begun before the silence.
         let longer =
             |node: &u32| (*node, watch.silence.get(node).map_or(Duration::ZERO, |time| *time + round));

@@ -41,7 +41,7 @@ impl Shared {
             let leader = hawser_proto::Peer(leaders[((below + root) % nodes) as usize]);
             Some(self.out_of_band.as_ref()?.begin_connect(
                 leader,
-                wire::frame(&question),
+                wire::summed_frame(&question),
                 now + QUERY_TIMEOUT,
             ))
         };
@@ -49,7 +49,7 @@ impl Shared {
         let (mut statuses, limit) = (self.node_report(is_thorough), 2 * QUERY_TIMEOUT * levels_below);
         for line in calls.into_iter().filter_map(|call| call().ok()) {
             _ = line.set_read_timeout(Some(limit.saturating_sub(now.elapsed()).max(TICK / 10)));
-            statuses.extend(wire::read::<Vec<Status>>(line).unwrap_or_default());
+            statuses.extend(wire::read_summed::<Vec<Status>>(line).unwrap_or_default());
         }
         statuses.sort_by_key(|status| status.rank);
         statuses
@@ -68,7 +68,7 @@ impl Shared {
                 _ = line.set_read_timeout(Some(
                     deadline.saturating_duration_since(std::time::Instant::now()).max(TICK / 100),
                 ));
-                statuses.extend(wire::read::<Vec<Status>>(line).unwrap_or_default());
+                statuses.extend(wire::read_summed::<Vec<Status>>(line).unwrap_or_default());
             }
         }
         statuses

@@ -54,7 +54,7 @@ pub(crate) fn while_running<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> 
 }
 
 /// Sends a ping, and returns how many pongs had arrived before it.
-fn ping(rank: u32) -> Option<u64> {
+pub(super) fn ping(rank: u32) -> Option<u64> {
     while_running(|state| state.events.ping(Peer(rank), &mut state.engine))
 }
 

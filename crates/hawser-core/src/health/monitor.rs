@@ -211,7 +211,7 @@ impl Shared {
     }
 
     fn answer(&self, mut connection: impl Read + Write) {
-        _ = hawser_boot::wire::read(&mut connection).and_then(|question| match question {
+        _ = hawser_boot::wire::read_summed(&mut connection).and_then(|question| match question {
             Question::Alive => status::send(connection, &()),
             Question::Reaches(rank) => status::send(connection, &self.reaches(rank)),
             Question::DropOut => survival::drop_out(),

@@ -3,7 +3,6 @@
 //! The leaders trade their groups' names. If more than one job is involved they then trade cards, with which
 //! every member can dial every other, over the same rails and with the same failover as within a job.
 
-use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
 use hawser_net::{BusinessCard, ProcessName};
@@ -12,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Mpi;
+use super::trade::trade_over;
 use crate::comm::{Context, Members};
 use crate::{CommId, Group};
 
@@ -160,22 +160,10 @@ impl Mpi {
                     Some(stream) => stream,
                     None => opened.insert(open()?),
                 };
-                trade_over(stream, &bytes)
-                    .map_err(|failure| Error::new(class, format_args!("the other side left: {failure}")))
+                trade_over(stream, &bytes).map_err(|failure| {
+                    Error::new(class, format_args!("the connection to the other side failed: {failure}"))
+                })
             })
         })
     }
-}
-
-/// Both ends write at once, so neither may wait for its write to end before it reads.
-fn trade_over(mut stream: &TcpStream, bytes: &[u8]) -> io::Result<Vec<u8>> {
-    let (mut writer, framed) = (stream.try_clone()?, [&bytes.len().to_le_bytes(), bytes].concat());
-    // Were the write to fail, the other end would hang up, and the read would say so.
-    let writing =
-        hawser_sys::thread::spawn_without_signals("hawser-trade", move || _ = writer.write_all(&framed))?;
-    let (mut length, mut theirs) = ([0; 8], Vec::new());
-    stream.read_exact(&mut length)?;
-    stream.take(u64::from_le_bytes(length)).read_to_end(&mut theirs)?;
-    writing.join().expect("a panic ends the job");
-    Ok(theirs)
 }

@@ -11,6 +11,7 @@ mod progress;
 mod spawn;
 mod startup;
 pub(crate) mod survival;
+mod trade;
 mod wait;
 mod worker;
 

@@ -23,7 +23,8 @@ pub struct OutOfBand(pub(super) Arc<Shared>);
 
 impl OutOfBand {
     /// `ConnectionRefused` means that the rank is dead: an address that used to reach it refuses, and no witness
-    /// says that it lives. Asking the witnesses can take a little beyond the deadline.
+    /// says that it lives. Asking the witnesses can take a little beyond the deadline. `WouldBlock` means that its kernel
+    /// has answered and it has not, as when it is stopped.
     pub fn connect(&self, rank: Peer, deadline: Instant) -> io::Result<TcpStream> {
         self.begin_connect(rank, Vec::new(), deadline)()
     }
@@ -58,7 +59,9 @@ impl Shared {
         let left = || deadline.saturating_duration_since(Instant::now());
         let client =
             self.client(peer, 0, &timeout(left(), self.address_of(peer)).await.ok_or_else(no_answer)??);
-        match timeout(left(), client.ask(Service::OutOfBand)).await.ok_or_else(no_answer)? {
+        let silence =
+            || if client.responses().accepted { io::ErrorKind::WouldBlock.into() } else { no_answer() };
+        match timeout(left(), client.ask(Service::OutOfBand)).await.ok_or_else(silence)? {
             Ok((mut stream, _)) => {
                 stream.send(()).await?;
                 stream.write(opening).await?;

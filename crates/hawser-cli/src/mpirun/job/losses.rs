@@ -89,12 +89,11 @@ impl Job {
     fn time_to_fence(&mut self, host: usize) -> Duration {
         let patience = self.plan.settings.patience;
         let session = self.nodes[host].link.as_mut().and_then(DaemonHandle::session);
-        match session.filter(|_| self.plan.is_remote(host)).map(|link| (link.loss(), link.has_only_login())) {
-            None | Some((Some(Loss::Gone), false)) => KILLING,
-            Some((Some(Loss::Unreachable(_)), _)) => MARGIN,
-            // A login can close at our end alone.
-            Some((_, true)) => SILENT_LOGIN + patience + MARGIN,
-            Some((None, false)) => patience + MARGIN,
+        match session.filter(|_| self.plan.is_remote(host)).filter(|link| !link.has_died()) {
+            None => KILLING,
+            Some(link) if matches!(link.loss(), Some(Loss::Unreachable(_))) => MARGIN,
+            Some(link) if link.has_only_login() => SILENT_LOGIN + patience + MARGIN,
+            Some(_) => patience + MARGIN,
         }
     }
 
