@@ -110,8 +110,12 @@ test: test-packages all lint
 
 conformance: test-packages all
 	$(call conformance,,)
+	HAWSER_FAULT_TOLERANCE=1 conformance/mpi4py openmpi tcp 3 test_ulfm
+	$(CARGO) run --locked -p hawser-conformance -- --check
+	HAWSER_CHECK=1 conformance/mpi4py openmpi shm 2
 	conformance/rsmpi
 	conformance/applications
+	HAWSER_CHECK=1 conformance/applications
 	$(CARGO) test --locked -p hawser-conformance --test cut_links -- --ignored --nocapture --test-threads 1
 	conformance/fenics
 	$(CARGO) test --locked -p hawser-tests --test exports --test fortran -- --ignored

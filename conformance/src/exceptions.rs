@@ -1,4 +1,4 @@
-//! The programs that are left out or that fail. The docs' table is the one list of them.
+//! The programs that are left out or that fail. The docs' tables are the one list of them.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Exception {
@@ -11,19 +11,22 @@ pub enum Exception {
 pub struct Exceptions(Vec<(&'static str, Exception)>);
 
 impl Exceptions {
-    pub fn of_the_docs() -> Self {
+    /// Checking adds the programs that break a rule of the standard.
+    pub fn of_the_docs(is_checked: bool) -> Self {
         let row = |row: &'static str| {
             let ["", paths, verdict, ..] = row.split('|').map(str::trim).collect::<Vec<_>>()[..] else {
                 return None;
             };
             let exception = match verdict {
                 "left out" => Exception::LeftOut,
-                "fails" => Exception::Fails,
+                "fails" | "alarm" => Exception::Fails,
                 _ => return None,
             };
             Some(paths.split('`').skip(1).step_by(2).map(move |path| (path, exception)))
         };
-        Self(include_str!("../../docs/reference/conformance.md").lines().filter_map(row).flatten().collect())
+        let of_checking = if is_checked { include_str!("../../docs/checking.md") } else { "" };
+        let rows = of_checking.lines().chain(include_str!("../../docs/reference/conformance.md").lines());
+        Self(rows.filter_map(row).flatten().collect())
     }
 
     pub fn of(&self, path: &str) -> Option<Exception> {

@@ -35,6 +35,9 @@ pub struct Options {
     /// Run Debian's MPICH in place of Hawser, with no exceptions.
     #[arg(long)]
     peer: bool,
+    /// Run them under `mpirun --check`, which must raise only the alarms that its docs list.
+    #[arg(long, conflicts_with = "peer")]
+    check: bool,
     /// Run only every Nth program, leaving out those that ask for more time or memory than usual.
     #[arg(long)]
     every: Option<NonZeroUsize>,
@@ -76,7 +79,8 @@ fn try_program(lines: &[Line], builder: &Builder, exception: Option<Exception>, 
 
 fn main() -> Result<ExitCode> {
     let options = Options::parse();
-    let exceptions = if options.peer { Exceptions::default() } else { Exceptions::of_the_docs() };
+    let exceptions =
+        if options.peer { Exceptions::default() } else { Exceptions::of_the_docs(options.check) };
     let mut lines = testlist::read(&options.suite)?;
     lines.retain(|line| {
         options.only.is_empty() || options.only.iter().any(|start| line.path().starts_with(start))
