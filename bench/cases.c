@@ -34,7 +34,7 @@ static _Atomic long *line;
 static MPI_Win exposed;
 static void *exposed_memory;
 static long fetches, miscounted;
-static const char *port_counters;
+static const char *port_counters, *page_name;
 static int is_on_model;
 
 static double now(void) {
@@ -117,8 +117,12 @@ static int get(int bytes) {
 static const struct pattern {
     const char *name;
     int (*round)(int bytes);
+    /* What comes before and after all of a case's rounds, if anything does. */
+    void (*open)(int bytes), (*close)(void);
 } PATTERNS[] = {{"latency", latency},   {"stream", stream}, {"vector", vector}, {"match", match}, {"allreduce", allreduce},
                 {"alltoall", alltoall}, {"fetch", fetch},   {"put", put},       {"get", get}};
+
+#include "everyday.c"
 
 static const char *distance(void) {
     static long turn;
@@ -156,13 +160,12 @@ static void open_window(const struct pattern *pattern, int bytes) {
     MPI_Win_lock_all(0, exposed);
 }
 
-static void close_window(const char *name, const struct pattern *pattern, int bytes) {
+static void close_window(const struct pattern *pattern, int bytes) {
     MPI_Win_sync(exposed);
     if (pattern->round == put && rank == 1) miscounted |= memcmp(exposed_memory, out, bytes);
     if (pattern->round == get && rank == 0) miscounted |= memcmp(in, out, bytes);
     MPI_Win_unlock_all(exposed);
     MPI_Win_free(&exposed);
-    if (miscounted) fail("wrong data in", name);
 }
 
 static double counter(const char *name) {
@@ -234,19 +237,27 @@ static void take_own_cpu(void) {
     if (sched_setaffinity(0, sizeof cpus, &cpus)) fail("cannot bind", "a rank to its CPU");
 }
 
+static const struct pattern *find(const struct pattern *patterns, size_t count, const char *name) {
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(patterns[i].name, name) == 0) return &patterns[i];
+    return NULL;
+}
+
 /* A case is PATTERN:BYTES, with the bytes a multiple of 8. */
 static void measure(const char *name, int batches) {
-    const struct pattern *pattern = NULL;
-    char wanted[16] = "";
+    char wanted[32] = "";
     int bytes = 0, rounds = 1;
-    sscanf(name, "%15[a-z]:%d", wanted, &bytes);
-    for (size_t i = 0; i < sizeof PATTERNS / sizeof *PATTERNS; i++)
-        if (strcmp(PATTERNS[i].name, wanted) == 0) pattern = &PATTERNS[i];
+    sscanf(name, "%31[a-z-]:%d", wanted, &bytes);
+    const struct pattern *everyday = find(EVERYDAY, sizeof EVERYDAY / sizeof *EVERYDAY, wanted);
+    const struct pattern *pattern = everyday ? everyday : find(PATTERNS, sizeof PATTERNS / sizeof *PATTERNS, wanted);
     if (!pattern || bytes < 8 || bytes % 8 || bytes > POOL / 8) fail("no such case:", name);
 
     long operations;
     double seconds;
     memset(in, 0, POOL);
+    for (size_t i = 0; i < POOL / sizeof *out; i++) out[i] = i + 1;
+    stamp = 1;
+    if (pattern->open) pattern->open(bytes);
     int has_window = pattern->round == fetch || pattern->round == put || pattern->round == get;
     if (has_window) open_window(pattern, bytes);
     timed(pattern, bytes, 1, &operations);
@@ -259,10 +270,10 @@ static void measure(const char *name, int batches) {
     }
     if (port_counters) count_traffic(name, pattern, bytes);
     if (is_on_model) count_on_model(name, pattern, bytes);
-    if (has_window) {
-        close_window(name, pattern, bytes);
-        return;
-    }
+    if (pattern->close) pattern->close();
+    if (has_window) close_window(pattern, bytes);
+    if (miscounted) fail("wrong data in", name);
+    if (has_window || everyday) return;
     int last = bytes / 8 - 1 - (pattern->round == vector ? 3 : 0);
     double expected = out[last + (pattern->round == alltoall ? bytes / 8 : 0)] * (pattern->round == allreduce ? size : 1);
     if (rank == 1 && in[last] != expected) fail("wrong data in", name);
@@ -281,7 +292,10 @@ static void show_memory(void) {
 }
 
 int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
+    int level = MPI_THREAD_SINGLE;
+    for (int i = 3; i < argc; i++)
+        if (strncmp(argv[i], "threads:", 8) == 0) level = MPI_THREAD_MULTIPLE;
+    MPI_Init_thread(&argc, &argv, level, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     if (argc < 3 || size < 2) fail("usage, on two or more ranks:", "cases PAGE BATCHES [CASE...]");
@@ -290,11 +304,11 @@ int main(int argc, char **argv) {
     } else if (argc > 3) {
         struct stat page;
         if ((is_on_model = strncmp(argv[1], "model:", 6) == 0)) argv[1] += 6, take_own_cpu();
+        page_name = argv[1];
         if (stat(argv[1], &page) == 0 && S_ISDIR(page.st_mode)) port_counters = argv[1];
         else line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
         out = aligned_alloc(4 * KIB, POOL), in = aligned_alloc(4 * KIB, POOL);
         if (line == MAP_FAILED || !out || !in) fail("cannot allocate memory or map", argv[1]);
-        for (size_t i = 0; i < POOL / sizeof *out; i++) out[i] = i + 1;
         MPI_Type_vector(STRIDED, 1, 4, MPI_DOUBLE, &strided);
         MPI_Type_commit(&strided);
         for (int i = 3; i < argc; i++) measure(argv[i], atoi(argv[2]));

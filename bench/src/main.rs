@@ -28,6 +28,43 @@ const TWO_RANK_CASES: [&str; 10] = [
     "match:8",
     "fetch:8",
 ];
+/// The last five use windows.
+const EVERYDAY_CASES: [&str; 26] = [
+    "halo:512",
+    "halo:32768",
+    "halo:262144",
+    "persistent-halo:512",
+    "sendrecv:8",
+    "sendrecv:20480",
+    "probe:64",
+    "ssend:8",
+    "face:65536",
+    "structs:56000",
+    "scattered:64000",
+    "bcast:64",
+    "bcast:262144",
+    "allgatherv:4096",
+    "alltoallv:64",
+    "alltoallv:131072",
+    "allreduce-in-place:512",
+    "allreduce-in-place:32768",
+    "iallreduce:8",
+    "split:8",
+    "overlap:1048576",
+    "put-fence:8",
+    "put-fence:65536",
+    "get-flush:8",
+    "get-flush:65536",
+    "accumulate:8192",
+];
+const FILE_CASES: [&str; 5] = [
+    "write:4096",
+    "write-slabs:4194304",
+    "write-blocks:4194304",
+    "read-slabs:4194304",
+    "read-blocks:4194304",
+];
+const CROWDED_CASES: [&str; 2] = ["allreduce:8", "alltoall:1024"];
 const MODEL_CASES: [&str; 6] =
     ["latency:8", "latency:4096", "latency:32768", "latency:1048576", "put:8", "get:8"];
 const START_CASE: &str = "start to finish";
@@ -73,7 +110,7 @@ struct Options {
     /// Measure this PATTERN:BYTES instead of the usual cases; may be repeated
     #[arg(long = "case")]
     cases: Vec<String>,
-    #[arg(default_values = ["shm", "tcp", "crowded", "start", "big-start", "slow-links", "counts"])]
+    #[arg(default_values = ["shm", "everyday", "tcp", "everyday-tcp", "crowded", "crowded-32", "threads", "files", "start", "big-start", "slow-links", "counts"])]
     suites: Vec<Suite>,
     #[command(flatten)]
     cluster: cluster::ClusterOptions,
@@ -82,18 +119,24 @@ struct Options {
 fn main() -> Result<()> {
     let options = Options::parse();
     for suite in &options.suites {
-        let has_batches =
-            matches!(suite, Suite::Shm | Suite::Tcp | Suite::Crowded | Suite::Rdma | Suite::Ofi);
+        let has_batches = !matches!(
+            suite,
+            Suite::Start
+                | Suite::BigStart
+                | Suite::SlowLinks
+                | Suite::Netpipe
+                | Suite::Imb
+                | Suite::Applications
+        );
         ensure!(
-            has_batches
-                || *suite == Suite::Counts
-                || options.turns.is_none_or(|turns| turns as usize >= MIN_SAMPLES),
+            has_batches || options.turns.is_none_or(|turns| turns as usize >= MIN_SAMPLES),
             "{suite:?} takes one sample a turn, and a median needs {MIN_SAMPLES}"
         );
     }
     fs::create_dir_all(&options.out)?;
     let source = options.out.join("cases.c");
     fs::write(&source, include_str!("../cases.c"))?;
+    fs::write(options.out.join("everyday.c"), include_str!("../everyday.c"))?;
     let runtimes = runtimes::build(
         &options.hawser,
         options.baseline.as_deref(),
@@ -111,7 +154,12 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
     let (title, usual) = match suite {
         Suite::Shm => ("Shared memory", &TWO_RANK_CASES[..]),
         Suite::Tcp => ("TCP on loopback", &TWO_RANK_CASES[..7]),
-        Suite::Crowded => ("8 ranks on 2 cores", &["allreduce:8", "alltoall:1024"][..]),
+        Suite::Everyday => ("Everyday patterns on shared memory", &EVERYDAY_CASES[..]),
+        Suite::EverydayTcp => ("Everyday patterns over TCP", &EVERYDAY_CASES[..EVERYDAY_CASES.len() - 5]),
+        Suite::Crowded => ("8 ranks on 2 cores", &CROWDED_CASES[..]),
+        Suite::Crowded32 => ("32 ranks on 2 cores", &CROWDED_CASES[..]),
+        Suite::Threads => ("Four threads a rank", &["threads:8", "threads:4096"][..]),
+        Suite::Files => ("Files", &FILE_CASES[..]),
         Suite::Start => ("An empty job", &[START_CASE][..]),
         Suite::BigStart => ("An empty job of 256 ranks", &[START_CASE, "memory"][..]),
         Suite::Rdma => ("Soft-RoCE", &["latency:8", "stream:8", "stream:1048576"][..]),

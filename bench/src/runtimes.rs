@@ -14,8 +14,19 @@ pub enum Suite {
     Shm,
     /// Two ranks over TCP on loopback.
     Tcp,
+    /// The patterns that applications use, with data that is written and read, on two ranks over shared memory.
+    Everyday,
+    /// Those of them that need no window, over TCP on loopback.
+    EverydayTcp,
     /// Eight ranks on two cores.
     Crowded,
+    /// The same with 32.
+    #[value(name = "crowded-32")]
+    Crowded32,
+    /// Two ranks of four threads on two cores. Each thread has a communicator of its own.
+    Threads,
+    /// Two ranks that write and read a file in the page cache.
+    Files,
     /// A job of two ranks that does nothing, from start to finish.
     Start,
     /// The same with 256 ranks, and the memory that each takes.
@@ -95,7 +106,7 @@ pub fn build(
         let mut command = Command::new(&compiler);
         command
             .envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")])
-            .args(["-O2", "-Wall", "-Werror", "-o"])
+            .args(["-O2", "-ftree-vectorize", "-pthread", "-Wall", "-Werror", "-o"])
             .arg(&program)
             .arg(source);
         // Its wrapper records no path to its library.
@@ -155,6 +166,14 @@ impl Runtime {
     }
 
     pub fn command_for(&self, suite: Suite, program: &Path) -> Option<Command> {
+        let (ranks, suite) = match suite {
+            Suite::Everyday | Suite::Files => ("2", Suite::Shm),
+            Suite::EverydayTcp => ("2", Suite::Tcp),
+            Suite::Crowded => ("8", suite),
+            Suite::Crowded32 => ("32", Suite::Crowded),
+            Suite::BigStart => ("256", suite),
+            _ => ("2", suite),
+        };
         let options = match (self.family, suite) {
             (Family::Hawser, Suite::Ofi) => "-x HAWSER_TRANSPORTS=ofi -x LD_LIBRARY_PATH",
             (OFI_MTL, Suite::Ofi) => "",
@@ -163,7 +182,8 @@ impl Runtime {
             }
             (_, Suite::Ofi) | (OFI_MTL | Family::MpichOfi, _) => return None,
             // It only spins, which makes it hundreds of times slower with more ranks than cores.
-            (Family::Mpich, Suite::Crowded) => return None,
+            (Family::Mpich, Suite::Crowded | Suite::Threads) => return None,
+            (Family::OpenMpi(_), Suite::Threads) => "--mca mpi_yield_when_idle 1",
             (OB1_NO_CMA, Suite::Tcp | Suite::Start | Suite::BigStart) => return None,
             // Its ranks spin while they wait for each other.
             (Family::Mpich | UCX, Suite::BigStart) => return None,
@@ -198,11 +218,6 @@ impl Runtime {
         if let Family::OpenMpi(layer) = self.family {
             command.arg("--allow-run-as-root").args(layer.split_whitespace());
         }
-        let ranks = match suite {
-            Suite::Crowded => "8",
-            Suite::BigStart => "256",
-            _ => "2",
-        };
         command.args(options.split_whitespace()).args(["-n", ranks]);
         // A binary that was built elsewhere has to be shown the peer's library.
         let library = match (self.family, suite) {
