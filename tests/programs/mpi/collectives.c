@@ -157,6 +157,38 @@ static void short_broadcasts_keep_their_order(void) {
     MPI_Type_free(&same);
 }
 
+/* Plans are kept by their blocks' lengths. These lengths come back with other buffers, places and types, some at once
+ * and some after more shapes than are kept. */
+static int uneven_length(int from, int to, int shape) { return (from * 3 + to * 5 + shape) % 7 * (1 + shape / 7); }
+
+static void repeated_counts_reach_their_new_places(void) {
+    enum { ROOM = 32 };
+    int counts[2][MAX_RANKS], places[2][MAX_RANKS];
+    MPI_Datatype every_other;
+    MPI_Type_create_resized(MPI_INT, 0, 8, &every_other);
+    MPI_Type_commit(&every_other);
+    EACH(turn, 120) {
+        int shape = turn < 60 ? turn % 3 : turn % 20, spread = 1 + turn / 4 % 2, from = turn % size;
+        int *out = blank(size * ROOM), *in = blank(2 * size * ROOM);
+        MPI_Datatype type = spread == 1 ? MPI_INT : every_other;
+        EACH(other, size) {
+            counts[0][other] = uneven_length(rank, other, shape), counts[1][other] = uneven_length(other, rank, shape);
+            places[0][other] = other * ROOM, places[1][other] = (other + turn) % size * ROOM;
+            EACH(i, ROOM) out[other * ROOM + i] = pattern(rank, other, i + turn);
+        }
+        MPI_Alltoallv(out, counts[0], places[0], MPI_INT, in, counts[1], places[1], type, WORLD);
+        EACH(other, size) EACH(i, ROOM)
+            EQUAL(in[(places[1][other] + i) * spread], i < counts[1][other] ? pattern(other, rank, i + turn) : -1);
+        MPI_Scatterv(out, counts[0], places[0], MPI_INT, in, counts[1][from], type, from, WORLD);
+        EACH(i, counts[1][from]) EQUAL(in[i * spread], pattern(from, rank, i + turn));
+        MPI_Gatherv(out, counts[0][from], MPI_INT, in, counts[1], places[1], type, from, WORLD);
+        if (rank == from) EACH(other, size) EACH(i, counts[1][other])
+            EQUAL(in[(places[1][other] + i) * spread], pattern(other, 0, i + turn));
+        free(out), free(in);
+    }
+    MPI_Type_free(&every_other);
+}
+
 /* Each rank makes its calls only when the one before has finished them. */
 static void empty_collectives_wait_for_nobody(void) {
     int from = 1, into = 2;
@@ -191,6 +223,7 @@ int main(void) {
     RUN(a_barrier_holds_until_the_last_rank_enters());
     RUN(overlapping_collectives_stay_apart());
     RUN(short_broadcasts_keep_their_order());
+    RUN(repeated_counts_reach_their_new_places());
     RUN(empty_collectives_wait_for_nobody());
     return finish();
 }

@@ -4,11 +4,17 @@ use hawser_data::{Scratch, UserBuf};
 use hawser_proto::Result;
 use hawser_proto::plan::SCRATCH;
 
+use super::irregular::Irregular;
+use super::tag::Kind;
 use super::{Coll, Collective, Reduction, Regular, Schedule};
 use crate::comm::Communicator;
 use crate::objects::Reducer;
 
 const CACHED_PLANS: usize = 16;
+/// Some programs' counts never repeat, and must not push out all the other plans.
+const CACHED_IRREGULAR_PLANS: usize = CACHED_PLANS / 2;
+/// In a key's `call`.
+const IRREGULAR: u64 = 1 << 31;
 /// A longer plan takes little time to make beside running it, and is not worth its memory.
 const MAX_CACHED_STEPS: usize = 1024;
 /// Working memory up to this size stays with its plan.
@@ -23,10 +29,17 @@ pub(super) struct PlanKey {
     context: u64,
     /// The root, the kind and flags.
     call: u64,
-    /// Of the main buffer and of the rank's own, or `usize::MAX` for none.
+    /// Of the main buffer and of the rank's own, or `usize::MAX` for none. An irregular call has its numbers of blocks.
     bytes: (usize, usize),
     /// The ids of a predefined operation and datatype. For any other, whose id may be reused, the datatype's size.
+    /// An irregular call has the hash of its shape.
     operands: u64,
+}
+
+impl PlanKey {
+    pub fn is_irregular(&self) -> bool {
+        self.call & IRREGULAR != 0
+    }
 }
 
 #[derive(Default)]
@@ -39,6 +52,8 @@ pub(super) struct PlanCache {
     /// One with no plan worth keeping, for its allocations.
     unused: Option<Box<Schedule>>,
     spare_scratch: Option<Scratch>,
+    /// That of the irregular call which is being prepared.
+    pub shape: Vec<usize>,
 }
 
 impl PlanCache {
@@ -59,7 +74,20 @@ impl PlanCache {
 
     pub fn take(&mut self, key: &PlanKey) -> Option<Box<Schedule>> {
         self.find(key)?;
-        Some(self.schedules.remove(self.hint))
+        let schedule = self.schedules.remove(self.hint);
+        (!key.is_irregular() || schedule.shape == self.shape).then_some(schedule)
+    }
+
+    /// `None` if its plan would be too long to keep.
+    #[inline]
+    pub fn key_of_irregular(&mut self, comm: &Communicator, kind: Kind, call: &Irregular) -> Option<PlanKey> {
+        let counts = call.counts();
+        (counts.0 + counts.1 < MAX_CACHED_STEPS).then(|| PlanKey {
+            context: comm.context.get().0,
+            call: (call.root as u64) << 32 | IRREGULAR | kind as u64,
+            bytes: counts,
+            operands: call.describe(&mut self.shape),
+        })
     }
 
     /// Takes the schedule that was found last, and binds it to buffers in one piece.
@@ -126,6 +154,13 @@ impl PlanCache {
             schedule.plan.reset(0, 0);
             return self.unused = Some(schedule);
         }
+        let is_irregular = |schedule: &Schedule| schedule.key.is_some_and(|key| key.is_irregular());
+        if is_irregular(&schedule) {
+            let mut places = (0..self.schedules.len()).rev().filter(|&at| is_irregular(&self.schedules[at]));
+            if let Some(oldest) = places.nth(CACHED_IRREGULAR_PLANS - 1) {
+                self.unused = Some(self.schedules.remove(oldest));
+            }
+        }
         if self.schedules.len() == CACHED_PLANS {
             self.unused = Some(self.schedules.remove(0));
         }
@@ -162,10 +197,14 @@ impl Coll<'_> {
 
     /// Gives a cached plan the buffers of `call`, whose key is its own.
     pub(super) fn rebind(&mut self, mut schedule: Box<Schedule>, call: &Collective) -> Result<Box<Schedule>> {
-        let (main, own, _, reduction) = call.regular_parts().expect("the call has a key");
-        schedule.buffers.extend([main].into_iter().chain(own).cloned());
-        if let Some(&Reduction { op, datatype, .. }) = reduction {
-            schedule.reducer = Some(self.ops.reducer(op, self.types, datatype)?);
+        if let Some((main, own, _, reduction)) = call.regular_parts() {
+            schedule.buffers.extend([main].into_iter().chain(own).cloned());
+            if let Some(&Reduction { op, datatype, .. }) = reduction {
+                schedule.reducer = Some(self.ops.reducer(op, self.types, datatype)?);
+            }
+        } else {
+            let blocks = call.irregular().expect("the call has a key").blocks();
+            blocks.for_each(|block| schedule.buffers.push(block.clone()));
         }
         if schedule.scratch.is_none() {
             self.own.cache.provide_scratch(&mut schedule)?;

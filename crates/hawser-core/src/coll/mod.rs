@@ -11,6 +11,7 @@ mod context;
 mod execute;
 mod intercomm;
 mod interruption;
+mod irregular;
 mod mismatch;
 mod planning;
 mod regular;
@@ -111,13 +112,19 @@ impl Coll<'_> {
     /// Takes the call's turn, and gives its schedule.
     #[inline(never)]
     fn prepare(&mut self, id: CommId, call: Collective, blocks: bool) -> Result<Box<Schedule>> {
-        let comm = self.comms.get(id)?;
-        let regular = call.regular().filter(|_| comm.members.intercomm_ranges().is_none());
-        let (kind, key) = (call.kind(), regular.and_then(|regular| self.key_of(comm, regular, blocks)));
+        let (comm, kind) = (self.comms.get(id)?, call.kind());
+        let key = match call.irregular() {
+            _ if comm.members.intercomm_ranges().is_some() => None,
+            Some(irregular) => self.own.cache.key_of_irregular(comm, kind, &irregular),
+            None => call.regular().and_then(|regular| self.key_of(comm, regular, blocks)),
+        };
         let mut schedule = match key.and_then(|key| self.own.cache.take(&key)) {
             Some(cached) => self.rebind(cached, &call)?,
             None => self.plan_afresh(id, call, blocks)?,
         };
+        if key.is_some_and(|key| key.is_irregular()) {
+            std::mem::swap(&mut schedule.shape, &mut self.own.cache.shape);
+        }
         (schedule.key, schedule.envelope) = (key, next_envelope(self.comms.get(id)?, blocks, kind));
         Ok(schedule)
     }

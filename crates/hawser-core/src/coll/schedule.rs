@@ -18,6 +18,8 @@ pub(crate) struct Schedule {
     pub(super) recipe: Option<Recipe>,
     /// `None` if the plan is not to be used again.
     pub(super) key: Option<PlanKey>,
+    /// That of an irregular call, of which the key has only a hash.
+    pub(super) shape: Vec<usize>,
     pub(super) comm: CommId,
     /// The plan's ranks.
     pub(super) group: Group,
@@ -45,6 +47,7 @@ impl Default for Schedule {
             recipe: None,
             copies: None,
             key: None,
+            shape: Vec::new(),
             comm: CommId::SELF,
             group: Group::default(),
             envelope: Envelope::default(),
