@@ -41,12 +41,14 @@ use crate::{CommId, RequestId};
 pub struct Hints {
     /// What an aggregator takes in one round. At most [`Self::MAX_BLOCK_BYTES`], and not zero.
     pub block_bytes: usize,
-    /// `None` is one for each host.
+    /// `None` is one for each host, or a few if there is only one.
     pub aggregators: Option<usize>,
     /// For reads and for writes. `None` leaves it to the shape of each access.
     pub aggregates: [Option<bool>; 2],
 }
 
+/// One would leave all of the job's other cores idle while it copies.
+const AGGREGATORS_OF_LONE_HOST: usize = 4;
 /// A smaller unit is a page or the like, which is not worth larger blocks than a hint asks for.
 const SMALLEST_STRIPE_BYTES: u64 = 64 << 10;
 
@@ -225,7 +227,8 @@ impl File {
 
     /// How many ranks aggregate.
     pub fn aggregators(&self, hints: Hints) -> usize {
-        hints.aggregators.unwrap_or(self.leaders.len()).min(self.size)
+        let usual = if self.leaders.len() == 1 { AGGREGATORS_OF_LONE_HOST } else { self.leaders.len() };
+        hints.aggregators.unwrap_or(usual).min(self.size)
     }
 
     pub fn view(&self) -> Arc<View> {
