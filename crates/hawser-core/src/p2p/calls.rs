@@ -8,6 +8,7 @@ use hawser_net::transport::{Linger, Miss, More, Post};
 use hawser_proto::envelope::{ANY, Envelope, FrameKind};
 use hawser_proto::{Error, Peer, Result, error};
 
+use super::send::Send;
 use super::{Op, Owner, P2p, Phase, PointToPoint, Receive, Request, Status};
 use crate::comm::{Comm, Communicators};
 use crate::objects::{CommId, MessageId, RequestId};
@@ -142,7 +143,14 @@ impl PointToPoint {
         let request = &mut self.state.requests[id.0];
         request.phase = Phase::Active;
         match &mut request.op {
-            Op::Send(_) => self.send_in_order(id),
+            Op::Send(Send { peer, envelope, data, mode, .. }) => {
+                let (peer, envelope, data) = (*peer, *envelope, data.clone());
+                let is_plain = *mode == Mode::Standard && !self.state.has_faults;
+                match is_plain && self.try_send_to(peer, envelope, &data, More::Yes) {
+                    true => self.state.complete(id),
+                    false => self.send_in_order(id),
+                }
+            }
             Op::Receive(Receive { source, pattern, .. }) => {
                 *source = source.filter(|_| pattern.source != ANY);
                 let (source, pattern) = (*source, *pattern);
@@ -310,7 +318,10 @@ impl P2p<'_> {
         let Some((from, wanted)) = pattern.resolve(self.comms)? else { return Ok(Some(Status::NO_PROC)) };
         match self.state.matcher.peek_message(&wanted) {
             Some((envelope, message)) => Ok(Some(Status::of(&envelope, message.bytes))),
-            None => self.nothing_from(pattern, from),
+            None => {
+                self.state.probed = Some(wanted);
+                self.nothing_from(pattern, from)
+            }
         }
     }
 
@@ -321,6 +332,7 @@ impl P2p<'_> {
             return Ok(Some((MessageId::NO_PROC, Status::NO_PROC)));
         };
         let Some((envelope, message)) = self.state.matcher.take_message(&wanted) else {
+            self.state.probed = Some(wanted);
             return self.nothing_from(pattern, from);
         };
         let (status, comm) = (Status::of(&envelope, message.bytes), self.comms.get(pattern.comm)?.clone());

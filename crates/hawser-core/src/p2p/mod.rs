@@ -139,6 +139,8 @@ pub(crate) enum Wakeup {
 pub(crate) struct State {
     pub requests: Table<Request>,
     pub matcher: Matcher<RequestId, Unexpected>,
+    /// What the last probe has asked for in vain.
+    probed: Option<Envelope>,
     pub wakeups: VecDeque<Wakeup>,
     deferred: VecDeque<Deferred>,
     events: Vec<Event>,
@@ -185,6 +187,7 @@ impl PointToPoint {
         let state = State {
             requests: Table::from_iter([completed]),
             matcher: Matcher::default(),
+            probed: None,
             wakeups: VecDeque::new(),
             deferred: VecDeque::new(),
             events: Vec::new(),

@@ -95,8 +95,7 @@ impl<C: Client> Handler for Arrivals<'_, C> {
     #[inline(always)]
     fn frame(&mut self, from: Peer, Frame { kind, envelope, payload }: Frame<'_>) -> bool {
         if kind == FrameKind::Eager as u8 {
-            self.state.accept_eager(from, &envelope, payload);
-            !self.state.matcher.is_empty()
+            self.state.accept_eager(from, &envelope, payload)
         } else {
             self.state.accept_other(from, kind, envelope, payload, self.client)
         }
@@ -130,16 +129,19 @@ impl<C: Client> Handler for Arrivals<'_, C> {
 }
 
 impl State {
+    /// Returns whether to read on.
     #[inline(always)]
-    fn accept_eager(&mut self, from: Peer, envelope: &Envelope, payload: &[u8]) {
-        match self.matcher.take_receive(envelope) {
-            Some(receive) => self.fill(receive, from, envelope, payload),
-            None => self.queue_eager(from, envelope, payload),
-        }
+    fn accept_eager(&mut self, from: Peer, envelope: &Envelope, payload: &[u8]) -> bool {
+        let Some(receive) = self.matcher.take_receive(envelope) else {
+            return self.queue_eager(from, envelope, payload);
+        };
+        self.fill(receive, from, envelope, payload);
+        !self.matcher.is_empty()
     }
 
+    /// Returns whether to read on. A probe that has its answer need not wait for the sender's next cache line.
     #[inline(never)]
-    fn queue_eager(&mut self, from: Peer, envelope: &Envelope, payload: &[u8]) {
+    fn queue_eager(&mut self, from: Peer, envelope: &Envelope, payload: &[u8]) -> bool {
         let bytes = payload.len();
         let data = match bytes {
             ..=INLINE_BYTES => Data::Inline(padded(payload)),
@@ -148,6 +150,7 @@ impl State {
             _ => Data::Heap(payload.into()),
         };
         self.queue_unexpected(envelope, Unexpected { from, bytes, data });
+        self.probed.take_if(|wanted| wanted.accepts(envelope)).is_none()
     }
 
     #[inline(always)]
