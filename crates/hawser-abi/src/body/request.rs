@@ -205,7 +205,18 @@ pub fn waitall<A: Abi>(
                     Some(Completion { status, error: None, comm: CommId::SELF, disposal: Disposal::Freed }),
                 );
             }
-            None => wait_in_turn(&mut mpi, requests, index, &mut patient, &mut results)?,
+            None => match request.known().and_then(|id| mpi.p2p().try_finish_persistent(id)) {
+                Some(status) => results.push(
+                    index,
+                    Some(Completion {
+                        status,
+                        error: None,
+                        comm: CommId::SELF,
+                        disposal: Disposal::Inactive,
+                    }),
+                ),
+                None => wait_in_turn(&mut mpi, requests, index, &mut patient, &mut results)?,
+            },
         }
     }
     results.outcome()

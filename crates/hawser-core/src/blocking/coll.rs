@@ -49,8 +49,13 @@ impl<W: Waiter> Blocking<W> {
     }
 
     /// Starts a persistent request.
-    #[inline]
+    #[inline(always)]
     pub fn start_persistent(&mut self, request: RequestId) -> Result<()> {
+        if self.p2p().try_restart(request) { Ok(()) } else { self.start_any_persistent(request) }
+    }
+
+    #[inline(never)]
+    fn start_any_persistent(&mut self, request: RequestId) -> Result<()> {
         let buffered = self.p2p().inactive_buffered(request);
         match buffered {
             Some(send) => self.copy_and_send(&send, Some(request)),

@@ -8,7 +8,6 @@ use hawser_net::transport::{Linger, Miss, More, Post};
 use hawser_proto::envelope::{ANY, Envelope, FrameKind};
 use hawser_proto::{Error, Peer, Result, error};
 
-use super::send::Send;
 use super::{Op, Owner, P2p, Phase, PointToPoint, Receive, Request, Status};
 use crate::comm::{Comm, Communicators};
 use crate::objects::{CommId, MessageId, RequestId};
@@ -138,19 +137,31 @@ impl PointToPoint {
         )
     }
 
+    /// Starts an inactive receive, or a standard send that can leave at once. After false nothing has been done.
+    #[inline(always)]
+    pub fn try_restart(&mut self, id: RequestId) -> bool {
+        match self.state.requests.get(id.0).filter(|_| !self.state.has_faults) {
+            Some(Request { phase: Phase::Inactive, owner: Owner::User, op: Op::Send(send), .. }) => {
+                let is_sent = send.mode == Mode::Standard
+                    && self.backlogs.is_empty()
+                    && self.transports.try_eager(send.peer, send.envelope, &send.data, More::Yes)
+                        == Post::Done;
+                is_sent.then(|| self.state.requests[id.0].phase = Phase::Done).is_some()
+            }
+            Some(Request { phase: Phase::Inactive, owner: Owner::User, op: Op::Receive(_), .. }) => {
+                self.restart(id);
+                true
+            }
+            _ => false,
+        }
+    }
+
     /// Starts an inactive request of any kind but a collective or a buffered send.
     pub(crate) fn restart(&mut self, id: RequestId) {
         let request = &mut self.state.requests[id.0];
         request.phase = Phase::Active;
         match &mut request.op {
-            Op::Send(Send { peer, envelope, data, mode, .. }) => {
-                let (peer, envelope, data) = (*peer, *envelope, data.clone());
-                let is_plain = *mode == Mode::Standard && !self.state.has_faults;
-                match is_plain && self.try_send_to(peer, envelope, &data, More::Yes) {
-                    true => self.state.complete(id),
-                    false => self.send_in_order(id),
-                }
-            }
+            Op::Send(_) => self.send_in_order(id),
             Op::Receive(Receive { source, pattern, .. }) => {
                 *source = source.filter(|_| pattern.source != ANY);
                 let (source, pattern) = (*source, *pattern);
@@ -257,6 +268,13 @@ impl P2p<'_> {
         // Only a request checks where a short message ends in a scattered datatype.
         let least = if into.contiguous().is_some() { 0 } else { into.len() };
         self.own.try_receive_from(from?, &envelope, into, least, linger).ok()
+    }
+
+    /// A blocking receive of a message that has come before it, as one that was probed has.
+    #[inline]
+    pub fn try_receive_queued(&mut self, pattern: Pattern, into: &UserBuf) -> Option<Status> {
+        let (_, _, envelope) = into.contiguous().and(pattern.address(self.comms))?;
+        self.own.state.take_queued_eager(&envelope, into).inspect(|_| self.own.transports.flush())
     }
 
     #[inline(always)]

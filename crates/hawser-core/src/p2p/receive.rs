@@ -177,6 +177,20 @@ impl State {
         }
     }
 
+    /// Receives the oldest unexpected message that `pattern` accepts, if it is an eager one that fits.
+    #[inline]
+    pub(super) fn take_queued_eager(&mut self, pattern: &Envelope, into: &UserBuf) -> Option<Status> {
+        let fits = |message: &Unexpected| message.rts().is_none() && message.bytes <= into.len();
+        let (envelope, message) = self.matcher.take_message_if(pattern, fits)?;
+        self.release_unexpected(message.heap_bytes());
+        match &message.data {
+            Data::Inline(inline) => into.write_at(0, &inline[..message.bytes]),
+            Data::Heap(heap) => into.write_at(0, heap),
+            Data::InRts { .. } | Data::Offered { .. } => unreachable!("it is no RTS"),
+        }
+        Some(Status::of(&envelope, message.bytes))
+    }
+
     /// Drops the oldest unexpected message of a context, and returns its envelope, sender and length.
     pub fn drop_unexpected(&mut self, context: u64) -> Option<(Envelope, Peer, usize)> {
         let (envelope, message) = self.matcher.take_message(&Envelope { context, source: ANY, tag: ANY })?;

@@ -328,6 +328,20 @@ impl PointToPoint {
         Some(status)
     }
 
+    /// Makes a persistent send or receive inactive, if it has succeeded.
+    #[inline(always)]
+    pub fn try_finish_persistent(&mut self, id: RequestId) -> Option<Status> {
+        let request = self.state.requests.get(id.0)?;
+        let is_plain = request.phase == Phase::Done
+            && request.owner == Owner::User
+            && request.is_persistent
+            && request.error.is_none()
+            && matches!(request.op, Op::Send(_) | Op::Receive(_));
+        let request = is_plain.then(|| &mut self.state.requests[id.0])?;
+        request.phase = Phase::Inactive;
+        Some(std::mem::replace(&mut request.status, Status::EMPTY))
+    }
+
     /// Ends a request if it is done. An inactive one gives an empty status.
     #[inline(always)]
     pub fn finish(&mut self, id: RequestId) -> Result<Option<Completion>> {

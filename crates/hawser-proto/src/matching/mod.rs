@@ -183,8 +183,18 @@ impl<R, M> Matcher<R, M> {
 
     #[inline(always)]
     pub fn take_message(&mut self, pattern: &Envelope) -> Option<(Envelope, M)> {
+        self.take_message_if(pattern, |_| true)
+    }
+
+    /// Leaves the oldest that matches in its place, unless it `suits`.
+    #[inline(always)]
+    pub fn take_message_if(
+        &mut self,
+        pattern: &Envelope,
+        suits: impl FnOnce(&M) -> bool,
+    ) -> Option<(Envelope, M)> {
         let mailbox = self.mailbox(pattern.context);
-        let place = mailbox.find_message(pattern)?;
+        let place = mailbox.find_message(pattern).filter(|place| suits(mailbox.unexpected.get(*place).1))?;
         let (key, message) = mailbox.unexpected.remove(place);
         self.entries -= 1;
         Some((envelope_of(pattern.context, key), message))
