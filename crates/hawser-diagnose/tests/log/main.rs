@@ -56,10 +56,10 @@ fn every_case_gives_its_findings() {
 }
 
 #[test]
-fn each_of_the_86_kinds_has_a_case() {
+fn each_of_the_88_kinds_has_a_case() {
     let covered: BTreeSet<String> = names().iter().flat_map(|name| expected(name, "must ")).collect();
     assert_eq!(covered, kinds().map(str::to_owned).collect());
-    assert_eq!(covered.len(), 86);
+    assert_eq!(covered.len(), 88);
 }
 
 #[test]
