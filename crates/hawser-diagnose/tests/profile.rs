@@ -129,15 +129,18 @@ fn a_path_is_slow_beside_the_others_and_its_sender_is_not_late() {
 
 #[test]
 fn tiny_messages_are_named_though_the_language_takes_longer_to_make_the_calls_than_they_do() {
-    let profiles = |messages: u64| {
-        let mut profiles = ring(&[85, 85]);
+    let profiles = |work: [u64; 2], messages: u64| {
+        let mut profiles = ring(&work);
         for site in profiles.iter_mut().flat_map(|profile| &mut profile.sites) {
             (site.class, site.messages, site.small_messages) = (Class::Send, messages, messages);
         }
         profiles
     };
-    assert_eq!(found(profiles(RUN_NS / 1000)), ["tiny-messages "]);
-    assert_eq!(found(profiles(RUN_NS / 20_000)), [""; 0]);
+    assert_eq!(found(profiles([85, 85], RUN_NS / 1000)), ["tiny-messages "]);
+    assert_eq!(found(profiles([85, 85], RUN_NS / 20_000)), [""; 0]);
+    // One of them makes its calls at half speed, or else has real work between them.
+    assert_eq!(found(profiles([45, 90], RUN_NS / 1000)), ["tiny-messages "]);
+    assert!(found(profiles([45, 90], RUN_NS / 20_000)).contains(&"load-imbalance rank 1".into()));
 }
 
 #[test]

@@ -55,14 +55,14 @@ pub fn find(job: &Job) -> (Vec<Finding>, Vec<usize>) {
     if job.seconds < SHORTEST_RUN_SECONDS {
         return (Vec::from_iter(failover(job)), Vec::new());
     }
-    let blame = Blame::of(job);
+    let mut blame = Blame::of(job);
+    let tiny = tiny_messages(job, &blame);
+    // Its time has just been counted as the calls' cost, and is no work that could be divided.
+    blame.sources.retain(|&source| tiny.is_none() || !merely_calls(job, &job.ranks[source]));
     let (mut findings, uneven) = slow_hosts(job, &blame);
     findings.extend(imbalance(job, &blame, &uneven));
-    findings.extend(
-        [shared_cores(job), slow_path(job), failover(job), tiny_messages(job, &blame), files(job)]
-            .into_iter()
-            .flatten(),
-    );
+    findings
+        .extend([shared_cores(job), slow_path(job), failover(job), tiny, files(job)].into_iter().flatten());
     (findings, blame.sources)
 }
 
@@ -276,12 +276,20 @@ fn failover(job: &Job) -> Option<Finding> {
     Some(finding("link-failover", format!("{host} {port}"), summary, evidence.collect(), &advice))
 }
 
+fn merely_calls(job: &Job, rank: &Rank) -> bool {
+    let messages: f64 =
+        rank.profile.sites.iter().filter(|site| sends(site)).map(|site| site.small_messages as f64).sum();
+    rank.shares.work * job.seconds < MERE_CALLING_SECONDS * messages
+}
+
+fn sends(site: &Site) -> bool {
+    matches!(site.class, Class::Send | Class::Collective | Class::OneSided)
+}
+
 fn tiny_messages(job: &Job, blame: &Blame) -> Option<Finding> {
     let sent = |of: fn(&Site) -> u64| {
         let sites = job.ranks.iter().flat_map(|rank| &rank.profile.sites);
-        let sending =
-            sites.filter(|site| matches!(site.class, Class::Send | Class::Collective | Class::OneSided));
-        sending.map(|site| of(site) as f64).sum::<f64>() / job.ranks.len() as f64
+        sites.filter(|site| sends(site)).map(|site| of(site) as f64).sum::<f64>() / job.ranks.len() as f64
     };
     let (small, size) =
         (sent(|site| site.small_messages), sent(|site| site.bytes) / sent(|site| site.messages));
