@@ -4,6 +4,8 @@
 pub enum Exception {
     LeftOut,
     Fails,
+    /// It fails, but for a race or an unset variable of its own.
+    Varies,
 }
 
 /// Paths, or with a closing slash, folders.
@@ -20,6 +22,7 @@ impl Exceptions {
             let exception = match verdict {
                 "left out" => Exception::LeftOut,
                 "fails" | "alarm" => Exception::Fails,
+                "varies" => Exception::Varies,
                 _ => return None,
             };
             Some(paths.split('`').skip(1).step_by(2).map(move |path| (path, exception)))

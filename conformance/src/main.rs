@@ -70,7 +70,7 @@ fn try_program(lines: &[Line], builder: &Builder, exception: Option<Exception>, 
         *(if outcome.is_ok() { &mut tally.passed } else { &mut tally.failed }) += 1;
         match (outcome, exception) {
             (Err(cause), None) => println!("FAILED {line}\n{cause}"),
-            (Ok(()), Some(_)) => println!("PASSED {line}, which the docs list as failing"),
+            (Ok(()), Some(Exception::Fails)) => println!("PASSED {line}, which the docs list as failing"),
             _ => continue,
         }
         tally.surprises += 1;
