@@ -76,12 +76,10 @@ impl<'a> Builder<'a> {
         // With no slot to spare, the tests of spawning would pass without trying.
         let (program, options) = match self.options.peer {
             true => ("mpiexec.mpich".into(), &["-usize", "32"][..]),
-            false if self.options.check => {
-                (self.bin.join("mpirun"), &["--check", "--oversubscribe", "-H", "localhost:32"][..])
-            }
             false => (self.bin.join("mpirun"), &["--oversubscribe", "-H", "localhost:32"][..]),
         };
-        [program.display().to_string()].into_iter().chain(options.iter().map(ToString::to_string)).collect()
+        let options = options.iter().chain(self.options.check.then_some(&"--check"));
+        [program.display().to_string()].into_iter().chain(options.map(ToString::to_string)).collect()
     }
 
     /// A compiler for `source`, which runs in `folder`.
