@@ -47,8 +47,8 @@ impl Message {
 /// What is known of the links between two hosts.
 #[derive(Default)]
 struct HostPair {
-    /// Devices that traffic has left, by name: hosts of one cluster are cabled alike.
-    down: FxHashSet<String>,
+    /// Devices that traffic has left, and when that was seen. By name: hosts of one cluster are cabled alike.
+    down: FxHashMap<String, SystemTime>,
     unreachable: bool,
     /// Devices that have changed bytes.
     damaging: FxHashSet<String>,
@@ -64,9 +64,33 @@ struct Told {
 }
 
 impl HostPair {
-    /// Updates the state, and returns whether `change` is a new event and not another rank's view of a known one.
-    /// Only recent events are compared, so hosts whose clocks differ lose no later ones.
-    fn is_new(&mut self, now: Duration, host: &str, change: &PathEvent, began: SystemTime) -> bool {
+    /// Updates the state, and returns what the user is to hear of a change that was `seen` some time after it `began`.
+    fn news(
+        &mut self,
+        now: Duration,
+        host: &str,
+        change: &PathEvent,
+        [began, seen]: [SystemTime; 2],
+    ) -> Option<PathEvent> {
+        if self.is_new(now, host, change, [began, seen]) {
+            return Some(change.clone());
+        }
+        // A rank that is slow to leave a link may find an earlier one healed. Its failover is known, but not the return.
+        let PathEvent::FailedOver { to, .. } = change else { return None };
+        self.down.get(to).filter(|&&left| left < seen)?;
+        let change = PathEvent::FailedBack { to: to.clone() };
+        self.is_new(now, host, &change, [seen; 2]).then_some(change)
+    }
+
+    /// Whether `change` is a new event and not another rank's view of a known one. Only recent events are compared, so
+    /// hosts whose clocks differ lose no later ones.
+    fn is_new(
+        &mut self,
+        now: Duration,
+        host: &str,
+        change: &PathEvent,
+        [began, seen]: [SystemTime; 2],
+    ) -> bool {
         let recent = self.last.as_ref().filter(|told| now - told.at < SAME_EVENT_WITHIN);
         let is_duplicate = recent.is_some_and(|told| match (&told.change, change) {
             // The other end may have other names for the same two links.
@@ -89,11 +113,17 @@ impl HostPair {
             PathEvent::FailedOver { from, .. } if is_over(from) => false,
             PathEvent::Damaged { over } => return self.damaging.insert(over.clone()),
             PathEvent::FailedOver { from, to, .. } => {
-                let fresh = self.down.insert(from.clone());
-                self.down.remove(to);
-                std::mem::take(&mut self.unreachable) || fresh
+                let fresh = !self.down.contains_key(from);
+                self.down.entry(from.clone()).or_insert(seen);
+                let changed = std::mem::take(&mut self.unreachable) || fresh;
+                if changed && !is_duplicate {
+                    self.down.remove(to);
+                }
+                changed
             }
-            PathEvent::FailedBack { to } => std::mem::take(&mut self.unreachable) | self.down.remove(to),
+            PathEvent::FailedBack { to } => {
+                std::mem::take(&mut self.unreachable) | self.down.remove(to).is_some()
+            }
             PathEvent::Unreachable { .. } if is_duplicate => false,
             PathEvent::Unreachable { .. } => !std::mem::replace(&mut self.unreachable, true),
         };
@@ -223,23 +253,21 @@ impl EventAggregator {
 
     /// Records a notice. Returns the message for the user, unless it is a duplicate.
     fn record(&mut self, now: Duration, host: &str, notice: &Notice, seen: SystemTime) -> Option<String> {
-        let (far_host, change, began) = match notice {
+        let (far_host, change, times) = match notice {
             Notice::Limit(text) => {
                 return self.limits.insert(text.clone()).then(|| format!("hawser: on {host}, {text}\n"));
             }
             Notice::Unpaired { far_host, reason } => return self.record_unpaired(host, far_host, reason),
-            Notice::Link { far_host, change, age } => (far_host, change, seen - *age),
+            Notice::Link { far_host, change, age } => (far_host, change, [seen - *age, seen]),
         };
         if let Some(log) = self.log.as_mut().filter(|_| host == self.host)
-            && self.own_view.entry(far_host.clone()).or_default().is_new(now, host, change, began)
+            && let Some(change) =
+                self.own_view.entry(far_host.clone()).or_default().news(now, host, change, times)
         {
-            log.add(host, far_host, change);
+            log.add(host, far_host, &change);
         }
         let key = [host.min(far_host), host.max(far_host)].map(String::from);
-        if !self.pairs.entry(key).or_default().is_new(now, host, change, began) {
-            return None;
-        }
-        let (event, outlook) = match change {
+        let (event, outlook) = match &self.pairs.entry(key).or_default().news(now, host, change, times)? {
             PathEvent::Damaged { over } => (
                 format!("{host} received damaged data from {far_host} over {over}."),
                 format!(
@@ -405,6 +433,19 @@ mod tests {
             (2, "a", "b", moved("y", "tcp")),
         ];
         assert_eq!(told(&script).0, [0, 1]);
+    }
+
+    #[test]
+    fn a_late_failover_to_a_link_that_has_healed_is_told_as_the_return() {
+        let (told, summary) = told(&[
+            (1, "a", "b", moved("x", "y")),
+            (2, "b", "a", moved("y", "tcp")),
+            (2, "a", "b", moved("x", "y")),
+            (3, "a", "b", moved("y", "x")),
+            (4, "b", "a", returned("x")),
+        ]);
+        assert_eq!(told, [0, 1, 3]);
+        assert!(summary.ends_with("a reaches b over x again; traffic moved back.\n"), "{summary}");
     }
 
     #[test]
