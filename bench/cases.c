@@ -8,7 +8,10 @@
  *
  * Between hosts, PAGE is the folder of a Soft-RoCE port's counters instead. The label is then "any", and two
  * more lines give the "packets" and "sends" of one operation, both ways together. On the model fabric, PAGE is
- * "model:" and the file, and such lines give what the adapters of both hosts were asked to do. */
+ * "model:" and the file, and such lines give what the adapters of both hosts were asked to do.
+ *
+ * With "bare:" or "bare-tcp:" before the file, the cases are those of bare.c. With "alloc:", the buffers are from
+ * MPI_Alloc_mem. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <mpi.h>
@@ -124,6 +127,8 @@ static const struct pattern {
 
 #include "everyday.c"
 
+#include "bare.c"
+
 static const char *distance(void) {
     static long turn;
     if (size != 2 || !line) return "any";
@@ -229,12 +234,11 @@ static void count_on_model(const char *name, const struct pattern *pattern, int 
         printf("%s %s %.2f\n", name, MODEL_COUNTS[i].label, sums[i] / operations);
 }
 
-/* The model's hosts share this machine's CPUs, and each would bind its rank to the first. */
-static void take_own_cpu(void) {
+static void take_cpu(int cpu) {
     cpu_set_t cpus;
     CPU_ZERO(&cpus);
-    CPU_SET(rank, &cpus);
-    if (sched_setaffinity(0, sizeof cpus, &cpus)) fail("cannot bind", "a rank to its CPU");
+    CPU_SET(cpu, &cpus);
+    if (sched_setaffinity(0, sizeof cpus, &cpus)) fail("cannot bind", "a thread to its CPU");
 }
 
 static const struct pattern *find(const struct pattern *patterns, size_t count, const char *name) {
@@ -250,6 +254,7 @@ static void measure(const char *name, int batches) {
     sscanf(name, "%31[a-z-]:%d", wanted, &bytes);
     const struct pattern *everyday = find(EVERYDAY, sizeof EVERYDAY / sizeof *EVERYDAY, wanted);
     const struct pattern *pattern = everyday ? everyday : find(PATTERNS, sizeof PATTERNS / sizeof *PATTERNS, wanted);
+    if (everyone) pattern = everyday = find(BARE, sizeof BARE / sizeof *BARE, wanted);
     if (!pattern || bytes < 8 || bytes % 8 || bytes > POOL / 8) fail("no such case:", name);
 
     long operations;
@@ -257,6 +262,7 @@ static void measure(const char *name, int batches) {
     memset(in, 0, POOL);
     for (size_t i = 0; i < POOL / sizeof *out; i++) out[i] = i + 1;
     stamp = 1;
+    MPI_Barrier(MPI_COMM_WORLD);
     if (pattern->open) pattern->open(bytes);
     int has_window = pattern->round == fetch || pattern->round == put || pattern->round == get;
     if (has_window) open_window(pattern, bytes);
@@ -291,10 +297,14 @@ static void show_memory(void) {
     if (rank == 0) printf("memory MiB %.3f\n", sum / 1024.0 / size);
 }
 
+static int skip_prefix(char **text, const char *prefix) {
+    return strncmp(*text, prefix, strlen(prefix)) == 0 && (*text += strlen(prefix));
+}
+
 int main(int argc, char **argv) {
     int level = MPI_THREAD_SINGLE;
     for (int i = 3; i < argc; i++)
-        if (strncmp(argv[i], "threads:", 8) == 0) level = MPI_THREAD_MULTIPLE;
+        if (strstr(argv[i], "threads:") || strstr(argv[i], "listener:") || strstr(argv[i], "parallel:")) level = MPI_THREAD_MULTIPLE;
     MPI_Init_thread(&argc, &argv, level, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -303,16 +313,23 @@ int main(int argc, char **argv) {
         show_memory();
     } else if (argc > 3) {
         struct stat page;
-        if ((is_on_model = strncmp(argv[1], "model:", 6) == 0)) argv[1] += 6, take_own_cpu();
+        int is_from_mpi = skip_prefix(&argv[1], "alloc:");
+        /* The model's hosts share this machine's CPUs, and each would bind its rank to the first. */
+        if ((is_on_model = skip_prefix(&argv[1], "model:"))) take_cpu(rank);
+        if (skip_prefix(&argv[1], "bare:")) set_up_bare(0);
+        if (skip_prefix(&argv[1], "bare-tcp:")) set_up_bare(1);
         page_name = argv[1];
         if (stat(argv[1], &page) == 0 && S_ISDIR(page.st_mode)) port_counters = argv[1];
         else line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
-        out = aligned_alloc(4 * KIB, POOL), in = aligned_alloc(4 * KIB, POOL);
+        if (is_from_mpi) MPI_Alloc_mem(POOL, MPI_INFO_NULL, &out), MPI_Alloc_mem(POOL, MPI_INFO_NULL, &in);
+        if (!out) out = aligned_alloc(4 * KIB, POOL), in = aligned_alloc(4 * KIB, POOL);
         if (line == MAP_FAILED || !out || !in) fail("cannot allocate memory or map", argv[1]);
         MPI_Type_vector(STRIDED, 1, 4, MPI_DOUBLE, &strided);
         MPI_Type_commit(&strided);
         for (int i = 3; i < argc; i++) measure(argv[i], atoi(argv[2]));
         MPI_Type_free(&strided);
+        if (is_from_mpi) MPI_Free_mem(out), MPI_Free_mem(in);
+        if (everyone) MPI_Win_free(&bare_memory);
     }
     return MPI_Finalize();
 }

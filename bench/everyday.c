@@ -126,15 +126,19 @@ static void open_scattered(int bytes) {
     commit_shape(bytes / 8, irregular_spot);
 }
 
-static int shaped(int bytes) {
+static void produce_spots(void) {
     const double value = ++stamp;
-    int wrong = 0;
     for (int i = 0; i < spot_count; i++) out[spots[i]] = value;
-    shift(1, shape);
-    for (int i = 0; i < spot_count; i++) wrong |= in[spots[i]] != value;
-    miscounted |= wrong;
-    return 1;
 }
+
+static int consume_spots(void) {
+    const double value = stamp;
+    int wrong = 0;
+    for (int i = 0; i < spot_count; i++) wrong |= in[spots[i]] != value;
+    return miscounted |= wrong, 1;
+}
+
+static int shaped(int bytes) { return produce_spots(), shift(1, shape), consume_spots(); }
 
 static void close_shape(void) { MPI_Type_free(&shape), free(spots); }
 
@@ -277,6 +281,50 @@ static void close_threads(void) {
     for (int i = 0; i < THREADS; i++) MPI_Comm_free(&thread_comms[i]);
 }
 
+/* A ping-pong, while another thread of each rank is blocked in a receive on a communicator of its own. */
+static pthread_t listener;
+
+static void *listen_in_thread(void *unused) {
+    MPI_Recv(NULL, 0, MPI_BYTE, !rank, 0, thread_comms[0], MPI_STATUS_IGNORE);
+    return NULL;
+}
+
+static void open_listener(int bytes) { open_threads(bytes), miscounted |= pthread_create(&listener, NULL, listen_in_thread, NULL); }
+
+static int beside_listener(int bytes) { return produce(bytes), latency(bytes) * consume(bytes, stamp); }
+
+static void close_listener(void) {
+    MPI_Send(NULL, 0, MPI_BYTE, !rank, 0, thread_comms[0]);
+    pthread_join(listener, NULL), close_threads();
+}
+
+/* Two threads of rank 0 take a core each and send to their own rank, while rank 1 sleeps. On two cores, no other
+ * threads can run at the same time. */
+enum { PARALLEL_THREADS = 2, PARALLEL_MESSAGES = 20000 };
+
+static void take_cpu(int cpu);
+
+static void *send_to_self(void *number) {
+    const int thread = (long)number, doubles = thread_bytes / 8;
+    double *from = out + thread * (MIB / 8 + doubles), *into = in + (from - out);
+    take_cpu(thread);
+    for (int i = 0; i < PARALLEL_MESSAGES; i++) {
+        write_all(from, thread_bytes);
+        MPI_Sendrecv(from, doubles, MPI_DOUBLE, 0, 0, into, doubles, MPI_DOUBLE, 0, 0, thread_comms[thread], MPI_STATUS_IGNORE);
+    }
+    return read_all(into, thread_bytes, stamp), NULL;
+}
+
+static int parallel(int bytes) {
+    pthread_t started[PARALLEL_THREADS];
+    stamp++;
+    for (long i = 0; rank == 0 && i < PARALLEL_THREADS; i++) miscounted |= pthread_create(&started[i], NULL, send_to_self, (void *)i);
+    for (int i = 0; rank == 0 && i < PARALLEL_THREADS; i++) pthread_join(started[i], NULL);
+    MPI_Ibcast(&stamp, 1, MPI_DOUBLE, 0, WORLD, requests);
+    for (int is_over = 0; MPI_Test(requests, &is_over, MPI_STATUS_IGNORE), !is_over;) usleep(200);
+    return PARALLEL_THREADS * PARALLEL_MESSAGES;
+}
+
 /* Files lie beside PAGE, in the page cache. Each rank has `bytes` of one, in a slab or dealt out in blocks. */
 static int file_bytes;
 
@@ -333,6 +381,8 @@ static const struct pattern EVERYDAY[] = {
     {"get-flush", get_flush, open_locked, close_locked},
     {"accumulate", accumulate, open_locked, close_locked},
     {"threads", threads, open_threads, close_threads},
+    {"listener", beside_listener, open_listener, close_listener},
+    {"parallel", parallel, open_threads, close_threads},
     {"write", write_alone, open_slabs, close_file},
     {"write-slabs", write_together, open_slabs, close_file},
     {"write-blocks", write_together, open_blocks, close_file},

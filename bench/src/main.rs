@@ -8,12 +8,12 @@ mod third_party;
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use runtimes::{Runtime, Suite};
+use runtimes::{BARE, BASELINE, Runtime, Suite};
 use table::{MIN_SAMPLES, Samples};
 
 const TWO_RANK_CASES: [&str; 10] = [
@@ -64,6 +64,18 @@ const FILE_CASES: [&str; 5] = [
     "read-slabs:4194304",
     "read-blocks:4194304",
 ];
+const ALLOC_MEM_CASES: [&str; 8] = [
+    "latency:65536",
+    "stream:4194304",
+    "allreduce:1048576",
+    "halo:262144",
+    "face:65536",
+    "bcast:262144",
+    "put-fence:8",
+    "get-flush:65536",
+];
+const THREAD_CASES: [&str; 5] = ["threads:8", "threads:4096", "listener:8", "parallel:8", "parallel:4096"];
+const RUST_CASES: [&str; 5] = ["latency:8", "latency:65536", "stream:8", "allreduce:8", "halo:512"];
 const CROWDED_CASES: [&str; 2] = ["allreduce:8", "alltoall:1024"];
 const MODEL_CASES: [&str; 6] =
     ["latency:8", "latency:4096", "latency:32768", "latency:1048576", "put:8", "get:8"];
@@ -95,22 +107,28 @@ struct Options {
     /// The folder of the libfabric that Hawser is to load
     #[arg(long)]
     libfabric: Option<PathBuf>,
-    /// The program IMB-MPI1, beside a libmpi.so.12 that is MPICH's
+    /// A folder with IMB-MPI1, IMB-NBC and IMB-RMA, beside a libmpi.so.12 that is MPICH's
     #[arg(long)]
     imb: Option<PathBuf>,
+    /// A folder with the same programs built for Open MPI, which then takes part too, and whose builds Hawser runs
+    #[arg(long)]
+    imb_open_mpi: Option<PathBuf>,
+    /// The program hawser-bench-rust
+    #[arg(long)]
+    rust: Option<PathBuf>,
     /// Where to build the programs
     #[arg(long)]
     out: PathBuf,
     /// The command that controls a lab which is up, and whose nodes see the other paths
     #[arg(long, default_value = "lab/rdma-lab")]
     lab: PathBuf,
-    /// Turns that each runtime gets: 6 by default, 5 in slow-links, and 3 in the slowest suites
+    /// Turns that each runtime gets: 6 by default, 5 in slow-links, NetPIPE and IMB, and 3 in the slowest suites
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     turns: Option<u32>,
     /// Measure this PATTERN:BYTES instead of the usual cases; may be repeated
     #[arg(long = "case")]
     cases: Vec<String>,
-    #[arg(default_values = ["shm", "everyday", "tcp", "everyday-tcp", "crowded", "crowded-32", "threads", "files", "start", "big-start", "slow-links", "counts"])]
+    #[arg(default_values = ["shm", "everyday", "tcp", "everyday-tcp", "alloc-mem", "rust", "crowded", "crowded-32", "threads", "files", "start", "big-start", "slow-links", "counts"])]
     suites: Vec<Suite>,
     #[command(flatten)]
     cluster: cluster::ClusterOptions,
@@ -126,6 +144,8 @@ fn main() -> Result<()> {
                 | Suite::SlowLinks
                 | Suite::Netpipe
                 | Suite::Imb
+                | Suite::ImbNbc
+                | Suite::ImbRma
                 | Suite::Applications
         );
         ensure!(
@@ -137,6 +157,7 @@ fn main() -> Result<()> {
     let source = options.out.join("cases.c");
     fs::write(&source, include_str!("../cases.c"))?;
     fs::write(options.out.join("everyday.c"), include_str!("../everyday.c"))?;
+    fs::write(options.out.join("bare.c"), include_str!("../bare.c"))?;
     let runtimes = runtimes::build(
         &options.hawser,
         options.baseline.as_deref(),
@@ -156,9 +177,11 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
         Suite::Tcp => ("TCP on loopback", &TWO_RANK_CASES[..7]),
         Suite::Everyday => ("Everyday patterns on shared memory", &EVERYDAY_CASES[..]),
         Suite::EverydayTcp => ("Everyday patterns over TCP", &EVERYDAY_CASES[..EVERYDAY_CASES.len() - 5]),
+        Suite::AllocMem => ("Memory from MPI_Alloc_mem", &ALLOC_MEM_CASES[..]),
+        Suite::Rust => ("The Rust API", &RUST_CASES[..]),
         Suite::Crowded => ("8 ranks on 2 cores", &CROWDED_CASES[..]),
         Suite::Crowded32 => ("32 ranks on 2 cores", &CROWDED_CASES[..]),
-        Suite::Threads => ("Four threads a rank", &["threads:8", "threads:4096"][..]),
+        Suite::Threads => ("Threads", &THREAD_CASES[..]),
         Suite::Files => ("Files", &FILE_CASES[..]),
         Suite::Start => ("An empty job", &[START_CASE][..]),
         Suite::BigStart => ("An empty job of 256 ranks", &[START_CASE, "memory"][..]),
@@ -166,18 +189,17 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
         Suite::Ofi => ("libfabric's tcp provider", &["latency:8", "stream:1048576"][..]),
         Suite::Model => ("The model fabric", &MODEL_CASES[..]),
         Suite::Counts | Suite::SlowLinks => return cluster::run(suite, options).and(Ok(String::new())),
-        Suite::Netpipe | Suite::Imb | Suite::Applications => {
+        Suite::Netpipe | Suite::Imb | Suite::ImbNbc | Suite::ImbRma | Suite::Applications => {
             return run_third_party(suite, runtimes, options);
         }
     };
     let times_start = matches!(suite, Suite::Start | Suite::BigStart);
     let custom = !options.cases.is_empty() && !times_start;
     let cases = if custom { options.cases.clone() } else { usual.iter().map(|&case| case.into()).collect() };
-    let (names, mut commands): (Vec<_>, Vec<_>) =
-        runtimes.iter().filter_map(|runtime| Some((runtime.name, runtime.command(suite)?))).unzip();
+    let (names, mut commands): (Vec<_>, Vec<_>) = contestants(suite, runtimes, options)?.into_iter().unzip();
     ensure!(names.len() > 1, "{title} needs Open MPI 5 with UCX as its peer");
     let page = options.out.join("page");
-    for command in &mut commands {
+    for (command, &name) in commands.iter_mut().zip(&names) {
         let cases = cases.iter().filter(|&case| case != START_CASE);
         if suite == Suite::Rdma {
             *command = runtimes::in_lab(
@@ -190,7 +212,13 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
                 command.arg(format!("model:{}", page.display())).arg(BATCHES_PER_MODEL_TURN).args(cases);
             *command = runtimes::on_model(&fabric, options.open_mpi_5.as_deref(), job);
         } else {
-            command.arg(&page).arg(BATCHES_PER_TURN).args(cases);
+            let kind = match suite {
+                Suite::Tcp | Suite::EverydayTcp if name == BARE => "bare-tcp:",
+                _ if name == BARE => "bare:",
+                Suite::AllocMem => "alloc:",
+                _ => "",
+            };
+            command.arg(format!("{kind}{}", page.display())).arg(BATCHES_PER_TURN).args(cases);
         }
         if suite == Suite::Ofi {
             *command = runtimes::with_interface(command);
@@ -226,23 +254,70 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
     Ok(samples.tables(title, &cases, &names))
 }
 
+/// The columns of a suite's table, each with the start of its command.
+fn contestants(
+    suite: Suite,
+    runtimes: &[Runtime],
+    options: &Options,
+) -> Result<Vec<(&'static str, Command)>> {
+    use Suite::{AllocMem, Crowded, Crowded32, Everyday, EverydayTcp, Files, Rust, Shm, Tcp};
+    let hawser = |suite| runtimes[0].command(suite).context("Hawser takes part in every suite");
+    if suite == Rust {
+        let program = options.rust.as_deref().context("this suite needs --rust")?;
+        return Ok(vec![
+            ("Rust", runtimes[0].command_for(Rust, program).context("it has shared memory")?),
+            ("C", hawser(Rust)?),
+        ]);
+    }
+    let mut all =
+        Vec::from_iter(runtimes.iter().filter_map(|runtime| Some((runtime.name, runtime.command(suite)?))));
+    if matches!(suite, Shm | Tcp | Everyday | EverydayTcp | AllocMem | Crowded | Crowded32 | Files) {
+        let peers_end = all.iter().take_while(|(name, _)| *name != BASELINE).count();
+        all.insert(
+            peers_end,
+            (BARE, hawser(if matches!(suite, Crowded | Crowded32) { suite } else { Shm })?),
+        );
+    }
+    Ok(all)
+}
+
+/// Whether the CPUs are near or far just now. `None` while that changes.
+fn distance(hawser: &Runtime, options: &Options) -> Result<Option<String>> {
+    let page = options.out.join("page");
+    fs::write(&page, [0; 8])?;
+    let output = hawser
+        .command(Suite::Shm)
+        .context("it has shared memory")?
+        .arg(page)
+        .args(["1", "latency:8"])
+        .output()?;
+    Ok(String::from_utf8_lossy(&output.stdout).split(' ').nth(1).map(String::from))
+}
+
 fn run_third_party(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> {
-    let (mut samples, mut names, mut cases) = (Samples::default(), Vec::new(), Vec::new());
-    for turn in 1..=options.turns.unwrap_or(3) {
+    let (mut samples, mut cases) = (Samples::default(), Vec::new());
+    let imb = [options.imb.as_deref(), options.imb_open_mpi.as_deref()];
+    let runtimes =
+        Vec::from_iter(runtimes.iter().filter(|runtime| third_party::runs_on(suite, runtime, imb)));
+    let names = Vec::from_iter(runtimes.iter().map(|runtime| runtime.name));
+    // An application outlasts the machine's moods.
+    let label =
+        || if suite == Suite::Applications { Ok(Some("any".into())) } else { distance(runtimes[0], options) };
+    for turn in 1..=options.turns.unwrap_or(if suite == Suite::Applications { 3 } else { 5 }) {
         eprintln!("{suite:?}: turn {turn}");
-        names.clear();
-        for runtime in runtimes {
-            if let Some(times) = third_party::run(suite, runtime, &options.out, options.imb.as_deref())? {
-                times.iter().for_each(|(case, time)| samples.add("any", case, names.len(), *time));
-                cases = times.into_iter().map(|(case, _)| case).collect();
-                names.push(runtime.name);
+        for (index, runtime) in runtimes.iter().enumerate() {
+            let (before, times) = (label()?, third_party::run(suite, runtime, &options.out, imb)?);
+            if let Some(label) = label()?.filter(|label| before.as_ref() == Some(label)) {
+                times.iter().for_each(|(case, time)| samples.add(&label, case, index, *time));
             }
+            cases = times.into_iter().map(|(case, _)| case).collect();
         }
     }
     if suite == Suite::Netpipe {
         let row = |case: &String| {
-            let times: Option<_> =
-                (0..names.len()).map(|runtime| samples.median("any", case, runtime)).collect();
+            let times =
+                |label| (0..names.len()).map(|runtime| samples.median(label, case, runtime)).collect();
+            let times = ["far", "near"].into_iter().find_map(times);
             Some((case.split_once(':')?.1.parse().ok()?, times?))
         };
         let rows = Vec::from_iter(cases.iter().filter_map(row));

@@ -18,12 +18,16 @@ pub enum Suite {
     Everyday,
     /// Those of them that need no window, over TCP on loopback.
     EverydayTcp,
+    /// Long messages and windows in memory from MPI_Alloc_mem, on two ranks over shared memory.
+    AllocMem,
+    /// The Rust API beside C, both on Hawser.
+    Rust,
     /// Eight ranks on two cores.
     Crowded,
     /// The same with 32.
     #[value(name = "crowded-32")]
     Crowded32,
-    /// Two ranks of four threads on two cores. Each thread has a communicator of its own.
+    /// Two ranks with several threads on two cores. Each thread has a communicator of its own.
     Threads,
     /// Two ranks that write and read a file in the page cache.
     Files,
@@ -47,11 +51,16 @@ pub enum Suite {
     /// Two ranks over libfabric's tcp provider within one network namespace, beside Open MPI 5's and MPICH 5's ways to
     /// use it. It needs root, and runs only when named.
     Ofi,
-    /// NetPIPE over shared memory, at every size, and a plot of it. This and the next two run only when named.
+    /// NetPIPE over shared memory, at every size, and a plot of it. This and the next four run only when named.
     Netpipe,
-    /// Every benchmark and size of IMB-MPI1, whose binary is built for MPICH alone.
+    /// Every benchmark and size of IMB-MPI1. Its binary is built for MPICH: see --imb-open-mpi.
     Imb,
-    /// Debian's LAMMPS, hpcc and GROMACS on two ranks, from start to finish.
+    /// The same for IMB-NBC.
+    ImbNbc,
+    /// The same for IMB-RMA.
+    ImbRma,
+    /// Debian's LAMMPS, hpcc, GROMACS and Quantum ESPRESSO on two ranks, from start to finish, beside the Open MPI that
+    /// they are built for.
     Applications,
 }
 
@@ -67,6 +76,9 @@ enum Family {
 
 /// It comes last, and is no peer.
 pub const BASELINE: &str = "baseline";
+/// The machine with no MPI. It comes after the peers.
+pub const BARE: &str = "bare";
+pub const DEBIANS_OPEN_MPI: &str = "Open MPI 4";
 
 const OB1: Family = Family::OpenMpi("--mca pml ob1");
 const OB1_NO_CMA: Family = Family::OpenMpi("--mca pml ob1 --mca smsc ^cma");
@@ -91,7 +103,7 @@ pub fn build(
     let in_tree = |tree: &Path| (tree.join("bin/mpicc"), tree.join("bin/mpirun"));
     let debian = |name: &str| (format!("mpicc.{name}").into(), format!("mpirun.{name}").into());
     let mut wanted =
-        vec![("Hawser", Family::Hawser, in_tree(hawser)), ("Open MPI 4", OB1, debian("openmpi"))];
+        vec![("Hawser", Family::Hawser, in_tree(hawser)), (DEBIANS_OPEN_MPI, OB1, debian("openmpi"))];
     if let Some(tree) = open_mpi_5 {
         wanted.extend(
             [("Open MPI 5", OB1), ("5, no CMA", OB1_NO_CMA), ("5 + UCX", UCX), ("5 + OFI", OFI_MTL)]
@@ -167,7 +179,8 @@ impl Runtime {
 
     pub fn command_for(&self, suite: Suite, program: &Path) -> Option<Command> {
         let (ranks, suite) = match suite {
-            Suite::Everyday | Suite::Files => ("2", Suite::Shm),
+            Suite::Everyday | Suite::Files | Suite::AllocMem | Suite::Rust => ("2", Suite::Shm),
+            Suite::ImbNbc | Suite::ImbRma => ("2", Suite::Imb),
             Suite::EverydayTcp => ("2", Suite::Tcp),
             Suite::Crowded => ("8", suite),
             Suite::Crowded32 => ("32", Suite::Crowded),
@@ -222,7 +235,7 @@ impl Runtime {
         // A binary that was built elsewhere has to be shown the peer's library.
         let library = match (self.family, suite) {
             (Family::Mpich, Suite::Imb) => program.parent().map(Path::to_path_buf),
-            (Family::OpenMpi(_), Suite::Netpipe | Suite::Applications) => {
+            (Family::OpenMpi(_), Suite::Netpipe | Suite::Imb) => {
                 self.launcher.ancestors().nth(2).map(|tree| tree.join("lib"))
             }
             _ => None,

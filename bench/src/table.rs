@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use crate::runtimes::BASELINE;
+use crate::runtimes::{BARE, BASELINE};
 
 /// A median of fewer batches than this is not shown.
 pub const MIN_SAMPLES: usize = 3;
@@ -42,13 +42,13 @@ impl Samples {
             let _ =
                 writeln!(text, "|{}|{}", "-".repeat(width + 2), "-----------:|".repeat(runtimes.len() + 1));
             let (mut ratios, mut to_baseline) = (Vec::new(), Vec::new());
-            let peers_end = runtimes.len() - usize::from(runtimes.last() == Some(&BASELINE));
+            let peers_end = runtimes.iter().take_while(|name| ![BARE, BASELINE].contains(name)).count();
+            let baseline = runtimes.iter().position(|&name| name == BASELINE);
             for case in cases.iter().filter(|&case| sampled.keys().any(|(name, _)| name == case)) {
                 let medians: Vec<_> =
                     (0..runtimes.len()).map(|runtime| self.median(label, case, runtime)).collect();
                 let ratio = ratio_to_best(&medians[..peers_end]);
-                to_baseline
-                    .extend(medians.get(peers_end).and_then(|&baseline| Some(medians[0]? / baseline?)));
+                to_baseline.extend(baseline.and_then(|baseline| Some(medians[0]? / medians[baseline]?)));
                 ratios.extend(ratio);
                 let cells: String = medians
                     .into_iter()
@@ -59,10 +59,12 @@ impl Samples {
             }
             for (rival, ratios) in [("best peer", ratios), (BASELINE, to_baseline)] {
                 let Some(worst) = ratios.iter().copied().reduce(f64::max) else { continue };
-                let mean = geometric_mean(&ratios);
+                let (mean, behind) =
+                    (geometric_mean(&ratios), ratios.iter().filter(|&&ratio| ratio > 1.1).count());
                 let _ = writeln!(
                     text,
-                    "\nHawser over the {rival}, in {} of {} cases: geometric mean {mean:.2}, worst {worst:.2}",
+                    "\n{} over the {rival}, in {} of {} cases: geometric mean {mean:.2}, worst {worst:.2}, {behind} above 1.1",
+                    runtimes[0],
                     ratios.len(),
                     cases.len()
                 );
@@ -104,14 +106,14 @@ mod tests {
         (0..6).for_each(|i| samples.add("far", "a", i % 2, 7.0));
         let text = samples.tables("t", &["a".into()], &["us", "slow", "fast"]);
         assert_eq!(text.matches("geometric mean").count(), 1);
-        assert!(text.ends_with("geometric mean 0.50, worst 0.50\n"), "{text}");
+        assert!(text.ends_with("geometric mean 0.50, worst 0.50, 0 above 1.1\n"), "{text}");
     }
 
     #[test]
-    fn a_baseline_gets_a_line_of_its_own_and_is_never_the_best_peer() {
+    fn a_baseline_gets_a_line_of_its_own_and_neither_it_nor_the_bare_machine_is_a_peer() {
         let mut samples = Samples::default();
-        (0..9).for_each(|i| samples.add("any", "a", i % 3, [2.0, 8.0, 1.0][i % 3]));
-        let text = samples.tables("t", &["a".into()], &["us", "peer", BASELINE]);
+        (0..12).for_each(|i| samples.add("any", "a", i % 4, [2.0, 8.0, 0.5, 1.0][i % 4]));
+        let text = samples.tables("t", &["a".into()], &["us", "peer", BARE, BASELINE]);
         assert!(text.contains("best peer, in 1 of 1 cases: geometric mean 0.25"), "{text}");
         assert!(text.contains("baseline, in 1 of 1 cases: geometric mean 2.00"), "{text}");
     }

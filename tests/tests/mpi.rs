@@ -77,6 +77,12 @@ fn errors_reach_their_handlers_and_the_job_goes_on() {
 }
 
 #[test]
+fn memory_from_mpi_serves_as_any_other() {
+    passes_on(&[Abi::Standard], "alloc_mem", &[1, 2, 3], |job| job);
+    passes_on(&[Abi::Standard], "alloc_mem", &[2], |job| job.env("HAWSER_SINGLE_COPY", "0"));
+}
+
+#[test]
 fn threads_communicate_at_once() {
     passes("threads");
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::NodeMap;
 
 /// Raised with every change to the messages below. [`Request::Hello`] and [`Reply::Refused`] stay as they are.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 pub const HEADER_BYTES: usize = size_of::<u32>();
 
 /// The variable that holds a rank's [`Ticket`].

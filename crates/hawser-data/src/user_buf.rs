@@ -132,8 +132,20 @@ impl UserBuf {
     }
 
     pub fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len];
-        self.read_at(0, &mut bytes);
+        self.to_vec_after(&[])
+    }
+
+    /// `head`, and then the data.
+    #[inline]
+    pub fn to_vec_after(&self, head: &[u8]) -> Vec<u8> {
+        // Glibc's `calloc` and `realloc` pass its thread's cache by, and the `free` then takes a locked instruction.
+        let mut bytes = Vec::with_capacity(head.len() + self.len);
+        bytes.extend_from_slice(head);
+        // SAFETY: there is room for the data, which sets all the rest.
+        unsafe {
+            self.read_raw(0, bytes.spare_capacity_mut().as_mut_ptr().cast(), self.len);
+            bytes.set_len(head.len() + self.len);
+        }
         bytes
     }
 

@@ -26,7 +26,7 @@ const POLLS_BEFORE_HEATING: u32 = 32;
 /// A tight polling loop, which may be waiting for shared memory, asks epoll only this often.
 const EPOLL_EVERY: Duration = Duration::from_micros(3);
 /// Holds the longest message whole.
-const STAGING_BYTES: usize = 64 << 10;
+const STAGING_BYTES: usize = 68 << 10;
 const _: () = assert!(HEADER_BYTES + MAX_INLINE <= STAGING_BYTES);
 /// How much is read beyond bytes that go straight to a user buffer: enough for the next header, and cheap to copy.
 const LOOKAHEAD_BYTES: usize = 256;

@@ -13,7 +13,7 @@ use std::ops::DerefMut;
 
 use zerocopy::IntoBytes;
 
-use crate::frame::{HEADER_BYTES, Header, Kind, Seq, Sums, Violation, seal};
+use crate::frame::{HEADER_BYTES, Header, Kind, Lengths, Seq, Sums, Violation, seal};
 
 /// The memory that one peer's unacknowledged messages may hold.
 pub const WINDOW_BYTES: usize = 1 << 20;
@@ -119,8 +119,7 @@ impl<B, S: Storage> Channel<B, S> {
         let header = Header {
             kind,
             ack_now: self.unasked_bytes >= ASK_AFTER_BYTES,
-            inline: (frame.bytes.len() - HEADER_BYTES) as u16,
-            bulk: (frame.length() - frame.bytes.len()) as u32,
+            lengths: Lengths::new(frame.bytes.len() - HEADER_BYTES, frame.length() - frame.bytes.len()),
             seq: self.next_seq(),
             ack: self.expected,
             sums: Sums::NONE,
@@ -147,8 +146,7 @@ impl<B, S: Storage> Channel<B, S> {
             let header = Header {
                 kind,
                 ack_now,
-                inline: 0,
-                bulk: 0,
+                lengths: Lengths::new(0, 0),
                 seq: Seq(0),
                 ack: self.expected,
                 sums: Sums::NONE,

@@ -30,8 +30,8 @@ impl Envelope {
 pub enum FrameKind {
     /// A whole message.
     Eager,
-    /// Ready to send: a message whose sender waits for the match. The payload is an [`Rts`], and then up to
-    /// [`RTS_INLINE_BYTES`] of data, or an offer of the data.
+    /// Ready to send: a message whose sender waits for the match. The payload is an [`Rts`], and then the
+    /// data or an offer of it.
     Rts,
     /// An `Rts` with its data inline has been matched. This and the next four have the send's id as their payload.
     Matched,
@@ -58,12 +58,16 @@ pub enum FrameKind {
     OneSided,
     /// Returns eager credits across a network. From here on, kinds are the transports' own.
     Credit,
-    /// Clear to send: asks for an offer's data. This and the next four make up pulls within a host.
+    /// Clear to send: asks for an offer's data. This and the next six make up pulls within a host.
     Cts,
     /// The next bytes for the pull that `context` names. A tag of 1 asks for a `Fin` after the last.
     Data,
     /// In place of `Data`: the sender has copied all to the GPU memory whose handle came with the `Cts`.
     Copied,
+    /// Invites the sender to write an offer's data, or part of it, straight into the receiver's memory.
+    Invitation,
+    /// The sender has written a part, or has failed to.
+    Written,
     /// The receiver has begun to read an offer's data itself.
     Reading,
     /// The receiver has all that it wants of an offer.

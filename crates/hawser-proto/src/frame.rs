@@ -20,9 +20,8 @@ pub const HEADER_BYTES: usize = size_of::<Header>();
 /// The longest head of a message from the layer above.
 pub const MAX_HEAD: usize = 96;
 /// The eager limit. Up to about here, copying a message costs less than the round trip of a rendezvous over TCP.
-pub const MAX_BODY: usize = 60 << 10;
+pub const MAX_BODY: usize = 64 << 10;
 pub const MAX_INLINE: usize = MAX_HEAD + MAX_BODY;
-const _: () = assert!(MAX_INLINE <= u16::MAX as usize, "a header holds that length in 16 bits");
 /// The longest chunk. Other frames wait behind at most this much, and a failover retransmits whole chunks.
 pub const MAX_BULK: usize = 1 << 20;
 /// The most data in a [`Patch`]: few enough packets to have a good chance on a link that damages many.
@@ -73,12 +72,33 @@ pub struct Header {
     pub kind: Kind,
     /// The sender wants an acknowledgement now, even if there is no frame to piggyback it on.
     pub ack_now: bool,
-    pub inline: u16,
-    pub bulk: u32,
+    pub lengths: Lengths,
     pub seq: Seq,
     /// Every frame before this one has been accepted.
     pub ack: Seq,
     pub sums: Sums,
+}
+
+/// Those of a frame's inline bytes and of its bulk, in 24 bits each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Lengths([[u8; 3]; 2]);
+
+impl Lengths {
+    #[inline(always)]
+    pub fn new(inline: usize, bulk: usize) -> Self {
+        Self([inline, bulk].map(|length| [length as u8, (length >> 8) as u8, (length >> 16) as u8]))
+    }
+
+    #[inline(always)]
+    fn both(self) -> [usize; 2] {
+        self.0.map(|[low, middle, high]| u32::from_le_bytes([low, middle, high, 0]) as usize)
+    }
+
+    #[inline(always)]
+    pub fn bulk(self) -> usize {
+        self.both()[1]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -215,7 +235,7 @@ impl Header {
             return Err(Violation::Damaged);
         }
         let header = Self::try_read_from_bytes(&bytes[..HEADER_BYTES]).map_err(|_| Violation::Malformed)?;
-        let (inline, bulk) = (usize::from(header.inline), header.bulk as usize);
+        let [inline, bulk] = header.lengths.both();
         let fits = match header.kind {
             Kind::Ack | Kind::Close => (inline, bulk) == (0, 0),
             Kind::Message => inline <= MAX_INLINE && bulk == 0,
@@ -244,7 +264,7 @@ impl Header {
     }
 
     fn length_without_bulk(&self) -> usize {
-        HEADER_BYTES + usize::from(self.inline)
+        HEADER_BYTES + self.lengths.both()[0]
     }
 }
 
@@ -295,7 +315,7 @@ impl Decoder {
         if self.partial.is_empty() && input.len() >= HEADER_BYTES {
             let header = Header::parse(input)?;
             if input.len() >= header.length_without_bulk() {
-                self.bulk_left = header.bulk as usize;
+                self.bulk_left = header.lengths.bulk();
                 let frame = take(input, header.length_without_bulk());
                 return Ok(Some(Item::Frame(header, &frame[HEADER_BYTES..])));
             }
@@ -307,7 +327,7 @@ impl Decoder {
         if !self.collect(input, header.length_without_bulk()) {
             return Ok(None);
         }
-        self.bulk_left = header.bulk as usize;
+        self.bulk_left = header.lengths.bulk();
         self.spent = true;
         Ok(Some(Item::Frame(header, &self.partial[HEADER_BYTES..])))
     }
@@ -337,15 +357,8 @@ mod tests {
 
     fn frame(kind: Kind, inline: &[u8], bulk: &[u8]) -> Vec<u8> {
         let (seq, ack, sums) = (Seq(3), Seq(4), Sums::NONE);
-        let header = Header {
-            kind,
-            ack_now: false,
-            inline: inline.len() as u16,
-            bulk: bulk.len() as u32,
-            seq,
-            ack,
-            sums,
-        };
+        let header =
+            Header { kind, ack_now: false, lengths: Lengths::new(inline.len(), bulk.len()), seq, ack, sums };
         [header.as_bytes(), inline, bulk].concat()
     }
 

@@ -1,4 +1,4 @@
-//! Copies that the kernel does out of another process's memory, where it allows them.
+//! Copies that the kernel does out of another process's memory or into it, where it allows them.
 
 use std::io;
 
@@ -21,7 +21,22 @@ pub unsafe fn read(pid: u32, address: u64, into: *mut u8, len: usize) -> io::Res
     let local = libc::iovec { iov_base: into.cast(), iov_len: len };
     let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address as usize), iov_len: len };
     // SAFETY: the kernel writes only to `into`, and checks the other address itself.
-    match usize::try_from(unsafe { libc::process_vm_readv(pid as i32, &local, 1, &remote, 1, 0) }) {
+    whole(unsafe { libc::process_vm_readv(pid as i32, &local, 1, &remote, 1, 0) }, len)
+}
+
+/// The same in the other direction.
+///
+/// # Safety
+/// Process `pid` has asked for `len` bytes at `address`, and waits for them.
+pub unsafe fn write(pid: u32, address: u64, from: *const u8, len: usize) -> io::Result<()> {
+    let local = libc::iovec { iov_base: from.cast_mut().cast(), iov_len: len };
+    let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address as usize), iov_len: len };
+    // SAFETY: the kernel writes only where the caller allows, and checks both addresses itself.
+    whole(unsafe { libc::process_vm_writev(pid as i32, &local, 1, &remote, 1, 0) }, len)
+}
+
+fn whole(returned: isize, len: usize) -> io::Result<()> {
+    match usize::try_from(returned) {
         Ok(copied) if copied == len => Ok(()),
         Ok(_) => Err(io::ErrorKind::UnexpectedEof.into()),
         Err(_) => Err(io::Error::last_os_error()),

@@ -3,7 +3,7 @@
 //! | area | modules |
 //! |---|---|
 //! | Libraries loaded at run time | [`verbs`] (libibverbs, librdmacm), [`ofi`] (libfabric), [`gpu`] (CUDA, ROCm), [`pmix`], [`loader`] |
-//! | Memory | [`shared_memory`], [`cross_memory`] (CMA), [`unmap_monitor`] (for the registration cache), [`heap`] |
+//! | Memory | [`shared_memory`], [`shared_heap`] (for `MPI_Alloc_mem`), [`cross_memory`] (CMA), [`unmap_monitor`] (for the registration cache), [`heap`] |
 //! | Threads | [`thread`], [`tasks`], [`biased_lock`], [`float_mode`], [`sanitizer`], [`callers`] |
 //! | Processes | [`process`], [`spawn`], [`fork`], [`signals`], [`crash`], [`streams`], [`limits`], [`mpir`] (for debuggers) |
 //! | The host | [`hardware`], [`locality`], [`interfaces`], [`tcp`], [`random`], [`ticks`] |
@@ -41,6 +41,7 @@ mod pthread;
 pub mod random;
 pub mod range_lock;
 pub mod sanitizer;
+pub mod shared_heap;
 pub mod shared_memory;
 pub mod signals;
 pub mod spawn;

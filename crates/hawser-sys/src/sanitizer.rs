@@ -1,4 +1,4 @@
-//! Keeps ThreadSanitizer from false reports. It sees our calls of `memcpy` and `free`, but not how our threads take turns.
+//! Keeps checking tools from false reports. ThreadSanitizer sees our calls of `memcpy` and `free`, but not how our threads take turns.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::LazyLock;
@@ -31,6 +31,11 @@ static HOOKS: LazyLock<Option<Hooks>> = LazyLock::new(|| {
 
 pub(crate) fn is_present() -> bool {
     HOOKS.is_some()
+}
+
+/// Valgrind takes memory that another process has written for unset.
+pub fn is_under_valgrind() -> bool {
+    std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("/vgpreload_"))
 }
 
 /// Says that this thread has taken, or is about to give up, the lock at `address`.

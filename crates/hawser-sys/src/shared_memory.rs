@@ -24,6 +24,10 @@ pub fn create(len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
+pub fn length(file: impl AsFd) -> io::Result<u64> {
+    Ok(fs::fstat(file)?.st_size as u64)
+}
+
 fn unlinked_file() -> io::Result<OwnedFd> {
     let path = format!("/dev/shm/hawser-{}", std::process::id());
     let file = fs::open(
@@ -49,17 +53,26 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Maps a file that must be exactly `len` bytes long.
     pub fn new(file: impl AsFd, len: usize) -> io::Result<Self> {
-        if fs::fstat(&file)?.st_size as usize != len {
+        if length(&file)? != len as u64 {
             return Err(io::Error::other("the shared segment was made by another version of Hawser"));
         }
+        Self::part(file, 0, len)
+    }
+
+    /// `offset` is a multiple of the page size.
+    pub fn part(file: impl AsFd, offset: u64, len: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks a free address, so no existing memory is replaced.
         let base = unsafe {
-            mm::mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, 0)?
+            mm::mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, offset)?
         };
         // A core dump would otherwise fault in every ring of the node. Failure only makes dumps larger.
         // SAFETY: the range was just mapped, and this advice changes no contents.
         let _ = unsafe { mm::madvise(base, len, mm::Advice::LinuxDontDump) };
         Ok(Self { base: NonNull::new(base.cast()).expect("mmap succeeded"), len })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len
     }
 
     /// Aligned to a page.

@@ -16,6 +16,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
+use crate::shared_heap;
+
 const USER_MODE_ONLY: i32 = 1;
 const API_VERSION: u64 = 0xAA;
 /// Events for `mremap`, `madvise` and `munmap`.
@@ -45,6 +47,7 @@ struct Shared {
 pub struct UnmapMonitor {
     shared: Arc<Shared>,
     taken: usize,
+    heap_releases: usize,
 }
 
 impl Shared {
@@ -110,12 +113,16 @@ impl UnmapMonitor {
         .ok()?;
         // A thread allocates while it starts, so nothing may be watched before that is over.
         let _ = started.recv();
-        Some(Self { shared, taken: 0 })
+        Some(Self { shared, taken: 0, heap_releases: 0 })
     }
 
     /// Whether changes to these whole pages will be reported. Those of a file, for one, will not, nor those of
-    /// shared memory, which any process can discard by truncating it or punching a hole in it.
+    /// shared memory, which any process can discard by truncating it or punching a hole in it. Only we discard
+    /// those of our shared heap.
     pub fn watch(&self, pages: &Range<usize>) -> bool {
+        if shared_heap::holds(pages) {
+            return true;
+        }
         let registered = self
             .shared
             .request(UFFDIO_REGISTER, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0]);
@@ -166,6 +173,7 @@ impl UnmapMonitor {
     /// Reports a range for every change recorded since the last call, or all of memory if it has lost track. It
     /// makes no system call.
     pub fn take_changes(&mut self, mut changed: impl FnMut(Range<usize>)) {
+        shared_heap::take_releases(&mut self.heap_releases, &mut changed);
         let shared = &*self.shared;
         let first = std::mem::replace(&mut self.taken, shared.recorded.load(SeqCst));
         for [start, end] in (first..self.taken).take(CHANGES).map(|index| &shared.changes[index % CHANGES]) {

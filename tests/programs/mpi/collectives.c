@@ -200,6 +200,10 @@ static void empty_collectives_wait_for_nobody(void) {
     MPI_Reduce(&from, &into, 0, MPI_INT, MPI_SUM, 0, WORLD);
     MPI_Allreduce(&from, &into, 0, MPI_INT, MPI_SUM, WORLD);
     MPI_Reduce_scatter_block(&from, &into, 0, MPI_INT, MPI_SUM, WORLD);
+    MPI_Request requests[2];
+    MPI_Ibcast(&into, 0, MPI_INT, size - 1, WORLD, &requests[0]);
+    MPI_Iallreduce(&from, &into, 0, MPI_INT, MPI_SUM, WORLD, &requests[1]);
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
     if (right > 0) MPI_Send(NULL, 0, MPI_INT, right, 0, WORLD);
     EQUAL(into, 2);
     return_errors();

@@ -131,17 +131,28 @@ static void small_and_large_messages_keep_their_order(void) {
 }
 
 static void a_synchronous_send_waits_for_its_receive(void) {
-    int value = rank, flag, *limit;
+    const int counts[] = {1, 9, 500, 2047, 4000, 16383, 16384, 40000};
+    int flag, *limit;
     MPI_Request request;
     MPI_Comm_get_attr(WORLD, MPI_TAG_UB, &limit, &flag);
-    MPI_Issend(&rank, 1, MPI_INT, right, *limit, WORLD, &request);
-    MPI_Barrier(WORLD);
-    MPI_Test(&request, &flag, MPI_STATUS_IGNORE);
-    CHECK(!flag);
-    MPI_Barrier(WORLD);
-    MPI_Recv(&value, 1, MPI_INT, left, *limit, WORLD, MPI_STATUS_IGNORE);
-    EQUAL(value, left);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EACH(i, LENGTH(counts)) {
+        int *out = filled(counts[i], rank, i), *in = blank(counts[i]);
+        MPI_Issend(out, counts[i], MPI_INT, right, *limit, WORLD, &request);
+        MPI_Barrier(WORLD);
+        MPI_Test(&request, &flag, MPI_STATUS_IGNORE);
+        CHECK(!flag);
+        MPI_Barrier(WORLD);
+        MPI_Recv(in, counts[i], MPI_INT, left, *limit, WORLD, MPI_STATUS_IGNORE);
+        HOLDS(in, counts[i], left, i);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        /* This time the receive may come first. */
+        memset(in, 0, counts[i] * sizeof *in);
+        MPI_Issend(out, counts[i], MPI_INT, right, 0, WORLD, &request);
+        MPI_Recv(in, counts[i], MPI_INT, left, 0, WORLD, MPI_STATUS_IGNORE);
+        HOLDS(in, counts[i], left, i);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        free(out), free(in);
+    }
 }
 
 static void check_from_nobody(MPI_Status *status) {

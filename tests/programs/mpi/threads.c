@@ -1,6 +1,8 @@
 /* MPI_THREAD_MULTIPLE: threads that send, match, reduce and create objects all at once. */
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -46,6 +48,35 @@ static void *wait_for_main(void *value) {
     return NULL;
 }
 
+static atomic_int answers;
+
+static void *answer_main(void *unused) {
+    EACH(round, ROUNDS) {
+        int *in = blank(LARGE);
+        MPI_Recv(in, LARGE, MPI_INT, left, round, own[0], MPI_STATUS_IGNORE);
+        HOLDS(in, LARGE, left, round);
+        answers++;
+        free(in);
+    }
+    return NULL;
+}
+
+/* A thread that has waited for long leaves the polling to a busy one, which may stop at any moment. */
+static void a_long_wait_ends_whether_or_not_another_thread_goes_on_polling(void) {
+    pthread_t listener;
+    pthread_create(&listener, NULL, answer_main, NULL);
+    EACH(round, ROUNDS) {
+        int *out = filled(LARGE, rank, round), flag;
+        MPI_Request request;
+        for (double end = MPI_Wtime() + 0.002 * round; MPI_Wtime() < end;) MPI_Iprobe(left, 0, WORLD, &flag, MPI_STATUS_IGNORE);
+        MPI_Isend(out, LARGE, MPI_INT, right, round, own[0], &request);
+        while (answers <= round) round % 2 ? usleep(100) : MPI_Iprobe(left, 0, WORLD, &flag, MPI_STATUS_IGNORE);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        free(out);
+    }
+    pthread_join(listener, NULL);
+}
+
 int main(int argc, char **argv) {
     pthread_t threads[THREADS], sleeper;
     int level, value = 0;
@@ -62,6 +93,7 @@ int main(int argc, char **argv) {
     EACH(i, THREADS) MPI_Comm_dup(WORLD, &own[i]);
     EACH(i, THREADS) pthread_create(&threads[i], NULL, work, (void *)(intptr_t)i);
     EACH(i, THREADS) pthread_join(threads[i], NULL);
+    a_long_wait_ends_whether_or_not_another_thread_goes_on_polling();
     EACH(i, THREADS) MPI_Comm_free(&own[i]);
     EACH(i, LENGTH(claimed)) EQUAL(claimed[i], 1);
     MPI_Ssend(&size, 1, MPI_INT, 0, 0, MPI_COMM_SELF);

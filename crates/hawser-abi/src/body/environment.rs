@@ -145,6 +145,9 @@ pub fn alloc_mem(size: isize, info: Option<InfoId>) -> Result<*mut c_void> {
         str::from_utf8(text).ok()?.trim().parse().ok().filter(|bytes: &usize| bytes.is_power_of_two())
     };
     let alignment = Info::of(info)?.get(b"mpi_minimum_memory_alignment").and_then(hint).unwrap_or(0);
+    if let Some(shared) = hawser_core::runtime::allocate_shared(size, alignment) {
+        return Ok(shared.as_ptr().cast());
+    }
     let mut memory = std::ptr::null_mut();
     // SAFETY: `memory` is a place for the result.
     match unsafe { libc::posix_memalign(&mut memory, alignment.max(CACHE_LINE_BYTES), size.max(1)) } {
@@ -155,7 +158,11 @@ pub fn alloc_mem(size: isize, info: Option<InfoId>) -> Result<*mut c_void> {
 
 pub fn free_mem(memory: *mut c_void) -> Result<()> {
     // SAFETY: the standard requires an address that `alloc_mem` gave.
-    unsafe { libc::free(memory) };
+    unsafe {
+        if !hawser_sys::shared_heap::free(memory.cast()) {
+            libc::free(memory);
+        }
+    }
     Ok(())
 }
 

@@ -103,7 +103,7 @@ settings! {
     devices: DeviceList = "HAWSER_DEVICES", "all",
         "The RDMA ports and TCP interfaces or subnets that ranks may use; after a ^, those that they may not.";
     single_copy: bool = "HAWSER_SINGLE_COPY", "1",
-        "Let a rank read long messages out of a neighbour's memory, with process_vm_readv, where that is faster.";
+        "Let the ranks of a host copy long messages straight between their buffers, where that is faster.";
     connections: Option<NonZeroUsize> = "HAWSER_CONNECTIONS", "auto",
         "How many network connections a rank keeps before it closes the least recently used. Auto is its share of what the host and its adapters can hold.";
     patience: Duration = "HAWSER_PATIENCE", "1000",

@@ -45,7 +45,7 @@ impl<W: Waiter> Blocking<W> {
     }
 
     pub fn start_collective(&mut self, comm: CommId, call: Collective) -> Result<RequestId> {
-        self.coll().start(comm, call).inspect(|_| self.finish_copying())
+        self.coll().start_unless_empty(comm, call).inspect(|_| self.finish_copying())
     }
 
     /// Starts a persistent request.

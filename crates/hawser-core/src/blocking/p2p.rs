@@ -85,7 +85,8 @@ impl<W: Waiter> Blocking<W> {
 
     #[inline(never)]
     fn receive_by_request(&mut self, pattern: Pattern, into: UserBuf) -> Result<Completion> {
-        if let Some(status) = self.p2p().try_receive_queued(pattern, &into) {
+        let queued = self.p2p().try_receive_queued(pattern, &into);
+        if let Some(status) = queued.or_else(|| self.p2p().try_receive_synchronous(pattern, &into)) {
             return Ok(Completion { status, error: None, comm: pattern.comm, disposal: Disposal::Freed });
         }
         let request = self.p2p().start_receive(pattern, into)?;

@@ -4,7 +4,8 @@
 //! needs stays within each node.
 //!
 //! The node's first rank makes one nameless file, with everyone's locks ahead of everyone's parts, and
-//! sends the others its descriptor. A window is made on all ranks or on none.
+//! sends the others its descriptor. Parts that the program has from `MPI_Alloc_mem` stay where they are, in their
+//! owners' arenas, and only the locks need the file. A window is made on all ranks or on none.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -73,9 +74,17 @@ impl<W: Waiter> Blocking<W> {
     fn make_window(&mut self, parent: CommId, shape: Result<Shape>, origin: Origin) -> Result<WinId> {
         let comm = self.duplicate_comm(parent)?;
         let is_shared = matches!(origin, Origin::Shared { .. });
-        let shapes = self.learn_shapes(comm, shape, is_shared);
-        let (shape, shapes) = shapes.or_else(|failure| self.free_comm(comm).and(Err(failure)))?;
+        let offset = match (&origin, &shape, self.p2p.transports.arena()) {
+            (Origin::Given(memory), Ok(shape), Some(arena)) => {
+                arena.offset_of(memory.own_base(), shape.bytes)
+            }
+            _ => None,
+        };
+        let shapes = self.learn_shapes(comm, shape, is_shared, offset.is_some());
+        let (shape, shapes, any_in_arena) =
+            shapes.or_else(|failure| self.free_comm(comm).and(Err(failure)))?;
         let memory = match origin {
+            Origin::Given(memory) if any_in_arena => self.map_arenas(comm, memory, offset, &shapes),
             Origin::Given(memory) => Ok(Some(memory)),
             Origin::Allocated => self.allocate(comm, shape.bytes, None),
             Origin::Shared { apart } => self.allocate(comm, shape.bytes, Some(apart)),
@@ -92,18 +101,21 @@ impl<W: Waiter> Blocking<W> {
         }
     }
 
-    /// This rank's shape, and each rank's or one for all. It fails on all ranks or on none.
+    /// This rank's shape, each rank's or one for all, and whether any part lies in an arena. It fails on all ranks or on none.
     fn learn_shapes(
         &mut self,
         comm: CommId,
         own: Result<Shape>,
         needs_one_host: bool,
-    ) -> Result<(Shape, Vec<Shape>)> {
+        is_in_arena: bool,
+    ) -> Result<(Shape, Vec<Shape>, bool)> {
         let Shape { bytes, unit } = *own.as_ref().unwrap_or(&Shape { bytes: 0, unit: 0 });
         let [bytes, unit, host] = [bytes as i64, unit as i64, self.0.host() as i64];
         // The greatest complement is that of the least value.
-        let [failed, extremes @ ..] =
-            self.greatest(comm, [own.is_err().into(), bytes, !bytes, unit, !unit, host, !host])?;
+        let [failed, any_in_arena, extremes @ ..] = self.greatest(
+            comm,
+            [own.is_err().into(), is_in_arena.into(), bytes, !bytes, unit, !unit, host, !host],
+        )?;
         let [bytes_differ, units_differ, hosts_differ] =
             [0, 2, 4].map(|at| extremes[at] != !extremes[at + 1]);
         if failed != 0 {
@@ -121,26 +133,72 @@ impl<W: Waiter> Blocking<W> {
         Ok((
             own,
             if bytes_differ || units_differ { self.gather_from_everyone(comm, own)? } else { vec![own] },
+            any_in_arena != 0,
         ))
     }
 
     /// A failure is this rank's alone. `None` if a rank that it would share memory with has one.
     fn allocate(&mut self, comm: CommId, bytes: usize, shared: Option<bool>) -> Result<Option<WindowMemory>> {
+        self.on_node(comm, shared.is_some(), |mpi, node, ranks| match ranks {
+            [_] => private_memory(bytes).map(Some),
+            _ => mpi.map_together(node, ranks, bytes, shared),
+        })
+    }
+
+    /// The same for the program's own `memory`, which may lie at `offset` in this rank's arena.
+    fn map_arenas(
+        &mut self,
+        comm: CommId,
+        memory: WindowMemory,
+        offset: Option<u64>,
+        shapes: &[Shape],
+    ) -> Result<Option<WindowMemory>> {
+        const ELSEWHERE: u64 = u64::MAX;
+        self.on_node(comm, false, |mpi, node, ranks| {
+            let offsets = mpi.gather_from_everyone(node, offset.unwrap_or(ELSEWHERE))?;
+            if ranks.len() == 1 || offsets.iter().all(|&offset| offset == ELSEWHERE) {
+                return Ok(Some(memory));
+            }
+            let Some(locks) = mpi.map_together(node, ranks, 0, None)? else { return Ok(None) };
+            let (group, own, mut mappings) = (mpi.comms.group(node)?, mpi.comms.rank(node)?, Vec::new());
+            let base = |index: usize| {
+                if index == own {
+                    return Some(memory.own_base());
+                }
+                let (offset, bytes) = (offsets[index], shapes.get(ranks[index]).unwrap_or(&shapes[0]).bytes);
+                let skipped = (offset != ELSEWHERE).then_some(offset as usize % page_size())?;
+                mappings.push(mpi.p2p.transports.map_arena(
+                    group.at(index),
+                    offset - skipped as u64,
+                    skipped + bytes,
+                )?);
+                Some(mappings.last()?.base().as_ptr().wrapping_add(skipped))
+            };
+            let bases = Vec::from_iter((0..ranks.len()).map(base));
+            // SAFETY: each base is that of its rank's part, which the mappings or the program keep.
+            Ok(Some(unsafe { locks.with_bases(bases, (memory, mappings)) }))
+        })
+    }
+
+    /// Calls `work` with a communicator of the ranks that share memory with this one, and with their ranks in `comm`.
+    fn on_node<T>(
+        &mut self,
+        comm: CommId,
+        takes_all: bool,
+        work: impl FnOnce(&mut Self, CommId, &[usize]) -> Result<T>,
+    ) -> Result<T> {
         let (group, context) = (self.comms.group(comm)?, self.comms.get(comm)?.context.get());
-        let is_near = |&rank: &usize| shared.is_some() || self.p2p.transports.shares_memory(group.at(rank));
+        let is_near = |&rank: &usize| takes_all || self.p2p.transports.shares_memory(group.at(rank));
         let ranks = Vec::from_iter((0..group.size()).filter(is_near));
-        if ranks.len() == 1 {
-            return private_memory(bytes).map(Some);
-        }
         if ranks.len() == group.size() {
-            return self.map_together(comm, &ranks, bytes, shared);
+            return work(self, comm, &ranks);
         }
         // Nothing else derives a context from the window's, so this one needs no agreement.
         let members = Group::from_iter(ranks.iter().map(|&rank| group.at(rank))).into();
         let node = self.comms.add(members, Context::derived(&context.0.to_le_bytes()));
         let node = node.expect("a process shares memory with itself");
-        let memory = self.map_together(node, &ranks, bytes, shared);
-        self.free_comm(node).and(memory)
+        let outcome = work(self, node, &ranks);
+        self.free_comm(node).and(outcome)
     }
 
     /// `ranks` are those that the members of `node` have in the window.

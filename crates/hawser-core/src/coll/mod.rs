@@ -76,6 +76,16 @@ impl Coll<'_> {
         Ok(self.launch(schedule))
     }
 
+    /// The same, but one with nothing to do gives [`RequestId::COMPLETED`].
+    pub(crate) fn start_unless_empty(&mut self, comm: CommId, call: Collective) -> Result<RequestId> {
+        let schedule = self.prepare(comm, call, false)?;
+        if schedule.plan.steps().is_empty() && schedule.plan.is_whole() && !self.p2p.state.has_faults {
+            self.own.cache.put(schedule);
+            return Ok(RequestId::COMPLETED);
+        }
+        Ok(self.launch(schedule))
+    }
+
     /// The fast path of a blocking call: runs its cached plan where it lies, and binds it to the buffers only if it
     /// stalls. `None` if nothing has been done; `Some(None)` if the call is complete.
     #[inline(always)]
@@ -120,7 +130,7 @@ impl Coll<'_> {
         };
         let mut schedule = match key.and_then(|key| self.own.cache.take(&key)) {
             Some(cached) => self.rebind(cached, &call)?,
-            None => self.plan_afresh(id, call, blocks)?,
+            None => self.plan_afresh(id, call)?,
         };
         if key.is_some_and(|key| key.is_irregular()) {
             std::mem::swap(&mut schedule.shape, &mut self.own.cache.shape);
@@ -141,7 +151,7 @@ impl Coll<'_> {
 
     /// Makes an inactive persistent collective. Every start runs the same plan.
     pub fn init(&mut self, id: CommId, call: Collective) -> Result<RequestId> {
-        let (mut schedule, comm) = (self.plan_afresh(id, call, false)?, self.comms.get(id)?);
+        let (mut schedule, comm) = (self.plan_afresh(id, call)?, self.comms.get(id)?);
         comm.persistent_collectives.update(|count| count.wrapping_add(1) & MAX_TAG);
         let (context, tag) = (comm.context.get().persistent(), comm.persistent_collectives.get());
         schedule.envelope = Envelope { context, source: comm.rank_in_union() as i32, tag };
@@ -156,15 +166,15 @@ impl Coll<'_> {
     }
 
     #[inline(never)]
-    fn plan_afresh(&mut self, id: CommId, call: Collective, blocks: bool) -> Result<Box<Schedule>> {
+    fn plan_afresh(&mut self, id: CommId, call: Collective) -> Result<Box<Schedule>> {
         let (mut schedule, comm) = (self.empty_schedule(id)?, self.comms.get(id)?);
         let layout = match call {
             // In a job of sessions, a neighbour may not have started yet, and so not have shown its domain.
             Collective::Finalize => self.comms.layout_of(comm, comm.members.local(), |_| Domain::default()),
             _ => self.comms.layout(comm, |peer| self.p2p.transports.domain_of(peer)),
         };
-        // Programs built on other MPIs expect a blocking call with no data to wait for nobody.
-        let is_skipped = blocks && comm.members.intercomm_ranges().is_none() && call.is_empty();
+        // Programs built on other MPIs expect a call with no data to wait for nobody.
+        let is_skipped = comm.members.intercomm_ranges().is_none() && call.is_empty();
         let recipe = match comm.members.intercomm_ranges() {
             Some(groups) => self.intercomm_recipe(&mut schedule, groups, layout, call)?,
             None => self.recipe(&mut schedule, layout, call)?,

@@ -1,4 +1,4 @@
-//! *Regular* calls, which have two buffers at most and no list of counts. Their plans are cached.
+//! *Regular* calls, which have two buffers at most and no counts that differ. Their plans are cached.
 
 use hawser_data::UserBuf;
 
@@ -96,6 +96,9 @@ impl Collective {
                 (&reduction.receive, reduction.input(), *root, Some(reduction))
             }
             Self::Allreduce(reduction) | Self::Scan(reduction) | Self::Exscan(reduction) => {
+                (&reduction.receive, reduction.input(), 0, Some(reduction))
+            }
+            Self::ReduceScatter { reduction, counts } if counts.iter().all(|count| *count == counts[0]) => {
                 (&reduction.receive, reduction.input(), 0, Some(reduction))
             }
             _ => return None,

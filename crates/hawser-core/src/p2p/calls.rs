@@ -4,8 +4,8 @@
 //! general call does the work or explains why not.
 
 use hawser_data::UserBuf;
-use hawser_net::transport::{Linger, Miss, More, Post};
-use hawser_proto::envelope::{ANY, Envelope, FrameKind};
+use hawser_net::transport::{Frame, Linger, Miss, More, Post};
+use hawser_proto::envelope::{ANY, Envelope, FrameKind, Rts, parse};
 use hawser_proto::{Error, Peer, Result, error};
 
 use super::{Op, Owner, P2p, Phase, PointToPoint, Receive, Request, Status};
@@ -277,6 +277,24 @@ impl P2p<'_> {
         self.own.state.take_queued_eager(&envelope, into).inspect(|_| self.own.transports.flush())
     }
 
+    /// A blocking receive of a synchronous send whose data is next in the transport.
+    #[inline]
+    pub fn try_receive_synchronous(&mut self, pattern: Pattern, into: &UserBuf) -> Option<Status> {
+        let (_, from, wanted) = into.contiguous().and(pattern.address(self.comms))?;
+        let (own, from) = (&mut *self.own, from?);
+        (own.backlogs.is_empty() && own.state.matcher.is_clear(wanted.context)).then_some(())?;
+        let take = |frame: Frame<'_>| {
+            (frame.kind == FrameKind::Rts as u8 && wanted.accepts(&frame.envelope)).then_some(())?;
+            let (Rts { send, bytes }, data) = parse(frame.payload);
+            // An offer's length has its highest bit set.
+            (bytes <= into.len() as u64).then(|| into.write_at(0, data))?;
+            Some((frame.envelope, send, data.len()))
+        };
+        let (envelope, send, bytes) = own.transports.try_receive(from, Linger::NO, take).ok()?;
+        own.send_control(from, FrameKind::Matched, envelope, &send.to_ne_bytes());
+        Some(Status::of(&envelope, bytes))
+    }
+
     #[inline(always)]
     pub fn try_start_receive(&mut self, pattern: Pattern, into: UserBuf) -> Option<RequestId> {
         let (comm, from, envelope) = pattern.address(self.comms)?;
@@ -336,10 +354,7 @@ impl P2p<'_> {
         let Some((from, wanted)) = pattern.resolve(self.comms)? else { return Ok(Some(Status::NO_PROC)) };
         match self.state.matcher.peek_message(&wanted) {
             Some((envelope, message)) => Ok(Some(Status::of(&envelope, message.bytes))),
-            None => {
-                self.state.probed = Some(wanted);
-                self.nothing_from(pattern, from)
-            }
+            None => self.probe_in_vain(pattern, from, wanted),
         }
     }
 
@@ -350,11 +365,20 @@ impl P2p<'_> {
             return Ok(Some((MessageId::NO_PROC, Status::NO_PROC)));
         };
         let Some((envelope, message)) = self.state.matcher.take_message(&wanted) else {
-            self.state.probed = Some(wanted);
-            return self.nothing_from(pattern, from);
+            return self.probe_in_vain(pattern, from, wanted);
         };
         let (status, comm) = (Status::of(&envelope, message.bytes), self.comms.get(pattern.comm)?.clone());
         Ok(Some((MessageId(self.claimed.insert(Some((comm, envelope, message)))), status)))
+    }
+
+    fn probe_in_vain<T>(
+        &mut self,
+        pattern: Pattern,
+        from: Option<Peer>,
+        wanted: Envelope,
+    ) -> Result<Option<T>> {
+        self.state.probed = Some(wanted);
+        self.nothing_from(pattern, from)
     }
 
     pub(super) fn nothing_from<T>(&self, pattern: Pattern, from: Option<Peer>) -> Result<Option<T>> {

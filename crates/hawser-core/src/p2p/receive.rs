@@ -47,6 +47,11 @@ enum Data {
         send: u64,
         bytes: [u8; RTS_INLINE_BYTES],
     },
+    /// The same, for more data.
+    InLongRts {
+        send: u64,
+        bytes: Box<[u8]>,
+    },
     /// It is still at the sender.
     Offered {
         send: u64,
@@ -58,6 +63,7 @@ impl Unexpected {
     fn from_rts(from: Peer, payload: &[u8]) -> Self {
         let (Rts { send, bytes }, rest) = parse(payload);
         let data = match bytes & Rts::OFFERED {
+            0 if rest.len() > RTS_INLINE_BYTES => Data::InLongRts { send, bytes: rest.into() },
             0 => Data::InRts { send, bytes: padded(rest) },
             _ => Data::Offered { send, offer: parse(rest).0 },
         };
@@ -67,13 +73,15 @@ impl Unexpected {
     /// The sender and its id for the message, if it came as an RTS.
     fn rts(&self) -> Option<(Peer, u64)> {
         match self.data {
-            Data::InRts { send, .. } | Data::Offered { send, .. } => Some((self.from, send)),
+            Data::InRts { send, .. } | Data::InLongRts { send, .. } | Data::Offered { send, .. } => {
+                Some((self.from, send))
+            }
             _ => None,
         }
     }
 
     fn heap_bytes(&self) -> usize {
-        if let Data::Heap(heap) = &self.data { heap.len() } else { 0 }
+        if let Data::Heap(heap) | Data::InLongRts { bytes: heap, .. } = &self.data { heap.len() } else { 0 }
     }
 }
 
@@ -186,7 +194,9 @@ impl State {
         match &message.data {
             Data::Inline(inline) => into.write_at(0, &inline[..message.bytes]),
             Data::Heap(heap) => into.write_at(0, heap),
-            Data::InRts { .. } | Data::Offered { .. } => unreachable!("it is no RTS"),
+            Data::InRts { .. } | Data::InLongRts { .. } | Data::Offered { .. } => {
+                unreachable!("it is no RTS")
+            }
         }
         Some(Status::of(&envelope, message.bytes))
     }
@@ -340,14 +350,9 @@ impl State {
             Data::Inline(inline) => self.fill(receive, from, envelope, &inline[..bytes]),
             Data::Heap(heap) => self.fill(receive, from, envelope, &heap),
             Data::InRts { send, bytes: inline } => {
-                self.fill(receive, from, envelope, &inline[..bytes]);
-                self.deferred.push_back(Deferred::Reply {
-                    to: from,
-                    kind: FrameKind::Matched,
-                    envelope: *envelope,
-                    send,
-                });
+                self.fill_and_reply(receive, from, envelope, send, &inline[..bytes])
             }
+            Data::InLongRts { send, bytes } => self.fill_and_reply(receive, from, envelope, send, &bytes),
             Data::Offered { offer, .. } => {
                 self.note_match(receive, from, envelope, bytes);
                 let request = &mut self.requests[receive.0];
@@ -355,6 +360,11 @@ impl State {
                 self.deferred.push_back(Deferred::Pull { receive, offer });
             }
         }
+    }
+
+    fn fill_and_reply(&mut self, receive: RequestId, to: Peer, envelope: &Envelope, send: u64, data: &[u8]) {
+        self.fill(receive, to, envelope, data);
+        self.deferred.push_back(Deferred::Reply { to, kind: FrameKind::Matched, envelope: *envelope, send });
     }
 
     #[inline(always)]

@@ -60,6 +60,8 @@ enum Protocol {
     Eager,
     /// The same, past a full unexpected queue.
     EagerOnOverdraft,
+    /// An RTS that brings the data, so that its send takes one round trip.
+    Synchronous,
     Rendezvous,
     /// The program's send returns now, as it would on other MPIs.
     RendezvousFromCopy,
@@ -167,10 +169,16 @@ impl PointToPoint {
         let request = &mut self.state.requests[id.0];
         let (owner, send, flow) = (request.owner, request.as_send(), &self.state.flow);
         let (len, limits) = (send.data.len(), self.transports.limits(send.peer));
-        if send.mode == Mode::Synchronous || len > limits.buffered_bytes {
+        if len > limits.buffered_bytes || send.mode == Mode::Synchronous && len <= RTS_INLINE_BYTES {
             return Protocol::Rendezvous;
         }
         let (fits, is_congested) = (len <= limits.eager_bytes, self.transports.is_congested(send.peer));
+        if send.mode == Mode::Synchronous {
+            let is_carried = size_of::<Rts>() + len <= limits.eager_bytes
+                && !is_congested
+                && !self.transports.prefers_lending(send.peer, &send.data);
+            return if is_carried { Protocol::Synchronous } else { Protocol::Rendezvous };
+        }
         let is_watched = !matches!(owner, Owner::Detached | Owner::Abandoned);
         match owner {
             // An empty message needs no buffer on any MPI, and programs pass tokens that way.
@@ -205,6 +213,7 @@ impl PointToPoint {
                 self.state.complete(id);
                 None
             }
+            Protocol::Synchronous => self.send_rts_with_data(id),
             Protocol::RendezvousFromCopy => {
                 // With no memory for a copy, the send simply waits for its receive.
                 let id = Packed::new(data).map_or(id, |copy| self.state.continue_from_copy(id, copy));
@@ -212,6 +221,28 @@ impl PointToPoint {
             }
             Protocol::Rendezvous | Protocol::Throttled | Protocol::Lent => self.send_rts(id, protocol),
         }
+    }
+
+    /// If the transport is full, the send chooses its protocol again later, since the limits may change meanwhile.
+    fn send_rts_with_data(&mut self, id: RequestId) -> Option<Queued> {
+        let key = self.state.rendezvous.insert(Rendezvous {
+            request: id,
+            offer: None,
+            is_throttled: false,
+            lent_since: None,
+        });
+        let send = self.state.requests[id.0].as_send();
+        let payload = send
+            .data
+            .to_vec_after(Rts { send: key.data().as_ffi(), bytes: send.data.len() as u64 }.as_bytes());
+        if self.transports.try_send_bytes(send.peer, FrameKind::Rts, send.envelope, &payload) == Post::Retry {
+            self.state.rendezvous.remove(key);
+            return Some(Queued::Send(id));
+        }
+        send.stage = Stage::Rendezvous(key);
+        self.state.flow.note_send_began(false);
+        self.transports.begin_wait(send.peer, Urgency::Low);
+        None
     }
 
     /// Returns the frame if the transport is full.

@@ -229,6 +229,23 @@ impl WindowMemory {
         Self { parts, attached: None, _owned: Box::new(owner) }
     }
 
+    /// Keeps the locks of shared parts, but moves each part to its base, or leaves it out.
+    ///
+    /// # Safety
+    /// As for [`Self::private`], for each part.
+    pub unsafe fn with_bases(self, bases: Vec<Option<*mut u8>>, owner: impl Send + 'static) -> Self {
+        let moved = |((rank, part), base): ((_, MappedPart), Option<_>)| {
+            Some((rank, MappedPart { base: base?, ..part }))
+        };
+        let parts = self.parts.into_iter().zip(bases).filter_map(moved).collect();
+        Self { parts, attached: None, _owned: Box::new((self._owned, owner)) }
+    }
+
+    /// For memory that no other process has mapped.
+    pub fn own_base(&self) -> *mut u8 {
+        self.parts[0].1.base
+    }
+
     pub(super) fn mapped(&self, me: i32) -> impl Iterator<Item = (i32, MappedPart)> {
         self.parts.iter().map(move |&(rank, mapped)| (rank.unwrap_or(me), mapped))
     }

@@ -176,7 +176,15 @@ impl Rma<'_> {
         if displacement < 0 && !dynamic {
             return Err(error!(Disp, "target_disp is {displacement}, which is negative"));
         }
+        let (mapped, is_passive) = (target.mapped, target.is_passive(epoch));
         if measured.is_empty() {
+            // SAFETY: it is never read.
+            let is_on_host = |part: &MappedPart| {
+                unsafe { UserBuf::from_raw(part.base(), shape.bytes) }.located().gpu().is_none()
+            };
+            if let Some(part) = mapped.filter(|part| !dynamic && is_on_host(part)) {
+                window.accessible.insert(rank, part, shape, is_passive);
+            }
             return Ok(Some(Started::Request(RequestId::COMPLETED)));
         }
         let start = measured.contiguous().map(|start| start.addr() as isize);
@@ -185,7 +193,6 @@ impl Rma<'_> {
             bytes: measured.len(),
             datatype: start.is_none().then_some(datatype),
         };
-        let (mapped, is_passive) = (target.mapped, target.is_passive(epoch));
         // Only its owner knows what a dynamic window holds.
         let inside = if dynamic {
             mapped.is_none() || window.memory.holds(extent, 0)
@@ -272,10 +279,13 @@ impl Rma<'_> {
                 Some(self.open(id, rank, request))
             }
         };
-        let mut frame = head.as_bytes().to_vec();
-        if is_sliced {
-            frame.extend(Slice { offset, len: end - offset }.as_bytes());
-        }
+        let is_inline = opcode != Opcode::PutOffered && data.len() <= SMALL_BYTES;
+        let carried = if is_inline { &data } else { &UserBuf::EMPTY };
+        let mut frame = match is_sliced {
+            true => carried
+                .to_vec_after(&[head.as_bytes(), Slice { offset, len: end - offset }.as_bytes()].concat()),
+            false => carried.to_vec_after(head.as_bytes()),
+        };
         match pending {
             Some(pending) if opcode == Opcode::PutOffered => {
                 frame.extend(
@@ -283,16 +293,13 @@ impl Rma<'_> {
                 );
                 self.post(id, rank, opcode, Payload::Bytes(frame), None);
             }
-            _ if data.len() > SMALL_BYTES => {
+            _ if !is_inline => {
                 self.post(id, rank, opcode, Payload::Bytes(frame), None);
                 self.post_in_pieces(id, rank, &data, update.map_or(1, |update| update.unit), pending);
             }
             _ => {
-                let start = frame.len();
-                frame.resize(start + data.len(), 0);
-                data.read_at(0, &mut frame[start..]);
                 if let Action::CompareAndSwap { expected, .. } = action {
-                    frame.extend(expected.to_vec());
+                    frame = expected.to_vec_after(&frame);
                 }
                 self.post(id, rank, opcode, Payload::Bytes(frame), pending);
             }

@@ -16,6 +16,7 @@ mod wait;
 mod worker;
 
 use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -238,6 +239,13 @@ impl Drop for Guard {
 #[inline(always)]
 pub fn rank_and_size(comm: CommId) -> Option<(usize, usize)> {
     RANKS.get(comm)
+}
+
+/// Memory that the host's other ranks can map, for [`hawser_sys::shared_heap::free`]. `None` if ordinary memory must do.
+pub fn allocate_shared(bytes: usize, alignment: usize) -> Option<NonNull<u8>> {
+    (bytes > 0 && alignment <= rustix::param::page_size() && !is_forked_child()).then_some(())?;
+    let arena = lock().ok()?.transports().arena()?.clone();
+    arena.allocate(bytes)
 }
 
 /// For a call that programs repeat while they wait for another rank. It may be waiting for a throttled sender.

@@ -127,6 +127,8 @@ pub(super) fn join_job() -> std::result::Result<State, Failure> {
             segment: segment.clone(),
             peers: neighbours.iter().copied().map(Peer).collect(),
             single_copy: settings.single_copy,
+            // In a job that outlives this rank, a late sender could write to whichever process has its number by then.
+            invites_writes: !settings.tolerates_faults && !hawser_sys::sanitizer::is_under_valgrind(),
             is_oversubscribed,
             clock: Box::new(super::wait::clock),
         })

@@ -1,7 +1,6 @@
 //! Waiting: poll, then yield between polls, then sleep.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::hint::spin_loop;
 use std::os::fd::BorrowedFd;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -88,7 +87,9 @@ impl Waiter for Guard {
             // Polling a device is pause enough, and in a virtual machine each pause can cost an exit.
             self.0.unlocked(|| ());
         } else {
-            self.0.unlocked(spin_loop);
+            let linger = if self.0.is_biased() { Linger::BETWEEN_POLLS } else { Linger::NO };
+            self.transports().await_any_frame(linger);
+            self.0.unlocked(|| ());
         }
     }
 

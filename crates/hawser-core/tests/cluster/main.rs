@@ -95,6 +95,7 @@ impl Cluster {
                         segment: Arc::new(segment),
                         peers: peers.clone(),
                         single_copy: seed % 4 != 3,
+                        invites_writes: seed % 3 != 2,
                         is_oversubscribed: seed % 7 == 6,
                         clock: jittery_clock(&sim, seed + u64::from(me.0)),
                     })

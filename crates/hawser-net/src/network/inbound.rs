@@ -236,7 +236,7 @@ impl State {
 
     fn chunk_begins(&mut self, peer: Peer, header: Header, chunk: Chunk) -> Option<()> {
         let pull = self.transfers.pulls.get(&(peer, chunk.offer))?;
-        let left = pull.received..pull.received + header.bulk as usize;
+        let left = pull.received..pull.received + header.lengths.bulk();
         if chunk.start != left.start as u64 || left.end > pull.bytes || pull.granted {
             return None;
         }

@@ -78,7 +78,7 @@ mod tests {
     use std::sync::atomic::{AtomicU64, Ordering};
     use std::sync::{Arc, Mutex};
 
-    use hawser_proto::frame::{Header, Kind, Seq, Sums};
+    use hawser_proto::frame::{Header, Kind, Lengths, Seq, Sums};
     use hawser_proto::{Error, Peer};
     use zerocopy::IntoBytes;
 
@@ -153,8 +153,7 @@ mod tests {
         let ack = Header {
             kind: Kind::Ack,
             ack_now: false,
-            inline: 0,
-            bulk: 0,
+            lengths: Lengths::new(0, 0),
             seq: Seq(0),
             ack: Seq(1),
             sums: Sums::NONE,

@@ -2,7 +2,7 @@
 //!
 //! | way | frames | who copies |
 //! |---|---|---|
-//! | single copy | `Fin` | The receiver, through the kernel, from the address in the offer. |
+//! | [direct](super::direct) | `Invitation`, `Written`, `Fin` | Either or both, from one buffer straight to the other. |
 //! | pipelined | `Cts`, then `Data` | Both at once, through the ring or the inbox. |
 //! | GPU IPC | `Cts` with a handle, then `Copied` | The sender, from GPU to GPU. One that cannot sends `Data`. |
 //!
@@ -10,14 +10,16 @@
 //! finds nothing, and touches no buffer.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use hawser_data::{Pipeline, SLICE_BYTES, UserBuf};
+use hawser_data::{Pipeline, UserBuf};
 use hawser_proto::envelope::{Envelope, FrameKind, parse};
 use hawser_sys::gpu::{Export, Imports};
 use slotmap::{Key, KeyData, SlotMap, new_key_type};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::cma::Reader;
+use super::direct::{Direct, Invitation, Written};
+use super::peer_memory::{PeerMemory, Whereabouts};
 use super::policy::{Method, Transfer, Trial};
 use super::{Frame, Segment, SharedMemory};
 use crate::transport::{FusedReduce, Handler, Offer, OfferKind, Post, Urgency};
@@ -33,8 +35,8 @@ const FRAME_ALIGNMENT: usize = 4096;
 const MIN_IPC_BYTES: usize = 4096;
 
 new_key_type! {
-    struct OfferKey;
-    struct PullKey;
+    pub(super) struct OfferKey;
+    pub(super) struct PullKey;
 }
 
 /// The payload of `Cts`, `Fin` and `Copied`.
@@ -47,23 +49,25 @@ struct Handshake {
     bytes: u64,
 }
 
-struct Offered {
-    to: usize,
-    data: UserBuf,
+pub(super) struct Offered {
+    pub to: usize,
+    pub data: UserBuf,
     token: u64,
     awaits_fin: bool,
     is_pulled: bool,
 }
 
-struct Pull {
-    from: usize,
-    offer: Offer,
-    into: UserBuf,
-    received: usize,
+pub(super) struct Pull {
+    pub from: usize,
+    pub offer: Offer,
+    pub into: UserBuf,
+    /// All before this is in place.
+    pub received: usize,
     token: u64,
-    reduce: Option<Box<FusedReduce>>,
+    pub reduce: Option<Box<FusedReduce>>,
     pipeline: Pipeline,
     trial: Option<Trial>,
+    pub direct: Direct,
 }
 
 /// An offer on its way through a ring.
@@ -85,12 +89,13 @@ struct Outgoing {
 enum Reaction {
     Send(Handshake, Option<Box<Export>>),
     EndOffer(OfferKey),
+    Count(Written),
     EndPull { pull: PullKey, wants_fin: bool },
 }
 
 pub(super) struct Bulk {
-    offers: SlotMap<OfferKey, Offered>,
-    pulls: SlotMap<PullKey, Pull>,
+    pub offers: SlotMap<OfferKey, Offered>,
+    pub pulls: SlotMap<PullKey, Pull>,
     /// The offers and pulls that are open with each rank.
     open: Box<[u32]>,
     deferred: VecDeque<Reaction>,
@@ -98,18 +103,21 @@ pub(super) struct Bulk {
     outgoing: Vec<Outgoing>,
     /// The ranks that have something there.
     sending_to: Vec<usize>,
-    /// The single copies that have slices left.
-    reads: VecDeque<PullKey>,
-    /// Any of those three queues may have something in it.
-    has_work: bool,
-    reader: Option<Reader>,
+    /// The pulls that this rank has more to read of. Only the first has begun.
+    pub reads: VecDeque<PullKey>,
+    pub invitations: VecDeque<Invitation>,
+    /// Any of those queues may have something in it.
+    pub has_work: bool,
+    /// `None` if ranks may not reach into each other's buffers.
+    pub memory: Option<PeerMemory>,
+    pub invites_writes: bool,
     imports: Imports,
     bytes_read_by_peers: u64,
     bytes_copied_on_gpu: u64,
 }
 
 impl Bulk {
-    pub fn new(segment: &Segment, single_copy: bool) -> Self {
+    pub fn new(segment: &Arc<Segment>, single_copy: bool, invites_writes: bool) -> Self {
         Self {
             offers: SlotMap::default(),
             pulls: SlotMap::default(),
@@ -119,7 +127,9 @@ impl Bulk {
             sending_to: Vec::new(),
             reads: VecDeque::new(),
             has_work: false,
-            reader: single_copy.then(|| Reader::new(segment)),
+            invitations: VecDeque::new(),
+            memory: single_copy.then(|| PeerMemory::new(segment.clone())),
+            invites_writes,
             imports: Imports::default(),
             bytes_read_by_peers: 0,
             bytes_copied_on_gpu: 0,
@@ -134,6 +144,10 @@ impl Bulk {
     #[inline(always)]
     pub fn has_work(&self) -> bool {
         self.has_work
+    }
+
+    fn is_copying(&self) -> bool {
+        !self.reads.is_empty() || !self.invitations.is_empty()
     }
 
     /// Those that peers have read from this rank, and those that it has copied from GPU to GPU.
@@ -170,6 +184,15 @@ impl Bulk {
                 let pull = KeyData::from_ffi(parse::<Handshake>(payload).0.pull).into();
                 Reaction::EndPull { pull, wants_fin: false }
             }
+            FrameKind::Invitation => {
+                let invitation = parse::<Invitation>(payload).0;
+                if let Some(offered) = self.offers.get_mut(invitation.offer_key()) {
+                    (offered.is_pulled, self.has_work) = (true, true);
+                    self.invitations.push_back(invitation);
+                }
+                return false;
+            }
+            FrameKind::Written => Reaction::Count(parse(payload).0),
             FrameKind::Reading => return true,
             other => unreachable!("{other:?} is for the engine"),
         };
@@ -206,7 +229,7 @@ impl Handshake {
 
 impl Pull {
     /// Takes the next piece, and returns whether it was the last.
-    fn write(&mut self, piece: &[u8]) -> bool {
+    pub fn write(&mut self, piece: &[u8]) -> bool {
         match &self.reduce {
             Some(reduce) => reduce.apply(self.received, piece, &self.into),
             None => self.pipeline.write(&self.into, self.received, piece),
@@ -219,15 +242,19 @@ impl Pull {
 /// The offering side.
 impl SharedMemory {
     pub(crate) fn offer(&mut self, to: usize, data: UserBuf, kind: OfferKind, token: u64) -> Offer {
-        let start = data.contiguous().filter(|_| kind != OfferKind::Movable);
+        let place = if kind == OfferKind::Movable { Whereabouts::HIDDEN } else { self.whereabouts(&data) };
         let offered = Offered { to, data, token, awaits_fin: kind == OfferKind::Confirmed, is_pulled: false };
         self.open_transfer(to);
         let id = self.bulk.offers.insert(offered).data().as_ffi();
-        Offer { id, address: start.map_or(0, |start| start.expose_provenance() as u64) }
+        Offer { id, place }
+    }
+
+    pub(super) fn whereabouts(&self, buffer: &UserBuf) -> Whereabouts {
+        self.bulk.memory.as_ref().map_or(Whereabouts::HIDDEN, |memory| memory.whereabouts(buffer))
     }
 
     pub(crate) fn replace_offered_data(&mut self, offer: Offer, copy: UserBuf) -> bool {
-        assert_eq!(offer.address, 0, "only a movable offer hides its address");
+        assert_eq!(offer.place, Whereabouts::HIDDEN, "only a movable offer hides its address");
         let offered = self.bulk.offers.get_mut(KeyData::from_ffi(offer.id).into());
         offered.filter(|offered| !offered.is_pulled).map(|offered| offered.data = copy).is_some()
     }
@@ -259,11 +286,14 @@ impl SharedMemory {
     /// Does what arriving frames have asked for, and one slice of each kind of copy.
     #[inline(never)]
     pub(super) fn advance_bulk(&mut self, handler: &mut impl Handler) -> bool {
-        let mut any = !self.bulk.deferred.is_empty() || !self.bulk.reads.is_empty();
+        let mut any = !self.bulk.deferred.is_empty() || self.bulk.is_copying();
         while let Some(deferred) = self.bulk.deferred.pop_front() {
             match deferred {
                 Reaction::Send(handshake, target) => self.start_sending(handshake, target, handler),
                 Reaction::EndOffer(offer) => self.end_offer(offer, handler),
+                Reaction::Count(written) => {
+                    self.count_written(written).into_iter().for_each(|token| handler.pull_done(token))
+                }
                 Reaction::EndPull { pull, wants_fin } => {
                     let fin = wants_fin.then_some(0);
                     self.end_pull(pull, Method::Pipelined, fin)
@@ -272,9 +302,9 @@ impl SharedMemory {
                 }
             }
         }
-        if let Some(pull) = self.bulk.reads.pop_front() {
-            self.read_slice(pull).into_iter().for_each(|token| handler.pull_done(token));
-        }
+        // A neighbour waits for the write, and only this rank for the read.
+        self.write_chunk();
+        self.read_chunk().into_iter().for_each(|token| handler.pull_done(token));
         let mut index = 0;
         while let Some(&to) = self.bulk.sending_to.get(index) {
             any |= self.send_queued(to, handler);
@@ -286,7 +316,7 @@ impl SharedMemory {
                 self.bulk.sending_to.swap_remove(index);
             }
         }
-        self.bulk.has_work = !self.bulk.sending_to.is_empty() || !self.bulk.reads.is_empty();
+        self.bulk.has_work = !self.bulk.sending_to.is_empty() || self.bulk.is_copying();
         any
     }
 
@@ -318,7 +348,7 @@ impl SharedMemory {
     }
 
     /// Control frames need no order among themselves, nor with messages.
-    fn send_control(&mut self, to: usize, kind: FrameKind, payload: &[u8]) {
+    pub(super) fn send_control(&mut self, to: usize, kind: FrameKind, payload: &[u8]) {
         if !self.try_send_control(to, kind, payload) {
             let queue = &mut self.bulk.outgoing(to).control;
             queue.push_back((kind, payload.into()));
@@ -405,35 +435,57 @@ impl SharedMemory {
             return true;
         }
         assert!(reduce.as_ref().is_none_or(|reduce| FRAME_ALIGNMENT.is_multiple_of(reduce.kernel.unit())));
+        let is_plain = into.contiguous().is_some() && reduce.is_none();
+        let target =
+            if is_plain && self.bulk.invites_writes { self.whereabouts(&into) } else { Whereabouts::HIDDEN };
+        let memory = self.bulk.memory.as_mut();
         let transfer = Transfer {
             from,
             bytes,
-            is_readable: offer.address != 0 && into.contiguous().is_some() && reduce.is_none(),
+            is_readable: is_plain
+                && memory.is_some()
+                && offer.place != Whereabouts::HIDDEN
+                && offer.place.arena_offset().is_none(),
+            is_source_mapped: memory.and_then(|memory| memory.mapped(from, offer.place, bytes)).is_some(),
+            is_target_mapped: target.arena_offset().is_some(),
             is_alone: self.bulk.open[from] == 0,
             is_exchange: self.bulk.has_offers(),
         };
         let (method, trial) =
             self.policy.choose(transfer, || self.segment.presence(from).is_beating(), &self.clock);
         self.open_transfer(from);
-        let pull =
-            Pull { from, offer, into, received: 0, token, reduce, pipeline: Pipeline::default(), trial };
+        let direct = Direct::new(if self.policy.wants_help(transfer) || method == Method::Written {
+            target
+        } else {
+            Whereabouts::HIDDEN
+        });
+        let pull = Pull {
+            from,
+            offer,
+            into,
+            received: 0,
+            token,
+            reduce,
+            pipeline: Pipeline::default(),
+            trial,
+            direct,
+        };
         let key = self.bulk.pulls.insert(pull);
-        if method == Method::Pipelined {
-            self.send_cts(key);
-            return false;
+        match method {
+            Method::Pipelined => self.send_cts(key),
+            Method::Written => self.leave_to_sender(key),
+            Method::Read => return self.start_reading(key),
         }
-        if bytes > SLICE_BYTES {
-            // Shows the sender that the rest needs our polls, in case the program now leaves to compute.
-            self.send_control(from, FrameKind::Reading, &[]);
-        }
-        self.read_slice(key).is_some()
+        false
     }
 
-    fn send_cts(&mut self, key: PullKey) {
+    pub(super) fn send_cts(&mut self, key: PullKey) {
         let Pull { from, offer, ref into, .. } = self.bulk.pulls[key];
         let handshake = Handshake { offer: offer.id, pull: key.data().as_ffi(), bytes: into.len() as u64 };
         // Data in GPU memory is offered without an address.
-        let on_gpu = into.contiguous_on_gpu().filter(|_| offer.address == 0 && into.len() >= MIN_IPC_BYTES);
+        let on_gpu = into
+            .contiguous_on_gpu()
+            .filter(|_| offer.place == Whereabouts::HIDDEN && into.len() >= MIN_IPC_BYTES);
         match on_gpu.and_then(|(gpu, start)| gpu.export(start.addr(), into.len())) {
             Some(handle) => {
                 self.send_control(from, FrameKind::Cts, &[handshake.as_bytes(), handle.as_bytes()].concat())
@@ -442,31 +494,8 @@ impl SharedMemory {
         }
     }
 
-    /// Returns the pull's token if this slice has ended it.
-    fn read_slice(&mut self, key: PullKey) -> Option<u64> {
-        let Pull { from, offer, ref into, ref mut received, .. } = *self.bulk.pulls.get_mut(key)?;
-        let (slice, began) = (into.part(*received, SLICE_BYTES.min(into.len() - *received)), (self.clock)());
-        let address = offer.address + *received as u64;
-        if !self.bulk.reader.as_mut().is_some_and(|reader| reader.read(&self.segment, from, address, &slice))
-        {
-            *received = 0;
-            self.policy.rule_out_single_copy(from);
-            self.send_cts(key);
-            return None;
-        }
-        self.policy.note_read(from, slice.len(), (self.clock)() - began);
-        *received += slice.len();
-        if *received < into.len() {
-            self.bulk.reads.push_front(key);
-            self.bulk.has_work = true;
-            return None;
-        }
-        let bytes = *received as u64;
-        self.end_pull(key, Method::SingleCopy, Some(bytes))
-    }
-
     /// `fin` is the count of bytes for a `Fin`, if the sender waits for one. Returns the pull's token.
-    fn end_pull(&mut self, key: PullKey, method: Method, fin: Option<u64>) -> Option<u64> {
+    pub(super) fn end_pull(&mut self, key: PullKey, method: Method, fin: Option<u64>) -> Option<u64> {
         let Pull { from, offer, into, token, pipeline, trial, .. } = self.bulk.pulls.remove(key)?;
         pipeline.finish_writing(&into);
         if let Some(bytes) = fin {

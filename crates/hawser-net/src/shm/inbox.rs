@@ -189,10 +189,15 @@ impl Inbox {
         unsafe { &*header(&self.segment, self.segment.me(), cell) }
     }
 
+    #[inline]
+    pub fn has_arrivals(&self) -> bool {
+        self.head().newest.load(Ordering::Relaxed) != 0
+    }
+
     /// Sorts what has arrived into the lists.
     #[inline]
     pub fn collect(&mut self) {
-        if self.head().newest.load(Ordering::Relaxed) != 0 {
+        if self.has_arrivals() {
             // Acquire pairs with the release of each push, since all later ones continue its release sequence.
             self.sort(self.head().newest.swap(0, Ordering::Acquire) as Cell);
         }

@@ -9,13 +9,15 @@
 //! | `senders`, `receivers` | Which of the two a pair uses, and order when that changes |
 //! | `slots` | One payload for several receivers |
 //! | `bulk`, `policy` | Offers and pulls, and how to copy |
+//! | `direct`, `peer_memory` | Copies straight between two ranks' buffers |
 //! | `wakeup` | Rings the [`Doorbell`] of a rank that is needed while it computes |
 
 mod bulk;
-mod cma;
+mod direct;
 mod doorbell;
 mod handout;
 mod inbox;
+mod peer_memory;
 mod policy;
 mod presence;
 mod rank_set;
@@ -34,11 +36,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use hawser_data::UserBuf;
 use hawser_proto::Peer;
 use hawser_proto::envelope::{Envelope, FrameKind};
+use hawser_sys::shared_heap::Arena;
+use hawser_sys::shared_memory::Mapping;
 use zerocopy::IntoBytes;
 
 use self::bulk::Bulk;
 pub use self::doorbell::Doorbell;
 pub use self::handout::{SegmentKey, SegmentServer};
+pub(crate) use self::peer_memory::Whereabouts;
 use self::policy::CopyPolicy;
 use self::presence::CachePadded;
 pub use self::presence::Presence;
@@ -60,8 +65,10 @@ pub struct SharedMemoryConfig {
     pub segment: Arc<Segment>,
     /// The peer that each rank of the host is.
     pub peers: Vec<Peer>,
-    /// Whether the kernel may be asked to read a peer's memory.
+    /// Whether ranks may reach into each other's buffers.
     pub single_copy: bool,
+    /// Whether senders may write into this rank's.
+    pub invites_writes: bool,
     /// The host has more ranks than CPUs.
     pub is_oversubscribed: bool,
     pub clock: Clock,
@@ -87,7 +94,8 @@ pub struct SharedMemory {
 impl SharedMemory {
     /// Panics if called twice for one segment: a ring has one reader and one writer.
     pub fn new(config: SharedMemoryConfig) -> Self {
-        let SharedMemoryConfig { segment, peers, single_copy, is_oversubscribed, clock } = config;
+        let SharedMemoryConfig { segment, peers, single_copy, invites_writes, is_oversubscribed, clock } =
+            config;
         let ranks = segment.ranks();
         assert_eq!(peers.len(), ranks);
         segment.claim();
@@ -100,7 +108,7 @@ impl SharedMemory {
             receivers,
             slots,
             bytes_shared: 0,
-            bulk: Bulk::new(&segment, single_copy),
+            bulk: Bulk::new(&segment, single_copy, invites_writes),
             peers: peers.into(),
             policy: CopyPolicy::new(ranks, is_oversubscribed),
             wakeups: Wakeups::new(ranks),
@@ -116,6 +124,15 @@ impl SharedMemory {
 
     pub(crate) fn domain_of(&self, rank: usize) -> [u32; 2] {
         self.segment.presence(rank).domain()
+    }
+
+    /// That from which this rank takes memory that the others can map.
+    pub(crate) fn arena(&self) -> Option<&Arc<Arena>> {
+        self.segment.arena().filter(|_| self.bulk.memory.is_some())
+    }
+
+    pub(crate) fn map_arena(&self, owner: usize, offset: u64, len: usize) -> Option<Mapping> {
+        self.segment.map_arena(owner, offset, len)
     }
 
     pub(crate) fn frame_bytes(&self) -> usize {
@@ -228,7 +245,7 @@ impl SharedMemory {
         Ok(taken)
     }
 
-    /// The next frame if it is an eager message, wherever that lies, and the ticket if it is in a shared slot.
+    /// The next frame if it is a message, wherever that lies, and the ticket if it is in a shared slot.
     #[inline(never)]
     fn await_message(&mut self, from: usize, checks: u32) -> Result<(Frame<'_>, Option<Ticket>), Miss> {
         let frame = self.receivers.await_next(from, checks).ok_or(Miss::Empty)?;
@@ -237,7 +254,7 @@ impl SharedMemory {
             let (frame, ticket) = unsafe { self.slots.read(from, &frame) };
             return Ok((frame, Some(ticket)));
         }
-        if frame.kind == FrameKind::Eager as u8 { Ok((frame, None)) } else { Err(Miss::NeedsPoll) }
+        if FrameKind::from_byte(frame.kind).is_message() { Ok((frame, None)) } else { Err(Miss::NeedsPoll) }
     }
 
     #[inline(never)]
@@ -297,6 +314,11 @@ impl SharedMemory {
     pub(crate) fn wake_silent_peers(&mut self) {
         let frames = |rank| self.senders.frames_sent(rank).wrapping_add(self.receivers.frames_received(rank));
         self.wakeups.check(&self.segment, frames, (self.clock)());
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_any_frame(&mut self) -> bool {
+        self.receivers.has_any_frame()
     }
 
     pub(crate) fn has_frame_from(&mut self, rank: usize) -> bool {

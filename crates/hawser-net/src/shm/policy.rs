@@ -3,8 +3,8 @@
 //! There are two choices, and either side of each can win by a factor of two, depending on the processor, the
 //! hypervisor and the program. So each is made by [`Timings`], which tries the loser now and then.
 //!
-//! - **Single copy or pipelined.** The kernel copies once, and finds in the cache whatever the sender has not
-//!   rewritten, but pins every page. The ring takes two copies, but puts two cores to work.
+//! - **Read or pipelined.** The kernel copies once, and finds in the cache whatever the sender has not rewritten, but
+//!   pins every page. The ring takes two copies. Memory that the other rank can map needs neither, and is not timed.
 //! - **Into the ring through the cache or past it.** Between cores that share a cache, ordinary stores win. Between
 //!   dies or sockets each line must first be taken back from the reader, and non-temporal stores win.
 
@@ -18,10 +18,10 @@ use crate::transport::Clock;
 
 /// Shorter payloads are bound by latency, and too short to time.
 const MIN_TIMED_BYTES: usize = 4096;
-/// Below this a system call costs too much, and above it two cores win.
-const SINGLE_COPY_BYTES: RangeInclusive<usize> = 16 << 10..=16 << 20;
-/// A longer transfer does not stay in a core's cache, so the pipeline wins if the sender is there.
-const MAX_CACHED_BYTES: usize = 512 << 10;
+/// Below this a system call costs too much. Above it, a chunk of a copy that both ends share would exceed a slice.
+const READ_BYTES: RangeInclusive<usize> = 16 << 10..=1000 << 20;
+/// Below this, the sender's help saves less than asking for it costs.
+const MIN_HELPED_BYTES: usize = 32 << 10;
 /// Above this, finding out whether the sender is there costs under 2 % of the transfer.
 const CHECKS_SENDER_ABOVE_BYTES: usize = 64 << 10;
 /// What the ring costs a core in an exchange, in copies into it. The copy out waits for the other core's lines.
@@ -61,6 +61,10 @@ impl Timings {
     /// Whether the next turn goes the alternative way.
     fn next(&mut self, schedule: &Schedule) -> bool {
         self.turn = (self.turn + 1) % schedule.cycle;
+        self.current(schedule)
+    }
+
+    fn current(&self, schedule: &Schedule) -> bool {
         self.prefers_alternative(schedule) != schedule.trials.contains(&self.turn)
     }
 
@@ -74,7 +78,10 @@ impl Timings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
     Pipelined,
-    SingleCopy,
+    /// By the receiver, perhaps with help.
+    Read,
+    /// By the sender alone.
+    Written,
 }
 
 /// A pull that is about to start.
@@ -82,8 +89,11 @@ pub(super) enum Method {
 pub(super) struct Transfer {
     pub from: usize,
     pub bytes: usize,
-    /// Both buffers are in one piece of host memory, and nothing is reduced on the way.
+    /// The kernel could copy it: both buffers are in one piece of host memory, and nothing is reduced on the way.
     pub is_readable: bool,
+    pub is_source_mapped: bool,
+    /// The sender can map the receiver's buffer, and may write to it.
+    pub is_target_mapped: bool,
     /// No other transfer is open with that rank.
     pub is_alone: bool,
     /// This rank has data of its own on offer.
@@ -102,6 +112,7 @@ struct PeerTimings {
     fill: Timings,
     exchange: Timings,
     is_unreadable: bool,
+    is_unable_to_write: bool,
 }
 
 pub(super) struct CopyPolicy {
@@ -122,28 +133,37 @@ impl CopyPolicy {
     /// Hand a trial to [`Self::finish`] when its transfer ends.
     pub fn choose(
         &mut self,
-        Transfer { from, bytes, is_readable, is_alone, is_exchange }: Transfer,
+        Transfer { from, bytes, is_readable, is_source_mapped, is_target_mapped, is_alone, is_exchange }: Transfer,
         is_sender_polling: impl FnOnce() -> bool,
         clock: &Clock,
     ) -> (Method, Option<Trial>) {
-        if !is_readable || !SINGLE_COPY_BYTES.contains(&bytes) || self.peers[from].is_unreadable {
+        let PeerTimings { is_unreadable, is_unable_to_write, .. } = self.peers[from];
+        let is_readable = is_readable && READ_BYTES.contains(&bytes) && !is_unreadable;
+        // Any other way needs the sender's core.
+        if is_source_mapped || is_readable && self.is_oversubscribed {
+            return (Method::Read, None);
+        }
+        if is_target_mapped && !is_unable_to_write && (is_exchange || !is_readable) {
+            return (Method::Written, None);
+        }
+        if !is_readable {
             return (Method::Pipelined, None);
         }
-        // The pipeline needs the sender's core.
-        if self.is_oversubscribed {
-            return (Method::SingleCopy, None);
-        }
-        let trial = (is_alone && !is_exchange && bytes <= MAX_CACHED_BYTES).then(|| Trial {
-            from,
-            bytes,
-            began: clock(),
-        });
+        let trial = (is_alone && !is_exchange).then(|| Trial { from, bytes, began: clock() });
         let is_cheaper = match trial {
             Some(_) => self.alone(from, bytes).next(&ALONE),
-            None => is_exchange && self.next_in_exchange(from),
+            None if is_exchange => self.next_in_exchange(from),
+            // The rest of a stream follows its first, and so leaves the time of that alone.
+            None => self.alone(from, bytes).current(&ALONE),
         };
         let reads = is_cheaper || is_alone && bytes > CHECKS_SENDER_ABOVE_BYTES && !is_sender_polling();
-        (if reads { Method::SingleCopy } else { Method::Pipelined }, trial)
+        (if reads { Method::Read } else { Method::Pipelined }, trial)
+    }
+
+    /// Whether the sender of a transfer that is read should write part of it. In an exchange it has its own to read.
+    pub fn wants_help(&self, Transfer { from, bytes, is_exchange, .. }: Transfer) -> bool {
+        (MIN_HELPED_BYTES..=*READ_BYTES.end()).contains(&bytes)
+            && !(is_exchange || self.is_oversubscribed || self.peers[from].is_unable_to_write)
     }
 
     fn alone(&mut self, from: usize, bytes: usize) -> &mut Timings {
@@ -164,14 +184,18 @@ impl CopyPolicy {
     }
 
     pub fn finish(&mut self, Trial { from, bytes, began }: Trial, method: Method, clock: &Clock) {
-        self.alone(from, bytes).learn(&ALONE, method == Method::SingleCopy, bytes, clock() - began);
+        self.alone(from, bytes).learn(&ALONE, method == Method::Read, bytes, clock() - began);
     }
 
     pub fn note_read(&mut self, from: usize, bytes: usize, time: Duration) {
         self.peers[from].exchange.learn(&EXCHANGE, true, bytes, time);
     }
 
-    pub fn rule_out_single_copy(&mut self, from: usize) {
+    pub fn rule_out_writing(&mut self, from: usize) {
+        self.peers[from].is_unable_to_write = true;
+    }
+
+    pub fn rule_out_reading(&mut self, from: usize) {
         self.peers[from].is_unreadable = true;
     }
 
@@ -215,8 +239,15 @@ mod tests {
     use super::*;
 
     const BYTES: usize = 50_000;
-    const LONE: Transfer =
-        Transfer { from: 1, bytes: BYTES, is_readable: true, is_alone: true, is_exchange: false };
+    const LONE: Transfer = Transfer {
+        from: 1,
+        bytes: BYTES,
+        is_readable: true,
+        is_source_mapped: false,
+        is_target_mapped: false,
+        is_alone: true,
+        is_exchange: false,
+    };
 
     struct Host {
         policy: CopyPolicy,
@@ -237,7 +268,7 @@ mod tests {
             let mut is_warm = false;
             let take = |_: &u32| {
                 let (method, trial) = self.policy.choose(LONE, || true, &self.clock);
-                let reads = method == Method::SingleCopy;
+                let reads = method == Method::Read;
                 self.nanos.fetch_add(
                     if reads { read_nanos << u8::from(!is_warm) } else { pipelined_nanos },
                     Relaxed,
@@ -273,7 +304,7 @@ mod tests {
             policy.note_read(1, BYTES, Duration::from_nanos(read_nanos));
             policy.peers[0].fill.learn(&FILL, false, BYTES, Duration::from_nanos(fill_nanos));
             let mut next = || policy.choose(Transfer { is_exchange: true, ..LONE }, || true, &clock).0;
-            (0..EXCHANGE.cycle).filter(|_| next() == Method::SingleCopy).count() as u32
+            (0..EXCHANGE.cycle).filter(|_| next() == Method::Read).count() as u32
         };
         assert_eq!(
             [reads_at(5500, 2500), reads_at(10_000, 2500), reads_at(5500, 1500)],
@@ -286,7 +317,7 @@ mod tests {
         let Host { mut policy, clock, .. } = Host::new();
         let mut method =
             |is_polling| policy.choose(Transfer { bytes: 1 << 20, ..LONE }, || is_polling, &clock).0;
-        assert_eq!([method(true), method(false)], [Method::Pipelined, Method::SingleCopy]);
+        assert_eq!([method(true), method(false)], [Method::Pipelined, Method::Read]);
     }
 
     #[test]

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use rustix::thread::futex;
 
-use super::cma::Proof;
+use super::direct::Claims;
 use super::doorbell::NAME_BYTES;
 use super::inbox::InboxHead;
+use super::peer_memory::Proof;
 use super::rank_set::RankSet;
 
 /// A few microseconds' worth.
@@ -41,6 +42,8 @@ pub struct Presence {
     pub(super) polled_rings: AtomicU32,
     /// Counts the polls in which the rank has had a send waiting for its receiver.
     beats: CachePadded<AtomicU32>,
+    /// Of the direct copy that the rank is reading.
+    pub(super) claims: CachePadded<Claims>,
     /// The ranks whose frames for this one wait for room, so that it can wake them if they stay away.
     pub(super) backlogged: CachePadded<RankSet>,
     pub(super) inbox: InboxHead,

@@ -61,6 +61,12 @@ impl Receivers {
         self.rings[from].as_ref()?.front()
     }
 
+    #[inline(always)]
+    pub fn has_any_frame(&mut self) -> bool {
+        self.polled.iter().any(|&from| self.rings[from as usize].as_mut().is_some_and(Receiver::watch))
+            || self.inbox.as_ref().is_some_and(Inbox::has_arrivals)
+    }
+
     /// Drops the frame that [`Self::await_next`] gave.
     pub fn pop(&mut self, from: usize) {
         if let Some(ring) = self.ring(from) {

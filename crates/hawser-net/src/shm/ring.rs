@@ -7,7 +7,7 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
-use hawser_data::{LINE, claim_line};
+use hawser_data::{LINE, claim_line, fetch_line};
 use hawser_proto::envelope::{Envelope, FrameKind};
 
 // The test `ordering` supplies its own.
@@ -23,6 +23,10 @@ const CREDIT_BYTES: u32 = 4096;
 const CLAIMED_SLOTS: u32 = 6;
 /// After a payload up to this long, the writer takes as many lines for the next, while this one travels.
 const CLAIMED_BYTES: usize = 4096;
+/// After a payload up to this long, the reader watches as many lines for the next, which then come with their stamp.
+const WATCHED_BYTES: usize = 512;
+/// Within a stream that would only take the lines from the writer too soon.
+const CHECKS_BEFORE_WATCHING: u32 = 5;
 
 #[repr(C, align(64))]
 struct Slot {
@@ -214,13 +218,16 @@ impl Sender {
 
 pub(super) struct Receiver {
     end: End,
+    /// The length of the latest payload, if it was worth watching for, or else 0.
+    watched: u32,
+    checks_in_vain: u32,
 }
 
 impl Receiver {
     /// # Safety
     /// The segment outlives the result. The ring of that number, of rank `from`, is unread and has no other receiver.
     pub unsafe fn new(segment: &Segment, from: usize, ring: usize) -> Self {
-        Self { end: End::new(segment, from, ring, from) }
+        Self { end: End::new(segment, from, ring, from), watched: 0, checks_in_vain: 0 }
     }
 
     pub fn frames_taken(&self) -> u32 {
@@ -237,13 +244,31 @@ impl Receiver {
     }
 
     #[inline(always)]
-    pub fn await_frame(&self, checks: u32) {
+    pub fn await_frame(&mut self, checks: u32) {
         for _ in 1..checks {
-            if self.has_frame() {
+            if self.watch() {
                 break;
             }
             std::hint::spin_loop();
         }
+    }
+
+    /// [`Self::has_frame`], for a reader that waits.
+    #[inline(always)]
+    pub fn watch(&mut self) -> bool {
+        if self.watched != 0 {
+            self.watch_payload();
+        }
+        self.has_frame()
+    }
+
+    #[inline(never)]
+    fn watch_payload(&mut self) {
+        if self.checks_in_vain < CHECKS_BEFORE_WATCHING {
+            return self.checks_in_vain += 1;
+        }
+        let (at, _) = self.end.place(self.watched as usize);
+        (0..self.watched as usize).step_by(LINE).for_each(|offset| fetch_line(at.wrapping_add(offset)));
     }
 
     pub fn front(&self) -> Option<Frame<'_>> {
@@ -272,8 +297,10 @@ impl Receiver {
     #[inline(always)]
     pub fn peek<R>(&mut self, take: impl FnOnce(Frame<'_>) -> Option<R>) -> Option<Option<R>> {
         let (frame, after) = self.next()?;
-        let taken = take(frame);
+        let (len, taken) = (frame.payload.len(), take(frame));
         if taken.is_some() {
+            (self.watched, self.checks_in_vain) =
+                (if (INLINE_BYTES + 1..=WATCHED_BYTES).contains(&len) { len as u32 } else { 0 }, 0);
             let (number, before) = (self.end.frames.wrapping_add(1), self.end.bytes);
             (self.end.frames, self.end.bytes) = (number, after);
             if number.is_multiple_of(CREDIT_BATCH) || (before ^ after) >= CREDIT_BYTES {

@@ -1,12 +1,17 @@
 //! The node's segment: its layout, and making or joining it.
+//!
+//! Far beyond the part that all ranks map, its file has an [`Arena`] for each, unless `ulimit -f` forbids that size.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use hawser_sys::hardware;
+use hawser_sys::shared_heap::{ARENA_BYTES, Arena};
 use hawser_sys::shared_memory::{self, Mapping};
+use rustix::process::{Resource, getrlimit};
 
 use super::doorbell::{Doorbell, NAME_BYTES};
 use super::handout::{SegmentKey, SegmentServer};
@@ -29,6 +34,7 @@ const TURNSTILES: usize = 64;
 
 pub struct Segment {
     mapping: Mapping,
+    arena: Option<Arc<Arena>>,
     doorbell: Doorbell,
     me: usize,
     ranks: usize,
@@ -62,6 +68,20 @@ impl Layout {
     }
 }
 
+fn arena_start(rank: usize) -> u64 {
+    (rank as u64 + 1) * ARENA_BYTES
+}
+
+fn length_with_arenas(ranks: usize) -> u64 {
+    // The layout's own length still tells another version's file from ours.
+    arena_start(ranks) + Layout::of(ranks).end as u64
+}
+
+fn create_file(ranks: usize) -> io::Result<OwnedFd> {
+    let with_arenas = (ranks > 1).then(|| shared_memory::create(length_with_arenas(ranks) as usize).ok());
+    with_arenas.flatten().map_or_else(|| shared_memory::create(Layout::of(ranks).end), Ok)
+}
+
 impl Segment {
     /// Makes the segment, and leaves it with `server` for the others.
     pub fn create(
@@ -75,7 +95,7 @@ impl Segment {
                 "{ranks} ranks on one host are more than the limit of {MAX_LOCAL_RANKS}"
             )));
         }
-        let file = shared_memory::create(Layout::of(ranks).end)?;
+        let file = create_file(ranks)?;
         let segment = Self::map(&file, doorbell, me, ranks, hardware::domain())?;
         if let Some(server) = server.filter(|_| ranks > 1) {
             server.file = Some(file);
@@ -91,7 +111,7 @@ impl Segment {
     /// One for each rank of a simulated host, all in this process. [`Presence::set_domain`] says where each runs.
     #[cfg(feature = "sim")]
     pub fn simulated(ranks: usize) -> io::Result<Vec<Self>> {
-        let file = shared_memory::create(Layout::of(ranks).end)?;
+        let file = create_file(ranks)?;
         (0..ranks).map(|me| Self::map(&file, Doorbell::open(fastrand::u64(..))?, me, ranks, [0; 2])).collect()
     }
 
@@ -103,8 +123,13 @@ impl Segment {
         domain: [u32; 2],
     ) -> io::Result<Self> {
         let layout = Layout::of(ranks);
-        let mapping = Mapping::new(file, layout.end)?;
-        let segment = Self { mapping, doorbell, me, ranks, layout, is_claimed: false.into() };
+        let (mapping, arena) = if shared_memory::length(file)? == length_with_arenas(ranks) {
+            let arena = Arena { file: file.try_clone()?.into(), start: arena_start(me) };
+            (Mapping::part(file, 0, layout.end)?, Some(Arc::new(arena)))
+        } else {
+            (Mapping::new(file, layout.end)?, None)
+        };
+        let segment = Self { mapping, arena, doorbell, me, ranks, layout, is_claimed: false.into() };
         segment.own_presence().set_domain(domain);
         for (shown, byte) in segment.presence(me).doorbell.iter().zip(segment.doorbell.name()) {
             shown.store(*byte, Ordering::Relaxed);
@@ -119,6 +144,17 @@ impl Segment {
 
     pub fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    pub(crate) fn arena(&self) -> Option<&Arc<Arena>> {
+        self.arena.as_ref()
+    }
+
+    /// `offset` is a multiple of the page size. `None` under `ulimit -v`, where the program may need the addresses.
+    pub(super) fn map_arena(&self, owner: usize, offset: u64, len: usize) -> Option<Mapping> {
+        assert!(owner < self.ranks && offset + len as u64 <= ARENA_BYTES);
+        let arena = self.arena().filter(|_| getrlimit(Resource::As).current.is_none())?;
+        Mapping::part(&arena.file, arena_start(owner) + offset, len).ok()
     }
 
     pub fn doorbell(&self) -> &Doorbell {

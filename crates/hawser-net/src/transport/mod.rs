@@ -10,11 +10,14 @@ mod one_sided;
 mod receive;
 mod rendezvous;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use hawser_data::UserBuf;
 use hawser_proto::envelope::{Envelope, FrameKind};
 use hawser_proto::{Error, Peer};
+use hawser_sys::shared_heap::Arena;
+use hawser_sys::shared_memory::Mapping;
 use rustc_hash::FxHashSet;
 use zerocopy::IntoBytes;
 
@@ -161,6 +164,17 @@ impl Transports {
     /// Whether `peer` is this process, or can map memory together with it.
     pub fn shares_memory(&self, peer: Peer) -> bool {
         matches!(self.route(peer), Route::SharedMemory(_) | Route::Loopback)
+    }
+
+    /// That from which this rank takes memory that its neighbours can map, if they can.
+    pub fn arena(&self) -> Option<&Arc<Arena>> {
+        self.shm.as_ref()?.arena()
+    }
+
+    /// Maps part of a neighbour's arena, from a multiple of the page size.
+    pub fn map_arena(&self, owner: Peer, offset: u64, len: usize) -> Option<Mapping> {
+        let Route::SharedMemory(local) = self.route(owner) else { return None };
+        self.shm.as_ref()?.map_arena(local.into(), offset, len)
     }
 
     /// The NUMA node and the last-level cache that the peer's CPUs lay within when it started. Equal numbers name the

@@ -5,7 +5,7 @@ use hawser_proto::{Error, Peer};
 
 use super::credit::Credits;
 use super::{Handler, Route, Transports};
-use crate::shm::Frame;
+use crate::shm::{Frame, SharedMemory};
 use crate::{Notice, Sink};
 
 /// How many times [`Transports::try_receive`] checks for a frame. Only a blocking call with a CPU of its own lingers.
@@ -14,6 +14,8 @@ pub struct Linger(pub(crate) u32);
 
 impl Linger {
     pub const NO: Self = Self(1);
+    /// About as long as a poll takes, so that most frames find a waiter ready for them.
+    pub const BETWEEN_POLLS: Self = Self(8);
     /// A few microseconds, in which nothing else is served.
     pub const BRIEFLY: Self = Self(128);
 }
@@ -41,6 +43,17 @@ impl Transports {
         any | self.poll_loopback(handler)
     }
 
+    /// Pauses a waiter, but no longer than until a frame has come through shared memory.
+    #[inline(always)]
+    pub fn await_any_frame(&mut self, Linger(checks): Linger) {
+        for _ in 0..checks {
+            if self.shm.as_mut().is_some_and(SharedMemory::has_any_frame) {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
     /// Delivers only what this rank has sent itself.
     #[inline(always)]
     pub fn poll_loopback(&mut self, handler: &mut impl Handler) -> bool {
@@ -61,7 +74,7 @@ impl Transports {
         any
     }
 
-    /// If the next frame from `from` is an eager message, shows it to `take` where it lies, and consumes it if that
+    /// If the next frame from `from` is an eager message or an RTS, shows it to `take` where it lies, and consumes it if that
     /// gives `Some`. A message that was refused may be shown again.
     #[inline(always)]
     pub fn try_receive<R>(

@@ -6,6 +6,7 @@ use hawser_sys::float_mode::FloatMode;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, transmute};
 
 use super::{Route, Transports};
+use crate::shm::Whereabouts;
 
 /// Names a buffer that one peer may pull from, once. It travels in the offering side's own frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -13,8 +14,8 @@ use super::{Route, Transports};
 pub struct Offer {
     /// A stale one names nothing: it carries a generation, or is never used twice.
     pub(crate) id: u64,
-    /// Where a peer on this host may read the data, or zero.
-    pub(crate) address: u64,
+    /// Where a peer on this host may read the data.
+    pub(crate) place: Whereabouts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,9 +59,9 @@ impl Transports {
                 if kind != OfferKind::Movable {
                     self.routed_network().grant_early(&offer);
                 }
-                Offer { id: transmute!(offer), address: 0 }
+                Offer { id: transmute!(offer), place: Whereabouts::HIDDEN }
             }
-            Route::Loopback => Offer { id: self.loopback.offer(data, token), address: 0 },
+            Route::Loopback => Offer { id: self.loopback.offer(data, token), place: Whereabouts::HIDDEN },
             Route::Failed => Offer::new_zeroed(),
         }
     }

@@ -1,6 +1,7 @@
 //! The transports of one simulated host, whose ranks all live in this process.
 
 mod traffic;
+mod transfers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +17,8 @@ fn host(segments: Vec<Segment>) -> Vec<Transports> {
         let shm = SharedMemory::new(SharedMemoryConfig {
             segment: Arc::new(segment),
             peers: (0..ranks).map(Peer).collect(),
-            single_copy: false,
+            single_copy: true,
+            invites_writes: true,
             is_oversubscribed: false,
             clock: Box::new(|| Duration::ZERO),
         });

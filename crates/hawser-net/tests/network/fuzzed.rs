@@ -1,7 +1,7 @@
 //! A seeded sample of what the fuzz targets do.
 
 use hawser_net::sim::fuzz;
-use hawser_proto::frame::{HEADER_BYTES, Header, Kind, Seq, Sums, seal};
+use hawser_proto::frame::{HEADER_BYTES, Header, Kind, Lengths, Seq, Sums, seal};
 use zerocopy::IntoBytes;
 
 /// Mostly small numbers, which name real transfers and ranges, and sometimes extreme ones.
@@ -78,8 +78,7 @@ fn frame(kind: Kind, seq: u64, fields: &[u64], bulk: u32) -> Vec<u8> {
     let header = Header {
         kind,
         ack_now: false,
-        inline: 8 * fields.len() as u16,
-        bulk,
+        lengths: Lengths::new(8 * fields.len(), bulk as usize),
         seq: Seq(seq),
         ack: Seq(0),
         sums: Sums::NONE,
