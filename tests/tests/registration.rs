@@ -79,6 +79,14 @@ fn kept_registrations_make_way_for_queue_pairs() {
 }
 
 #[test]
+fn memory_from_mpi_is_registered_once_for_as_long_as_it_lives() {
+    let Some(model) = one_rail(&[]) else { return };
+    let outcome = blocks(model.mpirun(1), "1 2000 4 renew");
+    outcome.healthy();
+    assert_eq!(["first", "last"].map(|when| count(&outcome, when, "relaxed_registrations")), [2, 8]);
+}
+
+#[test]
 fn much_freed_memory_is_deregistered_while_the_program_is_outside_mpi() {
     let Some(model) = one_rail(&[]) else { return };
     blocks(model.mpirun(1), "1 135000 1 free").healthy();

@@ -181,11 +181,16 @@ impl<T> Array<T> {
         Self { start, name, element }
     }
 
+    #[inline(always)]
     pub fn get(&self, index: usize) -> Result<T> {
         pointer(self.start.cast_mut(), self.name)?;
         // SAFETY: the promise made to `new`.
-        let value = unsafe { (self.element)(self.start, index) };
-        value.map_err(|error| Error::new(error.class(), format_args!("{}[{index}]: {error}", self.name)))
+        unsafe { (self.element)(self.start, index) }.map_err(|error| self.at_index(error, index))
+    }
+
+    #[cold]
+    fn at_index(&self, error: Error, index: usize) -> Error {
+        Error::new(error.class(), format_args!("{}[{index}]: {error}", self.name))
     }
 
     pub fn read(&self, length: usize) -> Result<Vec<T>> {

@@ -11,7 +11,7 @@ use hawser_proto::{Error, Peer, Result, error};
 use crate::coll::{Coll, Collectives};
 use crate::comm::{Communicators, Groups};
 use crate::objects::{CommId, Datatypes, Operations, RequestId, WinId};
-use crate::p2p::{Attachment, Event, Op, P2p, Phase, PointToPoint};
+use crate::p2p::{Attachment, Client, Event, Op, P2p, Phase, PointToPoint};
 use crate::recovery::Recovery;
 use crate::rma::{Rma, Windows};
 

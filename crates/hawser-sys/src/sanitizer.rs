@@ -13,11 +13,12 @@ struct Hooks {
     heed: OnThread,
 }
 
+fn find(name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: the name is terminated.
+    Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|found| !found.is_null())
+}
+
 static HOOKS: LazyLock<Option<Hooks>> = LazyLock::new(|| {
-    let find = |name: &CStr| {
-        // SAFETY: the name is terminated.
-        Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|found| !found.is_null())
-    };
     // SAFETY: the sanitizer's interface gives these functions these signatures.
     unsafe {
         Some(Hooks {
@@ -36,6 +37,11 @@ pub(crate) fn is_present() -> bool {
 /// Valgrind takes memory that another process has written for unset.
 pub fn is_under_valgrind() -> bool {
     std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("/vgpreload_"))
+}
+
+/// Whether a tool watches the blocks of `malloc`, and would miss any others.
+pub fn watches_malloc() -> bool {
+    is_under_valgrind() || find(c"__sanitizer_get_ownership").is_some()
 }
 
 /// Says that this thread has taken, or is about to give up, the lock at `address`.

@@ -7,16 +7,20 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_void;
 use std::fs::File;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
 
-pub const ARENA_BYTES: u64 = 1 << 40;
+/// It bounds what a `fork` must copy, and what goes without transparent huge pages.
+pub const ARENA_BYTES: u64 = 256 << 20;
 /// Each is a mapping, of which a process may have 65,530.
 const MAX_BLOCKS: usize = 4096;
 /// A short block gains only if it becomes a window, and takes a whole page. So it is given only while there are few.
@@ -111,7 +115,7 @@ impl Heap {
 }
 
 impl Arena {
-    /// Whole pages, with any contents. `None` if there is no room, or the system would not give as much private memory.
+    /// Whole pages, with any contents. `None` if there is no room.
     pub fn allocate(self: &Arc<Self>, len: usize) -> Option<NonNull<u8>> {
         static HOOKS: Once = Once::new();
         // SAFETY: the handlers are safe to call, and our libraries are never unloaded.
@@ -129,23 +133,28 @@ impl Arena {
         }
         (heap.blocks.len() < if len <= SHORT_BYTES { FEW_BLOCKS } else { MAX_BLOCKS }).then_some(())?;
         let offset = heap.first_gap(self, len as u64)?;
-        // SAFETY: the kernel picks a free address, and the second mapping replaces only the first.
+        // SAFETY: the kernel picks a free address.
         let start = unsafe {
-            // Unlike the file's pages, these are refused if they are more than the host has.
-            let start = mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE).ok()?;
-            mm::mmap(
-                start,
-                len,
-                READ_WRITE,
-                MapFlags::SHARED | MapFlags::FIXED,
-                &self.file,
-                self.start + offset,
-            )
-            .inspect_err(|_| _ = mm::munmap(start, len))
-            .ok()?
-        };
+            mm::mmap(null_mut(), len, READ_WRITE, MapFlags::SHARED, &self.file, self.start + offset)
+        }
+        .ok()?;
         heap.blocks.insert(start.expose_provenance(), Block { len, home: Some((Arc::clone(self), offset)) });
         NonNull::new(start.cast())
+    }
+
+    /// Skips the pages that nobody has touched, which so cost nothing on either side.
+    fn read_touched(&self, offset: u64, into: &mut [u8]) -> std::io::Result<()> {
+        let (start, mut at) = (self.start + offset, self.start + offset);
+        let end = start + into.len() as u64;
+        loop {
+            let first = match seek(&self.file, SeekFrom::Data(at)) {
+                Ok(first) if first < end => first,
+                Ok(_) | Err(Errno::NXIO) => return Ok(()),
+                Err(failure) => return Err(failure.into()),
+            };
+            at = end.min(seek(&self.file, SeekFrom::Hole(first))?);
+            self.file.read_exact_at(&mut into[(first - start) as usize..(at - start) as usize], first)?;
+        }
     }
 
     /// Where `len` bytes at `start` lie in this arena, if they do.
@@ -207,7 +216,8 @@ struct Fork {
 }
 
 thread_local! {
-    static FORK: RefCell<Option<Fork>> = const { RefCell::new(None) };
+    /// With a destructor, it would be gone before the exit handlers run, which may fork too.
+    static FORK: RefCell<Option<ManuallyDrop<Fork>>> = const { RefCell::new(None) };
 }
 
 extern "C" fn copy_blocks() {
@@ -217,19 +227,16 @@ extern "C" fn copy_blocks() {
         // SAFETY: the kernel picks a free address, so nothing else refers to the copy.
         unsafe {
             let copy = mm::mmap_anonymous(null_mut(), *len, READ_WRITE, MapFlags::PRIVATE).ok()?;
-            // Reading the file, unlike reading the mapping, leaves its untouched pages unallocated.
-            let read = arena
-                .file
-                .read_exact_at(std::slice::from_raw_parts_mut(copy.cast(), *len), arena.start + offset);
+            let read = arena.read_touched(*offset, std::slice::from_raw_parts_mut(copy.cast(), *len));
             read.inspect_err(|_| _ = mm::munmap(copy, *len)).ok().and(Some(copy))
         }
     };
     let copies = heap.blocks.iter().map(copy).collect();
-    FORK.set(Some(Fork { heap, copies }));
+    FORK.set(Some(ManuallyDrop::new(Fork { heap, copies })));
 }
 
 extern "C" fn drop_copies() {
-    let Some(Fork { heap, copies }) = FORK.take() else { return };
+    let Some(Fork { heap, copies }) = FORK.take().map(ManuallyDrop::into_inner) else { return };
     for (block, copy) in heap.blocks.values().zip(copies) {
         // SAFETY: the copy is ours alone.
         _ = copy.map(|copy| unsafe { mm::munmap(copy, block.len) });
@@ -237,7 +244,7 @@ extern "C" fn drop_copies() {
 }
 
 extern "C" fn use_copies() {
-    let Some(Fork { mut heap, copies }) = FORK.take() else { return };
+    let Some(Fork { mut heap, copies }) = FORK.take().map(ManuallyDrop::into_inner) else { return };
     for ((&address, Block { len, home }), copy) in heap.blocks.iter_mut().zip(copies) {
         // SAFETY: both mappings are ours, and of that length. Without a copy the child may only crash at the block.
         unsafe {
@@ -273,6 +280,10 @@ mod tests {
         unsafe {
             second.add(7).write(42);
             assert_eq!(view.base().add(offset as usize).read(), 42);
+            second.add(len - 1).write(43);
+            let mut copy = vec![9; len];
+            arena.read_touched(offset - 7, &mut copy).unwrap();
+            assert_eq!([copy[7], copy[len / 2], copy[len - 1]], [42, 9, 43]);
             assert!(!free(second.add(1)) && free(second) && free(first));
         }
         assert_eq!(arena.file.metadata().unwrap().blocks(), 0);

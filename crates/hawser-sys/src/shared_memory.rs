@@ -24,6 +24,17 @@ pub fn create(len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
+/// The same, if its pages are as sure to be had as private ones. In `/dev/shm`, or under strict overcommit, the
+/// first touch of one could be fatal.
+pub fn create_like_private(len: usize) -> Option<OwnedFd> {
+    let is_strict = std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"));
+    (!is_strict && getrlimit(Resource::Fsize).current.is_none_or(|limit| limit >= len as u64))
+        .then_some(())?;
+    fs::memfd_create("hawser", MemfdFlags::CLOEXEC)
+        .ok()
+        .filter(|file| fs::ftruncate(file, len as u64).is_ok())
+}
+
 pub fn length(file: impl AsFd) -> io::Result<u64> {
     Ok(fs::fstat(file)?.st_size as u64)
 }

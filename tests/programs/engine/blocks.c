@@ -3,6 +3,7 @@
  *
  *   window   a window of 64 MiB is made and used between the passes
  *   crowd    rank 0 then hears from every other rank
+ *   renew    the buffers are from MPI_Alloc_mem, and each pass has new ones
  *   free     the buffers are then freed, and rank 0 waits, outside MPI, until they are deregistered */
 #include <unistd.h>
 
@@ -53,7 +54,10 @@ int main(int argc, char **argv) {
     start();
     int *out = rank < 2 ? blank(count * words) : NULL, *in = rank < 2 ? blank(count * words) : NULL;
     EACH(pass, passes) {
+        int is_renewed = !strcmp(mode, "renew");
+        if (is_renewed) MPI_Alloc_mem(sizeof(int) * count * words, MPI_INFO_NULL, &out), MPI_Alloc_mem(sizeof(int) * count * words, MPI_INFO_NULL, &in);
         if (rank < 2) exchange(out, in, count, words, pass);
+        if (is_renewed) MPI_Free_mem(in), MPI_Free_mem(out);
         if (pass == 0) print_counts("first");
         if (pass == 0 && !strcmp(mode, "window")) use_a_window();
     }

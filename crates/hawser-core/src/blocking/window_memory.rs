@@ -160,23 +160,20 @@ impl<W: Waiter> Blocking<W> {
                 return Ok(Some(memory));
             }
             let Some(locks) = mpi.map_together(node, ranks, 0, None)? else { return Ok(None) };
-            let (group, own, mut mappings) = (mpi.comms.group(node)?, mpi.comms.rank(node)?, Vec::new());
+            let (group, own, mut segment) = (mpi.comms.group(node)?, mpi.comms.rank(node)?, None);
             let base = |index: usize| {
                 if index == own {
                     return Some(memory.own_base());
                 }
                 let (offset, bytes) = (offsets[index], shapes.get(ranks[index]).unwrap_or(&shapes[0]).bytes);
-                let skipped = (offset != ELSEWHERE).then_some(offset as usize % page_size())?;
-                mappings.push(mpi.p2p.transports.map_arena(
-                    group.at(index),
-                    offset - skipped as u64,
-                    skipped + bytes,
-                )?);
-                Some(mappings.last()?.base().as_ptr().wrapping_add(skipped))
+                (offset != ELSEWHERE).then_some(())?;
+                let (base, keeper) = mpi.p2p.transports.in_arena(group.at(index), offset, bytes)?;
+                segment = Some(keeper);
+                Some(base)
             };
             let bases = Vec::from_iter((0..ranks.len()).map(base));
-            // SAFETY: each base is that of its rank's part, which the mappings or the program keep.
-            Ok(Some(unsafe { locks.with_bases(bases, (memory, mappings)) }))
+            // SAFETY: each base is that of its rank's part, which the segment or the program keeps.
+            Ok(Some(unsafe { locks.with_bases(bases, (memory, segment)) }))
         })
     }
 

@@ -66,6 +66,8 @@ const NOTE_CONTEXT: u64 = 1;
 /// The layer that one-sided frames and transfers belong to. It names its work by tokens of its own.
 pub(crate) trait Client {
     fn frame(&mut self, from: Peer, envelope: Envelope, payload: &[u8]);
+    /// Whether a frame waits for its answer.
+    fn has_deferred(&self) -> bool;
     /// A queued frame has left, or an offer or a pull has ended.
     fn done(&mut self, token: u32);
     /// A direct access must be repeated in frames.

@@ -238,7 +238,8 @@ impl State {
         match FrameKind::from_byte(kind) {
             _ if self.failure_of(from).is_some() => {}
             FrameKind::Rts => {
-                let message = Unexpected::from_rts(from, payload);
+                let read = || Unexpected::from_rts(from, payload);
+                let message = if self.flow.is_queue_long() { on_own_heap(read) } else { read() };
                 match self.matcher.take_receive(&envelope) {
                     Some(receive) => self.deliver(receive, &envelope, message),
                     None => self.queue_unexpected(&envelope, message),
@@ -268,7 +269,7 @@ impl State {
             FrameKind::OneSided => client.frame(from, envelope, payload),
             other => unreachable!("{other:?} is handled below this"),
         }
-        self.deferred.is_empty()
+        self.deferred.is_empty() && !client.has_deferred()
     }
 
     /// False if it has been matched.

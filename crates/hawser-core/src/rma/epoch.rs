@@ -14,7 +14,7 @@ use super::wire::Opcode;
 use super::{Rma, Target, Window, Windows};
 use crate::comm::Group;
 use crate::objects::WinId;
-use crate::p2p::Payload;
+use crate::p2p::{Client, Payload};
 
 /// When all of a window is mapped here, one synchronisation in this many lets other work move.
 pub(super) const SYNCHRONISATIONS_PER_POLL: u32 = 64;

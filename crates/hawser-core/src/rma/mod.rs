@@ -54,7 +54,7 @@ use self::traffic::{Followup, Transfer};
 use self::wire::Opcode;
 use crate::comm::{Communicators, Group};
 use crate::objects::{CommId, Datatypes, Table, WinId};
-use crate::p2p::PointToPoint;
+use crate::p2p::{Client, PointToPoint};
 
 /// One rank's part of a window.
 #[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable)]

@@ -50,6 +50,11 @@ impl Window {
 }
 
 impl Client for Windows {
+    #[inline(always)]
+    fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
     fn done(&mut self, token: u32) {
         match self.transfers.take(token).expect("a transfer ends once") {
             // Nothing is left to do for it that needs the transports.

@@ -59,11 +59,6 @@ impl Window {
 }
 
 impl Windows {
-    #[inline(always)]
-    pub(crate) fn has_deferred(&self) -> bool {
-        !self.deferred.is_empty()
-    }
-
     pub(super) fn defer(&mut self, window: WinId, rank: i32, work: Followup) {
         self.deferred.push_back((window, rank, work));
     }

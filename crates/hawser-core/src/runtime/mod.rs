@@ -18,7 +18,7 @@ mod worker;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use gpu_detection::takes_gpu_buffers;
 use hawser_boot::Launcher;
@@ -243,7 +243,11 @@ pub fn rank_and_size(comm: CommId) -> Option<(usize, usize)> {
 
 /// Memory that the host's other ranks can map, for [`hawser_sys::shared_heap::free`]. `None` if ordinary memory must do.
 pub fn allocate_shared(bytes: usize, alignment: usize) -> Option<NonNull<u8>> {
-    (bytes > 0 && alignment <= rustix::param::page_size() && !is_forked_child()).then_some(())?;
+    static IS_WATCHED: LazyLock<bool> = LazyLock::new(hawser_sys::sanitizer::watches_malloc);
+    (bytes > 0 && alignment <= rustix::param::page_size() && !is_forked_child() && !*IS_WATCHED)
+        .then_some(())?;
+    // Nobody would free the blocks of a rank that has died.
+    (!survival::tolerates_faults()).then_some(())?;
     let arena = lock().ok()?.transports().arena()?.clone();
     arena.allocate(bytes)
 }

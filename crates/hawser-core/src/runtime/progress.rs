@@ -40,6 +40,11 @@ pub(super) fn note_activity() {
     ACTIVITY.store(ACTIVITY.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
 }
 
+/// Counts the polls of the program's threads.
+pub(super) fn activity() -> u32 {
+    ACTIVITY.load(Ordering::Relaxed)
+}
+
 pub(super) struct ProgressThread {
     thread: JoinHandle<()>,
     segment: Arc<Segment>,
@@ -82,7 +87,7 @@ impl ProgressThread {
 }
 
 fn serve(segment: &Segment, server: Option<&SegmentServer>, network: &OnceLock<Arc<OwnedFd>>) {
-    let mut seen = ACTIVITY.load(Ordering::Relaxed);
+    let mut seen = activity();
     let (mut watching, mut check) = (false, SHORTEST_CHECK);
     let mut pause = None;
     loop {
@@ -91,7 +96,7 @@ fn serve(segment: &Segment, server: Option<&SegmentServer>, network: &OnceLock<A
         if STOPPING.load(Ordering::Relaxed) {
             return;
         }
-        let before = std::mem::replace(&mut seen, ACTIVITY.load(Ordering::Relaxed));
+        let before = std::mem::replace(&mut seen, activity());
         // Within a call, a short silence means only that the application's thread has lost its CPU, perhaps to us.
         let may_be_away = watching || check == LONGEST_CHECK || !calls::is_inside();
         watching = rung || before == seen && may_be_away;

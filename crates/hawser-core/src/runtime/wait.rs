@@ -1,4 +1,6 @@
 //! Waiting: poll, then yield between polls, then sleep.
+//!
+//! One thread's polls serve them all. So while another polls, a waiter *stands aside*, and leaves it the lock.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::BorrowedFd;
@@ -29,6 +31,26 @@ const SLEEP_AFTER_IF_OVERSUBSCRIBED: Duration = Duration::from_millis(2);
 /// Covers the frame that crosses with the announcement of a sleep.
 const FIRST_SLEEP: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// A thread stands aside for this part of the time that it has waited, so its wait grows by that part at most.
+const ASIDE_SHARE: u32 = 32;
+const LONGEST_ASIDE: Duration = Duration::from_millis(1);
+/// The kernel's timers are late by about half of this.
+const SHORTEST_NAP: Duration = Duration::from_micros(100);
+
+#[derive(Default)]
+pub struct Wait {
+    idleness: Idleness,
+    /// The polls since the last look at other threads.
+    polls: u32,
+    company: Option<Company>,
+}
+
+/// What a waiter found at its last look at other threads.
+#[derive(Clone, Copy)]
+struct Company {
+    first_look: Instant,
+    busy_polls: u32,
+}
 
 /// A stretch of polls in which nothing happened.
 #[derive(Clone, Copy, Default)]
@@ -64,19 +86,22 @@ pub(super) fn clock() -> Duration {
 }
 
 impl Waiter for Guard {
-    type Idleness = Idleness;
+    type Idleness = Wait;
 
     #[inline(never)]
-    fn wait_a_little(&mut self, idleness: &mut Idleness, subject: Subject) {
-        if self.step() {
-            *idleness = Idleness::default();
+    fn wait_a_little(&mut self, wait: &mut Wait, subject: Subject) {
+        let any = self.step();
+        if any {
+            wait.idleness = Idleness::default();
+        }
+        if !self.0.is_biased() && self.mind_other_threads(wait, any, subject) {
+            return;
+        }
+        if any {
             // A long transfer keeps a wait busy, and must not keep other threads out.
             return self.0.let_others_in();
         }
-        if !self.0.is_biased() && idleness.polls == 0 {
-            // Before it came to wait, this call may have completed what another thread sleeps on.
-            self.state().presence().wake();
-        }
+        let idleness = &mut wait.idleness;
         idleness.polls = idleness.polls.wrapping_add(1);
         if self.state().is_oversubscribed
             || idleness.ticket != 0
@@ -207,20 +232,65 @@ impl Guard {
 
     #[inline(never)]
     fn give_way(&mut self, idleness: &mut Idleness, subject: Subject) {
-        let (idle, is_oversubscribed) =
-            (self.check_if_stuck(idleness, subject, true), self.state().is_oversubscribed);
-        let since = idleness.since;
-        if idle >= if is_oversubscribed { SLEEP_AFTER_IF_OVERSUBSCRIBED } else { SLEEP_AFTER } {
+        let (idle, since) = (self.check_if_stuck(idleness, subject, true), idleness.since);
+        if idle >= self.sleep_after() {
             if crate::check::is_on() {
                 self.state().check_while_idle(idle);
             }
             self.sleep(idleness, subject);
-        } else if is_oversubscribed || idle >= YIELD_AFTER || !self.0.is_biased() {
+        } else if self.state().is_oversubscribed || idle >= YIELD_AFTER {
             self.0.unlocked(std::thread::yield_now);
         }
         if self.state().waits.is_some() {
             self.state().note_wait(subject, since);
         }
+    }
+
+    fn sleep_after(&mut self) -> Duration {
+        if self.state().is_oversubscribed { SLEEP_AFTER_IF_OVERSUBSCRIBED } else { SLEEP_AFTER }
+    }
+
+    /// Follows a poll, which may have found something. Returns whether this thread has stood aside.
+    #[inline(never)]
+    fn mind_other_threads(&mut self, wait: &mut Wait, any: bool, subject: Subject) -> bool {
+        if !any && wait.idleness.polls == 0 {
+            // Before it came to wait, this call may have completed what another thread sleeps on.
+            self.state().presence().wake();
+        }
+        wait.polls += u32::from(!self.0.has_one_user());
+        if wait.polls < POLLS_PER_CHECK && (wait.idleness.ticket == 0 || self.0.has_one_user()) {
+            return false;
+        }
+        let (idleness, busy_polls) = (&mut wait.idleness, self.state().busy_polls);
+        let idle = self.check_if_stuck(idleness, subject, true);
+        let last = *wait.company.get_or_insert_with(|| Company { first_look: Instant::now(), busy_polls });
+        wait.company = Some(Company { busy_polls, ..last });
+        // Asleep on the futex, this thread would be woken by each of the others' messages.
+        let would_be_woken = idle >= self.sleep_after() && busy_polls != last.busy_polls;
+        let pause = LONGEST_ASIDE.min(last.first_look.elapsed() / ASIDE_SHARE);
+        let seen = progress::activity();
+        let stand_aside = || {
+            let began = Instant::now();
+            std::thread::yield_now();
+            // Only a poll that began after ours counts, so two threads never both leave it to the other.
+            let has_company = would_be_woken || progress::activity() != seen;
+            while let Some(left) = pause.checked_sub(began.elapsed()).filter(|_| has_company) {
+                if left < SHORTEST_NAP { std::thread::yield_now() } else { std::thread::sleep(left) }
+            }
+            has_company
+        };
+        let has_company = match idle > STUCK_AFTER {
+            true => self.as_sleeper(idleness, subject, stand_aside),
+            false => self.0.unlocked(stand_aside),
+        };
+        wait.polls = if has_company { POLLS_PER_CHECK } else { 0 };
+        if has_company {
+            idleness.polls = idleness.polls.wrapping_add(1);
+            if self.state().waits.is_some() {
+                self.state().note_wait(subject, idleness.since);
+            }
+        }
+        has_company
     }
 
     fn sleep(&mut self, idleness: &mut Idleness, subject: Subject) {
@@ -237,6 +307,11 @@ impl Guard {
         }
         let limit = if ticket == idleness.ticket { LONGEST_SLEEP } else { FIRST_SLEEP };
         idleness.ticket = ticket;
+        self.as_sleeper(idleness, subject, || presence.sleep(ticket, limit));
+    }
+
+    /// Runs `pause` without the lock, and shows the monitor meanwhile what this thread waits for.
+    fn as_sleeper<T>(&mut self, idleness: &Idleness, subject: Subject, pause: impl FnOnce() -> T) -> T {
         let (thread, is_only_caller) = (gettid(), self.0.has_one_user());
         self.state().sleepers.push(Sleeper {
             thread,
@@ -245,7 +320,8 @@ impl Guard {
             looks: idleness.polls,
             is_only_caller,
         });
-        self.0.unlocked(|| presence.sleep(ticket, limit));
+        let outcome = self.0.unlocked(pause);
         self.state().sleepers.retain(|sleeper| sleeper.thread != thread);
+        outcome
     }
 }

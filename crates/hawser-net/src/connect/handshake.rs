@@ -22,7 +22,7 @@ use crate::verbs::{Pairing, QueuePairInfo};
 const BODY_BYTES: usize = 160;
 pub const BLOCK_BYTES: usize = BODY_BYTES + 32;
 /// Seeds every chain of seals, so that ends with another protocol version or byte order fail to authenticate.
-const PROTOCOL: u32 = 9;
+const PROTOCOL: u32 = 10;
 pub(super) const UPDATE_BYTES_PER_BLOCK: usize = BODY_BYTES - 2;
 /// How long either end waits for the other's next message.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);

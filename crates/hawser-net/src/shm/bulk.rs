@@ -438,7 +438,7 @@ impl SharedMemory {
         let is_plain = into.contiguous().is_some() && reduce.is_none();
         let target =
             if is_plain && self.bulk.invites_writes { self.whereabouts(&into) } else { Whereabouts::HIDDEN };
-        let memory = self.bulk.memory.as_mut();
+        let memory = self.bulk.memory.as_ref();
         let transfer = Transfer {
             from,
             bytes,

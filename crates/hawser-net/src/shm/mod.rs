@@ -37,7 +37,6 @@ use hawser_data::UserBuf;
 use hawser_proto::Peer;
 use hawser_proto::envelope::{Envelope, FrameKind};
 use hawser_sys::shared_heap::Arena;
-use hawser_sys::shared_memory::Mapping;
 use zerocopy::IntoBytes;
 
 use self::bulk::Bulk;
@@ -131,8 +130,8 @@ impl SharedMemory {
         self.segment.arena().filter(|_| self.bulk.memory.is_some())
     }
 
-    pub(crate) fn map_arena(&self, owner: usize, offset: u64, len: usize) -> Option<Mapping> {
-        self.segment.map_arena(owner, offset, len)
+    pub(crate) fn in_arena(&self, owner: usize, offset: u64, len: usize) -> Option<(*mut u8, Arc<Segment>)> {
+        Some((self.segment.in_arena(owner, offset, len)?, self.segment.clone()))
     }
 
     pub(crate) fn frame_bytes(&self) -> usize {

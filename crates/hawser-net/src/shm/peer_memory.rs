@@ -10,13 +10,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use hawser_data::UserBuf;
 use hawser_sys::cross_memory;
-use hawser_sys::shared_memory::Mapping;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Segment;
-
-/// A mapping of an arena starts at this length, and doubles as need be.
-const FIRST_MAPPING_BYTES: usize = 64 << 20;
 
 /// Written before the rank sends its first frame, which publishes it.
 #[repr(C)]
@@ -46,16 +42,9 @@ impl Whereabouts {
     }
 }
 
-#[derive(Default)]
-struct Neighbour {
-    /// Unknown, or the process if the kernel lets us in.
-    process: Option<Option<u32>>,
-    /// Of its arena, each from the start and longer than the last. A transfer may still use an earlier one.
-    mappings: Vec<Mapping>,
-}
-
 pub(super) struct PeerMemory {
-    neighbours: Box<[Neighbour]>,
+    /// By rank: unknown, or the process if the kernel lets us in.
+    processes: Box<[Option<Option<u32>>]>,
     segment: Arc<Segment>,
     _word: Box<u64>,
 }
@@ -67,11 +56,7 @@ impl PeerMemory {
         proof.pid.store(std::process::id(), Relaxed);
         proof.address.store(std::ptr::from_ref(&*word).expose_provenance() as u64, Relaxed);
         proof.word.store(*word, Relaxed);
-        Self {
-            neighbours: (0..segment.ranks()).map(|_| Neighbour::default()).collect(),
-            segment,
-            _word: word,
-        }
+        Self { processes: vec![None; segment.ranks()].into(), segment, _word: word }
     }
 
     /// For a buffer of this rank's.
@@ -84,18 +69,13 @@ impl PeerMemory {
     }
 
     /// A neighbour's buffer as memory of this process, if it lies in an arena. It is mapped for as long as `self` lives.
-    pub fn mapped(&mut self, owner: usize, place: Whereabouts, len: usize) -> Option<*mut u8> {
-        let (offset, mappings) = (place.arena_offset()? as usize, &mut self.neighbours[owner].mappings);
-        if mappings.last().is_none_or(|mapping| mapping.bytes() < offset + len) {
-            let bytes = (offset + len).next_power_of_two().max(FIRST_MAPPING_BYTES);
-            mappings.push(self.segment.map_arena(owner, 0, bytes)?);
-        }
-        Some(mappings.last()?.base().as_ptr().wrapping_add(offset))
+    pub fn mapped(&self, owner: usize, place: Whereabouts, len: usize) -> Option<*mut u8> {
+        self.segment.in_arena(owner, place.arena_offset()?, len)
     }
 
     /// `None` if the kernel refuses, now or ever.
     fn process(&mut self, rank: usize) -> Option<u32> {
-        *self.neighbours[rank].process.get_or_insert_with(|| {
+        *self.processes[rank].get_or_insert_with(|| {
             let (Proof { pid, address, word }, mut found) = (&self.segment.presence(rank).proof, [0; 8]);
             let pid = pid.load(Relaxed);
             // SAFETY: `found` is that long.

@@ -40,7 +40,8 @@ struct Schedule {
 }
 
 /// A transfer with nothing else going on, timed from the match to the last byte. Two trials warm the caches for a third.
-const ALONE: Schedule = Schedule { cycle: 251, trials: 5..=7, margin: 1.0, max_rise: 1.0625 };
+/// A read also takes the lines of the sender's buffer, which it pays for at its next write, hence the margin.
+const ALONE: Schedule = Schedule { cycle: 251, trials: 5..=7, margin: 1.2, max_rise: 1.0625 };
 /// A transfer while this rank sends too. The whole would include the peer's choices, so only our own copies are timed.
 const EXCHANGE: Schedule = Schedule { cycle: 31, trials: 0..=0, margin: 1.0, max_rise: 1.25 };
 /// Stores past the cache also make the reader fetch from memory, hence the margin.

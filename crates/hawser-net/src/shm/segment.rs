@@ -1,12 +1,12 @@
 //! The node's segment: its layout, and making or joining it.
 //!
-//! Far beyond the part that all ranks map, its file has an [`Arena`] for each, unless `ulimit -f` forbids that size.
+//! Beyond the part that all ranks map, its file has an [`Arena`] for each, where the system allows.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use hawser_sys::hardware;
 use hawser_sys::shared_heap::{ARENA_BYTES, Arena};
@@ -35,6 +35,8 @@ const TURNSTILES: usize = 64;
 pub struct Segment {
     mapping: Mapping,
     arena: Option<Arc<Arena>>,
+    /// Each rank's, once it has been asked for.
+    mapped_arenas: Box<[OnceLock<Option<Mapping>>]>,
     doorbell: Doorbell,
     me: usize,
     ranks: usize,
@@ -68,17 +70,18 @@ impl Layout {
     }
 }
 
-fn arena_start(rank: usize) -> u64 {
-    (rank as u64 + 1) * ARENA_BYTES
+fn arena_start(rank: usize, ranks: usize) -> u64 {
+    (Layout::of(ranks).end as u64).next_multiple_of(ARENA_BYTES) + rank as u64 * ARENA_BYTES
 }
 
 fn length_with_arenas(ranks: usize) -> u64 {
     // The layout's own length still tells another version's file from ours.
-    arena_start(ranks) + Layout::of(ranks).end as u64
+    arena_start(ranks, ranks) + Layout::of(ranks).end as u64
 }
 
 fn create_file(ranks: usize) -> io::Result<OwnedFd> {
-    let with_arenas = (ranks > 1).then(|| shared_memory::create(length_with_arenas(ranks) as usize).ok());
+    let with_arenas =
+        (ranks > 1).then(|| shared_memory::create_like_private(length_with_arenas(ranks) as usize));
     with_arenas.flatten().map_or_else(|| shared_memory::create(Layout::of(ranks).end), Ok)
 }
 
@@ -124,12 +127,18 @@ impl Segment {
     ) -> io::Result<Self> {
         let layout = Layout::of(ranks);
         let (mapping, arena) = if shared_memory::length(file)? == length_with_arenas(ranks) {
-            let arena = Arena { file: file.try_clone()?.into(), start: arena_start(me) };
-            (Mapping::part(file, 0, layout.end)?, Some(Arc::new(arena)))
+            let arena = Arena { file: file.try_clone()?.into(), start: arena_start(me, ranks) };
+            // Under `ulimit -v` the program may need the addresses.
+            (
+                Mapping::part(file, 0, layout.end)?,
+                getrlimit(Resource::As).current.is_none().then(|| Arc::new(arena)),
+            )
         } else {
             (Mapping::new(file, layout.end)?, None)
         };
-        let segment = Self { mapping, arena, doorbell, me, ranks, layout, is_claimed: false.into() };
+        let mapped_arenas = (0..ranks).map(|_| OnceLock::new()).collect();
+        let segment =
+            Self { mapping, arena, mapped_arenas, doorbell, me, ranks, layout, is_claimed: false.into() };
         segment.own_presence().set_domain(domain);
         for (shown, byte) in segment.presence(me).doorbell.iter().zip(segment.doorbell.name()) {
             shown.store(*byte, Ordering::Relaxed);
@@ -150,11 +159,19 @@ impl Segment {
         self.arena.as_ref()
     }
 
-    /// `offset` is a multiple of the page size. `None` under `ulimit -v`, where the program may need the addresses.
-    pub(super) fn map_arena(&self, owner: usize, offset: u64, len: usize) -> Option<Mapping> {
-        assert!(owner < self.ranks && offset + len as u64 <= ARENA_BYTES);
-        let arena = self.arena().filter(|_| getrlimit(Resource::As).current.is_none())?;
-        Mapping::part(&arena.file, arena_start(owner) + offset, len).ok()
+    /// Where part of a rank's arena lies in this process, for as long as the segment lives.
+    pub(super) fn in_arena(&self, owner: usize, offset: u64, len: usize) -> Option<*mut u8> {
+        assert!(offset + len as u64 <= ARENA_BYTES);
+        let map =
+            || Mapping::part(&self.arena()?.file, arena_start(owner, self.ranks), ARENA_BYTES as usize).ok();
+        Some(
+            self.mapped_arenas[owner]
+                .get_or_init(map)
+                .as_ref()?
+                .base()
+                .as_ptr()
+                .wrapping_add(offset as usize),
+        )
     }
 
     pub fn doorbell(&self) -> &Doorbell {

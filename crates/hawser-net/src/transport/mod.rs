@@ -17,7 +17,6 @@ use hawser_data::UserBuf;
 use hawser_proto::envelope::{Envelope, FrameKind};
 use hawser_proto::{Error, Peer};
 use hawser_sys::shared_heap::Arena;
-use hawser_sys::shared_memory::Mapping;
 use rustc_hash::FxHashSet;
 use zerocopy::IntoBytes;
 
@@ -171,10 +170,15 @@ impl Transports {
         self.shm.as_ref()?.arena()
     }
 
-    /// Maps part of a neighbour's arena, from a multiple of the page size.
-    pub fn map_arena(&self, owner: Peer, offset: u64, len: usize) -> Option<Mapping> {
+    /// Where part of a neighbour's arena lies in this process, and what keeps it there.
+    pub fn in_arena(
+        &self,
+        owner: Peer,
+        offset: u64,
+        len: usize,
+    ) -> Option<(*mut u8, Arc<crate::shm::Segment>)> {
         let Route::SharedMemory(local) = self.route(owner) else { return None };
-        self.shm.as_ref()?.map_arena(local.into(), offset, len)
+        self.shm.as_ref()?.in_arena(local.into(), offset, len)
     }
 
     /// The NUMA node and the last-level cache that the peer's CPUs lay within when it started. Equal numbers name the

@@ -13,6 +13,7 @@ use super::{Blocks, Layout, Operands, Plan, Span};
 
 /// Peers that one rank has transfers open with at a time.
 const WINDOW: usize = 32;
+const EARLY_COPY_BYTES: usize = 4096;
 const MAX_RADIX: usize = 32;
 /// Bruck's rounds hold a rank's data three times over.
 const MAX_BRUCK_BYTES: usize = 4 << 20;
@@ -212,20 +213,18 @@ impl Plan {
         incoming: &impl Fn(usize) -> Span,
     ) {
         let (own, others) = (layout.own_rank(), distances.start.max(1)..distances.end);
-        self.among(
-            own,
-            layout.size(),
-            |rank| layout.in_plan(rank),
-            |plan| {
-                others
-                    .clone()
-                    .for_each(|distance| plan.send_any(plan.above(distance), outgoing(plan.above(distance))));
-                others.for_each(|distance| {
-                    plan.receive_any(plan.below(distance), incoming(plan.below(distance)))
-                });
-            },
-        );
-        if distances.start == 0 {
+        // A short copy hides in the wait for the others' blocks. A long one must not keep them from theirs.
+        let copies_early = distances.start == 0 && outgoing(own).len <= EARLY_COPY_BYTES;
+        let among = |plan: &mut Self, step: &dyn Fn(&mut Self, usize)| {
+            let steps = |plan: &mut Self| others.clone().for_each(|distance| step(plan, distance));
+            plan.among(own, layout.size(), |rank| layout.in_plan(rank), steps)
+        };
+        among(self, &|plan, distance| plan.send_any(plan.above(distance), outgoing(plan.above(distance))));
+        if copies_early {
+            self.copy(outgoing(own), incoming(own));
+        }
+        among(self, &|plan, distance| plan.receive_any(plan.below(distance), incoming(plan.below(distance))));
+        if distances.start == 0 && !copies_early {
             self.copy(outgoing(own), incoming(own));
         }
     }
