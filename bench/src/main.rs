@@ -87,6 +87,8 @@ const BATCHES_PER_LAB_TURN: &str = "12";
 /// The model takes page faults on its first lap of a completion queue, which on an adapter is pinned. That lasts for
 /// about four batches, and must not set the median.
 const BATCHES_PER_MODEL_TURN: &str = "16";
+/// Many ranks take about five batches to touch their shared pages, on every runtime.
+const BATCHES_PER_CROWDED_TURN: &str = "16";
 const LAB_COUNTERS: &str = "/sys/class/infiniband/rxe0/ports/1/hw_counters";
 
 #[derive(Parser)]
@@ -218,7 +220,9 @@ fn run(suite: Suite, runtimes: &[Runtime], options: &Options) -> Result<String> 
                 Suite::AllocMem => "alloc:",
                 _ => "",
             };
-            command.arg(format!("{kind}{}", page.display())).arg(BATCHES_PER_TURN).args(cases);
+            let is_crowded = matches!(suite, Suite::Crowded | Suite::Crowded32);
+            let batches = if is_crowded { BATCHES_PER_CROWDED_TURN } else { BATCHES_PER_TURN };
+            command.arg(format!("{kind}{}", page.display())).arg(batches).args(cases);
         }
         if suite == Suite::Ofi {
             *command = runtimes::with_interface(command);

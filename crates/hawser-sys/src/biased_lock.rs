@@ -13,7 +13,8 @@ use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 
 use crate::lock_parts::{
-    AtomicUsize, Mutex, MutexGuard, allow_heavy_fences, heavy_fence, light_fence, this_thread, yield_now,
+    AtomicUsize, Backoff, Mutex, MutexGuard, allow_heavy_fences, heavy_fence, light_fence, this_thread,
+    yield_now,
 };
 use crate::sanitizer;
 
@@ -44,6 +45,7 @@ pub struct BiasedLock<T> {
     /// How many threads other than visitors are about to have the mutex. It is only a hint.
     waiters: AtomicUsize,
     mutex: Mutex<()>,
+    backoff: Backoff,
     /// The mutex's guard and the bias to restore, kept here so that a [`Locked`] fits in registers.
     slow_entry: UnsafeCell<Option<(MutexGuard<'static, ()>, usize)>>,
     usage: UnsafeCell<Usage>,
@@ -69,6 +71,7 @@ impl<T> BiasedLock<T> {
             holder: AtomicUsize::new(NOBODY),
             waiters: AtomicUsize::new(0),
             mutex: Mutex::new(()),
+            backoff: Backoff::new(),
             slow_entry: UnsafeCell::new(None),
             usage: UnsafeCell::new(Usage { owner: NOBODY, last_user: NOBODY, streak: 0, away: 0 }),
             value: UnsafeCell::new(value),
@@ -130,11 +133,15 @@ impl<T> BiasedLock<T> {
         }
         let held = self.mutex.try_lock().unwrap_or_else(|_| {
             self.waiters.fetch_add(usize::from(!visiting), Ordering::Relaxed);
+            if !visiting {
+                self.backoff.await_end_of_burst();
+            }
             let held = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
             self.waiters.fetch_sub(usize::from(!visiting), Ordering::Relaxed);
             held
         });
         self.holder.store(me, Ordering::Relaxed);
+        self.backoff.note_entry();
         sanitizer::note_lock(self, true);
         let owner = self.open_to.load(Ordering::Relaxed);
         // The owner too, so that it cannot enter a second time without the mutex.
@@ -204,15 +211,15 @@ impl<T> Locked<T> {
         }
     }
 
+    #[inline(always)]
+    fn is_wanted(&self) -> bool {
+        if self.biased { self.lock.open_to.load(Ordering::Relaxed) == NOBODY } else { self.lock.is_wanted() }
+    }
+
     /// Releases the lock for a moment, if another thread wants it.
     #[inline(always)]
     pub fn let_others_in(&mut self) {
-        let is_wanted = if self.biased {
-            self.lock.open_to.load(Ordering::Relaxed) == NOBODY
-        } else {
-            self.lock.is_wanted()
-        };
-        if is_wanted {
+        if self.is_wanted() {
             self.unlocked(yield_now);
         }
     }
@@ -232,6 +239,9 @@ impl<T> Locked<T> {
             }
         }
         self.usage().away += 1;
+        if !self.biased && self.lock.is_wanted() {
+            self.lock.backoff.invite();
+        }
         self.release();
         let _relock = Relock(self);
         work()

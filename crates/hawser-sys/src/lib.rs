@@ -13,6 +13,7 @@
 //! of `malloc` ([`heap`] says why), nothing is patched or interposed, and the kernel may be as old as Linux 3.10.
 
 pub mod aio;
+mod backoff;
 pub mod biased_lock;
 pub mod bus_guard;
 mod c_layout;

@@ -7,6 +7,8 @@ pub use std::thread::yield_now;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+pub(crate) use crate::backoff::Backoff;
+
 /// Tells live threads apart without the call that a shared library's thread-local would cost.
 #[inline(always)]
 pub fn this_thread() -> usize {

@@ -34,3 +34,18 @@ pub mod sanitizer {
 
     pub fn note_lock<T>(_: &T, _: bool) {}
 }
+
+/// Pauses order nothing.
+pub struct Backoff;
+
+impl Backoff {
+    pub const fn new() -> Self {
+        Self
+    }
+
+    pub fn note_entry(&self) {}
+
+    pub fn invite(&self) {}
+
+    pub fn await_end_of_burst(&self) {}
+}

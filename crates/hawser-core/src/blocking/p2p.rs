@@ -106,6 +106,11 @@ impl<W: Waiter> Blocking<W> {
             let request = self.start_send_receive_replace(to, tag, data, pattern)?;
             return self.wait(request);
         };
+        if let Some(status) =
+            to.and_then(|to| self.p2p().try_send_receive_self(to, tag, &data, pattern, &into))
+        {
+            return Ok(Completion { status, error: None, comm: pattern.comm, disposal: Disposal::Freed });
+        }
         // Nothing may start unless both halves are valid.
         pattern.resolve(&self.comms)?;
         let send = self.p2p().start_send_with(pattern.comm, to, tag, data, Mode::Standard, More::No)?;

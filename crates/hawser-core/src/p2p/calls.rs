@@ -3,7 +3,7 @@
 //! Each `try_` call is the fast path of its kind. It needs no request and builds no error; where it does nothing, the
 //! general call does the work or explains why not.
 
-use hawser_data::UserBuf;
+use hawser_data::{SLICE_BYTES, UserBuf};
 use hawser_net::transport::{Frame, Linger, Miss, More, Post};
 use hawser_proto::envelope::{ANY, Envelope, FrameKind, Rts, parse};
 use hawser_proto::{Error, Peer, Result, error};
@@ -293,6 +293,27 @@ impl P2p<'_> {
         let (envelope, send, bytes) = own.transports.try_receive(from, Linger::NO, take).ok()?;
         own.send_control(from, FrameKind::Matched, envelope, &send.to_ne_bytes());
         Some(Status::of(&envelope, bytes))
+    }
+
+    /// A send-receive whose halves match each other, as in a periodic dimension of one rank. It takes one copy.
+    #[inline]
+    pub fn try_send_receive_self(
+        &mut self,
+        to: i32,
+        tag: i32,
+        data: &UserBuf,
+        pattern: Pattern,
+        into: &UserBuf,
+    ) -> Option<Status> {
+        let (comm, from, wanted) = pattern.address(self.comms)?;
+        let (peer, envelope) = address_rank(comm, to, tag)?;
+        let is_next = self.own.transports.is_idle_self(peer)
+            && from == Some(peer)
+            && wanted.accepts(&envelope)
+            && self.own.backlogs.is_empty()
+            && self.own.state.matcher.is_clear(wanted.context);
+        let fits = data.len() <= into.len().min(SLICE_BYTES) && !into.is_cut_at(data.len());
+        (is_next && fits).then(|| into.copy_from(data)).map(|()| Status::of(&envelope, data.len()))
     }
 
     #[inline(always)]

@@ -43,6 +43,7 @@ pub struct Wait {
     /// The polls since the last look at other threads.
     polls: u32,
     company: Option<Company>,
+    has_been_busy: bool,
 }
 
 /// What a waiter found at its last look at other threads.
@@ -98,8 +99,11 @@ impl Waiter for Guard {
             return;
         }
         if any {
-            // A long transfer keeps a wait busy, and must not keep other threads out.
-            return self.0.let_others_in();
+            // A long transfer keeps a wait busy, and must not keep other threads out. A short wait ends with its first find.
+            if std::mem::replace(&mut wait.has_been_busy, true) {
+                self.0.let_others_in();
+            }
+            return;
         }
         let idleness = &mut wait.idleness;
         idleness.polls = idleness.polls.wrapping_add(1);

@@ -54,6 +54,12 @@ impl Transports {
         }
     }
 
+    /// Whether `peer` is this rank, and all that it has sent itself is delivered.
+    #[inline(always)]
+    pub fn is_idle_self(&self, peer: Peer) -> bool {
+        peer == self.me && !self.loopback.has_work()
+    }
+
     /// Delivers only what this rank has sent itself.
     #[inline(always)]
     pub fn poll_loopback(&mut self, handler: &mut impl Handler) -> bool {
