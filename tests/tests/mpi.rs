@@ -32,6 +32,11 @@ fn every_send_mode_delivers_in_order() {
 }
 
 #[test]
+fn a_rank_sends_to_itself_in_order() {
+    passes("oneself");
+}
+
+#[test]
 fn requests_complete_once_however_they_are_awaited() {
     passes("requests");
 }

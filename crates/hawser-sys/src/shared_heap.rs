@@ -118,9 +118,9 @@ impl Arena {
     /// Whole pages, with any contents. `None` if there is no room.
     pub fn allocate(self: &Arc<Self>, len: usize) -> Option<NonNull<u8>> {
         static HOOKS: Once = Once::new();
-        // SAFETY: the handlers are safe to call, and our libraries are never unloaded.
         HOOKS.call_once(|| {
-            _ = unsafe { libc::pthread_atfork(Some(copy_blocks), Some(drop_copies), Some(use_copies)) }
+            // SAFETY: the handlers are safe to call, and our libraries are never unloaded.
+            unsafe { libc::pthread_atfork(Some(copy_blocks), Some(drop_copies), Some(use_copies)) };
         });
         IS_USED.store(true, Ordering::Relaxed);
         let (mut heap, len) = (heap(), len.checked_next_multiple_of(page_size())?);

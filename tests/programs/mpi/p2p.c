@@ -85,29 +85,6 @@ static void sendrecv_shifts_a_ring(int count) {
     free(out), free(in);
 }
 
-static void sendrecv_with_oneself_overtakes_nothing(void) {
-    int row[6] = {0, 1, 2, 3, 4, 0}, older = 7, got = 0, count;
-    MPI_Request request;
-    MPI_Status status;
-    MPI_Sendrecv(&row[4], 1, MPI_INT, rank, 3, &row[0], 2, MPI_INT, rank, MPI_ANY_TAG, WORLD, &status);
-    MPI_Get_count(&status, MPI_INT, &count);
-    CHECK(row[0] == 4 && row[1] == 1 && count == 1 && status.MPI_SOURCE == rank && status.MPI_TAG == 3);
-    EACH(is_probed, 2) {
-        MPI_Isend(&older, 1, MPI_INT, rank, 3, WORLD, &request);
-        if (is_probed) MPI_Probe(rank, 3, WORLD, &status);
-        MPI_Sendrecv(&row[1], 1, MPI_INT, rank, 3, &row[5], 1, MPI_INT, rank, 3, WORLD, &status);
-        MPI_Recv(&got, 1, MPI_INT, rank, 3, WORLD, &status);
-        MPI_Wait(&request, &status);
-        CHECK(row[5] == older && got == 1);
-    }
-    MPI_Irecv(&got, 1, MPI_INT, rank, 3, WORLD, &request);
-    MPI_Send(&older, 1, MPI_INT, rank, 4, WORLD);
-    MPI_Sendrecv(&row[2], 1, MPI_INT, rank, 3, &row[5], 1, MPI_INT, rank, MPI_ANY_TAG, WORLD, &status);
-    CHECK(row[5] == older && status.MPI_TAG == 4);
-    MPI_Wait(&request, &status);
-    EQUAL(got, 2);
-}
-
 static void probes_see_a_message_without_taking_it(int count) {
     int *out = filled(count, rank, right), *in = blank(count), flag;
     MPI_Request sends[3], receive;
@@ -215,7 +192,6 @@ int main(void) {
         RUN(sendrecv_shifts_a_ring(counts[i]));
         RUN(probes_see_a_message_without_taking_it(counts[i]));
     }
-    RUN(sendrecv_with_oneself_overtakes_nothing());
     RUN(small_and_large_messages_keep_their_order());
     RUN(a_synchronous_send_waits_for_its_receive());
     RUN(the_null_process_answers_at_once());

@@ -178,8 +178,8 @@ impl Rma<'_> {
         }
         let (mapped, is_passive) = (target.mapped, target.is_passive(epoch));
         if measured.is_empty() {
-            // SAFETY: it is never read.
             let is_on_host = |part: &MappedPart| {
+                // SAFETY: it is never read.
                 unsafe { UserBuf::from_raw(part.base(), shape.bytes) }.located().gpu().is_none()
             };
             if let Some(part) = mapped.filter(|part| !dynamic && is_on_host(part)) {

@@ -52,6 +52,8 @@ struct Timings {
     turn: u32,
     /// Nanoseconds a byte, the usual way and the alternative.
     costs: [Option<f32>; 2],
+    /// The way of the last lone transfer.
+    was_alternative: bool,
 }
 
 impl Timings {
@@ -185,7 +187,11 @@ impl CopyPolicy {
     }
 
     pub fn finish(&mut self, Trial { from, bytes, began }: Trial, method: Method, clock: &Clock) {
-        self.alone(from, bytes).learn(&ALONE, method == Method::Read, bytes, clock() - began);
+        let (timings, reads) = (self.alone(from, bytes), method == Method::Read);
+        // After a change of way the caches are cold, which must not send the choice straight back.
+        let is_warm = std::mem::replace(&mut timings.was_alternative, reads) == reads;
+        let schedule = if is_warm { ALONE } else { Schedule { max_rise: 1.0, ..ALONE } };
+        timings.learn(&schedule, reads, bytes, clock() - began);
     }
 
     pub fn note_read(&mut self, from: usize, bytes: usize, time: Duration) {
