@@ -6,6 +6,7 @@ mod runtimes;
 mod table;
 mod third_party;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -89,6 +90,7 @@ const BATCHES_PER_LAB_TURN: &str = "12";
 const BATCHES_PER_MODEL_TURN: &str = "16";
 /// Many ranks take about five batches to touch their shared pages, on every runtime.
 const BATCHES_PER_CROWDED_TURN: &str = "16";
+const MAX_TRIES_PER_TURN: usize = 4;
 const LAB_COUNTERS: &str = "/sys/class/infiniband/rxe0/ports/1/hw_counters";
 
 #[derive(Parser)]
@@ -303,19 +305,40 @@ fn run_third_party(suite: Suite, runtimes: &[Runtime], options: &Options) -> Res
     let imb = [options.imb.as_deref(), options.imb_open_mpi.as_deref()];
     let runtimes =
         Vec::from_iter(runtimes.iter().filter(|runtime| third_party::runs_on(suite, runtime, imb)));
-    let names = Vec::from_iter(runtimes.iter().map(|runtime| runtime.name));
+    let mut names = Vec::from_iter(runtimes.iter().map(|runtime| runtime.name));
     // An application outlasts the machine's moods.
     let label =
         || if suite == Suite::Applications { Ok(Some("any".into())) } else { distance(runtimes[0], options) };
-    for turn in 1..=options.turns.unwrap_or(if suite == Suite::Applications { 3 } else { 5 }) {
-        eprintln!("{suite:?}: turn {turn}");
-        for (index, runtime) in runtimes.iter().enumerate() {
-            let (before, times) = (label()?, third_party::run(suite, runtime, &options.out, imb)?);
+    let turns = options.turns.unwrap_or(if suite == Suite::Applications { 3 } else { 5 }) as usize;
+    let (mut runs, mut failed) = (BTreeMap::<String, Vec<usize>>::new(), Vec::new());
+    // A run during which the CPUs moved is lost, so turns go on until all have enough under the commonest label.
+    for turn in 1..=MAX_TRIES_PER_TURN * turns {
+        let enough = runs.values().max_by_key(|runs| runs.iter().sum::<usize>()).cloned();
+        let is_due = |&index: &usize| {
+            !failed.contains(&index) && enough.as_ref().is_none_or(|runs| runs[index] < turns)
+        };
+        for index in Vec::from_iter((0..runtimes.len()).filter(is_due)) {
+            eprintln!("{suite:?}: turn {turn}, {}", names[index]);
+            let before = label()?;
+            let times = match third_party::run(suite, runtimes[index], &options.out, imb) {
+                Err(error) if index > 0 => {
+                    eprintln!("{} is left out: {:.1000}", names[index], error.to_string());
+                    failed.push(index);
+                    continue;
+                }
+                outcome => outcome?,
+            };
             if let Some(label) = label()?.filter(|label| before.as_ref() == Some(label)) {
                 times.iter().for_each(|(case, time)| samples.add(&label, case, index, *time));
+                runs.entry(label).or_insert_with(|| vec![0; runtimes.len()])[index] += 1;
             }
             cases = times.into_iter().map(|(case, _)| case).collect();
         }
+    }
+    failed.sort();
+    for index in failed.into_iter().rev() {
+        names.remove(index);
+        samples.remove_runtime(index);
     }
     if suite == Suite::Netpipe {
         let row = |case: &String| {

@@ -17,6 +17,16 @@ impl Samples {
         self.0.entry(label.into()).or_default().entry((case.into(), runtime)).or_default().push(microseconds);
     }
 
+    /// Those after it move up.
+    pub fn remove_runtime(&mut self, gone: usize) {
+        for sampled in self.0.values_mut() {
+            let kept = std::mem::take(sampled).into_iter().filter(|((_, runtime), _)| *runtime != gone);
+            sampled.extend(
+                kept.map(|((case, runtime), times)| ((case, runtime - usize::from(runtime > gone)), times)),
+            );
+        }
+    }
+
     pub fn median(&self, label: &str, case: &str, runtime: usize) -> Option<f64> {
         median(self.0.get(label)?.get(&(case.into(), runtime))?)
     }
@@ -116,6 +126,17 @@ mod tests {
         let text = samples.tables("t", &["a".into()], &["us", "peer", BARE, BASELINE]);
         assert!(text.contains("best peer, in 1 of 1 cases: geometric mean 0.25"), "{text}");
         assert!(text.contains("baseline, in 1 of 1 cases: geometric mean 2.00"), "{text}");
+    }
+
+    #[test]
+    fn the_others_keep_their_samples_when_a_runtime_is_removed() {
+        let mut samples = Samples::default();
+        (0..9).for_each(|i| samples.add("any", "a", i % 3, [1.0, 2.0, 4.0][i % 3]));
+        samples.remove_runtime(1);
+        assert_eq!(
+            [0, 1, 2].map(|runtime| samples.median("any", "a", runtime)),
+            [Some(1.0), Some(4.0), None]
+        );
     }
 
     #[test]
