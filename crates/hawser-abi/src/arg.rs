@@ -271,6 +271,22 @@ impl Buffer {
         unsafe { UserBuf::new(self.address.wrapping_offset(offset), count, datatype) }.map(UserBuf::located)
     }
 
+    /// A quicker [`Self::data_at`], for a datatype with no gaps in host memory. It gives `None` for too long a count.
+    #[inline(always)]
+    pub fn dense_data_at(
+        self,
+        datatype: &Datatype,
+    ) -> Option<impl Fn(isize, usize) -> Option<UserBuf> + use<>> {
+        let is_plain = self.address.addr() > IN_PLACE && !hawser_sys::gpu::is_loaded();
+        let (start, size) =
+            (self.address.wrapping_offset(datatype.dense_at().filter(|_| is_plain)?), datatype.size());
+        Some(move |offset, count: usize| {
+            let len = count.checked_mul(size).filter(|&len| len <= isize::MAX as usize)?;
+            // SAFETY: the promise made to `new`.
+            Some(unsafe { UserBuf::from_raw(start.wrapping_offset(offset), len) })
+        })
+    }
+
     /// Null is also `MPI_BOTTOM`, and is a mistake only if the data would then lie in the first page.
     #[cold]
     #[inline(never)]

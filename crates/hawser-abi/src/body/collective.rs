@@ -158,6 +158,7 @@ impl Call<'_> {
     }
 
     /// A block for each rank, placed in extents of `datatype`.
+    #[inline(always)]
     pub fn blocks(
         &self,
         buffer: Buffer,
@@ -166,10 +167,13 @@ impl Call<'_> {
         datatype: TypeId,
     ) -> Result<Vec<UserBuf>> {
         let datatype = self.engine.types.committed(datatype)?;
-        let mut blocks = Vec::with_capacity(self.size);
+        let (mut blocks, dense) = (Vec::with_capacity(self.size), buffer.dense_data_at(datatype));
         for rank in 0..self.size {
-            let (count, place) = (counts.get(rank)?, places.get(rank)?);
-            blocks.push(buffer.data_at(place.wrapping_mul(datatype.extent()), count, datatype)?);
+            let (count, offset) = (counts.get(rank)?, places.get(rank)?.wrapping_mul(datatype.extent()));
+            match dense.as_ref().and_then(|dense| dense(offset, count)) {
+                Some(block) => blocks.push(block),
+                None => blocks.push(buffer.data_at(offset, count, datatype)?),
+            }
         }
         Ok(blocks)
     }
@@ -264,6 +268,7 @@ pub fn gather<M: Manner>(
     )
 }
 
+#[inline(always)]
 pub fn gatherv<M: Manner>(
     send: Buffer,
     send_count: Lazy<usize>,
@@ -310,6 +315,7 @@ pub fn scatter<M: Manner>(
     )
 }
 
+#[inline(always)]
 pub fn scatterv<M: Manner>(
     send: Buffer,
     counts: Array<usize>,
@@ -356,6 +362,7 @@ pub fn allgather<M: Manner>(
     )
 }
 
+#[inline(always)]
 pub fn allgatherv<M: Manner>(
     send: Buffer,
     send_count: Lazy<usize>,
@@ -395,6 +402,7 @@ pub fn alltoall<M: Manner>(
     )
 }
 
+#[inline(always)]
 pub fn alltoallv<M: Manner>(
     send: Buffer,
     send_counts: Array<usize>,

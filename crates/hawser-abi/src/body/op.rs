@@ -113,6 +113,7 @@ pub fn op_commutative(op: OpId) -> Result<bool> {
     lock()?.ops.commutes(op)
 }
 
+#[inline(always)]
 pub fn reduce_local<A: Abi>(input: Buffer, inout: Buffer, count: usize, id: TypeId, op: OpId) -> Result<()> {
     let mut mpi = lock()?;
     let datatype = mpi.types.committed(id)?;

@@ -1,6 +1,6 @@
 //! The collective calls.
 
-use hawser_data::{Scratch, UserBuf};
+use hawser_data::{SLICE_BYTES, Scratch, UserBuf};
 use hawser_net::transport::Miss;
 use hawser_proto::Result;
 
@@ -73,15 +73,25 @@ impl<W: Waiter> Blocking<W> {
     }
 
     /// `inout = input op inout`.
+    #[inline(always)]
     pub fn reduce_local(&mut self, input: UserBuf, inout: UserBuf, datatype: TypeId, op: OpId) -> Result<()> {
         if inout.is_empty() {
             return Ok(());
         }
         let reducer = self.ops.reducer(op, &self.types, datatype)?;
-        self.unlocked(|| reduce(&reducer, &input, &inout))
+        match reducer {
+            Reducer::Builtin(kernel)
+                if inout.len() <= SLICE_BYTES && input.contiguous().and(inout.contiguous()).is_some() =>
+            {
+                kernel.apply(&input, &inout, &inout);
+                Ok(())
+            }
+            _ => self.unlocked(|| reduce(&reducer, &input, &inout)),
+        }
     }
 }
 
+#[inline(never)]
 fn reduce(reducer: &Reducer, input: &UserBuf, inout: &UserBuf) -> Result<()> {
     let mut copies = Vec::new();
     let mut packed = |buffer: &UserBuf| {

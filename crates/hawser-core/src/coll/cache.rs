@@ -78,6 +78,13 @@ impl PlanCache {
         (!key.is_irregular() || schedule.shape == self.shape).then_some(schedule)
     }
 
+    /// For the key that was made last.
+    #[inline(always)]
+    pub fn find_irregular(&mut self, key: &PlanKey) -> Option<&mut Schedule> {
+        self.find(key)?;
+        Some(&mut *self.schedules[self.hint]).filter(|schedule| schedule.shape.iter().eq(&self.shape))
+    }
+
     /// `None` if its plan would be too long to keep.
     #[inline]
     pub fn key_of_irregular(&mut self, comm: &Communicator, kind: Kind, call: &Irregular) -> Option<PlanKey> {

@@ -39,6 +39,15 @@ impl<'a> Irregular<'a> {
         self.lists.into_iter().flatten().chain(of_neighbours)
     }
 
+    #[inline(always)]
+    pub fn block(&self, index: usize) -> &'a UserBuf {
+        let ([first, second], [sent, received]) = (self.lists, self.of_neighbours);
+        first
+            .get(index)
+            .or_else(|| second.get(index - first.len()))
+            .unwrap_or_else(|| &sent.get(index).unwrap_or_else(|| &received[index - sent.len()]).1)
+    }
+
     /// How many blocks are in the first list, and in the second.
     #[inline]
     pub fn counts(&self) -> (usize, usize) {

@@ -110,8 +110,40 @@ impl Coll<'_> {
         Some(Some(Stalled { schedule: unsafe { self.own.cache.take_found(main, own) }, miss }))
     }
 
+    /// As [`Self::try_run`], for a call with lists of blocks.
+    #[inline(always)]
+    fn try_run_irregular(
+        &mut self,
+        id: CommId,
+        call: &Collective,
+        linger: Linger,
+    ) -> Option<Option<Stalled>> {
+        let (irregular, kind) = (call.irregular().filter(|_| !self.p2p.state.has_faults)?, call.kind());
+        let comm = self.comms.find_unrevoked(id)?;
+        let key = self.own.cache.key_of_irregular(comm, kind, &irregular)?;
+        let schedule = self.own.cache.find_irregular(&key).filter(|schedule| schedule.scratch.is_some())?;
+        let envelope = next_envelope(comm, true, kind);
+        let outcome = schedule.run_without_request(
+            self.p2p,
+            envelope,
+            linger,
+            #[inline(always)]
+            |schedule, span| match span.buffer.checked_sub(1) {
+                Some(index) => irregular.block(index).part(span.offset, span.len),
+                None => schedule.buffer(span),
+            },
+        );
+        let Err(miss) = outcome else { return Some(None) };
+        let mut schedule = self.own.cache.take(&key).expect("it has just been found");
+        schedule.buffers.extend(irregular.blocks().cloned());
+        Some(Some(Stalled { schedule, miss }))
+    }
+
     /// Runs any blocking call as far as that needs no request. `None` if it is complete.
     pub(crate) fn run(&mut self, id: CommId, call: Collective, linger: Linger) -> Result<Option<Stalled>> {
+        if let Some(stalled) = self.try_run_irregular(id, &call, linger) {
+            return Ok(stalled);
+        }
         let schedule = self.prepare(id, call, true)?;
         if self.p2p.state.has_faults && self.obstacle(&schedule).is_some() {
             return Ok(Some(Stalled { schedule, miss: Miss::NeedsPoll }));
