@@ -126,7 +126,7 @@ struct Options {
     /// The command that controls a lab which is up, and whose nodes see the other paths
     #[arg(long, default_value = "lab/rdma-lab")]
     lab: PathBuf,
-    /// Turns that each runtime gets: 6 by default, 5 in slow-links, NetPIPE and IMB, and 3 in the slowest suites
+    /// Turns that each runtime gets: 6 by default, 5 in slow-links and other people's programs, and 3 in the slowest suites
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     turns: Option<u32>,
     /// Measure this PATTERN:BYTES instead of the usual cases; may be repeated
@@ -309,7 +309,7 @@ fn run_third_party(suite: Suite, runtimes: &[Runtime], options: &Options) -> Res
     // An application outlasts the machine's moods.
     let label =
         || if suite == Suite::Applications { Ok(Some("any".into())) } else { distance(runtimes[0], options) };
-    let turns = options.turns.unwrap_or(if suite == Suite::Applications { 3 } else { 5 }) as usize;
+    let turns = options.turns.unwrap_or(5) as usize;
     let (mut runs, mut failed) = (BTreeMap::<String, Vec<usize>>::new(), Vec::new());
     // A run during which the CPUs moved is lost, so turns go on until all have enough under the commonest label.
     for turn in 1..=MAX_TRIES_PER_TURN * turns {

@@ -94,12 +94,12 @@ fn prepare_applications(folder: &Path, start: &impl Fn(&Path, &str) -> Result<St
     let example = fs::read_to_string("/usr/share/doc/hpcc/examples/_hpccinf.txt")?;
     fs::write(
         folder.join("hpccinf.txt"),
-        example.replace("2            Ps", "1            Ps").replace("1000         Ns", "2000         Ns"),
+        example.replace("2            Ps", "1            Ps").replace("1000         Ns", "3000         Ns"),
     )?;
     let includes = ["forcefield", "spce"].map(|file| format!("#include \"oplsaa.ff/{file}.itp\"\n")).concat();
     fs::write(folder.join("topol.top"), includes + "[ system ]\nwater\n[ molecules ]\nSOL 216\n")?;
     let settings =
-        "nsteps=20000 dt=0.002 coulombtype=PME rcoulomb=0.5 rvdw=0.5 verlet-buffer-tolerance=-1 rlist=0.55 ";
+        "nsteps=30000 dt=0.002 coulombtype=PME rcoulomb=0.5 rvdw=0.5 verlet-buffer-tolerance=-1 rlist=0.55 ";
     fs::write(folder.join("grompp.mdp"), settings.replace(' ', "\n"))?;
     start("gmx_mpi_d".as_ref(), "-nobackup grompp -c /usr/share/gromacs/top/spc216.gro").map(drop)
 }

@@ -122,28 +122,19 @@ impl Waiter for Guard {
         }
     }
 
+    /// It copies no struct: a load that spans two recent stores waits for all the program's stores before them.
     #[inline]
     fn progress(&mut self) {
-        let (mut idleness, away) =
-            (Idleness::default(), self.state().idleness.returned_at.take().map(|at| at.elapsed()));
-        if !self.step() {
-            idleness = self.state().idleness;
-            idleness.polls = idleness.polls.wrapping_add(1);
-            self.yield_if_oversubscribed();
-            if idleness.polls.is_multiple_of(POLLS_PER_CHECK) {
-                self.check_if_stuck(
-                    &mut idleness,
-                    Subject::Unknown,
-                    away.is_some_and(|away| away < LONGEST_SPIN),
-                );
-                if self.state().waits.is_some() {
-                    self.state().note_tests(idleness.since, away);
-                }
-            } else if idleness.polls.wrapping_add(1).is_multiple_of(POLLS_PER_CHECK) {
-                idleness.returned_at = Some(Instant::now());
-            }
+        let polls = self.state().idleness.polls.wrapping_add(1);
+        if polls.wrapping_add(1) % POLLS_PER_CHECK <= 1 {
+            return self.progress_with_clock();
         }
-        self.state().idleness = idleness;
+        if self.step() {
+            self.state().idleness = Idleness::default();
+        } else {
+            self.state().idleness.polls = polls;
+            self.yield_if_oversubscribed();
+        }
     }
 
     /// Spinning is only worth it with a CPU and the lock to ourselves.
@@ -203,6 +194,31 @@ impl Guard {
             }
         }
         any
+    }
+
+    /// A poll that checks whether the program is stuck, or the one before it.
+    #[cold]
+    fn progress_with_clock(&mut self) {
+        let away = self.state().idleness.returned_at.take().map(|at| at.elapsed());
+        if self.step() {
+            return self.state().idleness = Idleness::default();
+        }
+        let mut idleness = self.state().idleness;
+        idleness.polls = idleness.polls.wrapping_add(1);
+        self.yield_if_oversubscribed();
+        if idleness.polls.is_multiple_of(POLLS_PER_CHECK) {
+            self.check_if_stuck(
+                &mut idleness,
+                Subject::Unknown,
+                away.is_some_and(|away| away < LONGEST_SPIN),
+            );
+            if self.state().waits.is_some() {
+                self.state().note_tests(idleness.since, away);
+            }
+        } else {
+            idleness.returned_at = Some(Instant::now());
+        }
+        self.state().idleness = idleness;
     }
 
     /// Returns how long nothing has happened. `only_waits` is false if the program may get on meanwhile.
