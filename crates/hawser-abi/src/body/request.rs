@@ -114,7 +114,10 @@ pub fn testany<A: Abi>(
     status: Wanted<A>,
 ) -> Outcome<()> {
     let mut mpi = lock()?;
-    let done = mpi.test_for(|engine| first_done(engine, requests))?;
+    let done = mpi.test_for(
+        #[inline(always)]
+        |engine| first_done(engine, requests),
+    )?;
     (*index, *flag) = (A::UNDEFINED, done.is_some().into());
     done.map_or(Ok(()), |done| finish_any(&mut mpi, requests, done, index, status))
 }

@@ -33,7 +33,8 @@ pub trait Waiter: DerefMut<Target = Engine> {
     fn wait_a_little(&mut self, idleness: &mut Self::Idleness, subject: Subject);
 
     /// Makes progress once, and does not sleep.
-    fn progress(&mut self);
+    /// False if it found nothing.
+    fn progress(&mut self) -> bool;
 
     /// How long a blocking call may watch one peer and nothing else.
     fn linger(&self) -> Linger;
@@ -85,7 +86,7 @@ impl<W: Waiter> Blocking<W> {
         self.0.progress();
     }
 
-    /// Gives `outcome` a second try after making progress once.
+    /// Gives `outcome` a second try if a poll finds something.
     #[inline(always)]
     pub fn test_for<T>(
         &mut self,
@@ -94,8 +95,7 @@ impl<W: Waiter> Blocking<W> {
         if let Some(value) = outcome(self)? {
             return Ok(Some(value));
         }
-        self.progress();
-        outcome(self)
+        if self.0.progress() { outcome(self) } else { Ok(None) }
     }
 
     /// Makes progress until `outcome` gives a value or an error.

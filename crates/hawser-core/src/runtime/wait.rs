@@ -124,17 +124,18 @@ impl Waiter for Guard {
 
     /// It copies no struct: a load that spans two recent stores waits for all the program's stores before them.
     #[inline]
-    fn progress(&mut self) {
+    fn progress(&mut self) -> bool {
         let polls = self.state().idleness.polls.wrapping_add(1);
         if polls.wrapping_add(1) % POLLS_PER_CHECK <= 1 {
-            return self.progress_with_clock();
+            self.progress_with_clock();
+            return true;
         }
         if self.step() {
             self.state().idleness = Idleness::default();
-        } else {
-            self.state().idleness.polls = polls;
-            self.yield_if_oversubscribed();
+            return true;
         }
+        self.state().idleness.polls = polls;
+        self.yield_if_oversubscribed()
     }
 
     /// Spinning is only worth it with a CPU and the lock to ourselves.

@@ -53,10 +53,11 @@ impl Waiter for Rank {
         self.progress();
     }
 
-    fn progress(&mut self) {
+    fn progress(&mut self) -> bool {
         self.returns.send((self.engine.take().unwrap(), true)).unwrap();
         // The cluster has failed, and says why itself.
         self.engine = Some(self.turns.recv().unwrap_or_else(|_| std::panic::resume_unwind(Box::new(()))));
+        true
     }
 
     fn linger(&self) -> Linger {
