@@ -321,7 +321,7 @@ fn run_third_party(suite: Suite, runtimes: &[Runtime], options: &Options) -> Res
             eprintln!("{suite:?}: turn {turn}, {}", names[index]);
             let before = label()?;
             let times = match third_party::run(suite, runtimes[index], &options.out, imb) {
-                Err(error) if index > 0 => {
+                Err(error) if index > 0 && names[index] != BASELINE => {
                     eprintln!("{} is left out: {:.1000}", names[index], error.to_string());
                     failed.push(index);
                     continue;
@@ -336,8 +336,9 @@ fn run_third_party(suite: Suite, runtimes: &[Runtime], options: &Options) -> Res
         }
     }
     failed.sort();
+    let mut title = format!("{suite:?}");
     for index in failed.into_iter().rev() {
-        names.remove(index);
+        title += &format!(", without {} (it failed)", names.remove(index));
         samples.remove_runtime(index);
     }
     if suite == Suite::Netpipe {
@@ -350,5 +351,5 @@ fn run_third_party(suite: Suite, runtimes: &[Runtime], options: &Options) -> Res
         let rows = Vec::from_iter(cases.iter().filter_map(row));
         svg::save(options.out.join("netpipe.svg"), &plot::by_size("NetPIPE, shared memory", &names, &rows))?;
     }
-    Ok(samples.tables(&format!("{suite:?}"), &cases, &names))
+    Ok(samples.tables(&title, &cases, &names))
 }

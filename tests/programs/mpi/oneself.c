@@ -24,8 +24,19 @@ static void sendrecv_with_oneself_overtakes_nothing(void) {
     EQUAL(got, 2);
 }
 
+static void short_buffers_may_overlap(void) {
+    int row[6] = {0, 1, 2, 3, 4, 5};
+    MPI_Datatype every_other;
+    MPI_Type_vector(3, 1, 2, MPI_INT, &every_other);
+    MPI_Type_commit(&every_other);
+    MPI_Sendrecv(row, 3, MPI_INT, rank, 0, row + 1, 1, every_other, rank, 0, WORLD, MPI_STATUS_IGNORE);
+    CHECK(row[1] == 0 && row[3] == 1 && row[5] == 2);
+    MPI_Type_free(&every_other);
+}
+
 int main(void) {
     start();
     RUN(sendrecv_with_oneself_overtakes_nothing());
+    RUN(short_buffers_may_overlap());
     return finish();
 }

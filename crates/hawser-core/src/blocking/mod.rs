@@ -33,7 +33,7 @@ pub trait Waiter: DerefMut<Target = Engine> {
     fn wait_a_little(&mut self, idleness: &mut Self::Idleness, subject: Subject);
 
     /// Makes progress once, and does not sleep.
-    /// False if it found nothing.
+    /// False only if it found nothing.
     fn progress(&mut self) -> bool;
 
     /// How long a blocking call may watch one peer and nothing else.

@@ -312,8 +312,13 @@ impl P2p<'_> {
             && wanted.accepts(&envelope)
             && self.own.backlogs.is_empty()
             && self.own.state.matcher.is_clear(wanted.context);
-        let fits = data.len() <= into.len().min(SLICE_BYTES) && !into.is_cut_at(data.len());
-        (is_next && fits).then(|| into.copy_from(data)).map(|()| Status::of(&envelope, data.len()))
+        // Programs pass buffers that overlap, which a copy allows only if each is in one piece.
+        data.contiguous()
+            .and(into.contiguous())
+            .filter(|_| is_next && data.len() <= into.len().min(SLICE_BYTES))?;
+        self.own.transports.flush();
+        into.copy_from(data);
+        Some(Status::of(&envelope, data.len()))
     }
 
     #[inline(always)]
