@@ -191,7 +191,12 @@ impl CopyPolicy {
         // After a change of way the caches are cold, which must not send the choice straight back.
         let is_warm = std::mem::replace(&mut timings.was_alternative, reads) == reads;
         let schedule = if is_warm { ALONE } else { Schedule { max_rise: 1.0, ..ALONE } };
-        timings.learn(&schedule, reads, bytes, clock() - began);
+        let (time, preferred) = (clock() - began, timings.prefers_alternative(&ALONE));
+        timings.learn(&schedule, reads, bytes, time);
+        if timings.prefers_alternative(&ALONE) != preferred {
+            // Left where it has just lost, its cost would win again after one slow transfer of the other way.
+            timings.learn(&Schedule { max_rise: f32::INFINITY, ..ALONE }, reads, bytes, time);
+        }
     }
 
     pub fn note_read(&mut self, from: usize, bytes: usize, time: Duration) {
