@@ -80,10 +80,14 @@ fn kept_registrations_make_way_for_queue_pairs() {
 
 #[test]
 fn memory_from_mpi_is_registered_once_for_as_long_as_it_lives() {
-    let Some(model) = one_rail(&[]) else { return };
-    let outcome = blocks(model.mpirun(1), "1 2000 4 renew");
-    outcome.healthy();
-    assert_eq!(["first", "last"].map(|when| count(&outcome, when, "relaxed_registrations")), [2, 8]);
+    // A short block is kept when it is freed, and a long one goes back to the kernel.
+    for (arguments, expected) in [("1 2000 4 renew", [2, 2]), ("1 33000 3 renew", [2, 6])] {
+        let Some(model) = one_rail(&[]) else { return };
+        // Only a rank with a neighbour has an arena.
+        let outcome = blocks(model.mpirun(2).args(["--map-by", "node"]), arguments);
+        outcome.healthy();
+        assert_eq!(["first", "last"].map(|when| count(&outcome, when, "relaxed_registrations")), expected);
+    }
 }
 
 #[test]
