@@ -88,7 +88,7 @@ const BATCHES_PER_LAB_TURN: &str = "12";
 /// The model takes page faults on its first lap of a completion queue, which on an adapter is pinned. That lasts for
 /// about four batches, and must not set the median.
 const BATCHES_PER_MODEL_TURN: &str = "16";
-/// Many ranks take about five batches to touch their shared pages, on every runtime.
+/// With many ranks, Hawser's first five batches or so are slower. Every runtime gets the same number.
 const BATCHES_PER_CROWDED_TURN: &str = "16";
 const MAX_TRIES_PER_TURN: usize = 4;
 const LAB_COUNTERS: &str = "/sys/class/infiniband/rxe0/ports/1/hw_counters";
