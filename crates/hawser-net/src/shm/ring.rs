@@ -22,7 +22,8 @@ const CREDIT_BYTES: u32 = 4096;
 /// How many slots ahead a writer takes lines back from the reader, so that a burst does not wait for each.
 const CLAIMED_SLOTS: u32 = 6;
 /// After a payload up to this long, the writer takes as many lines for the next, while this one travels.
-const CLAIMED_BYTES: usize = 4096;
+/// `memcpy` writes a longer one with a string instruction, which is slower to lines that have been claimed.
+const CLAIMED_BYTES: usize = 2048;
 /// After a payload up to this long, the reader watches as many lines for the next, which then come with their stamp.
 const WATCHED_BYTES: usize = 512;
 /// Within a stream that would only take the lines from the writer too soon.
