@@ -5,6 +5,7 @@ use hawser_proto::Result;
 use hawser_proto::plan::SCRATCH;
 
 use super::irregular::Irregular;
+use super::regular::predefined_operands;
 use super::tag::Kind;
 use super::{Coll, Collective, Reduction, Regular, Schedule};
 use crate::comm::Communicator;
@@ -22,7 +23,7 @@ const OWN_SCRATCH_BYTES: usize = 64 << 10;
 /// One larger piece, up to this size, is kept for any plan, which spares it the page faults.
 const SPARE_SCRATCH_BYTES: usize = 16 << 20;
 
-/// All that a plan depends on, in words that compare quickly.
+/// All that a plan depends on but an irregular call's shape, in words that compare quickly.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct PlanKey {
     /// No two of a process's communicators ever share one.
@@ -32,12 +33,23 @@ pub(super) struct PlanKey {
     /// Of the main buffer and of the rank's own, or `usize::MAX` for none. An irregular call has its numbers of blocks.
     bytes: (usize, usize),
     /// The ids of a predefined operation and datatype. For any other, whose id may be reused, the datatype's size.
-    /// An irregular call has the hash of its shape.
     operands: u64,
 }
 
 impl PlanKey {
-    pub fn is_irregular(&self) -> bool {
+    /// `None` if its plan would be too long to keep.
+    #[inline(always)]
+    pub fn of_irregular(comm: &Communicator, kind: Kind, call: &Irregular) -> Option<Self> {
+        let counts = call.counts();
+        (counts.0 + counts.1 < MAX_CACHED_STEPS).then(|| Self {
+            context: comm.context.get().0,
+            call: (call.root as u64) << 32 | IRREGULAR | kind as u64,
+            bytes: counts,
+            operands: call.operands,
+        })
+    }
+
+    fn is_irregular(&self) -> bool {
         self.call & IRREGULAR != 0
     }
 }
@@ -52,7 +64,7 @@ pub(super) struct PlanCache {
     /// One with no plan worth keeping, for its allocations.
     unused: Option<Box<Schedule>>,
     spare_scratch: Option<Scratch>,
-    /// That of the irregular call which is being prepared.
+    /// That of the irregular call which is being planned.
     pub shape: Vec<usize>,
 }
 
@@ -72,38 +84,28 @@ impl PlanCache {
         self.schedules.iter().rposition(|schedule| schedule.key == Some(key))
     }
 
-    pub fn take(&mut self, key: &PlanKey) -> Option<Box<Schedule>> {
-        self.find(key)?;
-        let schedule = self.schedules.remove(self.hint);
-        (!key.is_irregular() || schedule.shape == self.shape).then_some(schedule)
-    }
-
-    /// For the key that was made last.
     #[inline(always)]
-    pub fn find_irregular(&mut self, key: &PlanKey) -> Option<&mut Schedule> {
-        self.find(key)?;
-        Some(&mut *self.schedules[self.hint]).filter(|schedule| schedule.shape.iter().eq(&self.shape))
+    pub fn find_irregular(&mut self, key: &PlanKey, call: &Irregular) -> Option<&mut Schedule> {
+        let fits =
+            |schedule: &Schedule| schedule.key.as_ref() == Some(key) && call.has_shape(&schedule.shape);
+        if !self.schedules.get(self.hint).is_some_and(|schedule| fits(schedule)) {
+            self.hint = self.schedules.iter().rposition(|schedule| fits(schedule))?;
+        }
+        Some(&mut self.schedules[self.hint])
     }
 
-    /// `None` if its plan would be too long to keep.
-    #[inline]
-    pub fn key_of_irregular(&mut self, comm: &Communicator, kind: Kind, call: &Irregular) -> Option<PlanKey> {
-        let counts = call.counts();
-        (counts.0 + counts.1 < MAX_CACHED_STEPS).then(|| PlanKey {
-            context: comm.context.get().0,
-            call: (call.root as u64) << 32 | IRREGULAR | kind as u64,
-            bytes: counts,
-            operands: call.describe(&mut self.shape),
-        })
+    /// Takes the schedule that was found last.
+    pub fn take(&mut self) -> Box<Schedule> {
+        self.schedules.remove(self.hint)
     }
 
-    /// Takes the schedule that was found last, and binds it to buffers in one piece.
+    /// The same, and binds it to buffers in one piece.
     ///
     /// # Safety
     /// They are as long as its key says, and are vouched for as [`UserBuf::new`] asks.
     #[inline(never)]
     pub unsafe fn take_found(&mut self, main: *mut u8, own: *mut u8) -> Box<Schedule> {
-        let mut schedule = self.schedules.remove(self.hint);
+        let mut schedule = self.take();
         let (main_bytes, own_bytes) = schedule.key.expect("a cached plan has a key").bytes;
         let buffers =
             [(main, main_bytes), (own, own_bytes)].into_iter().filter(|&(_, bytes)| bytes != usize::MAX);
@@ -182,8 +184,8 @@ impl Coll<'_> {
         let Regular { kind, main, own, root, reduction } = call;
         let (operands, commutes) = match reduction {
             None => (0, None),
-            Some((op, datatype)) if call.has_predefined_operands() => {
-                (u64::from(op.0) << 32 | u64::from(datatype.0), None)
+            Some((op, datatype)) if let Some(operands) = predefined_operands(op, datatype) => {
+                (operands, None)
             }
             Some((op, datatype)) => (
                 self.types.get(datatype).ok().filter(|it| it.size() > 0)?.size() as u64,
@@ -202,8 +204,9 @@ impl Coll<'_> {
         })
     }
 
-    /// Gives a cached plan the buffers of `call`, whose key is its own.
-    pub(super) fn rebind(&mut self, mut schedule: Box<Schedule>, call: &Collective) -> Result<Box<Schedule>> {
+    /// Takes the plan that has just been found for `call`, and gives it the call's buffers.
+    pub(super) fn rebind(&mut self, call: &Collective) -> Result<Box<Schedule>> {
+        let mut schedule = self.own.cache.take();
         if let Some((main, own, _, reduction)) = call.regular_parts() {
             schedule.buffers.extend([main].into_iter().chain(own).cloned());
             if let Some(&Reduction { op, datatype, .. }) = reduction {

@@ -26,7 +26,7 @@ use hawser_proto::Result;
 use hawser_proto::envelope::Envelope;
 use hawser_proto::plan::Domain;
 
-use self::cache::PlanCache;
+use self::cache::{PlanCache, PlanKey};
 pub use self::call::{Collective, ROOT_ELSEWHERE, ROOT_HERE, Reduction};
 pub use self::execute::UserReduction;
 pub use self::regular::Regular;
@@ -120,8 +120,9 @@ impl Coll<'_> {
     ) -> Option<Option<Stalled>> {
         let (irregular, kind) = (call.irregular().filter(|_| !self.p2p.state.has_faults)?, call.kind());
         let comm = self.comms.find_unrevoked(id)?;
-        let key = self.own.cache.key_of_irregular(comm, kind, &irregular)?;
-        let schedule = self.own.cache.find_irregular(&key).filter(|schedule| schedule.scratch.is_some())?;
+        let key = PlanKey::of_irregular(comm, kind, &irregular)?;
+        let schedule =
+            self.own.cache.find_irregular(&key, &irregular).filter(|schedule| schedule.scratch.is_some())?;
         let envelope = next_envelope(comm, true, kind);
         let outcome = schedule.run_without_request(
             self.p2p,
@@ -134,7 +135,7 @@ impl Coll<'_> {
             },
         );
         let Err(miss) = outcome else { return Some(None) };
-        let mut schedule = self.own.cache.take(&key).expect("it has just been found");
+        let mut schedule = self.own.cache.take();
         schedule.buffers.extend(irregular.blocks().cloned());
         Some(Some(Stalled { schedule, miss }))
     }
@@ -155,18 +156,26 @@ impl Coll<'_> {
     #[inline(never)]
     fn prepare(&mut self, id: CommId, call: Collective, blocks: bool) -> Result<Box<Schedule>> {
         let (comm, kind) = (self.comms.get(id)?, call.kind());
-        let key = match call.irregular() {
+        let irregular = call.irregular();
+        let key = match &irregular {
             _ if comm.members.intercomm_ranges().is_some() => None,
-            Some(irregular) => self.own.cache.key_of_irregular(comm, kind, &irregular),
+            Some(irregular) => PlanKey::of_irregular(comm, kind, irregular),
             None => call.regular().and_then(|regular| self.key_of(comm, regular, blocks)),
         };
-        let mut schedule = match key.and_then(|key| self.own.cache.take(&key)) {
-            Some(cached) => self.rebind(cached, &call)?,
-            None => self.plan_afresh(id, call)?,
+        let cache = &mut self.own.cache;
+        let mut schedule = match (key, irregular) {
+            (Some(key), None) if cache.find(&key).is_some() => self.rebind(&call)?,
+            (Some(key), Some(irregular)) if cache.find_irregular(&key, &irregular).is_some() => {
+                self.rebind(&call)?
+            }
+            (Some(_), Some(irregular)) => {
+                irregular.write_shape(&mut cache.shape);
+                let mut schedule = self.plan_afresh(id, call)?;
+                std::mem::swap(&mut schedule.shape, &mut self.own.cache.shape);
+                schedule
+            }
+            _ => self.plan_afresh(id, call)?,
         };
-        if key.is_some_and(|key| key.is_irregular()) {
-            std::mem::swap(&mut schedule.shape, &mut self.own.cache.shape);
-        }
         (schedule.key, schedule.envelope) = (key, next_envelope(self.comms.get(id)?, blocks, kind));
         Ok(schedule)
     }

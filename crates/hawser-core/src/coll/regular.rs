@@ -51,8 +51,8 @@ impl Regular {
     }
 
     #[inline(always)]
-    pub(super) fn has_predefined_operands(self) -> bool {
-        self.reduction.is_none_or(|(op, datatype)| op.builtin().is_some() && datatype.primitive().is_some())
+    fn has_predefined_operands(self) -> bool {
+        self.reduction.is_none_or(|(op, datatype)| predefined_operands(op, datatype).is_some())
     }
 
     /// Where the two buffers start, if a cached plan needs to know nothing else of the call.
@@ -60,6 +60,17 @@ impl Regular {
     pub(super) fn plain_starts(self) -> Option<[*mut u8; 2]> {
         self.has_predefined_operands().then_some([self.main.start?, self.own.unwrap_or(self.main).start?])
     }
+}
+
+/// Both ids in one word, if they can never come to mean anything else.
+#[inline(always)]
+pub(super) fn predefined_operands(op: OpId, datatype: TypeId) -> Option<u64> {
+    op.builtin().and(datatype.primitive()).map(|_| u64::from(op.0) << 32 | u64::from(datatype.0))
+}
+
+#[inline(always)]
+pub(super) fn are_even(counts: &[usize]) -> bool {
+    counts.iter().all(|count| *count == counts[0])
 }
 
 /// Programs pass one buffer as both operands of a reduction, against the standard; that is the in-place form.
@@ -98,7 +109,7 @@ impl Collective {
             Self::Allreduce(reduction) | Self::Scan(reduction) | Self::Exscan(reduction) => {
                 (&reduction.receive, reduction.input(), 0, Some(reduction))
             }
-            Self::ReduceScatter { reduction, counts } if counts.iter().all(|count| *count == counts[0]) => {
+            Self::ReduceScatter { reduction, counts } if are_even(counts) => {
                 (&reduction.receive, reduction.input(), 0, Some(reduction))
             }
             _ => return None,

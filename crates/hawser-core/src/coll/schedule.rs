@@ -18,7 +18,7 @@ pub(crate) struct Schedule {
     pub(super) recipe: Option<Recipe>,
     /// `None` if the plan is not to be used again.
     pub(super) key: Option<PlanKey>,
-    /// That of an irregular call, of which the key has only a hash.
+    /// What the plan of an irregular call depends on beside its key.
     pub(super) shape: Vec<usize>,
     pub(super) comm: CommId,
     /// The plan's ranks.
