@@ -281,11 +281,16 @@ pub fn gatherv<M: Manner>(
     comm: CommId,
     manner: Called<M>,
 ) -> Result<M::Output> {
-    run(comm, manner, |call| {
-        let receive =
-            if call.is(root) { call.blocks(receive, &counts, &places, datatype()?)? } else { Vec::new() };
-        Ok(Collective::Gatherv { send: call.share(root, send, send_count, send_type)?, receive, root })
-    })
+    run(
+        comm,
+        manner,
+        #[inline(always)]
+        |call| {
+            let receive =
+                if call.is(root) { call.blocks(receive, &counts, &places, datatype()?)? } else { Vec::new() };
+            Ok(Collective::Gatherv { send: call.share(root, send, send_count, send_type)?, receive, root })
+        },
+    )
 }
 
 #[inline(always)]
@@ -328,14 +333,20 @@ pub fn scatterv<M: Manner>(
     comm: CommId,
     manner: Called<M>,
 ) -> Result<M::Output> {
-    run(comm, manner, |call| {
-        let send = if call.is(root) { call.blocks(send, &counts, &places, datatype()?)? } else { Vec::new() };
-        Ok(Collective::Scatterv {
-            send,
-            receive: call.share(root, receive, receive_count, receive_type)?,
-            root,
-        })
-    })
+    run(
+        comm,
+        manner,
+        #[inline(always)]
+        |call| {
+            let send =
+                if call.is(root) { call.blocks(send, &counts, &places, datatype()?)? } else { Vec::new() };
+            Ok(Collective::Scatterv {
+                send,
+                receive: call.share(root, receive, receive_count, receive_type)?,
+                root,
+            })
+        },
+    )
 }
 
 #[inline(always)]
@@ -374,10 +385,15 @@ pub fn allgatherv<M: Manner>(
     comm: CommId,
     manner: Called<M>,
 ) -> Result<M::Output> {
-    run(comm, manner, |call| {
-        let receive = call.blocks(receive, &counts, &places, datatype)?;
-        Ok(Collective::Allgatherv { send: call.own(send, send_count, send_type)?, receive })
-    })
+    run(
+        comm,
+        manner,
+        #[inline(always)]
+        |call| {
+            let receive = call.blocks(receive, &counts, &places, datatype)?;
+            Ok(Collective::Allgatherv { send: call.own(send, send_count, send_type)?, receive })
+        },
+    )
 }
 
 #[inline(always)]
@@ -415,10 +431,15 @@ pub fn alltoallv<M: Manner>(
     comm: CommId,
     manner: Called<M>,
 ) -> Result<M::Output> {
-    run(comm, manner, |call| {
-        let send = unless_in_place(send, || call.blocks(send, &send_counts, &send_places, send_type()?))?;
-        Ok(Collective::Alltoallv { send, receive: call.blocks(receive, &counts, &places, datatype)? })
-    })
+    run(
+        comm,
+        manner,
+        #[inline(always)]
+        |call| {
+            let send = unless_in_place(send, || call.blocks(send, &send_counts, &send_places, send_type()?))?;
+            Ok(Collective::Alltoallv { send, receive: call.blocks(receive, &counts, &places, datatype)? })
+        },
+    )
 }
 
 pub fn alltoallw<M: Manner>(
