@@ -174,9 +174,7 @@ impl Comm<'_> {
         tag: impl Into<Option<i32>>,
     ) -> Result<Status> {
         let pattern = self.pattern(from, tag)?;
-        with_engine(c"MPI_Probe", |mpi| {
-            Status::of::<T>(mpi.wait_on(Subject::Probe(pattern), |mpi| mpi.p2p().peek_message(pattern))?)
-        })
+        with_engine(c"MPI_Probe", |mpi| Status::of::<T>(mpi.probe(pattern)?))
     }
 
     /// The same, without waiting.

@@ -26,6 +26,43 @@ static void small_reductions_give_the_same_bits_in_every_form(void) {
     }
 }
 
+/* Neighbouring calls differ in one thing only: the other ranks' counts, the operation, the datatype, or being in place. */
+static void reduce_scatters_that_look_alike_get_their_own_results(void) {
+    int *counts = blank(size), *values = blank(3 * size), result[3];
+    EACH(time, TIMES) {
+        int form = time ^ time >> 1, sums = form & 1, is_signed = form & 2, in_place = form & 4, first = 0;
+        EACH(to, size) counts[to] = 1 + (to == (form & 8 ? 0 : size - 1)) * (form & 16 ? 2 : 1);
+        EACH(to, rank) first += counts[to];
+        EACH(i, 3 * size) values[i] = rank == 0 ? -1 - i : i + time;
+        MPI_Reduce_scatter(in_place ? MPI_IN_PLACE : values, in_place ? values : result, counts,
+                           is_signed ? MPI_INT : MPI_UNSIGNED, sums ? MPI_SUM : MPI_MAX, WORLD);
+        EACH(i, counts[rank]) {
+            int negative = -1 - first - i, others = first + i + time;
+            EQUAL((in_place ? values : result)[i], sums ? negative + (size - 1) * others : is_signed && size > 1 ? others : negative);
+        }
+    }
+    free(counts), free(values);
+}
+
+/* The senders are released from the last to the first, so that others' messages come after the probed one. */
+static void a_wildcard_receive_gets_what_the_same_probe_has_shown(void) {
+    EACH(time, TIMES) {
+        int values[LONGEST] = {rank}, count = 1 + (rank + time) % LONGEST;
+        MPI_Status probed, received;
+        if (rank > 0) MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE), MPI_Send(values, count, MPI_INT, 0, rank, WORLD);
+        if (rank > 0) continue;
+        MPI_Send(NULL, 0, MPI_INT, size > 1 ? size - 1 : MPI_PROC_NULL, 0, WORLD);
+        for (int next = size - 2; next >= 0; next--) {
+            MPI_Probe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &probed);
+            MPI_Send(NULL, 0, MPI_INT, next > 0 ? next : MPI_PROC_NULL, 0, WORLD);
+            for (double end = MPI_Wtime() + 50e-6; MPI_Wtime() < end;) {}
+            MPI_Recv(values, LONGEST, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &received);
+            CHECK(probed.MPI_SOURCE == next + 1 && probed.MPI_TAG == next + 1 && values[0] == next + 1);
+            EQUAL(count_of(&probed, MPI_INT), count_of(&received, MPI_INT));
+        }
+    }
+}
+
 static void messages_are_still_checked(void) {
     EACH(time, 3) {
         int two[2] = {rank, time}, got[2] = {-1, -1};
@@ -95,6 +132,8 @@ int main(void) {
     start();
     return_errors();
     RUN(small_reductions_give_the_same_bits_in_every_form());
+    RUN(reduce_scatters_that_look_alike_get_their_own_results());
+    RUN(a_wildcard_receive_gets_what_the_same_probe_has_shown());
     RUN(messages_are_still_checked());
     RUN(accesses_keep_to_their_window_and_epoch());
     return finish();

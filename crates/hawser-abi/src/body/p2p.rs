@@ -191,8 +191,7 @@ pub fn isendrecv_replace(
 }
 
 pub fn probe<A: Abi>(source: Source, tag: Option<c_int>, comm: CommId, status: Wanted<A>) -> Result<()> {
-    let pattern = Pattern { comm, source, tag };
-    report(status, lock()?.wait_on(Subject::Probe(pattern), |engine| engine.p2p().peek_message(pattern))?);
+    report(status, lock()?.probe(Pattern { comm, source, tag })?);
     Ok(())
 }
 

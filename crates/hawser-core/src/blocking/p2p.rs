@@ -6,7 +6,7 @@ use hawser_proto::{ErrorClass, Result};
 
 use super::{Blocking, Waiter};
 use crate::p2p::{BufferedSend, Packed};
-use crate::{Attachment, CommId, Completion, Disposal, Mode, Pattern, RequestId, Status};
+use crate::{Attachment, CommId, Completion, Disposal, Mode, Pattern, RequestId, Status, Subject};
 
 impl<W: Waiter> Blocking<W> {
     /// `to` is `None` for `MPI_PROC_NULL`.
@@ -91,6 +91,18 @@ impl<W: Waiter> Blocking<W> {
         }
         let request = self.p2p().start_receive(pattern, into)?;
         self.wait(request)
+    }
+
+    pub fn probe(&mut self, pattern: Pattern) -> Result<Status> {
+        // The poll comes before the look at the transport, so that no one sender keeps a wildcard to itself.
+        if let Some(status) = self.test_for(|mpi| mpi.p2p().peek_message(pattern))? {
+            return Ok(status);
+        }
+        let linger = self.0.linger();
+        if let Some(status) = self.p2p().try_peek_arriving(pattern, linger) {
+            return Ok(status);
+        }
+        self.wait_on(Subject::Probe(pattern), |mpi| mpi.p2p().peek_message(pattern))
     }
 
     /// With `into` as `None`, the message received replaces the one sent.

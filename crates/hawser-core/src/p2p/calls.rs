@@ -305,10 +305,10 @@ impl P2p<'_> {
         pattern: Pattern,
         into: &UserBuf,
     ) -> Option<Status> {
-        let (comm, from, wanted) = pattern.address(self.comms)?;
-        let (peer, envelope) = address_rank(comm, to, tag)?;
-        let is_next = self.own.transports.is_idle_self(peer)
-            && from == Some(peer)
+        let (peer, envelope) = address_rank(self.comms.find_unrevoked(pattern.comm)?, to, tag)?;
+        let (_, from, wanted) =
+            self.own.transports.is_idle_self(peer).then(|| pattern.address(self.comms))??;
+        let is_next = from == Some(peer)
             && wanted.accepts(&envelope)
             && self.own.backlogs.is_empty()
             && self.own.state.matcher.is_clear(wanted.context);
@@ -382,6 +382,17 @@ impl P2p<'_> {
             Some((envelope, message)) => Ok(Some(Status::of(&envelope, message.bytes))),
             None => self.probe_in_vain(pattern, from, wanted),
         }
+    }
+
+    /// Looks at an eager message that is about to arrive, and leaves it in the transport, from where its receive takes
+    /// it with one copy.
+    #[inline]
+    pub fn try_peek_arriving(&mut self, pattern: Pattern, linger: Linger) -> Option<Status> {
+        let (_, _, wanted) = pattern.address(self.comms)?;
+        (self.own.backlogs.is_empty() && self.own.state.matcher.is_clear(wanted.context)).then_some(())?;
+        let Frame { kind, envelope, payload } = self.own.transports.peek_any_frame(linger)?;
+        (kind == FrameKind::Eager as u8 && wanted.accepts(&envelope))
+            .then(|| Status::of(&envelope, payload.len()))
     }
 
     /// Like [`Self::peek_message`], but sets the message aside for [`Self::start_matched_receive`].

@@ -169,7 +169,15 @@ impl PointToPoint {
         let request = &mut self.state.requests[id.0];
         let (owner, send, flow) = (request.owner, request.as_send(), &self.state.flow);
         let (len, limits) = (send.data.len(), self.transports.limits(send.peer));
-        if len > limits.buffered_bytes || send.mode == Mode::Synchronous && len <= RTS_INLINE_BYTES {
+        if len > limits.buffered_bytes {
+            // A collective's receiver counts on a pull from here, to reduce on the way.
+            let goes_whole = send.mode == Mode::Standard
+                && !matches!(owner, Owner::Collective(_))
+                && self.transports.prefers_eager(send.peer, &send.data)
+                && !self.transports.is_congested(send.peer);
+            return if goes_whole { Protocol::Eager } else { Protocol::Rendezvous };
+        }
+        if send.mode == Mode::Synchronous && len <= RTS_INLINE_BYTES {
             return Protocol::Rendezvous;
         }
         let (fits, is_congested) = (len <= limits.eager_bytes, self.transports.is_congested(send.peer));

@@ -1,6 +1,7 @@
 //! The ranks of one host, polled in a seeded order.
 
 use hawser_core::{Mode, Pattern, Source, Subject};
+use hawser_net::transport::Linger;
 use hawser_proto::ErrorClass;
 
 use super::*;
@@ -90,6 +91,43 @@ fn messages_of_all_sizes_and_modes_arrive_whole_and_in_order() {
         }
         for (rank, request) in sends {
             assert!(node.wait(rank, request).error.is_none());
+        }
+    }
+}
+
+#[test]
+fn a_send_that_fits_a_frame_needs_no_receive_until_the_unexpected_queue_is_full() {
+    for (ranks, longest) in [(2, 64 << 10), (20, 32 << 10), (70, 16 << 10)] {
+        let mut node = Node::new(ranks, 1);
+        let data = node.buffer(vec![7; longest + 1]);
+        let mut returns = |len, mode| {
+            let request = node.send(0, 1, 0, &data.part(0, len), mode);
+            node.settle();
+            node.engines[0].requests().is_done(request).unwrap()
+        };
+        assert!(!returns(longest + 1, Mode::Standard) && !returns(longest, Mode::Synchronous));
+        let buffered = (0..2000).take_while(|_| returns(longest, Mode::Standard)).count() * longest;
+        assert!((11 << 20..17 << 20).contains(&buffered), "{buffered} bytes on {ranks} ranks");
+    }
+}
+
+#[test]
+fn a_message_that_was_probed_in_its_ring_comes_before_later_ones_of_any_rank() {
+    let mut node = Node::new(4, 1);
+    let (data, any) = (node.buffer(vec![7; 100]), Pattern { comm: WORLD, source: Source::Any, tag: None });
+    let peek =
+        |node: &mut Node, tag| node.engines[0].p2p().try_peek_arriving(Pattern { tag, ..any }, Linger::NO);
+    for first in [3, 1, 2, 3] {
+        node.send(first, 0, first as i32, &data, Mode::Standard);
+        assert_eq!(peek(&mut node, Some(0)), None);
+        let probed = peek(&mut node, None).unwrap();
+        assert_eq!((probed.tag, probed.bytes), (Some(first as i32), 100));
+        (1..4).for_each(|from| _ = node.send(from, 0, 0, &data, Mode::Standard));
+        for turn in 0..4 {
+            let into = node.buffer(vec![0; 100]);
+            let request = node.engines[0].p2p().start_receive(any, into).unwrap();
+            assert!(turn > 0 || peek(&mut node, None).is_none(), "the receive has the first right to it");
+            assert_eq!(node.wait(0, request).status == probed, turn == 0);
         }
     }
 }

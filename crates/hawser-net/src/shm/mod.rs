@@ -55,7 +55,7 @@ use self::wakeup::Wakeups;
 use crate::Usage;
 use crate::transport::{Clock, Handler, Linger, Miss, Post, Urgency};
 
-/// Above this, a rendezvous wins, since it lets both ends copy at once.
+/// What the rings of any host take in one frame.
 pub(crate) const EAGER_BYTES: usize = 16 << 10;
 /// Small enough for both ends of a ring to copy at once.
 const FRAME_BYTES: usize = 32 << 10;
@@ -136,6 +136,12 @@ impl SharedMemory {
 
     pub(crate) fn frame_bytes(&self) -> usize {
         self.segment.max_payload().min(FRAME_BYTES)
+    }
+
+    pub(crate) fn prefers_eager(&self, data: &UserBuf) -> bool {
+        data.len() <= self.segment.max_payload()
+            && data.contiguous().is_some()
+            && self.whereabouts(data).arena_offset().is_none()
     }
 
     pub(crate) fn is_congested(&self, rank: usize) -> bool {
@@ -318,6 +324,11 @@ impl SharedMemory {
     #[inline(always)]
     pub(crate) fn has_any_frame(&mut self) -> bool {
         self.receivers.has_any_frame()
+    }
+
+    #[inline]
+    pub(crate) fn first_frame(&mut self) -> Option<Frame<'_>> {
+        self.receivers.first_frame()
     }
 
     pub(crate) fn has_frame_from(&mut self, rank: usize) -> bool {

@@ -67,6 +67,15 @@ impl Receivers {
             || self.inbox.as_ref().is_some_and(Inbox::has_arrivals)
     }
 
+    /// The next frame of any ring. The next poll delivers it before all others.
+    #[inline]
+    pub fn first_frame(&mut self) -> Option<Frame<'_>> {
+        let has_frame = |&from: &u32| self.rings[from as usize].as_ref().is_some_and(Receiver::has_frame);
+        let place = self.polled.iter().position(has_frame)?;
+        self.polled.swap(0, place);
+        self.rings[self.polled[0] as usize].as_ref()?.front()
+    }
+
     /// Drops the frame that [`Self::await_next`] gave.
     pub fn pop(&mut self, from: usize) {
         if let Some(ring) = self.ring(from) {

@@ -258,6 +258,12 @@ impl Transports {
         }
     }
 
+    /// Whether a message above the eager limit is still cheaper whole than by rendezvous. That holds while it fits a
+    /// frame in shared memory, unless packing could overlap the transfer, or the peer could copy it from where it lies.
+    pub fn prefers_eager(&mut self, peer: Peer, data: &UserBuf) -> bool {
+        matches!(self.route(peer), Route::SharedMemory(_)) && self.shm().prefers_eager(data)
+    }
+
     /// Whether the peer's unexpected queue is full.
     pub fn is_congested(&mut self, peer: Peer) -> bool {
         match self.route(peer) {

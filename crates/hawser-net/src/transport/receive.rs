@@ -43,15 +43,23 @@ impl Transports {
         any | self.poll_loopback(handler)
     }
 
-    /// Pauses a waiter, but no longer than until a frame has come through shared memory.
+    /// Pauses a waiter, but no longer than until a frame has come through shared memory. Returns whether one has.
     #[inline(always)]
-    pub fn await_any_frame(&mut self, Linger(checks): Linger) {
+    pub fn await_any_frame(&mut self, Linger(checks): Linger) -> bool {
         for _ in 0..checks {
             if self.shm.as_mut().is_some_and(SharedMemory::has_any_frame) {
-                break;
+                return true;
             }
             std::hint::spin_loop();
         }
+        false
+    }
+
+    /// Shows the frame that the next poll will deliver first, if one comes through a ring soon.
+    #[inline]
+    pub fn peek_any_frame(&mut self, linger: Linger) -> Option<Frame<'_>> {
+        (!self.has_unsent() && self.await_any_frame(linger)).then_some(())?;
+        self.shm().first_frame()
     }
 
     /// Whether `peer` is this rank, and all that it has sent itself is delivered.
